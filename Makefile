@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) proto/voxmesh/v1/*.proto
+
+.PHONY: demo test lint stubs bench install
+
+demo: $(READY)
+	$(BIN)/voxmesh chat --audio examples/question.wav -o reply.wav
+
+test: lint
+	$(BIN)/pytest -q --durations=8
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call PROTOC,build/stubs)
+	diff -r -x __init__.py -x __pycache__ build/stubs/voxmesh/v1 shared/voxmesh/v1
+
+stubs: $(READY)
+	$(call PROTOC,shared)
+
+bench: $(READY)
+	$(BIN)/python benchmarks/cascade.py
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e ".[test]"
+	touch $@

@@ -1,0 +1,71 @@
+"""What the benchmarks share: timing of a stream, alternated rounds, and the table."""
+
+import platform
+import statistics
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from voxmesh.cores import available_cores
+from voxmesh.limits import OUTPUT_RATE
+from voxmesh.v1.gateway_pb2 import Event
+
+
+@dataclass
+class Timing:
+    """Seconds from the start of a request."""
+
+    first_token: float = 0
+    last_token: float = 0
+    first_audio: float = 0
+    end: float = 0
+    tokens_after_first: int = 0
+    audio_seconds: float = 0
+    gaps: int = 0  # times that a player which starts at the first sample runs dry
+
+
+async def time_stream(events: AsyncIterator[Event]) -> Timing:
+    timing, started_at, dry_at = Timing(), time.perf_counter(), 0.0
+    async for event in events:
+        now = timing.end = time.perf_counter() - started_at
+        if event.tokens:
+            timing.tokens_after_first += len(event.tokens) if timing.first_token else 0
+            timing.first_token, timing.last_token = timing.first_token or now, now
+        if event.audio:
+            timing.gaps += bool(timing.first_audio) and now > dry_at
+            timing.first_audio = timing.first_audio or now
+            timing.audio_seconds += len(event.audio) / 2 / OUTPUT_RATE
+            dry_at = max(dry_at, now) + len(event.audio) / 2 / OUTPUT_RATE
+    return timing
+
+
+def decode_rate(timings: list[Timing]) -> float:
+    """Total tokens a second, from the earliest first token to the latest last one."""
+    seconds = max(t.last_token for t in timings) - min(t.first_token for t in timings)
+    return sum(t.tokens_after_first for t in timings) / seconds
+
+
+def alternate(rounds: int, *contestants: Callable[[], float]) -> list[float]:
+    """Each one's median over rounds in which they take turns, after a round to warm up."""
+    results = [[run() for run in contestants] for _ in range(rounds + 1)][1:]
+    return [statistics.median(own) for own in zip(*results, strict=True)]
+
+
+def print_machine() -> None:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    cpu = names[0].partition(": ")[2] if names else platform.processor()
+    print(
+        f"{cpu}, {available_cores()} cores, torch {version('torch')}, transformers {version('transformers')}\n"
+    )
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(f"{c:.2f}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+
+
+def print_head(*cells: str) -> None:
+    print_row(*cells)
+    print("|---" * len(cells) + "|")

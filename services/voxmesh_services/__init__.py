@@ -1,0 +1,1 @@
+"""The processes of a mesh, and the command that starts them."""

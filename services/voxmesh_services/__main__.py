@@ -1,0 +1,3 @@
+from voxmesh_services.cli import main
+
+main(prog_name="voxmesh")

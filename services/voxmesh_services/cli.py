@@ -1,0 +1,236 @@
+"""The `voxmesh` command."""
+
+import json
+import signal
+import sys
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from voxmesh.client import DEFAULT_ADDRESS, Client, save_wav
+from voxmesh.errors import InvalidInput, MeshError, StartupError, Unavailable
+from voxmesh.limits import OUTPUT_RATE
+from voxmesh.settings import STAGES, Settings, Stage, load_settings
+from voxmesh.v1.gateway_pb2 import Event
+from voxmesh_services.launcher import Launcher
+from voxmesh_services.rpc import join_address
+from voxmesh_services.supervision import Parent, Supervisor, run_service
+
+Command = Callable[..., Any]
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+STAGE_ONLY = ("stages", "stream_port")
+NETWORK = ("host", "http_port", "grpc_port", *STAGE_ONLY)
+REPEATABLE = ("voice", "stages", "replicas")
+SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its http:// URL."
+
+
+def settings_options(*left_out: str) -> Callable[[Command], Command]:
+    """A flag for each setting. Values stay strings here, and `Settings` checks them."""
+
+    def decorate(command: Command) -> Command:
+        for name, field in reversed(Settings.model_fields.items()):
+            if name not in left_out:
+                default = ",".join(field.default) if isinstance(field.default, list) else field.default
+                text = f"{field.description}" + (f"  [default: {default}]" if default else "")
+                flag = "--" + name.replace("_", "-")
+                switch = field.annotation is bool
+                option = click.option(
+                    flag, help=text, multiple=name in REPEATABLE, is_flag=switch or None, default=None
+                )
+                command = option(command)
+        return click.option(
+            "--config", type=FILE, envvar="VOXMESH_CONFIG", help="A YAML file of these options."
+        )(command)
+
+    return decorate
+
+
+def reply_options(command: Command) -> Command:
+    output = click.Path(dir_okay=False, writable=True, path_type=Path)
+    for option in (
+        settings_options(*NETWORK),
+        click.option("--seed", type=click.IntRange(-(2**63), 2**63 - 1), help="Makes the reply repeatable."),
+        click.option(
+            "--server", envvar="VOXMESH_SERVER", help=f"{SERVER_HELP} By default a mesh is started."
+        ),
+        click.option(
+            "-o",
+            "--output",
+            type=output,
+            default="reply.wav",
+            show_default=True,
+            help="Where speech is saved.",
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+class Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except (MeshError, StartupError, OSError, UnicodeError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="voxmesh")
+def main() -> None:
+    """A serving mesh for models that listen, think and speak."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+
+@main.command()
+@click.argument("model", required=False)
+@settings_options("model", *STAGE_ONLY)
+def serve(**flags: Any) -> None:
+    """Run a mesh, one process per stage.
+
+    MODEL is `cascade` (the default), a hub name or a folder.
+    """
+    started_at = time.monotonic()
+    try:
+        with Launcher(load_settings(**flags)) as mesh:
+            click.echo(
+                f"ready in {time.monotonic() - started_at:.1f} s: {mesh.http_url}, gRPC {mesh.grpc_address}"
+            )
+            mesh.watch(lambda child: _note(f"the {child.name} has stopped: {child.fate}"))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        pass
+
+
+@main.command()
+@click.argument("name", type=click.Choice(["gateway", *STAGES]))
+@click.argument("model", required=False)
+@click.option("--supervised", is_flag=True, hidden=True)
+@settings_options("model", "replicas")
+def stage(name: str, supervised: bool, **flags: Any) -> None:
+    """Run one stage, or the gateway."""
+    if supervised:
+        parent = Parent()
+        run_service(name, parent.settings, parent)
+    run_service(name, load_settings(**flags), Supervisor())
+
+
+@main.command()
+@click.argument("text", default="")
+@click.option("--audio", type=FILE, help="A spoken question, in any common format.")
+@click.option("--image", type=FILE, help="A picture, for a model that sees.")
+@click.option("--system", help="A system prompt.")
+@click.option("--text-only", is_flag=True, help="Do not speak the reply.")
+@click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="The most tokens in the reply.")
+@click.option("--temperature", type=float, help="0 is greedy.")
+@reply_options
+def chat(text: str, output: Path, server: str | None, system: str | None, **flags: Any) -> None:
+    """Get one reply, as text and speech."""
+    request = {
+        name: flags.pop(name) for name in ("audio", "image", "text_only", "max_tokens", "temperature", "seed")
+    }
+    media = request["audio"] or request["image"]
+    if not (text.strip() or media):
+        raise click.UsageError("give a text that is not blank, or --audio")
+    messages = [{"role": "system", "content": system}] if system else []
+    stages = STAGES[0 if media else 1 : 2 if request["text_only"] else None]
+    with _client(server, stages, output, flags) as (client, voice):
+        _show(client.chat([*messages, {"role": "user", "content": text}], voice=voice, **request), output)
+
+
+@main.command()
+@click.argument("text")
+@reply_options
+def say(text: str, output: Path, server: str | None, seed: int | None, **flags: Any) -> None:
+    """Speak a text."""
+    if not text.strip():
+        raise InvalidInput("the text is blank")
+    with _client(server, ("talker", "vocoder"), output, flags) as (client, voice):
+        _show(client.speak(text, voice=voice, seed=seed), output)
+
+
+@main.command()
+@click.option(
+    "--server", envvar="VOXMESH_SERVER", default=DEFAULT_ADDRESS, show_default=True, help=SERVER_HELP
+)
+def status(server: str) -> None:
+    """Show the state of a running mesh. Exits with 1 unless every replica serves."""
+    with _connect(server) as client:
+        mesh = client.status()
+    row = "{:<9}{:<23}{:<9}{:<9}{:<8}{:<15}{}".format
+    click.echo(row("STAGE", "ADDRESS", "PID", "SERVING", "ACTIVE", "LARGEST BATCH", "MODEL"))
+    for r in mesh.stages:
+        click.echo(
+            row(r.stage, r.address, r.pid, "yes" if r.serving else "no", r.active, r.largest_batch, r.model)
+        )
+    click.echo(f"voices: {', '.join(mesh.voices)}")
+    sys.exit(0 if all(replica.serving for replica in mesh.stages) else 1)
+
+
+def _connect(server: str) -> Client:
+    try:
+        address = server
+        if server.startswith("http://"):
+            url = urllib.parse.urlsplit(server)
+            with urllib.request.urlopen(f"http://{url.netloc}/v1/status", timeout=10) as response:
+                address = join_address(url.hostname or "", json.load(response)["grpc_port"])
+        client = Client(address)
+        client.status()
+        return client
+    except (MeshError, OSError, ValueError, KeyError):
+        raise Unavailable(f"no mesh answers at {server}; give its gRPC address or its http:// URL") from None
+
+
+@contextmanager
+def _client(
+    server: str | None, stages: Sequence[Stage], output: Path, flags: Any
+) -> Iterator[tuple[Client, str]]:
+    """A client of `server` or of a mesh of just these stages, and the voice that --voice asks for."""
+    if not output.parent.is_dir():
+        raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
+    voice = Path(flags["voice"][0].partition(",")[0]).name.removesuffix(".onnx") if flags["voice"] else ""
+    if server and (
+        unused := [name for name, value in flags.items() if value and name not in ("voice", "config")]
+    ):
+        raise click.UsageError(
+            f"--{unused[0].replace('_', '-')} sets up a new mesh, so it cannot go with --server"
+        )
+    with ExitStack() as stack:
+        if server is None:
+            settings = load_settings(**flags, host="127.0.0.1", http_port=0, grpc_port=0)
+            _note(f"starting the gateway, {', '.join(stages)} ...")
+            server = stack.enter_context(Launcher(settings, stages)).grpc_address
+        yield stack.enter_context(_connect(server)), voice
+
+
+def _show(events: Iterator[Event], output: Path) -> None:
+    """Print the text as it comes, and save the speech, even if an error cuts it short."""
+    started_at, first_audio_seconds, pcm, printed = time.monotonic(), 0.0, bytearray(), False
+    try:
+        for event in events:
+            if event.HasField("heard"):
+                _note(f"heard: {event.heard}")
+            elif event.text:
+                click.echo(event.text, nl=False)
+                printed = True
+            elif event.audio:
+                first_audio_seconds = first_audio_seconds or time.monotonic() - started_at
+                pcm += event.audio
+    finally:
+        if printed:
+            click.echo()
+        if pcm:
+            save_wav(output, bytes(pcm))
+            seconds = len(pcm) / 2 / OUTPUT_RATE
+            _note(
+                f"first audio after {first_audio_seconds * 1000:.0f} ms; {seconds:.1f} s of speech in {output}"
+            )
+
+
+def _note(text: str) -> None:
+    click.secho(text, err=True, dim=True)

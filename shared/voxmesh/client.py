@@ -1,0 +1,190 @@
+"""Clients of the gateway's gRPC API. A failed call raises a subclass of `MeshError`."""
+
+import os
+import wave
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from voxmesh import errors
+from voxmesh.limits import OUTPUT_RATE
+from voxmesh.v1.gateway_pb2 import (
+    ChatRequest,
+    Event,
+    MeshStatus,
+    Reply,
+    SpeakRequest,
+    StatusRequest,
+    UploadRequest,
+)
+from voxmesh.v1.gateway_pb2_grpc import GatewayStub
+from voxmesh.v1.types_pb2 import Media, Message, Options, Part, Sampling
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+
+File = bytes | str | os.PathLike[str]
+Conversation = str | Sequence[Message | Mapping[str, str]]
+
+
+def save_wav(path: str | os.PathLike[str], pcm: bytes) -> None:
+    """Write the audio of a reply to a WAV file."""
+    with open(path, "wb") as raw, wave.open(raw, "wb") as file:
+        file.setparams((1, 2, OUTPUT_RATE, 0, "NONE", ""))
+        file.writeframes(pcm)
+
+
+def make_options(**options: Any) -> Options:
+    """The fields of `Options`, with those of the thinker's `Sampling` given directly."""
+    sampling = {name: options.pop(name) for name in Sampling.DESCRIPTOR.fields_by_name if name in options}
+    if isinstance(options.get("stop"), str):
+        options["stop"] = [options["stop"]]
+    return Options(**{"thinker": Sampling(**sampling), **options})
+
+
+def make_request(
+    messages: Conversation = (),
+    *,
+    audio: File | None = None,
+    image: File | None = None,
+    text_only: bool = False,
+    **options: Any,
+) -> ChatRequest:
+    """`messages` is the user's text, or a list of `Message`s or of {"role", "content"} dictionaries.
+
+    `audio` and `image` are files, as bytes or paths. They join the last user turn.
+    """
+    request = ChatRequest(options=make_options(**options), text_only=text_only)
+    for turn in [{"role": "user", "content": messages}] if isinstance(messages, str) else messages:
+        if isinstance(turn, Message):
+            request.messages.append(turn)
+        else:
+            request.messages.add(
+                role=turn["role"], parts=[Part(text=turn["content"])] if turn["content"] else []
+            )
+    for kind, file in (("image", image), ("audio", audio)):
+        if file is not None:
+            if not request.messages or request.messages[-1].role != "user":
+                request.messages.add(role="user")
+            data = file if isinstance(file, bytes) else Path(file).read_bytes()
+            request.messages[-1].parts.insert(0, Part(media=Media(kind=kind, file=data)))
+    return request
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise errors.from_code(error.code().name, error.details() or "") from None
+
+
+class Client:
+    """Closing one of its iterators early cancels that request in every stage."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = GatewayStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def chat(self, messages: Conversation = (), **arguments: Any) -> Iterator[Event]:
+        """Stream a reply. The arguments are those of `make_request`."""
+        return self._events(self._stub.Chat(make_request(messages, **arguments)))
+
+    def upload(self, pieces: Iterable[bytes], messages: Conversation = (), **arguments: Any) -> Reply:
+        """Send an audio file piece by piece, and wait for the whole reply."""
+        first = UploadRequest(chat=make_request(messages, **arguments))
+
+        def requests() -> Iterator[UploadRequest]:
+            yield first
+            yield from (UploadRequest(audio=piece) for piece in pieces)
+
+        with _translated():
+            return self._stub.Upload(requests())
+
+    def speak(self, text: str | Iterable[str], **options: Any) -> Iterator[Event]:
+        """Stream speech for a text, which may itself still be arriving."""
+        first = SpeakRequest(options=make_options(**options))
+
+        def requests() -> Iterator[SpeakRequest]:
+            yield first
+            yield from (SpeakRequest(text=piece) for piece in ([text] if isinstance(text, str) else text))
+
+        return self._events(self._stub.Speak(requests()))
+
+    def status(self, timeout: float = 10) -> MeshStatus:
+        with _translated():
+            return self._stub.Status(StatusRequest(), timeout=timeout)
+
+    def _events(self, call: Any) -> Iterator[Event]:
+        try:
+            with _translated():
+                yield from call
+        finally:
+            call.cancel()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Streamed input may be a plain or an async iterable."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = GatewayStub(self._channel)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    def chat(self, messages: Conversation = (), **arguments: Any) -> AsyncIterator[Event]:
+        return self._events(self._stub.Chat(make_request(messages, **arguments)))
+
+    async def upload(
+        self, pieces: Iterable[bytes] | AsyncIterable[bytes], messages: Conversation = (), **arguments: Any
+    ) -> Reply:
+        first = UploadRequest(chat=make_request(messages, **arguments))
+        with _translated():
+            return await self._stub.Upload(_requests(first, "audio", pieces))
+
+    def speak(self, text: str | Iterable[str] | AsyncIterable[str], **options: Any) -> AsyncIterator[Event]:
+        first = SpeakRequest(options=make_options(**options))
+        return self._events(
+            self._stub.Speak(_requests(first, "text", [text] if isinstance(text, str) else text))
+        )
+
+    async def status(self, timeout: float = 10) -> MeshStatus:
+        with _translated():
+            return await self._stub.Status(StatusRequest(), timeout=timeout)
+
+    async def _events(self, call: Any) -> AsyncIterator[Event]:
+        try:
+            with _translated():
+                async for event in call:
+                    yield event
+        finally:
+            call.cancel()
+
+
+async def _requests(first: Any, field: str, values: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
+    yield first
+    if isinstance(values, AsyncIterable):
+        async for value in values:
+            yield type(first)(**{field: value})
+    else:
+        for value in values:
+            yield type(first)(**{field: value})

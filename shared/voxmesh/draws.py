@@ -1,0 +1,38 @@
+"""Random draws as a pure function of (seed, stream, position), so that a result ignores its neighbours."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    THINKER = 1
+    TALKER = 2
+    DURATIONS = 3
+    LATENTS = 4
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def uniform(seeds: Sequence[int], stream: Stream, positions: Sequence[int], count: int) -> np.ndarray:
+    """[rows, count] draws from the open interval (0, 1)."""
+    golden = np.uint64(0x9E3779B97F4A7C15)
+    key = _mix(_mix(np.array(seeds, np.int64).view(np.uint64) + golden) + np.uint64(stream))
+    key = _mix(key + np.array(positions, np.uint64) * golden)
+    bits = _mix(key[:, None] + np.arange(1, count + 1, dtype=np.uint64) * golden)
+    return ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+def gumbel(seeds: Sequence[int], stream: Stream, positions: Sequence[int], count: int) -> np.ndarray:
+    return (-np.log(-np.log(uniform(seeds, stream, positions, count)))).astype(np.float32)
+
+
+def normal(seed: int, stream: Stream, position: int, *shape: int) -> np.ndarray:
+    key = [seed % 2**64, int(stream), position]
+    return np.random.Generator(np.random.PCG64(key)).standard_normal(shape, np.float32)

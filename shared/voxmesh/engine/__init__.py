@@ -1,0 +1,1 @@
+"""The autoregressive engine. `blocks` and `scheduler` are policy: no torch, no sockets."""

@@ -1,0 +1,68 @@
+"""Where a step's tokens, packed end to end, live in the paged KV cache."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voxmesh.engine.blocks import BLOCK_TOKENS
+from voxmesh.engine.scheduler import Span
+
+SHORT_SPAN_TOKENS = 16
+SHORT_CONTEXT_TOKENS = 256
+
+
+def cache_slots(blocks: Sequence[int], positions: np.ndarray) -> np.ndarray:
+    return np.asarray(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+
+
+class Group:
+    """Spans of like size, which attend as one padded batch.
+
+    Padding repeats a span's own last query and last key, so no other request's data is ever read.
+    """
+
+    def __init__(self, spans: Sequence[Span], offsets: Sequence[int], device: torch.device) -> None:
+        self.rows = len(spans)
+        counts = np.array([[len(span.tokens)] for span in spans])
+        steps = np.minimum(np.arange(counts.max()), counts - 1)
+        keys = np.arange(max(span.end for span in spans))
+        context = np.concatenate([cache_slots(span.blocks, np.minimum(keys, span.end - 1)) for span in spans])
+        self.queries = torch.as_tensor((np.array(offsets)[:, None] + steps).ravel(), device=device)
+        self.context = torch.as_tensor(context, device=device)
+        positions = torch.as_tensor(np.array([[span.start] for span in spans]) + steps, device=device)
+        self._distance = positions[:, None, :, None] - torch.arange(len(keys), device=device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Additive, [rows, 1, queries, keys]."""
+        if window not in self._masks:
+            hidden = (
+                self._distance < 0 if window is None else (self._distance < 0) | (self._distance >= window)
+            )
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[window]
+
+
+class Layout:
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        positions = [np.arange(span.start, span.end) for span in spans]
+        slots = [cache_slots(span.blocks, at) for span, at in zip(spans, positions, strict=True)]
+        self.positions = torch.as_tensor(np.concatenate(positions), device=device)
+        self.slots = torch.as_tensor(np.concatenate(slots), device=device)
+        self.offsets: list[int] = np.cumsum([0, *map(len, positions)]).tolist()  # span i is [i] up to [i + 1]
+        sampled = [end - 1 for span, end in zip(spans, self.offsets[1:], strict=True) if span.samples]
+        self.sampled = torch.tensor(sampled, dtype=torch.int64, device=device)
+        members = defaultdict(list)
+        for index, span in enumerate(spans):
+            # Short spans group by the power of two of their context, which bounds the padding.
+            size_class = (span.end // SHORT_CONTEXT_TOKENS).bit_length()
+            members[size_class if len(span.tokens) <= SHORT_SPAN_TOKENS else ~index].append(index)
+        self.groups = [
+            Group([spans[i] for i in indices], [self.offsets[i] for i in indices], device)
+            for indices in members.values()
+        ]
+        # One group whose queries are the packed tokens as they stand.
+        self.uniform = len(self.groups) == 1 and len(self.groups[0].queries) == len(self.slots)

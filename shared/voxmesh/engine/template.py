@@ -1,0 +1,68 @@
+"""A conversation to prompt tokens, through the checkpoint's chat template."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from voxmesh.checkpoint import Checkpoint
+from voxmesh.errors import InvalidInput, StartupError
+
+Turn = dict[str, Any]  # role, and content as a string or as a list of typed parts
+
+
+class ChatTemplate:
+    """Text that spells a control token, such as <|im_end|>, is tokenized as ordinary text."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+        if not self._tokenizer.chat_template:
+            raise StartupError(f"{checkpoint.name} has no chat template; use the model's instruct version")
+        self.eos_token: int | None = self._tokenizer.eos_token_id
+        self._full: Tokenizer = self._tokenizer.backend_tokenizer
+        self._full.no_truncation()
+        self._full.no_padding()
+        self._plain = Tokenizer(self._full.model)  # the same, but without added tokens
+        self._plain.normalizer, self._plain.pre_tokenizer = self._full.normalizer, self._full.pre_tokenizer
+        added = self._full.get_added_tokens_decoder().values()
+        self._controls = sorted((t.content for t in added if t.special or t.content[0] in "<["), key=len)[
+            ::-1
+        ]
+        self._control = re.compile("|".join(map(re.escape, self._controls)) or "(?!)")
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._full.decode(tokens, skip_special_tokens=True)
+
+    def encode_text(self, text: str) -> list[int]:
+        return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode(self, turns: Sequence[Turn]) -> list[int]:
+        mark = secrets.token_hex(16)
+
+        def disguise(content: Any) -> Any:
+            if isinstance(content, list):
+                return [
+                    {**part, "text": disguise(part["text"])} if "text" in part else part for part in content
+                ]
+            return self._control.sub(lambda found: f"{mark}{self._controls.index(found[0])}{mark}", content)
+
+        try:
+            rendered = self._tokenizer.apply_chat_template(
+                [{**turn, "content": disguise(turn["content"])} for turn in turns],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,  # a listener would wait for the reasoning, and then hear it
+            )
+        except jinja2.TemplateError as error:
+            raise InvalidInput(f"the model's chat template refused the messages: {error}") from None
+        pieces = rendered.split(mark)
+        # The batch call releases the GIL, so a long prompt does not hold up the event loop.
+        encoded = self._full.encode_batch_fast(pieces[::2], add_special_tokens=False)
+        tokens: list[int] = encoded[0].ids
+        for index, following in zip(pieces[1::2], encoded[1:], strict=True):
+            tokens += self.encode_text(self._controls[int(index)]) + following.ids
+        return tokens

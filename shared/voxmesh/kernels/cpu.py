@@ -1,0 +1,42 @@
+"""CPU back ends. Decoding is bound by reading the weights, so they are halved and packed in reading order."""
+
+import torch
+from torch import Tensor
+
+from voxmesh.kernels.reference import Kernels, Linear
+
+
+def has_fbgemm() -> bool:
+    return "fbgemm" in torch.backends.quantized.supported_engines
+
+
+def has_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 natively. Emulation is slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+class PackedFloat16(Kernels):
+    """float16 weights and float32 arithmetic."""
+
+    def __init__(self, dense_dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"), torch.float32, dense_dtype)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        packed = torch.ops.quantized.linear_prepack_fp16(
+            weight.float(), None if bias is None else self.place(bias)
+        )
+        multiply = torch.ops.quantized.linear_dynamic_fp16.default
+        return lambda x: multiply(x, packed)
+
+
+class PackedBfloat16(Kernels):
+    """bfloat16 weights and activations, through oneDNN."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), torch.bfloat16)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), 8)
+        bias = None if bias is None else self.place(bias)
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        return lambda x: multiply(x, packed, bias, "none", [], "")

@@ -1,0 +1,74 @@
+"""The kernel interface, with its plain PyTorch implementation. A back end overrides what it does faster."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxmesh.engine.layout import Group, Layout
+
+Linear = Callable[[Tensor], Tensor]
+
+
+class Kernels:
+    """`dtype` is that of a decoder's activations and KV cache.
+
+    `dense_dtype` is that of the models which arithmetic bounds, not memory: encoder towers and vocoders.
+    """
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, dense_dtype: torch.dtype | None = None
+    ) -> None:
+        self.device, self.dtype, self.dense_dtype = device, dtype, dense_dtype or dtype
+
+    def place(self, weight: Tensor) -> Tensor:
+        """A copy that no longer holds the checkpoint's file in memory."""
+        return weight.to(self.device, self.dtype, copy=True)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return partial(F.linear, weight=self.place(weight), bias=None if bias is None else self.place(bias))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return torch.rms_norm(x, weight.shape, weight, eps)
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate).mul_(up)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        """Rotary embedding of x [..., head_dim], in place. The first half of `sin` is negated."""
+        swapped = x.roll(x.shape[-1] // 2, -1)
+        x.mul_(cos).addcmul_(swapped, sin)
+
+    def attend(self, q: Tensor, kv: Tensor, cache: Tensor, layout: Layout, window: int | None) -> Tensor:
+        """Write kv [tokens, 2 * kv_heads, dim] to its slots, then attend with q [tokens, heads, dim]."""
+        cache.index_copy_(0, layout.slots, kv)
+        if layout.uniform:
+            return _attend_group(q, cache, layout.groups[0], window)
+        out = q.new_empty(len(q), q.shape[1] * q.shape[2])
+        for group in layout.groups:
+            out[group.queries] = _attend_group(q[group.queries], cache, group, window)
+        return out
+
+    def experts(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: Sequence[Linear]) -> Tensor:
+        """Sum each token's `chosen` experts [tokens, k], weighted by `shares`."""
+        ids, order = chosen.flatten().sort(stable=True)
+        used, counts = ids.unique_consecutive(return_counts=True)
+        inputs = x[order // chosen.shape[1]].split(counts.tolist())
+        outputs = torch.cat([experts[i](rows) for i, rows in zip(used.tolist(), inputs, strict=True)])
+        return (outputs[order.argsort()].view(*chosen.shape, -1) * shares[..., None]).sum(1)
+
+
+def _attend_group(q: Tensor, cache: Tensor, group: Group, window: int | None) -> Tensor:
+    (tokens, heads, dim), kv_heads = q.shape, cache.shape[1] // 2
+    context = cache.index_select(0, group.context).view(group.rows, -1, 2 * kv_heads, dim)
+    k, v = context.transpose(1, 2).chunk(2, 1)
+    mask = group.mask(window, q.dtype)
+    if tokens == group.rows:  # the heads that share a key head act as its queries, so it is read once
+        return F.scaled_dot_product_attention(q.view(tokens, kv_heads, -1, dim), k, v, mask).reshape(
+            tokens, -1
+        )
+    q = q.view(group.rows, -1, heads, dim).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).reshape(tokens, -1)

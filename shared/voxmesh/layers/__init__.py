@@ -1,0 +1,1 @@
+"""The layers of a decoder, built on the kernel interface."""

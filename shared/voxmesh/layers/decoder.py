@@ -1,0 +1,101 @@
+"""A Llama- or Qwen-style stack of decoder layers over a paged KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxmesh.engine.blocks import BLOCK_TOKENS
+from voxmesh.engine.layout import Layout
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+from voxmesh.layers.feed_forward import feed_forward, fused_linear
+from voxmesh.layers.rotary import Rotary
+from voxmesh.weights import Take, under
+
+MIN_CACHE_TOKENS = 8192
+CPU_CACHE_BYTES = 384 * 2**20
+
+
+def head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+class Attention:
+    def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int) -> None:
+        self._kernels, self._eps = kernels, config.rms_norm_eps
+        self._heads, kv_heads, self._dim = (
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            head_dim(config),
+        )
+        self._rotated = self._heads + kv_heads
+        q, kv, hidden = self._heads * self._dim, kv_heads * self._dim, config.hidden_size
+        bias = getattr(config, "attention_bias", False)
+        qkv_bias = bias or config.model_type == "qwen2"
+        self._qkv = fused_linear(take, kernels, hidden, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
+        self._out = fused_linear(take, kernels, q, bias, o_proj=hidden)
+        self._qk_norm = None
+        if config.model_type not in ("llama", "qwen2"):
+            q_norm, k_norm = take("q_norm.weight", self._dim), take("k_norm.weight", self._dim)
+            self._qk_norm = kernels.place(torch.stack([q_norm] * self._heads + [k_norm] * kv_heads))
+        kinds = getattr(config, "layer_types", None)
+        sliding = not kinds or kinds[layer] == "sliding_attention"
+        self._window = getattr(config, "sliding_window", None) if sliding else None
+
+    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Tensor, layout: Layout) -> Tensor:
+        qkv = self._qkv(x).view(len(x), -1, self._dim)
+        qk = qkv[:, : self._rotated]
+        if self._qk_norm is not None:
+            torch.mul(torch.rms_norm(qk, [self._dim], None, self._eps), self._qk_norm, out=qk)
+        self._kernels.rotate(qk, *angles)
+        q, kv = qkv.tensor_split([self._heads], 1)
+        return self._out(self._kernels.attend(q, kv, cache, layout, self._window))
+
+
+class DecoderLayer:
+    def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int) -> None:
+        self._norm, self._eps = kernels.rms_norm, config.rms_norm_eps
+        self._before_attention = kernels.place(take("input_layernorm.weight", config.hidden_size))
+        self._before_mlp = kernels.place(take("post_attention_layernorm.weight", config.hidden_size))
+        self._attention = Attention(under(take, "self_attn."), kernels, config, layer)
+        self._mlp = feed_forward(under(take, "mlp."), kernels, config, layer)
+
+    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Tensor, layout: Layout) -> Tensor:
+        x = self._attention(self._norm(x, self._before_attention, self._eps), angles, cache, layout).add_(x)
+        return self._mlp(self._norm(x, self._before_mlp, self._eps)).add_(x)
+
+
+class Decoder:
+    """Embeddings in, hidden states out. `cache_tokens` of None sizes the cache from the device."""
+
+    def __init__(self, take: Take, kernels: Kernels, config: Any, cache_tokens: int | None) -> None:
+        if config.hidden_act != "silu":
+            raise StartupError(f"the activation {config.hidden_act} is not supported; silu is")
+        self._kernels, self._eps = kernels, config.rms_norm_eps
+        self.rotary = Rotary(config, head_dim(config), kernels)
+        self.layers = [
+            DecoderLayer(under(take, f"layers.{index}."), kernels, config, index)
+            for index in range(config.num_hidden_layers)
+        ]
+        self._final_norm = kernels.place(take("norm.weight", config.hidden_size))
+        slot = (2 * config.num_key_value_heads, head_dim(config))
+        if cache_tokens is None:
+            on_gpu = kernels.device.type == "cuda"
+            budget = torch.cuda.mem_get_info(kernels.device)[0] // 3 if on_gpu else CPU_CACHE_BYTES
+            token_bytes = len(self.layers) * slot[0] * slot[1] * kernels.dtype.itemsize
+            cache_tokens = min(max(MIN_CACHE_TOKENS, budget // token_bytes), 2**20)
+        self.blocks = cache_tokens // BLOCK_TOKENS
+        self.context_tokens: int = min(config.max_position_embeddings, self.blocks * BLOCK_TOKENS)
+        shape = (len(self.layers), self.blocks * BLOCK_TOKENS, *slot)
+        self.caches = torch.empty(shape, dtype=kernels.dtype, device=kernels.device).unbind()
+
+    def __call__(self, x: Tensor, layout: Layout) -> Tensor:
+        """x is [tokens, hidden]. The result lacks the final norm, which only sampled rows need."""
+        angles = self.rotary(layout.positions)
+        for layer, cache in zip(self.layers, self.caches, strict=True):
+            x = layer(x, angles, cache, layout)
+        return x
+
+    def norm(self, x: Tensor) -> Tensor:
+        return self._kernels.rms_norm(x, self._final_norm, self._eps)

@@ -1,0 +1,57 @@
+"""Gated feed-forward layers, dense and as a mixture of experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxmesh.kernels import Kernels
+from voxmesh.kernels.reference import Linear
+from voxmesh.weights import Take, under
+
+
+def fused_linear(take: Take, kernels: Kernels, inputs: int, bias: bool = False, **outputs: int) -> Linear:
+    """Several of the checkpoint's projections of one input, by name and width, as one matrix product."""
+    weight = torch.cat([take(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+    biases = [take(f"{name}.bias", size) for name, size in outputs.items() if bias]
+    return kernels.linear(weight, torch.cat(biases) if bias else None)
+
+
+class GatedMlp:
+    def __init__(self, take: Take, kernels: Kernels, hidden: int, inner: int, bias: bool = False) -> None:
+        self._gate = kernels.gate
+        self._gate_up = fused_linear(take, kernels, hidden, bias, gate_proj=inner, up_proj=inner)
+        self._down = fused_linear(take, kernels, inner, bias, down_proj=hidden)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._gate(self._gate_up(x)))
+
+
+class MixtureOfExperts:
+    def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
+        hidden = config.hidden_size
+        self._kernels, self._top_k, self._normalize = (
+            kernels,
+            config.num_experts_per_tok,
+            config.norm_topk_prob,
+        )
+        self._router = fused_linear(take, kernels, hidden, gate=config.num_experts)
+        self._experts = [
+            GatedMlp(under(take, f"experts.{index}."), kernels, hidden, config.moe_intermediate_size)
+            for index in range(config.num_experts)
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        shares, chosen = self._router(x).softmax(-1, torch.float32).topk(self._top_k)
+        if self._normalize:
+            shares /= shares.sum(-1, keepdim=True)
+        return self._kernels.experts(x, chosen, shares.to(x.dtype), self._experts)
+
+
+def feed_forward(take: Take, kernels: Kernels, config: Any, layer: int) -> Linear:
+    sparse = getattr(config, "num_experts", 0) and layer not in config.mlp_only_layers
+    if sparse and (layer + 1) % config.decoder_sparse_step == 0:
+        return MixtureOfExperts(take, kernels, config)
+    return GatedMlp(
+        take, kernels, config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False)
+    )

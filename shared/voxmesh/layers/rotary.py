@@ -1,0 +1,35 @@
+"""Rotary position embeddings."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+
+# The other types change with the sequence's length, which would invalidate cached keys.
+SCALED_TYPES = ("linear", "llama3", "yarn")
+
+
+class Rotary:
+    def __init__(self, config: Any, head_dim: int, kernels: Kernels) -> None:
+        parameters = config.rope_parameters
+        kind = parameters.get("rope_type", "default")
+        if kind == "default":
+            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+            frequencies, self._scale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+        elif kind in SCALED_TYPES:
+            frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config)
+        else:
+            raise StartupError(
+                f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}"
+            )
+        self._frequencies, self._dtype = frequencies.to(kernels.device), kernels.dtype
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """cos and sin, [tokens, 1, head_dim], in the form that `Kernels.rotate` takes."""
+        angles = positions[:, None, None].float() * self._frequencies
+        cos, sin = (angles.cos() * self._scale).to(self._dtype), (angles.sin() * self._scale).to(self._dtype)
+        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)

@@ -1,0 +1,72 @@
+"""Fixed limits on what one request may hold."""
+
+from collections.abc import Sequence
+
+from voxmesh.errors import InvalidInput, TooLarge
+from voxmesh.v1.types_pb2 import Message, Options
+
+OUTPUT_RATE = 24_000
+MAX_REQUEST_BYTES = 64 * 2**20
+MAX_PROMPT_CHARACTERS = 1_000_000
+MAX_SPEECH_CHARACTERS = 100_000
+MAX_MESSAGES = 2048
+MAX_MEDIA_ITEMS = 32
+MAX_AUDIO_SECONDS = 600
+MAX_STOP_STRINGS = 16
+MAX_STOP_CHARACTERS = 256
+
+# A little over the request limit, so that a request just past it gets our message and not gRPC's.
+GRPC_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + 2**20),
+    ("grpc.so_reuseport", 0),  # or a second server would silently share a port that is in use
+]
+
+
+def check_size(what: str, size: float, limit: int, unit: str) -> None:
+    if size > limit:
+        raise TooLarge(f"{what} is over the limit of {limit:,} {unit}")
+
+
+def check_options(options: Options) -> None:
+    for name, sampling in (("", options.thinker), ("talker.", options.talker)):
+        if not 0 <= sampling.temperature <= 100:
+            raise InvalidInput(f"{name}temperature must be from 0 to 100")
+        if sampling.top_k < 0:
+            raise InvalidInput(f"{name}top_k must not be negative")
+        if not 0 <= sampling.top_p <= 1:
+            raise InvalidInput(f"{name}top_p must be from 0 to 1")
+        if sampling.HasField("repetition_penalty") and not 0.01 <= sampling.repetition_penalty <= 100:
+            raise InvalidInput(f"{name}repetition_penalty must be from 0.01 to 100")
+    for field in ("max_tokens", "max_frames"):
+        if options.HasField(field) and getattr(options, field) < 1:
+            raise InvalidInput(f"{field} must be at least 1")
+    if len(options.stop) > MAX_STOP_STRINGS:
+        raise InvalidInput(f"stop takes at most {MAX_STOP_STRINGS} strings")
+    if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in options.stop):
+        raise InvalidInput(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters")
+
+
+def check_messages(messages: Sequence[Message]) -> int:
+    """Return the number of media parts."""
+    check_size("the conversation", len(messages), MAX_MESSAGES, "messages")
+    if not messages:
+        raise InvalidInput("messages must not be empty")
+    for index, message in enumerate(messages):
+        if message.role not in ("system", "user", "assistant"):
+            raise InvalidInput(
+                f"messages[{index}].role must be system, user or assistant, got {message.role!r:.40}"
+            )
+    if not any(part.HasField("media") or part.text.strip() for part in messages[-1].parts):
+        raise InvalidInput("the last message is blank")
+    parts = [part for message in messages for part in message.parts]
+    check_size("the prompt", sum(len(part.text) for part in parts), MAX_PROMPT_CHARACTERS, "characters")
+    media = sum(part.HasField("media") for part in parts)
+    check_size("the prompt", media, MAX_MEDIA_ITEMS, "media items")
+    return media
+
+
+def choose_voice(wanted: str, voices: Sequence[str]) -> str:
+    for voice in voices:
+        if wanted.casefold() in ("", voice.casefold()):
+            return voice
+    raise InvalidInput(f"unknown voice {wanted!r:.60}; the voices are {', '.join(voices)}")

@@ -1,0 +1,29 @@
+"""The default family: Whisper, a chat model, and a Piper voice cut into talker and vocoder."""
+
+from typing import Any
+
+from voxmesh.kernels import Kernels
+from voxmesh.settings import Settings, Stage
+from voxmesh.worker import Worker
+
+
+def load_worker(stage: Stage, settings: Settings, kernels: Kernels) -> Worker[Any, Any]:
+    # Each stage imports only its own model: the talker and vocoder never load transformers.
+    if stage == "encoder":
+        from voxmesh.models.cascade.whisper import Whisper
+        from voxmesh.stages.encoder import EncoderWorker
+
+        return EncoderWorker(Whisper(settings.ears, kernels), settings.max_batch_rows)
+    if stage == "thinker":
+        from voxmesh.models.chat import load_chat_model
+        from voxmesh.stages.thinker import ThinkerWorker
+
+        return ThinkerWorker(load_chat_model(settings.thinker, kernels, settings.kv_cache_tokens), settings)
+    if stage == "talker":
+        from voxmesh.models.cascade.talker import PiperTalker
+
+        return PiperTalker(settings.voice, kernels)
+    from voxmesh.models.cascade.vocoder import PiperVocoder
+    from voxmesh.stages.vocoder import VocoderWorker
+
+    return VocoderWorker(PiperVocoder(settings.voice, kernels), settings)

@@ -1,0 +1,120 @@
+"""The cascade's talker: streamed text to Piper's latent frames, a clause at a time."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from voxmesh import draws
+from voxmesh.chunk import Chunk
+from voxmesh.engine.sampler import seed_of
+from voxmesh.errors import InvalidInput
+from voxmesh.kernels import Kernels
+from voxmesh.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
+from voxmesh.models.cascade.clauses import ClauseCutter
+from voxmesh.models.cascade.phonemes import phoneme_ids
+from voxmesh.models.cascade.spoken import spoken
+from voxmesh.models.cascade.vits import Vits
+from voxmesh.models.cascade.voice import LATENTS_EDGE, load_voices
+from voxmesh.schema import NO_TENSORS, Edge
+from voxmesh.v1.types_pb2 import Finish, Options
+from voxmesh.worker import Job, Worker
+
+MAX_PHONEME_IDS = 1024  # in one pass, since attention is quadratic and a short text can spell a long number
+
+
+@dataclass
+class Speech:
+    model: Vits
+    seed: int
+    frames_left: int | None
+    cutter: ClauseCutter = field(default_factory=ClauseCutter)
+    clauses: deque[str] = field(default_factory=deque)
+    spoken_clauses: int = 0
+
+
+@dataclass
+class Clause:
+    model: Vits
+    text: str
+    seed: int
+    index: int
+
+
+class PiperTalker(Worker[Speech, Clause]):
+    """A step is one clause: a padded batch of them saves almost nothing, and would delay the most urgent."""
+
+    model_name = "piper"
+    inputs = Edge(text=NO_TENSORS)
+    outputs = LATENTS_EDGE
+
+    def __init__(self, sources: Sequence[str], kernels: Kernels) -> None:
+        self._models = load_voices(sources, lambda voice: Vits(voice, kernels))
+        self.voices = list(self._models)
+
+    def warm_up(self) -> None:
+        self.run([Clause(model, "Hello.", 0, 0) for model in self._models.values()])
+
+    def open(self, options: Options) -> Speech:
+        if unused := [option.name for option, _ in options.talker.ListFields()]:
+            raise InvalidInput(f"talker.{unused[0]} does not apply to Piper voices, which sample no tokens")
+        model = self._models[choose_voice(options.voice, self.voices)]
+        return Speech(model, seed_of(options), options.max_frames or None)
+
+    def has_room(self, job: Job[Speech]) -> bool:
+        return len(job.state.clauses) < 2
+
+    def accept(self, job: Job[Speech], chunk: Chunk) -> None:
+        check_size("the text", len(chunk.text), MAX_SPEECH_CHARACTERS, "characters")
+        job.state.clauses += job.state.cutter.push(chunk.text)
+
+    def end_input(self, job: Job[Speech]) -> None:
+        job.state.clauses += job.state.cutter.flush()
+        self._finish_if_done(job)
+
+    def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Clause]]:
+        for job in jobs:
+            if (speech := job.state).clauses:
+                return [(job, Clause(speech.model, speech.clauses[0], speech.seed, speech.spoken_clauses))]
+        return []
+
+    def run(self, rows: Sequence[Clause]) -> list[np.ndarray | None]:
+        return [_speak(clause) for clause in rows]
+
+    def record(self, job: Job[Speech], row: Clause, result: np.ndarray | None) -> None:
+        speech = job.state
+        speech.clauses.popleft()
+        speech.spoken_clauses += 1
+        if result is not None:
+            latents = result[: speech.frames_left]
+            job.deadline += len(latents) * speech.model.frame_seconds
+            job.emit(Chunk("latents", tensors={"latents": latents}, boundary=True))
+            if speech.frames_left is not None:
+                speech.frames_left -= len(latents)
+                if speech.frames_left == 0:
+                    return job.finish(Finish(reason="length"))
+        self._finish_if_done(job)
+
+    def _finish_if_done(self, job: Job[Speech]) -> None:
+        if job.input_ended and not job.state.clauses:
+            job.finish(Finish(reason="stop"))
+
+
+def _speak(clause: Clause) -> np.ndarray | None:
+    english = clause.model.config["espeak"]["voice"].startswith("en")
+    ids = phoneme_ids(spoken(clause.text, english), clause.model.config)
+    passes = [
+        clause.model(
+            ids[start : start + MAX_PHONEME_IDS],
+            lambda *shape: torch.from_numpy(
+                draws.normal(clause.seed, draws.Stream.DURATIONS, clause.index, *shape)
+            ),
+            lambda *shape: torch.from_numpy(
+                draws.normal(clause.seed, draws.Stream.LATENTS, clause.index, *shape)
+            ),
+        )
+        for start in range(0, len(ids), MAX_PHONEME_IDS)
+    ]
+    return torch.cat(passes).cpu().numpy() if passes else None

@@ -1,0 +1,91 @@
+"""Whisper as the cascade's encoder: a clip in, its transcript out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from transformers import WhisperConfig, WhisperFeatureExtractor
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+from voxmesh.audio import decode_audio
+from voxmesh.checkpoint import Checkpoint
+from voxmesh.chunk import Chunk
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+from voxmesh.models.cascade.whisper_decoder import WhisperDecoder
+from voxmesh.schema import NO_TENSORS, Dim, Field, Schema
+from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
+from voxmesh.weights import Weights, fill, under
+
+TOKENS_PER_SECOND = 30  # far above any speech; it ends the loops that noise can start
+PAUSE_SECONDS = 0.3
+Window = tuple[np.ndarray, int]  # log-mel features, and the most tokens that they can hold
+
+
+def cut_at_pauses(samples: np.ndarray, window_samples: int, pause_samples: int) -> list[np.ndarray]:
+    """Windows that fit the model, each ending at the quietest moment of its second half."""
+    windows = []
+    while len(samples) > window_samples:
+        start = window_samples // 2
+        energy = np.cumsum(np.square(samples[start:window_samples], dtype=np.float64))
+        quietest = int(np.argmin(energy[pause_samples:] - energy[:-pause_samples]))
+        window, samples = np.split(samples, [start + quietest + pause_samples // 2])
+        windows.append(window)
+    return [*windows, samples]
+
+
+class Whisper(EncoderModel):
+    """The window is never shortened: that is faster, but makes the model repeat itself."""
+
+    def __init__(self, name: str, kernels: Kernels) -> None:
+        checkpoint = Checkpoint(name)
+        if checkpoint.model_type != "whisper":
+            raise StartupError(
+                f"--ears needs a Whisper model, but {name} is of type {checkpoint.model_type!r}"
+            )
+        config = WhisperConfig.from_pretrained(checkpoint.folder, attn_implementation="sdpa")
+        self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
+        self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
+        self._kernels = kernels
+        with Weights(checkpoint) as weights:
+            weights.skip("proj_out.weight")  # tied to the embeddings
+            tower = under(weights.take, "model.encoder.")
+            self._tower = fill(lambda: WhisperEncoder(config), tower, kernels.device, kernels.dense_dtype)
+            generation = checkpoint.json("generation_config.json")
+            self._decoder = WhisperDecoder(under(weights.take, "model.decoder."), kernels, config, generation)
+        self.name, self.sample_rate = name, self._features.sampling_rate
+        self.max_batch_cost = 4 if kernels.device.type == "cpu" else 32  # windows
+        self.inputs = {"audio": FILE, "audio_samples": samples_schema(self.sample_rate)}
+        self.outputs = {"transcript": NO_TENSORS}
+        mels, frames = Dim("mels", config.num_mel_bins), Dim("frames", self._features.nb_max_frames)
+        self._window = Schema(features=Field("float32", mels, frames))
+
+    def warm_up(self) -> None:
+        [piece] = self.prepare(Chunk("audio_samples", tensors={"samples": np.zeros(1, np.float32)}))
+        self.encode([piece.data])
+
+    def prepare(self, item: Chunk) -> list[Piece]:
+        rate = self.sample_rate
+        samples = (
+            decode_audio(item.tensors["file"].tobytes(), rate)
+            if item.kind == "audio"
+            else item.tensors["samples"]
+        )
+        pieces = []
+        for window in cut_at_pauses(samples, self._features.n_samples, int(PAUSE_SECONDS * rate)):
+            [features] = self._features(window, sampling_rate=rate, return_tensors="np").input_features
+            self._window.validate({"features": features})
+            pieces.append(Piece((features, TOKENS_PER_SECOND * (1 + len(window) // rate)), cost=1))
+        return pieces
+
+    def encode(self, pieces: Sequence[Window]) -> list[str]:
+        batch, _ = self._window.collate([{"features": features} for features, _ in pieces])
+        features = torch.from_numpy(batch["features"]).to(self._kernels.device, self._kernels.dense_dtype)
+        tokens = self._decoder.transcribe(
+            self._tower(features).last_hidden_state, [most for _, most in pieces]
+        )
+        return [self._tokenizer.decode(row) for row in tokens]
+
+    def assemble(self, results: Sequence[str]) -> Chunk:
+        return Chunk("transcript", "".join(results).strip())

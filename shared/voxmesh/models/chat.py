@@ -1,0 +1,96 @@
+"""A chat checkpoint on the engine's decoder: prompts in, logits out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from voxmesh.checkpoint import Checkpoint
+from voxmesh.chunk import Chunk
+from voxmesh.engine.layout import Layout
+from voxmesh.engine.sampler import SamplingParams
+from voxmesh.engine.scheduler import Span
+from voxmesh.engine.template import ChatTemplate
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+from voxmesh.layers.decoder import Decoder
+from voxmesh.schema import NO_TENSORS, Schema
+from voxmesh.v1.types_pb2 import Message
+from voxmesh.weights import Take, Weights, under
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+
+
+class ChatModel:
+    """A text model. It hears a clip as the encoder's transcript."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, config: Any, take: Take, kernels: Kernels, cache_tokens: int | None
+    ) -> None:
+        self.name, self.kernels, self.vocabulary = checkpoint.name, kernels, config.vocab_size
+        self.inputs: dict[str, Schema] = {"transcript": NO_TENSORS}
+        self.outputs: dict[str, Schema] = {}
+        self.template = ChatTemplate(checkpoint)
+        defaults = (
+            checkpoint.json("generation_config.json") if checkpoint.has("generation_config.json") else {}
+        )
+        self.sampling = SamplingParams(
+            temperature=defaults.get("temperature", 1.0) if defaults.get("do_sample") else 0.0,
+            top_k=defaults.get("top_k") or 0,
+            top_p=defaults.get("top_p") or 1.0,
+            repetition_penalty=defaults.get("repetition_penalty") or 1.0,
+        )
+        eos = defaults.get("eos_token_id", getattr(config, "eos_token_id", None))
+        self.eos_tokens = {self.template.eos_token, *(eos if isinstance(eos, list) else [eos])}
+        shape = (config.vocab_size, config.hidden_size)
+        embeddings = take("model.embed_tokens.weight", *shape)
+        self._embeddings = embeddings.to(
+            kernels.device, copy=True
+        )  # only rows are read, so it is not widened
+        self._head = kernels.linear(
+            embeddings if config.tie_word_embeddings else take("lm_head.weight", *shape)
+        )
+        self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens)
+
+    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk]) -> Prompt:
+        """`media` holds the encoder's output for each media part. Called on a helper thread."""
+        heard = iter(media)
+        turns = []
+        for message in messages:
+            texts = [next(heard).text if part.HasField("media") else part.text for part in message.parts]
+            turns.append({"role": message.role, "content": "\n".join(texts)})
+        return Prompt(self.template.encode(turns))
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        return self._embeddings[torch.tensor(tokens, device=self.kernels.device)].to(self.kernels.dtype)
+
+    def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt]) -> Tensor:
+        """Compute the spans, and return float32 logits for those that sample."""
+        layout = Layout(spans, self.kernels.device)
+        hidden = self.decoder(self.embed([token for span in spans for token in span.tokens]), layout)
+        return self.logits(hidden[layout.sampled])
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head(self.decoder.norm(hidden)).float() if len(hidden) else hidden.float()
+
+
+def load_chat_model(name: str, kernels: Kernels, cache_tokens: int | None) -> ChatModel:
+    checkpoint = Checkpoint(name)
+    if checkpoint.model_type not in MODEL_TYPES:
+        raise StartupError(
+            f"{name} is of type {checkpoint.model_type!r}; a thinker is one of {', '.join(MODEL_TYPES)}"
+        )
+    config = AutoConfig.from_pretrained(checkpoint.folder)
+    if getattr(config, "quantization_config", None):
+        raise StartupError(f"{name} is quantized; use the model's 16-bit checkpoint")
+    with Weights(checkpoint) as weights:
+        weights.skip("rotary_emb.inv_freq", *["lm_head.weight"] * config.tie_word_embeddings)
+        return ChatModel(checkpoint, config, weights.take, kernels, cache_tokens)

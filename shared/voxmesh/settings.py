@@ -1,0 +1,127 @@
+"""Every option of `serve` and `stage`. A flag beats a variable, which beats the config file."""
+
+import difflib
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from ruamel.yaml import YAML, YAMLError
+
+from voxmesh.errors import StartupError
+
+Stage = Literal["encoder", "thinker", "talker", "vocoder"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+PREFIX = "VOXMESH_"
+
+
+def _items(value: Any) -> Any:
+    """Accept "a,b" and ["a,b", "c"] for a list."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    texts = [value] if isinstance(value, str) else value
+    return [item.strip() for text in texts for item in str(text).split(",") if item.strip()]
+
+
+def _pairs(value: Any) -> Any:
+    """Accept "a=1,b=2" for a mapping. The values of a repeated key are joined with commas."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    pairs: dict[str, list[str]] = {}
+    for item in _items(value):
+        key, _, text = item.partition("=")
+        pairs.setdefault(key.strip(), []).append(text.strip())
+    return {key: ",".join(texts) for key, texts in pairs.items()}
+
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+Names = Annotated[list[str], NoDecode, BeforeValidator(_items)]
+Addresses = Annotated[list[Annotated[str, Field(pattern=r"^\S+:\d+$")]], BeforeValidator(_items)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, extra="forbid", use_attribute_docstrings=True
+    )
+
+    model: str = "cascade"
+    """`cascade`, a hub name or a folder."""
+    host: str = "127.0.0.1"
+    """Address to listen on."""
+    http_port: Port = 8000
+    """The gateway's HTTP port; 0 picks a free one."""
+    grpc_port: Port = 50051
+    """The gateway's gRPC port, or with `stage` that stage's; 0 picks a free one."""
+    stream_port: Port = 0
+    """With `stage`: its ZeroMQ port; 0 picks a free one."""
+    stages: Annotated[dict[Stage, Addresses], NoDecode, BeforeValidator(_pairs)] = {}
+    """With `stage gateway`: the stages' gRPC addresses, as thinker=HOST:PORT,talker=HOST:PORT."""
+    replicas: Annotated[dict[Stage, PositiveInt], NoDecode, BeforeValidator(_pairs)] = {}
+    """Processes per stage, as talker=2,vocoder=2."""
+    thinker: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """The cascade's chat model: a hub name or a folder."""
+    ears: str = "openai/whisper-tiny"
+    """The cascade's Whisper model: a hub name or a folder."""
+    voice: Annotated[Names, Field(min_length=1)] = ["en_US-ljspeech-medium"]
+    """A Piper voice for the cascade: its name or .onnx file. Repeatable; the first is the default."""
+    device: str = "auto"
+    """A torch device; auto is cuda where there is one, else cpu."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """Precision of the weights."""
+    threads: PositiveInt | None = None
+    """Cores to compute on; by default all that the process may use."""
+    max_batch_tokens: PositiveInt = 256
+    """Tokens in one step of the engine; longer prompts are cut into chunks."""
+    max_batch_rows: PositiveInt = 64
+    """Requests in one step of any stage."""
+    max_chunk_frames: PositiveInt | None = None
+    """Frames of one request in one vocoder step; by default the family's choice."""
+    kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
+    """Size of the KV cache, which also caps the context; by default sized from the device."""
+    max_requests: PositiveInt = 128
+    """Requests held at once; more are refused."""
+    stream_window: PositiveInt = 16
+    """Chunks that a stream may have in flight."""
+    stall_seconds: PositiveFloat = 120
+    """A request that makes no progress for this long is ended."""
+    step_seconds: PositiveFloat = 30
+    """A stage whose step has run for this long reports itself not serving."""
+
+
+def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    known = {PREFIX + name.upper() for name in [*Settings.model_fields, "config", "server"]}
+    for name in os.environ:
+        if name.upper().startswith(PREFIX) and name.upper() not in known:
+            raise StartupError(_unknown(name, known))
+    values = _read_config(config) if config else {}
+    values |= EnvSettingsSource(Settings)()
+    values |= {name: value for name, value in flags.items() if value not in (None, ())}
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}, got {e['input']!r}" for e in error.errors())
+        raise StartupError("; ".join(problems)) from None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        document = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except (OSError, YAMLError) as error:
+        raise StartupError(f"{path}: {error}") from None
+    if not isinstance(document, dict | None):
+        raise StartupError(f"{path}: expected lines of the form `key: value`")
+    values = {}
+    for key, value in (document or {}).items():
+        name = str(key).replace("-", "_")
+        if name not in Settings.model_fields:
+            raise StartupError(f"{path}: {_unknown(name, set(Settings.model_fields))}")
+        if name in values:
+            raise StartupError(f"{path}: {name} is set twice")
+        values[name] = value
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _unknown(name: str, known: set[str]) -> str:
+    near = difflib.get_close_matches(name, known, 1)
+    return f"unknown setting {name}" + (f"; did you mean {near[0]}?" if near else "")

@@ -1,0 +1,118 @@
+"""The vocoder's worker: frames in, samples out, in chunks that start small and grow."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from voxmesh.chunk import Chunk
+from voxmesh.schema import Dim, Edge, Field, Schema
+from voxmesh.settings import Settings
+from voxmesh.v1.types_pb2 import Finish, Options
+from voxmesh.worker import Job, Worker, fill_batch
+
+
+class FrameStream(ABC):
+    """One request's frames, and whatever its decode must remember."""
+
+    sample_rate: int
+
+    @abstractmethod
+    def push(self, chunk: Chunk) -> None: ...
+
+    @abstractmethod
+    def end(self) -> None:
+        """No more frames will come."""
+
+    @abstractmethod
+    def ready(self) -> tuple[int, bool]:
+        """How many frames can be decoded now, and whether they end an utterance."""
+
+    @abstractmethod
+    def take(self, frames: int) -> Any:
+        """Move past these frames, and return the row that decodes them."""
+
+
+class VocoderModel(ABC):
+    name: str
+    inputs: Edge
+    voices: Sequence[str] = ()
+    first_chunk_frames: int
+    max_chunk_frames: int
+    max_batch_frames: int
+
+    @abstractmethod
+    def open(self, voice: str) -> FrameStream: ...
+
+    @abstractmethod
+    def decode(self, rows: Sequence[Any]) -> Sequence[np.ndarray]: ...
+
+    @abstractmethod
+    def warm_up(self) -> None: ...
+
+
+@dataclass
+class Playback:
+    frames: FrameStream
+    chunk_frames: int
+    in_step: bool = False
+
+
+class VocoderWorker(Worker[Playback, Any]):
+    outputs = Edge(audio=Schema(samples=Field("float32", Dim("samples", dynamic=True))))
+
+    def __init__(self, model: VocoderModel, settings: Settings) -> None:
+        self._model, self._max_rows = model, settings.max_batch_rows
+        self._max_chunk_frames = settings.max_chunk_frames or model.max_chunk_frames
+        self.model_name, self.inputs, self.voices = model.name, model.inputs, model.voices
+        self.limits = {"max_chunk_frames": self._max_chunk_frames}
+
+    def warm_up(self) -> None:
+        self._model.warm_up()
+
+    def open(self, options: Options) -> Playback:
+        return Playback(
+            self._model.open(options.voice), min(self._model.first_chunk_frames, self._max_chunk_frames)
+        )
+
+    def has_room(self, job: Job[Playback]) -> bool:
+        frames, ends = job.state.frames.ready()
+        return frames < self._max_chunk_frames and not (frames and ends)
+
+    def accept(self, job: Job[Playback], chunk: Chunk) -> None:
+        job.state.frames.push(chunk)
+
+    def end_input(self, job: Job[Playback]) -> None:
+        job.state.frames.end()
+        self._finish_if_done(job)
+
+    def choose(self, jobs: Sequence[Job[Playback]]) -> list[tuple[Job[Playback], Any]]:
+        due = []
+        for job in jobs:
+            frames, ends = job.state.frames.ready()
+            if frames >= job.state.chunk_frames or (frames and ends):
+                frames = min(frames, job.state.chunk_frames)
+                due.append(((job, frames), frames))
+        batch = fill_batch(due, self._max_rows, self._model.max_batch_frames)
+        for job, _ in batch:
+            job.state.in_step = True
+        return [(job, job.state.frames.take(frames)) for job, frames in batch]
+
+    def run(self, rows: Sequence[Any]) -> Sequence[np.ndarray]:
+        return self._model.decode(rows)
+
+    def record(self, job: Job[Playback], row: Any, result: np.ndarray) -> None:
+        playback, rate = job.state, job.state.frames.sample_rate
+        playback.in_step = False
+        # While one chunk plays, there is time to make one twice as long.
+        playback.chunk_frames = min(2 * playback.chunk_frames, self._max_chunk_frames)
+        job.deadline += len(result) / rate
+        if len(result):
+            job.emit(Chunk("audio", tensors={"samples": result}, sample_rate=rate))
+        self._finish_if_done(job)
+
+    def _finish_if_done(self, job: Job[Playback]) -> None:
+        if job.input_ended and not job.state.in_step and job.state.frames.ready()[0] == 0:
+            job.finish(Finish(reason="stop"))

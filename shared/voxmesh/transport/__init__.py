@@ -1,0 +1,1 @@
+"""Numbered, credit-controlled streams over ZeroMQ. Nothing here knows a model."""

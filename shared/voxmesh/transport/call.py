@@ -1,0 +1,169 @@
+"""The caller's side of a request: open it along a route, feed the first stage, hear from every stage."""
+
+import asyncio
+import time
+import uuid
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from typing import NamedTuple
+
+from voxmesh.chunk import Chunk
+from voxmesh.errors import Cancelled, MeshError, Overloaded, TimedOut
+from voxmesh.transport.socket import Links
+from voxmesh.transport.stream import Inlet, Key, Outlet
+from voxmesh.v1.stream_pb2 import Frame, Open, Signal
+from voxmesh.v1.types_pb2 import Finish, Options
+
+PING_SECONDS = 1.0
+SWEEP_SECONDS = 60.0
+
+
+class Hop(NamedTuple):
+    stage: str
+    endpoint: str
+
+
+class Call:
+    """One request. Use it as a context manager: leaving cancels whatever still runs."""
+
+    def __init__(self, caller: "Caller", key: Key, route: Sequence[Hop], options: Options) -> None:
+        self._caller, self.key, self.route = caller, key, route
+        self._links = {hop.endpoint: caller.links[hop.endpoint] for hop in route}
+        self._stages = {hop.endpoint: hop.stage for hop in route}
+        self._reports = {hop.endpoint: Inlet(key, caller.window) for hop in route}
+        self._input = Outlet(key, self._links[route[0].endpoint].send, caller.window)
+        self._unopened = set(self._links)
+        self._arrived: deque[tuple[str, Chunk]] = deque()
+        self._changed = asyncio.Event()
+        self._feeder: asyncio.Task[None] | None = None
+        self._error: MeshError | None = None
+        self.finishes: dict[str, Finish] = {}
+        self.progressed_at = time.monotonic()
+        for hop, following in zip(route, [*route[1:], Hop("", "")], strict=True):
+            opening = Open(options=options, next_endpoint=following.endpoint, window=caller.window)
+            self._links[hop.endpoint].send(key.frame(open=opening))
+
+    def __enter__(self) -> "Call":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.fail(Cancelled("the caller hung up"))
+
+    async def exchange(self, chunks: AsyncIterable[Chunk]) -> AsyncIterator[tuple[str, Chunk]]:
+        """Feed `chunks` to the first stage, and yield (stage, chunk) until every stage has finished."""
+        # Data leaves only once every stage knows the request, so an unknown frame is always a late one.
+        await self._until(lambda: not self._unopened)
+        self._feeder = asyncio.create_task(self._feed(chunks))
+        while True:
+            await self._until(lambda: bool(self._arrived) or len(self.finishes) == len(self.route))
+            if not self._arrived:
+                return
+            endpoint, chunk = self._arrived.popleft()
+            self._reports[endpoint].consumed()
+            self.progressed_at = time.monotonic()
+            yield self._stages[endpoint], chunk
+
+    async def _feed(self, chunks: AsyncIterable[Chunk]) -> None:
+        try:
+            async for chunk in chunks:
+                await self._until(lambda: not self._input.blocked)
+                self._input.put(chunk)
+                self.progressed_at = time.monotonic()
+            self._input.end(Finish())
+        except MeshError as error:
+            self.fail(error)
+        except Exception as error:
+            self.fail(Cancelled(f"the input stream broke: {error!r}"))
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while self._error is None:
+            if condition():
+                return
+            self._changed.clear()
+            await self._changed.wait()
+        raise self._error
+
+    def receive(self, endpoint: str, frame: Frame, buffers: list[bytes]) -> None:
+        self.progressed_at = time.monotonic()
+        self._changed.set()
+        match frame.WhichOneof("body"):
+            case "opened":
+                self._unopened.discard(endpoint)
+            case "credit" | "decline":
+                self._input.receive(frame)
+            case "data" | "end":
+                try:
+                    event = self._reports[endpoint].receive(frame, buffers, self._links[endpoint].send)
+                except MeshError as error:
+                    return self.fail(error)
+                if isinstance(event, Chunk):
+                    self._arrived.append((endpoint, event))
+                elif event is not None:
+                    self.finishes[self._stages[endpoint]] = event
+
+    def needs(self, endpoint: str) -> bool:
+        return endpoint in self._reports and not self._reports[endpoint].closed
+
+    def fail(self, error: MeshError) -> None:
+        """The one release path. It does nothing the second time."""
+        if self._caller.calls.pop(self.key, None) is None:
+            return
+        self._error = error
+        self._arrived.clear()
+        self._changed.set()
+        if self._feeder:
+            self._feeder.cancel()
+        for endpoint, link in self._links.items():
+            if self.needs(endpoint):
+                link.send(self.key.frame(cancel=Signal()))
+
+
+class Caller:
+    """Holds a process's calls, renews their leases and times out those that stall."""
+
+    def __init__(self, window: int, max_calls: int, stall_seconds: float) -> None:
+        self.window, self._max_calls, self._stall_seconds = window, max_calls, stall_seconds
+        self.calls: dict[Key, Call] = {}
+        self.links = Links(self._receive)
+        self._keeper = asyncio.create_task(self._keep())
+
+    def check_room(self) -> None:
+        if len(self.calls) >= self._max_calls:
+            raise Overloaded(f"the limit of {self._max_calls} requests at once is reached; try again shortly")
+
+    def open(self, route: Sequence[Hop], options: Options, key: Key | None = None) -> Call:
+        self.check_room()
+        key = key or Key(uuid.uuid4().hex, 0)
+        self.calls[key] = Call(self, key, route, options)
+        return self.calls[key]
+
+    def fail_through(self, endpoint: str, error: MeshError) -> None:
+        """End the calls that still need the stage at `endpoint`."""
+        for call in list(self.calls.values()):
+            if call.needs(endpoint):
+                call.fail(error)
+
+    def _receive(self, endpoint: str, frame: Frame, buffers: list[bytes]) -> None:
+        if call := self.calls.get(Key.of(frame)):
+            call.receive(endpoint, frame, buffers)
+
+    async def _keep(self) -> None:
+        swept_at = time.monotonic()
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            now = time.monotonic()
+            for call in list(self.calls.values()):
+                if now - call.progressed_at > self._stall_seconds:
+                    call.fail(TimedOut(f"the request made no progress for {self._stall_seconds:g} s"))
+            in_use = {hop.endpoint for call in self.calls.values() for hop in call.route}
+            for endpoint in in_use:
+                self.links[endpoint].send(Frame(ping=Signal()))
+            if now - swept_at > SWEEP_SECONDS:
+                self.links.sweep(in_use)
+                swept_at = now
+
+    def close(self, error: MeshError) -> None:
+        for call in list(self.calls.values()):
+            call.fail(error)
+        self._keeper.cancel()
+        self.links.close()

@@ -1,0 +1,123 @@
+"""The two ends of one stream. They touch no socket: each is given a function that sends."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from voxmesh import errors
+from voxmesh.chunk import Chunk
+from voxmesh.errors import MeshError, Unavailable
+from voxmesh.transport.socket import Send
+from voxmesh.v1.stream_pb2 import End, Error, Frame, Signal
+from voxmesh.v1.types_pb2 import Finish
+
+Outcome = Finish | MeshError
+
+
+class Key(NamedTuple):
+    """Names one attempt at one request."""
+
+    request_id: str
+    epoch: int
+
+    @classmethod
+    def of(cls, frame: Frame) -> "Key":
+        return cls(frame.request_id, frame.epoch)
+
+    def frame(self, **fields: object) -> Frame:
+        return Frame(request_id=self.request_id, epoch=self.epoch, **fields)  # type: ignore[arg-type]
+
+
+class Outlet:
+    """The sending end. Its owner stops producing while it is `blocked`, which bounds the backlog."""
+
+    def __init__(self, key: Key, send: Send, window: int) -> None:
+        self._key, self._send, self._credit = key, send, window
+        self._sequence = 0
+        self._backlog: deque[Chunk] = deque()
+        self._finish: Finish | None = None
+        self.closed = False
+
+    @property
+    def blocked(self) -> bool:
+        return not self.closed and self._credit <= 0
+
+    def put(self, chunk: Chunk) -> None:
+        """Send the chunk when there is credit. What is sent is a copy of its tensors."""
+        if not self.closed:
+            self._backlog.append(chunk)
+            self._flush()
+
+    def end(self, outcome: Outcome) -> None:
+        """A finish follows the backlog. An error overtakes it."""
+        if isinstance(outcome, MeshError):
+            self._close(End(error=Error(code=outcome.code, message=str(outcome))))
+        else:
+            self._finish = outcome
+            self._flush()
+
+    def receive(self, frame: Frame) -> None:
+        if frame.HasField("decline"):
+            self._close(End(finish=Finish()))
+        else:
+            self._credit += frame.credit
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._backlog and self._credit > 0:
+            chunk = self._backlog.popleft()
+            buffers = [chunk.tensors[name].tobytes() for name in sorted(chunk.tensors)]
+            self._send(self._key.frame(sequence=self._sequence, data=chunk.to_proto(False)), buffers)
+            self._sequence += 1
+            self._credit -= 1
+        if self._finish is not None and not self._backlog:
+            self._close(End(finish=self._finish))
+
+    def _close(self, end: End) -> None:
+        if not self.closed:
+            self.closed = True
+            self._backlog.clear()
+            self._send(self._key.frame(sequence=self._sequence, end=end), ())
+
+
+class Inlet:
+    """The receiving end. It checks order and credit; its owner calls `consumed` for each chunk it uses."""
+
+    def __init__(self, key: Key, window: int) -> None:
+        self._key, self._window = key, window
+        self._send: Send | None = None  # known once the sender has spoken
+        self._sequence = 0
+        self._credit = window
+        self._owed = 0
+        self.closed = False
+
+    def receive(self, frame: Frame, buffers: Sequence[bytes], send: Send) -> Chunk | Finish | None:
+        """Return what a `data` or `end` frame holds, or None for a late one. Raise the sender's error."""
+        if self.closed:
+            return None
+        self._send = send
+        self.closed = frame.HasField("end")
+        if frame.end.HasField("error"):
+            raise errors.from_code(frame.end.error.code, frame.end.error.message)
+        if frame.sequence != self._sequence:
+            raise Unavailable(f"a stream lost data: expected frame {self._sequence}, got {frame.sequence}")
+        if self.closed:
+            return frame.end.finish
+        if self._credit == 0:
+            raise MeshError("a sender went past its credit")
+        self._sequence += 1
+        self._credit -= 1
+        return Chunk.from_proto(frame.data, buffers)
+
+    def consumed(self) -> None:
+        self._owed += 1
+        if self._send and not self.closed and 2 * self._owed >= self._window:
+            self._send(self._key.frame(credit=self._owed), ())
+            self._credit += self._owed
+            self._owed = 0
+
+    def decline(self) -> None:
+        """Release a sender that would otherwise wait for credit for ever."""
+        if self._send and not self.closed:
+            self._send(self._key.frame(decline=Signal()), ())
+        self.closed = True

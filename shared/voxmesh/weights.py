@@ -1,0 +1,81 @@
+"""Reading a stage's tensors. A missing, misshapen or unexpected one is an error."""
+
+from collections.abc import Callable
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from voxmesh.checkpoint import Checkpoint
+from voxmesh.errors import StartupError
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+
+Take = Callable[..., Tensor]  # (name, *shape), with the name relative to some prefix
+
+
+class Weights:
+    """The tensors whose names start with one of `prefixes`. Leaving the context checks that all were taken."""
+
+    def __init__(self, checkpoint: Checkpoint, *prefixes: str) -> None:
+        self._checkpoint = checkpoint
+        self._open: dict[str, safe_open] = {}
+        if checkpoint.has(INDEX):
+            self._shards: dict[str, str] = checkpoint.json(INDEX)["weight_map"]
+        else:
+            self._shards = dict.fromkeys(self._shard(SINGLE).keys(), SINGLE)
+        self._left = {name for name in self._shards if name.startswith(prefixes or ("",))}
+        for shard in sorted({self._shards[name] for name in self._left}):
+            self._shard(shard)  # so that a missing shard is found before minutes of loading
+
+    def __enter__(self) -> "Weights":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._open.clear()
+        if self._left and error_type is None:
+            raise StartupError(
+                f"{self._checkpoint.name} has {len(self._left)} unexpected tensors, such as {min(self._left)}"
+            )
+
+    def _shard(self, shard: str) -> safe_open:
+        if shard not in self._open:
+            try:
+                self._open[shard] = safe_open(self._checkpoint.file(shard), "pt")
+            except SafetensorError as error:
+                raise StartupError(f"{self._checkpoint.name}: {shard} is damaged: {error}") from None
+        return self._open[shard]
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._shards:
+            raise StartupError(f"{self._checkpoint.name} lacks the tensor {name}")
+        tensor = self._shard(self._shards[name]).get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{self._checkpoint.name}: {name} has shape {list(tensor.shape)}, its config says {list(shape)}"
+            )
+        self._left.discard(name)
+        return tensor
+
+    def skip(self, *suffixes: str) -> None:
+        """Pass over tensors that are known not to be needed."""
+        self._left = {name for name in self._left if not name.endswith(suffixes)}
+
+
+def under(take: Take, prefix: str) -> Take:
+    return lambda name, *shape: take(prefix + name, *shape)
+
+
+def fill(build: Callable[[], nn.Module], take: Take, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """Build one of transformers' modules without initialising it, and give it the checkpoint's tensors."""
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights():
+        module = build()
+    state = {
+        name: take(name, *tensor.shape).to(device, dtype, copy=True)
+        for name, tensor in module.state_dict().items()
+    }
+    module.load_state_dict(state, assign=True)
+    return module.to(device).eval().requires_grad_(False)
