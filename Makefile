@@ -28,7 +28,7 @@ bench: $(READY)
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard shared/voxmesh/kernels/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -c constraints.txt -e ".[test]"
 	touch $@

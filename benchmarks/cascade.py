@@ -27,10 +27,30 @@ from voxmesh_services.launcher import Launcher
 
 REPLY_TOKENS = 48
 # Every round asks new questions, so that prefix reuse saves the system prompt alone.
-FORMS = ["Why do people like {}?", "What should I know about {}?", "Can you tell me about {}?", "How would you describe {}?",
-         "Explain the history of {}.", "Give me some facts about {}.", "Is it hard to learn about {}?", "Say something about {}."]  # fmt: skip
-TOPICS = ["the ocean", "classical music", "ancient Rome", "the planet Mars", "green tea", "mountain climbing",
-          "the human heart", "electric cars", "modern art", "the rain forest", "playing chess", "baking bread"]  # fmt: skip
+FORMS = [
+    "Why do people like {}?",
+    "What should I know about {}?",
+    "Can you tell me about {}?",
+    "How would you describe {}?",
+    "Explain the history of {}.",
+    "Give me some facts about {}.",
+    "Is it hard to learn about {}?",
+    "Say something about {}.",
+]
+TOPICS = [
+    "the ocean",
+    "classical music",
+    "ancient Rome",
+    "the planet Mars",
+    "green tea",
+    "mountain climbing",
+    "the human heart",
+    "electric cars",
+    "modern art",
+    "the rain forest",
+    "playing chess",
+    "baking bread",
+]
 FILLER = (
     "Please answer in plain words, as you would to a friend who has never heard of it, and give an example."
 )

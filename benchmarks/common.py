@@ -4,7 +4,7 @@ import platform
 import statistics
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,11 +17,9 @@ from voxmesh.v1.gateway_pb2 import Event
 class Timing:
     """Seconds from the start of a request."""
 
-    first_token: float = 0
-    last_token: float = 0
+    token_times: list[float] = field(default_factory=list)
     first_audio: float = 0
     end: float = 0
-    tokens_after_first: int = 0
     audio_seconds: float = 0
     gaps: int = 0  # times that a player which starts at the first sample runs dry
 
@@ -30,9 +28,7 @@ async def time_stream(events: AsyncIterator[Event]) -> Timing:
     timing, started_at, dry_at = Timing(), time.perf_counter(), 0.0
     async for event in events:
         now = timing.end = time.perf_counter() - started_at
-        if event.tokens:
-            timing.tokens_after_first += len(event.tokens) if timing.first_token else 0
-            timing.first_token, timing.last_token = timing.first_token or now, now
+        timing.token_times += [now] * len(event.tokens)
         if event.audio:
             timing.gaps += bool(timing.first_audio) and now > dry_at
             timing.first_audio = timing.first_audio or now
@@ -42,9 +38,9 @@ async def time_stream(events: AsyncIterator[Event]) -> Timing:
 
 
 def decode_rate(timings: list[Timing]) -> float:
-    """Total tokens a second, from the earliest first token to the latest last one."""
-    seconds = max(t.last_token for t in timings) - min(t.first_token for t in timings)
-    return sum(t.tokens_after_first for t in timings) / seconds
+    """Total tokens a second, from the moment that every stream has its first token: prefill is left out."""
+    start, times = max(t.token_times[0] for t in timings), [at for t in timings for at in t.token_times]
+    return sum(at > start for at in times) / (max(times) - start)
 
 
 def alternate(rounds: int, *contestants: Callable[[], float]) -> list[float]:

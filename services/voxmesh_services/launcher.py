@@ -21,6 +21,8 @@ STOP_SECONDS = 3
 ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy and the tokenizer do small work; the cores are for torch
     "TOKENIZERS_PARALLELISM": "false",
+    # Keep a step's buffers between steps: mapping them anew costs a page fault for every 4 KiB.
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=16777216:glibc.malloc.trim_threshold=33554432",
     "GRPC_VERBOSITY": "NONE",
 }
 

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -47,22 +49,34 @@ class Group:
 
 
 class Layout:
+    """What only some back ends need is computed on first use."""
+
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        positions = [np.arange(span.start, span.end) for span in spans]
-        slots = [cache_slots(span.blocks, at) for span, at in zip(spans, positions, strict=True)]
-        self.positions = torch.as_tensor(np.concatenate(positions), device=device)
-        self.slots = torch.as_tensor(np.concatenate(slots), device=device)
-        self.offsets: list[int] = np.cumsum([0, *map(len, positions)]).tolist()  # span i is [i] up to [i + 1]
+        self.spans, self._device = spans, device
+        self._positions = [np.arange(span.start, span.end) for span in spans]
+        self.positions = torch.as_tensor(np.concatenate(self._positions), device=device)
+        self.offsets = list(accumulate(map(len, self._positions), initial=0))  # span i is [i] up to [i + 1]
         sampled = [end - 1 for span, end in zip(spans, self.offsets[1:], strict=True) if span.samples]
         self.sampled = torch.tensor(sampled, dtype=torch.int64, device=device)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        slots = [cache_slots(span.blocks, at) for span, at in zip(self.spans, self._positions, strict=True)]
+        return torch.as_tensor(np.concatenate(slots), device=self._device)
+
+    @cached_property
+    def groups(self) -> list[Group]:
         members = defaultdict(list)
-        for index, span in enumerate(spans):
+        for index, span in enumerate(self.spans):
             # Short spans group by the power of two of their context, which bounds the padding.
             size_class = (span.end // SHORT_CONTEXT_TOKENS).bit_length()
             members[size_class if len(span.tokens) <= SHORT_SPAN_TOKENS else ~index].append(index)
-        self.groups = [
-            Group([spans[i] for i in indices], [self.offsets[i] for i in indices], device)
+        return [
+            Group([self.spans[i] for i in indices], [self.offsets[i] for i in indices], self._device)
             for indices in members.values()
         ]
-        # One group whose queries are the packed tokens as they stand.
-        self.uniform = len(self.groups) == 1 and len(self.groups[0].queries) == len(self.slots)
+
+    @cached_property
+    def uniform(self) -> bool:
+        """There is one group, and its queries are the packed tokens as they stand."""
+        return len(self.groups) == 1 and len(self.groups[0].queries) == self.offsets[-1]

@@ -5,7 +5,8 @@ import logging
 import torch
 
 from voxmesh.errors import StartupError
-from voxmesh.kernels.cpu import PackedBfloat16, PackedFloat16, has_bfloat16, has_fbgemm
+from voxmesh.kernels.cpu import PackedFloat16, has_bfloat16, has_fbgemm
+from voxmesh.kernels.native import Native, usable_builds
 from voxmesh.kernels.reference import Kernels
 
 __all__ = ["Kernels", "choose_kernels"]
@@ -21,12 +22,16 @@ def choose_kernels(device_name: str, dtype_name: str) -> Kernels:
         return Kernels(device, getattr(torch, dtype_name))
     if dtype_name == "float32":
         return Kernels(device, torch.float32)
-    if dtype_name == "bfloat16":
-        return PackedBfloat16() if has_bfloat16() else Kernels(device, torch.bfloat16)
-    if has_fbgemm():
-        return PackedFloat16(torch.bfloat16 if dtype_name == "auto" and has_bfloat16() else torch.float32)
-    log.warning("this CPU has no packed 16-bit kernels: using plain PyTorch")
-    return Kernels(device, torch.float32 if dtype_name == "auto" else torch.float16)
+    precision = None if dtype_name == "auto" else getattr(torch, dtype_name)
+    dense_dtype = torch.bfloat16 if has_bfloat16() and precision != torch.float16 else torch.float32
+    if builds := usable_builds():
+        return Native(builds[0], precision, dense_dtype)
+    log.warning(
+        "running on PyTorch's slower kernels: the native ones need x86-64 Linux and a C compiler at install"
+    )
+    if has_fbgemm() and precision != torch.bfloat16:
+        return PackedFloat16(dense_dtype)
+    return Kernels(device, precision or torch.float32)
 
 
 def _device(name: str) -> torch.device:

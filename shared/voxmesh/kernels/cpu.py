@@ -1,4 +1,4 @@
-"""CPU back ends. Decoding is bound by reading the weights, so they are halved and packed in reading order."""
+"""What a CPU can do, and the back end for one on which the native kernels were not built."""
 
 import torch
 from torch import Tensor
@@ -25,18 +25,5 @@ class PackedFloat16(Kernels):
         packed = torch.ops.quantized.linear_prepack_fp16(
             weight.float(), None if bias is None else self.place(bias)
         )
-        multiply = torch.ops.quantized.linear_dynamic_fp16.default
+        multiply = torch.ops.quantized.linear_dynamic_fp16
         return lambda x: multiply(x, packed)
-
-
-class PackedBfloat16(Kernels):
-    """bfloat16 weights and activations, through oneDNN."""
-
-    def __init__(self) -> None:
-        super().__init__(torch.device("cpu"), torch.bfloat16)
-
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight.bfloat16(), 8)
-        bias = None if bias is None else self.place(bias)
-        multiply = torch.ops.mkldnn._linear_pointwise.default
-        return lambda x: multiply(x, packed, bias, "none", [], "")

@@ -1,7 +1,9 @@
 """The kernel interface, with its plain PyTorch implementation. A back end overrides what it does faster."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,22 @@ from torch import Tensor
 
 from voxmesh.engine.layout import Group, Layout
 
+if TYPE_CHECKING:
+    from voxmesh.layers.decoder import DecoderLayer
+
 Linear = Callable[[Tensor], Tensor]
+Stack = Callable[[Tensor, tuple[Tensor, Tensor], Layout, range], Tensor]
+
+
+@dataclass
+class RmsNorm:
+    """Over the last dimension. `weight` may have more, such as one row for each head."""
+
+    weight: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.rms_norm(x, x.shape[-1:], None, self.eps).mul_(self.weight)
 
 
 class Kernels:
@@ -30,8 +47,18 @@ class Kernels:
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return partial(F.linear, weight=self.place(weight), bias=None if bias is None else self.place(bias))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return torch.rms_norm(x, weight.shape, weight, eps)
+    def rms_norm(self, weight: Tensor, eps: float) -> Linear:
+        return RmsNorm(self.place(weight), eps)
+
+    def stack(self, layers: Sequence["DecoderLayer"], caches: Sequence[Tensor]) -> Stack:
+        """A function that runs a range of the layers. How it arranges each cache's block is its own affair."""
+
+        def run(x: Tensor, angles: tuple[Tensor, Tensor], layout: Layout, which: range) -> Tensor:
+            for index in which:
+                x = layers[index](x, angles, caches[index], layout)
+            return x
+
+        return run
 
     def gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)

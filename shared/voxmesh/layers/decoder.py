@@ -23,47 +23,49 @@ def head_dim(config: Any) -> int:
 
 class Attention:
     def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int) -> None:
-        self._kernels, self._eps = kernels, config.rms_norm_eps
-        self._heads, kv_heads, self._dim = (
+        self._kernels = kernels
+        self.heads, kv_heads, self._dim = (
             config.num_attention_heads,
             config.num_key_value_heads,
             head_dim(config),
         )
-        self._rotated = self._heads + kv_heads
-        q, kv, hidden = self._heads * self._dim, kv_heads * self._dim, config.hidden_size
+        self._rotated = self.heads + kv_heads
+        q, kv, hidden = self.heads * self._dim, kv_heads * self._dim, config.hidden_size
         bias = getattr(config, "attention_bias", False)
         qkv_bias = bias or config.model_type == "qwen2"
-        self._qkv = fused_linear(take, kernels, hidden, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
-        self._out = fused_linear(take, kernels, q, bias, o_proj=hidden)
-        self._qk_norm = None
+        self.qkv = fused_linear(take, kernels, hidden, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
+        self.out = fused_linear(take, kernels, q, bias, o_proj=hidden)
+        self.qk_norm = None
         if config.model_type not in ("llama", "qwen2"):
             q_norm, k_norm = take("q_norm.weight", self._dim), take("k_norm.weight", self._dim)
-            self._qk_norm = kernels.place(torch.stack([q_norm] * self._heads + [k_norm] * kv_heads))
+            per_head = torch.stack([q_norm] * self.heads + [k_norm] * kv_heads)
+            self.qk_norm = kernels.rms_norm(per_head, config.rms_norm_eps)
         kinds = getattr(config, "layer_types", None)
         sliding = not kinds or kinds[layer] == "sliding_attention"
-        self._window = getattr(config, "sliding_window", None) if sliding else None
+        self.window = getattr(config, "sliding_window", None) if sliding else None
 
     def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Tensor, layout: Layout) -> Tensor:
-        qkv = self._qkv(x).view(len(x), -1, self._dim)
+        qkv = self.qkv(x).view(len(x), -1, self._dim)
         qk = qkv[:, : self._rotated]
-        if self._qk_norm is not None:
-            torch.mul(torch.rms_norm(qk, [self._dim], None, self._eps), self._qk_norm, out=qk)
+        if self.qk_norm is not None:
+            qk.copy_(self.qk_norm(qk))
         self._kernels.rotate(qk, *angles)
-        q, kv = qkv.tensor_split([self._heads], 1)
-        return self._out(self._kernels.attend(q, kv, cache, layout, self._window))
+        q, kv = qkv.tensor_split([self.heads], 1)
+        return self.out(self._kernels.attend(q, kv, cache, layout, self.window))
 
 
 class DecoderLayer:
     def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int) -> None:
-        self._norm, self._eps = kernels.rms_norm, config.rms_norm_eps
-        self._before_attention = kernels.place(take("input_layernorm.weight", config.hidden_size))
-        self._before_mlp = kernels.place(take("post_attention_layernorm.weight", config.hidden_size))
-        self._attention = Attention(under(take, "self_attn."), kernels, config, layer)
-        self._mlp = feed_forward(under(take, "mlp."), kernels, config, layer)
+        self.before_attention, self.before_mlp = (
+            kernels.rms_norm(take(f"{name}_layernorm.weight", config.hidden_size), config.rms_norm_eps)
+            for name in ("input", "post_attention")
+        )
+        self.attention = Attention(under(take, "self_attn."), kernels, config, layer)
+        self.mlp = feed_forward(under(take, "mlp."), kernels, config, layer)
 
     def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Tensor, layout: Layout) -> Tensor:
-        x = self._attention(self._norm(x, self._before_attention, self._eps), angles, cache, layout).add_(x)
-        return self._mlp(self._norm(x, self._before_mlp, self._eps)).add_(x)
+        x = self.attention(self.before_attention(x), angles, cache, layout).add_(x)
+        return self.mlp(self.before_mlp(x)).add_(x)
 
 
 class Decoder:
@@ -72,13 +74,12 @@ class Decoder:
     def __init__(self, take: Take, kernels: Kernels, config: Any, cache_tokens: int | None) -> None:
         if config.hidden_act != "silu":
             raise StartupError(f"the activation {config.hidden_act} is not supported; silu is")
-        self._kernels, self._eps = kernels, config.rms_norm_eps
         self.rotary = Rotary(config, head_dim(config), kernels)
         self.layers = [
             DecoderLayer(under(take, f"layers.{index}."), kernels, config, index)
             for index in range(config.num_hidden_layers)
         ]
-        self._final_norm = kernels.place(take("norm.weight", config.hidden_size))
+        self.norm = kernels.rms_norm(take("norm.weight", config.hidden_size), config.rms_norm_eps)
         slot = (2 * config.num_key_value_heads, head_dim(config))
         if cache_tokens is None:
             on_gpu = kernels.device.type == "cuda"
@@ -89,13 +90,8 @@ class Decoder:
         self.context_tokens: int = min(config.max_position_embeddings, self.blocks * BLOCK_TOKENS)
         shape = (len(self.layers), self.blocks * BLOCK_TOKENS, *slot)
         self.caches = torch.empty(shape, dtype=kernels.dtype, device=kernels.device).unbind()
+        self.run_layers = kernels.stack(self.layers, self.caches)
 
     def __call__(self, x: Tensor, layout: Layout) -> Tensor:
         """x is [tokens, hidden]. The result lacks the final norm, which only sampled rows need."""
-        angles = self.rotary(layout.positions)
-        for layer, cache in zip(self.layers, self.caches, strict=True):
-            x = layer(x, angles, cache, layout)
-        return x
-
-    def norm(self, x: Tensor) -> Tensor:
-        return self._kernels.rms_norm(x, self._final_norm, self._eps)
+        return self.run_layers(x, self.rotary(layout.positions), layout, range(len(self.layers)))

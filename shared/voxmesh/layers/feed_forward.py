@@ -20,32 +20,37 @@ def fused_linear(take: Take, kernels: Kernels, inputs: int, bias: bool = False, 
 class GatedMlp:
     def __init__(self, take: Take, kernels: Kernels, hidden: int, inner: int, bias: bool = False) -> None:
         self._gate = kernels.gate
-        self._gate_up = fused_linear(take, kernels, hidden, bias, gate_proj=inner, up_proj=inner)
-        self._down = fused_linear(take, kernels, inner, bias, down_proj=hidden)
+        self.gate_up = fused_linear(take, kernels, hidden, bias, gate_proj=inner, up_proj=inner)
+        self.down = fused_linear(take, kernels, inner, bias, down_proj=hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._gate(self._gate_up(x)))
+        return self.down(self._gate(self.gate_up(x)))
 
 
 class MixtureOfExperts:
     def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
         hidden = config.hidden_size
-        self._kernels, self._top_k, self._normalize = (
+        self._kernels, self.top_k, self.normalize = (
             kernels,
             config.num_experts_per_tok,
             config.norm_topk_prob,
         )
-        self._router = fused_linear(take, kernels, hidden, gate=config.num_experts)
-        self._experts = [
+        self.router = fused_linear(take, kernels, hidden, gate=config.num_experts)
+        self.experts = [
             GatedMlp(under(take, f"experts.{index}."), kernels, hidden, config.moe_intermediate_size)
             for index in range(config.num_experts)
         ]
+        self.shared = None  # an expert that every token visits, behind a gate of its own
+        if inner := getattr(config, "shared_expert_intermediate_size", 0):
+            self.shared = GatedMlp(under(take, "shared_expert."), kernels, hidden, inner)
+            self.shared_gate = fused_linear(take, kernels, hidden, shared_expert_gate=1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        shares, chosen = self._router(x).softmax(-1, torch.float32).topk(self._top_k)
-        if self._normalize:
+        shares, chosen = self.router(x).softmax(-1, torch.float32).topk(self.top_k)
+        if self.normalize:
             shares /= shares.sum(-1, keepdim=True)
-        return self._kernels.experts(x, chosen, shares.to(x.dtype), self._experts)
+        mixed = self._kernels.experts(x, chosen, shares.to(x.dtype), self.experts)
+        return mixed.addcmul_(self.shared_gate(x).sigmoid(), self.shared(x)) if self.shared else mixed
 
 
 def feed_forward(take: Take, kernels: Kernels, config: Any, layer: int) -> Linear:

@@ -29,9 +29,9 @@ class Socket:
         self._loop = asyncio.get_running_loop()
         self._scheduled = False
         # Credit bounds the queues. A high-water mark would drop frames of unrelated requests.
-        self._socket.sndhwm = 0
-        self._socket.linger = 0
-        self._socket.maxmsgsize = 16 * MAX_REQUEST_BYTES  # embeddings outgrow the files that they encode
+        self._socket.set(zmq.SNDHWM, 0)
+        self._socket.set(zmq.LINGER, 0)
+        self._socket.set(zmq.MAXMSGSIZE, 16 * MAX_REQUEST_BYTES)  # embeddings outgrow their files
         self._loop.add_reader(self._socket.fileno(), self._drain)
 
     def _send(self, parts: list[bytes]) -> None:

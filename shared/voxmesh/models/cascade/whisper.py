@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from transformers import WhisperConfig, WhisperFeatureExtractor
+from torch import Tensor
+from transformers import AttentionInterface, WhisperConfig, WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from voxmesh.audio import decode_audio
@@ -35,6 +36,18 @@ def cut_at_pauses(samples: np.ndarray, window_samples: int, pause_samples: int) 
     return [*windows, samples]
 
 
+def attend_by_head(
+    module: object, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, **_: object
+) -> tuple[Tensor, None]:
+    """On a CPU in bfloat16, plain products take two thirds of the time of PyTorch's fused attention."""
+    heads = zip((query * scaling).flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), strict=True)
+    mixed = torch.stack([(q @ k.T).softmax(-1) @ v for q, k, v in heads])
+    return mixed.view(query.shape).transpose(1, 2), None
+
+
+AttentionInterface.register("by_head", attend_by_head)
+
+
 class Whisper(EncoderModel):
     """The window is never shortened: that is faster, but makes the model repeat itself."""
 
@@ -44,7 +57,9 @@ class Whisper(EncoderModel):
             raise StartupError(
                 f"--ears needs a Whisper model, but {name} is of type {checkpoint.model_type!r}"
             )
-        config = WhisperConfig.from_pretrained(checkpoint.folder, attn_implementation="sdpa")
+        on_cpu = kernels.device.type == "cpu"
+        attention = "by_head" if on_cpu and kernels.dense_dtype == torch.bfloat16 else "sdpa"
+        config = WhisperConfig.from_pretrained(checkpoint.folder, attn_implementation=attention)
         self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         self._kernels = kernels
@@ -55,7 +70,8 @@ class Whisper(EncoderModel):
             generation = checkpoint.json("generation_config.json")
             self._decoder = WhisperDecoder(under(weights.take, "model.decoder."), kernels, config, generation)
         self.name, self.sample_rate = name, self._features.sampling_rate
-        self.max_batch_cost = 4 if kernels.device.type == "cpu" else 32  # windows
+        self.max_batch_cost = 4 if on_cpu else 32  # windows
+        self._tower_rows = 1 if on_cpu else 32  # a second window would push the first out of a CPU's cache
         self.inputs = {"audio": FILE, "audio_samples": samples_schema(self.sample_rate)}
         self.outputs = {"transcript": NO_TENSORS}
         mels, frames = Dim("mels", config.num_mel_bins), Dim("frames", self._features.nb_max_frames)
@@ -82,9 +98,8 @@ class Whisper(EncoderModel):
     def encode(self, pieces: Sequence[Window]) -> list[str]:
         batch, _ = self._window.collate([{"features": features} for features, _ in pieces])
         features = torch.from_numpy(batch["features"]).to(self._kernels.device, self._kernels.dense_dtype)
-        tokens = self._decoder.transcribe(
-            self._tower(features).last_hidden_state, [most for _, most in pieces]
-        )
+        audio = torch.cat([self._tower(rows).last_hidden_state for rows in features.split(self._tower_rows)])
+        tokens = self._decoder.transcribe(audio, [most for _, most in pieces])
         return [self._tokenizer.decode(row) for row in tokens]
 
     def assemble(self, results: Sequence[str]) -> Chunk:

@@ -40,8 +40,8 @@ class Layer:
         self._down = kernels.linear(*joined("fc2", inputs=inner))
 
     def listen(self, audio: Tensor) -> Tensor:
-        """The audio's keys and values, [rows, 2, heads, frames, dim]."""
-        return self._cross_kv(audio).unflatten(2, (2, self._heads, -1)).permute(0, 2, 3, 1, 4).contiguous()
+        """The audio's keys and values, [2, rows, heads, frames, dim]."""
+        return self._cross_kv(audio).unflatten(2, (2, self._heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
 
     def __call__(self, x: Tensor, past: Tensor, heard: Tensor) -> tuple[Tensor, Tensor]:
         """One token of each row, x [rows, width]. Also returns `past` with that token's keys and values."""
@@ -49,9 +49,8 @@ class Layer:
         past = torch.cat([past, qkv[:, 1:]], 3)
         x = x + self._out(F.scaled_dot_product_attention(qkv[:, 0], past[:, 0], past[:, 1]).flatten(1))
         q = self._cross_q(self._norms[1](x)).view(len(x), self._heads, 1, -1).to(heard.dtype)
-        x = x + self._cross_out(
-            F.scaled_dot_product_attention(q, heard[:, 0], heard[:, 1]).flatten(1).to(x.dtype)
-        )
+        shares = (q * q.shape[-1] ** -0.5 @ heard[0].mT).softmax(-1)  # a quarter of the fused kernel's time
+        x = x + self._cross_out((shares @ heard[1]).flatten(1).to(x.dtype))
         return x + self._down(F.gelu(self._up(self._norms[2](x)))), past
 
 
@@ -89,7 +88,7 @@ class WhisperDecoder:
     def transcribe(self, audio: Tensor, max_tokens: Sequence[int]) -> list[list[int]]:
         """Text tokens for each row of the tower's output. A row leaves the batch when it ends."""
         heard = [layer.listen(audio) for layer in self._layers]
-        pasts = [keys[:, :, :, :0].to(self._positions.dtype) for keys in heard]
+        pasts = [keys[:, :, :, :0].transpose(0, 1).to(self._positions.dtype) for keys in heard]
         texts: list[list[int]] = [[] for _ in max_tokens]
         rows = list(range(len(texts)))
         tokens = torch.full((len(rows),), int(self._prompt[0]), device=audio.device)
@@ -114,5 +113,5 @@ class WhisperDecoder:
                 break
             if len(going) < len(rows):
                 rows, tokens = [rows[index] for index in going], tokens[going]
-                heard, pasts = [keys[going] for keys in heard], [keys[going] for keys in pasts]
+                heard, pasts = [keys[:, going] for keys in heard], [keys[going] for keys in pasts]
         return texts

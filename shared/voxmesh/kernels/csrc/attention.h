@@ -1,0 +1,85 @@
+// Paged attention. For each block and key head the cache holds keys as [dim][BLOCK], so that a vector
+// scores several positions at once, and then values as [BLOCK][dim]. dim is a multiple of 16.
+#include <math.h>
+
+enum { BLOCK = 16, TILE_HEADS = 4 };
+
+typedef int ivec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec select_lanes(ivec take_first, vec first, vec second) {
+    return (vec)((take_first & (ivec)first) | (~take_first & (ivec)second));
+}
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2, to about 2e-7. Zero below -87.
+INLINE vec exp_lanes(vec x) {
+    const vec zero = {0};
+    const ivec vanishes = x < -87.0f;
+    x = select_lanes(x > 88.0f, zero + 88.0f, select_lanes(vanishes, zero, x));
+    vec n = (x * 1.44269504f + 12582912.0f) - 12582912.0f;  // adding 1.5 * 2^23 rounds to an integer
+    vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    vec e = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+    return select_lanes(vanishes, zero, e * (vec)((__builtin_convertvector(n, ivec) + 127) << 23));
+}
+
+// In place, over a multiple of LANES. Returns the sum, by which the caller divides.
+static float exponentiate(float *scores, int count) {
+    vec tops = *(vec *)scores, sums = {0};
+    for (int i = 0; i < count; i += LANES) tops = select_lanes(*(vec *)(scores + i) > tops, *(vec *)(scores + i), tops);
+    float top = tops[0], sum = 0;
+    for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+    for (int i = 0; i < count; i += LANES) sums += *(vec *)(scores + i) = exp_lanes(*(vec *)(scores + i) - top);
+    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+    return sum;
+}
+
+// One key head of one sequence, seen from a query that attends to positions from `first` up to `end`.
+typedef struct {
+    float *cache;  // this head's part of block 0
+    const int *blocks;
+    size_t block_floats;
+    int dim, first, end;
+} Context;
+
+INLINE float *keys_at(const Context *c, int position) {
+    return c->cache + c->blocks[position / BLOCK] * c->block_floats + position % BLOCK;
+}
+
+INLINE float *values_at(const Context *c, int position) {
+    return c->cache + c->blocks[position / BLOCK] * c->block_floats + (BLOCK + position % BLOCK) * c->dim;
+}
+
+INLINE void attend_heads(const Context *c, const float *q, float *out, const int heads) {
+    const int dim = c->dim, base = c->first / LANES * LANES, count = (c->end - base + LANES - 1) / LANES * LANES;
+    float *scores = scratch(sizeof(float) * TILE_HEADS * count), totals[TILE_HEADS];
+    const float scale = 1 / sqrtf(dim);
+    for (int at = 0; at < count; at += LANES) {
+        const float *keys = keys_at(c, base + at);
+        vec sums[TILE_HEADS] = {0};
+        for (int d = 0; d < dim; d++)
+            UNROLL for (int h = 0; h < heads; h++) sums[h] += q[h * dim + d] * *(const vec *)(keys + d * BLOCK);
+        UNROLL for (int h = 0; h < heads; h++) *(vec *)(scores + h * count + at) = sums[h] * scale;
+    }
+    for (int h = 0; h < heads; h++) {
+        float *own = scores + h * count;  // the lanes outside the range were scored on stale keys
+        for (int at = 0; at < c->first - base; at++) own[at] = -INFINITY;
+        for (int at = c->end - base; at < count; at++) own[at] = -INFINITY;
+        totals[h] = exponentiate(own, count);
+    }
+    for (int d = 0; d < dim; d += LANES) {
+        vec sums[TILE_HEADS] = {0};
+        for (int at = c->first; at < c->end;) {
+            const float *values = values_at(c, at) + d;
+            for (int stop = MIN(c->end, (at / BLOCK + 1) * BLOCK); at < stop; at++, values += dim)
+                UNROLL for (int h = 0; h < heads; h++) sums[h] += scores[h * count + at - base] * *(const vec *)values;
+        }
+        UNROLL for (int h = 0; h < heads; h++) *(vec *)(out + h * dim + d) = sums[h] / totals[h];
+    }
+}
+
+// q and out are [heads][dim]: the query heads that share this key head.
+static void attend(const Context *c, const float *q, float *out, int heads) {
+    for (int h = 0; h < heads; h += TILE_HEADS) {
+#define HEADS(n) case n: attend_heads(c, q + h * c->dim, out + h * c->dim, n); break;
+        switch (MIN(TILE_HEADS, heads - h)) { HEADS(1) HEADS(2) HEADS(3) HEADS(4) }
+    }
+}

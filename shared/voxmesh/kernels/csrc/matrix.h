@@ -1,0 +1,111 @@
+// Products of float32 rows with packed 16-bit matrices.
+//
+// A matrix is cut into panels of PANEL outputs, each stored in reading order: float16 as [inputs][PANEL],
+// bfloat16 as [inputs / 2][PANEL][2]. A row's sums have one order, so its result ignores its neighbours.
+#include <immintrin.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define UNROLL _Pragma("GCC unroll 8")
+
+#ifdef __AVX512F__
+enum { LANES = 16, TILE_ROWS = 8 };
+#define WIDEN(halves) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(halves)))
+#else
+enum { LANES = 8, TILE_ROWS = 6 };
+#define WIDEN(halves) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(halves)))
+#endif
+enum { PANEL = 2 * LANES, BLOCK_ROWS = 8 * TILE_ROWS, PREFETCH_HALVES = 1024 };
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+typedef struct {
+    const uint16_t *weights;
+    const float *bias;  // may be null
+    int outputs, inputs, bfloat16;
+} Matrix;
+
+// A buffer of this thread's own, valid until its next call.
+static void *scratch(size_t bytes) {
+    static _Thread_local void *buffer;
+    static _Thread_local size_t size;
+    if (bytes > size) {
+        free(buffer);
+        size = 2 * bytes;
+        if (!(buffer = malloc(size))) abort();
+    }
+    return buffer;
+}
+
+// Inlined with a constant `rows`, so that the sums stay in registers.
+INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, int stride, const int rows, vec out[][2]) {
+    vec sums[8][2] = {0};
+    if (!m->bfloat16) {
+        for (int k = 0; k < m->inputs; k++, w += PANEL) {
+            __builtin_prefetch(w + PREFETCH_HALVES);
+            vec left = WIDEN(w), right = WIDEN(w + LANES);
+            UNROLL for (int r = 0; r < rows; r++) {
+                float value = ((const float *)x)[r * stride + k];
+                sums[r][0] += value * left;
+                sums[r][1] += value * right;
+            }
+        }
+    }
+#ifdef __AVX512BF16__
+    else {
+        for (int k = 0; k < stride; k++, w += 2 * PANEL) {
+            __builtin_prefetch(w + PREFETCH_HALVES);
+            __builtin_prefetch(w + PREFETCH_HALVES + PANEL);
+            __m512bh left = (__m512bh)_mm512_loadu_si512(w), right = (__m512bh)_mm512_loadu_si512(w + PANEL);
+            UNROLL for (int r = 0; r < rows; r++) {
+                __m512bh pair = (__m512bh)_mm512_set1_epi32(((const int *)x)[r * stride + k]);
+                sums[r][0] = _mm512_dpbf16_ps(sums[r][0], pair, left);
+                sums[r][1] = _mm512_dpbf16_ps(sums[r][1], pair, right);
+            }
+        }
+    }
+#endif
+    UNROLL for (int r = 0; r < rows; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+}
+
+static void stage_row(const Matrix *m, const float *row, void *staged) {
+    if (!m->bfloat16) memcpy(staged, row, m->inputs * sizeof(float));
+#ifdef __AVX512BF16__
+    for (int k = 0; m->bfloat16 && k < m->inputs; k += 16) {
+        __m512 values = _mm512_maskz_loadu_ps((1u << MIN(16, m->inputs - k)) - 1, row + k);
+        _mm256_storeu_si256((void *)((uint16_t *)staged + k), (__m256i)_mm512_cvtneps_pbh(values));
+    }
+#endif
+}
+
+// y[r] = (or +=) m x[index ? index[r] : r]. Every thread of the team calls it, and no barrier follows.
+static void multiply(const Matrix *m, const float *x, const int *index, int rows, float *y, int add) {
+    const int stride = m->bfloat16 ? (m->inputs + 1) / 2 : m->inputs;  // of a staged row, in 4-byte words
+    const size_t panel_halves = (size_t)stride * PANEL * (m->bfloat16 ? 2 : 1);
+    int *staged = scratch(((size_t)MIN(rows, BLOCK_ROWS) * stride + 16) * 4);
+    for (int first = 0; first < rows; first += BLOCK_ROWS) {
+        const int block = MIN(BLOCK_ROWS, rows - first);
+        for (int r = 0; r < block; r++)
+            stage_row(m, x + (size_t)(index ? index[first + r] : first + r) * m->inputs, staged + r * stride);
+#pragma omp for schedule(static) nowait
+        for (int column = 0; column < m->outputs; column += PANEL) {
+            const uint16_t *w = m->weights + column / PANEL * panel_halves;
+            const int width = MIN(PANEL, m->outputs - column);
+            for (int top = 0; top < block; top += TILE_ROWS) {
+                const int count = MIN(TILE_ROWS, block - top);
+                vec sums[8][2];
+#define TILE(n) case n: tile(m, w, staged + top * stride, stride, n, sums); break;
+                switch (count) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) }
+                for (int r = 0; r < count; r++) {
+                    float *sum = (float *)sums[r], *out = y + (size_t)(first + top + r) * m->outputs + column;
+                    if (m->bias) for (int c = 0; c < width; c++) sum[c] += m->bias[column + c];
+                    if (add) for (int c = 0; c < width; c++) out[c] += sum[c];
+                    else memcpy(out, sum, width * sizeof(float));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,167 @@
+"""The native CPU back end: packed 16-bit weights, float32 activations, and whole layers in one C call.
+
+The C is in csrc/. It is built at install, once for each instruction set, and knows nothing of torch.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from ctypes import POINTER, byref, c_float, c_int, c_void_p
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxmesh.engine.layout import Layout
+from voxmesh.kernels.cpu import has_bfloat16
+from voxmesh.kernels.reference import Kernels, Stack
+
+if TYPE_CHECKING:
+    from voxmesh.layers.decoder import DecoderLayer
+
+ARENA_BYTES = 256 * 2**20
+
+
+def usable_builds() -> list[Path]:
+    """The libraries that were built and that this CPU can run, best first."""
+    runs = {
+        "avx512bf16": has_bfloat16(),
+        "avx512": torch.cpu._is_avx512_supported(),
+        "avx2": torch.cpu._is_avx2_supported(),
+    }
+    paths = (Path(__file__).with_name(f"lib{name}.so") for name, supported in runs.items() if supported)
+    return [path for path in paths if path.exists()]
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "weights bias"), (c_int, "outputs inputs bfloat16"))
+
+
+class Mlp(ctypes.Structure):
+    _fields_ = _fields((Matrix, "gate_up down"))
+
+
+class Layer(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "attention_norm mlp_norm qk_norm cache"),
+        (POINTER(Mlp), "experts"),
+        (Matrix, "qkv out router dense_gate"),
+        (Mlp, "dense"),
+        (c_int, "heads kv_heads dim window top_k normalize"),
+        (c_float, "eps"),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "x cos sin positions tables blocks"), (c_int, "rows"))
+
+
+class PackedLinear:
+    def __init__(
+        self, library: ctypes.CDLL, packed: Tensor, bias: Tensor | None, outputs: int, inputs: int
+    ) -> None:
+        self._library, self._owned = library, (packed, bias)
+        bias_address = None if bias is None else bias.data_ptr()
+        self.matrix = Matrix(packed.data_ptr(), bias_address, outputs, inputs, packed.dtype == torch.bfloat16)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        assert x.dtype == torch.float32 and x.shape[1:] == (self.matrix.inputs,)
+        x, y = x.contiguous(), x.new_empty(len(x), self.matrix.outputs)
+        self._library.linear(byref(self.matrix), x.data_ptr(), len(x), y.data_ptr(), torch.get_num_threads())
+        return y
+
+
+class Native(Kernels):
+    """`precision` of None keeps bfloat16 weights as they are, and packs any others as float16."""
+
+    def __init__(self, build: Path, precision: torch.dtype | None, dense_dtype: torch.dtype) -> None:
+        super().__init__(torch.device("cpu"), torch.float32, dense_dtype)
+        self._precision = precision if "bf16" in build.name else torch.float16
+        self._library = ctypes.CDLL(str(build))  # it shares torch's OpenMP threads, and releases the GIL
+        self._library.linear.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int]
+        self._panel: int = self._library.panel_outputs()
+        self._arena = torch.empty(0, dtype=torch.uint8)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> PackedLinear:
+        dtype = self._precision or (torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16)
+        (outputs, inputs), run = weight.shape, 2 if dtype == torch.bfloat16 else 1
+        if outputs % self._panel or inputs % run:
+            weight = F.pad(weight, (0, -inputs % run, 0, -outputs % self._panel))
+        panels = weight.reshape(-1, self._panel, weight.shape[1] // run, run).transpose(1, 2)
+        packed = self._allocate(2 * panels.numel()).view(dtype).view(panels.shape).copy_(panels)
+        return PackedLinear(
+            self._library, packed, None if bias is None else self.place(bias), outputs, inputs
+        )
+
+    def _allocate(self, size: int) -> Tensor:
+        """Matrices lie end to end on huge pages, so that a step reads memory as one stream."""
+        if size > len(self._arena):
+            memory = mmap.mmap(-1, max(size, ARENA_BYTES), mmap.MAP_PRIVATE)
+            with suppress(OSError):  # a kernel without huge pages
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._arena = torch.frombuffer(memory, dtype=torch.uint8)
+        taken, self._arena = self._arena[:size], self._arena[size:]
+        return taken
+
+    def stack(self, layers: Sequence["DecoderLayer"], caches: Sequence[Tensor]) -> Stack:
+        if caches[0].shape[-1] % 16:  # the C attention takes whole vectors
+            return super().stack(layers, caches)
+        described = (Layer * len(layers))(*map(_describe, layers, caches))
+        described.owned = layers, caches  # type: ignore[attr-defined]
+
+        def run(x: Tensor, angles: tuple[Tensor, Tensor], layout: Layout, which: range) -> Tensor:
+            x = x.clone(memory_format=torch.contiguous_format)
+            cos, sin = (angle.contiguous() for angle in angles)
+            assert x.dtype == cos.dtype == torch.float32 and len(x) == len(cos) == layout.offsets[-1]
+            spans = layout.spans
+            tables = np.repeat(
+                np.cumsum([0] + [len(span.blocks) for span in spans[:-1]]), np.diff(layout.offsets)
+            )
+            blocks = np.concatenate([span.blocks for span in spans])
+            indices = [array.astype(np.int32) for array in (layout.positions.numpy(), tables, blocks)]
+            step = Step(
+                x.data_ptr(), cos.data_ptr(), sin.data_ptr(), *(a.ctypes.data for a in indices), len(x)
+            )
+            threads = torch.get_num_threads()
+            if which and self._library.run_layers(
+                byref(described[which.start]), len(which), byref(step), threads
+            ):
+                raise MemoryError("no memory for a step's activations")
+            return x
+
+        return run
+
+
+def _describe(layer: Any, cache: Tensor) -> Layer:
+    attention, mlp = layer.attention, layer.mlp
+    described = Layer(
+        attention_norm=layer.before_attention.weight.data_ptr(),
+        mlp_norm=layer.before_mlp.weight.data_ptr(),
+        qk_norm=attention.qk_norm and attention.qk_norm.weight.data_ptr(),
+        cache=cache.data_ptr(),
+        qkv=attention.qkv.matrix,
+        out=attention.out.matrix,
+        heads=attention.heads,
+        kv_heads=cache.shape[1] // 2,
+        dim=cache.shape[2],
+        window=attention.window or 0,
+        eps=layer.before_mlp.eps,
+    )
+    if hasattr(mlp, "experts"):
+        described.experts = (Mlp * len(mlp.experts))(
+            *(Mlp(e.gate_up.matrix, e.down.matrix) for e in mlp.experts)
+        )
+        described.router, described.top_k, described.normalize = mlp.router.matrix, mlp.top_k, mlp.normalize
+        if mlp.shared is None:
+            return described
+        described.dense_gate, mlp = mlp.shared_gate.matrix, mlp.shared
+    described.dense = Mlp(mlp.gate_up.matrix, mlp.down.matrix)
+    return described
