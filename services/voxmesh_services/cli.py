@@ -84,6 +84,9 @@ class Commands(click.Group):
 @click.version_option(package_name="voxmesh")
 def main() -> None:
     """A serving mesh for models that listen, think and speak."""
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a shell's background jobs start with it ignored
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 

@@ -25,9 +25,6 @@ from voxmesh_services.rpc import Context, RpcServer, errors_as_status, join_addr
 from voxmesh_services.supervision import Supervisor
 
 HEALTH_SECONDS = 0.5
-# Long enough for an OpenMP thread to wait out the Python between two kernels, and short enough that it
-# soon yields its core to another stage.
-SPIN_COUNT = "10000"
 
 
 class StageService:
@@ -65,7 +62,6 @@ class StageService:
             await rpc.server.stop(0.5)
 
     def _load(self) -> Worker[Any, Any]:
-        os.environ.setdefault("GOMP_SPINCOUNT", SPIN_COUNT)  # read when torch is imported
         import torch
 
         from voxmesh.models import load_worker

@@ -32,7 +32,7 @@ class RmsNorm:
 class Kernels:
     """`dtype` is that of a decoder's activations and KV cache.
 
-    `dense_dtype` is that of the models which arithmetic bounds, not memory: encoder towers and vocoders.
+    `dense_dtype` is that of a model which runs on PyTorch's own convolutions.
     """
 
     def __init__(

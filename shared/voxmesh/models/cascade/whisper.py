@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from torch import Tensor
-from transformers import AttentionInterface, WhisperConfig, WhisperFeatureExtractor
+from transformers import WhisperConfig, WhisperFeatureExtractor
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from voxmesh.audio import decode_audio
@@ -36,20 +35,8 @@ def cut_at_pauses(samples: np.ndarray, window_samples: int, pause_samples: int) 
     return [*windows, samples]
 
 
-def attend_by_head(
-    module: object, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, **_: object
-) -> tuple[Tensor, None]:
-    """On a CPU in bfloat16, plain products take two thirds of the time of PyTorch's fused attention."""
-    heads = zip((query * scaling).flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1), strict=True)
-    mixed = torch.stack([(q @ k.T).softmax(-1) @ v for q, k, v in heads])
-    return mixed.view(query.shape).transpose(1, 2), None
-
-
-AttentionInterface.register("by_head", attend_by_head)
-
-
 class Whisper(EncoderModel):
-    """The window is never shortened: that is faster, but makes the model repeat itself."""
+    """Two ways to go faster cost words: a shorter window makes it repeat itself, and bfloat16 mishears in noise."""
 
     def __init__(self, name: str, kernels: Kernels) -> None:
         checkpoint = Checkpoint(name)
@@ -58,15 +45,14 @@ class Whisper(EncoderModel):
                 f"--ears needs a Whisper model, but {name} is of type {checkpoint.model_type!r}"
             )
         on_cpu = kernels.device.type == "cpu"
-        attention = "by_head" if on_cpu and kernels.dense_dtype == torch.bfloat16 else "sdpa"
-        config = WhisperConfig.from_pretrained(checkpoint.folder, attn_implementation=attention)
+        config = WhisperConfig.from_pretrained(checkpoint.folder, attn_implementation="sdpa")
         self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         self._kernels = kernels
         with Weights(checkpoint) as weights:
             weights.skip("proj_out.weight")  # tied to the embeddings
             tower = under(weights.take, "model.encoder.")
-            self._tower = fill(lambda: WhisperEncoder(config), tower, kernels.device, kernels.dense_dtype)
+            self._tower = fill(lambda: WhisperEncoder(config), tower, kernels)
             generation = checkpoint.json("generation_config.json")
             self._decoder = WhisperDecoder(under(weights.take, "model.decoder."), kernels, config, generation)
         self.name, self.sample_rate = name, self._features.sampling_rate
@@ -97,7 +83,7 @@ class Whisper(EncoderModel):
 
     def encode(self, pieces: Sequence[Window]) -> list[str]:
         batch, _ = self._window.collate([{"features": features} for features, _ in pieces])
-        features = torch.from_numpy(batch["features"]).to(self._kernels.device, self._kernels.dense_dtype)
+        features = torch.from_numpy(batch["features"]).to(self._kernels.device, self._kernels.dtype)
         audio = torch.cat([self._tower(rows).last_hidden_state for rows in features.split(self._tower_rows)])
         tokens = self._decoder.transcribe(audio, [most for _, most in pieces])
         return [self._tokenizer.decode(row) for row in tokens]

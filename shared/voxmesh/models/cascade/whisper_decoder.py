@@ -33,24 +33,23 @@ class Layer:
         self._qkv = kernels.linear(*joined("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"))
         self._out = kernels.linear(*joined("self_attn.out_proj"))
         self._cross_q = kernels.linear(*joined("encoder_attn.q_proj"))
-        dense = Kernels(kernels.device, kernels.dense_dtype)
-        self._cross_kv = dense.linear(*joined("encoder_attn.k_proj", "encoder_attn.v_proj"))
+        self._cross_kv = kernels.linear(*joined("encoder_attn.k_proj", "encoder_attn.v_proj"))
         self._cross_out = kernels.linear(*joined("encoder_attn.out_proj"))
         self._up = kernels.linear(*joined("fc1", outputs=inner))
         self._down = kernels.linear(*joined("fc2", inputs=inner))
 
     def listen(self, audio: Tensor) -> Tensor:
         """The audio's keys and values, [2, rows, heads, frames, dim]."""
-        return self._cross_kv(audio).unflatten(2, (2, self._heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
+        kv = self._cross_kv(audio.flatten(0, 1)).view(*audio.shape[:2], 2, self._heads, -1)
+        return kv.permute(2, 0, 3, 1, 4).contiguous()
 
     def __call__(self, x: Tensor, past: Tensor, heard: Tensor) -> tuple[Tensor, Tensor]:
         """One token of each row, x [rows, width]. Also returns `past` with that token's keys and values."""
         qkv = self._qkv(self._norms[0](x)).view(len(x), 3, self._heads, 1, -1)
         past = torch.cat([past, qkv[:, 1:]], 3)
         x = x + self._out(F.scaled_dot_product_attention(qkv[:, 0], past[:, 0], past[:, 1]).flatten(1))
-        q = self._cross_q(self._norms[1](x)).view(len(x), self._heads, 1, -1).to(heard.dtype)
-        shares = (q * q.shape[-1] ** -0.5 @ heard[0].mT).softmax(-1)  # a quarter of the fused kernel's time
-        x = x + self._cross_out((shares @ heard[1]).flatten(1).to(x.dtype))
+        q = self._cross_q(self._norms[1](x)).view(len(x), self._heads, 1, -1)
+        x = x + self._cross_out(F.scaled_dot_product_attention(q, heard[0], heard[1]).flatten(1))
         return x + self._down(F.gelu(self._up(self._norms[2](x)))), past
 
 
@@ -58,7 +57,7 @@ class WhisperDecoder:
     def __init__(self, take: Take, kernels: Kernels, config: Any, generation: dict[str, Any]) -> None:
         width = config.d_model
         embeddings = take("embed_tokens.weight", config.vocab_size, width)
-        self._embeddings = embeddings.to(kernels.device, kernels.dense_dtype, copy=True)
+        self._embeddings = embeddings.to(kernels.device, kernels.dtype, copy=True)
         self._positions = kernels.place(take("embed_positions.weight", config.max_target_positions, width))
         self._layers = [
             Layer(under(take, f"layers.{i}."), kernels, config) for i in range(config.decoder_layers)
@@ -88,7 +87,7 @@ class WhisperDecoder:
     def transcribe(self, audio: Tensor, max_tokens: Sequence[int]) -> list[list[int]]:
         """Text tokens for each row of the tower's output. A row leaves the batch when it ends."""
         heard = [layer.listen(audio) for layer in self._layers]
-        pasts = [keys[:, :, :, :0].transpose(0, 1).to(self._positions.dtype) for keys in heard]
+        pasts = [keys[:, :, :, :0].transpose(0, 1) for keys in heard]
         texts: list[list[int]] = [[] for _ in max_tokens]
         rows = list(range(len(texts)))
         tokens = torch.full((len(rows),), int(self._prompt[0]), device=audio.device)

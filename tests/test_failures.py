@@ -1,0 +1,137 @@
+"""Limits at their minimum, overload, and stages that freeze or die."""
+
+import asyncio
+import signal
+import socket
+import threading
+
+import grpc
+import openai
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from helpers import QUESTION, assert_idle, audio_of, eventually, fetch, launch, stage_status, wait_for
+from voxmesh import AsyncClient, Client
+from voxmesh.errors import Overloaded, Unavailable
+from voxmesh.models.cascade.talker import PiperTalker
+from voxmesh.settings import Settings
+from voxmesh.v1.stages_pb2 import DescribeRequest, StageRequest
+from voxmesh.v1.stages_pb2_grpc import TalkerStub
+from voxmesh_services import talker
+from voxmesh_services.supervision import Supervisor
+
+MINIMUM = {"max_batch_tokens": 1, "max_batch_rows": 1, "stream_window": 1, "kv_cache_tokens": 128}
+LONG_TEXT = "This sentence is here to take up time. " * 2000
+
+
+@pytest.fixture(scope="module")
+def mesh():
+    """Its tests run in order, and the last ones kill it."""
+    with launch(**MINIMUM, max_chunk_frames=13, max_requests=3) as mesh:
+        yield mesh
+
+
+def process_of(mesh, stage):
+    return next(child.process for child in mesh.children if child.name == stage)
+
+
+def test_a_long_reply_finishes_with_every_limit_at_its_minimum(client):
+    events = list(client.chat(audio=QUESTION, max_tokens=60, ignore_eos=True))
+    assert events[-1].finish.usage.completion_tokens == 60 and len(audio_of(events)) > 5 * 24000
+
+
+async def test_overload_is_refused_and_those_admitted_finish(mesh):
+    async with AsyncClient(mesh.grpc_address) as client:
+
+        async def ask():
+            return [
+                event async for event in client.chat("Hi", text_only=True, max_tokens=20, ignore_eos=True)
+            ]
+
+        outcomes = await asyncio.gather(*(ask() for _ in range(30)), return_exceptions=True)
+    assert sum(isinstance(outcome, Overloaded) for outcome in outcomes) == 27
+    assert [own[-1].finish.reason for own in outcomes if isinstance(own, list)] == ["length"] * 3
+
+
+def test_http_clients_that_stop_reading_harm_nobody_and_fill_only_their_places(mesh, client):
+    body = f'{{"input": "{LONG_TEXT}", "response_format": "pcm"}}'
+    request = (
+        f"POST /v1/audio/speech HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    )
+    host, _, port = mesh.http_url.removeprefix("http://").partition(":")
+    idlers = [socket.create_connection((host, int(port))) for _ in range(3)]
+    for idler in idlers[:2]:
+        idler.sendall(request)
+    wait_for(lambda: stage_status(mesh)["talker"].active == 2)
+    assert len(audio_of(client.speak("Hello there."))) > 10000
+    idlers[2].sendall(request)
+    wait_for(lambda: stage_status(mesh)["talker"].active == 3)
+    assert fetch(mesh, "POST", "/v1/audio/speech", b'{"input": "Hi"}')[0] == 429
+    for idler in idlers:
+        idler.close()
+    assert_idle(mesh)
+
+
+def test_a_frozen_stage_is_named_and_serves_again_when_it_thaws(mesh, client):
+    events, vocoder = client.speak(LONG_TEXT), process_of(mesh, "vocoder")
+    next(events)
+    vocoder.send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(Unavailable, match="the vocoder"):
+            list(events)
+        assert fetch(mesh, "GET", "/readyz") == (503, {"ready": False, "waiting_for": ["vocoder"]})
+        assert fetch(mesh, "GET", "/healthz")[0] == 200
+    finally:
+        vocoder.send_signal(signal.SIGCONT)
+    wait_for(lambda: fetch(mesh, "GET", "/readyz")[0] == 200)
+    assert len(audio_of(client.speak("Hello there."))) > 10000
+    assert_idle(mesh)
+
+
+def test_when_a_stage_dies_after_status_200_clients_raise_and_other_work_goes_on(mesh):
+    api = openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0)
+    messages = [{"role": "user", "content": "Tell me a long story."}]
+    with api.audio.speech.with_streaming_response.create(model="", voice="alloy", input=LONG_TEXT) as speech:
+        chat = api.chat.completions.create(
+            model="", messages=messages, modalities=["audio"], stream=True, extra_body={"ignore_eos": True}
+        )
+        process_of(mesh, "talker").kill()
+        with pytest.raises(openai.APIError, match="the talker"):
+            list(chat)
+        with pytest.raises(Exception, match=r"peer closed|reset"):
+            speech.read()
+    assert api.chat.completions.create(model="", messages=messages, max_tokens=3).choices[0].message.content
+    with Client(mesh.grpc_address) as client, pytest.raises(Unavailable, match="the talker is not serving"):
+        next(client.speak("Hello."))
+    assert_idle(mesh)
+
+
+async def test_a_stage_answers_while_it_loads_and_stops_serving_while_a_step_is_stuck(monkeypatch):
+    gate, run, ports = threading.Event(), PiperTalker.run, {}
+    monkeypatch.setattr(PiperTalker, "run", lambda *arguments: gate.wait() and run(*arguments))
+    monkeypatch.setattr(Supervisor, "listening", lambda _, **own: ports.update(own))
+    service = asyncio.create_task(talker.Service(Settings(grpc_port=0, step_seconds=1), Supervisor()).run())
+    try:
+        await eventually(lambda: ports)
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{ports['grpc_port']}") as channel:
+            health, stub = health_pb2_grpc.HealthStub(channel), TalkerStub(channel)
+            ready, alive = (
+                health.Watch(health_pb2.HealthCheckRequest(service=name)) for name in ("", "liveness")
+            )
+            serving, not_serving = (
+                health_pb2.HealthCheckResponse.SERVING,
+                health_pb2.HealthCheckResponse.NOT_SERVING,
+            )
+            assert ((await ready.read()).status, (await alive.read()).status) == (not_serving, serving)
+            gate.set()
+            assert (await ready.read()).status == serving
+            gate.clear()
+            call = stub.Talk(iter([StageRequest(chunk={"kind": "text", "text": "Hello."})]))
+            assert (await alive.read()).status == not_serving
+            assert not (await stub.Describe(DescribeRequest())).serving
+            gate.set()
+            assert (await call.read()).chunk.kind == "latents"
+    finally:
+        gate.set()
+        service.cancel()
+        await asyncio.gather(service, return_exceptions=True)

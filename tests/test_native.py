@@ -1,0 +1,85 @@
+"""Each build of the C kernels that this CPU runs, against the PyTorch reference."""
+
+import platform
+import random
+
+import pytest
+import torch
+
+from helpers import FLOAT32
+from tiny_thinkers import write_thinker
+from voxmesh import kernels
+from voxmesh.engine.scheduler import Span
+from voxmesh.kernels.native import Native, usable_builds
+from voxmesh.models.chat import Prompt, load_chat_model
+
+pytestmark = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="x86-64 Linux only"
+)
+each_build = pytest.mark.parametrize("build", usable_builds(), ids=lambda path: path.stem)
+
+
+def test_the_install_built_them():
+    assert isinstance(kernels.choose_kernels("cpu", "auto"), Native)
+
+
+@each_build
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+def test_products_of_odd_shapes(build, precision):
+    native, rng = Native(build, precision, torch.float32), random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(100):
+        rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65, 130]), rng.randint(1, 70), rng.randint(1, 100)
+        x, weight = (torch.randn(size, inputs).bfloat16().float() for size in (rows, outputs))
+        bias = rng.choice([None, torch.randn(outputs)])
+        expected = FLOAT32.linear(weight, bias)(x)
+        torch.testing.assert_close(native.linear(weight, bias)(x), expected, atol=1e-4, rtol=1e-4)
+
+
+def logits_of(model, texts, steps):
+    """Teacher-forced, with each text in scattered blocks and cut at its own places."""
+    for cache in model.decoder.caches:
+        cache.fill_(torch.nan)
+    logits = []
+    for step in range(steps):
+        cuts = [(len(text) * step // steps, len(text) * (step + 1) // steps) for text in texts]
+        spans = [
+            Span(None, a, text[a:b], range(i, 40, 5), True)
+            for i, (text, (a, b)) in enumerate(zip(texts, cuts, strict=True))
+        ]
+        logits.append(model.forward(spans, [Prompt(text) for text in texts]))
+    return torch.stack(logits, 1)
+
+
+@each_build
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        (
+            "llama",
+            {"head_dim": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 37},
+        ),
+        ("qwen2", {"hidden_size": 112, "num_attention_heads": 7, "num_key_value_heads": 1}),
+        ("qwen3", {"hidden_size": 35}),
+        ("qwen3_moe", {"head_dim": 16}),
+        ("qwen3_moe", {"head_dim": 48, "norm_topk_prob": False, "moe_intermediate_size": 5}),
+        ("qwen3_moe", {"head_dim": 12}),
+    ],
+)
+def test_layers_equal_the_reference_and_ignore_their_neighbours(tmp_path, build, architecture, changes):
+    write_thinker(tmp_path, architecture, vocab_size=300, **changes)
+    reference, native = (
+        load_chat_model(str(tmp_path), own, 640) for own in (FLOAT32, Native(build, None, torch.float32))
+    )
+    texts = [random.Random(length).choices(range(300), k=length) for length in (5, 16, 33, 120)]
+    together = logits_of(native, texts, 5)
+    torch.testing.assert_close(together, logits_of(reference, texts, 5), atol=2e-3, rtol=0)
+    if changes.get("head_dim") != 12:
+        assert torch.equal(logits_of(native, texts[3:], 1)[0, -1], together[3, -1])
+
+
+def test_without_them_pytorch_serves_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "usable_builds", list)
+    weight, x = torch.randn(9, 5).half().float(), torch.randn(3, 5)
+    torch.testing.assert_close(kernels.choose_kernels("cpu", "auto").linear(weight)(x), x @ weight.T)
+    assert "C compiler" in caplog.text

@@ -1,0 +1,72 @@
+"""Small random chat checkpoints of real architectures."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from helpers import SMOL
+
+MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+ARCHITECTURES = {
+    "llama": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3},
+    },
+    "qwen2": {
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 20,
+        "max_window_layers": 1,
+    },
+    "qwen3": {
+        "head_dim": 16,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 128,
+        },
+    },
+    "qwen3_moe": {**MOE, "head_dim": 12, "norm_topk_prob": True, "mlp_only_layers": [1]},
+}
+
+
+def randomize(model, seed=0):
+    """The default initialisation has zero biases and unit norms, which would hide their misuse."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim > 1:
+            inputs = parameter.shape[-1] if "experts" in name else parameter[0].numel()
+            parameter.data = (noise * 1.5 * inputs**-0.5).half().float()  # so that packing is lossless
+        else:
+            parameter.data = 0.2 * noise + ("norm" in name and "bias" not in name)
+    return model.eval()
+
+
+def write_thinker(folder, architecture, **changes):
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 3,
+        "max_position_embeddings": 512,
+    }
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 49152, "eos_token_id": 2}
+    config = AutoConfig.for_model(architecture, **sizes | heads | ARCHITECTURES[architecture] | changes)
+    model = randomize(AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(folder, max_shard_size="2MB")
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return model, AutoTokenizer.from_pretrained(folder)
+
+
+def reference_tokens(model, tokenizer, text, count, **options):
+    turns = [{"role": "user", "content": text}]
+    inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    output = model.generate(**inputs, max_new_tokens=count, do_sample=False, **options)
+    return output[0, inputs.input_ids.shape[1] :].tolist()
