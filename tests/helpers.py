@@ -37,6 +37,10 @@ def launch(*stages, **settings):
     return Launcher(settings, stages) if stages else Launcher(settings)
 
 
+def holds(gauges):
+    return any(count for name, count in gauges.items() if name.endswith("_held"))
+
+
 class Chain:
     """Workers behind real sockets in this process, called as one route."""
 
@@ -55,7 +59,7 @@ class Chain:
     async def idle(self):
         await eventually(lambda: not any(actor.jobs for actor in self.actors))
         assert not self.caller.calls
-        assert all(actor.worker.gauges().get("kv_blocks_held", 0) == 0 for actor in self.actors)
+        assert all(not holds(actor.worker.gauges()) for actor in self.actors)
 
 
 @asynccontextmanager
@@ -96,7 +100,7 @@ def stage_status(mesh):
 
 def assert_idle(mesh):
     """Law 4."""
-    wait_for(lambda: not any(r.active or r.gauges.get("kv_blocks_held") for r in stage_status(mesh).values()))
+    wait_for(lambda: not any(r.active or holds(r.gauges) for r in stage_status(mesh).values()))
 
 
 def prompt(text):

@@ -107,11 +107,10 @@ async def test_short_and_long_clips_at_once_equal_their_solo_answers(mesh, clips
     pause = np.zeros(RATE // 3, np.float32)
     long = np.concatenate([part for text in SENTENCES for part in (clips[text], pause)])
     assert len(long) > 60 * RATE
-    files = [
-        encode_audio(sound, RATE) for sound in (clips["Yes."][: int(0.3 * RATE)], long[: 7 * RATE], long)
-    ]
-    together = await hear(mesh, files)
-    assert together == [(await hear(mesh, [file]))[0] for file in files]
+    sounds = clips["Yes."][: int(0.3 * RATE)], long[: 7 * RATE], long
+    together = await hear(mesh, [encode_audio(sound, RATE) for sound in sounds])
+    # The same samples in other files, which the encoder has not cached.
+    assert together == [(await hear(mesh, [encode_audio(s, RATE, "aiff", "pcm_s16be")]))[0] for s in sounds]
     assert word_errors([" ".join(SENTENCES)], together[2:]) <= 0.05
 
 

@@ -26,7 +26,7 @@ Command = Callable[..., Any]
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 STAGE_ONLY = ("stages", "stream_port")
 NETWORK = ("host", "http_port", "grpc_port", *STAGE_ONLY)
-REPEATABLE = ("voice", "stages", "replicas")
+REPEATABLE = ("voice", "stages", "replicas", "batch_rows")
 SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its http:// URL."
 
 
@@ -127,6 +127,8 @@ def stage(name: str, supervised: bool, **flags: Any) -> None:
 @click.argument("text", default="")
 @click.option("--audio", type=FILE, help="A spoken question, in any common format.")
 @click.option("--image", type=FILE, help="A picture, for a model that sees.")
+@click.option("--video", type=FILE, help="A video, for a model that sees.")
+@click.option("--use-audio-in-video", is_flag=True, help="Let the model hear the video too.")
 @click.option("--system", help="A system prompt.")
 @click.option("--text-only", is_flag=True, help="Do not speak the reply.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), help="The most tokens in the reply.")
@@ -135,9 +137,19 @@ def stage(name: str, supervised: bool, **flags: Any) -> None:
 def chat(text: str, output: Path, server: str | None, system: str | None, **flags: Any) -> None:
     """Get one reply, as text and speech."""
     request = {
-        name: flags.pop(name) for name in ("audio", "image", "text_only", "max_tokens", "temperature", "seed")
+        name: flags.pop(name)
+        for name in (
+            "audio",
+            "image",
+            "video",
+            "use_audio_in_video",
+            "text_only",
+            "max_tokens",
+            "temperature",
+            "seed",
+        )
     }
-    media = request["audio"] or request["image"]
+    media = request["audio"] or request["image"] or request["video"]
     if not (text.strip() or media):
         raise click.UsageError("give a text that is not blank, or --audio")
     messages = [{"role": "system", "content": system}] if system else []
@@ -173,6 +185,31 @@ def status(server: str) -> None:
         )
     click.echo(f"voices: {', '.join(mesh.voices)}")
     sys.exit(0 if all(replica.serving for replica in mesh.stages) else 1)
+
+
+@main.command()
+@click.argument("model")
+@click.option("--text", default="Say hello, and introduce yourself.", show_default=True)
+@click.option("--audio", type=FILE)
+@click.option("--image", type=FILE)
+@click.option("--max-tokens", default=32, type=click.IntRange(2), show_default=True)
+@click.option("--max-frames", default=50, type=click.IntRange(1), show_default=True)
+@click.option("--device", default="cpu", show_default=True)
+@click.option("--dtype", default="float32", type=click.Choice(["float32", "bfloat16"]), show_default=True)
+def compare(model: str, device: str, dtype: str, **request: Any) -> None:
+    """Check a Qwen3-Omni checkpoint against transformers, greedily. Exits with 1 if they differ."""
+    from voxmesh_services.compare import compare_with_transformers
+
+    settings = load_settings(
+        model=model,
+        device=device,
+        dtype=dtype,
+        http_port=0,
+        grpc_port=0,
+        step_seconds=3600,
+        stall_seconds=3600,
+    )
+    sys.exit(0 if compare_with_transformers(settings, **request) else 1)
 
 
 def _connect(server: str) -> Client:

@@ -13,6 +13,7 @@ from typing import IO, Any, Self
 
 from voxmesh.cores import BOARD_BYTES
 from voxmesh.errors import StartupError
+from voxmesh.models import stages_of
 from voxmesh.settings import STAGES, Settings, Stage
 from voxmesh_services.rpc import join_address
 
@@ -31,7 +32,13 @@ class Child:
     """A process that exits when our end of its stdin closes, however we die."""
 
     def __init__(
-        self, name: str, settings: Settings, board: IO[bytes], seat: int, changed: "queue.Queue[Child]"
+        self,
+        name: str,
+        settings: Settings,
+        together: Sequence[Stage],
+        board: IO[bytes],
+        seat: int,
+        changed: "queue.Queue[Child]",
     ) -> None:
         self.name = name
         self.news: dict[str, Any] = {}
@@ -48,6 +55,7 @@ class Child:
             "settings": settings.model_dump(),
             "board_fd": board.fileno(),
             "seat": seat,
+            "together": together,
             "news_fd": writer,
         }
         assert self.process.stdin is not None
@@ -84,7 +92,10 @@ class Launcher:
     """As a context manager: a mesh that is ready on entry and gone on exit. Only its gateway uses --host."""
 
     def __init__(self, settings: Settings, stages: Sequence[Stage] = STAGES) -> None:
-        self._settings, self._stages = settings, stages
+        self._settings, self._stages = settings, [stage for stage in stages_of(settings) if stage in stages]
+        self._together = [stage for stage in self._stages for _ in range(settings.replicas.get(stage, 1))]
+        if not self._stages:
+            raise StartupError(f"{settings.model} has no {stages[0]}")
         self.children: list[Child] = []
         self._changed: queue.Queue[Child] = queue.Queue()
 
@@ -99,9 +110,8 @@ class Launcher:
         return self
 
     def _start(self) -> None:
-        for stage in self._stages:
-            for _ in range(self._settings.replicas.get(stage, 1)):
-                self._spawn(stage, host=LOOPBACK, grpc_port=0, stream_port=0)
+        for stage in self._together:
+            self._spawn(stage, host=LOOPBACK, grpc_port=0, stream_port=0)
         self._await("grpc_port")
         addresses: dict[str, list[str]] = {stage: [] for stage in self._stages}
         for child in self.children:
@@ -113,7 +123,9 @@ class Launcher:
 
     def _spawn(self, name: str, **changes: Any) -> Child:
         settings = self._settings.model_copy(update=changes)
-        self.children.append(Child(name, settings, self._board, len(self.children), self._changed))
+        self.children.append(
+            Child(name, settings, self._together, self._board, len(self.children), self._changed)
+        )
         return self.children[-1]
 
     def _await(self, key: str) -> None:

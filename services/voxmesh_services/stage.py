@@ -72,7 +72,7 @@ class StageService:
         )
         self._inference_mode = torch.inference_mode
         with self._step_context():
-            worker, self._device = load_worker(self.stage, self._settings)
+            worker, self._device = load_worker(self.stage, self._settings, self._supervisor.together)
             worker.warm_up()
         gc.collect()
         gc.freeze()  # or each full collection walks all of torch and transformers, and stalls a reply

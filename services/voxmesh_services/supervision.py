@@ -8,10 +8,11 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 from typing import NoReturn
 
 from voxmesh.errors import StartupError
-from voxmesh.settings import Settings
+from voxmesh.settings import Settings, Stage
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ class Supervisor:
 
     board_fd = -1
     seat = 0
+    together: Sequence[Stage] = ()  # the stage processes that were started with this one
 
     def listening(self, **ports: int) -> None:
         log.info("listening: %s", ", ".join(f"{name} {port}" for name, port in ports.items()))
@@ -38,7 +40,7 @@ class Parent(Supervisor):
     def __init__(self) -> None:
         orders = json.loads(sys.stdin.readline())
         self.settings = Settings(**orders["settings"])
-        self.board_fd, self.seat = orders["board_fd"], orders["seat"]
+        self.board_fd, self.seat, self.together = orders["board_fd"], orders["seat"], orders["together"]
         self._news = os.fdopen(orders["news_fd"], "w", buffering=1)
         threading.Thread(target=self._exit_with_launcher, daemon=True).start()
 

@@ -65,6 +65,10 @@ class Checkpoint:
         except ValueError as error:
             raise StartupError(f"{self.name}: {name} is not valid JSON: {error}") from None
 
+    def refuse_quantized(self) -> None:
+        if self.json("config.json").get("quantization_config"):
+            raise StartupError(f"{self.name} is quantized; use the model's 16-bit checkpoint")
+
     @cached_property
     def model_type(self) -> str:
         return self.json("config.json").get("model_type", "")

@@ -50,12 +50,14 @@ def make_request(
     *,
     audio: File | None = None,
     image: File | None = None,
+    video: File | None = None,
+    use_audio_in_video: bool = False,
     text_only: bool = False,
     **options: Any,
 ) -> ChatRequest:
     """`messages` is the user's text, or a list of `Message`s or of {"role", "content"} dictionaries.
 
-    `audio` and `image` are files, as bytes or paths. They join the last user turn.
+    `audio`, `image` and `video` are files, as bytes or paths. They join the last user turn.
     """
     request = ChatRequest(options=make_options(**options), text_only=text_only)
     for turn in [{"role": "user", "content": messages}] if isinstance(messages, str) else messages:
@@ -65,7 +67,11 @@ def make_request(
             request.messages.add(
                 role=turn["role"], parts=[Part(text=turn["content"])] if turn["content"] else []
             )
-    for kind, file in (("image", image), ("audio", audio)):
+    for kind, file in (
+        ("video_with_audio" if use_audio_in_video else "video", video),
+        ("image", image),
+        ("audio", audio),
+    ):
         if file is not None:
             if not request.messages or request.messages[-1].role != "user":
                 request.messages.add(role="user")

@@ -5,6 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
+Integers = Sequence[int] | np.ndarray
+
 
 class Stream(IntEnum):
     THINKER = 1
@@ -20,7 +22,7 @@ def _mix(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
-def uniform(seeds: Sequence[int], stream: Stream, positions: Sequence[int], count: int) -> np.ndarray:
+def uniform(seeds: Integers, stream: Stream, positions: Integers, count: int) -> np.ndarray:
     """[rows, count] draws from the open interval (0, 1)."""
     golden = np.uint64(0x9E3779B97F4A7C15)
     key = _mix(_mix(np.array(seeds, np.int64).view(np.uint64) + golden) + np.uint64(stream))
@@ -29,7 +31,7 @@ def uniform(seeds: Sequence[int], stream: Stream, positions: Sequence[int], coun
     return ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
 
 
-def gumbel(seeds: Sequence[int], stream: Stream, positions: Sequence[int], count: int) -> np.ndarray:
+def gumbel(seeds: Integers, stream: Stream, positions: Integers, count: int) -> np.ndarray:
     return (-np.log(-np.log(uniform(seeds, stream, positions, count)))).astype(np.float32)
 
 

@@ -69,12 +69,18 @@ class Settings(BaseSettings):
     """A torch device; auto is cuda where there is one, else cpu."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Precision of the weights."""
+    random_weights: bool = False
+    """Start Qwen3-Omni from its config alone, for timing. The output is noise."""
     threads: PositiveInt | None = None
     """Cores to compute on; by default all that the process may use."""
     max_batch_tokens: PositiveInt = 256
     """Tokens in one step of the engine; longer prompts are cut into chunks."""
     max_batch_rows: PositiveInt = 64
     """Requests in one step of any stage."""
+    batch_rows: Annotated[dict[Stage, PositiveInt], NoDecode, BeforeValidator(_pairs)] = {}
+    """The same for single stages, as talker=8,vocoder=1."""
+    first_chunk_frames: PositiveInt | None = None
+    """Frames in a request's first vocoder step; by default the family's choice."""
     max_chunk_frames: PositiveInt | None = None
     """Frames of one request in one vocoder step; by default the family's choice."""
     kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
@@ -87,6 +93,9 @@ class Settings(BaseSettings):
     """A request that makes no progress for this long is ended."""
     step_seconds: PositiveFloat = 30
     """A stage whose step has run for this long reports itself not serving."""
+
+    def rows(self, stage: Stage) -> int:
+        return self.batch_rows.get(stage, self.max_batch_rows)
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:

@@ -1,7 +1,10 @@
 """Reading a stage's tensors. A missing, misshapen or unexpected one is an error."""
 
+import math
+import zlib
 from collections.abc import Callable
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -58,9 +61,35 @@ class Weights:
         self._left.discard(name)
         return tensor
 
+    def refuse_outside(self, *prefixes: str) -> None:
+        """Count as unexpected the tensors that belong to no stage at all."""
+        self._left |= {name for name in self._shards if not name.startswith(prefixes)}
+
     def skip(self, *suffixes: str) -> None:
         """Pass over tensors that are known not to be needed."""
         self._left = {name for name in self._left if not name.endswith(suffixes)}
+
+
+class RandomWeights:
+    """Stands in for `Weights` when only speed matters. A tensor's values follow from its name."""
+
+    POOL = 2**22
+
+    def __init__(self) -> None:
+        self._pool = torch.randn(2 * self.POOL, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def __enter__(self) -> "RandomWeights":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        return
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        count, start = math.prod(shape), zlib.crc32(name.encode()) % self.POOL
+        noise = self._pool[start : start + min(count, self.POOL - 1)]  # drawing billions would take minutes
+        is_scale = name.endswith("weight")
+        noise = noise * (shape[0] / count) ** 0.5 if len(shape) > 1 else noise * 0.1 + is_scale
+        return noise.repeat(-(-count // len(noise)))[:count].view(shape)
 
 
 def under(take: Take, prefix: str) -> Take:

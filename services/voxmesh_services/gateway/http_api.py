@@ -3,8 +3,9 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,8 +16,9 @@ from voxmesh.limits import MAX_REQUEST_BYTES, check_size
 from voxmesh_services.gateway.formats import PcmEncoder, make_encoder
 from voxmesh_services.gateway.mesh import Events, Mesh, each, gather_reply
 from voxmesh_services.gateway.openai_replies import Completion, Json, error_body
-from voxmesh_services.gateway.openai_requests import ChatBody, SpeechBody
+from voxmesh_services.gateway.openai_requests import ChatBody, SpeechBody, TranscriptionBody
 
+T = TypeVar("T")
 Pieces = AsyncGenerator[bytes, None]
 
 
@@ -44,6 +46,7 @@ class HttpApi:
             [
                 web.post("/v1/chat/completions", self._chat),
                 web.post("/v1/audio/speech", self._speech),
+                web.post("/v1/audio/transcriptions", self._transcription),
                 web.get("/v1/models", self._models),
                 web.get("/v1/status", self._status),
                 web.get("/healthz", self._alive),
@@ -53,17 +56,28 @@ class HttpApi:
         return application
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = ChatBody.parse(await self._read(request))
+        body = ChatBody.parse(await self._receive(request, request.read))
         completion, events = Completion(body, self._mesh.model), self._mesh.chat(body.to_request())
         if body.stream:
             return await self._stream(request, "text/event-stream", _server_sent(completion, events))
         return web.json_response(await asyncio.to_thread(completion.whole, await gather_reply(events)))
 
     async def _speech(self, request: web.Request) -> web.StreamResponse:
-        body = SpeechBody.parse(await self._read(request))
+        body = SpeechBody.parse(await self._receive(request, request.read))
         encoder = make_encoder(body.response_format)
         events = self._mesh.speak(body.to_options(), each([body.input]))
         return await self._stream(request, encoder.content_type, _encoded(encoder, events))
+
+    async def _transcription(self, request: web.Request) -> web.Response:
+        form = dict(await self._receive(request, request.post))
+        file = form.pop("file", None)
+        if not isinstance(file, web.FileField):
+            raise InvalidInput("send a multipart form with the audio as its file field")
+        body = TranscriptionBody.parse(json.dumps(form, default=str).encode())
+        text = await self._mesh.transcribe(await asyncio.to_thread(file.file.read))
+        return (
+            web.Response(text=text) if body.response_format == "text" else web.json_response({"text": text})
+        )
 
     async def _models(self, _: web.Request) -> web.Response:
         model = {"id": self._mesh.model, "object": "model", "created": self._created, "owned_by": "voxmesh"}
@@ -87,11 +101,13 @@ class HttpApi:
             {"ready": not waiting, "waiting_for": waiting}, status=503 if waiting else 200
         )
 
-    async def _read(self, request: web.Request) -> bytes:
+    async def _receive(self, request: web.Request, read: Callable[[], Awaitable[T]]) -> T:
         check_size("the request", request.content_length or 0, MAX_REQUEST_BYTES, "bytes")
         self._mesh.caller.check_room()
         try:
-            return await asyncio.wait_for(request.read(), self._stall_seconds)
+            return await asyncio.wait_for(read(), self._stall_seconds)
+        except (ValueError, LookupError) as error:
+            raise InvalidInput(f"the form is malformed: {error}") from None
         except TimeoutError:
             raise TimedOut(f"the request's body did not arrive in {self._stall_seconds:g} s") from None
 

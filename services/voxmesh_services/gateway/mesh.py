@@ -20,11 +20,13 @@ from voxmesh.limits import (
 from voxmesh.settings import Settings, Stage
 from voxmesh.transport.call import Caller
 from voxmesh.v1.gateway_pb2 import ChatRequest, Event, Reply
-from voxmesh.v1.types_pb2 import Finish, Media, Message, Options, Part
+from voxmesh.v1.types_pb2 import Finish, Media, Message, Options, Part, Sampling
 from voxmesh_services.gateway.replicas import Replica, Replicas
 
 Events = AsyncGenerator[Event, None]
 T = TypeVar("T")
+TRANSCRIBE = "Transcribe the audio into text."
+MAX_TRANSCRIPT_TOKENS = 4096
 SPEECH: tuple[Stage, ...] = ("talker", "vocoder")
 
 
@@ -37,6 +39,10 @@ class Mesh:
         self.replicas = Replicas(settings.stages, self.caller)
 
     def chat(self, request: ChatRequest) -> Events:
+        route, chunks = self.plan_chat(request)
+        return self._run(route, request.options, chunks)
+
+    def plan_chat(self, request: ChatRequest) -> tuple[list[Replica], AsyncIterator[Chunk]]:
         has_media = check_messages(request.messages) > 0
         stages: list[Stage] = ["encoder", "thinker"] if has_media else ["thinker"]
         route = [self.replicas.pick(stage) for stage in (*stages, *(() if request.text_only else SPEECH))]
@@ -44,7 +50,7 @@ class Mesh:
             _media_chunk(p.media, route[0]) for m in request.messages for p in m.parts if p.HasField("media")
         ]
         prompt = Chunk("prompt", messages=[_without_content(message) for message in request.messages])
-        return self._run(route, request.options, each([prompt, *media]))
+        return route, each([prompt, *media])
 
     async def speak(self, options: Options, texts: AsyncIterable[str]) -> Events:
         async def chunks() -> AsyncIterator[Chunk]:
@@ -66,6 +72,19 @@ class Mesh:
                 if silent and event.HasField("finish"):
                     raise InvalidInput("the text has nothing to pronounce")
                 yield event
+
+    async def transcribe(self, file: bytes) -> str:
+        """By the encoder alone if it writes transcripts, and otherwise by asking the thinker."""
+        clip, encoder = Media(kind="audio", file=file), self.replicas.pick("encoder")
+        if "transcript" in encoder.description.outputs:
+            return (
+                await gather_reply(self._run([encoder], Options(), each([_media_chunk(clip, encoder)])))
+            ).heard[0]
+        turn = Message(role="user", parts=[Part(media=clip), Part(text=TRANSCRIBE)])
+        options = Options(thinker=Sampling(temperature=0), max_tokens=MAX_TRANSCRIPT_TOKENS)
+        return (
+            await gather_reply(self.chat(ChatRequest(messages=[turn], options=options, text_only=True)))
+        ).text.strip()
 
     async def _run(self, route: Sequence[Replica], options: Options, chunks: AsyncIterable[Chunk]) -> Events:
         check_options(options)

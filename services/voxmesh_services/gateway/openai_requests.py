@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from voxmesh.errors import InvalidInput
 from voxmesh.v1.gateway_pb2 import ChatRequest
-from voxmesh.v1.types_pb2 import Media, Message, Options, Part, Sampling
+from voxmesh.v1.types_pb2 import Media, Message, Options, Part, Sampling, Tensor
 from voxmesh_services.gateway.formats import Format
 
 STOCK_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
@@ -88,6 +88,33 @@ class ImagePart(Body):
         return Part(media=Media(kind="image", file=self.image_url.read("image_url")))
 
 
+class VideoPart(Body):
+    type: Literal["video_url"]
+    video_url: Url
+
+    def to_part(self) -> Part:
+        return Part(media=Media(kind="video", file=self.video_url.read("video_url")))
+
+
+class Array(Body):
+    shape: list[Annotated[int, Field(ge=0, lt=2**31)]]
+    data: str  # base64 of little-endian float32
+
+
+class EmbeddingsPart(Body):
+    type: Literal["audio_embeddings", "image_embeddings"]
+    tensors: dict[str, Array]
+
+    def to_part(self) -> Part:
+        tensors = {
+            name: Tensor(
+                dtype="float32", shape=array.shape, data=_decode_base64(f"tensors.{name:.40}", array.data)
+            )
+            for name, array in self.tensors.items()
+        }
+        return Part(media=Media(kind=self.type, tensors=tensors))
+
+
 class EarlierAudio(BaseModel):
     transcript: str  # replies are not stored, so an id alone cannot be looked up
 
@@ -95,7 +122,11 @@ class EarlierAudio(BaseModel):
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
-        list[Annotated[TextPart | AudioPart | ImagePart, Field(discriminator="type")]],
+        list[
+            Annotated[
+                TextPart | AudioPart | ImagePart | VideoPart | EmbeddingsPart, Field(discriminator="type")
+            ]
+        ],
         BeforeValidator(
             lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content
         ),
@@ -145,6 +176,7 @@ class ChatBody(SamplingBody):
     max_completion_tokens: Int32 | None = None
     stop: str | list[str] = []
     ignore_eos: bool = False
+    use_audio_in_video: bool = False
     talker: Talker = Talker()
     user: str = ""
     # Accepted at the value that changes nothing.
@@ -166,6 +198,9 @@ class ChatBody(SamplingBody):
             max_frames=self.talker.max_frames,
         )
         messages = [message.to_message() for message in self.messages]
+        for part in (part for message in messages for part in message.parts):
+            if part.media.kind == "video" and self.use_audio_in_video:
+                part.media.kind = "video_with_audio"
         return ChatRequest(messages=messages, options=options, text_only="audio" not in self.modalities)
 
 
@@ -186,3 +221,11 @@ class SpeechBody(Body):
             talker=self.talker.to_sampling(),
             max_frames=self.talker.max_frames,
         )
+
+
+class TranscriptionBody(Body):
+    """The form's fields beside `file`."""
+
+    model: str = ""
+    response_format: Literal["json", "text"] = "json"
+    temperature: Annotated[float, Field(ge=0, le=0)] = 0

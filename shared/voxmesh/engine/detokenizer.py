@@ -29,6 +29,11 @@ class Detokenizer:
             self._read_characters = len(self._decode(self._window))
         return self._release(fresh, final=False)
 
+    @property
+    def holding(self) -> bool:
+        """Some text is withheld, since it may begin a stop string."""
+        return bool(self._held)
+
     def flush(self) -> str:
         return (
             "" if self.stopped else self._release(self._decode(self._window)[self._read_characters :], True)

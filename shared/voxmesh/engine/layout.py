@@ -65,6 +65,13 @@ class Layout:
         return torch.as_tensor(np.concatenate(slots), device=self._device)
 
     @cached_property
+    def block_tables(self) -> list[np.ndarray]:
+        """In int32: each token's position, where its block table starts, and all the tables end to end."""
+        starts = np.cumsum([0] + [len(span.blocks) for span in self.spans[:-1]]).repeat(np.diff(self.offsets))
+        blocks = np.concatenate([span.blocks for span in self.spans])
+        return [array.astype(np.int32) for array in (np.concatenate(self._positions), starts, blocks)]
+
+    @cached_property
     def groups(self) -> list[Group]:
         members = defaultdict(list)
         for index, span in enumerate(self.spans):

@@ -53,24 +53,27 @@ class Sampler:
     """Draws for a fixed batch of rows."""
 
     def __init__(self, params: Sequence[SamplingParams], stream: draws.Stream, device: torch.device) -> None:
-        self._stream, self._seeds = stream, [row.seed for row in params]
+        self._stream, self._seeds = stream, np.array([row.seed for row in params])
         self._all_greedy = all(row.greedy for row in params)
         if self._all_greedy:
             return
-        self._params = [SamplingParams(1.0) if row.greedy else row for row in params]
-        self._greedy = torch.tensor([row.greedy for row in params], device=device)
-        self._temperature = torch.tensor([[row.temperature] for row in self._params], device=device)
-        self._top_k = torch.tensor([[row.top_k] for row in self._params], device=device)
-        self._top_p = torch.tensor([[row.top_p] for row in self._params], device=device)
+        greedy = [row.greedy for row in params]
+        params = [SamplingParams(1.0) if row.greedy else row for row in params]
+        self._filters = any(row.top_k or row.top_p < 1 for row in params)
+        self._open_ended = any(row.top_p < 1 and not row.top_k for row in params)
+        self._width = max(row.top_k or NUCLEUS_GUESS for row in params)
+        self._greedy = torch.tensor(greedy, device=device)
+        self._temperature = torch.tensor([[row.temperature] for row in params], device=device)
+        self._top_k = torch.tensor([[row.top_k] for row in params], device=device)
+        self._top_p = torch.tensor([[row.top_p] for row in params], device=device)
 
-    def __call__(self, logits: Tensor, positions: Sequence[int]) -> Tensor:
+    def __call__(self, logits: Tensor, positions: draws.Integers) -> Tensor:
         """One token for each row of float32 logits [rows, vocabulary]."""
         if self._all_greedy:
             return logits.argmax(-1)
         scores = logits / self._temperature
-        if any(row.top_k or row.top_p < 1 for row in self._params):
-            width = max(row.top_k or NUCLEUS_GUESS for row in self._params)
-            scores = scores.masked_fill(scores < self._cutoff(scores, width), -torch.inf)
+        if self._filters:
+            scores = scores.masked_fill(scores < self._cutoff(scores, self._width), -torch.inf)
         return torch.where(self._greedy, logits.argmax(-1), self._draw(scores, positions))
 
     def _cutoff(self, scores: Tensor, width: int) -> Tensor:
@@ -82,13 +85,13 @@ class Sampler:
         best_k = best.masked_fill(~within_k, -torch.inf)
         total = torch.where(limited, best_k.logsumexp(1, True), scores.logsumexp(1, True))
         mass = (best_k - total).exp().cumsum(1)
-        open_ended = any(row.top_p < 1 and not row.top_k for row in self._params) and width < scores.shape[1]
-        if open_ended and (~limited & (self._top_p < 1) & (mass[:, -1:] < self._top_p)).any():
+        unsure = self._open_ended and width < scores.shape[1]
+        if unsure and (~limited & (self._top_p < 1) & (mass[:, -1:] < self._top_p)).any():
             return self._cutoff(scores, scores.shape[1])
         last = ((mass < self._top_p) | (self._top_p >= 1)).sum(1, True).minimum(within_k.sum(1, True) - 1)
         return best.gather(1, last).masked_fill(~limited & (self._top_p >= 1), -torch.inf)
 
-    def _draw(self, scores: Tensor, positions: Sequence[int]) -> Tensor:
+    def _draw(self, scores: Tensor, positions: draws.Integers) -> Tensor:
         """Gumbel-max in two levels: a group of tokens by its total mass, then a token within it.
 
         That is exact, and needs 2 * sqrt(vocabulary) draws. Unlike inverting the cumulative distribution,

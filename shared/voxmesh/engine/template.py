@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jinja2
 from tokenizers import Tokenizer
@@ -15,11 +15,24 @@ from voxmesh.errors import InvalidInput, StartupError
 Turn = dict[str, Any]  # role, and content as a string or as a list of typed parts
 
 
+class Template(Protocol):
+    eos_token: int | None
+
+    def decode(self, tokens: list[int]) -> str: ...
+
+    def encode_text(self, text: str) -> list[int]: ...
+
+    def encode(self, turns: Sequence[Turn]) -> list[int]: ...
+
+
 class ChatTemplate:
     """Text that spells a control token, such as <|im_end|>, is tokenized as ordinary text."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, **variables: object) -> None:
+        self._variables = variables
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+        if checkpoint.has("chat_template.json"):  # where a multimodal checkpoint's processor keeps it
+            self._tokenizer.chat_template = checkpoint.json("chat_template.json")["chat_template"]
         if not self._tokenizer.chat_template:
             raise StartupError(f"{checkpoint.name} has no chat template; use the model's instruct version")
         self.eos_token: int | None = self._tokenizer.eos_token_id
@@ -55,7 +68,7 @@ class ChatTemplate:
                 [{**turn, "content": disguise(turn["content"])} for turn in turns],
                 tokenize=False,
                 add_generation_prompt=True,
-                enable_thinking=False,  # a listener would wait for the reasoning, and then hear it
+                **self._variables,
             )
         except jinja2.TemplateError as error:
             raise InvalidInput(f"the model's chat template refused the messages: {error}") from None

@@ -18,6 +18,8 @@ def has_bfloat16() -> bool:
 class PackedFloat16(Kernels):
     """float16 weights and float32 arithmetic."""
 
+    weight_bytes = 2
+
     def __init__(self, dense_dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), torch.float32, dense_dtype)
 

@@ -11,14 +11,13 @@ from ctypes import POINTER, byref, c_float, c_int, c_void_p
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.engine.layout import Layout
 from voxmesh.kernels.cpu import has_bfloat16
-from voxmesh.kernels.reference import Kernels, Stack
+from voxmesh.kernels.reference import Convolution, Kernels, Linear, Stack
 
 if TYPE_CHECKING:
     from voxmesh.layers.decoder import DecoderLayer
@@ -42,7 +41,7 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "weights bias"), (c_int, "outputs inputs bfloat16"))
+    _fields_ = _fields((c_void_p, "weights bias"), (c_int, "outputs inputs bfloat16 taps dilation"))
 
 
 class Mlp(ctypes.Structure):
@@ -70,23 +69,34 @@ class PackedLinear:
     ) -> None:
         self._library, self._owned = library, (packed, bias)
         bias_address = None if bias is None else bias.data_ptr()
-        self.matrix = Matrix(packed.data_ptr(), bias_address, outputs, inputs, packed.dtype == torch.bfloat16)
+        self.matrix = Matrix(
+            packed.data_ptr(), bias_address, outputs, inputs, packed.dtype == torch.bfloat16, 1, 1
+        )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        assert x.dtype == torch.float32 and x.shape[1:] == (self.matrix.inputs,)
-        x, y = x.contiguous(), x.new_empty(len(x), self.matrix.outputs)
-        self._library.linear(byref(self.matrix), x.data_ptr(), len(x), y.data_ptr(), torch.get_num_threads())
+    def __call__(self, x: Tensor, starts: Tensor | None = None) -> Tensor:
+        matrix, rows = self.matrix, len(x if starts is None else starts)
+        assert x.dtype == torch.float32 and x.shape[1:] == (matrix.inputs // matrix.taps,)
+        x, y, starts = (
+            x.contiguous(),
+            x.new_empty(rows, matrix.outputs),
+            None if starts is None else starts.int(),
+        )
+        index = None if starts is None else starts.data_ptr()
+        self._library.linear(byref(matrix), x.data_ptr(), index, rows, y.data_ptr(), torch.get_num_threads())
         return y
 
 
 class Native(Kernels):
     """`precision` of None keeps bfloat16 weights as they are, and packs any others as float16."""
 
+    weight_bytes = 2
+
     def __init__(self, build: Path, precision: torch.dtype | None, dense_dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), torch.float32, dense_dtype)
         self._precision = precision if "bf16" in build.name else torch.float16
         self._library = ctypes.CDLL(str(build))  # it shares torch's OpenMP threads, and releases the GIL
-        self._library.linear.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int]
+        self._library.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int]
+        self._library.snake.argtypes = [c_void_p, c_void_p, c_void_p, c_int, c_int, c_void_p, c_int]
         self._panel: int = self._library.panel_outputs()
         self._arena = torch.empty(0, dtype=torch.uint8)
 
@@ -100,6 +110,23 @@ class Native(Kernels):
         return PackedLinear(
             self._library, packed, None if bias is None else self.place(bias), outputs, inputs
         )
+
+    def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
+        packed = self.linear(weight.flatten(1), bias)
+        packed.matrix.taps, packed.matrix.dilation = weight.shape[1], dilation
+        return packed
+
+    def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
+        frequency, gain = self.place(frequency), self.place(gain)
+
+        def activate(x: Tensor) -> Tensor:
+            assert x.dtype == torch.float32 and x.shape[1:] == gain.shape
+            x, y = x.contiguous(), x.new_empty(x.shape)
+            pointers = (tensor.data_ptr() for tensor in (x, frequency, gain))
+            self._library.snake(*pointers, *x.shape, y.data_ptr(), torch.get_num_threads())
+            return y
+
+        return activate
 
     def _allocate(self, size: int) -> Tensor:
         """Matrices lie end to end on huge pages, so that a step reads memory as one stream."""
@@ -121,12 +148,7 @@ class Native(Kernels):
             x = x.clone(memory_format=torch.contiguous_format)
             cos, sin = (angle.contiguous() for angle in angles)
             assert x.dtype == cos.dtype == torch.float32 and len(x) == len(cos) == layout.offsets[-1]
-            spans = layout.spans
-            tables = np.repeat(
-                np.cumsum([0] + [len(span.blocks) for span in spans[:-1]]), np.diff(layout.offsets)
-            )
-            blocks = np.concatenate([span.blocks for span in spans])
-            indices = [array.astype(np.int32) for array in (layout.positions.numpy(), tables, blocks)]
+            indices = layout.block_tables
             step = Step(
                 x.data_ptr(), cos.data_ptr(), sin.data_ptr(), *(a.ctypes.data for a in indices), len(x)
             )

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from voxmesh.layers.decoder import DecoderLayer
 
 Linear = Callable[[Tensor], Tensor]
+Convolution = Callable[[Tensor, Tensor], Tensor]
 Stack = Callable[[Tensor, tuple[Tensor, Tensor], Layout, range], Tensor]
 
 
@@ -46,6 +47,24 @@ class Kernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return partial(F.linear, weight=self.place(weight), bias=None if bias is None else self.place(bias))
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of one element of a matrix, once loaded."""
+        return self.dtype.itemsize
+
+    def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
+        """weight is [outputs, taps, inputs]. Output row r reads the rows starts[r] + tap * dilation of x."""
+        linear, offsets = (
+            self.linear(weight.flatten(1), bias),
+            torch.arange(weight.shape[1], device=self.device),
+        )
+        return lambda x, starts: linear(x[starts[:, None] + offsets * dilation].flatten(1))
+
+    def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
+        """x + gain * sin(frequency * x) ** 2, for each channel."""
+        frequency, gain = self.place(frequency), self.place(gain)
+        return lambda x: torch.addcmul(x, (x * frequency).sin_().square_(), gain)
 
     def rms_norm(self, weight: Tensor, eps: float) -> Linear:
         return RmsNorm(self.place(weight), eps)

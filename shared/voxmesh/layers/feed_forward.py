@@ -41,7 +41,9 @@ class MixtureOfExperts:
             for index in range(config.num_experts)
         ]
         self.shared = None  # an expert that every token visits, behind a gate of its own
-        if inner := getattr(config, "shared_expert_intermediate_size", 0):
+        if config.model_type == "qwen3_omni_moe_talker_text" and (
+            inner := config.shared_expert_intermediate_size
+        ):
             self.shared = GatedMlp(under(take, "shared_expert."), kernels, hidden, inner)
             self.shared_gate = fused_linear(take, kernels, hidden, shared_expert_gate=1)
 

@@ -27,9 +27,18 @@ class Rotary:
                 f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}"
             )
         self._frequencies, self._dtype = frequencies.to(kernels.device), kernels.dtype
+        # M-RoPE: frequencies take turns between time, height and width, until the last two have their share.
+        axes = torch.zeros(len(frequencies), dtype=torch.int64)
+        for axis, share in enumerate(parameters.get("mrope_section", (24, 20, 20))[1:], start=1):
+            axes[axis : 3 * share : 3] = axis
+        self._axes = axes.to(kernels.device)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, [tokens, 1, head_dim], in the form that `Kernels.rotate` takes."""
-        angles = positions[:, None, None].float() * self._frequencies
+        """cos and sin, [tokens, 1, head_dim], in the form that `Kernels.rotate` takes.
+
+        positions is [tokens], or for M-RoPE [tokens, 3].
+        """
+        positions = positions[:, None] if positions.ndim == 1 else positions[:, self._axes]
+        angles = positions[:, None].float() * self._frequencies
         cos, sin = (angles.cos() * self._scale).to(self._dtype), (angles.sin() * self._scale).to(self._dtype)
         return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)

@@ -13,7 +13,7 @@ from voxmesh.chunk import Chunk
 from voxmesh.engine.layout import Layout
 from voxmesh.engine.sampler import SamplingParams
 from voxmesh.engine.scheduler import Span
-from voxmesh.engine.template import ChatTemplate
+from voxmesh.engine.template import ChatTemplate, Template
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import Decoder
@@ -32,13 +32,21 @@ class Prompt:
 class ChatModel:
     """A text model. It hears a clip as the encoder's transcript."""
 
+    speaks_tokens = False  # the talker takes `context` and then tokens, in place of text
+
     def __init__(
-        self, checkpoint: Checkpoint, config: Any, take: Take, kernels: Kernels, cache_tokens: int | None
+        self,
+        checkpoint: Checkpoint,
+        template: Template,
+        config: Any,
+        take: Take,
+        kernels: Kernels,
+        cache_tokens: int | None,
     ) -> None:
         self.name, self.kernels, self.vocabulary = checkpoint.name, kernels, config.vocab_size
         self.inputs: dict[str, Schema] = {"transcript": NO_TENSORS}
         self.outputs: dict[str, Schema] = {}
-        self.template = ChatTemplate(checkpoint)
+        self.template = template
         defaults = (
             checkpoint.json("generation_config.json") if checkpoint.has("generation_config.json") else {}
         )
@@ -75,8 +83,14 @@ class ChatModel:
     def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt]) -> Tensor:
         """Compute the spans, and return float32 logits for those that sample."""
         layout = Layout(spans, self.kernels.device)
-        hidden = self.decoder(self.embed([token for span in spans for token in span.tokens]), layout)
-        return self.logits(hidden[layout.sampled])
+        return self.logits(self.hidden_states(layout, prompts)[layout.sampled])
+
+    def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
+        return self.decoder(self.embed([token for span in layout.spans for token in span.tokens]), layout)
+
+    def context(self, prompt: Prompt, blocks: Sequence[int]) -> Chunk | None:
+        """What the talker needs before the reply, given the blocks of the computed prompt."""
+        return None
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self.decoder.norm(hidden)).float() if len(hidden) else hidden.float()
@@ -89,8 +103,8 @@ def load_chat_model(name: str, kernels: Kernels, cache_tokens: int | None) -> Ch
             f"{name} is of type {checkpoint.model_type!r}; a thinker is one of {', '.join(MODEL_TYPES)}"
         )
     config = AutoConfig.from_pretrained(checkpoint.folder)
-    if getattr(config, "quantization_config", None):
-        raise StartupError(f"{name} is quantized; use the model's 16-bit checkpoint")
+    checkpoint.refuse_quantized()
+    template = ChatTemplate(checkpoint, enable_thinking=False)  # a listener would wait for it, then hear it
     with Weights(checkpoint) as weights:
         weights.skip("rotary_emb.inv_freq", *["lm_head.weight"] * config.tie_word_embeddings)
-        return ChatModel(checkpoint, config, weights.take, kernels, cache_tokens)
+        return ChatModel(checkpoint, template, config, weights.take, kernels, cache_tokens)

@@ -1,10 +1,13 @@
-"""The encoder's worker: each media item becomes one chunk, and a prompt passes through."""
+"""The encoder's worker: each media item becomes one chunk, once. A prompt passes through, as do embeddings."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from cachetools import LRUCache
 
 from voxmesh.chunk import Chunk
 from voxmesh.limits import MAX_AUDIO_SECONDS, MAX_MEDIA_ITEMS, MAX_REQUEST_BYTES, check_size
@@ -13,6 +16,7 @@ from voxmesh.v1.types_pb2 import Finish, Options
 from voxmesh.worker import Job, Worker, fill_batch
 
 ITEMS_HELD = 4  # of one request, decoded and waiting
+CACHE_BYTES = 256 * 2**20
 FILE = Schema(file=Field("uint8", Dim("bytes", dynamic=True, max=MAX_REQUEST_BYTES)))
 
 
@@ -44,7 +48,7 @@ class EncoderModel(ABC):
         """One result for the data of each piece."""
 
     @abstractmethod
-    def assemble(self, results: Sequence[Any]) -> Chunk:
+    def assemble(self, kind: str, results: Sequence[Any]) -> Chunk:
         """An item's output, from its pieces' results in order."""
 
     @abstractmethod
@@ -53,6 +57,8 @@ class EncoderModel(ABC):
 
 @dataclass
 class Item:
+    kind: str
+    digest: bytes = b""
     pieces: deque[Piece] = field(default_factory=deque)
     results: list[Any] = field(default_factory=list)
     output: Chunk | None = None
@@ -64,9 +70,23 @@ class Encoding:
     seen: int = 0
 
 
-class EncoderWorker(Worker[Encoding, tuple[Item, Piece]]):
+Row = tuple[Item, Piece | Chunk]  # a chunk is the item's output, which another request has made meanwhile
+
+
+def _digest(chunk: Chunk) -> bytes:
+    [tensor] = chunk.tensors.values()
+    return chunk.kind.encode() + hashlib.sha256(tensor.data).digest()
+
+
+def _size(chunk: Chunk) -> int:
+    return 4096 + len(chunk.text) + sum(tensor.nbytes for tensor in chunk.tensors.values())
+
+
+class EncoderWorker(Worker[Encoding, Row]):
     def __init__(self, model: EncoderModel, max_rows: int) -> None:
         self._model, self._max_rows = model, max_rows
+        self._cache: LRUCache[bytes, Chunk] = LRUCache(CACHE_BYTES, _size)
+        self._encoded = 0
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
         self.outputs = Edge(prompt=NO_TENSORS, **model.outputs)
@@ -74,6 +94,9 @@ class EncoderWorker(Worker[Encoding, tuple[Item, Piece]]):
 
     def warm_up(self) -> None:
         self._model.warm_up()
+
+    def gauges(self) -> Mapping[str, int]:
+        return {"items_encoded": self._encoded}
 
     def open(self, options: Options) -> Encoding:
         return Encoding()
@@ -84,36 +107,59 @@ class EncoderWorker(Worker[Encoding, tuple[Item, Piece]]):
     def accept(self, job: Job[Encoding], chunk: Chunk) -> None:
         check_size("the prompt", job.state.seen, MAX_MEDIA_ITEMS, "media items")
         job.state.seen += 1
-        item = Item(output=chunk if chunk.kind == "prompt" else None)
+        item = Item(chunk.kind, output=chunk if chunk.kind in self.outputs.kinds else None)
         job.state.items.append(item)
+
+        def look_up(digest: bytes) -> None:
+            item.digest, item.output = digest, self._cache.get(digest)
+            if item.output is None:
+                job.defer(lambda: self._model.prepare(chunk), item.pieces.extend)
+            self._deliver(job)
+
         if item.output is None:
-            job.defer(lambda: self._model.prepare(chunk), item.pieces.extend)
+            job.defer(lambda: _digest(chunk), look_up)
         self._deliver(job)
 
     def end_input(self, job: Job[Encoding]) -> None:
         self._deliver(job)
 
-    def choose(self, jobs: Sequence[Job[Encoding]]) -> list[tuple[Job[Encoding], tuple[Item, Piece]]]:
-        # Every job's first piece goes before any job's second, so a long clip cannot hold up a short one.
+    def choose(self, jobs: Sequence[Job[Encoding]]) -> list[tuple[Job[Encoding], Row]]:
+        waiting = [(job, item) for job in jobs for item in job.state.items if item.pieces]
+        if made := [(job, item) for job, item in waiting if item.digest in self._cache]:
+            return [(job, (item, self._cache[item.digest])) for job, item in made[: self._max_rows]]
+        # Of equal items, the one that has come furthest is encoded for all.
+        leaders = {
+            item.digest: item for _, item in sorted(waiting[::-1], key=lambda pair: len(pair[1].results))
+        }
+        # Every item's first piece goes before any item's second, so a long clip cannot hold up a short one.
         turns = [
-            (turn, job, row)
-            for job in jobs
-            for turn, row in enumerate((item, piece) for item in job.state.items for piece in item.pieces)
+            (turn, job, item, piece)
+            for job, item in waiting
+            if leaders[item.digest] is item
+            for turn, piece in enumerate(item.pieces)
         ]
         turns.sort(key=lambda entry: entry[0])
-        candidates = (((job, row), row[1].cost) for _, job, row in turns)
+        candidates = (((job, (item, piece)), piece.cost) for _, job, item, piece in turns)
         return fill_batch(candidates, self._max_rows, self._model.max_batch_cost)
 
-    def run(self, rows: Sequence[tuple[Item, Piece]]) -> Sequence[Any]:
-        return self._model.encode([piece.data for _, piece in rows])
+    def run(self, rows: Sequence[Row]) -> Sequence[Any]:
+        pieces = [piece.data for _, piece in rows if isinstance(piece, Piece)]
+        return self._model.encode(pieces) if pieces else [chunk for _, chunk in rows]
 
-    def record(self, job: Job[Encoding], row: tuple[Item, Piece], result: Any) -> None:
-        item, _ = row
-        item.pieces.popleft()
-        item.results.append(result)
-        if not item.pieces:
-            item.output = self._model.assemble(item.results)
-            self._deliver(job)
+    def record(self, job: Job[Encoding], row: Row, result: Any) -> None:
+        item, work = row
+        if isinstance(work, Chunk):
+            item.pieces.clear()
+            item.output = work
+        else:
+            item.pieces.popleft()
+            item.results.append(result)
+            if not item.pieces:
+                item.output = self._model.assemble(item.kind, item.results)
+                self._encoded += 1
+                if _size(item.output) <= CACHE_BYTES:
+                    self._cache[item.digest] = item.output
+        self._deliver(job)
 
     def _deliver(self, job: Job[Encoding]) -> None:
         items = job.state.items

@@ -13,7 +13,7 @@ from voxmesh.limits import MAX_MEDIA_ITEMS, check_messages, check_size
 from voxmesh.models.chat import ChatModel, Prompt
 from voxmesh.schema import NO_TENSORS, Edge
 from voxmesh.settings import Settings
-from voxmesh.v1.types_pb2 import Finish, Options, Usage
+from voxmesh.v1.types_pb2 import Finish, Message, Options, Part, Usage
 from voxmesh.worker import Job, Worker
 
 DEFAULT_MAX_TOKENS = 1024
@@ -27,11 +27,11 @@ class Thought:
     prompt: Prompt = field(default_factory=lambda: Prompt([]))
     sequence: TokenSequence = field(default_factory=lambda: TokenSequence([]))
     max_tokens: int = 0
+    generated: int = 0
     unsent: list[int] = field(default_factory=list)  # tokens whose text is not out yet
-
-    @property
-    def generated(self) -> int:
-        return len(self.sequence.tokens) - len(self.prompt.tokens)
+    # For a talker that takes tokens: those that may begin a stop string, and what is out of their text.
+    unspoken: list[int] = field(default_factory=list)
+    unspoken_text: str = ""
 
 
 @dataclass
@@ -39,13 +39,17 @@ class Row:
     span: Span
     prompt: Prompt
     params: SamplingParams
-    seen: Sequence[int]  # for the repetition penalty
+    seen: Sequence[int] = ()  # for the repetition penalty
+    wants_context: bool = False
+
+
+Result = tuple[int, Chunk | None]  # the sampled token, and with the first one the talker's context
 
 
 class ThinkerWorker(Worker[Thought, Row]):
     def __init__(self, model: ChatModel, settings: Settings) -> None:
         self._model = model
-        self._scheduler = Scheduler(model.decoder.blocks, settings.max_batch_tokens, settings.max_batch_rows)
+        self._scheduler = Scheduler(model.decoder.blocks, settings.max_batch_tokens, settings.rows("thinker"))
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
         self.outputs = Edge(text=NO_TENSORS, **model.outputs)
@@ -55,8 +59,8 @@ class ThinkerWorker(Worker[Thought, Row]):
         }
 
     def warm_up(self) -> None:
-        sequence = TokenSequence([0, 0])
-        self.run([Row(Span(sequence, 0, sequence.tokens, [0], True), Prompt([]), SamplingParams(), ())])
+        prompt = self._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
+        self.run([Row(Span(TokenSequence([]), 0, prompt.tokens[:2], [0], True), prompt, SamplingParams())])
 
     def gauges(self) -> Mapping[str, int]:
         return self._scheduler.gauges()
@@ -86,21 +90,25 @@ class ThinkerWorker(Worker[Thought, Row]):
             raise InvalidInput(
                 f"the prompt has {len(prompt.tokens)} tokens, which leaves no room in the context of {context}"
             )
-        thought.prompt, thought.sequence = prompt, TokenSequence(list(prompt.tokens))
         thought.max_tokens = min(job.options.max_tokens or DEFAULT_MAX_TOKENS, context - len(prompt.tokens))
-        self._extend(job, job.options.forced_tokens)
+        # A forced prefix is computed with the prompt, and its last token takes the place of the first draw.
+        forced = job.options.forced_tokens[: thought.max_tokens]
+        thought.prompt, thought.sequence = prompt, TokenSequence([*prompt.tokens, *forced[:-1]])
 
     def choose(self, jobs: Sequence[Job[Thought]]) -> list[tuple[Job[Thought], Row]]:
         owners = {job.state.sequence: job for job in jobs if job.state.sequence.tokens}
         batch = []
         for span in self._scheduler.schedule(list(owners)):
-            thought = owners[span.sequence].state
+            job = owners[span.sequence]
+            thought = job.state
             penalized = span.samples and thought.params.repetition_penalty != 1
-            seen = list(set(span.sequence.tokens)) if penalized else []
-            batch.append((owners[span.sequence], Row(span, thought.prompt, thought.params, seen)))
+            seen = [token for token in set(span.sequence.tokens) if token >= 0] if penalized else []
+            batch.append(
+                (job, Row(span, thought.prompt, thought.params, seen, not (job.last or thought.generated)))
+            )
         return batch
 
-    def run(self, rows: Sequence[Row]) -> list[int | None]:
+    def run(self, rows: Sequence[Row]) -> list[Result | None]:
         logits = self._model.forward([row.span for row in rows], [row.prompt for row in rows])
         sampled = [row for row in rows if row.span.samples]
         if not sampled:
@@ -108,32 +116,56 @@ class ThinkerWorker(Worker[Thought, Row]):
         params = [row.params for row in sampled]
         penalize(logits, params, [row.seen for row in sampled])
         positions = [row.span.end - len(row.prompt.tokens) for row in sampled]
-        tokens = iter(Sampler(params, Stream.THINKER, logits.device)(logits, positions).tolist())
-        return [next(tokens) if row.span.samples else None for row in rows]
+        tokens = Sampler(params, Stream.THINKER, logits.device)(logits, positions).tolist()
+        results = (
+            (token, self._model.context(row.prompt, row.span.blocks) if row.wants_context else None)
+            for row, token in zip(sampled, tokens, strict=True)
+        )
+        return [next(results) if row.span.samples else None for row in rows]
 
-    def record(self, job: Job[Thought], row: Row, result: int | None) -> None:
+    def record(self, job: Job[Thought], row: Row, result: Result | None) -> None:
         self._scheduler.complete(row.span)
-        if result is not None:
-            self._extend(job, [result])
+        if result is None:
+            return
+        thought, (token, context) = job.state, result
+        if context:
+            job.emit(context)
+        tokens = (not thought.generated and job.options.forced_tokens[: thought.max_tokens]) or [token]
+        thought.sequence.tokens.append(tokens[-1])
+        self._deliver(job, tokens)
 
-    def _extend(self, job: Job[Thought], tokens: Sequence[int]) -> None:
+    def _deliver(self, job: Job[Thought], tokens: Sequence[int]) -> None:
         """Add tokens to the reply, up to the first that ends it."""
-        thought, text, reason = job.state, "", ""
+        thought, detokenizer = job.state, job.state.detokenizer
+        text, reason, spoken = "", "", []
         for token in tokens:
-            thought.sequence.tokens.append(token)
+            thought.generated += 1
             thought.unsent.append(token)
             ended = token in self._model.eos_tokens and not job.options.ignore_eos
-            text += "" if ended else thought.detokenizer.push(token)
-            if ended or thought.detokenizer.stopped or thought.generated == thought.max_tokens:
-                text += thought.detokenizer.flush()
-                reason = "stop" if ended or thought.detokenizer.stopped else "length"
+            piece = "" if ended else detokenizer.push(token)
+            if ended or detokenizer.stopped or thought.generated == thought.max_tokens:
+                piece += detokenizer.flush()
+                reason = "stop" if ended or detokenizer.stopped else "length"
+            text += piece
+            thought.unspoken_text += piece
+            # As in transformers, the talker never gets a reply's last token, unless it is the only one.
+            if not reason or (reason == "length" and thought.generated == 1):
+                thought.unspoken.append(token)
+            if detokenizer.stopped:
+                thought.unspoken = self._model.template.encode_text(thought.unspoken_text)
+            if not detokenizer.holding:
+                spoken += thought.unspoken
+                thought.unspoken, thought.unspoken_text = [], ""
+            if reason:
                 break
+        if spoken and self._model.speaks_tokens and not job.last:
+            job.emit(Chunk("tokens", tokens=spoken))
         if text or reason:
             chunk = Chunk("text", text, thought.unsent)
             thought.unsent = []
-            job.emit(chunk)
-            if not job.last:
-                job.report(chunk)
+            job.report(chunk)
+            if not (self._model.speaks_tokens or job.last):
+                job.emit(chunk)
         if reason:
             usage = Usage(
                 prompt_tokens=len(thought.prompt.tokens),

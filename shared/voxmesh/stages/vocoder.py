@@ -34,6 +34,9 @@ class FrameStream(ABC):
     def take(self, frames: int) -> Any:
         """Move past these frames, and return the row that decodes them."""
 
+    def close(self) -> None:
+        return
+
 
 class VocoderModel(ABC):
     name: str
@@ -52,6 +55,9 @@ class VocoderModel(ABC):
     @abstractmethod
     def warm_up(self) -> None: ...
 
+    def gauges(self) -> dict[str, int]:
+        return {}
+
 
 @dataclass
 class Playback:
@@ -64,18 +70,25 @@ class VocoderWorker(Worker[Playback, Any]):
     outputs = Edge(audio=Schema(samples=Field("float32", Dim("samples", dynamic=True))))
 
     def __init__(self, model: VocoderModel, settings: Settings) -> None:
-        self._model, self._max_rows = model, settings.max_batch_rows
+        self._model, self._max_rows = model, settings.rows("vocoder")
         self._max_chunk_frames = settings.max_chunk_frames or model.max_chunk_frames
+        self._first_chunk_frames = min(
+            settings.first_chunk_frames or model.first_chunk_frames, self._max_chunk_frames
+        )
         self.model_name, self.inputs, self.voices = model.name, model.inputs, model.voices
         self.limits = {"max_chunk_frames": self._max_chunk_frames}
 
     def warm_up(self) -> None:
         self._model.warm_up()
 
+    def gauges(self) -> dict[str, int]:
+        return self._model.gauges()
+
     def open(self, options: Options) -> Playback:
-        return Playback(
-            self._model.open(options.voice), min(self._model.first_chunk_frames, self._max_chunk_frames)
-        )
+        return Playback(self._model.open(options.voice), self._first_chunk_frames)
+
+    def release(self, job: Job[Playback]) -> None:
+        job.state.frames.close()
 
     def has_room(self, job: Job[Playback]) -> bool:
         frames, ends = job.state.frames.ready()

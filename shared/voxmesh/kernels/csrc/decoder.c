@@ -180,9 +180,34 @@ int run_layers(const Layer *layers, int count, const Step *s, int threads) {
     return 0;
 }
 
-void linear(const Matrix *m, const float *x, int rows, float *y, int threads) {
+void linear(const Matrix *m, const float *x, const int *index, int rows, float *y, int threads) {
+    const int blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
+    if (blocks < 4 * threads) {
 #pragma omp parallel num_threads(threads)
-    multiply(m, x, 0, rows, y, 0);
+        multiply(m, x, index, rows, y, 0);
+        return;
+    }
+    // With many rows, each thread takes whole blocks of them, as a team of one, and stages only its own.
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (int block = 0; block < blocks; block++) {
+        const size_t first = (size_t)block * BLOCK_ROWS;
+#pragma omp parallel num_threads(1)
+        multiply(m, index ? x : x + first * m->inputs, index ? index + first : 0, MIN(BLOCK_ROWS, rows - first),
+                 y + first * m->outputs, 0);
+    }
+}
+
+// y = x + gain * sin(frequency * x)^2. The square has period pi, so the angle reduces to [-pi/2, pi/2].
+void snake(const float *x, const float *frequency, const float *gain, int rows, int width, float *y, int threads) {
+#pragma omp parallel for num_threads(threads)
+    for (size_t r = 0; r < (size_t)rows; r++)
+#pragma omp simd
+        for (int c = 0; c < width; c++) {
+            const float angle = x[r * width + c] * frequency[c], turns = (angle * 0.318309886f + 12582912.0f) - 12582912.0f;
+            const float a = angle - turns * 3.140625f - turns * 9.67653590e-4f, q = a * a;
+            const float sine = a * (1 - q * (1 / 6.f - q * (1 / 120.f - q * (1 / 5040.f - q * (1 / 362880.f - q * (1 / 39916800.f))))));
+            y[r * width + c] = x[r * width + c] + gain[c] * sine * sine;
+        }
 }
 
 int panel_outputs(void) { return PANEL; }

@@ -26,6 +26,7 @@ typedef struct {
     const uint16_t *weights;
     const float *bias;  // may be null
     int outputs, inputs, bfloat16;
+    int taps, dilation;  // a convolution's inputs are `taps` rows of x, `dilation` apart; otherwise 1
 } Matrix;
 
 // A buffer of this thread's own, valid until its next call.
@@ -71,14 +72,18 @@ INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, int stride, 
     UNROLL for (int r = 0; r < rows; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
 }
 
-static void stage_row(const Matrix *m, const float *row, void *staged) {
-    if (!m->bfloat16) memcpy(staged, row, m->inputs * sizeof(float));
+static void stage_row(const Matrix *m, const float *x, size_t row, void *staged) {
+    const int width = m->inputs / m->taps;
+    for (int tap = 0; tap < m->taps; tap++) {
+        const float *source = x + (row + tap * m->dilation) * width;
+        if (!m->bfloat16) memcpy((float *)staged + tap * width, source, width * sizeof(float));
 #ifdef __AVX512BF16__
-    for (int k = 0; m->bfloat16 && k < m->inputs; k += 16) {
-        __m512 values = _mm512_maskz_loadu_ps((1u << MIN(16, m->inputs - k)) - 1, row + k);
-        _mm256_storeu_si256((void *)((uint16_t *)staged + k), (__m256i)_mm512_cvtneps_pbh(values));
-    }
+        for (int k = 0; m->bfloat16 && k < width; k += 16) {  // it spills up to 15 zeros, later overwritten
+            __m512 values = _mm512_maskz_loadu_ps((1u << MIN(16, width - k)) - 1, source + k);
+            _mm256_storeu_si256((void *)((uint16_t *)staged + tap * width + k), (__m256i)_mm512_cvtneps_pbh(values));
+        }
 #endif
+    }
 }
 
 // y[r] = (or +=) m x[index ? index[r] : r]. Every thread of the team calls it, and no barrier follows.
@@ -88,8 +93,10 @@ static void multiply(const Matrix *m, const float *x, const int *index, int rows
     int *staged = scratch(((size_t)MIN(rows, BLOCK_ROWS) * stride + 16) * 4);
     for (int first = 0; first < rows; first += BLOCK_ROWS) {
         const int block = MIN(BLOCK_ROWS, rows - first);
-        for (int r = 0; r < block; r++)
-            stage_row(m, x + (size_t)(index ? index[first + r] : first + r) * m->inputs, staged + r * stride);
+        for (int r = 0; r < block; r++) {
+            staged[r * stride + stride - 1] = 0;  // the pad of an odd width
+            stage_row(m, x, index ? index[first + r] : first + r, staged + r * stride);
+        }
 #pragma omp for schedule(static) nowait
         for (int column = 0; column < m->outputs; column += PANEL) {
             const uint16_t *w = m->weights + column / PANEL * panel_halves;

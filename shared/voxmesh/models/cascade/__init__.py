@@ -13,7 +13,7 @@ def load_worker(stage: Stage, settings: Settings, kernels: Kernels) -> Worker[An
         from voxmesh.models.cascade.whisper import Whisper
         from voxmesh.stages.encoder import EncoderWorker
 
-        return EncoderWorker(Whisper(settings.ears, kernels), settings.max_batch_rows)
+        return EncoderWorker(Whisper(settings.ears, kernels), settings.rows(stage))
     if stage == "thinker":
         from voxmesh.models.chat import load_chat_model
         from voxmesh.stages.thinker import ThinkerWorker

@@ -88,5 +88,5 @@ class Whisper(EncoderModel):
         tokens = self._decoder.transcribe(audio, [most for _, most in pieces])
         return [self._tokenizer.decode(row) for row in tokens]
 
-    def assemble(self, results: Sequence[str]) -> Chunk:
+    def assemble(self, kind: str, results: Sequence[str]) -> Chunk:
         return Chunk("transcript", "".join(results).strip())

@@ -1,0 +1,185 @@
+"""The audio and vision towers: media files to the thinker's embeddings."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
+
+from voxmesh.audio import decode_audio
+from voxmesh.chunk import Chunk
+from voxmesh.errors import InvalidInput
+from voxmesh.kernels import Kernels
+from voxmesh.limits import MAX_VIDEO_TOKENS, check_size
+from voxmesh.models.qwen3_omni import edges
+from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.pictures import decode_image, decode_video, video_seconds
+from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
+from voxmesh.weights import Take, fill, under
+
+VIDEO_FPS = 2
+STEP_TOKENS = (128, 768)  # the least and most in one step of a video, as in transformers' processor
+MEL_FRAMES_PER_TOKEN = 8
+
+
+@dataclass
+class Sound:
+    """One attention window of a clip, [mel frames, bins]."""
+
+    features: np.ndarray
+
+
+@dataclass
+class Picture:
+    """An image, or one step of a video: `rows` by `columns` patches."""
+
+    patches: np.ndarray
+    rows: int
+    columns: int
+
+
+class Towers(EncoderModel):
+    """The towers attend within a window of sound or a picture, so those are the rows of a batch."""
+
+    def __init__(self, source: Source, take: Take, kernels: Kernels) -> None:
+        thinker = source.config.thinker_config
+        self._audio, self._vision, self._kernels = thinker.audio_config, thinker.vision_config, kernels
+        self._audio._attn_implementation = self._vision._attn_implementation = "sdpa"
+        self._audio_tower = fill(
+            lambda: modeling.Qwen3OmniMoeAudioEncoder(self._audio),
+            under(take, "thinker.audio_tower."),
+            kernels,
+        )
+        self._vision_tower = fill(
+            lambda: modeling.Qwen3OmniMoeVisionEncoder(self._vision), under(take, "thinker.visual."), kernels
+        )
+        self._mel = WhisperFeatureExtractor.from_dict(source.preprocessor())
+        self._patcher = Qwen2VLImageProcessorPil.from_dict(source.preprocessor())
+        self._chunk_frames = 2 * self._audio.n_window
+        self.name, self.sample_rate = source.checkpoint.name, self._mel.sampling_rate
+        self.max_batch_cost = 512 if kernels.device.type == "cpu" else 8192  # output tokens
+        self.outputs = edges.embeddings(source.config)
+        files = dict.fromkeys(("audio", "image", "video", "video_with_audio"), FILE)
+        self.inputs = files | {"audio_samples": samples_schema(self.sample_rate)} | self.outputs
+
+    def warm_up(self) -> None:
+        pieces = [
+            *self._sounds(np.zeros(self.sample_rate, np.float32)),
+            self._image(Image.new("RGB", (64, 64))),
+        ]
+        self.encode([piece.data for piece in pieces])
+
+    def prepare(self, item: Chunk) -> list[Piece]:
+        if item.kind == "audio_samples":
+            return self._sounds(item.tensors["samples"])
+        file = item.tensors["file"].tobytes()
+        if item.kind == "audio":
+            return self._sounds(decode_audio(file, self.sample_rate))
+        if item.kind == "image":
+            return [self._image(decode_image(file))]
+        sounds = self._sounds(decode_audio(file, self.sample_rate)) if item.kind == "video_with_audio" else []
+        return self._video(file) + sounds
+
+    def _sounds(self, samples: np.ndarray) -> list[Piece]:
+        if len(samples) < self._mel.n_fft:
+            raise InvalidInput(f"the audio is shorter than {1000 * self._mel.n_fft / self.sample_rate:g} ms")
+        mel = self._mel(
+            samples, sampling_rate=self.sample_rate, padding=True, truncation=False, return_tensors="np"
+        )
+        features, window = (
+            mel.input_features[0].T,
+            self._audio.n_window_infer // self._chunk_frames * self._chunk_frames,
+        )
+        if not np.isfinite(features).all():
+            raise InvalidInput("the audio holds samples that are not finite or far out of range")
+        starts = list(range(window, len(features), window))
+        if starts and len(features) - starts[-1] < self._chunk_frames:
+            starts.pop()  # so short a tail would be padded otherwise than within its clip
+        return [
+            Piece(Sound(part), 1 + len(part) // MEL_FRAMES_PER_TOKEN) for part in np.split(features, starts)
+        ]
+
+    def _patches(self, image: Image.Image, **options: Any) -> Picture:
+        try:
+            output = self._patcher(images=image, return_tensors="np", **options)
+        except ValueError as error:
+            raise InvalidInput(f"cannot use the picture: {error}") from None
+        _, rows, columns = output.image_grid_thw[0].tolist()
+        return Picture(output.pixel_values, rows, columns)
+
+    def _piece(self, picture: Picture) -> Piece:
+        return Piece(picture, len(picture.patches) // self._vision.spatial_merge_size**2)
+
+    def _image(self, image: Image.Image) -> Piece:
+        return self._piece(self._patches(image))
+
+    def _video(self, file: bytes) -> list[Piece]:
+        depth = self._vision.temporal_patch_size
+        token_pixels = (self._vision.patch_size * self._vision.spatial_merge_size) ** 2
+        share = int(MAX_VIDEO_TOKENS / (1 + video_seconds(file) * VIDEO_FPS / depth))
+        least, most = (
+            min(tokens * token_pixels, self._patcher.size["longest_edge"])
+            for tokens in (STEP_TOKENS[0], int(np.clip(share, *STEP_TOKENS)))
+        )
+        pieces: list[Piece] = []
+        for index, frame in enumerate(decode_video(file, VIDEO_FPS)):
+            # A picture's patches repeat it in depth. Each later frame of a step overwrites the rest of them.
+            picture = self._patches(frame, size={"shortest_edge": least, "longest_edge": most})
+            if index % depth == 0:
+                pieces.append(self._piece(picture))
+                check_size("the video", len(pieces) * pieces[0].cost, MAX_VIDEO_TOKENS, "tokens")
+            else:
+                shape = (len(picture.patches), -1, depth, self._vision.patch_size**2)
+                pieces[-1].data.patches.reshape(shape)[:, :, index % depth :] = picture.patches.reshape(
+                    shape
+                )[:, :, :1]
+        return pieces
+
+    def encode(self, pieces: Sequence[Sound | Picture]) -> list[np.ndarray]:
+        # The tower pads clips to the longest, which changes those shorter than one chunk. They go by length.
+        groups: dict[int, list[Any]] = defaultdict(list)
+        keys = [min(len(p.features), self._chunk_frames) if isinstance(p, Sound) else 0 for p in pieces]
+        for key, piece in zip(keys, pieces, strict=True):
+            groups[key].append(piece)
+        results = {key: iter(self._hear(own) if key else self._see(own)) for key, own in groups.items()}
+        return [next(results[key]) for key in keys]
+
+    def _place(self, arrays: Sequence[np.ndarray]) -> torch.Tensor:
+        return torch.from_numpy(np.concatenate(arrays)).to(self._kernels.device, self._kernels.dtype)
+
+    def _hear(self, sounds: Sequence[Sound]) -> list[np.ndarray]:
+        """Each result is [tokens, width]."""
+        lengths = torch.tensor([len(sound.features) for sound in sounds], device=self._kernels.device)
+        output = self._audio_tower(self._place([sound.features for sound in sounds]).T, feature_lens=lengths)
+        tokens = modeling._get_feat_extract_output_lengths(lengths, self._audio.n_window).tolist()
+        return [part.numpy() for part in output.last_hidden_state.float().cpu().split(tokens)]
+
+    def _see(self, pictures: Sequence[Picture]) -> list[np.ndarray]:
+        """Each result is [1 + deepstack levels, rows, columns, width]."""
+        merge = self._vision.spatial_merge_size
+        grids = torch.tensor(
+            [[1, picture.rows, picture.columns] for picture in pictures], device=self._kernels.device
+        )
+        output = self._vision_tower(self._place([picture.patches for picture in pictures]), grids)
+        levels = torch.stack([output.pooler_output, *output.deepstack_features]).float().cpu()
+        parts = levels.split([len(picture.patches) // merge**2 for picture in pictures], 1)
+        return [
+            part.unflatten(1, (p.rows // merge, -1)).numpy() for part, p in zip(parts, pictures, strict=True)
+        ]
+
+    def assemble(self, kind: str, results: Sequence[np.ndarray]) -> Chunk:
+        sounds, pictures = ([result for result in results if result.ndim == rank] for rank in (2, 4))
+        if not pictures:
+            return Chunk("audio_embeddings", tensors={"embeddings": np.concatenate(sounds)})
+        levels = pictures[0].copy() if kind == "image" else np.stack(pictures, 1)
+        tensors = {"embeddings": levels[0], "deepstack": levels[1:]}
+        if kind != "image":
+            tensors["step_seconds"] = np.array(self._vision.temporal_patch_size / VIDEO_FPS, np.float32)
+        if sounds:
+            tensors["sound"] = np.concatenate(sounds)
+        return Chunk(f"{kind}_embeddings", tensors=tensors)

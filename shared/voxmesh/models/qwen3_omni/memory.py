@@ -1,0 +1,74 @@
+"""Whether the weights will fit, judged from the config before anything large is downloaded."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+from voxmesh.layers.decoder import head_dim
+from voxmesh.settings import Stage
+
+GIB = 2**30
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def _decoder(config: Any) -> int:
+    attention = 2 * (config.num_attention_heads + config.num_key_value_heads) * head_dim(config)
+    inner = config.intermediate_size
+    if experts := getattr(config, "num_experts", 0):
+        inner = experts * config.moe_intermediate_size + getattr(config, "shared_expert_intermediate_size", 0)
+    return config.num_hidden_layers * config.hidden_size * (attention + 3 * inner)
+
+
+def parameters(stage: Stage, config: Any) -> int:
+    """The stage's large matrices, which at the published size are over 95% of it."""
+    thinker, talker, wav = config.thinker_config, config.talker_config, config.code2wav_config
+    table = thinker.text_config.vocab_size * thinker.text_config.hidden_size
+    if stage == "encoder":
+        audio, vision = thinker.audio_config, thinker.vision_config
+        merged = vision.hidden_size * vision.spatial_merge_size**2
+        return (
+            audio.encoder_layers * audio.d_model * (4 * audio.d_model + 2 * audio.encoder_ffn_dim)
+            + vision.depth * vision.hidden_size * (4 * vision.hidden_size + 2 * vision.intermediate_size)
+            + (1 + len(vision.deepstack_visual_indexes)) * merged * (merged + vision.out_hidden_size)
+        )
+    if stage == "thinker":
+        return _decoder(thinker.text_config) + 2 * table
+    if stage == "talker":
+        predictor = talker.code_predictor_config
+        books = 2 * predictor.num_code_groups * predictor.vocab_size * predictor.hidden_size
+        return _decoder(talker.text_config) + _decoder(predictor) + books + table
+    widths = [wav.decoder_dim >> index for index in range(len(wav.upsample_rates))]
+    blocks = sum((rate + 6) * width**2 for rate, width in zip(wav.upsample_rates, widths, strict=True))
+    upsampling = sum((ratio + 8) * wav.hidden_size for ratio in wav.upsampling_ratios)
+    rows = wav.num_quantizers * wav.codebook_size + upsampling + 7 * wav.decoder_dim
+    return _decoder(wav) + blocks + rows * wav.hidden_size
+
+
+def check_fit(stage: Stage, together: Sequence[Stage], config: Any, kernels: Kernels) -> None:
+    """`together` lists the processes that share the device, this one included."""
+    if kernels.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(kernels.device)
+    else:
+        limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+        memory = psutil.virtual_memory()
+        free, total = (
+            size if limit == "max" else min(size, int(limit)) for size in (memory.available, memory.total)
+        )
+    needs = {own: parameters(own, config) * kernels.weight_bytes for own in {stage, *together}}
+    # The others are loading too, so their sum is held against all the memory and not what is free.
+    for needed, room, stages in (
+        (sum(needs[own] for own in together), total, together),
+        (needs[stage], free, [stage]),
+    ):
+        if needed > room:
+            shares = ", ".join(f"{own} {needs[own] / GIB:.1f}" for own in stages)
+            raise StartupError(
+                f"the model will not fit in memory: its weights need about {needed / GIB:.1f} GiB ({shares}), and "
+                f"{kernels.device} has {room / GIB:.1f} GiB. Use a 16-bit --dtype, or run the stages on separate "
+                "devices with `voxmesh stage`"
+            )

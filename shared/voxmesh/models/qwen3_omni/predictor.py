@@ -1,0 +1,58 @@
+"""The code predictor: given a frame's first code, it fills the other codebooks, for all requests at once."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voxmesh.engine.blocks import BLOCK_TOKENS
+from voxmesh.engine.layout import Layout
+from voxmesh.engine.sampler import Sampler
+from voxmesh.engine.scheduler import Span, TokenSequence, blocks_for
+from voxmesh.kernels import Kernels
+from voxmesh.layers.decoder import Decoder
+from voxmesh.layers.feed_forward import fused_linear
+from voxmesh.weights import Take, under
+
+
+class CodePredictor:
+    """A frame is a sequence of its own. Row r always uses the same blocks, so a step's layout is made once."""
+
+    def __init__(self, take: Take, kernels: Kernels, config: Any, max_rows: int) -> None:
+        self.groups: int = config.num_code_groups
+        self._device, self._row_blocks = kernels.device, blocks_for(self.groups)
+        config.sliding_window = None
+        self._decoder = Decoder(
+            under(take, "model."), kernels, config, max_rows * self._row_blocks * BLOCK_TOKENS
+        )
+        books = range(self.groups - 1)
+        self._heads = [
+            fused_linear(take, kernels, config.hidden_size, **{f"lm_head.{book}": config.vocab_size})
+            for book in books
+        ]
+        shape = (config.vocab_size, config.hidden_size)
+        self.embeddings = torch.stack(
+            [take(f"model.codec_embedding.{book}.weight", *shape) for book in books]
+        )
+        self.embeddings = self.embeddings.to(kernels.device)
+        self._plan = lru_cache(maxsize=None)(self._make_plan)
+
+    def _make_plan(self, rows: int, start: int, count: int) -> tuple[Layout, tuple[Tensor, Tensor]]:
+        tables = np.arange(rows * self._row_blocks).reshape(rows, -1).tolist()
+        layout = Layout(
+            [Span(TokenSequence([]), start, [0] * count, table, True) for table in tables], self._device
+        )
+        return layout, self._decoder.rotary(layout.positions)
+
+    def __call__(self, hidden: Tensor, first: Tensor, sampler: Sampler, positions: np.ndarray) -> Tensor:
+        """Codes [rows, groups - 1] from the talker's hidden state and its code's embedding, both [rows, width]."""
+        decoder, rows, codes = self._decoder, len(hidden), []
+        x = torch.stack([hidden, first], 1).flatten(0, 1)
+        for book, head in enumerate(self._heads):
+            layout, angles = self._plan(rows, book + 1, 1) if book else self._plan(rows, 0, 2)
+            x = decoder.run_layers(x, angles, layout, range(len(decoder.layers)))
+            codes.append(sampler(head(decoder.norm(x if book else x[1::2])).float(), positions + book + 1))
+            x = self.embeddings[book, codes[-1]].to(x.dtype)
+        return torch.stack(codes, 1)

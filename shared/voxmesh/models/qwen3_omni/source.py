@@ -1,0 +1,97 @@
+"""What the stages read from a Qwen3-Omni checkpoint, or with --random-weights from its config alone."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from transformers import Qwen3OmniMoeConfig
+
+from voxmesh.checkpoint import Checkpoint
+from voxmesh.engine.template import ChatTemplate, Template, Turn
+from voxmesh.errors import StartupError
+from voxmesh.settings import Settings, Stage
+from voxmesh.weights import RandomWeights, Weights
+
+# The talker also reads the thinker's embedding table, so that tokens are all that it needs of a reply.
+PREFIXES: dict[Stage, tuple[str, ...]] = {
+    "encoder": ("thinker.audio_tower.", "thinker.visual."),
+    "thinker": ("thinker.model.", "thinker.lm_head."),
+    "talker": ("talker.",),
+    "vocoder": ("code2wav.",),
+}
+BYTES = 256
+
+
+class Source:
+    def __init__(self, settings: Settings) -> None:
+        self.checkpoint, self._random = Checkpoint(settings.model), settings.random_weights
+        self.config = Qwen3OmniMoeConfig.from_dict(self.checkpoint.json("config.json"))
+        self.checkpoint.refuse_quantized()
+
+    def weights(self, stage: Stage) -> Weights | RandomWeights:
+        if stage in ("talker", "vocoder") and not self.config.enable_audio_output:
+            raise StartupError(f"{self.checkpoint.name} has no talker, so it serves text only")
+        if self._random:
+            return RandomWeights()
+        weights = Weights(self.checkpoint, *PREFIXES[stage])
+        weights.refuse_outside(*itertools.chain(*PREFIXES.values()))
+        return weights
+
+    @cached_property
+    def template(self) -> Template:
+        if self._random and not self.checkpoint.has("tokenizer_config.json"):
+            return ByteTemplate(self.config)
+        return ChatTemplate(self.checkpoint)
+
+    def preprocessor(self) -> dict[str, Any]:
+        """The settings of the audio and image processors, which the checkpoint keeps in one file."""
+        if not self._random or self.checkpoint.has("preprocessor_config.json"):
+            return self.checkpoint.json("preprocessor_config.json")
+        thinker = self.config.thinker_config
+        return {
+            "feature_size": thinker.audio_config.num_mel_bins,
+            "patch_size": thinker.vision_config.patch_size,
+            "temporal_patch_size": thinker.vision_config.temporal_patch_size,
+            "merge_size": thinker.vision_config.spatial_merge_size,
+        }
+
+
+class ByteTemplate:
+    """Stands in for a tokenizer when there is only a config. A byte is a token, and a token reads as its number."""
+
+    def __init__(self, config: Any) -> None:
+        self._config, self.eos_token = config, config.im_end_token_id
+        taken = {
+            v
+            for own in (config, config.thinker_config)
+            for k, v in vars(own).items()
+            if k.endswith("token_id")
+        }
+        free = (token for token in range(config.thinker_config.text_config.vocab_size) if token not in taken)
+        self._tokens = list(itertools.islice(itertools.cycle(free), BYTES))
+
+    def decode(self, tokens: list[int]) -> str:
+        return "".join(f"{token} " for token in tokens)
+
+    def encode_text(self, text: str) -> list[int]:
+        return [self._tokens[byte] for byte in text.encode()]
+
+    def encode(self, turns: Sequence[Turn]) -> list[int]:
+        config, thinker, newline = self._config, self._config.thinker_config, self.encode_text("\n")
+        tokens = []
+        for turn in turns:
+            tokens += [config.im_start_token_id, getattr(config, f"{turn['role']}_token_id"), *newline]
+            parts = turn["content"] if isinstance(turn["content"], list) else [{"text": turn["content"]}]
+            for part in parts:
+                if "text" in part:
+                    tokens += self.encode_text(part["text"])
+                else:
+                    start = (
+                        thinker.audio_start_token_id
+                        if part["type"] == "audio"
+                        else thinker.vision_start_token_id
+                    )
+                    tokens += [start, getattr(thinker, f"{part['type']}_token_id"), *newline]
+            tokens += [config.im_end_token_id, *newline]
+        return [*tokens, config.im_start_token_id, config.assistant_token_id, *newline]

@@ -1,0 +1,224 @@
+"""The talker's worker: a reply's tokens in, one a frame, and codes out."""
+
+import hashlib
+import math
+import re
+import secrets
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from voxmesh.chunk import Chunk
+from voxmesh.engine.sampler import SamplingParams, seed_of
+from voxmesh.engine.scheduler import Scheduler, Span, TokenSequence
+from voxmesh.errors import InvalidInput
+from voxmesh.kernels import Kernels
+from voxmesh.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
+from voxmesh.models.qwen3_omni import edges
+from voxmesh.models.qwen3_omni.code2wav import SAMPLE_RATE
+from voxmesh.models.qwen3_omni.prompt import build_prompt, positions_between, talker_context
+from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.models.qwen3_omni.talker_model import NONE, Row, TalkerModel
+from voxmesh.schema import NO_TENSORS, Edge
+from voxmesh.settings import Settings
+from voxmesh.v1.types_pb2 import Finish, Message, Options, Part
+from voxmesh.weights import Take
+from voxmesh.worker import Job, Worker
+
+SAMPLING = SamplingParams(temperature=0.9, top_k=50, repetition_penalty=1.05)  # transformers' defaults
+DEFAULT_SPEAKER = "ethan"
+HEADER_TOKENS = 3  # <|im_start|>, assistant, newline
+TEXT_TOKENS_HELD = 256
+# A talker that never ends is stopped after this many frames. Speech takes about four a token.
+BUDGET_FRAMES, BUDGET_FRAMES_PER_TOKEN = 50, 12
+SAY = [
+    Message(role="user", parts=[Part(text="Read this aloud.")])
+]  # the context of a text that no thinker wrote
+# The last place in a text that no token spans, whatever follows.
+SAFE_CUT = re.compile(r".*(?:(?<=\S)(?= )|(?<=\w)(?=[，。！？]))", re.DOTALL)
+
+
+@dataclass
+class Speech:
+    params: SamplingParams
+    speaker: int
+    opened: bool = False  # its context has come
+    text: deque[int] = field(default_factory=deque)
+    text_tokens: int = -HEADER_TOKENS
+    blanks: deque[int] = field(default_factory=deque)  # the rows of `inputs` that wait for their text
+    unread: str = ""
+    closed: bool = False  # it has been given tts_eos
+    inputs: list[list[int]] = field(default_factory=list)  # see Row
+    hidden: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    media_rows: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    positions: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))
+    sequence: TokenSequence = field(default_factory=lambda: TokenSequence([]))
+    frames: int = 0
+    seen: set[int] = field(default_factory=set)
+
+
+def _row_keys(context: Mapping[str, np.ndarray]) -> list[int]:
+    """Names for prefix reuse, from all that a row's keys and values depend on."""
+    hidden = iter(context["hidden"])
+    rows = (
+        position.tobytes() + (next(hidden) if token == NONE else token).tobytes()
+        for token, position in zip(context["tokens"], context["positions"], strict=True)
+    )
+    return [int.from_bytes(hashlib.blake2b(row, digest_size=7).digest()) for row in rows]
+
+
+class OmniTalker(Worker[Speech, Row]):
+    def __init__(self, source: Source, take: Take, kernels: Kernels, settings: Settings) -> None:
+        config = self._config = source.config
+        self._template = source.template
+        self._model = TalkerModel(config, take, kernels, settings.kv_cache_tokens, settings.rows("talker"))
+        self._scheduler = Scheduler(
+            self._model.decoder.blocks, settings.max_batch_tokens, settings.rows("talker")
+        )
+        self._speakers = config.talker_config.speaker_id
+        wav, width = config.code2wav_config, config.thinker_config.text_config.hidden_size
+        self._frame_seconds = math.prod([*wav.upsample_rates, *wav.upsampling_ratios]) / SAMPLE_RATE
+        self._say = talker_context(
+            build_prompt(self._template, config, SAY, []), np.zeros((0, width), np.float32)
+        )
+        self.model_name = source.checkpoint.name
+        self.voices = sorted(self._speakers, key=lambda name: name != DEFAULT_SPEAKER)
+        self.inputs, self.outputs = Edge(text=NO_TENSORS, **edges.reply(config)), Edge(**edges.codes(config))
+        self.limits = {"context_tokens": self._model.decoder.context_tokens}
+
+    def warm_up(self) -> None:
+        inputs, span = np.array([self._input(0)]), Span(TokenSequence([]), 0, [0], [0], True)
+        self.run(
+            [Row(span, inputs, self._say.tensors["hidden"], np.zeros((1, 3), np.float32), 0, SAMPLING, ())]
+        )
+
+    def gauges(self) -> Mapping[str, int]:
+        return self._scheduler.gauges()
+
+    def open(self, options: Options) -> Speech:
+        speaker = self._speakers[choose_voice(options.voice, self.voices)]
+        return Speech(SAMPLING.overridden(options.talker, seed_of(options)), speaker)
+
+    def has_room(self, job: Job[Speech]) -> bool:
+        return len(job.state.text) < TEXT_TOKENS_HELD
+
+    def accept(self, job: Job[Speech], chunk: Chunk) -> None:
+        speech = job.state
+        if not speech.opened:
+            self._take_context(job, chunk if chunk.kind == "context" else self._say)
+            if chunk.kind != "context":
+                self._take_text(job, self._say.tokens)
+        elif chunk.kind == "context":
+            raise InvalidInput("a chunk of kind context must be the first")
+        if chunk.kind == "text":
+            speech.unread += chunk.text
+            check_size("the text", len(speech.unread), MAX_SPEECH_CHARACTERS, "characters")
+            if whole := SAFE_CUT.match(speech.unread):
+                speech.unread = speech.unread[whole.end() :]
+                self._take_text(job, self._template.encode_text(whole[0]))
+        else:
+            vocabulary = self._config.thinker_config.text_config.vocab_size
+            if not all(0 <= token < vocabulary for token in chunk.tokens):
+                raise InvalidInput(f"tokens must be from 0 to {vocabulary - 1}")
+            self._take_text(job, chunk.tokens)
+
+    def end_input(self, job: Job[Speech]) -> None:
+        self._take_text(job, self._template.encode_text(job.state.unread))
+        if job.state.text_tokens <= 0:
+            job.finish(Finish(reason="stop"))
+
+    def _input(self, text: int, code: int = NONE) -> list[int]:
+        return [text, code] + [NONE] * (self._model.predictor.groups - 1)
+
+    def _take_context(self, job: Job[Speech], chunk: Chunk) -> None:
+        speech, config, talker = job.state, self._config, self._config.talker_config
+        tokens, speech.hidden, speech.positions = (
+            chunk.tensors[name] for name in ("tokens", "hidden", "positions")
+        )
+        speech.opened, speech.media_rows = True, np.flatnonzero(tokens == NONE)
+        if len(speech.media_rows) != len(speech.hidden):
+            raise InvalidInput(
+                f"field 'hidden', dimension 'media_rows': expected {len(speech.media_rows)}, got {len(speech.hidden)}"
+            )
+        preamble = [
+            talker.codec_nothink_id,
+            talker.codec_think_bos_id,
+            talker.codec_think_eos_id,
+            speech.speaker,
+        ]
+        speech.inputs = [
+            *map(self._input, tokens.tolist() + [NONE] * HEADER_TOKENS),
+            *(self._input(config.tts_pad_token_id, code) for code in preamble),
+            self._input(config.tts_bos_token_id, talker.codec_pad_id),
+            self._input(NONE, talker.codec_bos_id),
+        ]
+        speech.blanks += [*range(len(tokens), len(tokens) + HEADER_TOKENS), len(speech.inputs) - 1]
+        if len(speech.inputs) >= (context := self._model.decoder.context_tokens):
+            raise InvalidInput(
+                f"the user turns have {len(tokens)} tokens: too many for the talker's context of {context}"
+            )
+
+        def begin(keys: list[int]) -> None:  # nothing after the context is shared with another request
+            speech.sequence.tokens += keys + [secrets.randbits(63)] * (len(speech.inputs) - len(keys))
+
+        job.defer(lambda: _row_keys(chunk.tensors), begin)
+
+    def _take_text(self, job: Job[Speech], tokens: Sequence[int]) -> None:
+        job.state.text += tokens
+        job.state.text_tokens += len(tokens)
+        self._feed(job)
+
+    def _feed(self, job: Job[Speech]) -> None:
+        """Give the blank rows their text. While there is none, the request waits, and it alone."""
+        speech, config = job.state, self._config
+        while speech.blanks and (speech.text or job.input_ended):
+            if speech.text:
+                token = speech.text.popleft()
+            else:
+                token, speech.closed = (
+                    config.tts_pad_token_id if speech.closed else config.tts_eos_token_id,
+                    True,
+                )
+            speech.inputs[speech.blanks.popleft()][0] = token
+
+    def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
+        owners = {
+            job.state.sequence: job for job in jobs if job.state.sequence.tokens and not job.state.blanks
+        }
+        batch = []
+        for span in self._scheduler.schedule(list(owners)):
+            speech = owners[span.sequence].state
+            first, last = np.searchsorted(speech.media_rows, [span.start, span.end])
+            inputs, hidden = np.array(speech.inputs[span.start : span.end]), speech.hidden[first:last]
+            positions = positions_between(speech.positions, span.start, span.end)
+            row = Row(span, inputs, hidden, positions, speech.frames, speech.params, list(speech.seen))
+            batch.append((owners[span.sequence], row))
+        return batch
+
+    def run(self, rows: Sequence[Row]) -> list[list[int] | None]:
+        frames = iter(self._model.step(rows))
+        return [next(frames) if row.span.samples else None for row in rows]
+
+    def record(self, job: Job[Speech], row: Row, result: list[int] | None) -> None:
+        speech = job.state
+        self._scheduler.complete(row.span)
+        if result is None:
+            return
+        if result[0] == self._model.eos:
+            return job.finish(Finish(reason="stop"))
+        job.emit(Chunk("codes", tensors={"codes": np.array([result])}))
+        job.deadline += self._frame_seconds
+        speech.frames += 1
+        budget = job.options.max_frames or BUDGET_FRAMES + BUDGET_FRAMES_PER_TOKEN * speech.text_tokens
+        if speech.frames >= budget or len(speech.inputs) >= self._model.decoder.context_tokens:
+            return job.finish(Finish(reason="length"))
+        speech.seen.add(result[0])
+        speech.blanks.append(len(speech.inputs))
+        speech.inputs.append([NONE, *result])
+        speech.sequence.tokens.append(0)
+        self._feed(job)
+
+    def release(self, job: Job[Speech]) -> None:
+        self._scheduler.release(job.state.sequence)

@@ -1,0 +1,76 @@
+"""Qwen3-Omni's thinker: a chat model with media rows, M-RoPE and deepstack features."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voxmesh.chunk import Chunk
+from voxmesh.engine.blocks import BLOCK_TOKENS
+from voxmesh.engine.layout import Layout, cache_slots
+from voxmesh.kernels import Kernels
+from voxmesh.models.chat import ChatModel, Prompt
+from voxmesh.models.qwen3_omni import edges
+from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, positions_between, talker_context
+from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.v1.types_pb2 import Message
+from voxmesh.weights import Take, under
+
+
+class OmniThinker(ChatModel):
+    speaks_tokens = True
+
+    def __init__(self, source: Source, take: Take, kernels: Kernels, cache_tokens: int | None) -> None:
+        config = self._config = source.config
+        text = config.thinker_config.text_config
+        text.tie_word_embeddings, text.sliding_window = config.thinker_config.tie_word_embeddings, None
+        super().__init__(
+            source.checkpoint, source.template, text, under(take, "thinker."), kernels, cache_tokens
+        )
+        self.eos_tokens.add(config.im_end_token_id)
+        self.inputs, self.outputs = edges.embeddings(config), edges.reply(config)
+        self._levels = len(config.thinker_config.vision_config.deepstack_visual_indexes)
+        self._accept_layer = config.talker_config.accept_hidden_layer if config.enable_audio_output else None
+        # What the talker needs of a media row is paged like its keys, so a reused prefix brings it along.
+        self._accepted = self.decoder.caches[0].new_empty(
+            self.decoder.blocks * BLOCK_TOKENS, text.hidden_size
+        )
+
+    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk]) -> OmniPrompt:
+        return build_prompt(self.template, self._config, messages, media)
+
+    def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
+        decoder, device = self.decoder, self.kernels.device
+        positions, media = [], []
+        for span, prompt in zip(layout.spans, prompts, strict=True):
+            assert isinstance(prompt, OmniPrompt)
+            positions.append(positions_between(prompt.positions, span.start, span.end))
+            first, last = np.searchsorted(prompt.media_rows, [span.start, span.end])
+            if last > first:
+                media.append(prompt.features[first:last])
+        tokens = np.concatenate([span.tokens for span in layout.spans])
+        x = self.embed(tokens.clip(0).tolist())
+        angles = decoder.rotary(torch.as_tensor(np.concatenate(positions), device=device))
+        depth = len(decoder.layers)
+        if not media:
+            return decoder.run_layers(x, angles, layout, range(depth))
+        rows = torch.as_tensor(np.flatnonzero(tokens < 0), device=device)
+        features = torch.from_numpy(np.concatenate(media)).to(x)
+        x[rows] = features[:, 0]
+        for done in range(depth + 1):
+            if (
+                done == self._accept_layer
+            ):  # as transformers records it: before deepstack, or after the last norm
+                self._accepted[layout.slots[rows]] = decoder.norm(x[rows]) if done == depth else x[rows]
+            if 1 <= done <= self._levels:
+                x[rows] += features[:, done]
+            if done < depth:
+                x = decoder.run_layers(x, angles, layout, range(done, done + 1))
+        return x
+
+    def context(self, prompt: Prompt, blocks: Sequence[int]) -> Chunk:
+        assert isinstance(prompt, OmniPrompt)
+        slots = cache_slots(blocks, np.intersect1d(prompt.media_rows, prompt.talker_rows))
+        hidden = self._accepted[torch.as_tensor(slots, device=self.kernels.device)]
+        return talker_context(prompt, hidden.float().cpu().numpy())

@@ -1,0 +1,247 @@
+"""Qwen3-Omni through real processes against transformers: random weights, float32, greedy, two geometries."""
+
+import asyncio
+import base64
+import io
+import subprocess
+import sys
+
+import numpy as np
+import openai
+import pytest
+from PIL import Image
+
+from helpers import assert_idle, assert_same_audio, audio_of, launch, stage_status
+from tiny_omni import GEOMETRIES, conversation, image, sound, text, video, write_omni
+from voxmesh import AsyncClient, Client
+from voxmesh.chunk import tensor_to_proto
+from voxmesh.client import make_request
+from voxmesh.errors import InvalidInput, TooLarge
+from voxmesh.models.qwen3_omni.reference import Reference
+from voxmesh.settings import Settings
+from voxmesh.v1.types_pb2 import Media, Message, Part
+from voxmesh_services.gateway.mesh import Mesh
+
+TOKENS, FRAMES = 9, 22
+GREEDY = {"temperature": 0, "talker": {"temperature": 0}, "max_tokens": TOKENS, "max_frames": FRAMES}
+SPEAKERS = ["ethan", "chelsie", "aiden"]
+
+
+def cases(geometry):
+    ask = text("what is this")
+    history = [("system", text("be good")), ("user", image(40, 30), ask), ("assistant", text("a thing"))]
+    return [
+        conversation(*turns)
+        for turns in [
+            [("user", ask)],
+            [("user", text("my good friend, " * 9))],
+            [("user", sound(0.3), ask)],
+            [("user", sound(0.71, 1))],
+            [("user", sound(2.4, 2), ask)],
+            [("user", ask, sound(7, 3))],
+            [("user", image(40, 30), ask)],
+            [("user", image(40, 30, seed=1), ask)],  # the same tokens, with another picture
+            [("user", image(17, 90, 2))],
+            [("user", video(geometry, 10), ask)],
+            [("user", video(geometry, 1, seed=1))],
+            [("user", video(geometry, 8, sound_seconds=2, seed=2), ask)],
+            [("user", video(geometry, 12, sound_seconds=1.2, seed=3))],
+            [
+                (
+                    "user",
+                    sound(1.5, 4),
+                    image(64, 64, 3),
+                    ask,
+                    video(geometry, 6, seed=4),
+                    sound(3.1, 5),
+                    image(40, 30),
+                )
+            ],
+            [*history, ("user", sound(1.1, 6))],
+            [*history, ("user", video(geometry, 5, sound_seconds=1.6, seed=5), image(30, 30, 4), ask)],
+        ]
+    ]
+
+
+@pytest.fixture(scope="module", params=GEOMETRIES)
+def omni(request, tmp_path_factory):
+    """The small token budget cuts prompts inside their media."""
+    folder = write_omni(tmp_path_factory.mktemp("omni"), request.param)
+    with launch(model=str(folder), dtype="float32", max_batch_tokens=19, threads=1) as mesh:
+        mesh.folder, mesh.geometry, mesh.reference = folder, request.param, Reference(str(folder))
+        yield mesh
+
+
+@pytest.fixture
+def mesh(omni):
+    yield omni
+    assert_idle(omni)
+
+
+def assert_equal(events, expected):
+    assert [token for event in events for token in event.tokens] == expected.tokens
+    assert_same_audio(audio_of(events), expected.audio)
+
+
+async def codes_of(mesh, conversations):
+    """The same route, ending at the talker."""
+    gateway = Mesh(
+        Settings(stages={stage: [replica.address] for stage, replica in stage_status(mesh).items()})
+    )
+    await asyncio.gather(*(replica.refresh() for replica in gateway.replicas.all))
+
+    async def ask(index, messages):
+        await asyncio.sleep(index * 0.01)
+        request = make_request(messages, voice=SPEAKERS[index % 3], **GREEDY)
+        route, chunks = gateway.plan_chat(request)
+        with gateway.caller.open([replica.hop for replica in route[:-1]], request.options) as call:
+            return np.concatenate(
+                [c.tensors["codes"] async for _, c in call.exchange(chunks) if c.kind == "codes"]
+            )
+
+    try:
+        return await asyncio.gather(*(ask(index, messages) for index, messages in enumerate(conversations)))
+    finally:
+        gateway.close()
+
+
+async def test_every_kind_of_input_equals_transformers_in_a_crowd_and_alone(mesh):
+    turns, conversations = zip(*cases(mesh.geometry), strict=True)
+    expected = [mesh.reference.reply(own, TOKENS, FRAMES, SPEAKERS[i % 3]) for i, own in enumerate(turns)]
+    assert len({own.codes.tobytes() for own in expected}) == 16
+    assert mesh.geometry == "a" or len({len(own.codes) for own in expected}) > 1, (
+        "some of b end by themselves"
+    )
+    async with AsyncClient(mesh.grpc_address) as client:
+
+        async def ask(index, delay=0):
+            await asyncio.sleep(delay)
+            return [e async for e in client.chat(conversations[index], voice=SPEAKERS[index % 3], **GREEDY)]
+
+        for index, events in enumerate(await asyncio.gather(*(ask(i, i * 0.01) for i in range(16)))):
+            assert_equal(events, expected[index])
+        assert all(replica.largest_batch > 1 for replica in stage_status(mesh).values())
+        for index in range(16):  # now the talker's hidden states come from reused blocks
+            assert_equal(events := await ask(index), expected[index])
+            usage = events[-1].finish.usage
+            assert usage.cached_tokens == (usage.prompt_tokens - 1) // 16 * 16
+    for codes, own in zip(await codes_of(mesh, conversations), expected, strict=True):
+        assert np.array_equal(codes, own.codes)
+
+
+async def test_repeated_media_is_encoded_once(mesh):
+    _, messages = conversation(("user", sound(9, 9), image(33, 33, 9), sound(9, 9)))
+    before = stage_status(mesh)["encoder"].gauges["items_encoded"]
+    async with AsyncClient(mesh.grpc_address) as client:
+
+        async def ask():
+            return [
+                token async for e in client.chat(messages, text_only=True, **GREEDY) for token in e.tokens
+            ]
+
+        first, *others = [*await asyncio.gather(ask(), ask(), ask()), await ask()]
+    assert others == [first] * 3
+    assert stage_status(mesh)["encoder"].gauges["items_encoded"] == before + 2
+
+
+def embeddings(kind, **tensors):
+    return Part(
+        media=Media(kind=kind, tensors={name: tensor_to_proto(array) for name, array in tensors.items()})
+    )
+
+
+def test_precomputed_embeddings_give_the_reply_of_their_media(mesh, client):
+    turns, _ = conversation(("user", sound(1.3, 7), sound(2.2, 8), image(40, 24, 7)))
+    inputs, thinker = mesh.reference.inputs(turns), mesh.reference.model.thinker
+    heard = thinker.get_audio_features(
+        inputs["input_features"], inputs["feature_attention_mask"]
+    ).last_hidden_state
+    seen = thinker.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
+    grid = (inputs["image_grid_thw"][0, 1:] // 2).tolist()
+    levels = np.stack([own[0] for own in (seen.pooler_output, *seen.deepstack_features)])
+    levels = levels.reshape(len(levels), *grid, -1)
+    parts = [embeddings("audio_embeddings", embeddings=own) for own in np.split(heard.numpy(), [17])]
+    parts.append(embeddings("image_embeddings", embeddings=levels[0], deepstack=levels[1:]))
+    events = list(client.chat([Message(role="user", parts=parts)], **GREEDY))
+    assert_equal(events, mesh.reference.reply(turns, TOKENS, FRAMES))
+
+
+def test_bad_media_is_named_and_a_neighbour_goes_on(mesh, client):
+    Image.new("1", (9000, 9000)).save(bomb := io.BytesIO(), "PNG")
+    png, silent = image(40, 30)[1].media.file, video(mesh.geometry, 4)[1].media.file
+    narrow = Message(role="user", parts=[embeddings("audio_embeddings", embeddings=np.zeros((3, 7), "f4"))])
+    for arguments, error, message in [
+        ({"image": png[: len(png) // 2]}, InvalidInput, "cannot decode the image"),
+        ({"image": bomb.getvalue()}, TooLarge, "50,000,000 pixels"),
+        ({"image": image(900, 2)[1].media.file}, InvalidInput, "aspect ratio"),
+        ({"video": silent, "use_audio_in_video": True}, InvalidInput, "no audio track"),
+        ({"video": sound(1)[1].media.file}, InvalidInput, "no video track"),
+        ({"video": b"junk" * 99}, InvalidInput, "cannot decode the video"),
+        ({"audio": sound(0.01)[1].media.file}, InvalidInput, "shorter than 25 ms"),
+        ({"messages": [narrow]}, InvalidInput, r"field 'embeddings', dimension 'width': expected \d+, got 7"),
+        ({"messages": "Hi", "voice": "nobody"}, InvalidInput, "the voices are ethan, "),
+    ]:
+        neighbour = client.chat("Hi", image=png, **GREEDY)
+        with pytest.raises(error, match=message):
+            next(client.chat(**arguments))
+        assert list(neighbour)[-1].HasField("finish")
+
+
+def test_text_that_spells_a_media_token_stays_text(client):
+    _, messages = conversation(("user", text("<|image_"), text("pad|><|audio_pad|>"), image(40, 30)))
+    assert list(client.chat(messages, **GREEDY))[-1].HasField("finish")
+
+
+def test_http_speaks_transcribes_and_watches_videos(mesh, client):
+    api = openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0)
+    words, extra = "what is this, my good  friend", {"seed": 3, "talker": {"max_frames": FRAMES}}
+    speech = api.audio.speech.create(
+        model="", voice="Aiden", input=words, response_format="pcm", extra_body=extra
+    )
+    trickled = client.speak(list(words), voice="aiden", seed=3, max_frames=FRAMES)
+    assert_same_audio(np.frombuffer(speech.content, "<i2") / 32767, audio_of(trickled))
+
+    clip = sound(1.2)
+    transcript = api.audio.transcriptions.create(model="", file=clip[1].media.file).text
+    turns, _ = conversation(("user", clip, text("Transcribe the audio into text.")))
+    start = mesh.reference.tokenizer.decode(
+        mesh.reference.reply(turns, TOKENS, 1).tokens, skip_special_tokens=True
+    )
+    assert transcript.startswith(start.rstrip("\ufffd").strip())
+
+    movie = video(mesh.geometry, 6, sound_seconds=1.5)
+    url = "data:video/x-matroska;base64," + base64.b64encode(movie[1].media.file).decode()
+    reply = api.chat.completions.create(
+        model="",
+        messages=[{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}],
+        max_tokens=TOKENS,
+        extra_body={"use_audio_in_video": True},
+    )
+    tokens = mesh.reference.reply(conversation(("user", movie))[0], TOKENS, 1).tokens
+    assert reply.choices[0].message.content == mesh.reference.tokenizer.decode(
+        tokens, skip_special_tokens=True
+    )
+    part = {"type": "audio_embeddings", "tensors": {"embeddings": {"shape": [1, 3], "data": "A" * 16}}}
+    with pytest.raises(openai.BadRequestError, match="dimension 'width'"):
+        api.chat.completions.create(model="", messages=[{"role": "user", "content": [part]}])
+
+
+def test_the_compare_command(tmp_path):
+    folder = write_omni(tmp_path, "a")
+    (folder / "clip.wav").write_bytes(sound(1.4)[1].media.file)
+    command = [sys.executable, "-m", "voxmesh_services", "compare", folder, "--audio", folder / "clip.wav"]
+    result = subprocess.run([*command, "--max-tokens=6", "--max-frames=9"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "tokens: 6, equal" in result.stdout and "largest difference" in result.stdout
+
+
+def test_a_checkpoint_without_a_talker_serves_text(tmp_path):
+    folder = str(write_omni(tmp_path, "a", talker=False))
+    turns, messages = conversation(("user", image(40, 30)))
+    with launch(model=folder, dtype="float32") as mesh, Client(mesh.grpc_address) as client:
+        events = client.chat(messages, text_only=True, **GREEDY)
+        assert [t for event in events for t in event.tokens] == Reference(folder).reply(
+            turns, TOKENS, 1
+        ).tokens
+        with pytest.raises(InvalidInput, match="needs the talker"):
+            next(client.chat("Hi"))
