@@ -3,60 +3,129 @@
 import random
 from collections import Counter
 
+import numpy as np
+
 from voxmesh.engine.blocks import BLOCK_TOKENS, BlockPool
-from voxmesh.engine.scheduler import Scheduler, TokenSequence
+from voxmesh.engine.scheduler import Scheduler, TokenSequence, blocks_for
+from voxmesh.engine.speculation import Acceptance, DraftPolicy
 
 
-def compute(cache, span):
-    known = [*span.sequence.tokens[: span.start], *span.tokens]
-    state = 0
-    for position, token in enumerate(known):
-        state = hash((state, token))
-        slot = span.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
-        if position < span.start:
-            assert cache[slot] == state, "it attends to another sequence's keys"
-        cache[slot] = state
+def compute(cache, states, span):
+    """`states` holds the hash of each prefix of the sequence's known tokens."""
+    tokens = span.sequence.tokens
+    while len(states) <= span.start:
+        states.append(hash((states[-1], tokens[len(states) - 1])))
+    held = [state for block in span.blocks for state in cache[block]]
+    assert held[: span.start] == states[1 : span.start + 1], (
+        "it attends to a rejected draft or another's keys"
+    )
+    state = states[span.start]
+    for position, token in enumerate(span.tokens, span.start):
+        state = cache[span.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = hash((state, token))
+
+
+class Erratic(DraftPolicy):
+    def lengths(self, rows):
+        return np.array([self.rng.randint(0, self.max_drafts) for _ in rows], int)
 
 
 def simulate(seed):
     rng, seen = random.Random(seed), Counter()
-    blocks, budget, rows = rng.randint(7, 24), rng.choice([1, 3, 16, 64]), rng.choice([1, 3, 64])
-    scheduler, cache, live = Scheduler(blocks, budget, rows), {}, {}
-    stems = [[rng.randrange(9) for _ in range(70)] for _ in range(2)]
-    arrivals = rng.randint(1, 10)
-    for _ in range(20_000):
-        if arrivals and rng.random() < 0.3:
+    blocks, budget, rows = (
+        rng.randint(7, 24),
+        rng.choice([3, 9, 16, 64] * 4 + [1]),
+        rng.choice([1, 3, 64, 64]),
+    )
+    if policy := rng.choice([None, DraftPolicy(7, 8), Erratic(rng.choice([2, 20]), 0)]):
+        policy.rng = rng
+    scheduler, live, cache = (
+        Scheduler(blocks, budget, rows, policy),
+        {},
+        [[0] * BLOCK_TOKENS for _ in range(blocks)],
+    )
+    stems = [[rng.randrange(2) for _ in range(70)] for _ in range(2)]
+    arrivals, skill, stalls = rng.randint(1, 7), rng.random(), rng.choice([0, 0.1])
+    for _ in range(5000):
+        if arrivals and rng.random() < 0.4:
             arrivals -= 1
-            tokens = [*rng.choice(stems)[: rng.randint(0, 70)], rng.randrange(9)]
-            live[TokenSequence(tokens)] = len(tokens) + rng.randint(1, 40)
-        ready = [sequence for sequence in live if rng.random() < 0.9]
+            tokens = [*rng.choice(stems)[: rng.randint(0, 70)], rng.randrange(2)]
+            live[TokenSequence(tokens, len(tokens) + rng.randint(1, 30))] = [0]
+        ready = [sequence for sequence in live if rng.random() >= stalls]
         spans = scheduler.schedule(ready)
-        assert sum(len(span.tokens) for span in spans) <= budget and len(spans) <= rows
+        assert sum(len(span.tokens) + span.room for span in spans) <= budget and len(spans) <= rows
         assert all(span.tokens and span.sequence in ready for span in spans)
+        assert all(span.end + span.room < span.sequence.max_tokens for span in spans)
         assert spans or not ready, "it idles while there is work"
         assert scheduler.pool.size - scheduler.pool.free == len({b for s in live for b in s.blocks})
-        for span in spans:
-            compute(cache, span)
+        drafts = [
+            [rng.randrange(2) for _ in range(rng.choice([span.room, span.room // 2]))] for span in spans
+        ]
+        for span, own in zip(spans, drafts, strict=True):
+            compute(cache, live[span.sequence], span.with_drafts(own))
+        if rng.random() < 0.8:
+            scheduler.plan_ahead(ready)
         if live and rng.random() < 0.01:  # a hang-up while the step runs
             scheduler.release(gone := rng.choice(list(live)))
             del live[gone]
-        for span in spans:
+        for span, own in zip(spans, drafts, strict=True):
             if (sequence := span.sequence) in live:
-                scheduler.complete(span)
-                sequence.tokens += [rng.randrange(9)] * span.samples
-                if len(sequence.tokens) == live[sequence]:
+                accepted = next((n for n in range(len(own)) if rng.random() > skill), len(own))
+                seen.update(
+                    accepted=accepted,
+                    rejected=len(own) - accepted,
+                    mixed=bool(own) and len(spans[-1].tokens) > 1,
+                )
+                sequence.tokens += own[:accepted] + [rng.randrange(2)] * span.samples
+                sequence.acceptance.observe(len(own), accepted)
+                scheduler.complete(span, accepted)
+                assert len(sequence.blocks) <= blocks_for(len(sequence.tokens)), (
+                    "a rejected draft kept a block"
+                )
+                if len(sequence.tokens) == sequence.max_tokens:
                     seen["reuse"] += bool(sequence.reused_tokens)
                     scheduler.release(sequence)
                     del live[sequence]
+        in_flight = {span.sequence: span.room for span in spans}
+        for sequence, slot in scheduler.slots.items():
+            assert 0 <= scheduler.bound[slot] - scheduler.computed[slot] <= in_flight.get(sequence, 0)
         if not live and not arrivals:
             assert sorted(scheduler.pool.allocate() for _ in range(blocks)) == list(range(blocks))
-            return seen + Counter(preemption=scheduler.preemptions)
+            return seen + Counter(scheduler.gauges())
     raise AssertionError(f"somebody starved with seed {seed}")
 
 
 def test_random_loads_stay_in_budget_finish_and_leak_nothing():
-    seen = sum(map(simulate, range(400)), Counter())
-    assert seen["reuse"] > 100 and seen["preemption"] > 100
+    seen = sum(map(simulate, range(2000)), Counter())
+    for event in ("reuse", "preemptions", "accepted", "rejected", "mixed", "steps_planned_ahead"):
+        assert seen[event] > 500, event
+
+
+def decoding(scheduler, count):
+    sequences = [TokenSequence([index], 1000) for index in range(count)]
+    for span in scheduler.schedule(sequences):
+        span.sequence.tokens.append(0)
+        scheduler.complete(span)
+    return sequences
+
+
+def test_drafts_are_reserved_before_a_prompt_is_cut_and_leave_it_a_share():
+    for budget, rooms, chunk in ((32, [3, 3], 24), (8, [3, 0], 3)):
+        scheduler = Scheduler(64, budget, 8, DraftPolicy(3, 1000))
+        *decodes, prefill = scheduler.schedule([*decoding(scheduler, 2), TokenSequence([7] * 500)])
+        assert ([span.room for span in decodes], len(prefill.tokens)) == (rooms, chunk)
+
+
+def test_draft_length_follows_acceptance_and_load():
+    policy, good, fair, poor = DraftPolicy(7, 8), Acceptance(), Acceptance(), Acceptance()
+    for _ in range(30):
+        good.observe(7, 7)
+        fair.observe(7, 2)
+        poor.observe(1, 0)
+    assert [policy.lengths([row])[0] for row in (good, fair, poor)] == [7, 5, 0]
+    assert [policy.lengths([fair] * rows)[0] for rows in (1, 8, 32)] == [5, 1, 0]
+    for _ in range(16):
+        poor.observe(0, 0)
+    assert policy.lengths([poor])[0] == 1, "it tries again now and then"
 
 
 def test_a_stalled_sequence_is_preempted_before_a_running_one():

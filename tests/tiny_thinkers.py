@@ -1,7 +1,11 @@
 """Small random chat checkpoints of real architectures."""
 
+import json
+
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.modeling_layers import MtpModel
 
 from helpers import SMOL
 
@@ -34,6 +38,24 @@ ARCHITECTURES = {
         },
     },
     "qwen3_moe": {**MOE, "head_dim": 12, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "mellum": {
+        **MOE,
+        "head_dim": 16,
+        "sliding_window": 20,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {
+                "rope_type": "yarn",
+                "rope_theta": 1e4,
+                "factor": 4.0,
+                "original_max_position_embeddings": 128,
+            },
+        },
+        "num_mtp_layers": 1,
+        "mtp_layer_types": ["full_attention"],
+    },
 }
 
 
@@ -63,6 +85,30 @@ def write_thinker(folder, architecture, **changes):
     model.save_pretrained(folder, max_shard_size="2MB")
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     return model, AutoTokenizer.from_pretrained(folder)
+
+
+def write_mtp_head(folder, model):
+    """Adds mtp.* tensors, which save_pretrained leaves out. Returns transformers' module, loaded from them."""
+    rename = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
+    rename |= {"post_norm": "norm", "mtp_block": "layers.0"}
+    tensors = {}
+    for name, tensor in randomize(MtpModel(model, 1).layers[0], seed=5).state_dict().items():
+        first, _, rest = name.partition(".")
+        prefix, fused, kind = f"mtp.{rename[first]}.{rest}".partition(".experts.")
+        if not fused:
+            tensors[prefix] = tensor
+            continue
+        parts = ["gate", "up"] if kind == "gate_up_proj" else ["down"]
+        for expert, joined in enumerate(tensor):
+            for part, own in zip(parts, joined.chunk(len(parts)), strict=True):
+                tensors[f"{prefix}.experts.{expert}.{part}_proj.weight"] = own.clone()
+    save_file(tensors, folder / "mtp.safetensors")
+    index = json.loads((path := folder / "model.safetensors.index.json").read_text())
+    index["weight_map"] |= dict.fromkeys(tensors, "mtp.safetensors")
+    path.write_text(json.dumps(index))
+    return MtpModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(folder), device_map={"": "cpu"}
+    ).eval()
 
 
 def reference_tokens(model, tokenizer, text, count, **options):

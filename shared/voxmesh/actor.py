@@ -21,6 +21,7 @@ from voxmesh.worker import Worker
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+PLAN_AFTER_SECONDS = 0.001  # by then the step is inside its kernels, and no longer wants the GIL
 
 
 class LiveJob:
@@ -115,19 +116,25 @@ class Actor:
             self.links.close()
             self.helpers.shutdown(wait=False, cancel_futures=True)
 
-    async def _step(self) -> None:
-        ready = [
+    def _ready(self) -> list[LiveJob]:
+        jobs = (
             job
             for job in self.jobs.values()
             if not (job.released or job.output.blocked or job.reports.blocked)
-        ]
-        batch = self.worker.choose(sorted(ready, key=lambda job: job.deadline))
+        )
+        return sorted(jobs, key=lambda job: job.deadline)
+
+    async def _step(self) -> None:
+        batch = self.worker.choose(self._ready())
         if not batch:
             return
         self.largest_batch = max(self.largest_batch, len(batch))
         self.step_started_at = time.monotonic()
         rows = [row for _, row in batch]
-        results = await asyncio.get_running_loop().run_in_executor(self._compute, self._run, rows)
+        loop = asyncio.get_running_loop()
+        planning = loop.call_later(PLAN_AFTER_SECONDS, lambda: self.worker.plan_ahead(self._ready()))
+        results = await loop.run_in_executor(self._compute, self._run, rows)
+        planning.cancel()
         self.step_started_at = None
         for (job, row), result in zip(batch, results, strict=True):
             assert isinstance(job, LiveJob)

@@ -3,9 +3,9 @@
 import difflib
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 from ruamel.yaml import YAML, YAMLError
 
@@ -75,6 +75,10 @@ class Settings(BaseSettings):
     """Cores to compute on; by default all that the process may use."""
     max_batch_tokens: PositiveInt = 256
     """Tokens in one step of the engine; longer prompts are cut into chunks."""
+    speculate: Literal["off", "ngram", "mtp"] | None = None
+    """How the thinker drafts tokens: off, ngram (the default) or mtp."""
+    draft_tokens: Annotated[int, Field(ge=1, le=64)] | None = None
+    """The most drafts of one request in a step; by default 7 for ngram and 2 for mtp."""
     max_batch_rows: PositiveInt = 64
     """Requests in one step of any stage."""
     batch_rows: Annotated[dict[Stage, PositiveInt], NoDecode, BeforeValidator(_pairs)] = {}
@@ -93,6 +97,16 @@ class Settings(BaseSettings):
     """A request that makes no progress for this long is ended."""
     step_seconds: PositiveFloat = 30
     """A stage whose step has run for this long reports itself not serving."""
+
+    @model_validator(mode="after")
+    def _drafts_fit(self) -> Self:
+        asked = self.speculate != "off" and (self.speculate or self.draft_tokens)
+        if asked and self.max_batch_tokens < (needed := 1 + (self.draft_tokens or 1)):
+            raise StartupError(
+                f"--max-batch-tokens {self.max_batch_tokens} is too small for one request's drafts: "
+                f"its token and {needed - 1} --draft-tokens need {needed}"
+            )
+        return self
 
     def rows(self, stage: Stage) -> int:
         return self.batch_rows.get(stage, self.max_batch_rows)

@@ -1,5 +1,6 @@
 """Reading a stage's tensors. A missing, misshapen or unexpected one is an error."""
 
+import fnmatch
 import math
 import zlib
 from collections.abc import Callable
@@ -65,9 +66,12 @@ class Weights:
         """Count as unexpected the tensors that belong to no stage at all."""
         self._left |= {name for name in self._shards if not name.startswith(prefixes)}
 
-    def skip(self, *suffixes: str) -> None:
-        """Pass over tensors that are known not to be needed."""
-        self._left = {name for name in self._left if not name.endswith(suffixes)}
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def skip(self, *patterns: str) -> None:
+        """Pass over tensors that are known not to be needed, given as shell patterns."""
+        self._left -= {name for pattern in patterns for name in fnmatch.filter(self._left, pattern)}
 
 
 class RandomWeights:

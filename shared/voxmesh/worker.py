@@ -73,6 +73,10 @@ class Worker(ABC, Generic[State, Work]):
     def choose(self, jobs: Sequence[Job[State]]) -> list[tuple[Job[State], Work]]:
         """Pick the next step's rows from the jobs that may emit, given nearest deadline first."""
 
+    def plan_ahead(self, jobs: Sequence[Job[State]]) -> None:
+        """Prepare the next `choose` while a step runs."""
+        return
+
     @abstractmethod
     def run(self, rows: Sequence[Work]) -> Sequence[Any | MeshError]:
         """Return one result for each row. An error in a row's place fails only its job."""

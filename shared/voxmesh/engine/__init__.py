@@ -1,1 +1,1 @@
-"""The autoregressive engine. `blocks` and `scheduler` are policy: no torch, no sockets."""
+"""The autoregressive engine. `blocks`, `scheduler` and `speculation` are policy: no torch, no sockets."""

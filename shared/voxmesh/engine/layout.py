@@ -26,16 +26,18 @@ class Group:
     Padding repeats a span's own last query and last key, so no other request's data is ever read.
     """
 
-    def __init__(self, spans: Sequence[Span], offsets: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, spans: Sequence[Span], offsets: Sequence[int], device: torch.device, first_key: int
+    ) -> None:
         self.rows = len(spans)
         counts = np.array([[len(span.tokens)] for span in spans])
         steps = np.minimum(np.arange(counts.max()), counts - 1)
-        keys = np.arange(max(span.end for span in spans))
+        keys = np.arange(first_key, max(span.end for span in spans))
         context = np.concatenate([cache_slots(span.blocks, np.minimum(keys, span.end - 1)) for span in spans])
         self.queries = torch.as_tensor((np.array(offsets)[:, None] + steps).ravel(), device=device)
         self.context = torch.as_tensor(context, device=device)
         positions = torch.as_tensor(np.array([[span.start] for span in spans]) + steps, device=device)
-        self._distance = positions[:, None, :, None] - torch.arange(len(keys), device=device)
+        self._distance = positions[:, None, :, None] - torch.as_tensor(keys, device=device)
         self._masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -49,14 +51,15 @@ class Group:
 
 
 class Layout:
-    """What only some back ends need is computed on first use."""
+    """What only some back ends need is computed on first use. Nothing attends below `first_key`."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self.spans, self._device = spans, device
+    def __init__(self, spans: Sequence[Span], device: torch.device, first_key: int = 0) -> None:
+        self.spans, self._device, self.first_key = spans, device, first_key
         self._positions = [np.arange(span.start, span.end) for span in spans]
         self.positions = torch.as_tensor(np.concatenate(self._positions), device=device)
         self.offsets = list(accumulate(map(len, self._positions), initial=0))  # span i is [i] up to [i + 1]
-        sampled = [end - 1 for span, end in zip(spans, self.offsets[1:], strict=True) if span.samples]
+        ends = zip(spans, self.offsets[1:], strict=True)
+        sampled = [row for span, end in ends if span.samples for row in range(end - 1 - span.drafts, end)]
         self.sampled = torch.tensor(sampled, dtype=torch.int64, device=device)
 
     @cached_property
@@ -79,7 +82,12 @@ class Layout:
             size_class = (span.end // SHORT_CONTEXT_TOKENS).bit_length()
             members[size_class if len(span.tokens) <= SHORT_SPAN_TOKENS else ~index].append(index)
         return [
-            Group([self.spans[i] for i in indices], [self.offsets[i] for i in indices], self._device)
+            Group(
+                [self.spans[i] for i in indices],
+                [self.offsets[i] for i in indices],
+                self._device,
+                self.first_key,
+            )
             for indices in members.values()
         ]
 

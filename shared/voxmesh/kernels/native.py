@@ -60,7 +60,7 @@ class Layer(ctypes.Structure):
 
 
 class Step(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "x cos sin positions tables blocks"), (c_int, "rows"))
+    _fields_ = _fields((c_void_p, "x cos sin positions tables blocks"), (c_int, "rows first_key"))
 
 
 class PackedLinear:
@@ -150,7 +150,12 @@ class Native(Kernels):
             assert x.dtype == cos.dtype == torch.float32 and len(x) == len(cos) == layout.offsets[-1]
             indices = layout.block_tables
             step = Step(
-                x.data_ptr(), cos.data_ptr(), sin.data_ptr(), *(a.ctypes.data for a in indices), len(x)
+                x.data_ptr(),
+                cos.data_ptr(),
+                sin.data_ptr(),
+                *(a.ctypes.data for a in indices),
+                len(x),
+                layout.first_key,
             )
             threads = torch.get_num_threads()
             if which and self._library.run_layers(

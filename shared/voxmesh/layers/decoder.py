@@ -1,5 +1,6 @@
 """A Llama- or Qwen-style stack of decoder layers over a paged KV cache."""
 
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -74,7 +75,12 @@ class Decoder:
     def __init__(self, take: Take, kernels: Kernels, config: Any, cache_tokens: int | None) -> None:
         if config.hidden_act != "silu":
             raise StartupError(f"the activation {config.hidden_act} is not supported; silu is")
-        self.rotary = Rotary(config, head_dim(config), kernels)
+        kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+        self._rope_kinds = [kind if kind in config.rope_parameters else None for kind in kinds]
+        self._rotaries = {
+            kind: Rotary(config, head_dim(config), kernels, kind) for kind in set(self._rope_kinds)
+        }
+        self.rotary = self._rotaries[self._rope_kinds[0]]  # in most models, the only one
         self.layers = [
             DecoderLayer(under(take, f"layers.{index}."), kernels, config, index)
             for index in range(config.num_hidden_layers)
@@ -94,4 +100,8 @@ class Decoder:
 
     def __call__(self, x: Tensor, layout: Layout) -> Tensor:
         """x is [tokens, hidden]. The result lacks the final norm, which only sampled rows need."""
-        return self.run_layers(x, self.rotary(layout.positions), layout, range(len(self.layers)))
+        angles, done = {kind: rotary(layout.positions) for kind, rotary in self._rotaries.items()}, 0
+        for kind, run in groupby(self._rope_kinds):
+            which = range(done, done + len(list(run)))
+            x, done = self.run_layers(x, angles[kind], layout, which), which.stop
+        return x

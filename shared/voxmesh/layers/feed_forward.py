@@ -56,8 +56,16 @@ class MixtureOfExperts:
 
 
 def feed_forward(take: Take, kernels: Kernels, config: Any, layer: int) -> Linear:
-    sparse = getattr(config, "num_experts", 0) and layer not in config.mlp_only_layers
-    if sparse and (layer + 1) % config.decoder_sparse_step == 0:
+    if kinds := getattr(config, "mlp_layer_types", None):
+        sparse = kinds[layer] == "sparse"
+    else:
+        has_experts = getattr(config, "num_experts", 0) > 0
+        sparse = (
+            has_experts
+            and layer not in config.mlp_only_layers
+            and (layer + 1) % config.decoder_sparse_step == 0
+        )
+    if sparse:
         return MixtureOfExperts(take, kernels, config)
     return GatedMlp(
         take, kernels, config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False)

@@ -14,14 +14,14 @@ SCALED_TYPES = ("linear", "llama3", "yarn")
 
 
 class Rotary:
-    def __init__(self, config: Any, head_dim: int, kernels: Kernels) -> None:
-        parameters = config.rope_parameters
+    def __init__(self, config: Any, head_dim: int, kernels: Kernels, layer_type: str | None = None) -> None:
+        parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
         kind = parameters.get("rope_type", "default")
         if kind == "default":
             exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
             frequencies, self._scale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
         elif kind in SCALED_TYPES:
-            frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config)
+            frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         else:
             raise StartupError(
                 f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}"

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 
 from voxmesh.checkpoint import Checkpoint
 from voxmesh.chunk import Chunk
+from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.layout import Layout
 from voxmesh.engine.sampler import SamplingParams
 from voxmesh.engine.scheduler import Span
@@ -17,11 +18,12 @@ from voxmesh.engine.template import ChatTemplate, Template
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import Decoder
+from voxmesh.models.mtp import MtpDrafter
 from voxmesh.schema import NO_TENSORS, Schema
 from voxmesh.v1.types_pb2 import Message
 from voxmesh.weights import Take, Weights, under
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum")
 
 
 @dataclass
@@ -47,6 +49,8 @@ class ChatModel:
         self.inputs: dict[str, Schema] = {"transcript": NO_TENSORS}
         self.outputs: dict[str, Schema] = {}
         self.template = template
+        self.mtp: Drafter | None = None
+        self.has_experts = getattr(config, "num_experts", 0) > 0
         defaults = (
             checkpoint.json("generation_config.json") if checkpoint.has("generation_config.json") else {}
         )
@@ -63,7 +67,7 @@ class ChatModel:
         self._embeddings = embeddings.to(
             kernels.device, copy=True
         )  # only rows are read, so it is not widened
-        self._head = kernels.linear(
+        self.head = kernels.linear(
             embeddings if config.tie_word_embeddings else take("lm_head.weight", *shape)
         )
         self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens)
@@ -80,10 +84,15 @@ class ChatModel:
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self._embeddings[torch.tensor(tokens, device=self.kernels.device)].to(self.kernels.dtype)
 
-    def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt]) -> Tensor:
-        """Compute the spans, and return float32 logits for those that sample."""
+    def forward(
+        self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None
+    ) -> Tensor:
+        """Compute the spans. For each that samples, return float32 logits of its last known token and its drafts."""
         layout = Layout(spans, self.kernels.device)
-        return self.logits(self.hidden_states(layout, prompts)[layout.sampled])
+        hidden = self.hidden_states(layout, prompts)
+        if drafter:
+            drafter.observe(layout, hidden)
+        return self.logits(hidden[layout.sampled])
 
     def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
         return self.decoder(self.embed([token for span in layout.spans for token in span.tokens]), layout)
@@ -93,10 +102,18 @@ class ChatModel:
         return None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self.decoder.norm(hidden)).float() if len(hidden) else hidden.float()
+        return self.head(self.decoder.norm(hidden)).float() if len(hidden) else hidden.float()
 
 
-def load_chat_model(name: str, kernels: Kernels, cache_tokens: int | None) -> ChatModel:
+def no_mtp_head(name: str) -> StartupError:
+    return StartupError(
+        f"--speculate mtp needs mtp.* tensors and num_mtp_layers, but {name} has no MTP head; use ngram"
+    )
+
+
+def load_chat_model(
+    name: str, kernels: Kernels, cache_tokens: int | None, with_mtp: bool = False
+) -> ChatModel:
     checkpoint = Checkpoint(name)
     if checkpoint.model_type not in MODEL_TYPES:
         raise StartupError(
@@ -106,5 +123,12 @@ def load_chat_model(name: str, kernels: Kernels, cache_tokens: int | None) -> Ch
     checkpoint.refuse_quantized()
     template = ChatTemplate(checkpoint, enable_thinking=False)  # a listener would wait for it, then hear it
     with Weights(checkpoint) as weights:
-        weights.skip("rotary_emb.inv_freq", *["lm_head.weight"] * config.tie_word_embeddings)
-        return ChatModel(checkpoint, template, config, weights.take, kernels, cache_tokens)
+        weights.skip("*.rotary_emb.inv_freq", *["lm_head.weight"] * config.tie_word_embeddings)
+        if with_mtp and not (getattr(config, "num_mtp_layers", 0) and "mtp.fc.weight" in weights):
+            raise no_mtp_head(name)
+        model = ChatModel(checkpoint, template, config, weights.take, kernels, cache_tokens)
+        if with_mtp:
+            model.mtp = MtpDrafter(model, under(weights.take, "mtp."), config)
+        else:
+            weights.skip("mtp.*")
+        return model

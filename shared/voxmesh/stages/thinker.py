@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from voxmesh.chunk import Chunk
 from voxmesh.draws import Stream
-from voxmesh.engine.detokenizer import Detokenizer
+from voxmesh.engine.drafters import NgramDrafter
+from voxmesh.engine.reply import Reply
 from voxmesh.engine.sampler import Sampler, SamplingParams, penalize, seed_of
 from voxmesh.engine.scheduler import Scheduler, Span, TokenSequence
+from voxmesh.engine.speculation import DraftPolicy
 from voxmesh.errors import InvalidInput
 from voxmesh.limits import MAX_MEDIA_ITEMS, check_messages, check_size
 from voxmesh.models.chat import ChatModel, Prompt
@@ -17,21 +20,21 @@ from voxmesh.v1.types_pb2 import Finish, Message, Options, Part, Usage
 from voxmesh.worker import Job, Worker
 
 DEFAULT_MAX_TOKENS = 1024
+# How many more tokens would double a step's time. On a CPU, each token of a mixture reads other experts.
+FIXED_COST_TOKENS = {"cpu": 8, "cpu with experts": 1, "gpu": 128}
 
 
 @dataclass
 class Thought:
     params: SamplingParams
-    detokenizer: Detokenizer
     inputs: list[Chunk] = field(default_factory=list)
-    prompt: Prompt = field(default_factory=lambda: Prompt([]))
-    sequence: TokenSequence = field(default_factory=lambda: TokenSequence([]))
-    max_tokens: int = 0
-    generated: int = 0
-    unsent: list[int] = field(default_factory=list)  # tokens whose text is not out yet
-    # For a talker that takes tokens: those that may begin a stop string, and what is out of their text.
-    unspoken: list[int] = field(default_factory=list)
-    unspoken_text: str = ""
+    usage: Usage = field(default_factory=Usage)
+    sequence: TokenSequence = field(
+        default_factory=lambda: TokenSequence([])
+    )  # empty until the prompt is ready
+    prompt: Prompt = field(init=False)
+    reply: Reply = field(init=False)
+    forced: Sequence[int] = ()
 
 
 @dataclass
@@ -43,13 +46,32 @@ class Row:
     wants_context: bool = False
 
 
-Result = tuple[int, Chunk | None]  # the sampled token, and with the first one the talker's context
+@dataclass
+class Result:
+    tokens: list[int]  # the accepted drafts, and one more
+    drafted: int
+    context: Chunk | None  # for the talker, with the first token
 
 
 class ThinkerWorker(Worker[Thought, Row]):
     def __init__(self, model: ChatModel, settings: Settings) -> None:
         self._model = model
-        self._scheduler = Scheduler(model.decoder.blocks, settings.max_batch_tokens, settings.rows("thinker"))
+        self._drafter = None if settings.speculate == "off" else model.mtp or NgramDrafter()
+        device = (
+            "gpu"
+            if model.kernels.device.type != "cpu"
+            else "cpu with experts"
+            if model.has_experts
+            else "cpu"
+        )
+        policy = None
+        if self._drafter:
+            policy = DraftPolicy(
+                settings.draft_tokens or self._drafter.default_tokens, FIXED_COST_TOKENS[device]
+            )
+        self._scheduler = Scheduler(
+            model.decoder.blocks, settings.max_batch_tokens, settings.rows("thinker"), policy
+        )
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
         self.outputs = Edge(text=NO_TENSORS, **model.outputs)
@@ -69,7 +91,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         if not all(0 <= token < self._model.vocabulary for token in options.forced_tokens):
             raise InvalidInput(f"forced_tokens must be from 0 to {self._model.vocabulary - 1}")
         params = self._model.sampling.overridden(options.thinker, seed_of(options))
-        return Thought(params, Detokenizer(self._model.template.decode, options.stop))
+        return Thought(params)
 
     def accept(self, job: Job[Thought], chunk: Chunk) -> None:
         check_size("the prompt", len(job.state.inputs), MAX_MEDIA_ITEMS, "media items")
@@ -90,10 +112,20 @@ class ThinkerWorker(Worker[Thought, Row]):
             raise InvalidInput(
                 f"the prompt has {len(prompt.tokens)} tokens, which leaves no room in the context of {context}"
             )
-        thought.max_tokens = min(job.options.max_tokens or DEFAULT_MAX_TOKENS, context - len(prompt.tokens))
+        options, length = job.options, len(prompt.tokens)
+        max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - length)
+        thought.reply = Reply(
+            self._model.template,
+            options.stop,
+            () if options.ignore_eos else self._model.eos_tokens,
+            max_tokens,
+        )
         # A forced prefix is computed with the prompt, and its last token takes the place of the first draw.
-        forced = job.options.forced_tokens[: thought.max_tokens]
-        thought.prompt, thought.sequence = prompt, TokenSequence([*prompt.tokens, *forced[:-1]])
+        thought.prompt, thought.forced = prompt, options.forced_tokens[:max_tokens]
+        thought.sequence = TokenSequence([*prompt.tokens, *thought.forced[:-1]], length + max_tokens)
+
+    def plan_ahead(self, jobs: Sequence[Job[Thought]]) -> None:
+        self._scheduler.plan_ahead([job.state.sequence for job in jobs if job.state.sequence.tokens])
 
     def choose(self, jobs: Sequence[Job[Thought]]) -> list[tuple[Job[Thought], Row]]:
         owners = {job.state.sequence: job for job in jobs if job.state.sequence.tokens}
@@ -104,75 +136,70 @@ class ThinkerWorker(Worker[Thought, Row]):
             penalized = span.samples and thought.params.repetition_penalty != 1
             seen = [token for token in set(span.sequence.tokens) if token >= 0] if penalized else []
             batch.append(
-                (job, Row(span, thought.prompt, thought.params, seen, not (job.last or thought.generated)))
+                (job, Row(span, thought.prompt, thought.params, seen, not (job.last or thought.reply.length)))
             )
         return batch
 
     def run(self, rows: Sequence[Row]) -> list[Result | None]:
-        logits = self._model.forward([row.span for row in rows], [row.prompt for row in rows])
-        sampled = [row for row in rows if row.span.samples]
-        if not sampled:
+        drafting = [row.span for row in rows if row.span.room]
+        proposals = iter(self._drafter.propose(drafting) if self._drafter else ())
+        drafts = [next(proposals) if row.span.room else [] for row in rows]
+        spans = [row.span.with_drafts(own) for row, own in zip(rows, drafts, strict=True)]
+        logits = self._model.forward(spans, [row.prompt for row in rows], self._drafter)
+        # Each position gets the draw that it would get without speculation. A draft is accepted if it is that draw.
+        draws = [
+            (row, own[:n])
+            for row, own in zip(rows, drafts, strict=True)
+            if row.span.samples
+            for n in range(len(own) + 1)
+        ]
+        if not draws:
             return [None] * len(rows)
-        params = [row.params for row in sampled]
-        penalize(logits, params, [row.seen for row in sampled])
-        positions = [row.span.end - len(row.prompt.tokens) for row in sampled]
-        tokens = Sampler(params, Stream.THINKER, logits.device)(logits, positions).tolist()
-        results = (
-            (token, self._model.context(row.prompt, row.span.blocks) if row.wants_context else None)
-            for row, token in zip(sampled, tokens, strict=True)
+        params = [row.params for row, _ in draws]
+        penalize(
+            logits,
+            params,
+            [[*row.seen, *before] if row.params.repetition_penalty != 1 else () for row, before in draws],
         )
-        return [next(results) if row.span.samples else None for row in rows]
+        positions = [row.span.end + len(before) - len(row.prompt.tokens) for row, before in draws]
+        drawn = iter(Sampler(params, Stream.THINKER, logits.device)(logits, positions).tolist())
+
+        def verify(row: Row, own: list[int]) -> Result:
+            tokens = list(islice(drawn, len(own) + 1))
+            accepted = next((n for n, draft in enumerate(own) if draft != tokens[n]), len(own))
+            context = self._model.context(row.prompt, row.span.blocks) if row.wants_context else None
+            return Result(tokens[: accepted + 1], len(own), context)
+
+        return [verify(row, own) if row.span.samples else None for row, own in zip(rows, drafts, strict=True)]
 
     def record(self, job: Job[Thought], row: Row, result: Result | None) -> None:
-        self._scheduler.complete(row.span)
         if result is None:
-            return
-        thought, (token, context) = job.state, result
-        if context:
-            job.emit(context)
-        tokens = (not thought.generated and job.options.forced_tokens[: thought.max_tokens]) or [token]
-        thought.sequence.tokens.append(tokens[-1])
-        self._deliver(job, tokens)
-
-    def _deliver(self, job: Job[Thought], tokens: Sequence[int]) -> None:
-        """Add tokens to the reply, up to the first that ends it."""
-        thought, detokenizer = job.state, job.state.detokenizer
-        text, reason, spoken = "", "", []
-        for token in tokens:
-            thought.generated += 1
-            thought.unsent.append(token)
-            ended = token in self._model.eos_tokens and not job.options.ignore_eos
-            piece = "" if ended else detokenizer.push(token)
-            if ended or detokenizer.stopped or thought.generated == thought.max_tokens:
-                piece += detokenizer.flush()
-                reason = "stop" if ended or detokenizer.stopped else "length"
-            text += piece
-            thought.unspoken_text += piece
-            # As in transformers, the talker never gets a reply's last token, unless it is the only one.
-            if not reason or (reason == "length" and thought.generated == 1):
-                thought.unspoken.append(token)
-            if detokenizer.stopped:
-                thought.unspoken = self._model.template.encode_text(thought.unspoken_text)
-            if not detokenizer.holding:
-                spoken += thought.unspoken
-                thought.unspoken, thought.unspoken_text = [], ""
-            if reason:
-                break
-        if spoken and self._model.speaks_tokens and not job.last:
-            job.emit(Chunk("tokens", tokens=spoken))
-        if text or reason:
-            chunk = Chunk("text", text, thought.unsent)
-            thought.unsent = []
-            job.report(chunk)
+            return self._scheduler.complete(row.span)
+        thought, sequence, usage = job.state, job.state.sequence, job.state.usage
+        forced, thought.forced = thought.forced, ()
+        accepted = 0 if forced else len(result.tokens) - 1
+        sequence.tokens += forced[-1:] or result.tokens
+        sequence.acceptance.observe(result.drafted, accepted)
+        self._scheduler.complete(row.span, accepted)
+        update = thought.reply.extend(forced or result.tokens)
+        accepted = min(
+            accepted, thought.reply.length - usage.completion_tokens
+        )  # not those past the reply's end
+        usage.completion_tokens = thought.reply.length
+        usage.accepted_prediction_tokens += accepted
+        usage.rejected_prediction_tokens += result.drafted - accepted
+        if result.context:
+            job.emit(result.context)
+        if update.spoken and self._model.speaks_tokens and not job.last:
+            job.emit(Chunk("tokens", tokens=update.spoken))
+        if update.tokens:
+            job.report(chunk := Chunk("text", update.text, update.tokens))
             if not (self._model.speaks_tokens or job.last):
                 job.emit(chunk)
-        if reason:
-            usage = Usage(
-                prompt_tokens=len(thought.prompt.tokens),
-                cached_tokens=min(thought.sequence.reused_tokens or 0, len(thought.prompt.tokens)),
-                completion_tokens=thought.generated,
-            )
-            job.finish(Finish(reason=reason, usage=usage))
+        if update.reason:
+            usage.prompt_tokens = len(thought.prompt.tokens)
+            usage.cached_tokens = min(sequence.reused_tokens or 0, usage.prompt_tokens)
+            job.finish(Finish(reason=update.reason, usage=usage))
 
     def release(self, job: Job[Thought]) -> None:
         self._scheduler.release(job.state.sequence)

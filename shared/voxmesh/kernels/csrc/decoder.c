@@ -21,7 +21,7 @@ typedef struct {
     float *x;  // [rows][hidden], updated in place
     const float *cos, *sin;  // [rows][dim]
     const int *positions, *tables, *blocks;  // row r's block table starts at blocks[tables[r]]
-    int rows;
+    int rows, first_key;
 } Step;
 
 // Shared by the threads. A pair is one row's visit to one expert, and pairs are sorted by expert.
@@ -51,7 +51,7 @@ static void gate(const float *gate_up, int inner, float *y) {
 }
 
 static Context context_of(const Layer *l, const Step *s, int row, int kv_head) {
-    const int end = s->positions[row] + 1, first = l->window && end > l->window ? end - l->window : 0;
+    const int end = s->positions[row] + 1, first = l->window && end - l->window > s->first_key ? end - l->window : s->first_key;
     const size_t head_floats = 2 * BLOCK * l->dim;
     return (Context){l->cache + kv_head * head_floats, s->blocks + s->tables[row], l->kv_heads * head_floats,
                      l->dim, first, end};

@@ -18,7 +18,10 @@ def load_worker(stage: Stage, settings: Settings, kernels: Kernels) -> Worker[An
         from voxmesh.models.chat import load_chat_model
         from voxmesh.stages.thinker import ThinkerWorker
 
-        return ThinkerWorker(load_chat_model(settings.thinker, kernels, settings.kv_cache_tokens), settings)
+        model = load_chat_model(
+            settings.thinker, kernels, settings.kv_cache_tokens, settings.speculate == "mtp"
+        )
+        return ThinkerWorker(model, settings)
     if stage == "talker":
         from voxmesh.models.cascade.talker import PiperTalker
 

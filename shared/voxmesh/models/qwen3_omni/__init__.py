@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from voxmesh.kernels import Kernels
+from voxmesh.models.chat import no_mtp_head
 from voxmesh.models.qwen3_omni.memory import check_fit
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.settings import Settings, Stage
@@ -14,6 +15,8 @@ def load_worker(
     stage: Stage, settings: Settings, kernels: Kernels, together: Sequence[Stage]
 ) -> Worker[Any, Any]:
     source = Source(settings)
+    if settings.speculate == "mtp":  # its talker's code predictor is no drafter
+        raise no_mtp_head(settings.model)
     check_fit(stage, together, source.config, kernels)
     return build_worker(stage, source, settings, kernels)
 

@@ -183,10 +183,14 @@ class OmniTalker(Worker[Speech, Row]):
                 )
             speech.inputs[speech.blanks.popleft()][0] = token
 
+    def _fed(self, jobs: Sequence[Job[Speech]]) -> dict[TokenSequence, Job[Speech]]:
+        return {job.state.sequence: job for job in jobs if job.state.sequence.tokens and not job.state.blanks}
+
+    def plan_ahead(self, jobs: Sequence[Job[Speech]]) -> None:
+        self._scheduler.plan_ahead(list(self._fed(jobs)))
+
     def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
-        owners = {
-            job.state.sequence: job for job in jobs if job.state.sequence.tokens and not job.state.blanks
-        }
+        owners = self._fed(jobs)
         batch = []
         for span in self._scheduler.schedule(list(owners)):
             speech = owners[span.sequence].state
