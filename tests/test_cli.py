@@ -18,6 +18,7 @@ from voxmesh import Client
 from voxmesh.cores import CoreShare
 from voxmesh.errors import StartupError
 from voxmesh.settings import load_settings
+from voxmesh_services.cli import serve
 
 COMMAND = [sys.executable, "-m", "voxmesh_services"]
 
@@ -121,10 +122,11 @@ def test_a_lone_stage_gets_every_core_and_two_share_them(tmp_path):
     threads = []
     with open(tmp_path / "board", "r+b") as board:
         first, second = (CoreShare(8, threads.append, board.fileno(), seat) for seat in range(2))
-    with first.step(), second.step():
-        pass
-    with second.step():
-        assert threads == [8, 4, 8]
+    first.claim()
+    second.claim()
+    first.rest()
+    second.claim()
+    assert threads == [8, 4, 8]
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
@@ -137,6 +139,10 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     settings = load_settings(config, host="c")
     assert (settings.http_port, settings.grpc_port, settings.host) == (1, 3, "c")
     assert (settings.voice, settings.replicas) == (["x", "y"], {"talker": 2})
+    monkeypatch.setenv("VOXMESH_RANDOM_WEIGHTS", "true")
+    assert load_settings(**serve.make_context("serve", []).params).random_weights, (
+        "an absent switch sets nothing"
+    )
     monkeypatch.setenv("VOXMESH_DTPYE", "float32")
     with pytest.raises(StartupError, match="VOXMESH_DTPYE; did you mean VOXMESH_DTYPE"):
         load_settings()

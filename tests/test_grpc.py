@@ -84,6 +84,7 @@ def test_a_second_turn_reuses_the_first_and_stop_strings_end_a_reply(client):
 
 
 WAV = QUESTION.read_bytes()
+WEBM = encode_audio(decode_audio(WAV, 48000), 48000, "webm", "libopus")
 
 
 @pytest.mark.parametrize(
@@ -92,6 +93,7 @@ WAV = QUESTION.read_bytes()
         ({"audio": b"not audio at all" * 99}, InvalidInput, "cannot decode the audio"),
         ({"audio": b""}, InvalidInput, "audio is empty"),
         ({"audio": WAV[: len(WAV) // 2]}, InvalidInput, "truncated"),
+        ({"audio": WEBM[: len(WEBM) // 2]}, InvalidInput, "truncated"),
         ({"audio": f"ffconcat version 1.0\nfile '{QUESTION}'\n".encode()}, InvalidInput, "cannot decode"),
         ({"audio": encode_audio(np.zeros(601 * 8000), 8000, "flac", "flac")}, TooLarge, "600 seconds"),
         ({"audio": bytes(MAX_REQUEST_BYTES + 1)}, TooLarge, "bytes"),
@@ -106,6 +108,7 @@ WAV = QUESTION.read_bytes()
         ({"messages": "Hi", "max_tokens": 0}, InvalidInput, "max_tokens"),
         ({"messages": "Hi", "forced_tokens": [10**6]}, InvalidInput, "forced_tokens"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_is_refused_and_a_neighbour_goes_on(client, arguments, error, message):
     neighbour = client.chat("Hi", text_only=True, max_tokens=5, ignore_eos=True)

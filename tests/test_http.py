@@ -73,6 +73,15 @@ def test_speech_formats(api, name):
     assert file.count(b"WAVEfmt ") == (name == "wav")
 
 
+def test_transcription(api):
+    assert (
+        api.audio.transcriptions.create(model="whisper-1", file=QUESTION).text
+        == "What is the capital of France?"
+    )
+    with pytest.raises(openai.BadRequestError, match="response_format"):
+        api.audio.transcriptions.create(model="whisper-1", file=QUESTION, response_format="srt")
+
+
 def test_models_health_and_status(mesh, api):
     assert [model.id for model in api.models.list()] == ["cascade"]
     assert fetch(mesh, "GET", "/healthz")[0] == fetch(mesh, "GET", "/readyz")[0] == 200

@@ -36,6 +36,24 @@ def test_products_of_odd_shapes(build, precision):
         torch.testing.assert_close(native.linear(weight, bias)(x), expected, atol=1e-4, rtol=1e-4)
 
 
+@each_build
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("rows", "width", "taps", "dilation"), [(60, 3, 7, 9), (9, 21, 2, 1), (5000, 17, 7, 3)]
+)
+def test_convolution_and_snake(build, precision, rows, width, taps, dilation):
+    native = Native(build, precision, torch.float32)
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, width).bfloat16().float(), torch.randn(37, taps, width).bfloat16().float()
+    starts, bias = torch.randperm(rows - (taps - 1) * dilation), torch.randn(37)
+    frequency, gain = 9 * torch.rand(width), torch.rand(width)
+    ours, expected = (
+        (k.convolution(weight, bias, dilation)(x, starts), k.snake(frequency, gain)(x))
+        for k in (native, FLOAT32)
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
 def logits_of(model, texts, steps):
     """Teacher-forced, with each text in scattered blocks and cut at its own places."""
     for cache in model.decoder.caches:

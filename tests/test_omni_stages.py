@@ -78,6 +78,16 @@ async def test_sixty_four_streams_of_any_chunking_equal_whole_decodes(folder, re
     )
 
 
+async def test_the_native_talker_gives_the_codes_of_the_reference_kernels(tmp_path, monkeypatch):
+    monkeypatch.setitem(GEOMETRIES["b"], "head", 16)  # the C layers take whole vectors
+    folder, codes = write_omni(tmp_path, "b", endless=True), []
+    for dtype in ("float32", "float16"):  # the fixture's matrices are exact in float16
+        async with chain(*workers(folder, "thinker", "talker", dtype=dtype)) as stages:
+            runs = (stages.run([prompt("what " * count)], make_options(**GREEDY)) for count in (1, 2, 9))
+            codes.append([codes_of(chunks).tolist() for chunks, _ in await asyncio.gather(*runs)])
+    assert codes[0] == codes[1]
+
+
 async def test_codes_outside_the_codebook_fail_alone(folder, reference):
     good = random_codes(reference.model.config, 5)
     async with chain(*workers(folder, "vocoder")) as stage:
@@ -215,6 +225,14 @@ async def test_the_comparison_with_transformers_notices_a_fault(folder, referenc
     assert (len(samples) == len(expected) and np.abs(samples - expected).max() <= 1e-4) == (
         fault == "nothing"
     )
+
+
+async def test_a_bfloat16_checkpoint_is_exact_in_float32(tmp_path):
+    folder = write_omni(tmp_path, "a", endless=True, dtype=torch.bfloat16)
+    expected = Reference(str(folder)).reply([{"role": "user", "content": "what is"}], 12, 30)
+    async with chain(*workers(folder, "thinker", "talker", "vocoder")) as stages:
+        chunks, _ = await stages.run([prompt("what is")], make_options(**GREEDY))
+    assert_same_audio(samples_of(chunks), expected.audio)
 
 
 async def test_random_weights_start_every_stage_from_a_config_alone(folder, tmp_path):

@@ -53,5 +53,9 @@ def test_cuts_depend_on_the_text_alone_lose_nothing_and_are_bounded():
         assert all(len(clause) <= MAX_CLAUSE_CHARACTERS + MAX_WORD_CHARACTERS for clause in whole)
 
 
+def test_clauses_grow_with_the_speech_that_is_already_playing():
+    assert [len(clause.split()) for clause in clauses_of("Sure, " + "word " * 150)] == [1, 6, 18, 48, 48, 30]
+
+
 def test_the_first_clause_does_not_grow_with_the_reply():
     assert clauses_of("word " * 20)[0] == clauses_of("word " * 200)[0] == "\n" + "word " * 8

@@ -166,7 +166,7 @@ def make_config(g, tokenizer, talker):
     )
 
 
-def write_omni(folder, geometry, talker=True, endless=False):
+def write_omni(folder, geometry, talker=True, endless=False, dtype=torch.float32):
     g = GEOMETRIES[geometry]
     tokenizer = make_tokenizer(1 if geometry == "a" else -1)
     config = make_config(g, tokenizer, talker)
@@ -184,7 +184,7 @@ def write_omni(folder, geometry, talker=True, endless=False):
     ] = 0
     if talker:
         model.talker.codec_head.weight.data[config.talker_config.codec_eos_token_id] *= 0 if endless else 0.75
-    model.save_pretrained(folder, max_shard_size="300KB")
+    model.to(dtype).save_pretrained(folder, max_shard_size="300KB")
     tokenizer.save_pretrained(folder)
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     token_pixels = (2 * g["patch"]) ** 2

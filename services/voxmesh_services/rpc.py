@@ -1,17 +1,19 @@
 """What every gRPC server of the mesh has: health, reflection, and errors as statuses."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from voxmesh.errors import MeshError, StartupError
+from voxmesh.errors import MeshError, StartupError, TimedOut
 from voxmesh.limits import GRPC_OPTIONS
 
 Context = grpc.aio.ServicerContext[Any, Any]
+T = TypeVar("T")
 LIVENESS = "liveness"
 
 
@@ -56,3 +58,12 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         yield
     except MeshError as error:
         await context.abort(grpc.StatusCode[error.code], str(error)[:2000])  # it travels in a header
+
+
+async def patiently(requests: AsyncIterator[T], seconds: float) -> AsyncIterator[T]:
+    """A client's stream, with a bound on the wait for each message."""
+    try:
+        while (request := await asyncio.wait_for(anext(requests, None), seconds)) is not None:
+            yield request
+    except TimeoutError:
+        raise TimedOut(f"the client sent nothing for {seconds:g} s") from None

@@ -6,9 +6,9 @@ import gc
 import os
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import zmq
@@ -21,7 +21,7 @@ from voxmesh.settings import Settings, Stage
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.v1.stages_pb2 import DescribeRequest, Description, StageRequest, StageResponse
 from voxmesh.worker import Worker
-from voxmesh_services.rpc import Context, RpcServer, errors_as_status, join_address
+from voxmesh_services.rpc import Context, RpcServer, errors_as_status, join_address, patiently
 from voxmesh_services.supervision import Supervisor
 
 HEALTH_SECONDS = 0.5
@@ -49,7 +49,7 @@ class StageService:
             try:
                 self._actor = Actor(
                     self.stage, worker, compute, settings.host, settings.stream_port,
-                    max_jobs=2 * settings.max_requests, step_context=self._step_context,
+                    max_jobs=2 * settings.max_requests, step_context=self._step_context, on_idle=self._cores.rest,
                 )  # fmt: skip
             except zmq.ZMQError as error:
                 raise StartupError(
@@ -74,16 +74,16 @@ class StageService:
         with self._step_context():
             worker, self._device = load_worker(self.stage, self._settings, self._supervisor.together)
             worker.warm_up()
+        self._cores.rest()
         gc.collect()
         gc.freeze()  # or each full collection walks all of torch and transformers, and stalls a reply
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # glibc keeps the unpacked weights' memory otherwise
         return worker
 
-    @contextmanager
-    def _step_context(self) -> Iterator[None]:
-        with self._cores.step(), self._inference_mode():
-            yield
+    def _step_context(self) -> AbstractContextManager[object]:
+        self._cores.claim()
+        return self._inference_mode()
 
     def _serving(self) -> bool:
         if self._actor is None:
@@ -122,7 +122,7 @@ class StageService:
         async with errors_as_status(context):
             if self._actor is None:
                 raise Unavailable(f"the {self.stage} is still loading")
-            first = await anext(requests, None)
+            first = await anext(patiently(requests, self._settings.stall_seconds), None)
             if first is None:
                 raise InvalidInput("the call ended before its first message")
 

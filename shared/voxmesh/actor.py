@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from voxmesh.chunk import Chunk
-from voxmesh.errors import Cancelled, MeshError, Overloaded, Unavailable
+from voxmesh.errors import Cancelled, InvalidInput, MeshError, Overloaded, Unavailable
 from voxmesh.limits import check_options
 from voxmesh.transport.call import SWEEP_SECONDS
 from voxmesh.transport.socket import Links, Listener
@@ -50,6 +50,11 @@ class LiveJob:
         return not self.next_endpoint
 
     def emit(self, chunk: Chunk) -> None:
+        if self.last:  # any other edge is checked by the stage that receives it
+            try:
+                self._actor.worker.outputs.validate(chunk.kind, chunk.tensors)
+            except InvalidInput as error:
+                raise MeshError(f"the {self._actor.stage} made bad output: {error}") from None
         self.output.put(chunk)
 
     def report(self, chunk: Chunk) -> None:
@@ -89,9 +94,11 @@ class Actor:
         max_jobs: int = 256,
         lease_seconds: float = 10.0,
         step_context: Callable[[], AbstractContextManager[object]] = nullcontext,
+        on_idle: Callable[[], None] = lambda: None,
     ) -> None:
         self.stage, self.worker, self._compute = stage, worker, compute
         self._max_jobs, self._lease_seconds, self._step_context = max_jobs, lease_seconds, step_context
+        self._on_idle = on_idle
         self.jobs: dict[Key, LiveJob] = {}
         self.listener = Listener(host, port, self._receive)
         self.links = Links(self._receive_from_next)
@@ -127,7 +134,7 @@ class Actor:
     async def _step(self) -> None:
         batch = self.worker.choose(self._ready())
         if not batch:
-            return
+            return self._on_idle()
         self.largest_batch = max(self.largest_batch, len(batch))
         self.step_started_at = time.monotonic()
         rows = [row for _, row in batch]

@@ -20,7 +20,7 @@ def open_media(data: bytes) -> av.container.InputContainer:
 
 def decode_audio(data: bytes, rate: int) -> np.ndarray:
     """The sound in a media file as mono float32 at `rate`."""
-    pieces, samples = [], 0
+    pieces, seconds = [], 0.0
     # FFmpeg reads half a WAV without complaint. Streamed ones declare 2 GiB or more.
     declared = int.from_bytes(data[4:8], "little")
     if data.startswith(b"RIFF") and len(data) < declared < 0x7F000000:
@@ -32,9 +32,16 @@ def decode_audio(data: bytes, rate: int) -> np.ndarray:
             resampler = av.AudioResampler("fltp", rate=rate)
             for frame in container.decode(audio=0):
                 pieces += resampler.resample(frame)
-                samples += frame.samples
-                check_size("the audio", samples / frame.sample_rate, MAX_AUDIO_SECONDS, "seconds")
+                seconds += frame.samples / frame.sample_rate
+                check_size("the audio", seconds, MAX_AUDIO_SECONDS, "seconds")
             pieces += resampler.resample(None)
+            # Other formats only estimate their length, and a cut leaves them a valid shorter file.
+            if len(container.streams) == 1 and container.format.name.startswith(("flac", "mov", "matroska")):
+                stated = (container.duration or 0) / av.time_base
+                if seconds < 0.9 * stated - 0.2:
+                    raise InvalidInput(
+                        f"the audio file is truncated: it has {seconds:.1f} of {stated:.1f} seconds"
+                    )
     except (av.FFmpegError, ValueError, OSError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InvalidInput(

@@ -2,8 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 BOARD_BYTES = 256  # one per stage process
 
@@ -16,7 +15,7 @@ def available_cores() -> int:
 
 
 class CoreShare:
-    """Gives a step its share of the cores: all of them when no other stage is in a step.
+    """Gives a step its share of the cores: all of them when no other stage has work.
 
     More compute threads than cores is ten times slower, since OpenMP's waiting threads spin. The stages
     mark themselves busy on a board, an unnamed file that they inherit from the launcher.
@@ -29,14 +28,13 @@ class CoreShare:
         self._board = mmap.mmap(board_fd, BOARD_BYTES)
         self._threads = 0
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
+    def claim(self) -> None:
+        """Call before each step. The mark stays between steps, since that is just when the next stage starts."""
         self._board[self._seat] = 1
         threads = max(1, self._cores // self._board[:].count(1))
         if threads != self._threads:
             self._threads = threads
             self._set_threads(threads)
-        try:
-            yield
-        finally:
-            self._board[self._seat] = 0
+
+    def rest(self) -> None:
+        self._board[self._seat] = 0

@@ -26,7 +26,7 @@ class Service:
             raise StartupError("the gateway needs --stages, such as thinker=127.0.0.1:50052,talker=...")
         mesh = Mesh(settings)
         rpc = RpcServer("Gateway", settings.host, settings.grpc_port)
-        add_GatewayServicer_to_server(GrpcApi(mesh), rpc.server)
+        add_GatewayServicer_to_server(GrpcApi(mesh, settings.stall_seconds), rpc.server)
         application = HttpApi(mesh, rpc.port, settings.stall_seconds).application()
         runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
         await runner.setup()

@@ -7,14 +7,14 @@ from voxmesh.limits import MAX_REQUEST_BYTES, check_size
 from voxmesh.v1.gateway_pb2 import ChatRequest, MeshStatus, Reply, SpeakRequest, StatusRequest, UploadRequest
 from voxmesh.v1.types_pb2 import Media, Part
 from voxmesh_services.gateway.mesh import Events, Mesh, gather_reply
-from voxmesh_services.rpc import Context, errors_as_status
+from voxmesh_services.rpc import Context, errors_as_status, patiently
 
 
 class GrpcApi:
     """Handlers write to the context and do not yield, so that a hang-up unwinds them at once."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: Mesh, stall_seconds: float) -> None:
+        self._mesh, self._stall_seconds = mesh, stall_seconds
 
     async def Chat(self, request: ChatRequest, context: Context) -> None:
         async with errors_as_status(context):
@@ -23,6 +23,7 @@ class GrpcApi:
     async def Upload(self, requests: AsyncIterator[UploadRequest], context: Context) -> Reply:
         async with errors_as_status(context):
             self._mesh.caller.check_room()
+            requests = patiently(requests, self._stall_seconds)
             first = await anext(requests, UploadRequest())
             audio = bytearray(first.audio)
             async for request in requests:
@@ -33,7 +34,7 @@ class GrpcApi:
 
     async def Speak(self, requests: AsyncIterator[SpeakRequest], context: Context) -> None:
         async with errors_as_status(context):
-            first = await anext(requests, SpeakRequest())
+            first = await anext(patiently(requests, self._stall_seconds), SpeakRequest())
 
             async def texts() -> AsyncIterator[str]:
                 yield first.text

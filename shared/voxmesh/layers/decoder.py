@@ -15,6 +15,7 @@ from voxmesh.layers.rotary import Rotary
 from voxmesh.weights import Take, under
 
 MIN_CACHE_TOKENS = 8192
+MAX_CACHE_TOKENS = 131_072  # or a small stage that loads first would take the memory of a large one
 CPU_CACHE_BYTES = 384 * 2**20
 
 
@@ -91,7 +92,7 @@ class Decoder:
             on_gpu = kernels.device.type == "cuda"
             budget = torch.cuda.mem_get_info(kernels.device)[0] // 3 if on_gpu else CPU_CACHE_BYTES
             token_bytes = len(self.layers) * slot[0] * slot[1] * kernels.dtype.itemsize
-            cache_tokens = min(max(MIN_CACHE_TOKENS, budget // token_bytes), 2**20)
+            cache_tokens = min(max(MIN_CACHE_TOKENS, budget // token_bytes), MAX_CACHE_TOKENS)
         self.blocks = cache_tokens // BLOCK_TOKENS
         self.context_tokens: int = min(config.max_position_embeddings, self.blocks * BLOCK_TOKENS)
         shape = (len(self.layers), self.blocks * BLOCK_TOKENS, *slot)

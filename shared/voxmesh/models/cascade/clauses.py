@@ -2,9 +2,9 @@
 
 import re
 
-# The most words in the first clauses, and in all later ones. A short first clause starts speech soon,
-# and each then plays for long enough to make the next.
-WORD_LIMITS = (8, 16, 32, 48)
+# A short first clause starts speech soon. A later one may have SLACK_WORDS plus twice the words before it,
+# which play for long enough to make it.
+FIRST_WORDS, SLACK_WORDS, MOST_WORDS = 8, 4, 48
 MAX_WORD_CHARACTERS = 60
 MAX_CLAUSE_CHARACTERS = 400
 WIDE_STOPS = "。！？，；"  # no space follows them
@@ -27,7 +27,7 @@ class ClauseCutter:
         self._unread = ""
         self._clause = "\n"
         self._words = 0
-        self._cuts = 0
+        self._words_before = 0
 
     def push(self, text: str) -> list[str]:
         self._unread += text
@@ -47,23 +47,24 @@ class ClauseCutter:
         return self._cut()
 
     def _add(self, spaced: str) -> list[str]:
-        word, limit = spaced.strip(), WORD_LIMITS[min(self._cuts, len(WORD_LIMITS) - 1)]
+        word = spaced.strip()
+        limit = min(SLACK_WORDS + 2 * self._words_before, MOST_WORDS) if self._words_before else FIRST_WORDS
         clauses = self._cut() if word in JOINTS and 2 * self._words > limit else []
         starts_list = self._clause.rstrip(" \t") == "\n" and LIST_NUMBER.fullmatch(word)
         self._clause += spaced
         self._words += bool(word)
         bare = word.rstrip(CLOSERS).lstrip("\"'“‘([*_")
         sentence = bare.endswith((*".!?…。！？",)) and not starts_list and not ABBREVIATION.fullmatch(bare)
-        pause = bare.endswith((*",;:—，；",)) and (self._cuts < 2 or 3 * self._words > limit)
+        pause = bare.endswith((*",;:—，；",)) and (
+            self._words_before < FIRST_WORDS or 3 * self._words > limit
+        )
         full = (self._words >= limit and not bare.endswith(".")) or len(self._clause) >= MAX_CLAUSE_CHARACTERS
         if sentence or pause or full or spaced.endswith("\n"):
             clauses += self._cut()
         return clauses
 
     def _cut(self) -> list[str]:
+        self._words_before += self._words
         clause, self._words = self._clause, 0
         self._clause = "\n" if clause.endswith("\n") else ""
-        if not clause.strip():
-            return []
-        self._cuts += 1
-        return [clause]
+        return [clause] if clause.strip() else []

@@ -82,7 +82,7 @@ def _with_layer_scales(take: Take) -> Take:
         for projection, scale in SCALED.items():
             if projection in name:
                 factors = take(f"{name.partition(projection)[0]}{scale}.scale", shape[0])
-                return tensor * factors.view(-1, *[1] * (tensor.ndim - 1))
+                return tensor.float() * factors.view(-1, *[1] * (tensor.ndim - 1))
         return tensor
 
     return scaled

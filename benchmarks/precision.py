@@ -1,0 +1,71 @@
+"""How far the default 16-bit kernels are from float32."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from common import print_head, print_machine, print_row
+from speculation import ORDINARY, PASSAGES
+from voxmesh.chunk import Chunk
+from voxmesh.engine.layout import Layout
+from voxmesh.engine.scheduler import Span, TokenSequence
+from voxmesh.kernels import choose_kernels
+from voxmesh.models.cascade.talker import Clause, PiperTalker
+from voxmesh.models.cascade.vocoder import PiperVocoder
+from voxmesh.models.chat import load_chat_model
+from voxmesh.models.qwen3_omni.code2wav import Code2Wav
+from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.settings import Settings
+from voxmesh.stages.vocoder import VocoderModel
+from voxmesh.v1.types_pb2 import Options
+from voxmesh.weights import RandomWeights
+
+
+def decode(model: VocoderModel, chunk: Chunk) -> np.ndarray:
+    stream = model.open("")
+    stream.push(chunk)
+    stream.end()
+    return model.decode([stream.take(stream.ready()[0])])[0]
+
+
+def print_snr(work: str, models: list[VocoderModel], chunk: Chunk) -> None:
+    exact, rounded = (decode(model, chunk) for model in models)
+    print_row(
+        work, f"signal to noise {10 * np.log10(exact.var() / np.square(exact - rounded).mean()):.0f} dB"
+    )
+
+
+@torch.inference_mode()
+def main() -> None:
+    settings, both = Settings(), [choose_kernels("cpu", dtype) for dtype in ("float32", "auto")]
+    print_machine()
+    print_head("Model", "`auto` against `float32`")
+    log_probabilities = []
+    for kernels in both:
+        model = load_chat_model(settings.thinker, kernels, 512)
+        tokens = model.template.encode([{"role": "user", "content": " ".join(ORDINARY + PASSAGES)}])
+        layout = Layout([Span(TokenSequence([]), 0, tokens, range(32), True)], kernels.device)
+        log_probabilities.append(model.logits(model.hidden_states(layout, [])).log_softmax(1))
+    exact, rounded = log_probabilities
+    divergence, same = (
+        (exact.exp() * (exact - rounded)).sum(1).mean(),
+        (exact.argmax(1) == rounded.argmax(1)).sum(),
+    )
+    print_row(
+        "SmolLM2, teacher-forced", f"mean KL {divergence:.1e}; the same best token at {same} of {len(exact)}"
+    )
+
+    talker = PiperTalker(settings.voice, both[0])
+    [latents] = talker.run([Clause(talker.open(Options()).model, PASSAGES[0], 0, 0)])
+    vocoders = [PiperVocoder(settings.voice, kernels) for kernels in both]
+    print_snr("Piper's vocoder", vocoders, Chunk("latents", tensors={"latents": latents}))
+
+    omni = Settings(model=str(Path(__file__).with_name("qwen3-omni-30b")), random_weights=True)
+    vocoders = [Code2Wav(Source(omni), RandomWeights().take, kernels, omni) for kernels in both]
+    codes = np.random.default_rng(0).integers(2048, size=(12, 16))
+    print_snr("code2wav, random weights", vocoders, Chunk("codes", tensors={"codes": codes}))
+
+
+if __name__ == "__main__":
+    main()
