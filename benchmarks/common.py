@@ -10,7 +10,7 @@ from pathlib import Path
 
 from voxmesh.cores import available_cores
 from voxmesh.limits import OUTPUT_RATE
-from voxmesh.v1.gateway_pb2 import Event
+from voxmesh.v1.types_pb2 import Event
 
 
 @dataclass

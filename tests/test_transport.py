@@ -15,8 +15,8 @@ from voxmesh.chunk import Chunk
 from voxmesh.errors import InvalidInput, MeshError, Overloaded, TimedOut, Unavailable
 from voxmesh.schema import Dim, Edge, Field, Schema
 from voxmesh.transport.stream import Inlet, Key, Outlet
-from voxmesh.v1.stream_pb2 import Frame, Signal
-from voxmesh.v1.types_pb2 import Finish, Options
+from voxmesh.v1.stream_pb2 import Frame
+from voxmesh.v1.types_pb2 import Finish, Options, Signal
 from voxmesh.worker import Worker, fill_batch
 from voxmesh_services.gateway.mesh import each
 

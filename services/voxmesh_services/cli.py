@@ -17,7 +17,7 @@ from voxmesh.client import DEFAULT_ADDRESS, Client, save_wav
 from voxmesh.errors import InvalidInput, MeshError, StartupError, Unavailable
 from voxmesh.limits import OUTPUT_RATE
 from voxmesh.settings import STAGES, Settings, Stage, load_settings
-from voxmesh.v1.gateway_pb2 import Event
+from voxmesh.v1.types_pb2 import Event
 from voxmesh_services.launcher import Launcher
 from voxmesh_services.rpc import join_address
 from voxmesh_services.supervision import Parent, Supervisor, run_service
@@ -26,7 +26,7 @@ Command = Callable[..., Any]
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 STAGE_ONLY = ("stages", "stream_port")
 NETWORK = ("host", "http_port", "grpc_port", *STAGE_ONLY)
-REPEATABLE = ("voice", "stages", "replicas", "batch_rows")
+REPEATABLE = ("voice", "stages", "replicas", "batch_rows", "devices", "media_hosts", "allowed_origins")
 SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its http:// URL."
 
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from voxmesh.chunk import Chunk
@@ -15,8 +16,8 @@ from voxmesh.limits import check_options
 from voxmesh.transport.call import SWEEP_SECONDS
 from voxmesh.transport.socket import Links, Listener
 from voxmesh.transport.stream import Inlet, Key, Outcome, Outlet
-from voxmesh.v1.stream_pb2 import Frame, Open, Signal
-from voxmesh.v1.types_pb2 import Finish
+from voxmesh.v1.stream_pb2 import Frame, Open
+from voxmesh.v1.types_pb2 import Finish, Signal, Trail
 from voxmesh.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,9 @@ class LiveJob:
         self._actor, self.key, self.owner = actor, key, owner
         self.options, self.next_endpoint = opening.options, opening.next_endpoint
         self.state: Any = None
-        self.deadline = time.monotonic()
-        self.input_ended = False
+        self.deadline = time.monotonic() + opening.slack_seconds
+        self.input_ended, self.paced, self.replay = False, True, opening.replay
+        self._unsent: dict[Outlet, Trail] = {}
         self.outcome: Outcome | None = None
         self.inbox: deque[Chunk | Finish] = deque()  # bounded by the credit window
         self.inlet = Inlet(key, opening.window)
@@ -55,10 +57,14 @@ class LiveJob:
                 self._actor.worker.outputs.validate(chunk.kind, chunk.tensors)
             except InvalidInput as error:
                 raise MeshError(f"the {self._actor.stage} made bad output: {error}") from None
-        self.output.put(chunk)
+        self.output.put(replace(chunk, trail=self._unsent.pop(self.output, None)))
 
     def report(self, chunk: Chunk) -> None:
-        self.reports.put(chunk)
+        self.reports.put(replace(chunk, trail=self._unsent.pop(self.reports, None)))
+
+    def chose(self, trail: Trail) -> None:
+        for outlet in {self.output, self.reports}:
+            self._unsent.setdefault(outlet, Trail()).MergeFrom(trail)
 
     def finish(self, finish: Finish) -> None:
         self._actor.end(self, finish)
@@ -127,7 +133,7 @@ class Actor:
         jobs = (
             job
             for job in self.jobs.values()
-            if not (job.released or job.output.blocked or job.reports.blocked)
+            if not (job.released or (job.paced and job.output.blocked) or job.reports.blocked)
         )
         return sorted(jobs, key=lambda job: job.deadline)
 
@@ -176,6 +182,8 @@ class Actor:
                     job.input_ended = True
                     self.worker.end_input(job)
                 elif self.worker.has_room(job):
+                    if trail := job.inbox[0].trail:
+                        job.chose(trail)
                     self.worker.accept(job, job.inbox[0])
                     job.inbox.popleft()
                     job.inlet.consumed()

@@ -8,7 +8,7 @@ import numpy as np
 
 from voxmesh.errors import InvalidInput
 from voxmesh.v1 import stages_pb2
-from voxmesh.v1.types_pb2 import Message, Tensor
+from voxmesh.v1.types_pb2 import Message, Tensor, ToolCall, Trail, Work
 
 DTYPES = ("float32", "int64", "int32", "uint8")
 
@@ -24,6 +24,9 @@ class Chunk:
     tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
     boundary: bool = False
     sample_rate: int = 0
+    trail: Trail | None = None
+    tool_call: ToolCall | None = None
+    work: Work | None = None
 
     def to_proto(self, with_data: bool = True) -> stages_pb2.Chunk:
         return stages_pb2.Chunk(
@@ -34,6 +37,9 @@ class Chunk:
             tensors={name: tensor_to_proto(array, with_data) for name, array in self.tensors.items()},
             boundary=self.boundary,
             sample_rate=self.sample_rate,
+            trail=self.trail,
+            tool_call=self.tool_call,
+            work=self.work,
         )
 
     @classmethod
@@ -48,8 +54,18 @@ class Chunk:
             name: tensor_from_proto(name, proto.tensors[name], data)
             for name, data in zip(names, buffers, strict=True)
         }
+        extras = (
+            getattr(proto, name) if proto.HasField(name) else None for name in ("trail", "tool_call", "work")
+        )
         return cls(
-            proto.kind, proto.text, proto.tokens, proto.messages, tensors, proto.boundary, proto.sample_rate
+            proto.kind,
+            proto.text,
+            proto.tokens,
+            proto.messages,
+            tensors,
+            proto.boundary,
+            proto.sample_rate,
+            *extras,
         )
 
 

@@ -13,7 +13,6 @@ from voxmesh import errors
 from voxmesh.limits import OUTPUT_RATE
 from voxmesh.v1.gateway_pb2 import (
     ChatRequest,
-    Event,
     MeshStatus,
     Reply,
     SpeakRequest,
@@ -21,7 +20,7 @@ from voxmesh.v1.gateway_pb2 import (
     UploadRequest,
 )
 from voxmesh.v1.gateway_pb2_grpc import GatewayStub
-from voxmesh.v1.types_pb2 import Media, Message, Options, Part, Sampling
+from voxmesh.v1.types_pb2 import Event, Media, Message, Options, Part, Sampling
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]

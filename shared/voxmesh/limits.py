@@ -1,5 +1,6 @@
 """Fixed limits on what one request may hold."""
 
+import json
 from collections.abc import Sequence
 
 from voxmesh.errors import InvalidInput, TooLarge
@@ -16,6 +17,9 @@ MAX_IMAGE_PIXELS = 50_000_000
 MAX_VIDEO_SECONDS = 120
 MAX_VIDEO_FRAMES = 240 * MAX_VIDEO_SECONDS
 MAX_VIDEO_TOKENS = 16_384
+MAX_TOOLS = 128
+MAX_JSON_DEPTH = 64
+MIN_RATE, MAX_RATE = 8000, 48_000
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
 
@@ -48,6 +52,45 @@ def check_options(options: Options) -> None:
         raise InvalidInput(f"stop takes at most {MAX_STOP_STRINGS} strings")
     if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in options.stop):
         raise InvalidInput(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters")
+    given = {own.name: value for own, value in options.ListFields()}
+    for name, least, most in (
+        ("speed", 0.25, 4),
+        ("sample_rate", MIN_RATE, MAX_RATE),
+        ("timeout_seconds", 0, 1e9),
+    ):
+        if name in given and not least <= given[name] <= most:
+            raise InvalidInput(f"{name} must be from {least} to {most:.0f}")
+    check_size("tools", len(options.tools), MAX_TOOLS, "tools")
+    check_size("tools", sum(tool.ByteSize() for tool in options.tools), MAX_PROMPT_CHARACTERS, "bytes")
+    for tool in options.tools:
+        if not tool.name:
+            raise InvalidInput("each tool needs a name")
+        _check_json(f"the parameters of the tool {tool.name!r:.60}", tool.parameters)
+    names = [tool.name for tool in options.tools]
+    if (options.tool_required and not names) or options.required_tool not in ("", *names):
+        raise InvalidInput("tool_choice asks for a tool that is not among the tools")
+
+
+def _check_json(what: str, text: str) -> None:
+    try:
+        level = [json.loads(text or "{}")]
+        json.dumps(level, ensure_ascii=False).encode()  # an escape can spell half a surrogate pair
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{what} are not valid JSON: {error}") from None
+    for _ in range(MAX_JSON_DEPTH):
+        nested = (
+            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list)
+        )
+        if not (level := [item for own in nested for item in own]):
+            return
+    raise TooLarge(f"{what} are nested over {MAX_JSON_DEPTH} deep")
+
+
+def check_message(name: str, message: Message) -> None:
+    if message.role not in ("system", "user", "assistant", "tool"):
+        raise InvalidInput(f"{name}.role must be system, user, assistant or tool, got {message.role!r:.40}")
+    for call in message.tool_calls:
+        _check_json(f"the arguments of {name}'s tool call", call.arguments)
 
 
 def check_messages(messages: Sequence[Message]) -> int:
@@ -55,12 +98,16 @@ def check_messages(messages: Sequence[Message]) -> int:
     check_size("the conversation", len(messages), MAX_MESSAGES, "messages")
     if not messages:
         raise InvalidInput("messages must not be empty")
+    check_size(
+        "the tool calls",
+        sum(c.ByteSize() for m in messages for c in m.tool_calls),
+        MAX_PROMPT_CHARACTERS,
+        "bytes",
+    )
     for index, message in enumerate(messages):
-        if message.role not in ("system", "user", "assistant"):
-            raise InvalidInput(
-                f"messages[{index}].role must be system, user or assistant, got {message.role!r:.40}"
-            )
-    if not any(part.HasField("media") or part.text.strip() for part in messages[-1].parts):
+        check_message(f"messages[{index}]", message)
+    last = messages[-1]
+    if last.role != "tool" and not any(part.HasField("media") or part.text.strip() for part in last.parts):
         raise InvalidInput("the last message is blank")
     parts = [part for message in messages for part in message.parts]
     check_size("the prompt", sum(len(part.text) for part in parts), MAX_PROMPT_CHARACTERS, "characters")

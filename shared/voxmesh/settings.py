@@ -37,6 +37,7 @@ def _pairs(value: Any) -> Any:
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Names = Annotated[list[str], NoDecode, BeforeValidator(_items)]
+Secret = Annotated[str, BeforeValidator(lambda text: str(text).strip()), Field(repr=False)]
 Addresses = Annotated[list[Annotated[str, Field(pattern=r"^\S+:\d+$")]], BeforeValidator(_items)]
 
 
@@ -67,6 +68,14 @@ class Settings(BaseSettings):
     """A Piper voice for the cascade: its name or .onnx file. Repeatable; the first is the default."""
     device: str = "auto"
     """A torch device; auto is cuda where there is one, else cpu."""
+    devices: Annotated[dict[Stage, str], NoDecode, BeforeValidator(_pairs)] = {}
+    """The same for single stages, as thinker=cuda:0,talker=cuda:1."""
+    tensor_parallel: PositiveInt = 1
+    """GPUs across which the thinker is split, counted from its device."""
+    cuda_graphs: Literal["on", "off"] = "on"
+    """Whether a GPU replays captured steps."""
+    quantize: Literal["int8"] | None = None
+    """int8 halves the weights of the thinker and of Qwen3-Omni's talker, on the native CPU kernels."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Precision of the weights."""
     random_weights: bool = False
@@ -93,6 +102,36 @@ class Settings(BaseSettings):
     """Requests held at once; more are refused."""
     stream_window: PositiveInt = 16
     """Chunks that a stream may have in flight."""
+    scheduling: Literal["deadline", "fcfs"] = "deadline"
+    """Serve the listener who is nearest to running dry, or first come, first served."""
+    max_conversations: PositiveInt = 64
+    """Live conversations held at once; more are refused."""
+    idle_seconds: PositiveFloat = 600
+    """A live conversation whose client sends nothing for this long is closed."""
+    media_hosts: Names = []
+    """Hosts from which media URLs may be fetched, as HOST or HOST:PORT. Without them only data: URLs work."""
+    api_key: Secret = ""
+    """The key that the gateway's clients must send."""
+    mesh_secret: Secret = ""
+    """Authenticates calls to the stages and encrypts their streams. Give every process the same."""
+    tls_cert: str = ""
+    """A PEM certificate chain for the gateway's ports."""
+    tls_key: str = ""
+    """The PEM private key of --tls-cert."""
+    allowed_origins: Names = []
+    """Other sites whose pages may call the gateway, as https://example.com."""
+    metrics_port: Port | None = None
+    """With `stage`: a port of its own for /metrics. Otherwise the gateway's /metrics holds them."""
+    log_format: Literal["text", "json"] = "text"
+    """How log lines are written."""
+    log_level: Literal["info", "warning"] | None = None
+    """info logs each request. It is the default, except for `chat` and `say`."""
+    drain_seconds: Annotated[float, Field(ge=0)] = 30
+    """After SIGTERM, how long live requests may go on."""
+    resume_seconds: Annotated[float, Field(ge=0)] = 60
+    """How long a request waits for a stage that it has lost to come back."""
+    silence_seconds: PositiveFloat = 3
+    """A replica that is silent for this long counts as dead."""
     stall_seconds: PositiveFloat = 120
     """A request that makes no progress for this long is ended."""
     step_seconds: PositiveFloat = 30
@@ -106,6 +145,12 @@ class Settings(BaseSettings):
                 f"--max-batch-tokens {self.max_batch_tokens} is too small for one request's drafts: "
                 f"its token and {needed - 1} --draft-tokens need {needed}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _tls_is_whole(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise StartupError("--tls-cert and --tls-key go together")
         return self
 
     def rows(self, stage: Stage) -> int:

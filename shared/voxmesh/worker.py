@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from voxmesh.chunk import Chunk
 from voxmesh.errors import MeshError
 from voxmesh.schema import Edge
-from voxmesh.v1.types_pb2 import Finish, Options
+from voxmesh.v1.types_pb2 import Finish, Options, Trail
 
 State = TypeVar("State")
 Work = TypeVar("Work")
@@ -20,9 +20,11 @@ class Job(Protocol[State]):
     options: Options
     state: State
     input_ended: bool
-    # When the listener runs out of audio, on the monotonic clock. It starts at the job's arrival,
-    # and the worker adds the seconds of audio that it emits.
+    # When the listener runs out of audio, on the monotonic clock. It starts at the job's arrival. A worker
+    # adds the seconds of audio that it emits, and the stages before it are told.
     deadline: float
+    paced: bool  # it waits while the next stage has no room; a worker that clears this bounds its own output
+    replay: Trail  # the choices of an earlier attempt, which the worker makes again
 
     @property
     def last(self) -> bool:
@@ -33,6 +35,9 @@ class Job(Protocol[State]):
 
     def report(self, chunk: Chunk) -> None:
         """Send something to the caller."""
+
+    def chose(self, trail: Trail) -> None:
+        """Note choices before emitting or reporting anything that depends on them."""
 
     def finish(self, finish: Finish) -> None: ...
 

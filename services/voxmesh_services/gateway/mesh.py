@@ -19,8 +19,8 @@ from voxmesh.limits import (
 )
 from voxmesh.settings import Settings, Stage
 from voxmesh.transport.call import Caller
-from voxmesh.v1.gateway_pb2 import ChatRequest, Event, Reply
-from voxmesh.v1.types_pb2 import Finish, Media, Message, Options, Part, Sampling
+from voxmesh.v1.gateway_pb2 import ChatRequest, Reply
+from voxmesh.v1.types_pb2 import Event, Finish, Media, Message, Options, Part, Sampling
 from voxmesh_services.gateway.replicas import Replica, Replicas
 
 Events = AsyncGenerator[Event, None]

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from voxmesh.errors import MeshError
-from voxmesh.v1.gateway_pb2 import Event, Reply
-from voxmesh.v1.types_pb2 import Usage
+from voxmesh.v1.gateway_pb2 import Reply
+from voxmesh.v1.types_pb2 import Event, Usage
 from voxmesh_services.gateway.formats import make_encoder
 from voxmesh_services.gateway.openai_requests import ChatBody
 

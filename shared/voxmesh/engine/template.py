@@ -1,5 +1,6 @@
 """A conversation to prompt tokens, through the checkpoint's chat template."""
 
+import json
 import re
 import secrets
 from collections.abc import Sequence
@@ -10,19 +11,40 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from voxmesh.checkpoint import Checkpoint
+from voxmesh.engine.tools import CLOSE, OPEN
 from voxmesh.errors import InvalidInput, StartupError
+from voxmesh.v1.types_pb2 import Message, Tool
 
 Turn = dict[str, Any]  # role, and content as a string or as a list of typed parts
 
 
+def make_turn(message: Message, content: str | list[dict[str, str]]) -> Turn:
+    turn: Turn = {"role": message.role, "content": content}
+    if message.tool_calls:
+        turn["tool_calls"] = [
+            {
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.loads(call.arguments or "{}")},
+            }
+            for call in message.tool_calls
+        ]
+    return turn
+
+
+def _described(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description}
+    return {"type": "function", "function": function | {"parameters": json.loads(tool.parameters or "{}")}}
+
+
 class Template(Protocol):
     eos_token: int | None
+    tool_call_tokens: Sequence[int]  # those that open a call; none if the template has no tools
 
     def decode(self, tokens: list[int]) -> str: ...
 
     def encode_text(self, text: str) -> list[int]: ...
 
-    def encode(self, turns: Sequence[Turn]) -> list[int]: ...
+    def encode(self, turns: Sequence[Turn], tools: Sequence[Tool] = ()) -> list[int]: ...
 
 
 class ChatTemplate:
@@ -46,26 +68,42 @@ class ChatTemplate:
             ::-1
         ]
         self._control = re.compile("|".join(map(re.escape, self._controls)) or "(?!)")
+        self._unshown = {
+            token
+            for token, own in self._full.get_added_tokens_decoder().items()
+            if own.special and own.content not in (OPEN, CLOSE)
+        }
+        has_tools = OPEN in self._tokenizer.get_chat_template(tools=[])
+        self.tool_call_tokens: Sequence[int] = (
+            self._full.encode(OPEN, add_special_tokens=False).ids * has_tools
+        )
 
     def decode(self, tokens: list[int]) -> str:
-        return self._full.decode(tokens, skip_special_tokens=True)
+        return self._full.decode([t for t in tokens if t not in self._unshown], skip_special_tokens=False)
 
     def encode_text(self, text: str) -> list[int]:
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def encode(self, turns: Sequence[Turn]) -> list[int]:
+    def encode(self, turns: Sequence[Turn], tools: Sequence[Tool] = ()) -> list[int]:
+        if not self.tool_call_tokens and (
+            tools or any(t["role"] == "tool" or "tool_calls" in t for t in turns)
+        ):
+            raise InvalidInput(f"tools are not supported: the model's chat template has no {OPEN} form")
         mark = secrets.token_hex(16)
 
-        def disguise(content: Any) -> Any:
-            if isinstance(content, list):
-                return [
-                    {**part, "text": disguise(part["text"])} if "text" in part else part for part in content
-                ]
-            return self._control.sub(lambda found: f"{mark}{self._controls.index(found[0])}{mark}", content)
+        def disguise(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {disguise(key): disguise(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [disguise(item) for item in value]
+            if isinstance(value, str):
+                return self._control.sub(lambda found: f"{mark}{self._controls.index(found[0])}{mark}", value)
+            return value
 
         try:
             rendered = self._tokenizer.apply_chat_template(
-                [{**turn, "content": disguise(turn["content"])} for turn in turns],
+                disguise(list(turns)),
+                tools=disguise([_described(tool) for tool in tools]) or None,
                 tokenize=False,
                 add_generation_prompt=True,
                 **self._variables,

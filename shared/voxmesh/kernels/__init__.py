@@ -13,8 +13,10 @@ __all__ = ["Kernels", "choose_kernels"]
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(device_name: str, dtype_name: str) -> Kernels:
+def choose_kernels(device_name: str, dtype_name: str, int8: bool = False) -> Kernels:
     device = _device(device_name)
+    if int8 and (device.type != "cpu" or dtype_name == "float32" or not usable_builds()):
+        raise StartupError("--quantize int8 needs the native CPU kernels, and a --dtype other than float32")
     if device.type != "cpu":
         if dtype_name == "auto":
             bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -25,7 +27,7 @@ def choose_kernels(device_name: str, dtype_name: str) -> Kernels:
     precision = None if dtype_name == "auto" else getattr(torch, dtype_name)
     dense_dtype = torch.bfloat16 if has_bfloat16() and precision != torch.float16 else torch.float32
     if builds := usable_builds():
-        return Native(builds[0], precision, dense_dtype)
+        return Native(builds[0], torch.int8 if int8 else precision, dense_dtype)
     log.warning(
         "running on PyTorch's slower kernels: the native ones need x86-64 Linux and a C compiler at install"
     )

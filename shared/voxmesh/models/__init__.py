@@ -33,8 +33,10 @@ def load_worker(
     """The stage's worker, and its device. `together` lists the processes known to share that device."""
     from voxmesh.kernels import choose_kernels
 
-    kernels = choose_kernels(settings.device, settings.dtype)
-    if _omni_config(settings):
+    omni = _omni_config(settings) is not None
+    int8 = settings.quantize is not None and (stage == "thinker" or (omni and stage == "talker"))
+    kernels = choose_kernels(settings.devices.get(stage, settings.device), settings.dtype, int8)
+    if omni:
         from voxmesh.models import qwen3_omni
 
         return qwen3_omni.load_worker(stage, settings, kernels, together), str(kernels.device)

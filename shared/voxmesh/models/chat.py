@@ -14,13 +14,13 @@ from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.layout import Layout
 from voxmesh.engine.sampler import SamplingParams
 from voxmesh.engine.scheduler import Span
-from voxmesh.engine.template import ChatTemplate, Template
+from voxmesh.engine.template import ChatTemplate, Template, make_turn
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import Decoder
 from voxmesh.models.mtp import MtpDrafter
 from voxmesh.schema import NO_TENSORS, Schema
-from voxmesh.v1.types_pb2 import Message
+from voxmesh.v1.types_pb2 import Message, Tool
 from voxmesh.weights import Take, Weights, under
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum")
@@ -72,14 +72,16 @@ class ChatModel:
         )
         self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens)
 
-    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk]) -> Prompt:
+    def prompt(
+        self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()
+    ) -> Prompt:
         """`media` holds the encoder's output for each media part. Called on a helper thread."""
         heard = iter(media)
         turns = []
         for message in messages:
             texts = [next(heard).text if part.HasField("media") else part.text for part in message.parts]
-            turns.append({"role": message.role, "content": "\n".join(texts)})
-        return Prompt(self.template.encode(turns))
+            turns.append(make_turn(message, "\n".join(texts)))
+        return Prompt(self.template.encode(turns, tools))
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self._embeddings[torch.tensor(tokens, device=self.kernels.device)].to(self.kernels.dtype)

@@ -11,15 +11,18 @@ from voxmesh.engine.reply import Reply
 from voxmesh.engine.sampler import Sampler, SamplingParams, penalize, seed_of
 from voxmesh.engine.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.engine.speculation import DraftPolicy
+from voxmesh.engine.tools import required_opening
 from voxmesh.errors import InvalidInput
-from voxmesh.limits import MAX_MEDIA_ITEMS, check_messages, check_size
+from voxmesh.limits import MAX_MEDIA_ITEMS, MAX_TOOLS, check_messages, check_size
+from voxmesh.metrics import DRAFTS
 from voxmesh.models.chat import ChatModel, Prompt
 from voxmesh.schema import NO_TENSORS, Edge
 from voxmesh.settings import Settings
-from voxmesh.v1.types_pb2 import Finish, Message, Options, Part, Usage
+from voxmesh.v1.types_pb2 import Finish, Message, Options, Part, Trail, Usage
 from voxmesh.worker import Job, Worker
 
 DEFAULT_MAX_TOKENS = 1024
+READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed
 # How many more tokens would double a step's time. On a CPU, each token of a mixture reads other experts.
 FIXED_COST_TOKENS = {"cpu": 8, "cpu with experts": 1, "gpu": 128}
 
@@ -78,6 +81,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         self.limits = {
             "context_tokens": model.decoder.context_tokens,
             "max_batch_tokens": settings.max_batch_tokens,
+            "tools": MAX_TOOLS if model.template.tool_call_tokens else 0,
         }
 
     def warm_up(self) -> None:
@@ -104,7 +108,10 @@ class ThinkerWorker(Worker[Thought, Row]):
         messages, media = inputs[0].messages, inputs[1:]
         if (parts := check_messages(messages)) != len(media):
             raise InvalidInput(f"the prompt has {parts} media parts, but {len(media)} media chunks came")
-        job.defer(lambda: self._model.prompt(messages, media), lambda prompt: self._begin(job, prompt))
+        job.paced = not (
+            tools := job.options.tools
+        )  # a call must not wait for the words before it to be spoken
+        job.defer(lambda: self._model.prompt(messages, media, tools), lambda prompt: self._begin(job, prompt))
 
     def _begin(self, job: Job[Thought], prompt: Prompt) -> None:
         thought, context = job.state, self._model.decoder.context_tokens
@@ -114,14 +121,13 @@ class ThinkerWorker(Worker[Thought, Row]):
             )
         options, length = job.options, len(prompt.tokens)
         max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - length)
-        thought.reply = Reply(
-            self._model.template,
-            options.stop,
-            () if options.ignore_eos else self._model.eos_tokens,
-            max_tokens,
-        )
+        template, forced = self._model.template, list(options.forced_tokens)
+        thought.reply = Reply(template, options, self._model.eos_tokens, max_tokens)
+        if not forced and (opening := required_opening(options)):
+            forced = [*template.tool_call_tokens, *template.encode_text(opening)]
+        forced = max(forced, list(job.replay.tokens), key=len)
         # A forced prefix is computed with the prompt, and its last token takes the place of the first draw.
-        thought.prompt, thought.forced = prompt, options.forced_tokens[:max_tokens]
+        thought.prompt, thought.forced = prompt, forced[:max_tokens]
         thought.sequence = TokenSequence([*prompt.tokens, *thought.forced[:-1]], length + max_tokens)
 
     def plan_ahead(self, jobs: Sequence[Job[Thought]]) -> None:
@@ -182,9 +188,15 @@ class ThinkerWorker(Worker[Thought, Row]):
         sequence.acceptance.observe(result.drafted, accepted)
         self._scheduler.complete(row.span, accepted)
         update = thought.reply.extend(forced or result.tokens)
-        accepted = min(
-            accepted, thought.reply.length - usage.completion_tokens
-        )  # not those past the reply's end
+        kept = (forced or result.tokens)[
+            : thought.reply.length - usage.completion_tokens
+        ]  # up to the reply's end
+        job.chose(Trail(tokens=kept))
+        accepted = min(accepted, len(kept))
+        DRAFTS.labels("accepted").inc(accepted)
+        DRAFTS.labels("rejected").inc(result.drafted - accepted)
+        if job.last:  # otherwise the talker says when more is needed
+            job.deadline += READING_SECONDS_PER_TOKEN * len(kept)
         usage.completion_tokens = thought.reply.length
         usage.accepted_prediction_tokens += accepted
         usage.rejected_prediction_tokens += result.drafted - accepted
@@ -192,10 +204,12 @@ class ThinkerWorker(Worker[Thought, Row]):
             job.emit(result.context)
         if update.spoken and self._model.speaks_tokens and not job.last:
             job.emit(Chunk("tokens", tokens=update.spoken))
+        if update.spoken_text and not (self._model.speaks_tokens or job.last):
+            job.emit(Chunk("text", update.spoken_text))
         if update.tokens:
-            job.report(chunk := Chunk("text", update.text, update.tokens))
-            if not (self._model.speaks_tokens or job.last):
-                job.emit(chunk)
+            job.report(Chunk("text", update.text, update.tokens))
+        for call in update.tool_calls:
+            job.report(Chunk("tool_call", tool_call=call))
         if update.reason:
             usage.prompt_tokens = len(thought.prompt.tokens)
             usage.cached_tokens = min(sequence.reused_tokens or 0, usage.prompt_tokens)

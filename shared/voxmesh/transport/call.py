@@ -11,8 +11,8 @@ from voxmesh.chunk import Chunk
 from voxmesh.errors import Cancelled, MeshError, Overloaded, TimedOut
 from voxmesh.transport.socket import Links
 from voxmesh.transport.stream import Inlet, Key, Outlet
-from voxmesh.v1.stream_pb2 import Frame, Open, Signal
-from voxmesh.v1.types_pb2 import Finish, Options
+from voxmesh.v1.stream_pb2 import Frame, Open
+from voxmesh.v1.types_pb2 import Finish, Options, Signal
 
 PING_SECONDS = 1.0
 SWEEP_SECONDS = 60.0

@@ -8,8 +8,8 @@ from voxmesh import errors
 from voxmesh.chunk import Chunk
 from voxmesh.errors import MeshError, Unavailable
 from voxmesh.transport.socket import Send
-from voxmesh.v1.stream_pb2 import End, Error, Frame, Signal
-from voxmesh.v1.types_pb2 import Finish
+from voxmesh.v1.stream_pb2 import End, Frame
+from voxmesh.v1.types_pb2 import Error, Finish, Signal
 
 Outcome = Finish | MeshError
 

@@ -97,47 +97,6 @@ class SpeakRequest(_message.Message):
 Global___SpeakRequest: _TypeAlias = SpeakRequest  # noqa: Y015
 
 @_typing.final
-class Event(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    HEARD_FIELD_NUMBER: _builtins.int
-    TEXT_FIELD_NUMBER: _builtins.int
-    AUDIO_FIELD_NUMBER: _builtins.int
-    FINISH_FIELD_NUMBER: _builtins.int
-    TOKENS_FIELD_NUMBER: _builtins.int
-    heard: _builtins.str
-    """the transcript of one clip in the prompt"""
-    text: _builtins.str
-    audio: _builtins.bytes
-    """24 kHz mono, 16-bit little-endian"""
-    @_builtins.property
-    def finish(self) -> _types_pb2.Finish:
-        """the last event"""
-
-    @_builtins.property
-    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """with `text`: the tokens sampled since the last such event"""
-
-    def __init__(
-        self,
-        *,
-        heard: _builtins.str = ...,
-        text: _builtins.str = ...,
-        audio: _builtins.bytes = ...,
-        finish: _types_pb2.Finish | None = ...,
-        tokens: _abc.Iterable[_builtins.int] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "text", b"text"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["heard", "text", "audio", "finish"]  # noqa: Y015
-    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
-
-Global___Event: _TypeAlias = Event  # noqa: Y015
-
-@_typing.final
 class Reply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -146,6 +105,7 @@ class Reply(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     AUDIO_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
+    TOOL_CALLS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     audio: _builtins.bytes
     """as in Event"""
@@ -155,6 +115,8 @@ class Reply(_message.Message):
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def finish(self) -> _types_pb2.Finish: ...
+    @_builtins.property
+    def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.ToolCall]: ...
     def __init__(
         self,
         *,
@@ -163,10 +125,11 @@ class Reply(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         audio: _builtins.bytes = ...,
         finish: _types_pb2.Finish | None = ...,
+        tool_calls: _abc.Iterable[_types_pb2.ToolCall] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "finish", b"finish", "heard", b"heard", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "finish", b"finish", "heard", b"heard", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -219,6 +182,7 @@ class ReplicaStatus(_message.Message):
     LARGEST_BATCH_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     GAUGES_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     address: _builtins.str
     pid: _builtins.int
@@ -226,6 +190,7 @@ class ReplicaStatus(_message.Message):
     active: _builtins.int
     largest_batch: _builtins.int
     model: _builtins.str
+    draining: _builtins.bool
     @_builtins.property
     def gauges(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     def __init__(
@@ -239,10 +204,11 @@ class ReplicaStatus(_message.Message):
         largest_batch: _builtins.int = ...,
         model: _builtins.str = ...,
         gauges: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "address", b"address", "gauges", b"gauges", "largest_batch", b"largest_batch", "model", b"model", "pid", b"pid", "serving", b"serving", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "address", b"address", "draining", b"draining", "gauges", b"gauges", "largest_batch", b"largest_batch", "model", b"model", "pid", b"pid", "serving", b"serving", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

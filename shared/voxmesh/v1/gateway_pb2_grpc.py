@@ -4,6 +4,8 @@ import grpc
 import warnings
 
 from voxmesh.v1 import gateway_pb2 as voxmesh_dot_v1_dot_gateway__pb2
+from voxmesh.v1 import live_pb2 as voxmesh_dot_v1_dot_live__pb2
+from voxmesh.v1 import types_pb2 as voxmesh_dot_v1_dot_types__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -37,7 +39,7 @@ class GatewayStub:
         self.Chat = channel.unary_stream(
                 '/voxmesh.v1.Gateway/Chat',
                 request_serializer=voxmesh_dot_v1_dot_gateway__pb2.ChatRequest.SerializeToString,
-                response_deserializer=voxmesh_dot_v1_dot_gateway__pb2.Event.FromString,
+                response_deserializer=voxmesh_dot_v1_dot_types__pb2.Event.FromString,
                 _registered_method=True)
         self.Upload = channel.stream_unary(
                 '/voxmesh.v1.Gateway/Upload',
@@ -47,7 +49,12 @@ class GatewayStub:
         self.Speak = channel.stream_stream(
                 '/voxmesh.v1.Gateway/Speak',
                 request_serializer=voxmesh_dot_v1_dot_gateway__pb2.SpeakRequest.SerializeToString,
-                response_deserializer=voxmesh_dot_v1_dot_gateway__pb2.Event.FromString,
+                response_deserializer=voxmesh_dot_v1_dot_types__pb2.Event.FromString,
+                _registered_method=True)
+        self.Converse = channel.stream_stream(
+                '/voxmesh.v1.Gateway/Converse',
+                request_serializer=voxmesh_dot_v1_dot_live__pb2.LiveRequest.SerializeToString,
+                response_deserializer=voxmesh_dot_v1_dot_live__pb2.LiveEvent.FromString,
                 _registered_method=True)
         self.Status = channel.unary_unary(
                 '/voxmesh.v1.Gateway/Status',
@@ -80,6 +87,13 @@ class GatewayServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Converse(self, request_iterator, context):
+        """A live conversation: audio streams in, and a reply streams out at the end of each turn.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -92,7 +106,7 @@ def add_GatewayServicer_to_server(servicer, server):
             'Chat': grpc.unary_stream_rpc_method_handler(
                     servicer.Chat,
                     request_deserializer=voxmesh_dot_v1_dot_gateway__pb2.ChatRequest.FromString,
-                    response_serializer=voxmesh_dot_v1_dot_gateway__pb2.Event.SerializeToString,
+                    response_serializer=voxmesh_dot_v1_dot_types__pb2.Event.SerializeToString,
             ),
             'Upload': grpc.stream_unary_rpc_method_handler(
                     servicer.Upload,
@@ -102,7 +116,12 @@ def add_GatewayServicer_to_server(servicer, server):
             'Speak': grpc.stream_stream_rpc_method_handler(
                     servicer.Speak,
                     request_deserializer=voxmesh_dot_v1_dot_gateway__pb2.SpeakRequest.FromString,
-                    response_serializer=voxmesh_dot_v1_dot_gateway__pb2.Event.SerializeToString,
+                    response_serializer=voxmesh_dot_v1_dot_types__pb2.Event.SerializeToString,
+            ),
+            'Converse': grpc.stream_stream_rpc_method_handler(
+                    servicer.Converse,
+                    request_deserializer=voxmesh_dot_v1_dot_live__pb2.LiveRequest.FromString,
+                    response_serializer=voxmesh_dot_v1_dot_live__pb2.LiveEvent.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -136,7 +155,7 @@ class Gateway:
             target,
             '/voxmesh.v1.Gateway/Chat',
             voxmesh_dot_v1_dot_gateway__pb2.ChatRequest.SerializeToString,
-            voxmesh_dot_v1_dot_gateway__pb2.Event.FromString,
+            voxmesh_dot_v1_dot_types__pb2.Event.FromString,
             options,
             channel_credentials,
             insecure,
@@ -190,7 +209,34 @@ class Gateway:
             target,
             '/voxmesh.v1.Gateway/Speak',
             voxmesh_dot_v1_dot_gateway__pb2.SpeakRequest.SerializeToString,
-            voxmesh_dot_v1_dot_gateway__pb2.Event.FromString,
+            voxmesh_dot_v1_dot_types__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Converse(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/voxmesh.v1.Gateway/Converse',
+            voxmesh_dot_v1_dot_live__pb2.LiveRequest.SerializeToString,
+            voxmesh_dot_v1_dot_live__pb2.LiveEvent.FromString,
             options,
             channel_credentials,
             insecure,

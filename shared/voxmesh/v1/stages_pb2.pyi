@@ -53,6 +53,9 @@ class Chunk(_message.Message):
     TENSORS_FIELD_NUMBER: _builtins.int
     BOUNDARY_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
+    TRAIL_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_FIELD_NUMBER: _builtins.int
+    WORK_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """selects the schema of `tensors`"""
     text: _builtins.str
@@ -67,6 +70,14 @@ class Chunk(_message.Message):
 
     @_builtins.property
     def tensors(self) -> _containers.MessageMap[_builtins.str, _types_pb2.Tensor]: ...
+    @_builtins.property
+    def trail(self) -> _types_pb2.Trail:
+        """the choices since the stream's last chunk"""
+
+    @_builtins.property
+    def tool_call(self) -> _types_pb2.ToolCall: ...
+    @_builtins.property
+    def work(self) -> _types_pb2.Work: ...
     def __init__(
         self,
         *,
@@ -77,10 +88,13 @@ class Chunk(_message.Message):
         tensors: _abc.Mapping[_builtins.str, _types_pb2.Tensor] | None = ...,
         boundary: _builtins.bool = ...,
         sample_rate: _builtins.int = ...,
+        trail: _types_pb2.Trail | None = ...,
+        tool_call: _types_pb2.ToolCall | None = ...,
+        work: _types_pb2.Work | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "messages", b"messages", "sample_rate", b"sample_rate", "tensors", b"tensors", "text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "messages", b"messages", "sample_rate", b"sample_rate", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -144,12 +158,16 @@ Global___StageResponse: _TypeAlias = StageResponse  # noqa: Y015
 class DescribeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    WITH_METRICS_FIELD_NUMBER: _builtins.int
+    with_metrics: _builtins.bool
     def __init__(
         self,
+        *,
+        with_metrics: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["with_metrics", b"with_metrics"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -253,6 +271,8 @@ class Description(_message.Message):
     ACTIVE_FIELD_NUMBER: _builtins.int
     LARGEST_BATCH_FIELD_NUMBER: _builtins.int
     GAUGES_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     model: _builtins.str
     device: _builtins.str
@@ -265,6 +285,10 @@ class Description(_message.Message):
     active: _builtins.int
     """requests held"""
     largest_batch: _builtins.int
+    draining: _builtins.bool
+    """it finishes the requests that it holds, and takes no more"""
+    metrics: _builtins.str
+    """Prometheus text, if asked for and not served on a port of the stage's own"""
     @_builtins.property
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """chunk kind to schema"""
@@ -296,10 +320,12 @@ class Description(_message.Message):
         active: _builtins.int = ...,
         largest_batch: _builtins.int = ...,
         gauges: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        draining: _builtins.bool = ...,
+        metrics: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "device", b"device", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "largest_batch", b"largest_batch", "limits", b"limits", "model", b"model", "outputs", b"outputs", "pid", b"pid", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "largest_batch", b"largest_batch", "limits", b"limits", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ from voxmesh.v1 import stages_pb2 as voxmesh_dot_v1_dot_stages__pb2
 from voxmesh.v1 import types_pb2 as voxmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17voxmesh/v1/stream.proto\x12\nvoxmesh.v1\x1a\x17voxmesh/v1/stages.proto\x1a\x16voxmesh/v1/types.proto\"\xd2\x02\n\x05\x46rame\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12 \n\x04open\x18\x04 \x01(\x0b\x32\x10.voxmesh.v1.OpenH\x00\x12$\n\x06opened\x18\x05 \x01(\x0b\x32\x12.voxmesh.v1.SignalH\x00\x12$\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x12.voxmesh.v1.SignalH\x00\x12\"\n\x04ping\x18\x07 \x01(\x0b\x32\x12.voxmesh.v1.SignalH\x00\x12!\n\x04\x64\x61ta\x18\x08 \x01(\x0b\x32\x11.voxmesh.v1.ChunkH\x00\x12\x1e\n\x03\x65nd\x18\t \x01(\x0b\x32\x0f.voxmesh.v1.EndH\x00\x12\x10\n\x06\x63redit\x18\n \x01(\rH\x00\x12%\n\x07\x64\x65\x63line\x18\x0b \x01(\x0b\x32\x12.voxmesh.v1.SignalH\x00\x42\x06\n\x04\x62ody\"\x08\n\x06Signal\"S\n\x04Open\x12$\n\x07options\x18\x01 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12\x15\n\rnext_endpoint\x18\x02 \x01(\t\x12\x0e\n\x06window\x18\x03 \x01(\r\"Z\n\x03\x45nd\x12$\n\x06\x66inish\x18\x01 \x01(\x0b\x32\x12.voxmesh.v1.FinishH\x00\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.voxmesh.v1.ErrorH\x00\x42\t\n\x07outcome\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17voxmesh/v1/stream.proto\x12\nvoxmesh.v1\x1a\x17voxmesh/v1/stages.proto\x1a\x16voxmesh/v1/types.proto\"\xeb\x02\n\x05\x46rame\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12 \n\x04open\x18\x04 \x01(\x0b\x32\x10.voxmesh.v1.OpenH\x00\x12$\n\x06opened\x18\x05 \x01(\x0b\x32\x12.voxmesh.v1.SignalH\x00\x12$\n\x06\x63\x61ncel\x18\x06 \x01(\x0b\x32\x12.voxmesh.v1.SignalH\x00\x12\"\n\x04ping\x18\x07 \x01(\x0b\x32\x12.voxmesh.v1.SignalH\x00\x12!\n\x04\x64\x61ta\x18\x08 \x01(\x0b\x32\x11.voxmesh.v1.ChunkH\x00\x12\x1e\n\x03\x65nd\x18\t \x01(\x0b\x32\x0f.voxmesh.v1.EndH\x00\x12\x10\n\x06\x63redit\x18\n \x01(\rH\x00\x12%\n\x07\x64\x65\x63line\x18\x0b \x01(\x0b\x32\x12.voxmesh.v1.SignalH\x00\x12\x17\n\rslack_seconds\x18\x0c \x01(\x01H\x00\x42\x06\n\x04\x62ody\"\xa2\x01\n\x04Open\x12$\n\x07options\x18\x01 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12\x15\n\rnext_endpoint\x18\x02 \x01(\t\x12\x0e\n\x06window\x18\x03 \x01(\r\x12!\n\x06replay\x18\x04 \x01(\x0b\x32\x11.voxmesh.v1.Trail\x12\x15\n\rslack_seconds\x18\x05 \x01(\x01\x12\x13\n\x0btraceparent\x18\x06 \x01(\t\"Z\n\x03\x45nd\x12$\n\x06\x66inish\x18\x01 \x01(\x0b\x32\x12.voxmesh.v1.FinishH\x00\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x11.voxmesh.v1.ErrorH\x00\x42\t\n\x07outcomeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'voxmesh.v1.stream_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FRAME']._serialized_start=89
-  _globals['_FRAME']._serialized_end=427
-  _globals['_SIGNAL']._serialized_start=429
-  _globals['_SIGNAL']._serialized_end=437
-  _globals['_OPEN']._serialized_start=439
-  _globals['_OPEN']._serialized_end=522
-  _globals['_END']._serialized_start=524
-  _globals['_END']._serialized_end=614
-  _globals['_ERROR']._serialized_start=616
-  _globals['_ERROR']._serialized_end=654
+  _globals['_FRAME']._serialized_end=452
+  _globals['_OPEN']._serialized_start=455
+  _globals['_OPEN']._serialized_end=617
+  _globals['_END']._serialized_start=619
+  _globals['_END']._serialized_end=709
 # @@protoc_insertion_point(module_scope)

@@ -33,6 +33,7 @@ class Frame(_message.Message):
     END_FIELD_NUMBER: _builtins.int
     CREDIT_FIELD_NUMBER: _builtins.int
     DECLINE_FIELD_NUMBER: _builtins.int
+    SLACK_SECONDS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     epoch: _builtins.int
     """a frame of another epoch belongs to another attempt"""
@@ -40,20 +41,22 @@ class Frame(_message.Message):
     """counts `data` and `end` frames from 0 in each stream"""
     credit: _builtins.int
     """receiver to sender"""
+    slack_seconds: _builtins.float
+    """receiver to sender: the listener runs dry this long from now"""
     @_builtins.property
     def open(self) -> Global___Open:
         """caller to stage"""
 
     @_builtins.property
-    def opened(self) -> Global___Signal:
+    def opened(self) -> _types_pb2.Signal:
         """stage to caller"""
 
     @_builtins.property
-    def cancel(self) -> Global___Signal:
+    def cancel(self) -> _types_pb2.Signal:
         """caller to stage"""
 
     @_builtins.property
-    def ping(self) -> Global___Signal:
+    def ping(self) -> _types_pb2.Signal:
         """caller to stage: renews the lease on all of its requests"""
 
     @_builtins.property
@@ -65,7 +68,7 @@ class Frame(_message.Message):
         """sender to receiver; the one terminal event"""
 
     @_builtins.property
-    def decline(self) -> Global___Signal:
+    def decline(self) -> _types_pb2.Signal:
         """receiver to sender: no more is wanted"""
 
     def __init__(
@@ -75,38 +78,24 @@ class Frame(_message.Message):
         epoch: _builtins.int = ...,
         sequence: _builtins.int = ...,
         open: Global___Open | None = ...,
-        opened: Global___Signal | None = ...,
-        cancel: Global___Signal | None = ...,
-        ping: Global___Signal | None = ...,
+        opened: _types_pb2.Signal | None = ...,
+        cancel: _types_pb2.Signal | None = ...,
+        ping: _types_pb2.Signal | None = ...,
         data: _stages_pb2.Chunk | None = ...,
         end: Global___End | None = ...,
         credit: _builtins.int = ...,
-        decline: Global___Signal | None = ...,
+        decline: _types_pb2.Signal | None = ...,
+        slack_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "open", b"open", "opened", b"opened", "ping", b"ping"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "open", b"open", "opened", b"opened", "ping", b"ping", "slack_seconds", b"slack_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "epoch", b"epoch", "open", b"open", "opened", b"opened", "ping", b"ping", "request_id", b"request_id", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "epoch", b"epoch", "open", b"open", "opened", b"opened", "ping", b"ping", "request_id", b"request_id", "sequence", b"sequence", "slack_seconds", b"slack_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["open", "opened", "cancel", "ping", "data", "end", "credit", "decline"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["open", "opened", "cancel", "ping", "data", "end", "credit", "decline", "slack_seconds"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
-
-@_typing.final
-class Signal(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Signal: _TypeAlias = Signal  # noqa: Y015
 
 @_typing.final
 class Open(_message.Message):
@@ -115,22 +104,36 @@ class Open(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     NEXT_ENDPOINT_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
+    REPLAY_FIELD_NUMBER: _builtins.int
+    SLACK_SECONDS_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     next_endpoint: _builtins.str
     """where output goes; empty for the last stage of a route"""
     window: _builtins.int
     """the credit with which each of the request's streams starts"""
+    slack_seconds: _builtins.float
+    """until the stream's first sample is due; negative if a replay starts in the past"""
+    traceparent: _builtins.str
+    """W3C trace context"""
     @_builtins.property
     def options(self) -> _types_pb2.Options: ...
+    @_builtins.property
+    def replay(self) -> _types_pb2.Trail:
+        """what an earlier epoch chose; its utterances are not spoken again"""
+
     def __init__(
         self,
         *,
         options: _types_pb2.Options | None = ...,
         next_endpoint: _builtins.str = ...,
         window: _builtins.int = ...,
+        replay: _types_pb2.Trail | None = ...,
+        slack_seconds: _builtins.float = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "replay", b"replay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_endpoint", b"next_endpoint", "options", b"options", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_endpoint", b"next_endpoint", "options", b"options", "replay", b"replay", "slack_seconds", b"slack_seconds", "traceparent", b"traceparent", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,12 +148,12 @@ class End(_message.Message):
     @_builtins.property
     def finish(self) -> _types_pb2.Finish: ...
     @_builtins.property
-    def error(self) -> Global___Error: ...
+    def error(self) -> _types_pb2.Error: ...
     def __init__(
         self,
         *,
         finish: _types_pb2.Finish | None = ...,
-        error: Global___Error | None = ...,
+        error: _types_pb2.Error | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "finish", b"finish", "outcome", b"outcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -161,26 +164,3 @@ class End(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
 
 Global___End: _TypeAlias = End  # noqa: Y015
-
-@_typing.final
-class Error(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    CODE_FIELD_NUMBER: _builtins.int
-    MESSAGE_FIELD_NUMBER: _builtins.int
-    code: _builtins.str
-    """the name of a gRPC status"""
-    message: _builtins.str
-    def __init__(
-        self,
-        *,
-        code: _builtins.str = ...,
-        message: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Error: _TypeAlias = Error  # noqa: Y015

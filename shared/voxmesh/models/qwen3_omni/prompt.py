@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from voxmesh.chunk import Chunk
-from voxmesh.engine.template import Template, Turn
+from voxmesh.engine.template import Template, Turn, make_turn
 from voxmesh.errors import InvalidInput
 from voxmesh.models.chat import Prompt
-from voxmesh.v1.types_pb2 import Message
+from voxmesh.v1.types_pb2 import Message, Tool
 
 
 @dataclass
@@ -95,15 +95,19 @@ def _turns(messages: Sequence[Message], media: Sequence[Chunk]) -> list[Turn]:
             else:  # as one part, or two could spell a control token between them
                 parts.append({"type": "text", "text": "".join(part.text for part in group)})
         plain = all("text" in part for part in parts)
-        turns.append({"role": message.role, "content": "".join(p["text"] for p in parts) if plain else parts})
+        turns.append(make_turn(message, "".join(p["text"] for p in parts) if plain else parts))
     return turns
 
 
 def build_prompt(
-    template: Template, config: Any, messages: Sequence[Message], media: Sequence[Chunk]
+    template: Template,
+    config: Any,
+    messages: Sequence[Message],
+    media: Sequence[Chunk],
+    tools: Sequence[Tool] = (),
 ) -> OmniPrompt:
     thinker = config.thinker_config
-    rendered = template.encode(_turns(messages, media))
+    rendered = template.encode(_turns(messages, media), tools)
     holders = (thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id)
     places = [index for index, token in enumerate(rendered) if token in holders]
     if len(places) != len(media):

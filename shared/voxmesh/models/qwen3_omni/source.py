@@ -9,8 +9,9 @@ from transformers import Qwen3OmniMoeConfig
 
 from voxmesh.checkpoint import Checkpoint
 from voxmesh.engine.template import ChatTemplate, Template, Turn
-from voxmesh.errors import StartupError
+from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.settings import Settings, Stage
+from voxmesh.v1.types_pb2 import Tool
 from voxmesh.weights import RandomWeights, Weights
 
 # The talker also reads the thinker's embedding table, so that tokens are all that it needs of a reply.
@@ -60,6 +61,8 @@ class Source:
 class ByteTemplate:
     """Stands in for a tokenizer when there is only a config. A byte is a token, and a token reads as its number."""
 
+    tool_call_tokens: Sequence[int] = ()
+
     def __init__(self, config: Any) -> None:
         self._config, self.eos_token = config, config.im_end_token_id
         taken = {
@@ -77,7 +80,9 @@ class ByteTemplate:
     def encode_text(self, text: str) -> list[int]:
         return [self._tokens[byte] for byte in text.encode()]
 
-    def encode(self, turns: Sequence[Turn]) -> list[int]:
+    def encode(self, turns: Sequence[Turn], tools: Sequence[Tool] = ()) -> list[int]:
+        if tools or any(turn["role"] == "tool" for turn in turns):
+            raise InvalidInput("tools are not supported without the checkpoint's tokenizer")
         config, thinker, newline = self._config, self._config.thinker_config, self.encode_text("\n")
         tokens = []
         for turn in turns:

@@ -14,7 +14,7 @@ from voxmesh.models.chat import ChatModel, Prompt
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, positions_between, talker_context
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.v1.types_pb2 import Message
+from voxmesh.v1.types_pb2 import Message, Tool
 from voxmesh.weights import Take, under
 
 
@@ -37,8 +37,10 @@ class OmniThinker(ChatModel):
             self.decoder.blocks * BLOCK_TOKENS, text.hidden_size
         )
 
-    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk]) -> OmniPrompt:
-        return build_prompt(self.template, self._config, messages, media)
+    def prompt(
+        self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()
+    ) -> OmniPrompt:
+        return build_prompt(self.template, self._config, messages, media, tools)
 
     def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
         decoder, device = self.decoder, self.kernels.device

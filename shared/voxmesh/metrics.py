@@ -1,0 +1,24 @@
+"""The Prometheus metrics. Each process exports those that it has touched."""
+
+from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+disable_created_metrics()
+
+SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2, 5, 10)
+
+REQUESTS = Counter("voxmesh_requests", "Requests that have ended, by gRPC status", ["stage", "code"])
+ACTIVE = Gauge("voxmesh_active_requests", "Requests held", ["stage"])
+REFUSED = Counter("voxmesh_refused", "Callers and messages that were turned away", ["port", "reason"])
+
+QUEUED = Gauge("voxmesh_queued_requests", "Requests that the current step left waiting", ["stage"])
+BATCH_ROWS = Histogram("voxmesh_batch_rows", "Rows in a step", ["stage"], buckets=(1, 2, 4, 8, 16, 32, 64))
+STEP_SECONDS = Histogram("voxmesh_step_seconds", "Time of a step", ["stage"], buckets=SECONDS)
+KV_USE = Gauge("voxmesh_kv_cache_use_ratio", "Share of the KV cache that requests hold", ["stage"])
+DRAFTS = Counter("voxmesh_draft_tokens", "Drafts that were verified", ["outcome"])
+
+FIRST_AUDIO = Histogram(
+    "voxmesh_first_audio_seconds", "From a request to its first sample", ["stage"], buckets=SECONDS
+)
+UNDERRUNS = Counter("voxmesh_underruns", "Times that a stream's listener would have run dry", ["stage"])
+RESUMES = Counter("voxmesh_resumes", "Times that a request was reopened after losing a replica", ["stage"])
+CONVERSATIONS = Gauge("voxmesh_conversations", "Open live conversations", ["stage"])
