@@ -6,14 +6,15 @@ from transformers import AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 from helpers import SMOL
 from voxmesh.checkpoint import Checkpoint
-from voxmesh.draws import Stream
+from voxmesh.draws import Stream, keys
 from voxmesh.engine.detokenizer import Detokenizer
-from voxmesh.engine.sampler import Sampler, SamplingParams
+from voxmesh.engine.sampler import Sampler, SamplingParams, sampling_settings
 from voxmesh.engine.template import ChatTemplate
 
 
 def sample(logits, params, positions):
-    return Sampler(params, Stream.THINKER, logits.device)(logits, positions)
+    row_keys = keys([row.seed for row in params], Stream.THINKER, positions)
+    return Sampler(torch.from_numpy(sampling_settings(params)))(logits, torch.from_numpy(row_keys))
 
 
 @pytest.mark.parametrize(

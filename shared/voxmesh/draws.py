@@ -6,6 +6,7 @@ from enum import IntEnum
 import numpy as np
 
 Integers = Sequence[int] | np.ndarray
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Stream(IntEnum):
@@ -22,17 +23,17 @@ def _mix(x: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
-def uniform(seeds: Integers, stream: Stream, positions: Integers, count: int) -> np.ndarray:
-    """[rows, count] draws from the open interval (0, 1)."""
-    golden = np.uint64(0x9E3779B97F4A7C15)
-    key = _mix(_mix(np.array(seeds, np.int64).view(np.uint64) + golden) + np.uint64(stream))
-    key = _mix(key + np.array(positions, np.uint64) * golden)
-    bits = _mix(key[:, None] + np.arange(1, count + 1, dtype=np.uint64) * golden)
-    return ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
+def keys(seeds: Integers, stream: Stream, positions: Integers) -> np.ndarray:
+    """In int64, all that the draws of a row depend on. Seeds and positions broadcast."""
+    key = _mix(_mix(np.array(seeds, np.int64).view(np.uint64) + GOLDEN) + np.uint64(stream))
+    return _mix(key + np.array(positions, np.uint64) * GOLDEN).view(np.int64)
 
 
-def gumbel(seeds: Integers, stream: Stream, positions: Integers, count: int) -> np.ndarray:
-    return (-np.log(-np.log(uniform(seeds, stream, positions, count)))).astype(np.float32)
+def gumbel(keys: np.ndarray, count: int) -> np.ndarray:
+    """[rows, count] draws. `kernels/fused/sampling.py` makes the same."""
+    bits = _mix(keys.view(np.uint64)[:, None] + np.arange(1, count + 1, dtype=np.uint64) * GOLDEN)
+    uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52  # in the open interval (0, 1)
+    return (-np.log(-np.log(uniform))).astype(np.float32)
 
 
 def normal(seed: int, stream: Stream, position: int, *shape: int) -> np.ndarray:

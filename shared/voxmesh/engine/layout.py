@@ -10,10 +10,17 @@ import torch
 from torch import Tensor
 
 from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.scheduler import Span
+from voxmesh.engine.scheduler import Span, TokenSequence, blocks_for
+from voxmesh.engine.transfer import upload
 
 SHORT_SPAN_TOKENS = 16
 SHORT_CONTEXT_TOKENS = 256
+TILE_TOKENS = 8  # on a GPU, this many tokens of a span share one reading of its keys
+
+
+def bare_span(start: int, count: int, blocks: Sequence[int]) -> Span:
+    """Only a place in the cache, for tokens that belong to no scheduler."""
+    return Span(TokenSequence([]), start, [0] * count, blocks, False)
 
 
 def cache_slots(blocks: Sequence[int], positions: np.ndarray) -> np.ndarray:
@@ -55,17 +62,35 @@ class Layout:
 
     def __init__(self, spans: Sequence[Span], device: torch.device, first_key: int = 0) -> None:
         self.spans, self._device, self.first_key = spans, device, first_key
-        self._positions = [np.arange(span.start, span.end) for span in spans]
-        self.positions = torch.as_tensor(np.concatenate(self._positions), device=device)
-        self.offsets = list(accumulate(map(len, self._positions), initial=0))  # span i is [i] up to [i + 1]
-        ends = zip(spans, self.offsets[1:], strict=True)
-        sampled = [row for span, end in ends if span.samples for row in range(end - 1 - span.drafts, end)]
-        self.sampled = torch.tensor(sampled, dtype=torch.int64, device=device)
+
+    @cached_property
+    def _positions(self) -> list[np.ndarray]:
+        return [np.arange(span.start, span.end) for span in self.spans]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return upload(np.concatenate(self._positions), self._device)
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Span i is the tokens from [i] up to [i + 1]."""
+        return list(accumulate(map(len, self._positions), initial=0))
+
+    @cached_property
+    def longest(self) -> int:
+        """No context has more tokens."""
+        return max(span.end for span in self.spans)
+
+    @cached_property
+    def sampled(self) -> Tensor:
+        ends = zip(self.spans, self.offsets[1:], strict=True)
+        rows = [row for span, end in ends if span.samples for row in range(end - 1 - span.drafts, end)]
+        return upload(np.array(rows, np.int64), self._device)
 
     @cached_property
     def slots(self) -> Tensor:
         slots = [cache_slots(span.blocks, at) for span, at in zip(self.spans, self._positions, strict=True)]
-        return torch.as_tensor(np.concatenate(slots), device=self._device)
+        return upload(np.concatenate(slots), self._device)
 
     @cached_property
     def block_tables(self) -> list[np.ndarray]:
@@ -73,6 +98,17 @@ class Layout:
         starts = np.cumsum([0] + [len(span.blocks) for span in self.spans[:-1]]).repeat(np.diff(self.offsets))
         blocks = np.concatenate([span.blocks for span in self.spans])
         return [array.astype(np.int32) for array in (np.concatenate(self._positions), starts, blocks)]
+
+    def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same as [tokens, 3] and the tables. The third column is the size of the tile that a token starts."""
+        (positions, starts, blocks), counts = self.block_tables, np.diff(self.offsets)
+        steps = np.arange(len(positions)) - np.repeat(self.offsets[:-1], counts)
+        tiles = np.minimum(counts.repeat(counts) - steps, TILE_TOKENS) * (steps % TILE_TOKENS == 0)
+        return np.stack([positions, starts, tiles.astype(np.int32)], 1), blocks
+
+    @cached_property
+    def pages(self) -> tuple[Tensor, ...]:
+        return tuple(upload(array, self._device) for array in self.host_pages())
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -95,3 +131,25 @@ class Layout:
     def uniform(self) -> bool:
         """There is one group, and its queries are the packed tokens as they stand."""
         return len(self.groups) == 1 and len(self.groups[0].queries) == self.offsets[-1]
+
+
+class BufferLayout(Layout):
+    """The layout of whatever a static step's buffers hold when it runs."""
+
+    def __init__(self, pages: Tensor, tables: Tensor, first_key: int, longest: int) -> None:
+        self.pages, self._device, self.first_key, self.longest = (
+            (pages, tables),
+            pages.device,
+            first_key,
+            longest,
+        )
+
+    @cached_property
+    def spans(self) -> Sequence[Span]:  # type: ignore[override]
+        """Read back from the buffers, for kernels that are not captured."""
+        pages, tables = self.pages
+        return [
+            bare_span(start, count, tables[table : table + blocks_for(start + count)].tolist())
+            for start, table, count in pages.tolist()
+            if count
+        ]

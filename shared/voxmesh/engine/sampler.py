@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh import draws
+from voxmesh.engine.transfer import upload
 from voxmesh.v1.types_pb2 import Options, Sampling
 
 GREEDY_BELOW = 1e-5
@@ -42,39 +43,49 @@ def penalize(logits: Tensor, params: Sequence[SamplingParams], seen: Sequence[Se
     counts = [len(tokens) for tokens in seen]
     if not any(counts):
         return
-    rows = torch.as_tensor(np.repeat(np.arange(len(seen)), counts), device=logits.device)
-    tokens = torch.tensor([token for row in seen for token in row], device=logits.device)
-    penalty = logits.new_tensor([row.repetition_penalty for row in params])[rows]
-    scores = logits[rows, tokens]
-    logits[rows, tokens] = torch.where(scores < 0, scores * penalty, scores / penalty)
+    rows = upload(np.repeat(np.arange(len(seen)), counts), logits.device)
+    tokens = upload(np.array([token for row in seen for token in row]), logits.device)
+    penalty = upload(np.array([row.repetition_penalty for row in params], np.float32), logits.device)
+    logits[rows, tokens] = penalized(logits[rows, tokens], penalty[rows])
+
+
+def penalized(scores: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(scores < 0, scores * penalty, scores / penalty)
+
+
+def sampling_settings(params: Sequence[SamplingParams]) -> np.ndarray:
+    """[rows, 3]: temperature, top-k and top-p. A temperature of 0 is greedy, whatever the others."""
+    rows = [(0, 0, 1) if row.greedy else (row.temperature, row.top_k, row.top_p) for row in params]
+    return np.array(rows, np.float32)
+
+
+def grid_side(vocabulary: int) -> int:
+    return math.isqrt(vocabulary - 1) + 1
 
 
 class Sampler:
-    """Draws for a fixed batch of rows."""
+    """Draws for a fixed batch of rows, given their `sampling_settings`."""
 
-    def __init__(self, params: Sequence[SamplingParams], stream: draws.Stream, device: torch.device) -> None:
-        self._stream, self._seeds = stream, np.array([row.seed for row in params])
-        self._all_greedy = all(row.greedy for row in params)
+    def __init__(self, settings: Tensor) -> None:
+        drawing = [(int(top_k), top_p) for temperature, top_k, top_p in settings.tolist() if temperature]
+        self._all_greedy = not drawing
         if self._all_greedy:
             return
-        greedy = [row.greedy for row in params]
-        params = [SamplingParams(1.0) if row.greedy else row for row in params]
-        self._filters = any(row.top_k or row.top_p < 1 for row in params)
-        self._open_ended = any(row.top_p < 1 and not row.top_k for row in params)
-        self._width = max(row.top_k or NUCLEUS_GUESS for row in params)
-        self._greedy = torch.tensor(greedy, device=device)
-        self._temperature = torch.tensor([[row.temperature] for row in params], device=device)
-        self._top_k = torch.tensor([[row.top_k] for row in params], device=device)
-        self._top_p = torch.tensor([[row.top_p] for row in params], device=device)
+        self._filters = any(top_k or top_p < 1 for top_k, top_p in drawing)
+        self._open_ended = any(top_p < 1 and not top_k for top_k, top_p in drawing)
+        self._width = max(top_k or NUCLEUS_GUESS for top_k, _ in drawing)
+        temperature, top_k, self._top_p = settings.split(1, 1)
+        self._greedy, self._top_k = temperature[:, 0] == 0, top_k.long()
+        self._temperature = temperature.masked_fill(temperature == 0, 1)
 
-    def __call__(self, logits: Tensor, positions: draws.Integers) -> Tensor:
-        """One token for each row of float32 logits [rows, vocabulary]."""
+    def __call__(self, logits: Tensor, keys: Tensor) -> Tensor:
+        """One token for each row of float32 logits [rows, vocabulary], from its `draws.keys`."""
         if self._all_greedy:
             return logits.argmax(-1)
         scores = logits / self._temperature
         if self._filters:
             scores = scores.masked_fill(scores < self._cutoff(scores, self._width), -torch.inf)
-        return torch.where(self._greedy, logits.argmax(-1), self._draw(scores, positions))
+        return torch.where(self._greedy, logits.argmax(-1), self._draw(scores, keys))
 
     def _cutoff(self, scores: Tensor, width: int) -> Tensor:
         """The lowest score that survives top-k and then top-p."""
@@ -91,18 +102,16 @@ class Sampler:
         last = ((mass < self._top_p) | (self._top_p >= 1)).sum(1, True).minimum(within_k.sum(1, True) - 1)
         return best.gather(1, last).masked_fill(~limited & (self._top_p >= 1), -torch.inf)
 
-    def _draw(self, scores: Tensor, positions: draws.Integers) -> Tensor:
+    def _draw(self, scores: Tensor, keys: Tensor) -> Tensor:
         """Gumbel-max in two levels: a group of tokens by its total mass, then a token within it.
 
         That is exact, and needs 2 * sqrt(vocabulary) draws. Unlike inverting the cumulative distribution,
         it rarely changes its mind when a logit's last bit does.
         """
         rows, vocabulary = scores.shape
-        side = math.isqrt(vocabulary - 1) + 1
+        side = grid_side(vocabulary)
         grid = F.pad(scores, (0, side * side - vocabulary), value=-torch.inf).view(rows, side, side)
-        noise = torch.as_tensor(
-            draws.gumbel(self._seeds, self._stream, positions, 2 * side), device=grid.device
-        )
+        noise = upload(draws.gumbel(keys.cpu().numpy(), 2 * side), grid.device)
         group = (grid.logsumexp(2) + noise[:, :side]).argmax(1)
         within = grid[torch.arange(rows, device=grid.device), group]
         return group * side + (within + noise[:, side:]).argmax(1)

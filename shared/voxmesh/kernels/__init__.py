@@ -21,7 +21,7 @@ def choose_kernels(device_name: str, dtype_name: str, int8: bool = False) -> Ker
         if dtype_name == "auto":
             bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             dtype_name = "bfloat16" if bfloat16 else "float16"
-        return Kernels(device, getattr(torch, dtype_name))
+        return (_cuda if device.type == "cuda" else Kernels)(device, getattr(torch, dtype_name))
     if dtype_name == "float32":
         return Kernels(device, torch.float32)
     precision = None if dtype_name == "auto" else getattr(torch, dtype_name)
@@ -36,10 +36,27 @@ def choose_kernels(device_name: str, dtype_name: str, int8: bool = False) -> Ker
     return Kernels(device, precision or torch.float32)
 
 
+def _cuda(device: torch.device, dtype: torch.dtype) -> Kernels:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, which stalls a reply
+    if dtype == torch.float32:
+        torch.backends.cudnn.allow_tf32 = False
+    try:
+        from voxmesh.kernels.cuda import Cuda
+    except ImportError as error:
+        log.error(
+            "running on PyTorch's slower kernels and without CUDA graphs, for want of Triton: %s", error
+        )
+        return Kernels(device, dtype)
+    return Cuda(device, dtype)
+
+
 def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=name).device
+        device = torch.empty(0, device=name).device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # or this process would take memory on the first card too
+        return device
     except (RuntimeError, AssertionError) as error:
         raise StartupError(f"cannot use --device {name}: {str(error).splitlines()[0]}") from None

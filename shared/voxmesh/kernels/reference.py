@@ -10,13 +10,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.engine.layout import Group, Layout
+from voxmesh.engine.sampler import Sampler
 
 if TYPE_CHECKING:
     from voxmesh.layers.decoder import DecoderLayer
 
 Linear = Callable[[Tensor], Tensor]
 Convolution = Callable[[Tensor, Tensor], Tensor]
-Stack = Callable[[Tensor, tuple[Tensor, Tensor], Layout, range], Tensor]
+Angles = tuple[Tensor, Tensor]
+Stack = Callable[[Tensor, Angles, Layout, range], Tensor]
+Rotate = Callable[[Tensor, Angles, Tensor, Layout], Tensor]
+Attend = Callable[[Tensor, Tensor, Layout], Tensor]
+Mix = Callable[[Tensor, Tensor], Tensor]
+Draw = Callable[[Tensor, Tensor], Tensor]
+Sampling = Callable[[Tensor], Draw]
+
+
+@dataclass
+class Dense:
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
 
 
 @dataclass
@@ -29,12 +45,21 @@ class RmsNorm:
     def __call__(self, x: Tensor) -> Tensor:
         return torch.rms_norm(x, x.shape[-1:], None, self.eps).mul_(self.weight)
 
+    def after(self, x: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
+        """x + change, and its norm. `change` may be overwritten."""
+        x = x if change is None else change.add_(x)
+        return x, self(x)
+
 
 class Kernels:
     """`dtype` is that of a decoder's activations and KV cache.
 
     `dense_dtype` is that of a model which runs on PyTorch's own convolutions.
     """
+
+    static_tokens = 0  # steps of up to this many tokens run over fixed buffers, which a GPU replays as graphs
+    # On a GPU whose other users are known: the most bytes for a KV cache, and the bytes that it must leave free.
+    cache_plan: tuple[int, int] | None = None
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, dense_dtype: torch.dtype | None = None
@@ -46,7 +71,7 @@ class Kernels:
         return weight.to(self.device, self.dtype, copy=True)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return partial(F.linear, weight=self.place(weight), bias=None if bias is None else self.place(bias))
+        return Dense(self.place(weight), None if bias is None else self.place(bias))
 
     @property
     def weight_bytes(self) -> int:
@@ -66,45 +91,78 @@ class Kernels:
         frequency, gain = self.place(frequency), self.place(gain)
         return lambda x: torch.addcmul(x, (x * frequency).sin_().square_(), gain)
 
-    def rms_norm(self, weight: Tensor, eps: float) -> Linear:
+    def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         return RmsNorm(self.place(weight), eps)
 
     def stack(self, layers: Sequence["DecoderLayer"], caches: Sequence[Tensor]) -> Stack:
         """A function that runs a range of the layers. How it arranges each cache's block is its own affair."""
 
-        def run(x: Tensor, angles: tuple[Tensor, Tensor], layout: Layout, which: range) -> Tensor:
+        def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
+            change = None
             for index in which:
-                x = layers[index](x, angles, caches[index], layout)
-            return x
+                x, change = layers[index](x, change, angles, caches[index], layout)
+            return x if change is None else change.add_(x)
 
         return run
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, -1)
-        return F.silu(gate).mul_(up)
+    def activation(self, inner: int) -> Linear:
+        """From [tokens, 2 * inner] to silu(gate) * up."""
+        return gate
 
-    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        """Rotary embedding of x [..., head_dim], in place. The first half of `sin` is negated."""
-        swapped = x.roll(x.shape[-1] // 2, -1)
-        x.mul_(cos).addcmul_(swapped, sin)
+    def rotation(self, heads: int, kv_heads: int, dim: int, norm: RmsNorm | None) -> Rotate:
+        """Norms and rotates the q and k of qkv [tokens, all heads, dim], caches k and v, and returns q."""
 
-    def attend(self, q: Tensor, kv: Tensor, cache: Tensor, layout: Layout, window: int | None) -> Tensor:
-        """Write kv [tokens, 2 * kv_heads, dim] to its slots, then attend with q [tokens, heads, dim]."""
-        cache.index_copy_(0, layout.slots, kv)
-        if layout.uniform:
-            return _attend_group(q, cache, layout.groups[0], window)
-        out = q.new_empty(len(q), q.shape[1] * q.shape[2])
-        for group in layout.groups:
-            out[group.queries] = _attend_group(q[group.queries], cache, group, window)
-        return out
+        def rotate(qkv: Tensor, angles: Angles, cache: Tensor, layout: Layout) -> Tensor:
+            qk, (cos, sin) = qkv[:, : heads + kv_heads], angles  # the first half of `sin` is negated
+            if norm is not None:
+                qk.copy_(norm(qk))
+            swapped = qk.roll(dim // 2, -1)
+            qk.mul_(cos).addcmul_(swapped, sin)
+            cache.index_copy_(0, layout.slots, qkv[:, heads:])
+            return qkv[:, :heads]
 
-    def experts(self, x: Tensor, chosen: Tensor, shares: Tensor, experts: Sequence[Linear]) -> Tensor:
-        """Sum each token's `chosen` experts [tokens, k], weighted by `shares`."""
-        ids, order = chosen.flatten().sort(stable=True)
-        used, counts = ids.unique_consecutive(return_counts=True)
-        inputs = x[order // chosen.shape[1]].split(counts.tolist())
-        outputs = torch.cat([experts[i](rows) for i, rows in zip(used.tolist(), inputs, strict=True)])
-        return (outputs[order.argsort()].view(*chosen.shape, -1) * shares[..., None]).sum(1)
+        return rotate
+
+    def attention(self, heads: int, kv_heads: int, dim: int, window: int | None) -> Attend:
+        """From q [tokens, heads, dim] and a cache [slots, 2 * kv_heads, dim] to [tokens, heads * dim]."""
+        return partial(_attend, window)
+
+    def mixture(self, mlps: Sequence[Linear], top_k: int, normalize: bool) -> Mix:
+        """From tokens and their router logits to the weighted sum of each one's `top_k` experts."""
+
+        def mix(x: Tensor, logits: Tensor) -> Tensor:
+            shares, chosen = logits.softmax(-1, torch.float32).topk(top_k)
+            if normalize:
+                shares /= shares.sum(-1, keepdim=True)
+            ids, order = chosen.flatten().sort(stable=True)
+            used, counts = ids.unique_consecutive(return_counts=True)
+            inputs = x[order // top_k].split(counts.tolist())
+            outputs = torch.cat([mlps[i](rows) for i, rows in zip(used.tolist(), inputs, strict=True)])
+            return (outputs[order.argsort()].view(*chosen.shape, -1) * shares.to(x.dtype)[..., None]).sum(1)
+
+        return mix
+
+    def sampling(self, vocabulary: int) -> Sampling:
+        """From a batch's `sampling_settings` to a function of its logits and `draws.keys`."""
+        return Sampler
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """A function that does what `step` does, to whatever its tensors hold by then."""
+        return step
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate).mul_(up)
+
+
+def _attend(window: int | None, q: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+    if layout.uniform:
+        return _attend_group(q, cache, layout.groups[0], window)
+    out = q.new_empty(len(q), q.shape[1] * q.shape[2])
+    for group in layout.groups:
+        out[group.queries] = _attend_group(q[group.queries], cache, group, window)
+    return out
 
 
 def _attend_group(q: Tensor, cache: Tensor, group: Group, window: int | None) -> Tensor:

@@ -1,15 +1,20 @@
 """A Llama- or Qwen-style stack of decoder layers over a paged KV cache."""
 
-from itertools import groupby
+from functools import partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.layout import Layout
+from voxmesh.engine.layout import Layout, bare_span
+from voxmesh.engine.ranks import Ranks
+from voxmesh.engine.scheduler import Span
+from voxmesh.engine.static import Inputs, StaticStep
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.reference import Angles
 from voxmesh.layers.feed_forward import feed_forward, fused_linear
 from voxmesh.layers.rotary import Rotary
 from voxmesh.weights import Take, under
@@ -25,13 +30,11 @@ def head_dim(config: Any) -> int:
 
 class Attention:
     def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int) -> None:
-        self._kernels = kernels
         self.heads, kv_heads, self._dim = (
             config.num_attention_heads,
             config.num_key_value_heads,
             head_dim(config),
         )
-        self._rotated = self.heads + kv_heads
         q, kv, hidden = self.heads * self._dim, kv_heads * self._dim, config.hidden_size
         bias = getattr(config, "attention_bias", False)
         qkv_bias = bias or config.model_type == "qwen2"
@@ -45,19 +48,17 @@ class Attention:
         kinds = getattr(config, "layer_types", None)
         sliding = not kinds or kinds[layer] == "sliding_attention"
         self.window = getattr(config, "sliding_window", None) if sliding else None
+        self._rotate = kernels.rotation(self.heads, kv_heads, self._dim, self.qk_norm)
+        self._attend = kernels.attention(self.heads, kv_heads, self._dim, self.window)
 
-    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Tensor, layout: Layout) -> Tensor:
-        qkv = self.qkv(x).view(len(x), -1, self._dim)
-        qk = qkv[:, : self._rotated]
-        if self.qk_norm is not None:
-            qk.copy_(self.qk_norm(qk))
-        self._kernels.rotate(qk, *angles)
-        q, kv = qkv.tensor_split([self.heads], 1)
-        return self.out(self._kernels.attend(q, kv, cache, layout, self.window))
+    def __call__(self, x: Tensor, angles: Angles, cache: Tensor, layout: Layout) -> Tensor:
+        q = self._rotate(self.qkv(x).view(len(x), -1, self._dim), angles, cache, layout)
+        return self.out(self._attend(q, cache, layout))
 
 
 class DecoderLayer:
-    def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int) -> None:
+    def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int, ranks: Ranks | None) -> None:
+        self._sum = ranks.sum if ranks else lambda x: x
         self.before_attention, self.before_mlp = (
             kernels.rms_norm(take(f"{name}_layernorm.weight", config.hidden_size), config.rms_norm_eps)
             for name in ("input", "post_attention")
@@ -65,44 +66,106 @@ class DecoderLayer:
         self.attention = Attention(under(take, "self_attn."), kernels, config, layer)
         self.mlp = feed_forward(under(take, "mlp."), kernels, config, layer)
 
-    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], cache: Tensor, layout: Layout) -> Tensor:
-        x = self.attention(self.before_attention(x), angles, cache, layout).add_(x)
-        return self.mlp(self.before_mlp(x)).add_(x)
+    def __call__(
+        self, x: Tensor, change: Tensor | None, angles: Angles, cache: Tensor, layout: Layout
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden state is x + change. That sum is left to the next norm, which makes it in the same pass."""
+        x, normed = self.before_attention.after(x, change)
+        x, normed = self.before_mlp.after(x, self._sum(self.attention(normed, angles, cache, layout)))
+        return x, self._sum(self.mlp(normed))
+
+
+def _cache_bytes(kernels: Kernels) -> int:
+    if kernels.device.type != "cuda":
+        return CPU_CACHE_BYTES
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info(kernels.device)[0]
+    if kernels.cache_plan is None:
+        return free // 3  # others may be about to load
+    most, headroom = kernels.cache_plan
+    return min(most, free - headroom)
 
 
 class Decoder:
-    """Embeddings in, hidden states out. `cache_tokens` of None sizes the cache from the device."""
+    """Embeddings in, hidden states out. `cache_tokens` of None sizes the cache from the device.
 
-    def __init__(self, take: Take, kernels: Kernels, config: Any, cache_tokens: int | None) -> None:
+    With `ranks` it holds this rank's share of each layer. Nothing attends below `first_key`.
+    """
+
+    def __init__(
+        self,
+        take: Take,
+        kernels: Kernels,
+        config: Any,
+        cache_tokens: int | None,
+        ranks: Ranks | None = None,
+        first_key: int = 0,
+    ) -> None:
+        self.kernels, self.first_key, self.least = kernels, first_key, ranks.least if ranks else int
         if config.hidden_act != "silu":
             raise StartupError(f"the activation {config.hidden_act} is not supported; silu is")
         kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
-        self._rope_kinds = [kind if kind in config.rope_parameters else None for kind in kinds]
-        self._rotaries = {
-            kind: Rotary(config, head_dim(config), kernels, kind) for kind in set(self._rope_kinds)
-        }
-        self.rotary = self._rotaries[self._rope_kinds[0]]  # in most models, the only one
+        kinds = [kind if kind in config.rope_parameters else None for kind in kinds]
+        self._rotaries = {kind: Rotary(config, head_dim(config), kernels, kind) for kind in set(kinds)}
+        self.rotary = self._rotaries[kinds[0]]  # in most models, the only one
+        runs = [(kind, len(list(run))) for kind, run in groupby(kinds)]
+        ends = accumulate(count for _, count in runs)
+        self._runs = {range(end - count, end): kind for (kind, count), end in zip(runs, ends, strict=True)}
+        if ranks:
+            take, config = ranks.split(take, config, head_dim(config))
         self.layers = [
-            DecoderLayer(under(take, f"layers.{index}."), kernels, config, index)
+            DecoderLayer(under(take, f"layers.{index}."), kernels, config, index, ranks)
             for index in range(config.num_hidden_layers)
         ]
         self.norm = kernels.rms_norm(take("norm.weight", config.hidden_size), config.rms_norm_eps)
         slot = (2 * config.num_key_value_heads, head_dim(config))
         if cache_tokens is None:
-            on_gpu = kernels.device.type == "cuda"
-            budget = torch.cuda.mem_get_info(kernels.device)[0] // 3 if on_gpu else CPU_CACHE_BYTES
             token_bytes = len(self.layers) * slot[0] * slot[1] * kernels.dtype.itemsize
-            cache_tokens = min(max(MIN_CACHE_TOKENS, budget // token_bytes), MAX_CACHE_TOKENS)
-        self.blocks = cache_tokens // BLOCK_TOKENS
+            cache_tokens = min(max(MIN_CACHE_TOKENS, _cache_bytes(kernels) // token_bytes), MAX_CACHE_TOKENS)
+        if ranks:
+            ranks.join(self)
+        self.blocks = self.least(cache_tokens // BLOCK_TOKENS)
         self.context_tokens: int = min(config.max_position_embeddings, self.blocks * BLOCK_TOKENS)
-        shape = (len(self.layers), self.blocks * BLOCK_TOKENS, *slot)
+        shape = (len(self.layers), (self.blocks + 1) * BLOCK_TOKENS, *slot)  # the last is for padding
         self.caches = torch.empty(shape, dtype=kernels.dtype, device=kernels.device).unbind()
-        self.run_layers = kernels.stack(self.layers, self.caches)
+        self.padding = bare_span(first_key, 1, [self.blocks])
+        # A back end's own stack would run whole layers, without the sums over the ranks.
+        self.stack = (Kernels if ranks else type(kernels)).stack(kernels, self.layers, self.caches)
+        self._steps: dict[range, StaticStep] = {}
+        self.run_layers = ranks.leading(self._run_layers) if ranks else self._run_layers
+
+    def capture(self, name: str) -> None:
+        """Make `run_layers` take static steps where it can, if the kernels want them."""
+        if not (limit := self.least(self.kernels.static_tokens)):
+            return
+
+        def step(which: range, layout: Layout, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+            return self.stack(x, (cos, sin), layout, which)
+
+        def example(rows: int) -> tuple[list[Span], Inputs]:
+            span = bare_span(
+                self.first_key, min(rows, self.context_tokens - self.first_key), range(self.blocks)
+            )
+            x = torch.randn(
+                len(span.tokens), len(self.norm.weight), generator=torch.Generator().manual_seed(0)
+            )
+            return [span], [
+                self.kernels.place(x),
+                *self.rotary(Layout([span], self.kernels.device).positions),
+            ]
+
+        self._steps = {
+            which: StaticStep(name, self, partial(step, which), example, limit) for which in self._runs
+        }
+
+    def _run_layers(self, x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
+        if (step := self._steps.get(which)) and len(x) <= step.max_rows:
+            return step(layout.spans, x, *angles)
+        return self.stack(x, angles, layout, which)
 
     def __call__(self, x: Tensor, layout: Layout) -> Tensor:
         """x is [tokens, hidden]. The result lacks the final norm, which only sampled rows need."""
-        angles, done = {kind: rotary(layout.positions) for kind, rotary in self._rotaries.items()}, 0
-        for kind, run in groupby(self._rope_kinds):
-            which = range(done, done + len(list(run)))
-            x, done = self.run_layers(x, angles[kind], layout, which), which.stop
+        angles = {kind: rotary(layout.positions) for kind, rotary in self._rotaries.items()}
+        for which, kind in self._runs.items():
+            x = self.run_layers(x, angles[kind], layout, which)
         return x

@@ -19,7 +19,7 @@ def fused_linear(take: Take, kernels: Kernels, inputs: int, bias: bool = False, 
 
 class GatedMlp:
     def __init__(self, take: Take, kernels: Kernels, hidden: int, inner: int, bias: bool = False) -> None:
-        self._gate = kernels.gate
+        self._gate = kernels.activation(inner)
         self.gate_up = fused_linear(take, kernels, hidden, bias, gate_proj=inner, up_proj=inner)
         self.down = fused_linear(take, kernels, inner, bias, down_proj=hidden)
 
@@ -30,16 +30,13 @@ class GatedMlp:
 class MixtureOfExperts:
     def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
         hidden = config.hidden_size
-        self._kernels, self.top_k, self.normalize = (
-            kernels,
-            config.num_experts_per_tok,
-            config.norm_topk_prob,
-        )
+        self.top_k, self.normalize = config.num_experts_per_tok, config.norm_topk_prob
         self.router = fused_linear(take, kernels, hidden, gate=config.num_experts)
         self.experts = [
             GatedMlp(under(take, f"experts.{index}."), kernels, hidden, config.moe_intermediate_size)
             for index in range(config.num_experts)
         ]
+        self._mix = kernels.mixture(self.experts, self.top_k, self.normalize)
         self.shared = None  # an expert that every token visits, behind a gate of its own
         if config.model_type == "qwen3_omni_moe_talker_text" and (
             inner := config.shared_expert_intermediate_size
@@ -48,10 +45,7 @@ class MixtureOfExperts:
             self.shared_gate = fused_linear(take, kernels, hidden, shared_expert_gate=1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        shares, chosen = self.router(x).softmax(-1, torch.float32).topk(self.top_k)
-        if self.normalize:
-            shares /= shares.sum(-1, keepdim=True)
-        mixed = self._kernels.experts(x, chosen, shares.to(x.dtype), self.experts)
+        mixed = self._mix(x, self.router(x))
         return mixed.addcmul_(self.shared_gate(x).sigmoid(), self.shared(x)) if self.shared else mixed
 
 

@@ -34,7 +34,7 @@ class Rotary:
         self._axes = axes.to(kernels.device)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, [tokens, 1, head_dim], in the form that `Kernels.rotate` takes.
+        """cos and sin, [tokens, 1, head_dim], in the form that `Kernels.rotation` takes.
 
         positions is [tokens], or for M-RoPE [tokens, 3].
         """

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 from transformers import AutoConfig
 
@@ -12,9 +12,11 @@ from voxmesh.checkpoint import Checkpoint
 from voxmesh.chunk import Chunk
 from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.layout import Layout
+from voxmesh.engine.ranks import Ranks
 from voxmesh.engine.sampler import SamplingParams
 from voxmesh.engine.scheduler import Span
 from voxmesh.engine.template import ChatTemplate, Template, make_turn
+from voxmesh.engine.transfer import upload
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import Decoder
@@ -44,6 +46,7 @@ class ChatModel:
         take: Take,
         kernels: Kernels,
         cache_tokens: int | None,
+        ranks: Ranks | None = None,
     ) -> None:
         self.name, self.kernels, self.vocabulary = checkpoint.name, kernels, config.vocab_size
         self.inputs: dict[str, Schema] = {"transcript": NO_TENSORS}
@@ -70,7 +73,9 @@ class ChatModel:
         self.head = kernels.linear(
             embeddings if config.tie_word_embeddings else take("lm_head.weight", *shape)
         )
-        self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens)
+        self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens, ranks)
+        self.decoder.capture("the thinker's step")
+        self.sampler = kernels.sampling(config.vocab_size)
 
     def prompt(
         self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()
@@ -84,7 +89,7 @@ class ChatModel:
         return Prompt(self.template.encode(turns, tools))
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        return self._embeddings[torch.tensor(tokens, device=self.kernels.device)].to(self.kernels.dtype)
+        return self._embeddings[upload(np.array(tokens), self.kernels.device)].to(self.kernels.dtype)
 
     def forward(
         self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None
@@ -114,7 +119,7 @@ def no_mtp_head(name: str) -> StartupError:
 
 
 def load_chat_model(
-    name: str, kernels: Kernels, cache_tokens: int | None, with_mtp: bool = False
+    name: str, kernels: Kernels, cache_tokens: int | None, with_mtp: bool = False, ranks: Ranks | None = None
 ) -> ChatModel:
     checkpoint = Checkpoint(name)
     if checkpoint.model_type not in MODEL_TYPES:
@@ -128,7 +133,7 @@ def load_chat_model(
         weights.skip("*.rotary_emb.inv_freq", *["lm_head.weight"] * config.tie_word_embeddings)
         if with_mtp and not (getattr(config, "num_mtp_layers", 0) and "mtp.fc.weight" in weights):
             raise no_mtp_head(name)
-        model = ChatModel(checkpoint, template, config, weights.take, kernels, cache_tokens)
+        model = ChatModel(checkpoint, template, config, weights.take, kernels, cache_tokens, ranks)
         if with_mtp:
             model.mtp = MtpDrafter(model, under(weights.take, "mtp."), config)
         else:

@@ -12,6 +12,7 @@ from voxmesh.engine.blocks import BLOCK_TOKENS
 from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.layout import Layout, cache_slots
 from voxmesh.engine.scheduler import Span
+from voxmesh.engine.transfer import upload
 from voxmesh.layers.decoder import Decoder
 from voxmesh.layers.feed_forward import fused_linear
 from voxmesh.weights import Take
@@ -37,13 +38,14 @@ class MtpDrafter(Drafter):
             for name in ("embedding", "hidden")
         )
         self._join = fused_linear(take, kernels, 2 * width, fc=width)
-        self._decoder = Decoder(take, kernels, config.get_mtp_config(), slots)
+        self._decoder = Decoder(take, kernels, config.get_mtp_config(), slots, first_key=1)
+        self._decoder.capture("the drafter's step")
         self._hidden = torch.empty(slots, width, dtype=kernels.dtype, device=kernels.device)
 
     def _run(self, spans: Sequence[Span], before: Tensor | None = None) -> Tensor:
         if before is None:
             slots = np.concatenate([cache_slots(s.blocks, np.arange(s.start - 1, s.end - 1)) for s in spans])
-            before = self._hidden[torch.as_tensor(slots, device=self._device)]
+            before = self._hidden[upload(slots, self._device)]
         tokens = self._model.embed([token for span in spans for token in span.tokens])
         x = self._join(torch.cat([self._token_norm(tokens), self._hidden_norm(before)], 1))
         return self._decoder.norm(self._decoder(x, Layout(spans, self._device, first_key=1)))

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from voxmesh.chunk import Chunk
-from voxmesh.draws import Stream
+from voxmesh.draws import Stream, keys
 from voxmesh.engine.drafters import NgramDrafter
 from voxmesh.engine.reply import Reply
-from voxmesh.engine.sampler import Sampler, SamplingParams, penalize, seed_of
+from voxmesh.engine.sampler import SamplingParams, penalize, sampling_settings, seed_of
 from voxmesh.engine.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.engine.speculation import DraftPolicy
 from voxmesh.engine.tools import required_opening
+from voxmesh.engine.transfer import upload
 from voxmesh.errors import InvalidInput
 from voxmesh.limits import MAX_MEDIA_ITEMS, MAX_TOOLS, check_messages, check_size
 from voxmesh.metrics import DRAFTS
@@ -168,7 +169,9 @@ class ThinkerWorker(Worker[Thought, Row]):
             [[*row.seen, *before] if row.params.repetition_penalty != 1 else () for row, before in draws],
         )
         positions = [row.span.end + len(before) - len(row.prompt.tokens) for row, before in draws]
-        drawn = iter(Sampler(params, Stream.THINKER, logits.device)(logits, positions).tolist())
+        draw = self._model.sampler(upload(sampling_settings(params), logits.device))
+        row_keys = keys([own.seed for own in params], Stream.THINKER, positions)
+        drawn = iter(draw(logits, upload(row_keys, logits.device)).tolist())  # the step's one wait for a GPU
 
         def verify(row: Row, own: list[int]) -> Result:
             tokens = list(islice(drawn, len(own) + 1))

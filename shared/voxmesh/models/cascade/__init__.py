@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from voxmesh.engine.ranks import Ranks
 from voxmesh.kernels import Kernels
 from voxmesh.settings import Settings, Stage
 from voxmesh.worker import Worker
 
 
-def load_worker(stage: Stage, settings: Settings, kernels: Kernels) -> Worker[Any, Any]:
+def load_worker(
+    stage: Stage, settings: Settings, kernels: Kernels, ranks: Ranks | None = None
+) -> Worker[Any, Any]:
     # Each stage imports only its own model: the talker and vocoder never load transformers.
     if stage == "encoder":
         from voxmesh.models.cascade.whisper import Whisper
@@ -19,7 +22,7 @@ def load_worker(stage: Stage, settings: Settings, kernels: Kernels) -> Worker[An
         from voxmesh.stages.thinker import ThinkerWorker
 
         model = load_chat_model(
-            settings.thinker, kernels, settings.kv_cache_tokens, settings.speculate == "mtp"
+            settings.thinker, kernels, settings.kv_cache_tokens, settings.speculate == "mtp", ranks
         )
         return ThinkerWorker(model, settings)
     if stage == "talker":

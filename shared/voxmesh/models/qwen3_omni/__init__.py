@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from voxmesh.engine.ranks import Ranks
 from voxmesh.kernels import Kernels
 from voxmesh.models.chat import no_mtp_head
 from voxmesh.models.qwen3_omni.memory import check_fit
@@ -12,16 +13,18 @@ from voxmesh.worker import Worker
 
 
 def load_worker(
-    stage: Stage, settings: Settings, kernels: Kernels, together: Sequence[Stage]
+    stage: Stage, settings: Settings, kernels: Kernels, together: Sequence[Stage], ranks: Ranks | None
 ) -> Worker[Any, Any]:
     source = Source(settings)
     if settings.speculate == "mtp":  # its talker's code predictor is no drafter
         raise no_mtp_head(settings.model)
-    check_fit(stage, together, source.config, kernels)
-    return build_worker(stage, source, settings, kernels)
+    check_fit(stage, together, source.config, kernels, settings.tensor_parallel)
+    return build_worker(stage, source, settings, kernels, ranks)
 
 
-def build_worker(stage: Stage, source: Source, settings: Settings, kernels: Kernels) -> Worker[Any, Any]:
+def build_worker(
+    stage: Stage, source: Source, settings: Settings, kernels: Kernels, ranks: Ranks | None = None
+) -> Worker[Any, Any]:
     with source.weights(stage) as weights:
         if stage == "encoder":
             from voxmesh.models.qwen3_omni.encoder import Towers
@@ -33,7 +36,7 @@ def build_worker(stage: Stage, source: Source, settings: Settings, kernels: Kern
             from voxmesh.stages.thinker import ThinkerWorker
 
             return ThinkerWorker(
-                OmniThinker(source, weights.take, kernels, settings.kv_cache_tokens), settings
+                OmniThinker(source, weights.take, kernels, settings.kv_cache_tokens, ranks), settings
             )
         if stage == "talker":
             from voxmesh.models.qwen3_omni.talker import OmniTalker

@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +12,16 @@ from torch import Tensor
 
 from voxmesh.chunk import Chunk
 from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.layout import Layout
-from voxmesh.engine.scheduler import Span, TokenSequence, blocks_for
+from voxmesh.engine.layout import Layout, bare_span
+from voxmesh.engine.scheduler import Span, blocks_for
+from voxmesh.engine.static import Inputs, StaticStep
+from voxmesh.engine.transfer import download, upload
 from voxmesh.errors import Overloaded
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import Decoder
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.models.qwen3_omni.waveform import Signal, Tails, waveform_layers
+from voxmesh.models.qwen3_omni.waveform import Grid, Signal, Tails, waveform_layers
 from voxmesh.schema import Edge
 from voxmesh.settings import Settings
 from voxmesh.stages.vocoder import FrameStream, VocoderModel
@@ -27,6 +31,7 @@ SAMPLE_RATE = 24_000
 SCALED = {"self_attn.o_proj": "self_attn_layer_scale", "mlp.down_proj": "mlp_layer_scale"}
 # A step's frames times the square of decoder_dim, which its time follows. At the published size it is 100 frames.
 CPU_STEP_COST = 100 * 1536**2
+REPLAY_FRAMES = 128  # a step with more takes several replays, which bounds the graphs' memory
 
 
 @dataclass
@@ -61,12 +66,7 @@ class CodeStream(FrameStream):
         dropped = max(0, self._position - self._window + 1) // BLOCK_TOKENS  # blocks that left the window
         turn = dropped % len(self._ring)
         start, table = self._position - dropped * BLOCK_TOKENS, self._ring[turn:] + self._ring[:turn]
-        row = Row(
-            self._codes[:frames],
-            self._position,
-            Span(TokenSequence([]), start, [0] * frames, table, False),
-            self._tails,
-        )
+        row = Row(self._codes[:frames], self._position, bare_span(start, frames, table), self._tails)
         self._codes, self._position = self._codes[frames:], self._position + frames
         return row
 
@@ -101,7 +101,7 @@ class Code2Wav(VocoderModel):
         self.max_batch_frames = min(
             step_cost // config.decoder_dim**2, settings.rows("vocoder") * chunk_frames
         )
-        ring = blocks_for(config.sliding_window + chunk_frames) + 1
+        ring = self._ring_blocks = blocks_for(config.sliding_window + chunk_frames) + 1
         self._rings = settings.max_requests
         self._free_rings = np.arange(self._rings * ring).reshape(-1, ring)[::-1].tolist()
         as_llama = copy.copy(config)
@@ -113,6 +113,15 @@ class Code2Wav(VocoderModel):
         )
         self._embeddings = table.to(kernels.device, copy=True)
         self._layers = waveform_layers(take, kernels, config)
+        self._books = torch.arange(config.num_quantizers, device=kernels.device) * config.codebook_size
+        self._lead_samples = reduce(lambda lead, rate: (lead + 1) * rate, config.upsample_rates, 0)
+        self._tails: Tails = {}  # of the static steps. Slot 0 is for padding, and then each ring has one
+        self._steps: dict[int, StaticStep] = {}
+        sizes = {min(2**exponent, chunk_frames) for exponent in range(chunk_frames.bit_length() + 1)}
+        for frames in sorted(sizes, reverse=True) if kernels.static_tokens else ():
+            rows = min(max(1, REPLAY_FRAMES // frames), settings.rows("vocoder"), self._rings)
+            name, example = f"code2wav's chunks of {frames} frames", partial(self._example, frames)
+            self._steps[frames] = StaticStep(name, self._decoder, self._chunks, example, rows, frames)
 
     def warm_up(self) -> None:
         stream = self.open("")
@@ -128,19 +137,63 @@ class Code2Wav(VocoderModel):
             raise Overloaded(f"the vocoder holds its limit of {self._rings} requests")
         return CodeStream(self._free_rings, self._config.sliding_window, self._config.num_quantizers)
 
-    def decode(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        decoder, device, config = self._decoder, self._kernels.device, self._config
-        codes = (
-            np.concatenate([row.codes for row in rows])
-            + np.arange(config.num_quantizers) * config.codebook_size
-        )
-        x = self._embeddings[torch.as_tensor(codes, device=device)].to(self._kernels.dtype).mean(1)
-        positions = np.concatenate([row.position + np.arange(len(row.codes)) for row in rows])
-        angles = decoder.rotary(torch.as_tensor(positions, device=device))
-        x = decoder.run_layers(
-            x, angles, Layout([row.span for row in rows], device), range(len(decoder.layers))
-        )
-        signal = Signal(decoder.norm(x), [len(row.codes) for row in rows], [row.tails for row in rows])
+    def _attend(self, codes: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        decoder, x = self._decoder, self._embeddings[codes + self._books].to(self._kernels.dtype).mean(1)
+        return decoder.norm(decoder.stack(x, decoder.rotary(positions), layout, range(len(decoder.layers))))
+
+    def _samples(self, signal: Signal | Grid) -> tuple[Tensor, Any]:
         for layer in self._layers:
             signal = layer(signal)
-        return [own.numpy() for own in signal.x[:, 0].float().clamp(-1, 1).cpu().split(signal.lengths)]
+        return signal.x[:, 0].float().clamp(-1, 1), signal
+
+    def _chunks(self, layout: Layout, codes: Tensor, facts: Tensor) -> Tensor:
+        """The static step: from codes [rows, frames, codebooks] to samples [rows, time]."""
+        (rows, frames, _), (slots, starts, lengths) = codes.shape, facts.split(1, 1)
+        positions = starts + torch.arange(frames, device=codes.device)
+        x = self._attend(codes.flatten(0, 1), positions.flatten(), layout)
+        grid = Grid(x, frames, slots[:, 0], starts, lengths, self._tails, 1 + self._rings)
+        return self._samples(grid)[0].view(rows, -1)
+
+    def _chunk_inputs(self, frames: int, rows: Sequence[Row]) -> tuple[list[Span], Inputs]:
+        codes, spans = np.zeros((len(rows), frames, self._config.num_quantizers), np.int64), []
+        for padded, row in zip(codes, rows, strict=True):
+            padded[: len(row.codes)] = row.codes
+            spans += [row.span, *[self._decoder.padding] * (frames - len(row.codes))]
+        facts = [(1 + row.span.blocks[0] // self._ring_blocks, row.position, len(row.codes)) for row in rows]
+        return spans, [codes, np.array(facts, np.int64)]
+
+    def _example(self, frames: int, count: int) -> tuple[list[Span], Inputs]:
+        config = self._config
+        codes = np.random.default_rng(0).integers(
+            config.codebook_size, size=(count, frames, config.num_quantizers)
+        )
+        rows = zip(codes, self._free_rings, strict=False)
+        return self._chunk_inputs(frames, [Row(own, 0, bare_span(0, frames, ring), {}) for own, ring in rows])
+
+    def _replay(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        """Chunks of like size share a replay, and its samples are copied out while the next one runs."""
+        sizes = np.array([min(size for size in self._steps if size >= len(row.codes)) for row in rows])
+        started, results = [], {}
+        for frames, step in self._steps.items():
+            alike = np.flatnonzero(sizes == frames).tolist()
+            for members in (alike[at : at + step.max_rows] for at in range(0, len(alike), step.max_rows)):
+                spans, inputs = self._chunk_inputs(frames, [rows[index] for index in members])
+                started.append((frames, members, download(step(spans, *inputs))))
+        for frames, members, wait in started:
+            for index, samples in zip(members, wait(), strict=True):
+                row, frame_samples = rows[index], len(samples) // frames
+                first = max(0, self._lead_samples - row.position * frame_samples)
+                results[index] = samples[first : len(row.codes) * frame_samples]
+        return [results[index] for index in range(len(rows))]
+
+    def decode(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        if self._steps:
+            return self._replay(rows)
+        device = self._kernels.device
+        codes = upload(np.concatenate([row.codes for row in rows]), device)
+        positions = upload(np.concatenate([row.position + np.arange(len(row.codes)) for row in rows]), device)
+        x = self._attend(codes, positions, Layout([row.span for row in rows], device))
+        samples, signal = self._samples(
+            Signal(x, [len(row.codes) for row in rows], [row.tails for row in rows])
+        )
+        return [own.numpy() for own in samples.cpu().split(signal.lengths)]

@@ -62,7 +62,7 @@ class Towers(EncoderModel):
         self._patcher = Qwen2VLImageProcessorPil.from_dict(source.preprocessor())
         self._chunk_frames = 2 * self._audio.n_window
         self.name, self.sample_rate = source.checkpoint.name, self._mel.sampling_rate
-        self.max_batch_cost = 512 if kernels.device.type == "cpu" else 8192  # output tokens
+        self.max_batch_cost = 512 if kernels.device.type == "cpu" else 2048  # output tokens
         self.outputs = edges.embeddings(source.config)
         files = dict.fromkeys(("audio", "image", "video", "video_with_audio"), FILE)
         self.inputs = files | {"audio_samples": samples_schema(self.sample_rate)} | self.outputs

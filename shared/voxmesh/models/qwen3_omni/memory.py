@@ -1,4 +1,4 @@
-"""Whether the weights will fit, judged from the config before anything large is downloaded."""
+"""Whether the weights will fit, judged from the config before anything large is downloaded, and what is left."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,10 +10,17 @@ import torch
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import head_dim
+from voxmesh.models import GPU_ADVICE
 from voxmesh.settings import Stage
 
 GIB = 2**30
+PROCESS_BYTES = (
+    2 * GIB
+)  # what a process needs on a GPU beyond weights and cache: context, graphs, activations
+WORKING_BYTES = GIB  # the part of that which it may not have taken yet when a cache is sized
+CACHE_SHARES = {"thinker": 4, "talker": 1}  # about the ratio of their bytes for a token
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+CPU_ADVICE = "Use a 16-bit --dtype, or run the stages on separate devices with `voxmesh stage`"
 
 
 def _decoder(config: Any) -> int:
@@ -24,7 +31,7 @@ def _decoder(config: Any) -> int:
     return config.num_hidden_layers * config.hidden_size * (attention + 3 * inner)
 
 
-def parameters(stage: Stage, config: Any) -> int:
+def parameters(stage: Stage, config: Any, ranks: int = 1) -> int:
     """The stage's large matrices, which at the published size are over 95% of it."""
     thinker, talker, wav = config.thinker_config, config.talker_config, config.code2wav_config
     table = thinker.text_config.vocab_size * thinker.text_config.hidden_size
@@ -37,7 +44,7 @@ def parameters(stage: Stage, config: Any) -> int:
             + (1 + len(vision.deepstack_visual_indexes)) * merged * (merged + vision.out_hidden_size)
         )
     if stage == "thinker":
-        return _decoder(thinker.text_config) + 2 * table
+        return _decoder(thinker.text_config) // ranks + 2 * table
     if stage == "talker":
         predictor = talker.code_predictor_config
         books = 2 * predictor.num_code_groups * predictor.vocab_size * predictor.hidden_size
@@ -49,9 +56,9 @@ def parameters(stage: Stage, config: Any) -> int:
     return _decoder(wav) + blocks + rows * wav.hidden_size
 
 
-def check_fit(stage: Stage, together: Sequence[Stage], config: Any, kernels: Kernels) -> None:
-    """`together` lists the processes that share the device, this one included."""
-    if kernels.device.type == "cuda":
+def check_fit(stage: Stage, together: Sequence[Stage], config: Any, kernels: Kernels, ranks: int = 1) -> None:
+    """`together` lists the processes that share the device, this one included. On a GPU it plans the cache."""
+    if on_gpu := kernels.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(kernels.device)
     else:
         limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
@@ -59,7 +66,10 @@ def check_fit(stage: Stage, together: Sequence[Stage], config: Any, kernels: Ker
         free, total = (
             size if limit == "max" else min(size, int(limit)) for size in (memory.available, memory.total)
         )
-    needs = {own: parameters(own, config) * kernels.weight_bytes for own in {stage, *together}}
+    needs = {
+        own: parameters(own, config, ranks) * kernels.weight_bytes + on_gpu * PROCESS_BYTES
+        for own in {stage, *together}
+    }
     # The others are loading too, so their sum is held against all the memory and not what is free.
     for needed, room, stages in (
         (sum(needs[own] for own in together), total, together),
@@ -68,7 +78,10 @@ def check_fit(stage: Stage, together: Sequence[Stage], config: Any, kernels: Ker
         if needed > room:
             shares = ", ".join(f"{own} {needs[own] / GIB:.1f}" for own in stages)
             raise StartupError(
-                f"the model will not fit in memory: its weights need about {needed / GIB:.1f} GiB ({shares}), and "
-                f"{kernels.device} has {room / GIB:.1f} GiB. Use a 16-bit --dtype, or run the stages on separate "
-                "devices with `voxmesh stage`"
+                f"the model will not fit in memory: it needs about {needed / GIB:.1f} GiB ({shares}), and "
+                f"{kernels.device} has {room / GIB:.1f} GiB. {GPU_ADVICE if on_gpu else CPU_ADVICE}"
             )
+    if on_gpu and together and stage in CACHE_SHARES:
+        spare = total - sum(needs[own] for own in together)
+        most = spare * CACHE_SHARES[stage] // sum(CACHE_SHARES.get(own, 0) for own in together)
+        kernels.cache_plan = most, WORKING_BYTES * len(together)

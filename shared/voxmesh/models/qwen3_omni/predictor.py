@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.layout import Layout
-from voxmesh.engine.sampler import Sampler
-from voxmesh.engine.scheduler import Span, TokenSequence, blocks_for
+from voxmesh.engine.layout import Layout, bare_span
+from voxmesh.engine.scheduler import blocks_for
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import Decoder
 from voxmesh.layers.feed_forward import fused_linear
@@ -37,22 +36,22 @@ class CodePredictor:
             [take(f"model.codec_embedding.{book}.weight", *shape) for book in books]
         )
         self.embeddings = self.embeddings.to(kernels.device)
+        self._sampler = kernels.sampling(config.vocab_size)
         self._plan = lru_cache(maxsize=None)(self._make_plan)
 
     def _make_plan(self, rows: int, start: int, count: int) -> tuple[Layout, tuple[Tensor, Tensor]]:
         tables = np.arange(rows * self._row_blocks).reshape(rows, -1).tolist()
-        layout = Layout(
-            [Span(TokenSequence([]), start, [0] * count, table, True) for table in tables], self._device
-        )
+        layout = Layout([bare_span(start, count, table) for table in tables], self._device)
         return layout, self._decoder.rotary(layout.positions)
 
-    def __call__(self, hidden: Tensor, first: Tensor, sampler: Sampler, positions: np.ndarray) -> Tensor:
+    def __call__(self, hidden: Tensor, first: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         """Codes [rows, groups - 1] from the talker's hidden state and its code's embedding, both [rows, width]."""
         decoder, rows, codes = self._decoder, len(hidden), []
+        draw = self._sampler(settings)
         x = torch.stack([hidden, first], 1).flatten(0, 1)
         for book, head in enumerate(self._heads):
             layout, angles = self._plan(rows, book + 1, 1) if book else self._plan(rows, 0, 2)
             x = decoder.run_layers(x, angles, layout, range(len(decoder.layers)))
-            codes.append(sampler(head(decoder.norm(x if book else x[1::2])).float(), positions + book + 1))
+            codes.append(draw(head(decoder.norm(x if book else x[1::2])).float(), keys[:, book]))
             x = self.embeddings[book, codes[-1]].to(x.dtype)
         return torch.stack(codes, 1)

@@ -1,7 +1,7 @@
 """Qwen3-Omni's talker as a model: rows of text and codes in, one frame of codes out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxmesh.draws import Stream
-from voxmesh.engine.layout import Layout
-from voxmesh.engine.sampler import Sampler, SamplingParams, penalize
+from voxmesh import draws
+from voxmesh.engine.layout import Layout, bare_span
+from voxmesh.engine.sampler import SamplingParams, penalized, sampling_settings
 from voxmesh.engine.scheduler import Span
+from voxmesh.engine.static import Inputs, StaticStep
+from voxmesh.engine.transfer import upload
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.layers.decoder import Decoder
@@ -37,6 +39,10 @@ class Row:
     frame: int
     params: SamplingParams
     seen: Sequence[int]
+
+    def before(self, end: int) -> "Row":
+        span = bare_span(self.span.start, end, self.span.blocks)
+        return replace(self, span=span, inputs=self.inputs[:end], positions=self.positions[:end])
 
 
 def _projection(take: Take, kernels: Kernels, config: Any) -> Linear:
@@ -81,35 +87,85 @@ class TalkerModel:
         ] = 0
         self._allowed[self.eos] = 0
         self._books = torch.arange(self.predictor.groups - 1, device=kernels.device)
+        self._sampler, self._frames = kernels.sampling(text.vocab_size), None
+        if kernels.static_tokens:
+            self._frames = StaticStep(
+                "the talker's frame", self.decoder, self._frame, self._example, max_rows
+            )
+            self.decoder.capture("the talker's prefill")
 
-    def _embed(self, rows: Sequence[Row]) -> Tensor:
-        on_host = np.concatenate([row.inputs for row in rows])
-        inputs = torch.as_tensor(on_host, device=self._device)
+    def _embed(self, inputs: Tensor, media: tuple[Tensor, Tensor] | None = None) -> Tensor:
         x = self._project_text(self._text_embeddings[inputs[:, 0]].to(self._dtype))
-        if len(media := np.flatnonzero(on_host[:, 0] == NONE)):
-            hidden = torch.from_numpy(np.concatenate([row.hidden for row in rows])).to(x)
-            x[torch.as_tensor(media, device=self._device)] = self._project_hidden(hidden)
+        if media:
+            x[media[0]] = self._project_hidden(media[1].to(x))
         residuals = self.predictor.embeddings[self._books, inputs[:, 2:]].to(x.dtype)
         codes = torch.cat([self._embeddings[inputs[:, 1:2]], residuals], 1)
         return x + (codes * (inputs[:, 1:, None] != NONE)).sum(1)
 
+    def _compute(self, rows: Sequence[Row], layout: Layout) -> Tensor:
+        decoder, device, media = self.decoder, self._device, None
+        inputs = np.concatenate([row.inputs for row in rows])
+        if len(places := np.flatnonzero(inputs[:, 0] == NONE)):
+            media = upload(places, device), upload(np.concatenate([row.hidden for row in rows]), device)
+        angles = decoder.rotary(upload(np.concatenate([row.positions for row in rows]), device))
+        x = self._embed(upload(inputs, device), media)
+        return decoder.run_layers(x, angles, layout, range(len(decoder.layers)))
+
+    def _choices(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        """What `_codes` needs of the rows that sample."""
+        params, groups = [row.params for row in rows], self.predictor.groups
+        seen = np.zeros((len(rows), len(self._allowed)), bool)
+        for own, row in zip(seen, rows, strict=True):
+            own[list(row.seen)] = True
+        penalties = np.array([[own.repetition_penalty] for own in params], np.float32)
+        residual = [SamplingParams(0 if own.greedy else 1, top_k=50, top_p=0.8) for own in params]
+        positions = np.array([[row.frame * groups] for row in rows]) + np.arange(groups)
+        keys = draws.keys(np.array([[own.seed] for own in params]), draws.Stream.TALKER, positions)
+        return [seen, penalties, sampling_settings(params), sampling_settings(residual), keys]
+
+    def _codes(self, x: Tensor, *choices: Tensor) -> Tensor:
+        (seen, penalties, settings, residual, keys), hidden = choices, self.decoder.norm(x)
+        logits = self._head(hidden).float() + self._allowed
+        first = self._sampler(settings)(torch.where(seen, penalized(logits, penalties), logits), keys[:, 0])
+        rest = self.predictor(hidden, self._embeddings[first], residual, keys[:, 1:])
+        return torch.cat([first[:, None], rest], 1)
+
+    def _frame(self, layout: Layout, inputs: Tensor, positions: Tensor, *choices: Tensor) -> Tensor:
+        """The static step: from one token of each row to all the codes of its next frame."""
+        decoder = self.decoder
+        x = decoder.stack(self._embed(inputs), decoder.rotary(positions), layout, range(len(decoder.layers)))
+        return self._codes(x, *choices)
+
+    def _frame_inputs(self, rows: Sequence[Row]) -> tuple[list[Span], Inputs]:
+        inputs, positions = (
+            np.array([row.inputs[-1] for row in rows]),
+            np.array([row.positions[-1] for row in rows]),
+        )
+        spans = [bare_span(row.span.end - 1, 1, row.span.blocks) for row in rows]
+        return spans, [inputs, positions, *self._choices(rows)]
+
+    def _example(self, count: int) -> tuple[list[Span], Inputs]:
+        def row(index: int) -> Row:
+            inputs, at = np.full((1, 1 + self.predictor.groups), 1 + index % 2), np.ones((1, 3), np.float32)
+            params = SamplingParams(1, 9, repetition_penalty=2, seed=index)
+            return Row(bare_span(0, 1, [index]), inputs, at[:0], at, index, params, [1])
+
+        return self._frame_inputs([row(index) for index in range(min(count, self.decoder.blocks))])
+
     def step(self, rows: Sequence[Row]) -> list[list[int]]:
         """A frame for each row whose span samples. One that starts with `eos` ends the speech."""
-        layout, decoder = Layout([row.span for row in rows], self._device), self.decoder
-        angles = decoder.rotary(
-            torch.as_tensor(np.concatenate([row.positions for row in rows]), device=self._device)
-        )
-        x = decoder.run_layers(self._embed(rows), angles, layout, range(len(decoder.layers)))
-        rows = [row for row in rows if row.span.samples]
-        if not rows:
+        sampling = [row for row in rows if row.span.samples]
+        if self._frames is None:
+            layout = Layout([row.span for row in rows], self._device)
+            x = self._compute(rows, layout)
+            if not sampling:
+                return []
+            choices = [upload(array, self._device) for array in self._choices(sampling)]
+            return self._codes(x[layout.sampled], *choices).tolist()
+        # A token that samples is never a media row. All the tokens before it are computed first.
+        if early := [row.before(count) for row in rows if (count := len(row.inputs) - row.span.samples)]:
+            self._compute(early, Layout([row.span for row in early], self._device))
+        if not sampling:
             return []
-        hidden, params = decoder.norm(x[layout.sampled]), [row.params for row in rows]
-        logits = self._head(hidden).float() + self._allowed
-        penalize(logits, params, [row.seen for row in rows])
-        positions = np.array([row.frame for row in rows]) * self.predictor.groups
-        first = Sampler(params, Stream.TALKER, self._device)(logits, positions)
-        residual = [SamplingParams(0 if p.greedy else 1, top_k=50, top_p=0.8, seed=p.seed) for p in params]
-        rest = self.predictor(
-            hidden, self._embeddings[first], Sampler(residual, Stream.TALKER, self._device), positions
-        )
-        return torch.cat([first[:, None], rest], 1).tolist()
+        spans, inputs = self._frame_inputs(sampling)
+        return self._frames(spans, *inputs).tolist()

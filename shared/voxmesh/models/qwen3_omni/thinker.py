@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from voxmesh.chunk import Chunk
 from voxmesh.engine.blocks import BLOCK_TOKENS
 from voxmesh.engine.layout import Layout, cache_slots
+from voxmesh.engine.ranks import Ranks
+from voxmesh.engine.transfer import upload
 from voxmesh.kernels import Kernels
 from voxmesh.models.chat import ChatModel, Prompt
 from voxmesh.models.qwen3_omni import edges
@@ -21,12 +22,19 @@ from voxmesh.weights import Take, under
 class OmniThinker(ChatModel):
     speaks_tokens = True
 
-    def __init__(self, source: Source, take: Take, kernels: Kernels, cache_tokens: int | None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        take: Take,
+        kernels: Kernels,
+        cache_tokens: int | None,
+        ranks: Ranks | None = None,
+    ) -> None:
         config = self._config = source.config
         text = config.thinker_config.text_config
         text.tie_word_embeddings, text.sliding_window = config.thinker_config.tie_word_embeddings, None
         super().__init__(
-            source.checkpoint, source.template, text, under(take, "thinker."), kernels, cache_tokens
+            source.checkpoint, source.template, text, under(take, "thinker."), kernels, cache_tokens, ranks
         )
         self.eos_tokens.add(config.im_end_token_id)
         self.inputs, self.outputs = edges.embeddings(config), edges.reply(config)
@@ -53,12 +61,12 @@ class OmniThinker(ChatModel):
                 media.append(prompt.features[first:last])
         tokens = np.concatenate([span.tokens for span in layout.spans])
         x = self.embed(tokens.clip(0).tolist())
-        angles = decoder.rotary(torch.as_tensor(np.concatenate(positions), device=device))
+        angles = decoder.rotary(upload(np.concatenate(positions), device))
         depth = len(decoder.layers)
         if not media:
             return decoder.run_layers(x, angles, layout, range(depth))
-        rows = torch.as_tensor(np.flatnonzero(tokens < 0), device=device)
-        features = torch.from_numpy(np.concatenate(media)).to(x)
+        rows = upload(np.flatnonzero(tokens < 0), device)
+        features = upload(np.concatenate(media), device).to(x)
         x[rows] = features[:, 0]
         for done in range(depth + 1):
             if (
@@ -74,5 +82,5 @@ class OmniThinker(ChatModel):
     def context(self, prompt: Prompt, blocks: Sequence[int]) -> Chunk:
         assert isinstance(prompt, OmniPrompt)
         slots = cache_slots(blocks, np.intersect1d(prompt.media_rows, prompt.talker_rows))
-        hidden = self._accepted[torch.as_tensor(slots, device=self.kernels.device)]
+        hidden = self._accepted[upload(slots, self.kernels.device)]
         return talker_context(prompt, hidden.float().cpu().numpy())

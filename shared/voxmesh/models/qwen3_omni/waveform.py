@@ -1,7 +1,7 @@
 """code2wav's convolutions, streaming. A batch is its requests' rows end to end, [time, channels]."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxmesh.engine.transfer import upload
 from voxmesh.kernels import Kernels
 from voxmesh.layers.feed_forward import fused_linear
 from voxmesh.weights import Take, under
@@ -29,7 +30,28 @@ class Signal:
         return Signal(x, self.lengths, self.tails)
 
 
-Layer = Callable[[Signal], Signal]
+@dataclass
+class Grid:
+    """The signal of a static step: each request has `chunk_frames` frames of x, of which `frames` are true.
+
+    No output depends on a later input, so the false frames change nothing. A request's first `lead` rows
+    stand for those that unpadded convolutions do not make, and count as zeros like all before them.
+    """
+
+    x: Tensor
+    chunk_frames: int
+    slots: Tensor  # [requests]: where each keeps its tails
+    positions: Tensor  # [requests, 1], in frames, like `frames`
+    frames: Tensor
+    tails: Tails  # of all requests, [slots, reach, channels]
+    slot_count: int
+    lead: int = 0
+
+    def holding(self, x: Tensor) -> "Grid":
+        return replace(self, x=x)
+
+
+Layer = Callable[[Signal | Grid], Signal | Grid]
 
 
 class Streamed:
@@ -40,7 +62,24 @@ class Streamed:
     ) -> None:
         self._convolve, self._reach, self._padded, self._rate = convolve, reach, padded, rate
 
-    def __call__(self, signal: Signal) -> Signal:
+    def _on_grid(self, grid: Grid) -> Grid:
+        reach, x = self._reach, grid.x.unflatten(0, (len(grid.slots), -1))
+        requests, time, channels = x.shape
+        each, steps = (torch.arange(size, device=x.device) for size in (requests, reach + time))
+        if reach:
+            if self not in grid.tails:  # in the run before the first capture
+                grid.tails[self] = x.new_zeros(grid.slot_count, reach, channels)
+            tails, frame_rows = grid.tails[self], time // grid.chunk_frames
+            early = grid.positions * frame_rows + steps < reach + grid.lead  # so no slot needs clearing
+            x = torch.cat([tails[grid.slots], x], 1).masked_fill_(early[:, :, None], 0)
+            tails[grid.slots] = x[each[:, None], grid.frames * frame_rows + steps[:reach]]
+        y = self._convolve(x.flatten(0, 1), (each[:, None] * (reach + time) + steps[:time]).flatten())
+        lead = (grid.lead + reach * (not self._padded)) * self._rate
+        return replace(grid, x=y.view(-1, y.shape[1] // self._rate), lead=lead)
+
+    def __call__(self, signal: Signal | Grid) -> Signal | Grid:
+        if isinstance(signal, Grid):
+            return self._on_grid(signal)
         x = signal.x
         fresh = x.new_zeros(self._reach * self._padded, x.shape[1])
         pairs = [
@@ -54,7 +93,7 @@ class Streamed:
             starts.append(np.arange(offset, end - self._reach))
             tails[self] = joined[max(offset, end - self._reach) : end].clone()
             offset = end
-        y = self._convolve(joined, torch.as_tensor(np.concatenate(starts), device=x.device))
+        y = self._convolve(joined, upload(np.concatenate(starts), x.device))
         return Signal(
             y.view(-1, y.shape[1] // self._rate), [len(own) * self._rate for own in starts], signal.tails
         )
@@ -96,7 +135,7 @@ def conv_next(take: Take, kernels: Kernels, width: int) -> Layer:
     up = fused_linear(take, kernels, width, True, pwconv1=4 * width)
     down = fused_linear(take, kernels, 4 * width, True, pwconv2=width)
 
-    def block(signal: Signal) -> Signal:
+    def block(signal: Signal | Grid) -> Signal | Grid:
         normed = F.layer_norm(depthwise(signal).x, (width,), scale, shift, 1e-6)
         return signal.holding(signal.x + gamma * down(F.gelu(up(normed))))
 

@@ -1,0 +1,33 @@
+"""The start-up comparison of a fast piece with its reference."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+ROUNDINGS = (
+    4  # how many units of the dtype's precision two results may be apart, relative to the largest value
+)
+
+
+def agrees(
+    name: str,
+    dtype: torch.dtype,
+    fast: Callable[[], Sequence[Tensor]],
+    reference: Callable[[], Sequence[Tensor]],
+) -> bool:
+    """Integers must be equal. A piece that raises has failed too."""
+    try:
+        for actual, expected in zip(fast(), reference(), strict=True):
+            allowed = max(ROUNDINGS * torch.finfo(dtype).eps, 1e-4) * expected.is_floating_point()
+            torch.testing.assert_close(actual, expected, rtol=0, atol=allowed * float(expected.abs().max()))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.error(
+            "%s failed its check, and falls back to the reference: %s: %s", name, type(error).__name__, error
+        )
+        return False
+    return True

@@ -1,0 +1,151 @@
+"""The CUDA back end: cuBLAS for dense products, Triton for the rest, and graphs.
+
+Each Triton kernel is tried against the reference when a model first asks for it, at that model's sizes.
+The trials reach every variant of a kernel, so they also compile all that serving needs.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voxmesh.engine.blocks import BLOCK_TOKENS
+from voxmesh.engine.layout import Layout, bare_span
+from voxmesh.engine.sampler import SamplingParams, sampling_settings
+from voxmesh.kernels.check import agrees
+from voxmesh.kernels.fused import attention, experts, pointwise, sampling
+from voxmesh.kernels.reference import Attend, Kernels, Linear, Mix, RmsNorm, Rotate, Sampling, gate
+
+log = logging.getLogger(__name__)
+Piece = TypeVar("Piece")
+CAPTURABLE = ("norm", "gate", "snake")  # the references of the others read values back to the host
+TRIAL_BLOCKS = 40
+
+
+class Cuda(Kernels):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.verdicts: dict[tuple[Any, ...], bool] = {}  # by a kernel's name and sizes
+
+    def _checked(
+        self, key: tuple[Any, ...], fast: Piece, reference: Piece, trial: Callable[[Piece], Sequence[Tensor]]
+    ) -> Piece:
+        if key not in self.verdicts:
+            name = f"the {key[0]} kernel for sizes {list(key[1:])}"
+            self.verdicts[key] = agrees(name, self.dtype, lambda: trial(fast), lambda: trial(reference))
+            if self.static_tokens and not (self.verdicts[key] or key[0] in CAPTURABLE):
+                log.error("CUDA graphs are off, since the reference for %s cannot be captured", key[0])
+                self.static_tokens = 0
+        return fast if self.verdicts[key] else reference
+
+    def _noise(self, *shape: int, seed: int = 0) -> Tensor:
+        values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+        return self.place(torch.from_numpy(values))
+
+    def _trial_layouts(self) -> list[Layout]:
+        """A long context alone; then decoding, verification and prefill together, in scattered blocks."""
+        blocks = np.random.default_rng(0).permutation(TRIAL_BLOCKS).tolist()
+        mixed = [bare_span(70, 1, blocks[:5]), bare_span(14, 4, blocks[5:7]), bare_span(1, 19, blocks[7:9])]
+        return [Layout([bare_span(600, 2, blocks)], self.device), Layout(mixed, self.device, first_key=1)]
+
+    def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
+        reference = super().rms_norm(weight, eps)
+        if weight.ndim > 1:  # a norm for each head is part of the rotation
+            return reference
+
+        def trial(norm: RmsNorm) -> list[Tensor]:
+            x = self._noise(6, len(weight))
+            return [norm(x[1::2]), *norm.after(x, self._noise(*x.shape, seed=1))]
+
+        return self._checked(
+            ("norm", len(weight)), pointwise.FusedNorm(reference.weight, eps), reference, trial
+        )
+
+    def activation(self, inner: int) -> Linear:
+        return self._checked(
+            ("gate", inner), pointwise.gate, gate, lambda own: [own(self._noise(3, 2 * inner))]
+        )
+
+    def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
+        fast: Linear = partial(pointwise.snake, self.place(frequency), self.place(gain))
+        x = self._noise(37, len(gain)) / self.place(frequency).clamp(
+            min=1
+        )  # 16 bits cannot hold large phases
+        return self._checked(("snake", len(gain)), fast, super().snake(frequency, gain), lambda own: [own(x)])
+
+    def rotation(self, heads: int, kv_heads: int, dim: int, norm: RmsNorm | None) -> Rotate:
+        def trial(rotate: Rotate) -> list[Tensor]:
+            layout, cache = (
+                self._trial_layouts()[1],
+                self._noise(TRIAL_BLOCKS * BLOCK_TOKENS, 2 * kv_heads, dim),
+            )
+            turns = self._noise(layout.offsets[-1], 1, dim)
+            qkv = self._noise(len(turns), heads + 2 * kv_heads, dim)
+            return [rotate(qkv, (turns.cos(), turns.sin()), cache, layout), cache]
+
+        key = ("rotation", heads, kv_heads, dim, norm is not None)
+        fast: Rotate = partial(attention.rotate, norm)
+        return self._checked(key, fast, super().rotation(heads, kv_heads, dim, norm), trial)
+
+    def attention(self, heads: int, kv_heads: int, dim: int, window: int | None) -> Attend:
+        def trial(attend: Attend) -> list[Tensor]:
+            cache = self._noise(TRIAL_BLOCKS * BLOCK_TOKENS, 2 * kv_heads, dim)
+            return [
+                attend(self._noise(own.offsets[-1], heads, dim), cache, own) for own in self._trial_layouts()
+            ]
+
+        key = ("attention", heads, kv_heads, dim, window)
+        fast: Attend = partial(attention.attend, window)
+        return self._checked(key, fast, super().attention(heads, kv_heads, dim, window), trial)
+
+    def mixture(self, mlps: Sequence[Any], top_k: int, normalize: bool) -> Mix:
+        gate_up, down = (
+            torch.stack([getattr(mlp, name).weight for mlp in mlps]) for name in ("gate_up", "down")
+        )
+        for index, mlp in enumerate(mlps):  # so that the weights are held once
+            mlp.gate_up.weight, mlp.down.weight = gate_up[index], down[index]
+
+        def trial(mix: Mix) -> list[Tensor]:
+            count = len(mlps)
+            many = experts.FEW_PAIRS * count // top_k + 3
+            order = np.random.default_rng(0).random((many, count)).argsort(1)  # a tie may go either way
+            x, logits = self._noise(many, down.shape[1]), self.place(torch.from_numpy(order - count // 2) / 8)
+            return [mix(x[:3], logits[:3]), mix(x, logits)]
+
+        fast: Mix = partial(experts.mix, gate_up, down, top_k, normalize)
+        key = ("mixture", *down.shape, top_k, normalize)
+        return self._checked(key, fast, super().mixture(mlps, top_k, normalize), trial)
+
+    def sampling(self, vocabulary: int) -> Sampling:
+        def trial(sampler: Sampling) -> list[Tensor]:
+            kinds = [(0, 0, 1), (1.3, 0, 1), (0.9, 5, 1), (0.7, 0, 0.6), (1, 50, 0.8)]
+            settings = torch.from_numpy(sampling_settings([SamplingParams(*kind) for kind in kinds]))
+            logits = self._noise(len(kinds), vocabulary).float()
+            return [sampler(settings.to(self.device))(logits, torch.arange(len(kinds), device=self.device))]
+
+        fast: Sampling = partial(partial, sampling.sample)
+        return self._checked(("sampling", vocabulary), fast, super().sampling(vocabulary), trial)
+
+    @cached_property
+    def _capturing(self) -> tuple[torch.cuda.Stream, Any]:
+        """Graphs share their memory, so a replay's output lasts only until the next replay."""
+        return torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        (stream, pool), graph = self._capturing, torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self.device)
+        with torch.cuda.stream(stream):
+            step()  # compiling, and whatever is set up on first use, cannot be captured
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                out = step()
+        torch.cuda.synchronize(self.device)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return out
+
+        return replay

@@ -1,0 +1,98 @@
+"""A mixture of experts: route, list each expert's tokens, then two grouped matrix products.
+
+A pair is one token's visit to one expert, numbered token * top_k + rank. Only visited experts are read.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from voxmesh.kernels import fused
+
+FEW_PAIRS = 8  # for each expert on average; with more, the products take taller tiles
+
+
+@triton.jit
+def _route(
+    logits: tensor, ranks: tensor, shares: tensor,
+    EXPERTS: constexpr, PADDED: constexpr, TOP_K: constexpr, NORMALIZE: constexpr,
+) -> None:  # fmt: skip
+    token, expert = tl.program_id(0), tl.arange(0, PADDED)
+    inside = expert < EXPERTS
+    scores = tl.load(logits + token * EXPERTS + expert, inside, -float("inf")).to(tl.float32)
+    weights, rank = tl.exp(scores - tl.max(scores, 0)), tl.full([PADDED], -1, tl.int32)
+    for place in tl.static_range(TOP_K):
+        rank = tl.where(expert == tl.argmax(tl.where(rank < 0, scores, -float("inf")), 0), place, rank)
+    if NORMALIZE:
+        weights = tl.where(rank >= 0, weights, 0.0)
+    tl.store(ranks + token * EXPERTS + expert, rank, inside)
+    tl.store(shares + token * TOP_K + rank, weights / tl.sum(weights, 0), rank >= 0)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gather(
+    ranks: tensor, pairs: tensor, counts: tensor, tokens: tensor,
+    EXPERTS: constexpr, TOP_K: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    expert, count = tl.program_id(0), 0
+    for first in range(0, tokens, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        rank = tl.load(ranks + token * EXPERTS + expert, token < tokens, -1)
+        visits = (rank >= 0).to(tl.int32)
+        tl.store(pairs + expert * tokens + count + tl.cumsum(visits, 0) - 1, token * TOP_K + rank, rank >= 0)
+        count += tl.sum(visits, 0)
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply(
+    x: tensor, weights: tensor, shares: tensor, pairs: tensor, counts: tensor, out: tensor, tokens: tensor,
+    INPUTS: constexpr, OUTPUTS: constexpr, TOP_K: constexpr, ROWS: constexpr, COLUMNS: constexpr,
+    DEPTH: constexpr,
+) -> None:  # fmt: skip
+    """Without `shares`, from tokens through gate and up to pairs. With them, from pairs through down."""
+    column, expert = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
+    count, wide = tl.load(counts + expert), (column < OUTPUTS)[None, :]
+    matrix = weights + expert.to(tl.int64) * ((2 if shares is None else 1) * OUTPUTS * INPUTS)
+    for first in range(0, count, ROWS):
+        row = first + tl.arange(0, ROWS)
+        live = row < count
+        pair = tl.load(pairs + expert * tokens + row, live, 0).to(tl.int64)
+        source = pair // TOP_K if shares is None else pair
+        y, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+        for start in range(0, INPUTS, DEPTH):
+            k = start + tl.arange(0, DEPTH)
+            inputs = tl.load(
+                x + source[:, None] * INPUTS + k[None, :], live[:, None] & (k < INPUTS)[None, :], 0.0
+            )
+            tile, inside = matrix + column[None, :] * INPUTS + k[:, None], wide & (k < INPUTS)[:, None]
+            y = tl.dot(inputs, tl.load(tile, inside, 0.0), y, input_precision="ieee")
+            if shares is None:
+                up = tl.dot(inputs, tl.load(tile + OUTPUTS * INPUTS, inside, 0.0), up, input_precision="ieee")
+        if shares is None:
+            y *= tl.sigmoid(y) * up
+        else:
+            y *= tl.load(shares + pair, live, 0.0)[:, None]
+        tl.store(out + pair[:, None] * OUTPUTS + column[None, :], y, live[:, None] & wide)
+
+
+def mix(gate_up: Tensor, down: Tensor, top_k: int, normalize: bool, x: Tensor, logits: Tensor) -> Tensor:
+    """gate_up is [experts, 2 * inner, hidden] and down [experts, hidden, inner]."""
+    tokens, (experts, hidden, inner) = len(x), down.shape
+    ranks, pairs, counts = (x.new_empty(experts * size, dtype=torch.int32) for size in (tokens, tokens, 1))
+    shares, padded = x.new_empty(tokens * top_k, dtype=torch.float32), triton.next_power_of_2(experts)
+    fused.launch(
+        _route, (tokens,), logits.contiguous(), ranks, shares, experts, padded, top_k, normalize, num_warps=1
+    )
+    fused.launch(_gather, (experts,), ranks, pairs, counts, tokens, experts, top_k, 128)
+    rows = 16 if tokens * top_k <= FEW_PAIRS * experts else 64
+    for weights, scale, outputs, columns in ((gate_up, None, inner, 32), (down, shares, hidden, 64)):
+        out = x.new_empty(tokens * top_k, outputs)
+        fused.launch(
+            _multiply, (triton.cdiv(outputs, columns), experts), x.contiguous(), weights, scale, pairs, counts, out,
+            tokens, x.shape[1], outputs, top_k, rows, columns, 32 if x.dtype == torch.float32 else 128,
+        )  # fmt: skip
+        x = out
+    return x.view(tokens, top_k, hidden).sum(1)
