@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,8 @@ from helpers import VOICES, assert_idle, launch
 from voxmesh import Client
 
 torch.set_grad_enabled(False)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
 
 
 @pytest.fixture(scope="session")

@@ -30,6 +30,7 @@ QUESTION = ROOT / "examples/question.wav"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
 FLOAT32 = choose_kernels("cpu", "float32")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # for the CUDA back end's tests
 
 
 def launch(*stages, **settings):

@@ -10,7 +10,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
 
-from helpers import encode_audio
+from helpers import ROOT, encode_audio
 from tiny_thinkers import randomize
 from voxmesh.v1.types_pb2 import Media, Message, Part
 
@@ -203,6 +203,19 @@ def write_omni(folder, geometry, talker=True, endless=False, dtype=torch.float32
         "image_std": [0.5] * 3,
     }
     (folder / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    return folder
+
+
+def write_shallow(folder, layers):
+    """The config alone, for random weights: the published one, with only a few layers in each decoder."""
+    config = json.loads((ROOT / "benchmarks/qwen3-omni-30b/config.json").read_text())
+    talker = config["talker_config"]
+    decoders = [config["thinker_config"]["text_config"], talker["text_config"], config["code2wav_config"]]
+    for decoder in [*decoders, talker["code_predictor_config"]]:
+        decoder["num_hidden_layers"] = layers
+        decoder.pop("layer_types", None)
+    talker["accept_hidden_layer"] = layers
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

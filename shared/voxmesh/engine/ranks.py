@@ -118,8 +118,8 @@ class Leader(Ranks):
         self._store = tempfile.TemporaryFile()  # noqa: SIM115
         super().__init__(0, settings.tensor_parallel, self._store.fileno())
         command = [sys.executable, "-P", "-m", __name__]
-        self.followers = [
-            subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[self._store_fd])
+        self.followers = [  # each in a group of its own, so that Ctrl-C stops them through this process
+            subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[self._store_fd], process_group=0)
             for _ in range(1, self.size)
         ]
         self._tell([settings.model_dump(), together, self._store_fd, [own.pid for own in self.followers]])

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 log = logging.getLogger(__name__)
-ROUNDINGS = (
-    4  # how many units of the dtype's precision two results may be apart, relative to the largest value
-)
+ROUNDINGS = 4  # units of the dtype's precision between two results, relative to the largest value
 
 
 def agrees(

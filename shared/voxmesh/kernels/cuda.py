@@ -30,6 +30,7 @@ class Cuda(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.verdicts: dict[tuple[Any, ...], bool] = {}  # by a kernel's name and sizes
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # failed ones too: their pool ends with its last graph
 
     def _checked(
         self, key: tuple[Any, ...], fast: Piece, reference: Piece, trial: Callable[[Piece], Sequence[Tensor]]
@@ -38,7 +39,7 @@ class Cuda(Kernels):
             name = f"the {key[0]} kernel for sizes {list(key[1:])}"
             self.verdicts[key] = agrees(name, self.dtype, lambda: trial(fast), lambda: trial(reference))
             if self.static_tokens and not (self.verdicts[key] or key[0] in CAPTURABLE):
-                log.error("CUDA graphs are off, since the reference for %s cannot be captured", key[0])
+                log.error("no further graphs are made, since the reference for %s cannot be captured", key[0])
                 self.static_tokens = 0
         return fast if self.verdicts[key] else reference
 
@@ -72,17 +73,16 @@ class Cuda(Kernels):
 
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
         fast: Linear = partial(pointwise.snake, self.place(frequency), self.place(gain))
-        x = self._noise(37, len(gain)) / self.place(frequency).clamp(
-            min=1
-        )  # 16 bits cannot hold large phases
-        return self._checked(("snake", len(gain)), fast, super().snake(frequency, gain), lambda own: [own(x)])
+
+        def trial(snake: Linear) -> list[Tensor]:  # on small phases, since 16 bits cannot hold large ones
+            return [snake(self._noise(37, len(gain)) / self.place(frequency).clamp(min=1))]
+
+        return self._checked(("snake", len(gain)), fast, super().snake(frequency, gain), trial)
 
     def rotation(self, heads: int, kv_heads: int, dim: int, norm: RmsNorm | None) -> Rotate:
         def trial(rotate: Rotate) -> list[Tensor]:
-            layout, cache = (
-                self._trial_layouts()[1],
-                self._noise(TRIAL_BLOCKS * BLOCK_TOKENS, 2 * kv_heads, dim),
-            )
+            layout = self._trial_layouts()[1]
+            cache = self._noise(TRIAL_BLOCKS * BLOCK_TOKENS, 2 * kv_heads, dim)
             turns = self._noise(layout.offsets[-1], 1, dim)
             qkv = self._noise(len(turns), heads + 2 * kv_heads, dim)
             return [rotate(qkv, (turns.cos(), turns.sin()), cache, layout), cache]
@@ -137,8 +137,9 @@ class Cuda(Kernels):
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         (stream, pool), graph = self._capturing, torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         torch.cuda.synchronize(self.device)
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream):  # a capture that fails does not restore the stream itself
             step()  # compiling, and whatever is set up on first use, cannot be captured
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 out = step()

@@ -131,8 +131,8 @@ class Decoder:
         self.padding = bare_span(first_key, 1, [self.blocks])
         # A back end's own stack would run whole layers, without the sums over the ranks.
         self.stack = (Kernels if ranks else type(kernels)).stack(kernels, self.layers, self.caches)
-        self._steps: dict[range, StaticStep] = {}
-        self.run_layers = ranks.leading(self._run_layers) if ranks else self._run_layers
+        self._ranks = ranks
+        self.run_layers = ranks.leading(self.stack) if ranks else self.stack
 
     def capture(self, name: str) -> None:
         """Make `run_layers` take static steps where it can, if the kernels want them."""
@@ -143,25 +143,20 @@ class Decoder:
             return self.stack(x, (cos, sin), layout, which)
 
         def example(rows: int) -> tuple[list[Span], Inputs]:
-            span = bare_span(
-                self.first_key, min(rows, self.context_tokens - self.first_key), range(self.blocks)
-            )
-            x = torch.randn(
-                len(span.tokens), len(self.norm.weight), generator=torch.Generator().manual_seed(0)
-            )
-            return [span], [
-                self.kernels.place(x),
-                *self.rotary(Layout([span], self.kernels.device).positions),
-            ]
+            tokens = min(rows, self.context_tokens - self.first_key)
+            span = bare_span(self.first_key, tokens, range(self.blocks))
+            x = torch.randn(tokens, len(self.norm.weight), generator=torch.Generator().manual_seed(0))
+            angles = self.rotary(Layout([span], self.kernels.device).positions)
+            return [span], [self.kernels.place(x), *angles]
 
-        self._steps = {
-            which: StaticStep(name, self, partial(step, which), example, limit) for which in self._runs
-        }
+        steps = {which: StaticStep(name, self, partial(step, which), example, limit) for which in self._runs}
 
-    def _run_layers(self, x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
-        if (step := self._steps.get(which)) and len(x) <= step.max_rows:
-            return step(layout.spans, x, *angles)
-        return self.stack(x, angles, layout, which)
+        def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
+            if which in steps and len(x) <= limit:
+                return steps[which](layout.spans, x, *angles)
+            return self.stack(x, angles, layout, which)
+
+        self.run_layers = self._ranks.leading(run) if self._ranks else run
 
     def __call__(self, x: Tensor, layout: Layout) -> Tensor:
         """x is [tokens, hidden]. The result lacks the final norm, which only sampled rows need."""

@@ -14,9 +14,7 @@ from voxmesh.models import GPU_ADVICE
 from voxmesh.settings import Stage
 
 GIB = 2**30
-PROCESS_BYTES = (
-    2 * GIB
-)  # what a process needs on a GPU beyond weights and cache: context, graphs, activations
+PROCESS_BYTES = 2 * GIB  # on a GPU, beyond weights and cache: a process's context, graphs and activations
 WORKING_BYTES = GIB  # the part of that which it may not have taken yet when a cache is sized
 CACHE_SHARES = {"thinker": 4, "talker": 1}  # about the ratio of their bytes for a token
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")

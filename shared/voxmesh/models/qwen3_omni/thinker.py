@@ -1,6 +1,7 @@
 """Qwen3-Omni's thinker: a chat model with media rows, M-RoPE and deepstack features."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 from torch import Tensor
@@ -68,15 +69,15 @@ class OmniThinker(ChatModel):
         rows = upload(np.flatnonzero(tokens < 0), device)
         features = upload(np.concatenate(media), device).to(x)
         x[rows] = features[:, 0]
-        for done in range(depth + 1):
-            if (
-                done == self._accept_layer
-            ):  # as transformers records it: before deepstack, or after the last norm
+        stops = [done for done in range(depth) if done <= self._levels or done == self._accept_layer]
+        for done, until in pairwise([*stops, depth, depth]):
+            # As transformers records it: before deepstack, or after the last norm.
+            if done == self._accept_layer:
                 self._accepted[layout.slots[rows]] = decoder.norm(x[rows]) if done == depth else x[rows]
             if 1 <= done <= self._levels:
                 x[rows] += features[:, done]
-            if done < depth:
-                x = decoder.run_layers(x, angles, layout, range(done, done + 1))
+            if done < until:
+                x = decoder.run_layers(x, angles, layout, range(done, until))
         return x
 
     def context(self, prompt: Prompt, blocks: Sequence[int]) -> Chunk:
