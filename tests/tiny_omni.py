@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
 
 from helpers import ROOT, encode_audio
-from tiny_thinkers import randomize
+from tiny_thinkers import randomize, write_thinker
+from voxmesh.chunk import Chunk
 from voxmesh.v1.types_pb2 import Media, Message, Part
 
 TEMPLATE = (
@@ -206,6 +207,14 @@ def write_omni(folder, geometry, talker=True, endless=False, dtype=torch.float32
     return folder
 
 
+def write_chat_model(folder, architecture, **changes):
+    """A cascade's thinker with this tokenizer, so that nothing is downloaded."""
+    tokenizer = make_tokenizer(1)
+    tokenizer.chat_template = TEMPLATE
+    sizes = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    return write_thinker(folder, architecture, tokenizer, **sizes | changes)
+
+
 def write_shallow(folder, layers):
     """The config alone, for random weights: the published one, with only a few layers in each decoder."""
     config = json.loads((ROOT / "benchmarks/qwen3-omni-30b/config.json").read_text())
@@ -280,6 +289,14 @@ def conversation(*turns):
         [{"role": role, "content": [part[0] for part in parts]} for role, *parts in turns],
         [Message(role=role, parts=[part[1] for part in parts]) for role, *parts in turns],
     )
+
+
+def request(*parts):
+    """One user turn: for the reference, and as the encoder's input."""
+    turns, messages = conversation(("user", *parts))
+    media = [part.media for _, part in parts if part.HasField("media")]
+    files = [Chunk(own.kind, tensors={"file": np.frombuffer(own.file, np.uint8)}) for own in media]
+    return turns, [Chunk("prompt", messages=messages), *files]
 
 
 def random_codes(config, frames, seed=0):

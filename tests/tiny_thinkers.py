@@ -72,7 +72,7 @@ def randomize(model, seed=0):
     return model.eval()
 
 
-def write_thinker(folder, architecture, **changes):
+def write_thinker(folder, architecture, tokenizer=None, **changes):
     sizes = {
         "hidden_size": 32,
         "intermediate_size": 48,
@@ -82,8 +82,8 @@ def write_thinker(folder, architecture, **changes):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 49152, "eos_token_id": 2}
     config = AutoConfig.for_model(architecture, **sizes | heads | ARCHITECTURES[architecture] | changes)
     model = randomize(AutoModelForCausalLM.from_config(config))
-    model.save_pretrained(folder, max_shard_size="2MB")
-    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size="100KB" if tokenizer else "2MB")
+    (tokenizer or AutoTokenizer.from_pretrained(SMOL)).save_pretrained(folder)
     return model, AutoTokenizer.from_pretrained(folder)
 
 

@@ -47,16 +47,14 @@ class StaticStep:
         row_tokens: int = 1,
     ) -> None:
         self._decoder, self._step, self._device = decoder, step, decoder.kernels.device
-        self.max_rows, self._row_tokens = max_rows, row_tokens
+        self.name, self.max_rows, self._row_tokens = name, max_rows, row_tokens
         self._forms = [(own.shape[1:], own.dtype) for own in map(torch.as_tensor, example(1)[1])]
         # One buffer holds all the inputs, so one copy fills them. The block tables are last, and vary in length.
         capacity = self._offsets(max_rows)[-1] + 4 * max_rows * row_tokens * decoder.blocks
         self._buffer = torch.zeros(capacity, dtype=torch.uint8, device=self._device)
         sizes = buckets(max_rows)[::-1]  # the later graphs fit in the memory of the first
         self._views = {rows: self._carve(self._buffer, rows) for rows in sizes}
-        self._replays = {
-            rows: self._capture(f"{name} for {rows} rows", rows, *example(rows)) for rows in sizes
-        }
+        self._replays = {rows: self._capture(rows, *example(rows)) for rows in sizes}
 
     def _fields(self, rows: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
         pages = ((rows * self._row_tokens, 3), torch.int32)
@@ -92,23 +90,22 @@ class StaticStep:
         decoder = self._decoder
         return self._step(BufferLayout(pages, tables, decoder.first_key, decoder.context_tokens), *inputs)
 
-    def _capture(self, name: str, rows: int, spans: Sequence[Span], inputs: Inputs) -> Callable[[], Tensor]:
+    def _capture(self, rows: int, spans: Sequence[Span], inputs: Inputs) -> Callable[[], Tensor]:
         """It is captured on padding alone, so a value that was baked into the graph shows in the check."""
         kernels, eager, replay = self._decoder.kernels, partial(self._run, rows), None
+        name = f"the graph of {self.name} for {rows} rows"
         self._load(rows, [], [own[:0] for own in inputs])
         try:
             replay = kernels.capture(eager)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            log.error("the graph of %s could not be captured, and runs without: %s", name, error)
+            log.error("%s could not be captured, and runs without: %s", name, error)
         if not self._decoder.least(replay is not None) or replay is None:
             return eager
         self._load(rows, spans, inputs)
         used = len(inputs[0])
-        sound = agrees(
-            f"the graph of {name}", kernels.dtype, lambda: [replay()[:used].clone()], lambda: [eager()[:used]]
-        )
+        sound = agrees(name, kernels.dtype, lambda: [replay()[:used].clone()], lambda: [eager()[:used]])
         return replay if sound else eager
 
     @torch.inference_mode()
