@@ -5,14 +5,17 @@ import http.client
 import io
 import json
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import av
 import numpy as np
+import openai
 import soxr
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from voxmesh import Client
 from voxmesh.actor import Actor
@@ -33,7 +36,9 @@ FLOAT32 = choose_kernels("cpu", "float32")
 
 
 def launch(*stages, **settings):
-    settings = Settings(**{"http_port": 0, "grpc_port": 0, "device": "cpu", **settings})
+    settings = Settings(
+        **{"http_port": 0, "grpc_port": 0, "device": "cpu", "log_level": "warning", **settings}
+    )
     return Launcher(settings, stages) if stages else Launcher(settings)
 
 
@@ -65,7 +70,13 @@ class Chain:
 @asynccontextmanager
 async def chain(*workers, window=16, stall_seconds=120, **actor_options):
     actors = [
-        Actor(f"stage{i}", worker, ThreadPoolExecutor(1), step_context=torch.inference_mode, **actor_options)
+        Actor(
+            f"stage{i}",
+            worker,
+            ThreadPoolExecutor(1),
+            step_context=lambda _: torch.inference_mode(),
+            **actor_options,
+        )
         for i, worker in enumerate(workers)
     ]
     tasks = [asyncio.create_task(actor.serve()) for actor in actors]
@@ -137,3 +148,19 @@ def fetch(mesh, method, path, body=None, headers=None):
     connection.request(method, path, body, headers or {})
     response = connection.getresponse()
     return response.status, json.load(response)
+
+
+def api_of(mesh, flavour=openai.OpenAI):
+    return flavour(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0)
+
+
+def metric(mesh, name, **labels):
+    """The sum of the samples that have these labels."""
+    with urllib.request.urlopen(f"{mesh.http_url}/metrics") as response:
+        families = text_string_to_metric_families(response.read().decode())
+    samples = [sample for family in families for sample in family.samples]
+    return sum(own.value for own in samples if own.name == name and labels.items() <= own.labels.items())
+
+
+def process_of(mesh, stage):
+    return next(child.process for child in mesh.children if child.name == stage)

@@ -15,7 +15,7 @@ import pytest
 
 from helpers import QUESTION, ROOT, VOICES, audio_of, launch, wait_for
 from voxmesh import Client
-from voxmesh.cores import CoreShare
+from voxmesh.cores import BOARD_BYTES, CoreShare
 from voxmesh.errors import StartupError
 from voxmesh.settings import load_settings
 from voxmesh_services.cli import serve
@@ -118,7 +118,7 @@ def test_stages_started_by_hand_form_a_mesh():
 
 
 def test_a_lone_stage_gets_every_core_and_two_share_them(tmp_path):
-    (tmp_path / "board").write_bytes(bytes(256))
+    (tmp_path / "board").write_bytes(bytes(BOARD_BYTES))
     threads = []
     with open(tmp_path / "board", "r+b") as board:
         first, second = (CoreShare(8, threads.append, board.fileno(), seat) for seat in range(2))

@@ -8,9 +8,21 @@ import threading
 import grpc
 import openai
 import pytest
+import websockets
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from helpers import QUESTION, assert_idle, audio_of, eventually, fetch, launch, stage_status, wait_for
+from helpers import (
+    QUESTION,
+    assert_idle,
+    audio_of,
+    eventually,
+    fetch,
+    launch,
+    process_of,
+    stage_status,
+    wait_for,
+)
+from realtime import call
 from voxmesh import AsyncClient, Client
 from voxmesh.errors import Overloaded, Unavailable
 from voxmesh.models.cascade.talker import PiperTalker
@@ -26,13 +38,11 @@ LONG_TEXT = "This sentence is here to take up time. " * 2000
 
 @pytest.fixture(scope="module")
 def mesh():
-    """Its tests run in order, and the last ones kill it."""
-    with launch(**MINIMUM, max_chunk_frames=13, max_requests=3) as mesh:
+    """Its tests run in order, and the last ones harm it. No request waits for a lost stage."""
+    with launch(
+        **MINIMUM, max_chunk_frames=13, max_requests=3, max_conversations=1, idle_seconds=5, resume_seconds=0
+    ) as mesh:
         yield mesh
-
-
-def process_of(mesh, stage):
-    return next(child.process for child in mesh.children if child.name == stage)
 
 
 def test_a_long_reply_finishes_with_every_limit_at_its_minimum(client):
@@ -72,6 +82,31 @@ def test_http_clients_that_stop_reading_harm_nobody_and_fill_only_their_places(m
     assert_idle(mesh)
 
 
+async def test_a_long_conversation_forgets_its_oldest_turns_and_one_turn_too_long_costs_none(mesh):
+    async with call(mesh, output_modalities=["text"], max_output_tokens=4, instructions="Be brief.") as line:
+        first = await line.add("Hello.")
+        await line.respond()
+        giant = await line.add("word " * 200)
+        await line.connection.response.create()
+        assert "does not fit" in (await line.until("error")).error.message
+        assert (await line.until("response.done")).response.status == "failed"
+        await line.connection.conversation.item.delete(item_id=giant)
+        assert (await line.until("conversation.item.deleted")).item_id == giant
+        for turn in range(6):
+            await line.add(f"This is turn number {turn} of many.")
+            assert (await line.respond()).output[0].content[0].text
+        assert [event.item_id for event in line.all("conversation.item.deleted")[:2]] == [giant, first]
+
+
+async def test_conversations_are_limited_in_number_and_in_idle_time(mesh):
+    async with call(mesh) as line:
+        with pytest.raises(websockets.InvalidStatus, match="429"):
+            await call(mesh).__aenter__()
+        assert "sent nothing for 5 s" in (await line.until("error")).error.message
+        with pytest.raises(websockets.ConnectionClosedOK):
+            await line.until("anything")
+
+
 def test_a_frozen_stage_is_named_and_serves_again_when_it_thaws(mesh, client):
     events, vocoder = client.speak(LONG_TEXT), process_of(mesh, "vocoder")
     next(events)
@@ -100,9 +135,9 @@ def test_when_a_stage_dies_after_status_200_clients_raise_and_other_work_goes_on
             list(chat)
         with pytest.raises(Exception, match=r"peer closed|reset"):
             speech.read()
-    assert api.chat.completions.create(model="", messages=messages, max_tokens=3).choices[0].message.content
     with Client(mesh.grpc_address) as client, pytest.raises(Unavailable, match="the talker is not serving"):
         next(client.speak("Hello."))
+    assert api.chat.completions.create(model="", messages=messages, max_tokens=3).choices[0].message.content
     assert_idle(mesh)
 
 

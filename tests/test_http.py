@@ -2,12 +2,13 @@
 
 import base64
 import io
+import json
 import wave
 
 import openai
 import pytest
 
-from helpers import QUESTION, VOICES, assert_idle, fetch
+from helpers import QUESTION, VOICES, api_of, assert_idle, fetch
 from voxmesh.audio import decode_audio
 
 HELLO = [{"role": "user", "content": "Say hello."}]
@@ -15,7 +16,7 @@ HELLO = [{"role": "user", "content": "Say hello."}]
 
 @pytest.fixture
 def api(mesh):
-    with openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0) as api:
+    with api_of(mesh) as api:
         yield api
 
 
@@ -73,7 +74,59 @@ def test_speech_formats(api, name):
     assert file.count(b"WAVEfmt ") == (name == "wav")
 
 
+def test_speech_as_events_at_another_speed_and_for_a_telephone(api):
+    request = {
+        "model": "gpt-4o-mini-tts",
+        "voice": {"id": VOICES[0]},
+        "input": "Hello there, my good friend.",
+    }
+    request |= {"response_format": "pcm", "instructions": "Be cheerful.", "extra_body": {"seed": 1}}
+    pcm = api.audio.speech.create(**request).content
+    lines = api.audio.speech.create(**request, stream_format="sse").text.split("\n\n")[:-1]
+    *deltas, done = (json.loads(line.removeprefix("data: ")) for line in lines)
+    assert sum(len(base64.b64decode(delta["audio"])) for delta in deltas) == len(pcm)
+    assert len(deltas) > 1 and done["type"] == "speech.audio.done"
+    assert 0.4 < len(api.audio.speech.create(**request, speed=2).content) / len(pcm) < 0.75
+    request["extra_body"]["sample_rate"] = 8000
+    assert abs(len(api.audio.speech.create(**request).content) - len(pcm) / 3) < 4
+    with pytest.raises(openai.BadRequestError, match="speed must be from"):
+        api.audio.speech.create(**request, speed=9)
+    assert [voice["id"] for voice in api.get("/audio/voices", cast_to=object)["data"]] == VOICES
+
+
+def test_an_earlier_spoken_reply_comes_back_by_its_id_or_whole(api):
+    request = {
+        "model": "gpt-audio",
+        "modalities": ["text", "audio"],
+        "audio": {"voice": "coral", "format": "pcm16"},
+    }
+    turns = [{"role": "system", "content": "Be brief."}, *HELLO]
+    with api.chat.completions.stream(**request, messages=turns, stop=[".", "!"]) as stream:
+        reply = stream.get_final_completion().choices[0].message
+    lengths = {
+        api.chat.completions.create(
+            model="gpt-4o", messages=[*turns, earlier, *HELLO], max_tokens=1
+        ).usage.prompt_tokens
+        for earlier in (
+            {"role": "assistant", "audio": {"id": reply.audio.id}},
+            {"role": "assistant", "content": reply.audio.transcript},
+            reply,
+        )
+    }
+    assert len(lengths) == 1
+
+
 def test_transcription(api):
+    verbose = api.audio.transcriptions.create(
+        model="whisper-1", file=QUESTION, response_format="verbose_json"
+    )
+    assert (verbose.language, round(verbose.duration, 1)) == ("en", 1.9)
+    *_, done = api.audio.transcriptions.create(
+        model="gpt-transcribe", file=QUESTION, languages=["en"], stream=True
+    )
+    assert done.text == verbose.text
+    with pytest.raises(openai.BadRequestError, match="does not know 'xx'"):
+        api.audio.transcriptions.create(model="whisper-1", file=QUESTION, language="xx")
     assert (
         api.audio.transcriptions.create(model="whisper-1", file=QUESTION).text
         == "What is the capital of France?"
@@ -107,6 +160,9 @@ def part(kind, **content):
         ({"modalities": ["text", "audio"], "audio": {"voice": "nobody", "format": "pcm16"}}, "unknown voice"),
         ({"logit_bias": {"1": 1}}, "logit_bias: this option is not supported"),
         ({"n": 2}, "n: "),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools are not supported"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "audio_1"}}, *HELLO]}, "unknown or expired"),
         ({"max_tokens": 2**40}, "max_tokens"),
     ],
 )

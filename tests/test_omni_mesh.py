@@ -11,7 +11,7 @@ import openai
 import pytest
 from PIL import Image
 
-from helpers import assert_idle, assert_same_audio, audio_of, launch, stage_status
+from helpers import assert_idle, assert_same_audio, audio_of, eventually, launch, stage_status
 from tiny_omni import GEOMETRIES, conversation, image, sound, text, video, write_omni
 from voxmesh import AsyncClient, Client
 from voxmesh.chunk import tensor_to_proto
@@ -84,20 +84,18 @@ def assert_equal(events, expected):
 
 
 async def codes_of(mesh, conversations):
-    """The same route, ending at the talker."""
+    """Through a gateway of our own, which holds the codes behind its audio."""
     gateway = Mesh(
         Settings(stages={stage: [replica.address] for stage, replica in stage_status(mesh).items()})
     )
-    await asyncio.gather(*(replica.refresh() for replica in gateway.replicas.all))
+    await eventually(lambda: not gateway.replicas.waiting_for)
 
     async def ask(index, messages):
         await asyncio.sleep(index * 0.01)
         request = make_request(messages, voice=SPEAKERS[index % 3], **GREEDY)
-        route, chunks = gateway.plan_chat(request)
-        with gateway.caller.open([replica.hop for replica in route[:-1]], request.options) as call:
-            return np.concatenate(
-                [c.tensors["codes"] async for _, c in call.exchange(chunks) if c.kind == "codes"]
-            )
+        async for _ in (running := gateway.prepare_chat(request)).events():
+            pass
+        return list(running.progress.trail.codes)
 
     try:
         return await asyncio.gather(*(ask(index, messages) for index, messages in enumerate(conversations)))
@@ -126,7 +124,7 @@ async def test_every_kind_of_input_equals_transformers_in_a_crowd_and_alone(mesh
             usage = events[-1].finish.usage
             assert usage.cached_tokens == (usage.prompt_tokens - 1) // 16 * 16
     for codes, own in zip(await codes_of(mesh, conversations), expected, strict=True):
-        assert np.array_equal(codes, own.codes)
+        assert codes == own.codes.ravel().tolist()
 
 
 async def test_repeated_media_is_encoded_once(mesh):

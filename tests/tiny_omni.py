@@ -183,7 +183,9 @@ def write_omni(folder, geometry, talker=True, endless=False, dtype=torch.float32
         [i for i in tokenizer.added_tokens_decoder if i != config.im_end_token_id]
     ] = 0
     if talker:
-        model.talker.codec_head.weight.data[config.talker_config.codec_eos_token_id] *= 0 if endless else 0.75
+        model.talker.codec_head.weight.data[config.talker_config.codec_eos_token_id] *= (
+            0 if endless or geometry == "a" else 0.75
+        )
     model.to(dtype).save_pretrained(folder, max_shard_size="300KB")
     tokenizer.save_pretrained(folder)
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))

@@ -1,33 +1,37 @@
 """The `voxmesh` command."""
 
 import json
+import os
 import signal
+import ssl
 import sys
 import time
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
 from voxmesh.client import DEFAULT_ADDRESS, Client, save_wav
-from voxmesh.errors import InvalidInput, MeshError, StartupError, Unavailable
+from voxmesh.errors import InvalidInput, MeshError, StartupError, Unauthenticated, Unavailable
 from voxmesh.limits import OUTPUT_RATE
 from voxmesh.settings import STAGES, Settings, Stage, load_settings
 from voxmesh.v1.types_pb2 import Event
 from voxmesh_services.launcher import Launcher
+from voxmesh_services.monitoring import set_up_logs
 from voxmesh_services.rpc import join_address
 from voxmesh_services.supervision import Parent, Supervisor, run_service
 
 Command = Callable[..., Any]
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-STAGE_ONLY = ("stages", "stream_port")
-NETWORK = ("host", "http_port", "grpc_port", *STAGE_ONLY)
+STAGE_ONLY = ("stages", "stream_port", "metrics_port")
+SERVING = "host http_port grpc_port api_key mesh_secret tls_cert tls_key allowed_origins media_hosts max_conversations"
+SERVING += " idle_seconds drain_seconds max_requests"
 REPEATABLE = ("voice", "stages", "replicas", "batch_rows", "devices", "media_hosts", "allowed_origins")
-SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its http:// URL."
+SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its URL."
 
 
 def settings_options(*left_out: str) -> Callable[[Command], Command]:
@@ -51,10 +55,18 @@ def settings_options(*left_out: str) -> Callable[[Command], Command]:
     return decorate
 
 
+def access_options(command: Command) -> Command:
+    command = click.option("--api-key", help="The key of --server; by default VOXMESH_API_KEY.")(command)
+    return click.option(
+        "--tls-ca", type=FILE, help="The PEM authority that signed the certificate of --server."
+    )(command)
+
+
 def reply_options(command: Command) -> Command:
     output = click.Path(dir_okay=False, writable=True, path_type=Path)
     for option in (
-        settings_options(*NETWORK),
+        settings_options(*SERVING.split(), *STAGE_ONLY),
+        access_options,
         click.option("--seed", type=click.IntRange(-(2**63), 2**63 - 1), help="Makes the reply repeatable."),
         click.option(
             "--server", envvar="VOXMESH_SERVER", help=f"{SERVER_HELP} By default a mesh is started."
@@ -98,29 +110,48 @@ def serve(**flags: Any) -> None:
 
     MODEL is `cascade` (the default), a hub name or a folder.
     """
-    started_at = time.monotonic()
-    try:
-        with Launcher(load_settings(**flags)) as mesh:
-            click.echo(
-                f"ready in {time.monotonic() - started_at:.1f} s: {mesh.http_url}, gRPC {mesh.grpc_address}"
-            )
-            mesh.watch(lambda child: _note(f"the {child.name} has stopped: {child.fate}"))
-        sys.exit(1)
-    except KeyboardInterrupt:
-        pass
+    settings, started_at = load_settings(**flags), time.monotonic()
+
+    def announce(mesh: Launcher) -> None:
+        click.echo(
+            f"ready in {time.monotonic() - started_at:.1f} s: {mesh.http_url}, gRPC {mesh.grpc_address}"
+        )
+
+    _keep(Launcher(settings), settings, announce)
+
+
+def _keep(launcher: Launcher, settings: Settings, announce: Callable[[Launcher], None]) -> None:
+    """Until Ctrl-C, which stops it at once, or SIGTERM, which drains it."""
+    set_up_logs("launcher", settings)
+    with suppress(KeyboardInterrupt), launcher:
+        try:
+            announce(launcher)
+            while True:
+                time.sleep(3600)
+        except SystemExit:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            launcher.drain()
 
 
 @main.command()
-@click.argument("name", type=click.Choice(["gateway", *STAGES]))
+@click.argument("name")
 @click.argument("model", required=False)
 @click.option("--supervised", is_flag=True, hidden=True)
 @settings_options("model", "replicas")
 def stage(name: str, supervised: bool, **flags: Any) -> None:
-    """Run one stage, or the gateway."""
+    """Run one of gateway, encoder, thinker, talker and vocoder.
+
+    Several stages, as talker,vocoder, share this machine's cores or GPU, and take consecutive ports.
+    """
     if supervised:
         parent = Parent()
         run_service(name, parent.settings, parent)
-    run_service(name, load_settings(**flags), Supervisor())
+    settings, names = load_settings(**flags), name.split(",")
+    if name in ("gateway", *STAGES):
+        run_service(name, settings, Supervisor())
+    if len(stages := [own for wanted in names for own in STAGES if own == wanted]) < len(names):
+        raise click.UsageError(f"NAME is gateway, or one or more of {','.join(STAGES)}; got {name!r}")
+    _keep(Launcher(settings, stages, gateway=False), settings, lambda _: _note("ready"))
 
 
 @main.command()
@@ -173,15 +204,24 @@ def say(text: str, output: Path, server: str | None, seed: int | None, **flags: 
 @click.option(
     "--server", envvar="VOXMESH_SERVER", default=DEFAULT_ADDRESS, show_default=True, help=SERVER_HELP
 )
-def status(server: str) -> None:
+@access_options
+def status(server: str, api_key: str | None, tls_ca: Path | None) -> None:
     """Show the state of a running mesh. Exits with 1 unless every replica serves."""
-    with _connect(server) as client:
+    with _connect(server, api_key, tls_ca) as client:
         mesh = client.status()
     row = "{:<9}{:<23}{:<9}{:<9}{:<8}{:<15}{}".format
     click.echo(row("STAGE", "ADDRESS", "PID", "SERVING", "ACTIVE", "LARGEST BATCH", "MODEL"))
     for r in mesh.stages:
         click.echo(
-            row(r.stage, r.address, r.pid, "yes" if r.serving else "no", r.active, r.largest_batch, r.model)
+            row(
+                r.stage,
+                r.address,
+                r.pid,
+                "draining" if r.draining else "yes" if r.serving else "no",
+                r.active,
+                r.largest_batch,
+                r.model,
+            )
         )
     click.echo(f"voices: {', '.join(mesh.voices)}")
     sys.exit(0 if all(replica.serving for replica in mesh.stages) else 1)
@@ -212,18 +252,27 @@ def compare(model: str, device: str, dtype: str, **request: Any) -> None:
     sys.exit(0 if compare_with_transformers(settings, **request) else 1)
 
 
-def _connect(server: str) -> Client:
+def _connect(server: str, api_key: str | None, tls_ca: Path | None) -> Client:
+    api_key = (api_key or os.environ.get("VOXMESH_API_KEY", "")).strip()
+    address, url = server, urllib.parse.urlsplit(server if "://" in server else "")
     try:
-        address = server
-        if server.startswith("http://"):
-            url = urllib.parse.urlsplit(server)
-            with urllib.request.urlopen(f"http://{url.netloc}/v1/status", timeout=10) as response:
+        if url.scheme in ("http", "https"):
+            request = urllib.request.Request(
+                f"{url.scheme}://{url.netloc}/v1/status", headers={"Authorization": f"Bearer {api_key}"}
+            )
+            with urllib.request.urlopen(
+                request, timeout=10, context=ssl.create_default_context(cafile=tls_ca)
+            ) as response:
                 address = join_address(url.hostname or "", json.load(response)["grpc_port"])
-        client = Client(address)
+        client = Client(address, api_key, tls_ca or url.scheme == "https")
         client.status()
         return client
-    except (MeshError, OSError, ValueError, KeyError):
-        raise Unavailable(f"no mesh answers at {server}; give its gRPC address or its http:// URL") from None
+    except (MeshError, OSError, ValueError, KeyError) as error:
+        if isinstance(error, Unauthenticated) or getattr(error, "code", None) == 401:
+            raise Unauthenticated(f"the mesh at {server} wants its --api-key") from None
+        raise Unavailable(
+            f"no mesh answers at {server} ({error!s:.120}); give its gRPC address or its URL"
+        ) from None
 
 
 @contextmanager
@@ -234,6 +283,7 @@ def _client(
     if not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
     voice = Path(flags["voice"][0].partition(",")[0]).name.removesuffix(".onnx") if flags["voice"] else ""
+    api_key, tls_ca = flags.pop("api_key"), flags.pop("tls_ca")
     if server and (
         unused := [name for name, value in flags.items() if value and name not in ("voice", "config")]
     ):
@@ -242,10 +292,18 @@ def _client(
         )
     with ExitStack() as stack:
         if server is None:
-            settings = load_settings(**flags, host="127.0.0.1", http_port=0, grpc_port=0)
+            private: Any = {
+                "host": "127.0.0.1",
+                "http_port": 0,
+                "grpc_port": 0,
+                "tls_cert": "",
+                "tls_key": "",
+            }
+            settings = load_settings(**flags, **private)
+            settings.log_level, api_key, tls_ca = settings.log_level or "warning", settings.api_key, None
             _note(f"starting the gateway, {', '.join(stages)} ...")
             server = stack.enter_context(Launcher(settings, stages)).grpc_address
-        yield stack.enter_context(_connect(server)), voice
+        yield stack.enter_context(_connect(server, api_key, tls_ca)), voice
 
 
 def _show(events: Iterator[Event], output: Path) -> None:

@@ -1,151 +1,116 @@
-"""Starting, watching and stopping the processes of a mesh on one machine."""
+"""Starting, restarting and stopping the processes of a mesh on one machine."""
 
-import json
-import os
-import queue
-import subprocess
-import sys
+import logging
+import signal
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import IO, Any, Self
+import time
+from collections.abc import Sequence
+from typing import Any, Self
 
-from voxmesh.cores import BOARD_BYTES
+from voxmesh.cores import BOARD_BYTES, SEATS
 from voxmesh.errors import StartupError
 from voxmesh.models import stages_of
 from voxmesh.settings import STAGES, Settings, Stage
+from voxmesh_services.child import Child
 from voxmesh_services.rpc import join_address
 
+log = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
+TICK_SECONDS = 0.05
 STOP_SECONDS = 3
-ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",  # numpy and the tokenizer do small work; the cores are for torch
-    "TOKENIZERS_PARALLELISM": "false",
-    # Keep a step's buffers between steps: mapping them anew costs a page fault for every 4 KiB.
-    "GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=16777216:glibc.malloc.trim_threshold=33554432",
-    "GRPC_VERBOSITY": "NONE",
-}
-
-
-class Child:
-    """A process that exits when our end of its stdin closes, however we die."""
-
-    def __init__(
-        self,
-        name: str,
-        settings: Settings,
-        together: Sequence[Stage],
-        board: IO[bytes],
-        seat: int,
-        changed: "queue.Queue[Child]",
-    ) -> None:
-        self.name = name
-        self.news: dict[str, Any] = {}
-        reader, writer = os.pipe()
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "voxmesh_services", "stage", name, "--supervised"],
-            stdin=subprocess.PIPE,
-            pass_fds=[writer, board.fileno()],
-            env=ENVIRONMENT | dict(os.environ),
-            process_group=0,  # Ctrl-C reaches the launcher alone, which stops the mesh in order
-        )
-        os.close(writer)
-        orders = {
-            "settings": settings.model_dump(),
-            "board_fd": board.fileno(),
-            "seat": seat,
-            "together": together,
-            "news_fd": writer,
-        }
-        assert self.process.stdin is not None
-        self.process.stdin.write(json.dumps(orders).encode() + b"\n")
-        self.process.stdin.flush()
-
-        def listen() -> None:
-            with open(reader) as lines:
-                for line in lines:
-                    self.news |= json.loads(line)
-                    changed.put(self)
-            self.news["exit"] = self.process.wait()
-            os.pwrite(board.fileno(), b"\0", seat)  # it may have died in a step
-            changed.put(self)
-
-        self._listener = threading.Thread(target=listen, daemon=True)
-        self._listener.start()
-
-    @property
-    def fate(self) -> str:
-        code = self.news["exit"]
-        return self.news.get("error") or (f"killed by signal {-code}" if code < 0 else f"exit status {code}")
-
-    def reap(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(STOP_SECONDS)
-        self.process.kill()
-        self._listener.join()
-        assert self.process.stdin is not None
-        self.process.stdin.close()
 
 
 class Launcher:
-    """As a context manager: a mesh that is ready on entry and gone on exit. Only its gateway uses --host."""
+    """As a context manager: a mesh that is ready on entry, kept whole, and gone on exit.
 
-    def __init__(self, settings: Settings, stages: Sequence[Stage] = STAGES) -> None:
-        self._settings, self._stages = settings, [stage for stage in stages_of(settings) if stage in stages]
-        self._together = [stage for stage in self._stages for _ in range(settings.replicas.get(stage, 1))]
-        if not self._stages:
-            raise StartupError(f"{settings.model} has no {stages[0]}")
+    With a gateway, only that uses --host and the ports. Without one, the stages take consecutive ports.
+    """
+
+    def __init__(self, settings: Settings, stages: Sequence[Stage] = STAGES, gateway: bool = True) -> None:
+        available = stages_of(settings)
+        self._settings, self._gateway = settings, gateway
+        self._together = [s for s in stages if s in available for _ in range(settings.replicas.get(s, 1))]
+        if not self._together or (not gateway and set(stages) - set(available)):
+            raise StartupError(f"{settings.model} has no {next(s for s in stages if s not in available)}")
+        if len(self._together) >= SEATS:
+            raise StartupError(f"--replicas asks for more than {SEATS - 1} processes")
         self.children: list[Child] = []
-        self._changed: queue.Queue[Child] = queue.Queue()
+        self._stopping = threading.Event()
+        self._keeper = threading.Thread(target=self._keep, daemon=True)
 
     def __enter__(self) -> Self:
         self._board = tempfile.TemporaryFile()
         self._board.truncate(BOARD_BYTES)
         try:
-            self._start()
+            self._start_mesh() if self._gateway else self._start_stages()
+            self._keeper.start()
         except BaseException:
             self.__exit__()
             raise
         return self
 
-    def _start(self) -> None:
+    def _start_stages(self) -> None:
+        for index, stage in enumerate(self._together):
+            ports = {
+                name: getattr(self._settings, name) for name in ("grpc_port", "stream_port", "metrics_port")
+            }
+            self._spawn(stage, **{name: port and port + index for name, port in ports.items()})
+        self._await("ready")
+
+    def _start_mesh(self) -> None:
         for stage in self._together:
-            self._spawn(stage, host=LOOPBACK, grpc_port=0, stream_port=0)
+            self._spawn(stage, host=LOOPBACK, grpc_port=0, stream_port=0, metrics_port=None)
         self._await("grpc_port")
-        addresses: dict[str, list[str]] = {stage: [] for stage in self._stages}
+        addresses: dict[str, list[str]] = {stage: [] for stage in self._together}
         for child in self.children:
             addresses[child.name].append(join_address(LOOPBACK, child.news["grpc_port"]))
         gateway = self._spawn("gateway", stages=addresses)
         self._await("ready")
-        self.grpc_address = join_address(self._settings.host, gateway.news["grpc_port"])
-        self.http_url = f"http://{join_address(self._settings.host, gateway.news['http_port'])}"
+        host, scheme = self._settings.host, "https" if self._settings.tls_cert else "http"
+        self.grpc_address = join_address(host, gateway.news["grpc_port"])
+        self.http_url = f"{scheme}://{join_address(host, gateway.news['http_port'])}"
 
     def _spawn(self, name: str, **changes: Any) -> Child:
         settings = self._settings.model_copy(update=changes)
-        self.children.append(
-            Child(name, settings, self._together, self._board, len(self.children), self._changed)
-        )
+        self.children.append(Child(name, settings, self._together, self._board, len(self.children)))
         return self.children[-1]
 
     def _await(self, key: str) -> None:
         while not all(key in child.news for child in self.children):
-            if "exit" in (child := self._changed.get()).news:
-                raise StartupError(f"the {child.name} failed to start: {child.fate}")
+            for child in self.children:
+                if "exit" in child.news:
+                    raise StartupError(f"the {child.name} failed to start: {child.fate}")
+            time.sleep(TICK_SECONDS)
 
-    def watch(self, on_exit: Callable[[Child], None]) -> None:
-        """Report each process that ends. Returns when the gateway has."""
-        while True:
-            if "exit" in (child := self._changed.get()).news:
-                on_exit(child)
-                if child.name == "gateway":
-                    return
+    def _keep(self) -> None:
+        while not self._stopping.wait(TICK_SECONDS):
+            for child in self.children:
+                if "exit" in child.news:
+                    if time.monotonic() >= child.restart_at:
+                        log.warning("restarting the %s: %s", child.name, child.fate)
+                        child.start()
+                elif "ready" in child.news:
+                    child.silent_seconds += TICK_SECONDS  # in ticks, since the whole machine may have slept
+                    if child.silent_seconds > self._settings.step_seconds:
+                        child.news["error"] = "it was frozen or stuck"
+                        child.process.kill()
 
-    def __exit__(self, *_: object) -> None:
+    def drain(self) -> None:
+        self._stop(signal.SIGTERM, self._settings.drain_seconds + STOP_SECONDS)
+
+    def _stop(self, how: signal.Signals, seconds: float) -> None:
+        """Front first. While the gateway drains, its stages are not restarted."""
+        self._stopping.set()
+        if self._keeper.is_alive():
+            self._keeper.join()
         gateways = [child for child in self.children if child.name == "gateway"]
         for group in (gateways, [child for child in self.children if child not in gateways]):
             for child in group:
-                child.process.terminate()
+                child.stop(how)
             for child in group:
-                child.reap()
+                child.reap(seconds)
+
+    def __exit__(self, *_: object) -> None:
+        self._stop(signal.SIGINT, STOP_SECONDS)
         self._board.close()

@@ -9,10 +9,13 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from voxmesh.errors import StartupError
 from voxmesh.settings import Settings, Stage
+from voxmesh.tracing import export_spans
+from voxmesh_services.monitoring import serve_metrics, set_up_logs
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,9 @@ class Supervisor:
 
     def ready(self) -> None:
         log.info("ready")
+
+    def alive(self) -> None:
+        """Called every so often while the process is not stuck."""
 
     def failed(self, reason: str) -> None:
         log.error("failed to start: %s", reason)
@@ -54,21 +60,35 @@ class Parent(Supervisor):
     def ready(self) -> None:
         print(json.dumps({"ready": True}), file=self._news)
 
+    def alive(self) -> None:
+        print("{}", file=self._news)
+
     def failed(self, reason: str) -> None:
         print(json.dumps({"error": reason}), file=self._news)
 
 
 def run_service(name: str, settings: Settings, supervisor: Supervisor) -> NoReturn:
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s")
-    logging.getLogger("voxmesh_services").setLevel(logging.INFO)
+    """SIGTERM drains the service, and SIGINT stops it at once."""
+    set_up_logs(name, settings)
+    flush_spans = export_spans(name)
     service = importlib.import_module(f"voxmesh_services.{name}").Service(settings, supervisor)
 
     async def main() -> NoReturn:
         task = asyncio.create_task(service.run())
-        for stop in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(stop, task.cancel)
+        draining: list[asyncio.Task[None]] = []
+
+        async def drain() -> None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(service.drain(), settings.drain_seconds)
+            if not task.cancelling():
+                task.cancel()
+
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, lambda: draining.append(asyncio.create_task(drain())))
+        loop.add_signal_handler(signal.SIGINT, task.cancel)
         status = 1
         try:
+            serve_metrics(settings)
             await task
         except asyncio.CancelledError:
             status = 0
@@ -78,6 +98,7 @@ def run_service(name: str, settings: Settings, supervisor: Supervisor) -> NoRetu
             log.exception("stopped by an error")
             supervisor.failed(f"{type(error).__name__}: {error}")
         finally:
+            flush_spans()
             os._exit(status)  # a normal exit would wait for a compute thread that may be loading or stuck
 
     asyncio.run(main())

@@ -53,14 +53,15 @@ def decode_audio(data: bytes, rate: int) -> np.ndarray:
 
 
 class PcmStream:
-    """Turns a stream of float samples into 16-bit PCM at the output rate."""
+    """Turns a stream of float samples into 16-bit PCM at one rate."""
 
-    def __init__(self) -> None:
+    def __init__(self, rate: int = OUTPUT_RATE) -> None:
+        self._rate = rate
         self._resampler: soxr.ResampleStream | None = None
 
     def push(self, samples: np.ndarray, rate: int) -> bytes:
-        if rate != OUTPUT_RATE:
-            self._resampler = self._resampler or soxr.ResampleStream(rate, OUTPUT_RATE, 1)
+        if rate != self._rate:
+            self._resampler = self._resampler or soxr.ResampleStream(rate, self._rate, 1)
             samples = self._resampler.resample_chunk(samples)
         return _pcm16(samples)
 

@@ -24,6 +24,7 @@ class Chunk:
     tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
     boundary: bool = False
     sample_rate: int = 0
+    language: str = ""
     trail: Trail | None = None
     tool_call: ToolCall | None = None
     work: Work | None = None
@@ -37,6 +38,7 @@ class Chunk:
             tensors={name: tensor_to_proto(array, with_data) for name, array in self.tensors.items()},
             boundary=self.boundary,
             sample_rate=self.sample_rate,
+            language=self.language,
             trail=self.trail,
             tool_call=self.tool_call,
             work=self.work,
@@ -65,6 +67,7 @@ class Chunk:
             tensors,
             proto.boundary,
             proto.sample_rate,
+            proto.language,
             *extras,
         )
 

@@ -4,7 +4,10 @@ import os
 import wave
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Self
 
 import grpc
@@ -20,12 +23,15 @@ from voxmesh.v1.gateway_pb2 import (
     UploadRequest,
 )
 from voxmesh.v1.gateway_pb2_grpc import GatewayStub
+from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest, LiveSettings
 from voxmesh.v1.types_pb2 import Event, Media, Message, Options, Part, Sampling
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 File = bytes | str | os.PathLike[str]
+Tls = bool | str | os.PathLike[str]
+LiveInput = bytes | LiveRequest
 Conversation = str | Sequence[Message | Mapping[str, str]]
 
 
@@ -79,6 +85,28 @@ def make_request(
     return request
 
 
+def _connect(flavour: Any, address: str, api_key: str, tls: Tls) -> tuple[Any, Any]:
+    if tls:
+        credentials = grpc.ssl_channel_credentials(None if isinstance(tls, bool) else Path(tls).read_bytes())
+        channel = flavour.secure_channel(address, credentials, CHANNEL_OPTIONS)
+    else:
+        channel = flavour.insecure_channel(address, CHANNEL_OPTIONS)
+    metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
+    calls = vars(GatewayStub(channel))
+    return channel, SimpleNamespace(
+        **{name: partial(call, metadata=metadata) for name, call in calls.items()}
+    )
+
+
+def _live_settings(**arguments: Any) -> LiveRequest:
+    own = {name: arguments.pop(name) for name in LiveSettings.DESCRIPTOR.fields_by_name if name in arguments}
+    return LiveRequest(settings=LiveSettings(**{"options": make_options(**arguments), **own}))
+
+
+def _wrapped(kind: Any, field: str, value: Any) -> Any:
+    return value if isinstance(value, kind) else kind(**{field: value})
+
+
 @contextmanager
 def _translated() -> Iterator[None]:
     try:
@@ -88,11 +116,13 @@ def _translated() -> Iterator[None]:
 
 
 class Client:
-    """Closing one of its iterators early cancels that request in every stage."""
+    """Closing one of its iterators early cancels that request in every stage.
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = GatewayStub(self._channel)
+    `tls` is True to trust the usual authorities, or the PEM file of one of your own.
+    """
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, api_key: str = "", tls: Tls = False) -> None:
+        self._channel, self._stub = _connect(grpc, address, api_key, tls)
 
     def __enter__(self) -> Self:
         return self
@@ -128,11 +158,19 @@ class Client:
 
         return self._events(self._stub.Speak(requests()))
 
+    def converse(self, inputs: Iterable[LiveInput], **settings: Any) -> Iterator[LiveEvent]:
+        """Talk live. An input is a piece of 16-bit PCM or a `LiveRequest`; the last reply follows the last input.
+
+        `settings` holds fields of `LiveSettings` and of `Options`.
+        """
+        requests = (_wrapped(LiveRequest, "audio", own) for own in inputs)
+        return self._events(self._stub.Converse(chain([_live_settings(**settings)], requests)))
+
     def status(self, timeout: float = 10) -> MeshStatus:
         with _translated():
             return self._stub.Status(StatusRequest(), timeout=timeout)
 
-    def _events(self, call: Any) -> Iterator[Event]:
+    def _events(self, call: Any) -> Iterator[Any]:
         try:
             with _translated():
                 yield from call
@@ -143,9 +181,8 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Streamed input may be a plain or an async iterable."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = GatewayStub(self._channel)
+    def __init__(self, address: str = DEFAULT_ADDRESS, api_key: str = "", tls: Tls = False) -> None:
+        self._channel, self._stub = _connect(grpc.aio, address, api_key, tls)
 
     async def __aenter__(self) -> Self:
         return self
@@ -172,11 +209,16 @@ class AsyncClient:
             self._stub.Speak(_requests(first, "text", [text] if isinstance(text, str) else text))
         )
 
+    def converse(
+        self, inputs: Iterable[LiveInput] | AsyncIterable[LiveInput], **settings: Any
+    ) -> AsyncIterator[LiveEvent]:
+        return self._events(self._stub.Converse(_requests(_live_settings(**settings), "audio", inputs)))
+
     async def status(self, timeout: float = 10) -> MeshStatus:
         with _translated():
             return await self._stub.Status(StatusRequest(), timeout=timeout)
 
-    async def _events(self, call: Any) -> AsyncIterator[Event]:
+    async def _events(self, call: Any) -> AsyncIterator[Any]:
         try:
             with _translated():
                 async for event in call:
@@ -189,7 +231,7 @@ async def _requests(first: Any, field: str, values: Iterable[Any] | AsyncIterabl
     yield first
     if isinstance(values, AsyncIterable):
         async for value in values:
-            yield type(first)(**{field: value})
+            yield _wrapped(type(first), field, value)
     else:
         for value in values:
-            yield type(first)(**{field: value})
+            yield _wrapped(type(first), field, value)

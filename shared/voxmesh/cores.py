@@ -2,9 +2,15 @@
 
 import mmap
 import os
+import time
 from collections.abc import Callable
 
-BOARD_BYTES = 256  # one per stage process
+SEATS = 64  # one for each process
+SEAT_BYTES = 8
+BOARD_BYTES = SEATS * SEAT_BYTES
+URGENT_SECONDS = 1.0  # a step that is due later than this can wait
+YIELD_SECONDS = 0.25  # the longest that it does, since the stage that it waits for may be stuck
+POLL_SECONDS = 0.002
 
 
 def available_cores() -> int:
@@ -17,24 +23,33 @@ def available_cores() -> int:
 class CoreShare:
     """Gives a step its share of the cores: all of them when no other stage has work.
 
-    More compute threads than cores is ten times slower, since OpenMP's waiting threads spin. The stages
-    mark themselves busy on a board, an unnamed file that they inherit from the launcher.
+    More compute threads than cores is ten times slower, since OpenMP's waiting threads spin. So each stage writes
+    when its step is due, or 0, on a board: an unnamed file that it inherits from the launcher.
     """
 
     def __init__(
         self, cores: int, set_threads: Callable[[int], None], board_fd: int = -1, seat: int = 0
     ) -> None:
         self._cores, self._set_threads, self._seat = cores, set_threads, seat
-        self._board = mmap.mmap(board_fd, BOARD_BYTES)
+        self._board = memoryview(mmap.mmap(board_fd, BOARD_BYTES)).cast("d")
         self._threads = 0
 
-    def claim(self) -> None:
-        """Call before each step. The mark stays between steps, since that is just when the next stage starts."""
-        self._board[self._seat] = 1
-        threads = max(1, self._cores // self._board[:].count(1))
+    def claim(self, due: float = 0) -> None:
+        """Call before each step. The mark stays between steps, since that is just when the next stage starts.
+
+        A step that can wait stands aside while another stage has urgent work.
+        """
+        give_up_at = time.monotonic() + YIELD_SECONDS
+        self.rest()
+        while (now := time.monotonic()) < min(give_up_at, due - URGENT_SECONDS) and any(
+            0 < other < now + URGENT_SECONDS for other in self._board
+        ):
+            time.sleep(POLL_SECONDS)
+        self._board[self._seat] = max(due, 1.0)
+        threads = max(1, self._cores // (SEATS - self._board.tolist().count(0)))
         if threads != self._threads:
             self._threads = threads
             self._set_threads(threads)
 
     def rest(self) -> None:
-        self._board[self._seat] = 0
+        self._board[self._seat] = 0.0

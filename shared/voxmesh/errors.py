@@ -15,6 +15,21 @@ class InvalidInput(MeshError):
     http_status = 400
 
 
+class Unauthenticated(MeshError):
+    code = "UNAUTHENTICATED"
+    http_status = 401
+
+
+class Forbidden(MeshError):
+    code = "PERMISSION_DENIED"
+    http_status = 403
+
+
+class Conflict(MeshError):
+    code = "FAILED_PRECONDITION"
+    http_status = 409
+
+
 class NotFound(MeshError):
     code = "NOT_FOUND"
     http_status = 404
@@ -36,6 +51,8 @@ class Cancelled(MeshError):
 
 
 class Unavailable(MeshError):
+    """From a stage, it makes the gateway try the request again."""
+
     code = "UNAVAILABLE"
     http_status = 503
 

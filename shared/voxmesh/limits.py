@@ -1,6 +1,7 @@
 """Fixed limits on what one request may hold."""
 
 import json
+import re
 from collections.abc import Sequence
 
 from voxmesh.errors import InvalidInput, TooLarge
@@ -17,6 +18,9 @@ MAX_IMAGE_PIXELS = 50_000_000
 MAX_VIDEO_SECONDS = 120
 MAX_VIDEO_FRAMES = 240 * MAX_VIDEO_SECONDS
 MAX_VIDEO_TOKENS = 16_384
+MAX_TURN_SECONDS = 300
+MAX_HISTORY_ITEMS = 512
+MAX_HISTORY_BYTES = 32 * 2**20
 MAX_TOOLS = 128
 MAX_JSON_DEPTH = 64
 MIN_RATE, MAX_RATE = 8000, 48_000
@@ -60,6 +64,8 @@ def check_options(options: Options) -> None:
     ):
         if name in given and not least <= given[name] <= most:
             raise InvalidInput(f"{name} must be from {least} to {most:.0f}")
+    if not re.fullmatch("([a-z]{2,3})?", options.language):
+        raise InvalidInput(f"language must be an ISO 639-1 code such as en, got {options.language!r:.40}")
     check_size("tools", len(options.tools), MAX_TOOLS, "tools")
     check_size("tools", sum(tool.ByteSize() for tool in options.tools), MAX_PROMPT_CHARACTERS, "bytes")
     for tool in options.tools:

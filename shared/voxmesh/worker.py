@@ -20,9 +20,7 @@ class Job(Protocol[State]):
     options: Options
     state: State
     input_ended: bool
-    # When the listener runs out of audio, on the monotonic clock. It starts at the job's arrival. A worker
-    # adds the seconds of audio that it emits, and the stages before it are told.
-    deadline: float
+    deadline: float  # when the listener runs out of audio, on the monotonic clock
     paced: bool  # it waits while the next stage has no room; a worker that clears this bounds its own output
     replay: Trail  # the choices of an earlier attempt, which the worker makes again
 
@@ -35,6 +33,9 @@ class Job(Protocol[State]):
 
     def report(self, chunk: Chunk) -> None:
         """Send something to the caller."""
+
+    def gained(self, seconds: float) -> None:
+        """The listener will have this much more audio. It moves the deadline, here and in the stage before."""
 
     def chose(self, trail: Trail) -> None:
         """Note choices before emitting or reporting anything that depends on them."""

@@ -1,7 +1,10 @@
 """The gateway: the mesh's public gRPC and HTTP ports."""
 
 import asyncio
+import ssl
+from pathlib import Path
 
+import grpc
 from aiohttp import web
 
 from voxmesh.errors import StartupError
@@ -9,6 +12,7 @@ from voxmesh.settings import Settings
 from voxmesh.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from voxmesh_services.gateway.grpc_api import GrpcApi
 from voxmesh_services.gateway.http_api import HttpApi
+from voxmesh_services.gateway.live.turns import silero
 from voxmesh_services.gateway.mesh import Mesh
 from voxmesh_services.rpc import RpcServer, join_address
 from voxmesh_services.supervision import Supervisor
@@ -16,22 +20,41 @@ from voxmesh_services.supervision import Supervisor
 HEALTH_SECONDS = 0.1
 
 
+def _tls(settings: Settings) -> tuple[grpc.ServerCredentials | None, ssl.SSLContext | None]:
+    if not settings.tls_cert:
+        return None, None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        raise StartupError(
+            f"--tls-cert and --tls-key must be matching PEM files, without a password: {error}"
+        ) from None
+    pair = Path(settings.tls_key).read_bytes(), Path(settings.tls_cert).read_bytes()
+    return grpc.ssl_server_credentials([pair]), context
+
+
 class Service:
     def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
         self._settings, self._supervisor = settings, supervisor
+        self._mesh: Mesh | None = None
 
     async def run(self) -> None:
         settings = self._settings
         if not settings.stages:
             raise StartupError("the gateway needs --stages, such as thinker=127.0.0.1:50052,talker=...")
-        mesh = Mesh(settings)
-        rpc = RpcServer("Gateway", settings.host, settings.grpc_port)
-        add_GatewayServicer_to_server(GrpcApi(mesh, settings.stall_seconds), rpc.server)
-        application = HttpApi(mesh, rpc.port, settings.stall_seconds).application()
+        grpc_tls, http_tls = _tls(settings)
+        silero()
+        mesh = self._mesh = Mesh(settings)
+        rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls)
+        add_GatewayServicer_to_server(GrpcApi(mesh), rpc.server)
+        application = HttpApi(mesh, rpc.port).application()
         runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
         await runner.setup()
         try:
-            await web.TCPSite(runner, settings.host, settings.http_port, backlog=1024).start()
+            await web.TCPSite(
+                runner, settings.host, settings.http_port, backlog=1024, ssl_context=http_tls
+            ).start()
         except OSError as error:
             address = join_address(settings.host, settings.http_port)
             raise StartupError(
@@ -40,13 +63,20 @@ class Service:
         await rpc.start()
         self._supervisor.listening(grpc_port=rpc.port, http_port=runner.addresses[0][1])
         try:
-            while not mesh.replicas.ready:
+            while mesh.replicas.waiting_for:
                 await asyncio.sleep(HEALTH_SECONDS)
             await rpc.set_health(ready=True)
             self._supervisor.ready()
             while True:
                 await asyncio.sleep(HEALTH_SECONDS)
-                await rpc.set_health(ready=mesh.replicas.ready)
+                self._supervisor.alive()
+                await rpc.set_health(ready=not (mesh.draining or mesh.replicas.waiting_for))
         finally:
             mesh.close()
             await asyncio.gather(rpc.server.stop(0.5), runner.cleanup())
+
+    async def drain(self) -> None:
+        if mesh := self._mesh:
+            mesh.draining = True
+            while any(mesh.held.values()):
+                await asyncio.sleep(HEALTH_SECONDS)

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from voxmesh.chunk import Chunk
 from voxmesh.limits import MAX_AUDIO_SECONDS, MAX_MEDIA_ITEMS, MAX_REQUEST_BYTES, check_size
 from voxmesh.schema import NO_TENSORS, Dim, Edge, Field, Schema
-from voxmesh.v1.types_pb2 import Finish, Options
+from voxmesh.v1.types_pb2 import Finish, Options, Trail
 from voxmesh.worker import Job, Worker, fill_batch
 
 ITEMS_HELD = 4  # of one request, decoded and waiting
@@ -75,7 +75,7 @@ Row = tuple[Item, Piece | Chunk]  # a chunk is the item's output, which another 
 
 def _digest(chunk: Chunk) -> bytes:
     [tensor] = chunk.tensors.values()
-    return chunk.kind.encode() + hashlib.sha256(tensor.data).digest()
+    return f"{chunk.kind} {chunk.language}".encode() + hashlib.sha256(tensor.data).digest()
 
 
 def _size(chunk: Chunk) -> int:
@@ -88,7 +88,7 @@ class EncoderWorker(Worker[Encoding, Row]):
         self._cache: LRUCache[bytes, Chunk] = LRUCache(CACHE_BYTES, _size)
         self._encoded = 0
         self.model_name = model.name
-        self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
+        self.inputs = Edge(prompt=NO_TENSORS, **model.inputs | model.outputs)
         self.outputs = Edge(prompt=NO_TENSORS, **model.outputs)
         self.limits = {"sample_rate": model.sample_rate, "max_audio_seconds": MAX_AUDIO_SECONDS}
 
@@ -117,6 +117,7 @@ class EncoderWorker(Worker[Encoding, Row]):
             self._deliver(job)
 
         if item.output is None:
+            chunk.language = job.options.language
             job.defer(lambda: _digest(chunk), look_up)
         self._deliver(job)
 
@@ -165,6 +166,8 @@ class EncoderWorker(Worker[Encoding, Row]):
         items = job.state.items
         while items and (chunk := items[0].output) is not None:
             items.popleft()
+            if chunk.kind == "transcript":
+                job.chose(Trail(heard=[chunk.text]))
             job.emit(chunk)
             if chunk.kind == "transcript" and not job.last:
                 job.report(chunk)

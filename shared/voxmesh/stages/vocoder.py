@@ -121,7 +121,7 @@ class VocoderWorker(Worker[Playback, Any]):
         playback.in_step = False
         # While one chunk plays, there is time to make one twice as long.
         playback.chunk_frames = min(2 * playback.chunk_frames, self._max_chunk_frames)
-        job.deadline += len(result) / rate
+        job.gained(len(result) / rate)
         if len(result):
             job.emit(Chunk("audio", tensors={"samples": result}, sample_rate=rate))
         self._finish_if_done(job)

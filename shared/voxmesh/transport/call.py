@@ -5,17 +5,16 @@ import time
 import uuid
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from voxmesh.chunk import Chunk
-from voxmesh.errors import Cancelled, MeshError, Overloaded, TimedOut
-from voxmesh.transport.socket import Links
+from voxmesh.errors import Cancelled, MeshError, Overloaded, TimedOut, Unavailable
+from voxmesh.transport.socket import Links, Wire
 from voxmesh.transport.stream import Inlet, Key, Outlet
 from voxmesh.v1.stream_pb2 import Frame, Open
 from voxmesh.v1.types_pb2 import Finish, Options, Signal
 
 PING_SECONDS = 1.0
-SWEEP_SECONDS = 60.0
 
 
 class Hop(NamedTuple):
@@ -26,10 +25,10 @@ class Hop(NamedTuple):
 class Call:
     """One request. Use it as a context manager: leaving cancels whatever still runs."""
 
-    def __init__(self, caller: "Caller", key: Key, route: Sequence[Hop], options: Options) -> None:
+    def __init__(self, caller: "Caller", key: Key, route: Sequence[Hop], opening: Open) -> None:
         self._caller, self.key, self.route = caller, key, route
         self._links = {hop.endpoint: caller.links[hop.endpoint] for hop in route}
-        self._stages = {hop.endpoint: hop.stage for hop in route}
+        self.stages = {hop.endpoint: hop.stage for hop in route}
         self._reports = {hop.endpoint: Inlet(key, caller.window) for hop in route}
         self._input = Outlet(key, self._links[route[0].endpoint].send, caller.window)
         self._unopened = set(self._links)
@@ -40,7 +39,7 @@ class Call:
         self.finishes: dict[str, Finish] = {}
         self.progressed_at = time.monotonic()
         for hop, following in zip(route, [*route[1:], Hop("", "")], strict=True):
-            opening = Open(options=options, next_endpoint=following.endpoint, window=caller.window)
+            opening.next_endpoint, opening.window = following.endpoint, caller.window
             self._links[hop.endpoint].send(key.frame(open=opening))
 
     def __enter__(self) -> "Call":
@@ -61,7 +60,7 @@ class Call:
             endpoint, chunk = self._arrived.popleft()
             self._reports[endpoint].consumed()
             self.progressed_at = time.monotonic()
-            yield self._stages[endpoint], chunk
+            yield self.stages[endpoint], chunk
 
     async def _feed(self, chunks: AsyncIterable[Chunk]) -> None:
         try:
@@ -99,7 +98,7 @@ class Call:
                 if isinstance(event, Chunk):
                     self._arrived.append((endpoint, event))
                 elif event is not None:
-                    self.finishes[self._stages[endpoint]] = event
+                    self.finishes[self.stages[endpoint]] = event
 
     def needs(self, endpoint: str) -> bool:
         return endpoint in self._reports and not self._reports[endpoint].closed
@@ -121,46 +120,46 @@ class Call:
 class Caller:
     """Holds a process's calls, renews their leases and times out those that stall."""
 
-    def __init__(self, window: int, max_calls: int, stall_seconds: float) -> None:
+    def __init__(self, window: int, max_calls: int, stall_seconds: float, wire: Wire = Wire()) -> None:  # noqa: B008
         self.window, self._max_calls, self._stall_seconds = window, max_calls, stall_seconds
         self.calls: dict[Key, Call] = {}
-        self.links = Links(self._receive)
+        self.links = Links(wire, self._receive, self._lose)
+        self.on_lost: Callable[[str], None] = lambda endpoint: None
         self._keeper = asyncio.create_task(self._keep())
 
-    def check_room(self) -> None:
+    def open(self, route: Sequence[Hop], options: Options, key: Key | None = None, **opening: Any) -> Call:
+        """`opening` holds further fields of `Open`."""
         if len(self.calls) >= self._max_calls:
             raise Overloaded(f"the limit of {self._max_calls} requests at once is reached; try again shortly")
-
-    def open(self, route: Sequence[Hop], options: Options, key: Key | None = None) -> Call:
-        self.check_room()
         key = key or Key(uuid.uuid4().hex, 0)
-        self.calls[key] = Call(self, key, route, options)
+        self.calls[key] = Call(self, key, route, Open(options=options, **opening))
         return self.calls[key]
 
-    def fail_through(self, endpoint: str, error: MeshError) -> None:
+    def fail_through(self, endpoint: str, why: str) -> None:
         """End the calls that still need the stage at `endpoint`."""
         for call in list(self.calls.values()):
             if call.needs(endpoint):
-                call.fail(error)
+                call.fail(
+                    Unavailable(f"the {call.stages[endpoint]} at {endpoint.removeprefix('tcp://')} {why}")
+                )
+
+    def _lose(self, endpoint: str) -> None:
+        self.on_lost(endpoint)
+        self.fail_through(endpoint, "is out of reach")
 
     def _receive(self, endpoint: str, frame: Frame, buffers: list[bytes]) -> None:
         if call := self.calls.get(Key.of(frame)):
             call.receive(endpoint, frame, buffers)
 
     async def _keep(self) -> None:
-        swept_at = time.monotonic()
         while True:
             await asyncio.sleep(PING_SECONDS)
             now = time.monotonic()
             for call in list(self.calls.values()):
                 if now - call.progressed_at > self._stall_seconds:
                     call.fail(TimedOut(f"the request made no progress for {self._stall_seconds:g} s"))
-            in_use = {hop.endpoint for call in self.calls.values() for hop in call.route}
-            for endpoint in in_use:
+            for endpoint in {h.endpoint for c in self.calls.values() for h in c.route if c.needs(h.endpoint)}:
                 self.links[endpoint].send(Frame(ping=Signal()))
-            if now - swept_at > SWEEP_SECONDS:
-                self.links.sweep(in_use)
-                swept_at = now
 
     def close(self, error: MeshError) -> None:
         for call in list(self.calls.values()):

@@ -1,14 +1,19 @@
 """ZeroMQ sockets that carry frames, driven by the event loop."""
 
 import asyncio
+import hashlib
 import logging
+import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
 from google.protobuf.message import DecodeError
+from zmq.utils import z85
 
 from voxmesh.limits import MAX_REQUEST_BYTES
+from voxmesh.metrics import REFUSED
 from voxmesh.v1.stream_pb2 import Frame
 
 log = logging.getLogger(__name__)
@@ -17,30 +22,47 @@ Send = Callable[[Frame, Sequence[bytes]], None]
 Handler = Callable[[bytes, Frame, list[bytes]], None]  # peer (empty on a dealer), header, tensor bytes
 
 MESSAGES_PER_TURN = 64  # then other callbacks of the loop get their turn
+# As plain numbers: arithmetic on pyzmq's enums costs more than a send.
+EVENTS, RCVMORE, POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
+NOBLOCK, SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
+FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 
 
-class Socket:
-    """Hands every frame to a callback. No receive is ever awaited, so none can be lost to a timeout."""
+@dataclass(frozen=True)
+class Wire:
+    """What all the sockets of a mesh agree on."""
 
-    def __init__(self, kind: int, handler: Handler) -> None:
-        self._socket: Any = zmq.Context.instance().socket(kind)
-        self._routed = kind == zmq.ROUTER
-        self._handler = handler
+    secret: str = field(default="", repr=False)
+    silence_seconds: float = 3
+
+    def apply(self, socket: Any, server: bool) -> None:
+        # ZeroMQ's own thread answers heartbeats, so a busy process passes and a frozen one does not.
+        patience = int(1000 * self.silence_seconds)
+        socket.heartbeat_ivl = max(1, patience // 8)
+        socket.heartbeat_timeout = socket.handshake_ivl = socket.connect_timeout = patience
+        if self.secret:
+            # A client must encrypt its greeting to the server's public key, which here is as secret as the other.
+            socket.curve_secretkey = key = z85.encode(
+                hashlib.sha256(f"stream:{self.secret}".encode()).digest()
+            )
+            socket.curve_server = server
+            if not server:
+                socket.curve_publickey = socket.curve_serverkey = zmq.curve_public(key)
+        elif server:
+            socket.zap_domain = b"voxmesh"  # shuts out ZMTP 1.0, which a web page's POST can pass for
+
+
+class Reader:
+    """Hands every message to a callback. No receive is ever awaited, so none can be lost to a timeout."""
+
+    def __init__(self, socket: Any, on_message: Callable[[list[bytes]], None]) -> None:
+        self._socket, self._on_message = socket, on_message
         self._loop = asyncio.get_running_loop()
         self._scheduled = False
-        # Credit bounds the queues. A high-water mark would drop frames of unrelated requests.
-        self._socket.set(zmq.SNDHWM, 0)
-        self._socket.set(zmq.LINGER, 0)
-        self._socket.set(zmq.MAXMSGSIZE, 16 * MAX_REQUEST_BYTES)  # embeddings outgrow their files
-        self._loop.add_reader(self._socket.fileno(), self._drain)
+        self._loop.add_reader(socket.fileno(), self._drain)
+        self.drain_soon()
 
-    def _send(self, parts: list[bytes]) -> None:
-        if self._socket.closed:
-            return
-        self._socket.send_multipart(parts, zmq.NOBLOCK)
-        self._drain_soon()  # the descriptor is edge-triggered, and a send can swallow the edge
-
-    def _drain_soon(self) -> None:
+    def drain_soon(self) -> None:
         if not self._scheduled:
             self._scheduled = True
             self._loop.call_soon(self._drain)
@@ -48,17 +70,13 @@ class Socket:
     def _drain(self) -> None:
         self._scheduled = False
         for _ in range(MESSAGES_PER_TURN):
-            if self._socket.closed or not self._socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
+            if self._socket.closed or not self._socket.get(EVENTS) & POLLIN:
                 return
-            parts = self._socket.recv_multipart(zmq.NOBLOCK)
-            peer = parts.pop(0) if self._routed else b""
-            try:
-                self._handler(peer, Frame.FromString(parts[0]), parts[1:])
-            except DecodeError:
-                log.warning("dropped a message that is not a frame")
-            except Exception:
-                log.exception("dropped a frame that could not be handled")
-        self._drain_soon()
+            parts = [self._socket.recv()]
+            while self._socket.get(RCVMORE):
+                parts.append(self._socket.recv())
+            self._on_message(parts)
+        self.drain_soon()
 
     def close(self) -> None:
         if not self._socket.closed:
@@ -66,55 +84,108 @@ class Socket:
             self._socket.close()
 
 
+class Socket:
+    """`on_trouble` is called for each of ZeroMQ's events in the mask `troubles`."""
+
+    def __init__(
+        self, kind: int, wire: Wire, handler: Handler, troubles: int, on_trouble: Callable[[], None]
+    ) -> None:
+        self._socket: Any = zmq.Context.instance().socket(kind)
+        self._routed, self._handler = kind == zmq.ROUTER, handler
+        # Credit bounds the queues. A high-water mark would drop frames of unrelated requests.
+        self._socket.set(zmq.SNDHWM, 0)
+        self._socket.set(zmq.LINGER, 0)
+        self._socket.set(zmq.MAXMSGSIZE, 16 * MAX_REQUEST_BYTES)  # embeddings outgrow their files
+        wire.apply(self._socket, self._routed)
+        self._reader = Reader(self._socket, self._receive)
+        events: Any = self._socket.get_monitor_socket(troubles, f"inproc://{uuid.uuid4()}")
+        self._monitor = Reader(events, lambda _: on_trouble())
+
+    def _send(self, *parts: bytes) -> None:
+        if self._socket.closed:
+            return
+        for part in parts[:-1]:
+            self._socket.send(part, NOBLOCK | SNDMORE)
+        self._socket.send(parts[-1], NOBLOCK)
+        self._reader.drain_soon()  # the descriptor is edge-triggered, and a send can swallow the edge
+
+    def _receive(self, parts: list[bytes]) -> None:
+        peer = parts.pop(0) if self._routed else b""
+        try:
+            frame = Frame.FromString(parts[0])
+            if frame.WhichOneof("body") is None:
+                raise DecodeError
+            self._handler(peer, frame, parts[1:])
+        except DecodeError:
+            REFUSED.labels("stream", "malformed").inc()
+        except Exception:
+            log.exception("dropped a frame that could not be handled")
+
+    def close(self) -> None:
+        if not self._socket.closed:
+            self._socket.disable_monitor()
+            self._monitor.close()
+            self._reader.close()
+
+
 class Listener(Socket):
     """A stage's one bound socket. Callers and upstream stages all connect to it."""
 
-    def __init__(self, host: str, port: int, handler: Handler) -> None:
-        super().__init__(zmq.ROUTER, handler)
+    def __init__(self, host: str, port: int, wire: Wire, handler: Handler) -> None:
+        super().__init__(
+            zmq.ROUTER, wire, handler, FAILED_HANDSHAKE, REFUSED.labels("stream", "handshake").inc
+        )
         self._socket.ipv6 = ":" in host
         self._socket.bind(f"tcp://{host}:{port}")
         self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        self._drain_soon()
 
     def sender(self, peer: bytes) -> Send:
-        return lambda frame, buffers: self._send([peer, frame.SerializeToString(), *buffers])
+        return lambda frame, buffers: self._send(peer, frame.SerializeToString(), *buffers)
 
 
 class Link(Socket):
-    """A connection to one listener."""
+    """One connection to a listener. It never reconnects, since frames may have been lost."""
 
-    def __init__(self, endpoint: str, handler: Handler) -> None:
-        super().__init__(zmq.DEALER, handler)
-        self._socket.ipv6 = "[" in endpoint
+    def __init__(self, endpoint: str, wire: Wire, handler: Handler, on_lost: Callable[[], None]) -> None:
+        super().__init__(
+            zmq.DEALER, wire, handler, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED, on_lost
+        )
+        self._socket.ipv6, self._socket.reconnect_ivl = (
+            "[" in endpoint,
+            60_000,
+        )  # its owner closes it long before
         try:
-            self._socket.connect(endpoint)
+            self._socket.connect(f"tcp://{endpoint.removeprefix('tcp://')}")
         except zmq.ZMQError:
             self.close()
             raise
 
     def send(self, frame: Frame, buffers: Sequence[bytes] = ()) -> None:
-        self._send([frame.SerializeToString(), *buffers])
+        self._send(frame.SerializeToString(), *buffers)
 
 
 class Links:
-    """Links by endpoint, made on first use."""
+    """Links by endpoint, made on first use and forgotten when they break."""
 
-    def __init__(self, handler: Callable[[str, Frame, list[bytes]], None]) -> None:
-        self._handler = handler
+    def __init__(
+        self, wire: Wire, handler: Callable[[str, Frame, list[bytes]], None], on_lost: Callable[[str], None]
+    ) -> None:
+        self._wire, self._handler, self._on_lost = wire, handler, on_lost
         self._links: dict[str, Link] = {}
-        self._unused: set[str] = set()
 
     def __getitem__(self, endpoint: str) -> Link:
-        self._unused.discard(endpoint)
         if endpoint not in self._links:
-            self._links[endpoint] = Link(endpoint, lambda _, *message: self._handler(endpoint, *message))
+            self._links[endpoint] = Link(
+                endpoint,
+                self._wire,
+                lambda _, *message: self._handler(endpoint, *message),
+                lambda: self._lose(endpoint),
+            )
         return self._links[endpoint]
 
-    def sweep(self, in_use: set[str]) -> None:
-        """Close the links that nobody has used since the last sweep, and with them any dead peer's queue."""
-        for endpoint in self._unused - in_use:
-            self._links.pop(endpoint).close()
-        self._unused = self._links.keys() - in_use
+    def _lose(self, endpoint: str) -> None:
+        self._links.pop(endpoint).close()
+        self._on_lost(endpoint)
 
     def close(self) -> None:
         for link in self._links.values():

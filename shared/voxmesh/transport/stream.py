@@ -116,6 +116,10 @@ class Inlet:
             self._credit += self._owed
             self._owed = 0
 
+    def needed_in(self, seconds: float) -> None:
+        if self._send and not self.closed:
+            self._send(self._key.frame(slack_seconds=seconds), ())
+
     def decline(self) -> None:
         """Release a sender that would otherwise wait for credit for ever."""
         if self._send and not self.closed:

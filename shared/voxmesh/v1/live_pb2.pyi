@@ -297,7 +297,9 @@ class LiveEvent(_message.Message):
         """a spoken turn, without its audio"""
 
     @_builtins.property
-    def added(self) -> Global___Item: ...
+    def added(self) -> Global___Item:
+        """without its message"""
+
     @_builtins.property
     def heard(self) -> Global___Item:
         """a spoken turn's transcript"""
@@ -310,7 +312,7 @@ class LiveEvent(_message.Message):
     def reply_started(self) -> Global___Item: ...
     @_builtins.property
     def reply(self) -> _types_pb2.Event:
-        """ends with `finish`, whose reason may also be interrupted, cancelled or failed"""
+        """It ends with `finish`, whose reason may also be interrupted, cancelled or failed. `work` may come at any time."""
 
     @_builtins.property
     def idle(self) -> Global___Moment: ...

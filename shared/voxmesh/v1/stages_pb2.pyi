@@ -56,12 +56,15 @@ class Chunk(_message.Message):
     TRAIL_FIELD_NUMBER: _builtins.int
     TOOL_CALL_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """selects the schema of `tensors`"""
     text: _builtins.str
     boundary: _builtins.bool
     """the frames so far form a whole utterance"""
     sample_rate: _builtins.int
+    language: _builtins.str
+    """of audio or its transcript"""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -91,10 +94,11 @@ class Chunk(_message.Message):
         trail: _types_pb2.Trail | None = ...,
         tool_call: _types_pb2.ToolCall | None = ...,
         work: _types_pb2.Work | None = ...,
+        language: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "messages", b"messages", "sample_rate", b"sample_rate", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "language", b"language", "messages", b"messages", "sample_rate", b"sample_rate", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

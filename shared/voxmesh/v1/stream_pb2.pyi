@@ -69,7 +69,7 @@ class Frame(_message.Message):
 
     @_builtins.property
     def decline(self) -> _types_pb2.Signal:
-        """receiver to sender: no more is wanted"""
+        """receiver to sender: no more is wanted; it also answers a stage's `end`"""
 
     def __init__(
         self,
@@ -106,13 +106,16 @@ class Open(_message.Message):
     WINDOW_FIELD_NUMBER: _builtins.int
     REPLAY_FIELD_NUMBER: _builtins.int
     SLACK_SECONDS_FIELD_NUMBER: _builtins.int
+    REPLAYED_SECONDS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     next_endpoint: _builtins.str
     """where output goes; empty for the last stage of a route"""
     window: _builtins.int
     """the credit with which each of the request's streams starts"""
     slack_seconds: _builtins.float
-    """until the stream's first sample is due; negative if a replay starts in the past"""
+    """of audio that the listener has in hand"""
+    replayed_seconds: _builtins.float
+    """at the start of this epoch's audio, which the listener has had"""
     traceparent: _builtins.str
     """W3C trace context"""
     @_builtins.property
@@ -129,11 +132,12 @@ class Open(_message.Message):
         window: _builtins.int = ...,
         replay: _types_pb2.Trail | None = ...,
         slack_seconds: _builtins.float = ...,
+        replayed_seconds: _builtins.float = ...,
         traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "replay", b"replay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_endpoint", b"next_endpoint", "options", b"options", "replay", b"replay", "slack_seconds", b"slack_seconds", "traceparent", b"traceparent", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_endpoint", b"next_endpoint", "options", b"options", "replay", b"replay", "replayed_seconds", b"replayed_seconds", "slack_seconds", b"slack_seconds", "traceparent", b"traceparent", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -542,11 +542,14 @@ class Event(_message.Message):
     TOOL_CALL_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
     heard: _builtins.str
     """the transcript of one clip in the prompt"""
     text: _builtins.str
     audio: _builtins.bytes
     """mono, 16-bit little-endian"""
+    language: _builtins.str
+    """with `heard`"""
     @_builtins.property
     def finish(self) -> Global___Finish:
         """the last event"""
@@ -569,10 +572,11 @@ class Event(_message.Message):
         tool_call: Global___ToolCall | None = ...,
         work: Global___Work | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
+        language: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "text", b"text", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "language", b"language", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["heard", "text", "audio", "finish", "tool_call", "work"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015

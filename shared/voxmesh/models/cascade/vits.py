@@ -1,5 +1,6 @@
 """The front half of a Piper voice (VITS): phoneme ids to latent frames. Tensors are [time, channels]."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -142,7 +143,7 @@ class Vits:
         parts = Parts(voice, kernels)
         self.config = voice.config
         strides = (voice.convolution(name).stride for name in voice.numbered("dec.ups"))
-        self.frame_seconds = float(torch.tensor(list(strides)).prod()) / voice.sample_rate
+        self.frame_samples, self.sample_rate = math.prod(strides), voice.sample_rate
         self._embeddings = parts.tensor("enc_p.emb.weight")
         self._text = [TextLayer(parts, i) for i in range(len(voice.numbered("enc_p.encoder.attn_layers")))]
         self._prior = parts.conv("enc_p.proj")
@@ -155,7 +156,11 @@ class Vits:
         self._flows = [Coupling(parts, name) for name in reversed(voice.numbered("flow.flows"))]
 
     def __call__(
-        self, ids: list[int], duration_noise: Callable[..., Tensor], noise: Callable[..., Tensor]
+        self,
+        ids: list[int],
+        duration_noise: Callable[..., Tensor],
+        noise: Callable[..., Tensor],
+        speed: float = 1.0,
     ) -> Tensor:
         """Each noise function returns standard normal draws of the shape that it is given."""
         device, width, scales = self._embeddings.device, self._embeddings.shape[1], self.config["inference"]
@@ -167,7 +172,7 @@ class Vits:
         for flow in self._duration_flows:  # each swaps the two channels, then transforms the second
             first, second = second, invert_spline(first, flow(second, condition), width)
         frames = (
-            ((second[:, 0] - self._shift) * self._log_scale.exp()).exp() * scales["length_scale"]
+            ((second[:, 0] - self._shift) * self._log_scale.exp()).exp() * (scales["length_scale"] / speed)
         ).ceil()
         mean, log_spread = self._prior(x).repeat_interleave(frames.long(), 0).chunk(2, 1)
         z = mean + noise(*mean.shape).to(device) * log_spread.exp() * scales["noise_scale"]

@@ -11,7 +11,7 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from voxmesh.audio import decode_audio
 from voxmesh.checkpoint import Checkpoint
 from voxmesh.chunk import Chunk
-from voxmesh.errors import StartupError
+from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.models.cascade.whisper_decoder import WhisperDecoder
 from voxmesh.schema import NO_TENSORS, Dim, Field, Schema
@@ -20,7 +20,9 @@ from voxmesh.weights import Weights, fill, under
 
 TOKENS_PER_SECOND = 30  # far above any speech; it ends the loops that noise can start
 PAUSE_SECONDS = 0.3
-Window = tuple[np.ndarray, int]  # log-mel features, and the most tokens that they can hold
+Window = tuple[
+    np.ndarray, int, str
+]  # log-mel features, the most tokens that they can hold, and their language
 
 
 def cut_at_pauses(samples: np.ndarray, window_samples: int, pause_samples: int) -> list[np.ndarray]:
@@ -74,19 +76,25 @@ class Whisper(EncoderModel):
             if item.kind == "audio"
             else item.tensors["samples"]
         )
+        if item.language and item.language not in self._decoder.languages:
+            raise InvalidInput(f"language: {self.name} does not know {item.language!r}")
         pieces = []
         for window in cut_at_pauses(samples, self._features.n_samples, int(PAUSE_SECONDS * rate)):
             [features] = self._features(window, sampling_rate=rate, return_tensors="np").input_features
             self._window.validate({"features": features})
-            pieces.append(Piece((features, TOKENS_PER_SECOND * (1 + len(window) // rate)), cost=1))
+            pieces.append(
+                Piece((features, TOKENS_PER_SECOND * (1 + len(window) // rate), item.language), cost=1)
+            )
         return pieces
 
-    def encode(self, pieces: Sequence[Window]) -> list[str]:
-        batch, _ = self._window.collate([{"features": features} for features, _ in pieces])
+    def encode(self, pieces: Sequence[Window]) -> list[tuple[str, str]]:
+        """Each window's text and language."""
+        windows, max_tokens, languages = zip(*pieces, strict=True)
+        batch, _ = self._window.collate([{"features": features} for features in windows])
         features = torch.from_numpy(batch["features"]).to(self._kernels.device, self._kernels.dtype)
         audio = torch.cat([self._tower(rows).last_hidden_state for rows in features.split(self._tower_rows)])
-        tokens = self._decoder.transcribe(audio, [most for _, most in pieces])
-        return [self._tokenizer.decode(row) for row in tokens]
+        tokens, spoken_in = self._decoder.transcribe(audio, max_tokens, languages)
+        return list(zip(map(self._tokenizer.decode, tokens), spoken_in, strict=True))
 
-    def assemble(self, kind: str, results: Sequence[str]) -> Chunk:
-        return Chunk("transcript", "".join(results).strip())
+    def assemble(self, kind: str, results: Sequence[tuple[str, str]]) -> Chunk:
+        return Chunk("transcript", "".join(text for text, _ in results).strip(), language=results[0][1])

@@ -73,6 +73,9 @@ class WhisperDecoder:
             )
 
         # A prompt entry is a token, or a mask within which the model chooses: that detects the language.
+        self.languages = {
+            name[2:-2]: token for name, token in generation.get("lang_to_id", {"<|en|>": 0}).items()
+        }
         self._prompt: list[int | Tensor] = [generation["decoder_start_token_id"]]
         if generation.get("is_multilingual"):
             self._prompt += [
@@ -84,12 +87,14 @@ class WhisperDecoder:
         self._text = only(sorted(text))
         self._first_text = only(sorted(text - set(generation.get("begin_suppress_tokens") or ())))
 
-    def transcribe(self, audio: Tensor, max_tokens: Sequence[int]) -> list[list[int]]:
-        """Text tokens for each row of the tower's output. A row leaves the batch when it ends."""
+    def transcribe(
+        self, audio: Tensor, max_tokens: Sequence[int], languages: Sequence[str]
+    ) -> tuple[list[list[int]], list[str]]:
+        """Each row's text tokens and language, which is detected if empty. A row leaves the batch when it ends."""
         heard = [layer.listen(audio) for layer in self._layers]
         pasts = [keys[:, :, :, :0].transpose(0, 1) for keys in heard]
         texts: list[list[int]] = [[] for _ in max_tokens]
-        rows = list(range(len(texts)))
+        rows, spoken_in = list(range(len(texts))), ["en"] * len(texts)
         tokens = torch.full((len(rows),), int(self._prompt[0]), device=audio.device)
         for position, position_embedding in enumerate(self._positions[:-1], start=1):
             x = self._embeddings[tokens] + position_embedding
@@ -102,6 +107,11 @@ class WhisperDecoder:
                 continue
             tokens = (self._head(self._norm(x)) + choice).argmax(-1)
             if written < 0:
+                names = {token: name for name, token in self.languages.items()}
+                spoken_in = [
+                    own or names[token] for own, token in zip(languages, tokens.tolist(), strict=True)
+                ]
+                tokens = tokens.new_tensor([self.languages[name] for name in spoken_in])
                 continue
             going = []
             for index, (row, token) in enumerate(zip(rows, tokens.tolist(), strict=True)):
@@ -113,4 +123,4 @@ class WhisperDecoder:
             if len(going) < len(rows):
                 rows, tokens = [rows[index] for index in going], tokens[going]
                 heard, pasts = [keys[:, going] for keys in heard], [keys[going] for keys in pasts]
-        return texts
+        return texts, spoken_in

@@ -23,7 +23,7 @@ from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.talker_model import NONE, Row, TalkerModel
 from voxmesh.schema import NO_TENSORS, Edge
 from voxmesh.settings import Settings
-from voxmesh.v1.types_pb2 import Finish, Message, Options, Part
+from voxmesh.v1.types_pb2 import Finish, Message, Options, Part, Trail
 from voxmesh.weights import Take
 from voxmesh.worker import Job, Worker
 
@@ -57,6 +57,7 @@ class Speech:
     sequence: TokenSequence = field(default_factory=lambda: TokenSequence([]))
     frames: int = 0
     seen: set[int] = field(default_factory=set)
+    forced: list[list[int]] = field(default_factory=list)  # the frames of an earlier attempt
 
 
 def _row_keys(context: Mapping[str, np.ndarray]) -> list[int]:
@@ -67,6 +68,12 @@ def _row_keys(context: Mapping[str, np.ndarray]) -> list[int]:
         for token, position in zip(context["tokens"], context["positions"], strict=True)
     )
     return [int.from_bytes(hashlib.blake2b(row, digest_size=7).digest()) for row in rows]
+
+
+def _append(speech: Speech, frame: list[int]) -> None:
+    speech.seen.add(frame[0])
+    speech.blanks.append(len(speech.inputs))
+    speech.inputs.append([NONE, *frame])
 
 
 class OmniTalker(Worker[Speech, Row]):
@@ -98,6 +105,8 @@ class OmniTalker(Worker[Speech, Row]):
         return self._scheduler.gauges()
 
     def open(self, options: Options) -> Speech:
+        if options.speed not in (0, 1):
+            raise InvalidInput("speed must be 1: this model's talker has no control of its pace")
         speaker = self._speakers[choose_voice(options.voice, self.voices)]
         return Speech(SAMPLING.overridden(options.talker, seed_of(options)), speaker)
 
@@ -159,6 +168,10 @@ class OmniTalker(Worker[Speech, Row]):
             raise InvalidInput(
                 f"the user turns have {len(tokens)} tokens: too many for the talker's context of {context}"
             )
+        # They are computed with the context, and the last takes the place of the first draw.
+        speech.forced = np.array(job.replay.codes).reshape(-1, self._model.predictor.groups).tolist()
+        for frame in speech.forced[:-1]:
+            _append(speech, frame)
 
         def begin(keys: list[int]) -> None:  # nothing after the context is shared with another request
             speech.sequence.tokens += keys + [secrets.randbits(63)] * (len(speech.inputs) - len(keys))
@@ -210,17 +223,17 @@ class OmniTalker(Worker[Speech, Row]):
         self._scheduler.complete(row.span)
         if result is None:
             return
-        if result[0] == self._model.eos:
+        frames, speech.forced = speech.forced or [result], []
+        if frames[-1][0] == self._model.eos:
             return job.finish(Finish(reason="stop"))
-        job.emit(Chunk("codes", tensors={"codes": np.array([result])}))
-        job.deadline += self._frame_seconds
-        speech.frames += 1
+        job.chose(Trail(codes=[code for frame in frames for code in frame]))
+        job.emit(Chunk("codes", tensors={"codes": np.array(frames)}))
+        job.gained(len(frames) * self._frame_seconds)
+        speech.frames += len(frames)
         budget = job.options.max_frames or BUDGET_FRAMES + BUDGET_FRAMES_PER_TOKEN * speech.text_tokens
         if speech.frames >= budget or len(speech.inputs) >= self._model.decoder.context_tokens:
             return job.finish(Finish(reason="length"))
-        speech.seen.add(result[0])
-        speech.blanks.append(len(speech.inputs))
-        speech.inputs.append([NONE, *result])
+        _append(speech, frames[-1])
         speech.sequence.tokens.append(0)
         self._feed(job)
 

@@ -1,0 +1,127 @@
+"""What OpenAI's HTTP and Realtime requests share. An option that no class names is refused."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from voxmesh.errors import InvalidInput
+from voxmesh.v1.types_pb2 import Sampling, Tool
+
+STOCK_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
+LARGE_BYTES = 2**18
+
+
+def _voice(voice: Any) -> Any:
+    name = voice.get("id") if isinstance(voice, dict) else voice
+    return "" if name in STOCK_VOICES else name
+
+
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Voice = Annotated[str, BeforeValidator(_voice)]
+Zero = Annotated[float, Field(ge=0, le=0)]
+Language = Annotated[str, AfterValidator(lambda tag: tag.partition("-")[0].lower())]  # en-US is en
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return (
+            {key: value for key, value in data.items() if value is not None}
+            if isinstance(data, dict)
+            else data
+        )
+
+    @classmethod
+    def parse(cls, body: bytes | str) -> Self:
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            deepest = max(error.errors(), key=lambda own: len(own["loc"]))
+            unknown = deepest["type"] == "extra_forbidden"
+            place = ".".join(str(step) for step in deepest["loc"] if "[" not in str(step)) or "the body"
+            raise InvalidInput(
+                f"{place:.200}: {'this option is not supported' if unknown else deepest['msg']:.400}"
+            ) from None
+
+    @classmethod
+    async def parse_aside(cls, body: bytes) -> Self:
+        return await asyncio.to_thread(cls.parse, body) if len(body) > LARGE_BYTES else cls.parse(body)
+
+
+class SamplingBody(Body):
+    temperature: float | None = None
+    top_k: Int32 | None = None
+    top_p: float | None = None
+    repetition_penalty: float | None = None
+
+    def to_sampling(self) -> Sampling:
+        return Sampling(**{name: getattr(self, name) for name in SamplingBody.model_fields})
+
+
+class Talker(SamplingBody):
+    max_frames: Int32 | None = None
+
+
+class Extensions(Body):
+    """Ours, on every request that can speak."""
+
+    seed: Seed | None = None
+    talker: Talker = Talker()
+    timeout_seconds: float | None = None
+
+    def extensions(self) -> dict[str, Any]:
+        talker = {"talker": self.talker.to_sampling(), "max_frames": self.talker.max_frames}
+        return {"seed": self.seed, "timeout_seconds": self.timeout_seconds, **talker}
+
+
+class Hearing(Body):
+    model: str = ""
+    language: Language = ""
+    languages: list[Language] = []  # with several, it is detected
+    prompt: Literal[""] = ""
+
+    @property
+    def spoken_in(self) -> str:
+        return self.language or (self.languages[0] if len(self.languages) == 1 else "")
+
+
+class Function(Body):
+    type: Literal["function"] = "function"
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False  # a hint: the model reads the schema, and nothing enforces it
+
+
+ToolMode = Literal["none", "auto", "required"]
+
+
+def tool_options(
+    functions: Sequence[Function], choice: ToolMode | Function, parallel: bool
+) -> dict[str, Any]:
+    """Fields of `Options`."""
+    tools = [
+        Tool(name=f.name, description=f.description, parameters=json.dumps(f.parameters)) for f in functions
+    ]
+    named = choice.name if isinstance(choice, Function) else ""
+    return {
+        "tools": [] if choice == "none" else tools,
+        "tool_required": choice == "required",
+        "required_tool": named,
+        "single_tool_call": bool(named) or not parallel,
+    }

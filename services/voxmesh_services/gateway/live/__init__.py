@@ -1,0 +1,1 @@
+"""A live conversation, whatever carries it."""

@@ -1,0 +1,95 @@
+"""One reply of a live conversation, which may be started before it is known to be wanted."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from voxmesh.errors import InvalidInput, MeshError
+from voxmesh.v1.gateway_pb2 import ChatRequest
+from voxmesh.v1.live_pb2 import LiveSettings
+from voxmesh.v1.types_pb2 import Event, Finish, Message, Part
+from voxmesh_services.gateway.live.history import Entry, older_half, over_limits, to_messages
+from voxmesh_services.gateway.live.speech import Speech
+from voxmesh_services.gateway.mesh import Mesh
+
+HELD_EVENTS = 256
+Outcome = Event | MeshError
+
+
+class Answer:
+    """Its events are held until `deliver_to`, except those of the timeline, which are news only when fresh."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        settings: LiveSettings,
+        entries: Sequence[Entry],
+        on_work: Callable[[Event], None],
+        room: Callable[[], Awaitable[None]],
+        question: Entry | None = None,
+    ) -> None:
+        self.settings, self.entries, self.aside = settings, list(entries), False
+        self.note: Any = None
+        self.speech = Speech()
+        self.entry = Entry(Message(role="assistant", parts=[Part(text="")]))
+        self.entry.speech = None if settings.text_only else self.speech
+        self.left_out: list[Entry] = []  # so that the prompt would fit
+        self.announced = False
+        self._mesh, self._on_work, self._room, self._question = mesh, on_work, room, question
+        self._held: list[Outcome] = []
+        self._deliver: Callable[[Outcome], None] = self._held.append
+        self._wanted = asyncio.Event()
+        self.task = asyncio.create_task(self._run())
+
+    @property
+    def failed(self) -> bool:
+        return any(isinstance(outcome, MeshError) for outcome in self._held)
+
+    def deliver_to(self, deliver: Callable[[Outcome], None]) -> None:
+        self._deliver = deliver
+        self._wanted.set()
+        while self._held:
+            deliver(self._held.pop(0))
+
+    async def _run(self) -> None:
+        try:
+            if hearings := [
+                entry.hearing for entry in self.entries if entry.hearing and not entry.hearing.done()
+            ]:
+                await asyncio.wait(hearings)
+            if self._question and self._question.blank:  # a noise, and no words
+                return self._deliver(Event(finish=Finish(reason="stop")))
+            kept = self.entries
+            while over_limits(kept) or not await self._ask(kept):
+                if not (older := older_half(kept)):
+                    raise InvalidInput("the last turn alone does not fit in the model's context")
+                kept = [entry for entry in kept if entry not in older]
+                self.left_out += older
+        except MeshError as error:
+            self._deliver(error)
+
+    async def _ask(self, entries: Sequence[Entry]) -> bool:
+        """Whether the prompt fitted."""
+        settings = self.settings
+        messages = to_messages(settings.instructions, entries)
+        request = self._mesh.prepare_chat(
+            ChatRequest(messages=messages, options=settings.options, text_only=settings.text_only)
+        )
+        self.speech.progress = request.progress
+        try:
+            async with aclosing(request.events()) as events:
+                async for event in events:
+                    if event.HasField("work"):
+                        self._on_work(event)
+                    elif not event.HasField("heard"):
+                        self._deliver(event)
+                    if len(self._held) >= HELD_EVENTS:
+                        await self._wanted.wait()
+                    if not event.HasField("finish"):
+                        await self._room()
+        except InvalidInput as error:
+            if " context of " in str(error) and not request.progress.trail.codes and not self.speech.text:
+                return False
+            raise
+        return True

@@ -1,0 +1,101 @@
+"""A live conversation's items, and the prompt that they make."""
+
+import asyncio
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from voxmesh.errors import InvalidInput, NotFound
+from voxmesh.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_ITEMS
+from voxmesh.v1.types_pb2 import Message, Part
+from voxmesh_services.gateway.live.speech import Speech
+
+
+def new_id(kind: str = "item") -> str:
+    return f"{kind}_{uuid.uuid4().hex[:22]}"
+
+
+@dataclass(eq=False)
+class Entry:
+    message: Message
+    id: str = field(default_factory=new_id)
+    hearing: asyncio.Task[None] | None = None  # in the cascade, it turns the message's audio into text
+    transcript: str | None = None
+    speech: Speech | None = None  # of a spoken reply
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.message.parts)
+
+    @property
+    def media(self) -> int:
+        return sum(part.HasField("media") for part in self.message.parts)
+
+    @property
+    def blank(self) -> bool:
+        return not (self.media or self.text.strip() or self.message.tool_calls or self.message.role == "tool")
+
+
+class History:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+
+    def __getitem__(self, item_id: str) -> Entry:
+        for entry in self.entries:
+            if entry.id == item_id:
+                return entry
+        raise NotFound(f"the conversation has no item {item_id!r:.60}")
+
+    def insert(self, entry: Entry, previous_id: str | None = None) -> None:
+        if any(other.id == entry.id for other in self.entries):
+            raise InvalidInput(f"the conversation already has an item {entry.id!r:.60}")
+        index = (
+            len(self.entries)
+            if previous_id is None
+            else previous_id and self.entries.index(self[previous_id]) + 1
+        )
+        self.entries.insert(index or 0, entry)
+
+    def before(self, item_id: str) -> str:
+        index = self.entries.index(self[item_id])
+        return self.entries[index - 1].id if index else ""
+
+
+def over_limits(entries: Sequence[Entry], media_items: int = MAX_MEDIA_ITEMS) -> bool:
+    return (
+        len(entries) > MAX_HISTORY_ITEMS
+        or sum(entry.media for entry in entries) > media_items
+        or sum(entry.message.ByteSize() for entry in entries) > MAX_HISTORY_BYTES
+    )
+
+
+def older_half(entries: Sequence[Entry]) -> list[Entry]:
+    """What to forget. Half goes at once, since any cut loses the cached prefix. The rest starts with a user's turn."""
+    turns = [entry for entry in entries if entry.message.role != "system"]
+    questions = [index for index, entry in enumerate(turns) if entry.message.role == "user" and index]
+    return turns[: next((index for index in questions if 2 * index >= len(turns)), max(questions, default=0))]
+
+
+def to_messages(instructions: str, entries: Sequence[Entry]) -> list[Message]:
+    messages = list(_joined([entry for entry in entries if not entry.blank]))
+    if instructions.strip():  # alone, as for a greeting, they are what the model answers
+        messages.insert(0, Message(role="system", parts=[Part(text=instructions)]))
+    if not messages:
+        raise InvalidInput("there is nothing to answer: add an item, or give instructions")
+    if not any(message.role == "user" for message in messages) and messages[-1].role == "system":
+        messages[-1] = Message(role="user", parts=messages[-1].parts)
+    return messages
+
+
+def _joined(entries: Sequence[Entry]) -> Iterator[Message]:
+    """Each tool call is an item of its own, but a template takes a reply's words and calls as one message."""
+    held = None
+    for entry in entries:
+        if held is not None and held.role == "assistant" and entry.message.tool_calls and not entry.text:
+            held = Message(
+                role="assistant", parts=held.parts, tool_calls=[*held.tool_calls, *entry.message.tool_calls]
+            )
+        else:
+            yield from [held] if held else []
+            held = entry.message
+    yield from [held] if held else []

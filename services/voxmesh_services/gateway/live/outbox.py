@@ -1,0 +1,58 @@
+"""Events on their way to a live client."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, Self, TypeVar
+
+from voxmesh.errors import Cancelled, MeshError, TimedOut
+
+T = TypeVar("T")
+ROOM_EVENTS = 32
+
+
+class Outbox(Generic[T]):
+    """`put` never waits, so events keep the order of their causes. Producers await `room`, which bounds it."""
+
+    def __init__(self, write: Callable[[T], Awaitable[Any]], stall_seconds: float) -> None:
+        self._write, self._stall_seconds = write, stall_seconds
+        self._events: deque[T] = deque()
+        self._filled, self._written = asyncio.Event(), asyncio.Event()
+        self._error: MeshError | None = None
+
+    async def __aenter__(self) -> Self:
+        self._writer = asyncio.create_task(self._write_all())
+        return self
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        try:
+            if kind is None:
+                await self.room(0)
+        finally:
+            self._writer.cancel()
+
+    def put(self, event: T) -> None:
+        self._events.append(event)
+        self._filled.set()
+
+    async def room(self, events: int = ROOM_EVENTS) -> None:
+        while self._error is None and len(self._events) > events:
+            self._written.clear()
+            await self._written.wait()
+        if self._error:
+            raise self._error
+
+    async def _write_all(self) -> None:
+        try:
+            while await self._filled.wait():
+                self._filled.clear()
+                while self._events:
+                    async with asyncio.timeout(self._stall_seconds):
+                        await self._write(self._events[0])
+                    self._events.popleft()
+                    self._written.set()
+        except TimeoutError:
+            self._error = TimedOut(f"the client read nothing for {self._stall_seconds:g} s")
+        except Exception:
+            self._error = Cancelled("the client hung up")
+        self._written.set()

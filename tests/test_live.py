@@ -1,0 +1,198 @@
+"""Live conversation on the cascade's real weights, through the openai package and through gRPC."""
+
+import asyncio
+import base64
+import json
+
+import numpy as np
+import pytest
+
+from helpers import assert_idle, metric, stage_status
+from realtime import call, question
+from voxmesh.errors import InvalidInput
+from voxmesh.v1.live_pb2 import LiveRequest
+from voxmesh_services.gateway.formats import decode_g711, make_encoder
+from voxmesh_services.gateway.live.speech import Speech
+
+HEARD = "What is the capital of France?"
+TRANSCRIBED = "conversation.item.input_audio_transcription.completed"
+HEARING = {"input": {"transcription": {"model": "whisper-1", "language": "en"}}}
+ENDLESS = {"ignore_eos": True, "max_output_tokens": 4000}
+
+
+async def test_a_spoken_turn_is_found_answered_and_remembered(mesh):
+    async with call(mesh, audio=HEARING, max_output_tokens=16) as line:
+        await line.speak(question(before=2))
+        first = (await line.until("response.done")).response
+        [started], [stopped] = (
+            line.all(f"input_audio_buffer.speech_{own}") for own in ("started", "stopped")
+        )
+        assert 1600 < started.audio_start_ms < 2100 and 3900 < stopped.audio_end_ms < 4600
+        assert [(own.item_id, own.transcript) for own in line.all(TRANSCRIBED)] == [(started.item_id, HEARD)]
+        text = "".join(own.delta for own in line.all("response.output_audio_transcript.delta"))
+        assert "Paris" in text and first.output[0].content[0].transcript == text and len(line.audio()) > 48000
+        assert line.all("conversation.item.added")[-1].previous_item_id == started.item_id
+        await line.add("And of Italy?")
+        second = await line.respond(output_modalities=["text"], metadata={"a": "b"})
+        assert "Rome" in second.output[0].content[0].text and second.metadata == {"a": "b"}
+        assert second.usage.input_token_details.cached_tokens >= first.usage.input_tokens // 16 * 16
+
+
+async def test_a_pause_ends_no_turn_and_noise_starts_none(mesh):
+    hiss = (np.random.default_rng(0).standard_normal(48000) * 600).astype("<i2").tobytes()
+    rules = {"type": "server_vad", "silence_duration_ms": 1500, "create_response": False}
+    async with call(mesh, audio={"input": HEARING["input"] | {"turn_detection": rules}}) as line:
+        await line.speak(hiss + question(after=0.5) + question(after=2))
+        assert (await line.until(TRANSCRIBED)).transcript.count("France") == 2
+        assert len(line.all("input_audio_buffer.speech_started")) == 1 and not line.all("response.created")
+
+
+async def test_speaking_over_a_reply_cancels_it_everywhere_and_the_history_keeps_what_was_heard(mesh):
+    quiet = {"input": {"turn_detection": {"type": "semantic_vad", "create_response": False}}}
+    async with call(mesh, audio=quiet, **ENDLESS) as line:
+        await line.add("Tell me a long story.")
+        await line.connection.response.create()
+        while len(line.audio()) < 8 * 48000:
+            item_id = (await line.until("response.output_audio.delta")).item_id
+        await line.speak(question())
+        details = (await line.until("response.done")).response.status_details
+        assert (details.type, details.reason) == ("cancelled", "turn_detected")
+        await asyncio.to_thread(assert_idle, mesh)
+        written, played = line.all("response.output_audio_transcript.done")[0].transcript, line.audio()
+        assert written.startswith(kept := await line.remembered(item_id)) and len(kept) < len(written)
+
+        await line.connection.conversation.item.truncate(item_id=item_id, content_index=0, audio_end_ms=5000)
+        kept = await line.remembered(item_id)
+        assert line.audio() == played and written.startswith(kept)
+        clip = {"type": "input_audio", "audio": base64.b64encode(played[: 5 * 48000]).decode()}
+        await line.update(audio=HEARING)
+        await line.connection.conversation.item.create(
+            item={"id": "echo", "type": "message", "role": "user", "content": [clip]}
+        )
+        while (heard := await line.until(TRANSCRIBED)).item_id != "echo":
+            pass
+        assert abs(len(heard.transcript.split()) - len(kept.split())) <= 2, "the cut is where the audio was"
+
+
+@pytest.mark.parametrize("law", ["pcmu", "pcma"])
+async def test_manual_turns_in_g711(mesh, law):
+    telephone = {"format": {"type": f"audio/{law}"}}
+    audio = {"input": telephone | HEARING["input"] | {"turn_detection": None}, "output": telephone}
+    async with call(mesh, audio=audio, max_output_tokens=8) as line:
+
+        async def hear(sound):
+            await line.speak(sound)
+            await line.connection.input_audio_buffer.commit()
+            return (await line.until(TRANSCRIBED)).transcript
+
+        await line.speak(sound := make_encoder(law).encode(question(8000), last=True))
+        await line.connection.input_audio_buffer.clear()
+        assert await hear(sound) == HEARD and not line.all("input_audio_buffer.speech_started")
+        assert (await line.respond()).status in ("completed", "incomplete")
+        assert len(decode_g711(law, line.audio())) == 2 * len(line.audio()) and "Paris" in await hear(
+            line.audio()
+        )
+
+
+async def test_malformed_events_get_errors_and_the_conversation_goes_on(mesh):
+    def session(**fields):
+        return {"type": "session.update", "session": fields}
+
+    def item(*content, **fields):
+        return {"type": "conversation.item.create", "item": {"role": "user", "content": content, **fields}}
+
+    junk = {"type": "input_file", "file_url": "data:audio/wav;base64,AAAA"}
+    async with call(mesh, max_output_tokens=8) as line:
+        for event, message in [
+            ({"type": "dance"}, "'dance' are not supported"),
+            ({"type": "input_audio_buffer.append"}, "needs audio"),
+            ({"type": "input_audio_buffer.append", "audio": "!"}, "base64"),
+            ({"type": "input_audio_buffer.append", "audio": "A" * 20_000_000}, "300 seconds"),
+            ({"type": "input_audio_buffer.commit"}, "no audio"),
+            ({"type": "response.create"}, "nothing to answer"),
+            ({"type": "response.create", "response": {"prompt": {"id": "x"}}}, "prompt: this option"),
+            ({"type": "response.cancel"}, "no reply"),
+            ({"type": "conversation.item.delete", "item_id": "x"}, "no item 'x'"),
+            ({"type": "conversation.item.truncate", "item_id": "x", "audio_end_ms": 2**40}, "audio_end_ms"),
+            (session(audio={"output": {"voice": "nobody"}}), "unknown voice"),
+            (session(audio={"input": {"format": {"rate": 5}}}), "rate must be"),
+            (session(audio={"input": {"turn_detection": {"threshold": 2}}}), "threshold"),
+            (session(audio=[]), "audio"),
+            (session(tools=[{"name": "f"}]), "tools are not supported"),
+            (item({"type": "input_text", "text": " "}), "blank"),
+            (
+                item({"type": "input_image", "image_url": "data:image/png;base64,AAAA"}),
+                "does not take 'image'",
+            ),
+            (item(type="function_call_output", output="1"), "tools are not supported"),
+        ]:
+            await line.connection.send_raw(json.dumps(event | {"event_id": "mine"}))
+            error = (await line.until("error")).error
+            assert message in error.message and error.event_id == "mine"
+        for text in ("{", "[]", "[" * 9999, json.dumps(item(junk))):
+            await line.connection.send_raw(text)
+            await line.until("error")
+        await line.until("conversation.item.deleted")
+        await line.add(HEARD)
+        assert "Paris" in (await line.respond()).output[0].content[0].transcript
+
+
+async def test_items_can_be_placed_deleted_and_answered_aside(mesh):
+    async with call(mesh, output_modalities=["text"], max_output_tokens=12) as line:
+        assert (
+            (await line.respond(instructions="Greet the caller.", conversation="none"))
+            .output[0]
+            .content[0]
+            .text
+        )
+        assert not line.all("conversation.item.added")
+        italy = await line.add("What is the capital of Italy?")
+        france = await line.add(HEARD, previous_item_id="root")
+        assert line.seen[-1].previous_item_id is None
+        aside = await line.respond(conversation="none", input=[{"type": "item_reference", "id": italy}])
+        assert "Rome" in aside.output[0].content[0].text
+        await line.connection.conversation.item.delete(item_id=italy)
+        assert "Paris" in (await line.respond()).output[0].content[0].text
+        assert line.all("conversation.item.added")[-1].previous_item_id == france
+
+
+async def test_silence_after_a_reply_starts_another_and_a_hang_up_ends_it(mesh):
+    rules = {"type": "server_vad", "idle_timeout_ms": 100}
+    async with call(
+        mesh, output_modalities=["text"], audio={"input": {"turn_detection": rules}}, **ENDLESS
+    ) as line:
+        await line.add("Hello.")
+        await line.respond(max_output_tokens=2)
+        await asyncio.sleep(0.2)
+        await line.speak(bytes(4800))
+        await line.until("input_audio_buffer.timeout_triggered")
+        await line.until("response.output_text.delta")
+        await line.connection.response.create()
+        assert (await line.until("error")).error.code == "conversation_already_has_active_response"
+        assert stage_status(mesh)["thinker"].active == metric(mesh, "voxmesh_conversations") == 1
+
+
+def test_grpc_answers_a_turn_that_the_input_ends_and_goes_on_after_an_error(client):
+    sound = question(16000, after=0)
+    inputs = [LiveRequest(cancel={}), *(sound[at : at + 641] for at in range(0, len(sound), 641))]
+    events = list(client.converse(inputs, input_rate=16000, max_tokens=8, timeline=True))
+    kinds = [event.WhichOneof("event") for event in events if not event.HasField("reply")]
+    assert kinds[:4] == ["error", "speech_started", "speech_stopped", "committed"]
+    assert [event.heard.message.parts[0].text for event in events if event.HasField("heard")] == [HEARD]
+    assert "Paris" in "".join(event.reply.text for event in events) and events[-1].reply.finish.reason
+    assert {event.reply.work.stage for event in events} >= {"thinker", "talker", "vocoder"}
+    [refusal] = client.converse([], voice="nobody")
+    assert refusal.error.code == InvalidInput.code
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds", "heard"),
+    [
+        ("one two six ten", 0, ""),
+        ("one two six ten", 2.1, "one two"),
+        ("one two six ten", 9, "one two six ten"),
+        ("你好世界", 2, "你好"),
+    ],
+)
+def test_without_utterances_text_is_spread_evenly_over_its_audio(text, seconds, heard):
+    assert Speech(text=text, seconds=4, whole=True).heard(seconds) == heard
