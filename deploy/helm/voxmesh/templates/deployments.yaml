@@ -1,0 +1,145 @@
+{{- range $name, $pod := include "voxmesh.pods" . | fromJson }}
+{{- $gateway := eq $name "gateway" }}
+{{- $tls := and $gateway $.Values.tls.existingSecret }}
+{{- $gpus := int $pod.gpus }}
+{{- $selector := include "voxmesh.selector" (list $ $name) | fromYaml }}
+{{- $resources := $pod.resources | default dict }}
+{{- $preStopSeconds := ternary 5 0 $gateway }}
+
+{{- $options := merge (dict "drain_seconds" (toJson $.Values.drainSeconds) "model" $.Values.model) $pod.options }}
+{{- range $kind, $port := (first $pod.members).ports }}
+  {{- $_ := set $options (print $kind "_port") $port }}
+{{- end }}
+{{- if $gateway }}
+  {{- $_ := set $options "stages" (include "voxmesh.stages" $) }}
+{{- end }}
+{{- if $tls }}
+  {{- $_ := merge $options (dict "tls_cert" "/tls/tls.crt" "tls_key" "/tls/tls.key") }}
+{{- end }}
+{{- $names := list }}
+{{- range $pod.members }}
+  {{- $names = append $names .name }}
+{{- end }}
+{{- if and (has "thinker" $names) (gt (int $options.tensor_parallel) (max 1 $gpus)) }}
+  {{- fail (printf "tensor_parallel is %v, but stages.%s.gpus is %d" $options.tensor_parallel $name $gpus) }}
+{{- end }}
+{{- if $gpus }}
+  {{- $_ := set $resources "limits" (merge (dict $pod.gpuResource $gpus) ($resources.limits | default dict)) }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "voxmesh.metadata" (list $ $name) | nindent 2 }}
+spec:
+  {{- if not $pod.autoscaling.enabled }}
+  replicas: {{ $pod.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $pod.startupSeconds 600 }}
+  {{- with $pod.strategy }}
+  strategy: {{ toJson . }}
+  {{- else }}
+  strategy:
+    rollingUpdate: {maxSurge: {{ $gpus | empty | ternary 1 0 }}, maxUnavailable: {{ min $gpus 1 }}}
+  {{- end }}
+  selector:
+    matchLabels: {{ toJson $selector }}
+  template:
+    metadata:
+      labels: {{ merge (dict) $selector $pod.podLabels | toJson }}
+      {{- with $pod.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      {{- include "voxmesh.podSpec" (list $ $pod) | nindent 6 }}
+      {{- /* A process exits within 5 s of its drain, and 5 more are spare. */}}
+      terminationGracePeriodSeconds: {{ add $preStopSeconds $.Values.drainSeconds 10 }}
+      topologySpreadConstraints:
+        {{- $spread := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" }}
+        {{- range $pod.topologySpreadConstraints | default (list $spread) }}
+        - {{ merge . (dict "labelSelector" (dict "matchLabels" $selector)) | toJson }}
+        {{- end }}
+      containers:
+        - name: {{ $name }}
+          {{- include "voxmesh.container" (list $ $pod) | nindent 10 }}
+          command: [voxmesh, stage, {{ join "," $names | quote }}]
+          env:
+            {{- range $option, $value := $options }}
+            - {name: VOXMESH_{{ upper $option }}, value: {{ include "voxmesh.option" $value | quote }}}
+            {{- end }}
+            {{- include "voxmesh.secretVariable" (list $ "VOXMESH_MESH_SECRET" $.Values.meshSecret) | nindent 12 }}
+            {{- if $gateway }}
+            {{- include "voxmesh.secretVariable" (list $ "VOXMESH_API_KEY" $.Values.apiKey) | nindent 12 }}
+            {{- else }}
+            {{- $bound := dig "limits" "cpu" "" $resources | empty | ternary "requests" "limits" }}
+            {{- if and (not $options.threads) (dig $bound "cpu" "" $resources) }}
+            - {name: VOXMESH_THREADS, valueFrom: {resourceFieldRef: {resource: {{ $bound }}.cpu, divisor: "1"}}}
+            {{- end }}
+            - {name: HF_HOME, value: /models}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- end }}
+            - {name: HOME, value: /tmp} {{- /* where Triton, torch and the CUDA driver keep caches */}}
+            {{- range $pod.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            {{- range $member := $pod.members }}
+            {{- range $kind, $port := .ports }}
+            - {name: {{ $member.name }}-{{ $kind }}, containerPort: {{ $port }}}
+            {{- end }}
+            {{- end }}
+          resources: {{ toJson $resources }}
+          startupProbe:
+            {{- include "voxmesh.probe" (list $ $pod "") | nindent 12 }}
+            periodSeconds: 5
+            failureThreshold: {{ div (add $pod.startupSeconds 4) 5 }}
+          readinessProbe:
+            {{- $stays := and $gateway (not $.Values.service.needsEveryStage) }}
+            {{- include "voxmesh.probe" (list $ $pod (ternary "liveness" "" $stays)) | nindent 12 }}
+            periodSeconds: 5
+            failureThreshold: 2
+          livenessProbe:
+            {{- include "voxmesh.probe" (list $ $pod "liveness") | nindent 12 }}
+            periodSeconds: 10
+            {{- /* A shared pod gets time to restart one of its stages by itself. */}}
+            failureThreshold: {{ rest $names | empty | ternary 3 9 }}
+          {{- if $preStopSeconds }}
+          {{- /* Admission stops at SIGTERM, so the Service's proxies must drop the pod before it. */}}
+          lifecycle:
+            preStop: {exec: {command: [sleep, {{ quote $preStopSeconds }}]}}
+          {{- end }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- if not $gateway }}
+            - {name: models, mountPath: /models}
+            {{- end }}
+            {{- if gt $gpus 1 }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
+            {{- if $tls }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
+            {{- range $pod.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- if not $gateway }}
+        - name: models
+          {{- if or $.Values.modelCache.existingClaim $.Values.modelCache.create }}
+          persistentVolumeClaim:
+            claimName: {{ $.Values.modelCache.existingClaim | default (print (include "voxmesh.name" $) "-models") | quote }}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        {{- end }}
+        {{- if gt $gpus 1 }}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pod.sharedMemory }}}}
+        {{- end }}
+        {{- if $tls }}
+        - {name: tls, secret: {secretName: {{ quote $tls }}}}
+        {{- end }}
+        {{- range $pod.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,14 @@
+{{- with .Values.serviceMonitor }}
+{{- if .enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- merge (include "voxmesh.metadata" (list $ "metrics") | fromYaml) (dict "labels" .labels) | toYaml | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "voxmesh.selector" (list $) | nindent 6 }}
+  endpoints:
+    - {port: metrics, interval: {{ .interval }}}
+{{- end }}
+{{- end }}

@@ -1,0 +1,42 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "voxmesh.metadata" (list $ "gateway") | nindent 2 }}
+  annotations: {{ toJson .Values.service.annotations }}
+spec:
+  type: {{ .Values.service.type }}
+  sessionAffinity: {{ .Values.service.sessionAffinity }}
+  selector:
+    {{- include "voxmesh.selector" (list $ "gateway") | nindent 4 }}
+  ports:
+    {{- $plain := empty .Values.tls.existingSecret }}
+    - name: http
+      port: {{ .Values.service.httpPort }}
+      targetPort: gateway-http
+      appProtocol: {{ ternary "http" "https" $plain }}
+    - name: grpc
+      port: {{ .Values.service.grpcPort }}
+      targetPort: gateway-grpc
+      appProtocol: {{ ternary "kubernetes.io/h2c" "https" $plain }}
+
+{{- /* A headless Service for each stage, and one that keeps the gateway's metrics off its public Service. */}}
+{{- range $name, $pod := include "voxmesh.pods" . | fromJson }}
+{{- range $member := $pod.members }}
+{{- $gateway := eq $name "gateway" }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "voxmesh.metadata" (list $ (ternary "gateway-metrics" .name $gateway)) | nindent 2 }}
+spec:
+  clusterIP: None
+  {{- /* The gateway asks each address whether it serves, and so need not wait for a probe and a DNS cache. */}}
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "voxmesh.selector" (list $ $name) | nindent 4 }}
+  ports:
+    {{- range $kind, $port := ternary (pick .ports "metrics") .ports $gateway }}
+    - {name: {{ $kind }}, port: {{ $port }}, targetPort: {{ $member.name }}-{{ $kind }}}
+    {{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,131 @@
+# The defaults run the cascade on CPUs, with one pod for the gateway and one for each stage.
+
+image:
+  repository: voxmesh # built from deploy/Dockerfile; none is published
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+fullnameOverride: ""
+
+# cascade, a hub name, or a folder under /models.
+model: cascade
+# How long live requests may go on in a pod that is being stopped. The grace period follows from it.
+drainSeconds: 30
+
+# What every pod gets. `gateway` and each of `stages` can override any of these keys.
+defaults:
+  replicas: 1
+  # Options of `voxmesh stage`, spelled as in its config file: {max_requests: 64, voice: [a, b]}.
+  options:
+    host: 0.0.0.0
+    log_format: json
+  env: [] # other variables, such as HF_TOKEN or OTEL_EXPORTER_OTLP_ENDPOINT
+  image: {} # overrides keys of the image above
+  gpus: 0
+  gpuResource: nvidia.com/gpu
+  sharedMemory: 2Gi # /dev/shm, in a pod with several GPUs
+  # A stage runs one thread for each CPU of its limit, or else of its request.
+  resources:
+    requests: {cpu: 1, memory: 1536Mi}
+  startupSeconds: 900 # to download, load and warm up
+  # By default a new pod starts before an old one stops; with GPUs, after it, since it needs the cards.
+  strategy: {}
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    # Targets for the average pod; 0 turns one off. The last two need a custom metrics adapter.
+    cpuPercent: 70
+    activeRequests: 0
+    queuedRequests: 0
+    behavior: {}
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1 # not used if minAvailable is set
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: [] # by default replicas prefer different nodes
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""
+  podLabels: {}
+  podAnnotations: {}
+  volumes: []
+  volumeMounts: []
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 10001
+    runAsGroup: 10001
+    fsGroup: 10001
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile: {type: RuntimeDefault}
+  securityContext:
+    readOnlyRootFilesystem: true
+    allowPrivilegeEscalation: false
+    capabilities: {drop: [ALL]}
+
+gateway:
+  gpus: 0
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+
+# Besides the keys of `defaults`, a stage takes `enabled: false`, or `runsWith: STAGE` to run in that
+# stage's pods and share their GPUs.
+stages:
+  encoder: {}
+  thinker: {}
+  talker: {}
+  vocoder: {}
+
+# The gateway's Service.
+service:
+  type: ClusterIP
+  httpPort: 8000
+  grpcPort: 50051
+  sessionAffinity: None # ClientIP keeps a client on the gateway that holds its earlier audio replies
+  annotations: {}
+  # Whether a gateway leaves the Service while some stage has no replica. If it stays, requests that need
+  # that stage get a 503 and the others are served.
+  needsEveryStage: false
+
+# /models, where downloads are kept. By default each pod has its own, which ends with the pod.
+modelCache:
+  existingClaim: ""
+  create: false # one claim for all the stages
+  size: 10Gi
+  storageClassName: ""
+  accessModes: [ReadWriteMany]
+
+# Both are generated at install and kept across upgrades, unless they name a Secret of yours.
+meshSecret:
+  existingSecret: ""
+  key: mesh-secret
+apiKey:
+  enabled: false # existingSecret also turns it on
+  existingSecret: ""
+  key: api-key
+
+# TLS on the gateway's HTTP and gRPC ports.
+tls:
+  existingSecret: "" # of type kubernetes.io/tls
+  trustKey: tls.crt # its entry that `helm test` trusts: ca.crt if a private CA signed it
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers. An empty list admits everyone.
+  clientsFrom: []
+  metricsFrom:
+    - namespaceSelector: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
