@@ -4,7 +4,7 @@ READY := .venv/.installed
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) proto/voxmesh/v1/*.proto
 
-.PHONY: demo test lint stubs bench install
+.PHONY: demo test lint stubs bench gpu install
 
 demo: $(READY)
 	$(BIN)/voxmesh chat --audio examples/question.wav -o reply.wav
@@ -25,6 +25,9 @@ stubs: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/cascade.py
+
+gpu: $(READY)
+	$(BIN)/python benchmarks/gpu.py
 
 install: $(READY)
 

@@ -45,11 +45,13 @@ def settings_for(folder: Path = PUBLISHED, **changes: Any) -> Settings:
     )
 
 
-def random_module(kind: type, config: Any) -> Any:
+def random_module(kind: type, config: Any, device: str = "cpu") -> Any:
     torch.set_default_dtype(torch.bfloat16)
-    with no_init_weights():
-        module, weights = kind._from_config(config).eval(), RandomWeights()
+    with no_init_weights(), torch.device(device):
+        module = kind._from_config(config).eval().to(device)
     torch.set_default_dtype(torch.float32)
+    weights = RandomWeights()
+    weights._pool = weights._pool.to(device)
     for name, parameter in module.named_parameters():
         fused = parameter.ndim == 3 and "experts" in name
         parameter.copy_(

@@ -26,7 +26,7 @@ def _mix(x: np.ndarray) -> np.ndarray:
 def keys(seeds: Integers, stream: Stream, positions: Integers) -> np.ndarray:
     """In int64, all that the draws of a row depend on. Seeds and positions broadcast."""
     key = _mix(_mix(np.array(seeds, np.int64).view(np.uint64) + GOLDEN) + np.uint64(stream))
-    return _mix(key + np.array(positions, np.uint64) * GOLDEN).view(np.int64)
+    return _mix(key + np.array(positions, np.int64).view(np.uint64) * GOLDEN).view(np.int64)
 
 
 def gumbel(keys: np.ndarray, count: int) -> np.ndarray:

@@ -28,10 +28,9 @@ def download(tensor: Tensor) -> Callable[[], np.ndarray]:
     stream.wait_stream(torch.cuda.current_stream(tensor.device))
     with torch.cuda.stream(stream):
         pinned = tensor.to("cpu", non_blocking=True)
-    tensor.record_stream(stream)
     done = stream.record_event()
 
-    def wait() -> np.ndarray:
+    def wait(_source: Tensor = tensor) -> np.ndarray:  # held, or a later kernel could be given its memory
         done.synchronize()
         return pinned.numpy().copy()
 

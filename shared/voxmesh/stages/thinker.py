@@ -168,10 +168,13 @@ class ThinkerWorker(Worker[Thought, Row]):
             params,
             [[*row.seen, *before] if row.params.repetition_penalty != 1 else () for row, before in draws],
         )
-        positions = [row.span.end + len(before) - len(row.prompt.tokens) for row, before in draws]
-        draw = self._model.sampler(upload(sampling_settings(params), logits.device))
-        row_keys = keys([own.seed for own in params], Stream.THINKER, positions)
-        drawn = iter(draw(logits, upload(row_keys, logits.device)).tolist())  # the step's one wait for a GPU
+        if all(own.greedy for own in params):
+            chosen = logits.argmax(-1)
+        else:
+            positions = [row.span.end + len(before) - len(row.prompt.tokens) for row, before in draws]
+            row_keys = upload(keys([own.seed for own in params], Stream.THINKER, positions), logits.device)
+            chosen = self._model.sampler(upload(sampling_settings(params), logits.device))(logits, row_keys)
+        drawn = iter(chosen.tolist())  # here the step waits for a GPU
 
         def verify(row: Row, own: list[int]) -> Result:
             tokens = list(islice(drawn, len(own) + 1))
