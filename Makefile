@@ -10,7 +10,8 @@ demo: $(READY)
 	$(BIN)/voxmesh chat --audio examples/question.wav -o reply.wav
 
 test: lint
-	$(BIN)/pytest -q --durations=8
+	tests/install_tools.sh
+	$(BIN)/pytest -q -n 2 --dist loadgroup --durations=8
 
 lint: $(READY)
 	$(BIN)/ruff check .

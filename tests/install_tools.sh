@@ -1,8 +1,16 @@
 #!/usr/bin/env bash
-# Installs into .tools/ whichever of the chart's test programs are neither there nor on PATH.
+# Installs the programs that the tests need and that are not on PATH: the chart's into .tools/, and Chromium.
 set -euo pipefail
 prefix="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 PATH="$PATH:$prefix/bin"
+
+if ! command -v chromium google-chrome >/dev/null; then
+    if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+        echo "The playground's test needs chromium or google-chrome on PATH." >&2
+        exit 1
+    fi
+    apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null
+fi
 
 programs=() packages=()
 for pair in helm:kubernetes-helm kube-apiserver:kubernetes-server etcd:etcd openssl:openssl; do

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from helpers import SMOL, VOICES, assert_idle, assert_same_audio, audio_of, launch, stage_status
+from helpers import SMOL, VOICES, assert_idle, assert_same_audio, audio_of, stage_status
 from tiny_thinkers import reference_tokens
 from voxmesh import AsyncClient
 
@@ -24,10 +24,9 @@ TOPICS = [
 TEXTS = [f"Tell me about {topic}." for topic in TOPICS]
 
 
-@pytest.fixture(scope="module")
-def mesh():
-    with launch("thinker", "talker", "vocoder", dtype="float32", voice=VOICES, max_batch_tokens=24) as mesh:
-        yield mesh
+@pytest.fixture
+def mesh(exact_mesh):
+    return exact_mesh
 
 
 async def test_text_equals_transformers_and_speech_its_solo_run_among_eight_others(mesh):

@@ -202,3 +202,17 @@ def test_a_hang_up_cancels_streamed_and_whole_replies(mesh, api):
     with pytest.raises(openai.APITimeoutError):
         api.chat.completions.create(**request, timeout=1, extra_body={"ignore_eos": True})
     assert_idle(mesh)
+
+
+def test_a_foreign_page_cannot_drive_a_local_mesh_even_under_a_name_that_points_here(mesh):
+    own, body = (
+        mesh.http_url.removeprefix("http://"),
+        b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}',
+    )
+    for status, headers in [
+        (200, {"Origin": f"http://{own}"}),
+        (403, {"Origin": "http://evil.example"}),
+        (403, {"Origin": "http://evil.example:8000", "Host": "evil.example:8000"}),
+    ]:
+        assert fetch(mesh, "POST", "/v1/chat/completions", body, headers)[0] == status
+    assert fetch(mesh, "GET", "/v1/status", None, {"Host": "evil.example:8000"})[0] == 403

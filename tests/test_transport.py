@@ -5,6 +5,7 @@ import itertools
 import random
 import threading
 from collections import deque
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -168,6 +169,56 @@ async def test_garbage_late_frames_and_other_epochs_are_dropped():
             await asyncio.sleep(0.2)
             assert len([chunk async for chunk in call.exchange(each(numbered(range(3))))]) == 3
         await stages.idle()
+
+
+async def test_fuzzed_frames_raise_nothing_and_leave_nothing_behind(caplog):
+    rng, key = random.Random(0), Key("fuzz", 0)
+    data = next(numbered([7])).to_proto(False)
+    opening = {
+        "window": 2,
+        "options": {"seed": 1},
+        "replay": {"tokens": [1]},
+        "slack_seconds": 1,
+        "traceparent": "00",
+    }
+    bodies = [
+        {"open": opening},
+        {"data": data},
+        {"end": {"finish": {}}},
+        {"end": {"error": {"code": "X"}}},
+        {"credit": 9},
+    ]
+    seeds = [key.frame(**body).SerializeToString() for body in [*bodies, {"cancel": {}}]]
+    async with chain(worker := Relay(), lease_seconds=2) as stages:
+        with zmq.Context.instance().socket(zmq.DEALER) as socket:
+            socket.sndhwm = socket.rcvhwm = 0
+            socket.connect(stages.route[0].endpoint)
+            for round_ in range(20_000):
+                header = bytearray(rng.choice(seeds))
+                for _ in range(rng.randrange(3)):  # its id stays, so that it meets its job
+                    at = rng.randrange(6, len(header) + 1)
+                    header[at : at + rng.randrange(2)] = rng.randbytes(rng.randrange(3))
+                header[2:6] = b"%04d" % (round_ // 20)
+                socket.send_multipart(
+                    [header, *(rng.randbytes(rng.choice([0, 8, 8, 9])) for _ in range(rng.randrange(3)))]
+                )
+                await asyncio.sleep(0)
+            socket.linger = 0
+        assert await relay(stages, [1]) == [1]
+        await stages.idle()
+    assert worker.opened == worker.released > 500 and worker.relayed > 20 and not caplog.records
+
+
+async def test_a_web_pages_post_cannot_pass_for_a_stream():
+    """Without a guard, ZeroMQ reads it as version 1.0 of its protocol: a length, a flag, and that many bytes."""
+    opening = Key("page", 0).frame(open={"window": 1}).SerializeToString()
+    async with chain(worker := Relay()) as stages:
+        reader, writer = await asyncio.open_connection("127.0.0.1", stages.actors[0].listener.port)
+        writer.write(b"POST / HTTP/1.1".ljust(ord("P") + 1) + bytes([len(opening) + 1, 0]) + opening)
+        with suppress(ConnectionError):
+            await asyncio.wait_for(reader.read(), 20)
+        writer.close()
+        assert worker.opened == 0
 
 
 async def test_a_tensor_overwritten_after_sending_arrives_intact():

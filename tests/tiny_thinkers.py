@@ -3,6 +3,7 @@
 import json
 
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_layers import MtpModel
@@ -116,3 +117,18 @@ def reference_tokens(model, tokenizer, text, count, **options):
     inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     output = model.generate(**inputs, max_new_tokens=count, do_sample=False, **options)
     return output[0, inputs.input_ids.shape[1] :].tolist()
+
+
+def write_smol_with_tools(folder):
+    """The real weights, with tools in Qwen's form. A prompt without tools is rendered as before."""
+    for name in ("model.safetensors", "config.json", "generation_config.json"):
+        (folder / name).symlink_to(hf_hub_download(SMOL, name))
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.chat_template = (
+        "{% if tools %}<|im_start|>system\nCall these as <tool_call>JSON</tool_call>: {{ tools | tojson }}<|im_end|>\n"
+        "{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}\n{{ m.content }}"
+        "{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n"
+        "{% endfor %}<|im_start|>assistant{{ '\\n' }}{% else %}" + tokenizer.chat_template + "{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -86,7 +86,7 @@ service:
   sessionAffinity: None # ClientIP keeps a client on the gateway that holds its earlier audio replies
   annotations: {}
   # Whether a gateway leaves the Service while some stage has no replica. If it stays, requests that need
-  # that stage get a 503 and the others are served.
+  # that stage wait for it and the others are served.
   needsEveryStage: false
 
 # /models, where downloads are kept. By default each pod has its own, which ends with the pod.

@@ -16,7 +16,7 @@ from voxmesh.limits import (
     check_size,
     choose_voice,
 )
-from voxmesh.metrics import ACTIVE, CONVERSATIONS, REFUSED
+from voxmesh.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, UNDERRUNS
 from voxmesh.settings import Settings, Stage
 from voxmesh.transport.call import Caller
 from voxmesh.transport.socket import Wire
@@ -44,6 +44,8 @@ class Mesh:
         self.draining = self.closed = False
         # A call is an API's handler, from before it reads its input. It or a conversation makes requests.
         self.held = dict.fromkeys(("calls", "conversations", "requests"), 0)
+        for counter in (RESUMES, UNDERRUNS):  # a rate needs the zero before the first
+            counter.labels("gateway")
         ACTIVE.labels("gateway").set_function(lambda: self.held["requests"])
         CONVERSATIONS.labels("gateway").set_function(lambda: self.held["conversations"])
 

@@ -1,0 +1,285 @@
+"""Keys, TLS, foreign pages, garbage, logs, traces and shutdown, on one `voxmesh serve` of small random weights."""
+
+import base64
+import json
+import os
+import re
+import socket
+import ssl
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import grpc
+import openai
+import psutil
+import pytest
+import zmq
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from prometheus_client.parser import text_string_to_metric_families
+from websockets import InvalidStatus
+from websockets.sync.client import connect
+
+from cluster import call, certificate, running
+from helpers import wait_for
+from tiny_omni import image, write_omni
+from voxmesh import Client
+from voxmesh.errors import Unauthenticated, Unavailable
+from voxmesh.settings import STAGES
+from voxmesh.transport.socket import Wire
+from voxmesh.transport.stream import Key
+from voxmesh.v1.stages_pb2 import DescribeRequest
+from voxmesh.v1.stages_pb2_grpc import TalkerStub
+from voxmesh_services.rpc import stage_key
+
+KEY, BEARER = "sesame", {"Authorization": "Bearer sesame"}
+STAGE_KEY = [("authorization", f"Bearer {stage_key('hush')}")]
+PRIVATE = "my private words"
+
+
+class Site(BaseHTTPRequestHandler):
+    """Serves a picture, redirects to it, and collects spans."""
+
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        self.send_response(302 if self.path == "/moved" else 200)
+        self.send_header("Location", "/picture")
+        self.end_headers()
+        self.wfile.write(image(40, 30)[1].media.file)
+
+    def do_POST(self):
+        export = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.spans += [span for r in export.resource_spans for s in r.scope_spans for span in s.spans]
+        self.send_response(200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+def serve_site():
+    site = ThreadingHTTPServer(("127.0.0.1", 0), Site)
+    site.paths, site.spans, site.address = [], [], f"127.0.0.1:{site.server_port}"
+    threading.Thread(target=site.serve_forever, daemon=True).start()
+    return site
+
+
+@pytest.fixture(scope="module")
+def mesh(tmp_path_factory):
+    """Its tests run in order, and the last one stops it."""
+    folder = write_omni(tmp_path_factory.mktemp("omni"), "a")
+    (cert, key), site = certificate(folder, "127.0.0.1"), serve_site()
+    flags = (
+        f"--http-port=0 --grpc-port=0 --api-key={KEY} --mesh-secret=hush --tls-cert={cert} --tls-key={key}"
+    )
+    flags += f" --log-format=json --media-hosts={site.address} --allowed-origins=https://friend.example --device=cpu"
+    env = os.environ | {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{site.address}",
+        "OTEL_BSP_SCHEDULE_DELAY": "50",
+    }
+    command = [sys.executable, "-m", "voxmesh_services", "serve", folder, *flags.split()]
+    with (
+        (folder / "log").open("w") as log,
+        running(command, stdout=subprocess.PIPE, stderr=log, env=env, text=True) as process,
+    ):
+        port, address = re.search(r"https://127.0.0.1:(\d+), gRPC (\S+)", process.stdout.readline()).groups()
+        trust = ssl.create_default_context(cafile=cert)
+        with Client(address, KEY, cert) as client:
+            yield SimpleNamespace(**locals())
+    site.shutdown()
+
+
+def get(mesh, path, **options):
+    return call("127.0.0.1", int(mesh.port), path, mesh.trust, **options)
+
+
+def samples(mesh):
+    page = get(mesh, "/metrics", headers=BEARER)[1].decode()
+    return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+
+
+def refused(mesh, port, reason):
+    return sum(
+        s.value for s in samples(mesh) if (s.labels.get("port"), s.labels.get("reason")) == (port, reason)
+    )
+
+
+def api(mesh, key=KEY):
+    client = openai.DefaultHttpxClient(verify=mesh.trust)
+    return openai.OpenAI(
+        base_url=f"https://127.0.0.1:{mesh.port}/v1", api_key=key, max_retries=0, http_client=client
+    )
+
+
+def test_the_key_guards_http_websockets_and_grpc_but_not_health(mesh):
+    assert [get(mesh, path)[0] for path in ("/healthz", "/readyz", "/", "/v1/status", "/metrics")] == [
+        200
+    ] * 3 + [401] * 2
+    with pytest.raises(openai.AuthenticationError):
+        api(mesh, "wrong").audio.speech.create(model="", voice="alloy", input="Hi")
+    url = f"wss://127.0.0.1:{mesh.port}/v1/realtime"
+    with pytest.raises(InvalidStatus, match="401"):
+        connect(url, ssl=mesh.trust)
+    for way in (
+        {"additional_headers": BEARER},
+        {"subprotocols": ["realtime", f"openai-insecure-api-key.{KEY}"]},
+    ):
+        with connect(url, ssl=mesh.trust, **way) as line:
+            assert json.loads(line.recv())["type"] == "session.created"
+    with Client(mesh.address, "wrong", mesh.cert) as client, pytest.raises(Unauthenticated):
+        next(client.chat("Hi"))
+    with Client(mesh.address, KEY) as client, pytest.raises(Unavailable):
+        client.status()
+    with grpc.secure_channel(mesh.address, grpc.ssl_channel_credentials(mesh.cert.read_bytes())) as channel:
+        assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
+    assert (refused(mesh, "http", "key"), refused(mesh, "grpc", "key")) == (4, 1)
+
+
+def test_only_a_listed_site_may_call_from_a_page(mesh):
+    for origin, status in [("https://evil.example", 403), ("null", 403), ("https://friend.example", 200)]:
+        assert get(mesh, "/v1/models", headers=BEARER | {"Origin": origin})[0] == status
+    with pytest.raises(InvalidStatus, match="403"):
+        connect(
+            f"wss://127.0.0.1:{mesh.port}/v1/realtime",
+            ssl=mesh.trust,
+            additional_headers=BEARER,
+            origin="https://evil.example",
+        )
+
+
+def test_media_comes_only_from_listed_hosts_and_never_through_a_redirect_or_a_playlist(mesh):
+    def ask(url, kind="image_url"):
+        content = [{"type": kind, kind: {"url": url}}]
+        return api(mesh).chat.completions.create(
+            model="", messages=[{"role": "user", "content": content}], max_tokens=1
+        )
+
+    listed, other = mesh.site.address, serve_site()
+    assert ask(f"http://{listed}/picture").usage.completion_tokens == 1
+    playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nhttp://{other.address}/a.ts\n#EXT-X-ENDLIST\n"
+    for arguments, message in [
+        ([f"http://{other.address}/picture"], "--media-hosts"),
+        ([f"http://{listed}@{other.address}/picture"], "--media-hosts"),
+        ([f"file://{listed}{mesh.cert}"], "--media-hosts"),
+        ([f"http://{listed}/moved"], "redirects are not followed"),
+        (
+            [f"data:audio/mpegurl;base64,{base64.b64encode(playlist.encode()).decode()}", "audio_url"],
+            "cannot decode",
+        ),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=message):
+            ask(*arguments)
+    other.shutdown()
+    assert (mesh.site.paths, other.paths) == (["/picture", "/moved"], [])
+
+
+def test_garbage_and_callers_without_the_secret_are_refused_and_counted_and_the_stage_goes_on(mesh):
+    address = next(replica.address for replica in mesh.client.status().stages if replica.stage == "talker")
+    with grpc.insecure_channel(address) as channel:
+        port, before = (
+            TalkerStub(channel).Describe(DescribeRequest(), metadata=STAGE_KEY).stream_port,
+            refused(mesh, "grpc", "key"),
+        )
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            TalkerStub(channel).Describe(DescribeRequest())
+        for method in ("/voxmesh.v1.Talker/Describe", "/no.Such/Method"):
+            with pytest.raises(grpc.RpcError):
+                channel.unary_unary(method)(b"\xff" * 9, metadata=STAGE_KEY)
+        assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
+    assert [refused(mesh, "grpc", why) for why in ("key", "malformed", "method")] == [before + 1, 1, 1]
+
+    for target in (port, int(address.partition(":")[2])):
+        with socket.create_connection(("127.0.0.1", target), timeout=20) as raw, suppress(ConnectionError):
+            raw.sendall(b"POST / HTTP/1.1\r\n\r\n" * 99)
+            while raw.recv(4096):
+                pass
+    wait_for(lambda: refused(mesh, "stream", "handshake") == 1)
+    opening = Key("intruder", 0).frame(open={"window": 1}).SerializeToString()
+    for secret, message, reason in [
+        ("", opening, "handshake"),
+        ("wrong", opening, "handshake"),
+        ("hush", b"\xff", "malformed"),
+    ]:
+        before = refused(mesh, "stream", reason)
+        with zmq.Context.instance().socket(zmq.DEALER) as dealer:
+            Wire(secret).apply(dealer, server=False)
+            dealer.linger, dealer.reconnect_ivl = 0, -1
+            dealer.connect(f"tcp://127.0.0.1:{port}")
+            dealer.send(message)
+            wait_for(lambda before=before, reason=reason: refused(mesh, "stream", reason) > before)
+            assert not dealer.poll(50)
+    assert not any(replica.active for replica in mesh.client.status().stages)
+    assert any(event.audio for event in mesh.client.speak("Hello.", max_frames=3))
+
+
+def test_a_request_leaves_one_trace_metrics_and_log_lines_without_its_content(mesh):
+    trace, picture = "ab" * 16, f"http://{mesh.site.address}/picture"
+    content = [{"type": "text", "text": PRIVATE}, {"type": "image_url", "image_url": {"url": picture}}]
+    stream = api(mesh).chat.completions.create(
+        model="",
+        messages=[{"role": "user", "content": content}],
+        modalities=["audio"],
+        max_tokens=4,
+        stream=True,
+        extra_headers={"traceparent": f"00-{trace}-{'cd' * 8}-01"},
+        extra_body={"talker": {"max_frames": 4}},
+    )
+    request_id = stream.response.headers["x-request-id"]
+    list(stream)
+    wait_for(lambda: sum(span.trace_id.hex() == trace for span in mesh.site.spans) == 5)
+    spans = {span.name: span for span in mesh.site.spans if span.trace_id.hex() == trace}
+    assert {spans[stage].parent_span_id for stage in STAGES} == {spans["gateway"].span_id}
+    log = (mesh.folder / "log").read_text()
+    lines = [json.loads(line) for line in log.splitlines() if request_id in line]
+    assert {line["stage"]: line["code"] for line in lines} == dict.fromkeys(["gateway", *STAGES], "OK")
+    assert not any(secret in log + str(spans) for secret in (PRIVATE, KEY, "hush"))
+    found = {(s.name.removeprefix("voxmesh_"), s.labels.get("stage")): s.value for s in samples(mesh)}
+    assert all(found[name, stage] > 0 for name in ("batch_rows_sum", "step_seconds_sum") for stage in STAGES)
+    assert found["first_audio_seconds_count", "gateway"] > 0 and found["kv_cache_use_ratio", "talker"] >= 0
+    assert {
+        ("queued_requests", "vocoder"),
+        ("draft_tokens_total", None),
+        ("underruns_total", "gateway"),
+    } <= set(found)
+
+
+def endless(mesh, frames):
+    return mesh.client.chat("Hi", ignore_eos=True, max_tokens=frames, max_frames=frames)
+
+
+def test_a_dead_gateway_is_restarted_on_its_ports_and_the_stages_free_its_requests(mesh):
+    next(events := endless(mesh, 4000))
+    next(
+        child for child in psutil.Process(mesh.process.pid).children() if "gateway" in child.cmdline()
+    ).kill()
+    with pytest.raises(Unavailable):
+        list(events)
+    wait_for(lambda: get(mesh, "/readyz")[0] == 200)
+    wait_for(
+        lambda: (
+            not any(own["active"] for own in json.loads(get(mesh, "/v1/status", headers=BEARER)[1])["stages"])
+        )
+    )
+
+
+def test_sigterm_stops_admission_finishes_the_live_reply_and_exits_with_0(mesh):
+    with Client(mesh.address, KEY, mesh.cert) as client:
+        go_on = threading.Event()
+
+        def text():
+            yield "Hello there, my "
+            go_on.wait(60)
+            yield "friend."
+
+        next(events := client.speak(text(), max_frames=60))
+        mesh.process.terminate()
+        wait_for(lambda: get(mesh, "/readyz")[0] == 503)
+        assert get(mesh, "/healthz")[0] == 200
+        with pytest.raises(Unavailable, match="shutting down"):
+            next(client.speak("Hi"))
+        go_on.set()
+        assert list(events)[-1].HasField("finish") and mesh.process.wait(60) == 0

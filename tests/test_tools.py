@@ -1,0 +1,96 @@
+"""Tool calls. The small model makes them only when it is led: by a forced reply, or by an example."""
+
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from helpers import SMOL, api_of, assert_idle, assert_same_audio, audio_of
+from realtime import call
+from voxmesh.engine.tools import ToolCallReader
+
+FUNCTION = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
+TOOLS = [{"name": "weather", "parameters": json.dumps(FUNCTION["parameters"])}]
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+EXAMPLES = ["Rome", "Lima", "Kyiv"]
+
+
+@pytest.fixture
+def mesh(exact_mesh):
+    yield exact_mesh
+    assert_idle(exact_mesh)
+
+
+@pytest.mark.parametrize("size", [1, 3, 1000])
+def test_calls_are_cut_out_of_text_however_it_arrives(size):
+    text, reader = f"a < b. {CALL}\n<tool_call>broken</tool_call> End <tool", ToolCallReader()
+    pieces = [reader.push(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
+    good, broken = (own for _, calls in pieces for own in calls)
+    assert "".join(outside for outside, _ in pieces) == "a < b. End <tool"
+    assert (good.name, good.arguments, broken) == (
+        "weather",
+        '{"city": "Oslo"}',
+        "<tool_call>broken</tool_call>",
+    )
+
+
+def test_a_call_is_not_spoken_and_does_not_wait_for_the_words_before_it(client):
+    words = "Let me look that up for you, which will only take a moment. " * 4
+    forced = AutoTokenizer.from_pretrained(SMOL).encode(words + CALL + "<|im_end|>")
+    events = list(client.chat("Weather in Oslo?", tools=TOOLS, forced_tokens=forced, seed=1))
+    [at] = (index for index, event in enumerate(events) if event.HasField("tool_call"))
+    assert (
+        json.loads(events[at].tool_call.arguments) == {"city": "Oslo"}
+        and events[-1].finish.reason == "tool_calls"
+    )
+    assert "".join(event.text for event in events) == words and not len(audio_of(events[:at]))
+    assert_same_audio(audio_of(events), audio_of(client.speak(words, seed=1)))
+
+
+def test_chat_completions_call_a_tool_and_read_its_answer(mesh):
+    messages = []
+    for city in EXAMPLES:
+        function = {"name": "weather", "arguments": json.dumps({"city": city})}
+        messages.append({"role": "user", "content": f"Weather in {city}?"})
+        messages.append(
+            {"role": "assistant", "tool_calls": [{"id": city, "type": "function", "function": function}]}
+        )
+    messages.append({"role": "user", "content": "Weather in Oslo?"})
+    request = {"model": "gpt-4o", "messages": messages, "tools": [{"type": "function", "function": FUNCTION}]}
+    request |= {"max_tokens": 60, "parallel_tool_calls": False}
+    chat = api_of(mesh).chat.completions
+    [whole] = chat.create(**request, modalities=["text", "audio"]).choices
+    with chat.stream(**request, tool_choice={"type": "function", "function": {"name": "weather"}}) as stream:
+        [streamed] = stream.get_final_completion().choices
+    for choice in (whole, streamed):
+        [made] = choice.message.tool_calls
+        assert (made.function.name, json.loads(made.function.arguments)) == ("weather", {"city": "Oslo"})
+        assert choice.finish_reason == "tool_calls" and not (choice.message.content or choice.message.audio)
+    before = chat.create(**request | {"max_tokens": 1}).usage.prompt_tokens
+    messages += [streamed.message, {"role": "tool", "tool_call_id": made.id, "content": "It is snowing."}]
+    assert chat.create(**request | {"max_tokens": 1}).usage.prompt_tokens > before + 30
+
+
+async def test_a_live_conversation_calls_a_tool_and_takes_its_answer(mesh):
+    async with call(mesh, tools=[{"type": "function", **FUNCTION}], max_output_tokens=60) as line:
+        create = line.connection.conversation.item.create
+        for city in EXAMPLES:
+            await line.add(f"Weather in {city}?")
+            await create(
+                item={"type": "function_call", "name": "weather", "arguments": json.dumps({"city": city})}
+            )
+            await line.until("conversation.item.done")
+        await line.add("Weather in Oslo?")
+        first = await line.respond(tool_choice="required", parallel_tool_calls=False)
+        [made], [done] = first.output, line.all("response.function_call_arguments.done")
+        assert (made.type, made.call_id, json.loads(done.arguments)) == (
+            "function_call",
+            done.call_id,
+            {"city": "Oslo"},
+        )
+        assert not line.audio() and first.status == "completed"
+        await create(
+            item={"type": "function_call_output", "call_id": made.call_id, "output": "It is snowing."}
+        )
+        assert (await line.until("conversation.item.done")).previous_item_id == made.id
+        assert (await line.respond(max_output_tokens=1)).usage.input_tokens > first.usage.total_tokens
