@@ -1,7 +1,7 @@
 """Compiles, without a GPU, the Triton kernels that the published Qwen3-Omni launches, and prints their names.
 
-It is a process of its own because Triton either interprets or compiles. With `--all` it compiles every size of
-every kernel, and otherwise the first stage's that has the kernel.
+It is a process of its own, run with TRITON_INTERPRET=0, because Triton either interprets or compiles. With
+`--all` it compiles every stage's sizes of a kernel, and otherwise those of the first stage that uses it.
 """
 
 import sys

@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import io
 import json
+import os
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
 FLOAT32 = choose_kernels("cpu", "float32")
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # for the CUDA back end's tests
+if DEVICE.type == "cpu":
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # it must be set before transformers imports Triton
 
 
 def launch(*stages, **settings):

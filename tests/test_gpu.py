@@ -192,7 +192,8 @@ def test_a_mesh_serves_qwen3_omni_with_media(tmp_path, capfd):
     folder = write_omni(tmp_path, "a", endless=True)
     _, messages = conversation(("user", sound(1.2), image(40, 30), text("what")))
     with launch(model=str(folder), device=DEVICE.type) as mesh, Client(mesh.grpc_address) as client:
-        audio = audio_of(client.chat(messages, max_tokens=12, max_frames=30, ignore_eos=True))
+        options = {"max_tokens": 12, "max_frames": 30, "ignore_eos": True, "talker": {"temperature": 0}}
+        audio = audio_of(client.chat(messages, **options))
         assert devices_in(mesh) == {str(DEVICE)}
         assert_idle(mesh)
     assert len(audio) > 28 * 24 and audio.std() > 0.01
