@@ -72,9 +72,10 @@ def static(kernels=None, tokens=24):
     return kernels
 
 
-def workers(folder, kernels, *stages, **settings):
+def workers(folder, make_kernels, *stages, **settings):
+    """Stages run side by side, so each needs kernels of its own: their graphs share memory."""
     settings = Settings(**{"model": str(folder), "kv_cache_tokens": 1024, "max_batch_rows": 8, **settings})
-    built = [build_worker(stage, Source(settings), settings, kernels) for stage in stages]
+    built = [build_worker(stage, Source(settings), settings, make_kernels()) for stage in stages]
     for worker in built:
         if decoder := getattr(worker._model, "decoder", None) or getattr(worker._model, "_decoder", None):
             for cache in decoder.caches:
@@ -97,7 +98,7 @@ async def test_streamed_equals_whole(tmp_path, geometry, padded, monkeypatch):
         [Chunk("codes", tensors={"codes": part.numpy()}) for part in codes.split(size)]
         for codes, (_, size) in zip(inputs, cases, strict=True)
     ]
-    async with chain(*workers(tmp_path, static(), "vocoder", max_requests=9, max_chunk_frames=11)) as stage:
+    async with chain(*workers(tmp_path, static, "vocoder", max_requests=9, max_chunk_frames=11)) as stage:
         outputs = await asyncio.gather(*map(stage.run, streams[:9]))
         outputs += await asyncio.gather(*map(stage.run, streams[9:]))  # on the state that those left
         await stage.idle()
@@ -113,7 +114,7 @@ async def test_batched_equals_solo_and_transformers_and_idle_is_empty(folder, re
     ]
     expected = [reference.reply(turns, 8, 20).audio for turns, _ in requests]
     options = make_options(**GREEDY, max_tokens=8, max_frames=20)
-    built = workers(folder, static(), *STAGES, kv_cache_tokens=144, max_batch_tokens=29, max_chunk_frames=4)
+    built = workers(folder, static, *STAGES, kv_cache_tokens=144, max_batch_tokens=29, max_chunk_frames=4)
     async with chain(*built) as stages:
         solo = await stages.run(requests[0][1], options)
         batched = await asyncio.gather(*(stages.run(chunks, options) for _, chunks in requests))
@@ -124,8 +125,8 @@ async def test_batched_equals_solo_and_transformers_and_idle_is_empty(folder, re
 
 
 async def test_seeded_frames_ignore_padding_and_preemption(folder, padded):
-    async def speak(kernels, **settings):
-        async with chain(*workers(folder, kernels, "talker", **settings)) as stage:
+    async def speak(make_kernels, **settings):
+        async with chain(*workers(folder, make_kernels, "talker", **settings)) as stage:
             tokens = [Chunk("tokens", tokens=list(range(20, 30)))]
             runs = (stage.run(tokens, make_options(seed=seed, max_frames=20 + seed)) for seed in range(7))
             replies = await asyncio.gather(*runs)
@@ -133,8 +134,8 @@ async def test_seeded_frames_ignore_padding_and_preemption(folder, padded):
             codes = [[chunk.tensors["codes"].tolist() for chunk in chunks] for chunks, _ in replies]
             return codes, stage.actors[0].worker.gauges()["preemptions"]
 
-    codes, preemptions = await speak(static(), kv_cache_tokens=192)
-    assert codes == (await speak(FLOAT32))[0]
+    codes, preemptions = await speak(static, kv_cache_tokens=192)
+    assert codes == (await speak(lambda: FLOAT32))[0]
     assert preemptions and padded["frame"]
 
 
@@ -201,7 +202,9 @@ async def test_triton_kernels_replayed_from_a_recording_equal_transformers(folde
     turns, chunks = request(text("what"))
     expected, kernels = reference.reply(turns, 3, 3), static(cuda.Cuda(DEVICE, torch.float32), 1)
     kernels.capture = taped
-    built = workers(folder, kernels, *STAGES[1:], max_batch_rows=1, max_chunk_frames=1, speculate="off")
+    built = workers(
+        folder, lambda: kernels, *STAGES[1:], max_batch_rows=1, max_chunk_frames=1, speculate="off"
+    )
     async with chain(*built) as stages:  # the interpreter is not thread-safe, so the stages take turns
         for actor in stages.actors:
             actor._compute = stages.actors[0]._compute
@@ -228,7 +231,7 @@ def test_no_captured_step_reads_a_value_back_or_uses_host_memory(folder, mellum,
         monkeypatch.setattr(f"voxmesh.{module}.agrees", lambda *_: True)
     kernels = static(cuda.Cuda(META, torch.bfloat16), 2)
     kernels.capture = capture
-    workers(folder, kernels, *STAGES[1:], max_batch_rows=2, max_chunk_frames=2)
+    workers(folder, lambda: kernels, *STAGES[1:], max_batch_rows=2, max_chunk_frames=2)
     load_chat_model(str(mellum[0]), kernels, 64, with_mtp=True)
     assert captured == {
         "the thinker's step": 6,  # Mellum has two kinds of layer
