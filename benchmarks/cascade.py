@@ -1,7 +1,6 @@
 """The cascade with default settings, beside a plain script on the same models, in one run."""
 
 import argparse
-import asyncio
 import itertools
 import time
 from collections.abc import Callable
@@ -17,43 +16,24 @@ from transformers import (
     WhisperProcessor,
 )
 
-from common import Timing, alternate, decode_rate, print_head, print_machine, print_row, time_stream
-from voxmesh import AsyncClient, Client
+from common import (
+    FILLER,
+    REPLY_TOKENS,
+    Timing,
+    alternate,
+    ask,
+    decode_rate,
+    print_head,
+    print_machine,
+    print_row,
+)
+from voxmesh import Client
 from voxmesh.audio import decode_audio
 from voxmesh.models.cascade.voice import locate
 from voxmesh.settings import Settings
+from voxmesh_services.bench.listener import QUESTIONS
 from voxmesh_services.gateway.formats import make_encoder
 from voxmesh_services.launcher import Launcher
-
-REPLY_TOKENS = 48
-# Every round asks new questions, so that prefix reuse saves the system prompt alone.
-FORMS = [
-    "Why do people like {}?",
-    "What should I know about {}?",
-    "Can you tell me about {}?",
-    "How would you describe {}?",
-    "Explain the history of {}.",
-    "Give me some facts about {}.",
-    "Is it hard to learn about {}?",
-    "Say something about {}.",
-]
-TOPICS = [
-    "the ocean",
-    "classical music",
-    "ancient Rome",
-    "the planet Mars",
-    "green tea",
-    "mountain climbing",
-    "the human heart",
-    "electric cars",
-    "modern art",
-    "the rain forest",
-    "playing chess",
-    "baking bread",
-]
-FILLER = (
-    "Please answer in plain words, as you would to a friend who has never heard of it, and give an example."
-)
 
 
 class PlainScript:
@@ -98,27 +78,19 @@ class PlainScript:
         return time.perf_counter() - started_at
 
 
-def ask(address: str, requests: list[dict[str, Any]]) -> list[Timing]:
-    async def run() -> list[Timing]:
-        async with AsyncClient(address) as client:
-            await client.status()
-            streams = (client.chat(**r, max_tokens=REPLY_TOKENS, ignore_eos=True) for r in requests)
-            return await asyncio.gather(*map(time_stream, streams))
-
-    return asyncio.run(run())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    settings = Settings(http_port=0, grpc_port=0)
+    settings = Settings(http_port=0, grpc_port=0, log_level="warning")
     plain = PlainScript(settings)
     print_machine()
     started_at = time.perf_counter()
     with Launcher(settings) as mesh, Client(mesh.grpc_address) as client:
         ready_seconds = time.perf_counter() - started_at
-        questions = itertools.cycle([form.format(topic) for topic in TOPICS for form in FORMS])
+        questions = itertools.cycle(
+            QUESTIONS
+        )  # new ones each round, so prefix reuse saves the system prompt alone
         spoken: list[Timing] = []
 
         def record(question: str) -> bytes:

@@ -1,5 +1,7 @@
 """What the benchmarks share: timing of a stream, alternated rounds, and the table."""
 
+import asyncio
+import math
 import platform
 import statistics
 import time
@@ -7,10 +9,17 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+from voxmesh import AsyncClient
 from voxmesh.cores import available_cores
 from voxmesh.limits import OUTPUT_RATE
 from voxmesh.v1.types_pb2 import Event
+
+REPLY_TOKENS = 48
+FILLER = (
+    "Please answer in plain words, as you would to a friend who has never heard of it, and give an example."
+)
 
 
 @dataclass
@@ -65,3 +74,28 @@ def print_row(*cells: object) -> None:
 def print_head(*cells: str) -> None:
     print_row(*cells)
     print("|---" * len(cells) + "|")
+
+
+def ask(address: str, requests: list[dict[str, Any]]) -> list[Timing]:
+    async def run() -> list[Timing]:
+        async with AsyncClient(address) as client:
+            await client.status()
+            streams = (client.chat(**r, max_tokens=REPLY_TOKENS, ignore_eos=True) for r in requests)
+            return await asyncio.gather(*map(time_stream, streams))
+
+    return asyncio.run(run())
+
+
+def memory_bandwidth() -> float:
+    """Bytes a second: the best of several ways to read 1 GiB on every core."""
+    import torch
+
+    from voxmesh.kernels import choose_kernels
+
+    data, row = torch.ones(2**16, 2**13, dtype=torch.bfloat16), torch.ones(1, 2**13)
+    product, floats, best = choose_kernels("cpu", "auto").linear(data), data.view(torch.float32), math.inf
+    for read in [floats.sum, floats.max, lambda: product(row)] * 10:
+        started_at = time.perf_counter()
+        read()
+        best = min(best, time.perf_counter() - started_at)
+    return data.nbytes / best

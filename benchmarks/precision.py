@@ -1,4 +1,4 @@
-"""How far the default 16-bit kernels are from float32."""
+"""How far the 16-bit and int8 kernels are from float32."""
 
 from pathlib import Path
 
@@ -40,21 +40,23 @@ def print_snr(work: str, models: list[VocoderModel], chunk: Chunk) -> None:
 def main() -> None:
     settings, both = Settings(), [choose_kernels("cpu", dtype) for dtype in ("float32", "auto")]
     print_machine()
-    print_head("Model", "`auto` against `float32`")
+    print_head("Model", "against `float32`")
     log_probabilities = []
-    for kernels in both:
+    for kernels in [*both, choose_kernels("cpu", "auto", int8=True)]:
         model = load_chat_model(settings.thinker, kernels, 512)
         tokens = model.template.encode([{"role": "user", "content": " ".join(ORDINARY + PASSAGES)}])
         layout = Layout([Span(TokenSequence([]), 0, tokens, range(32), True)], kernels.device)
         log_probabilities.append(model.logits(model.hidden_states(layout, [])).log_softmax(1))
-    exact, rounded = log_probabilities
-    divergence, same = (
-        (exact.exp() * (exact - rounded)).sum(1).mean(),
-        (exact.argmax(1) == rounded.argmax(1)).sum(),
-    )
-    print_row(
-        "SmolLM2, teacher-forced", f"mean KL {divergence:.1e}; the same best token at {same} of {len(exact)}"
-    )
+    exact, *others = log_probabilities
+    for name, rounded in zip(("16-bit", "int8"), others, strict=True):
+        divergence, same = (
+            (exact.exp() * (exact - rounded)).sum(1).mean(),
+            (exact.argmax(1) == rounded.argmax(1)).sum(),
+        )
+        print_row(
+            f"SmolLM2, {name}, teacher-forced",
+            f"mean KL {divergence:.1e}; the same best token at {same} of {len(exact)}",
+        )
 
     talker = PiperTalker(settings.voice, both[0])
     [latents] = talker.run([Clause(talker.open(Options()).model, PASSAGES[0], 0, 0)])

@@ -6,6 +6,7 @@ import json
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from transformers import Qwen3OmniMoeConfig
 from transformers.initialization import no_init_weights
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
-from common import Timing, alternate, print_head, print_machine, print_row, time_stream
+from common import Timing, alternate, memory_bandwidth, print_head, print_machine, print_row, time_stream
 from voxmesh import AsyncClient, Client
 from voxmesh.chunk import Chunk
 from voxmesh.models import load_worker
@@ -41,6 +42,7 @@ def settings_for(folder: Path = PUBLISHED, **changes: Any) -> Settings:
         device="cpu",
         http_port=0,
         grpc_port=0,
+        log_level="warning",
         **changes,
     )
 
@@ -64,7 +66,7 @@ def stage_times(mesh: Launcher, stage: Any, inputs: list[list[Chunk]], options: 
         [address] = [replica.address for replica in client.status().stages if replica.stage == stage]
 
     async def run() -> list[list[float]]:
-        replica = Replica(stage, address, caller := Caller(16, 128, 600))
+        replica = Replica(stage, address, caller := Caller(16, 128, 600), Settings())
         await replica.refresh()
 
         async def one(chunks: list[Chunk]) -> list[float]:
@@ -109,7 +111,7 @@ def against_transformers(rounds: int) -> None:
         )
         return rows * (len(times) - 1) / (times[-1] - times[0])
 
-    def our_talker(rows: int) -> float:
+    def our_talker(mesh: Launcher, rows: int) -> float:
         texts = [[Chunk("tokens", tokens=rng.integers(1000, 99999, 20).tolist())] for _ in range(rows)]
         times = stage_times(mesh, "talker", texts, Options(max_frames=frames + 2))
         start = max(own[0] for own in times) + 0.01  # past the frames of the step that ended the last prefill
@@ -125,15 +127,46 @@ def against_transformers(rounds: int) -> None:
         [times] = stage_times(mesh, "vocoder", [[codes]], Options())
         return 2 * CHUNK_FRAMES / (times[-1] - times[0])
 
-    print_head("Frames/s", "voxmesh", "transformers", "gain")
-    with Launcher(settings_for(first_chunk_frames=CHUNK_FRAMES), ["talker", "vocoder"]) as mesh:
-        for work, ours, theirs in [
-            ("talker, batch 1", lambda: our_talker(1), lambda: their_talker(1)),
-            ("talker, batch 8", lambda: our_talker(8), lambda: their_talker(8)),
-            ("code2wav, 25-frame chunks", our_vocoder, their_vocoder),
-        ]:
-            mine, peer = alternate(rounds, ours, theirs)
-            print_row(work, mine, peer, mine / peer)
+    # What one frame reads: the talker's dense parts and chosen experts, and the predictor's layers at each step.
+    text, sizes = config.talker_config.text_config, {name: p.numel() for name, p in talker.named_parameters()}
+    visits = {
+        "model.layers": 1,
+        "code_predictor.model.layers": config.talker_config.num_code_groups - 1,
+        "code_predictor.lm_head": 1,
+    }
+    bandwidth = memory_bandwidth()
+
+    def share(rate: float, rows: int, weight_bytes: float) -> str:
+        experts = 1 - (1 - text.num_experts_per_tok / text.num_experts) ** rows  # if they are chosen evenly
+        weights = sum(
+            size * count * (experts if ".experts." in name else 1)
+            for name, size in sizes.items()
+            for prefix, count in visits.items()
+            if name.startswith(prefix)
+        )
+        return f"{rate / rows * weights * weight_bytes / bandwidth:.0%}"
+
+    print_head(
+        "Frames/s", "voxmesh", "transformers, bf16", "gain", f"our share of {bandwidth / 1e9:.1f} GB/s"
+    )
+    chunks = {"first_chunk_frames": CHUNK_FRAMES, "max_chunk_frames": CHUNK_FRAMES}
+    with (
+        Launcher(settings_for(**chunks), ["talker", "vocoder"]) as mesh,
+        Launcher(settings_for(quantize="int8"), ["talker"]) as small,
+    ):
+        for rows in (1, 8):
+            contestants = (
+                partial(our_talker, mesh, rows),
+                partial(our_talker, small, rows),
+                partial(their_talker, rows),
+            )
+            *ours, peer = alternate(rounds, *contestants)
+            for name, mine, weight_bytes in zip(("bf16", "int8"), ours, (2, 34 / 32), strict=True):
+                print_row(
+                    f"talker, {name}, batch {rows}", mine, peer, mine / peer, share(mine, rows, weight_bytes)
+                )
+        mine, peer = alternate(rounds, our_vocoder, their_vocoder)
+        print_row("code2wav, 25-frame chunks", mine, peer, mine / peer, "")
 
 
 def ablations(frames: int) -> None:

@@ -63,6 +63,15 @@ def test_say_and_status_against_a_running_mesh(mesh, tmp_path):
     assert refusal.returncode == 1 and refusal.stderr.startswith("Error: unknown voice")
 
 
+@pytest.mark.parametrize("name", ["openai", "grpc"])
+def test_the_examples(mesh, tmp_path, name):
+    env = os.environ | {"OPENAI_BASE_URL": f"{mesh.http_url}/v1", "VOXMESH_SERVER": mesh.grpc_address}
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / f"examples/with_{name}.py"], env=env, cwd=tmp_path, text=True
+    )
+    assert "Paris" in printed.rpartition("live:")[2] and seconds_in(tmp_path / "reply.wav") > 0.5
+
+
 def test_a_stage_that_cannot_start_is_named(tmp_path):
     before = psutil.Process().children()
     with pytest.raises(StartupError, match=r"the talker failed to start: no file .*missing\.onnx"):

@@ -1,7 +1,11 @@
 """Each build of the C kernels that this CPU runs, against the PyTorch reference."""
 
+import os
 import platform
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,13 +14,63 @@ from helpers import FLOAT32
 from tiny_thinkers import write_thinker
 from voxmesh import kernels
 from voxmesh.engine.scheduler import Span
-from voxmesh.kernels.native import Native, usable_builds
+from voxmesh.kernels.native import GROUP, Native, usable_builds
 from voxmesh.models.chat import Prompt, load_chat_model
 
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="x86-64 Linux only"
 )
-each_build = pytest.mark.parametrize("build", usable_builds(), ids=lambda path: path.stem)
+SANITIZED = os.environ.get("SANITIZED_BUILD")
+each_build = pytest.mark.parametrize(
+    "build", [Path(SANITIZED)] if SANITIZED else usable_builds(), ids=lambda path: path.stem
+)
+
+
+@pytest.fixture(autouse=True)
+def three_threads(monkeypatch):
+    """For the C alone. Under the sanitizer each matrix gets an allocation of its own, so that its end is guarded."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    if SANITIZED:
+        monkeypatch.setattr(Native, "_allocate", lambda _, size: torch.empty(size, dtype=torch.uint8))
+
+
+def test_the_same_under_address_sanitizer(tmp_path):
+    best = usable_builds()[0]
+    flags = [
+        "-O1",
+        "-g",
+        "-fsanitize=address",
+        "-fopenmp",
+        "-shared",
+        "-fPIC",
+        "-fno-strict-aliasing",
+        "-march=native",
+    ]
+    subprocess.run(
+        ["cc", *flags, best.parent / "csrc/decoder.c", "-o", tmp_path / best.name, "-lm"], check=True
+    )
+    runtimes = [
+        subprocess.check_output(["cc", f"-print-file-name=lib{name}.so"], text=True).strip()
+        for name in ("asan", "stdc++")
+    ]
+    env = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+        "SANITIZED_BUILD": str(tmp_path / best.name),
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qxs",
+        __file__,
+        "-k",
+        best.stem,
+        "--basetemp",
+        tmp_path / "tmp",
+    ]
+    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
 
 def test_the_install_built_them():
@@ -34,6 +88,24 @@ def test_products_of_odd_shapes(build, precision):
         bias = rng.choice([None, torch.randn(outputs)])
         expected = FLOAT32.linear(weight, bias)(x)
         torch.testing.assert_close(native.linear(weight, bias)(x), expected, atol=1e-4, rtol=1e-4)
+
+
+@each_build
+def test_int8_products_are_exact_for_weights_on_their_grid_and_close_for_others(build):
+    native, rng = Native(build, torch.int8, torch.float32), random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(100):
+        rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65]), rng.randint(1, 150), rng.randint(1, 100)
+        x, bias, weight = torch.randn(rows, inputs), torch.randn(outputs), torch.randn(outputs, inputs)
+        torch.testing.assert_close(native.linear(weight)(x), x @ weight.T, atol=0.04 * inputs**0.5, rtol=0)
+        weight = torch.randint(-126, 127, (outputs, inputs)).float()
+        weight[:, ::GROUP] = 127
+        weight *= (
+            2.0
+            ** torch.randint(-9, -5, (outputs, inputs)).T[::GROUP].T.repeat_interleave(GROUP, 1)[:, :inputs]
+        )
+        weight[0] = 0
+        torch.testing.assert_close(native.linear(weight, bias)(x), x @ weight.T + bias, atol=1e-4, rtol=1e-4)
 
 
 @each_build

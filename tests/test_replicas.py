@@ -48,9 +48,11 @@ class Pods:
 @pytest.fixture
 async def pods(monkeypatch):
     pods = Pods()
-    monkeypatch.setattr(
-        socket, "getaddrinfo", lambda name, *_: [(0, 0, 0, "", (a, 0)) for a in pods.dns[name]]
-    )
+
+    def resolve(name, *rest, real=socket.getaddrinfo):
+        return [own for host in pods.dns.get(name, [name]) for own in real(host, *rest)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
     try:
         yield pods
     finally:

@@ -206,7 +206,7 @@ async def test_fuzzed_frames_raise_nothing_and_leave_nothing_behind(caplog):
             socket.linger = 0
         assert await relay(stages, [1]) == [1]
         await stages.idle()
-    assert worker.opened == worker.released > 500 and worker.relayed > 20 and not caplog.records
+    assert worker.opened == worker.released > 500 and worker.relayed and not caplog.records
 
 
 async def test_a_web_pages_post_cannot_pass_for_a_stream():

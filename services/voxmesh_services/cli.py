@@ -58,7 +58,10 @@ def settings_options(*left_out: str) -> Callable[[Command], Command]:
 def access_options(command: Command) -> Command:
     command = click.option("--api-key", help="The key of --server; by default VOXMESH_API_KEY.")(command)
     return click.option(
-        "--tls-ca", type=FILE, help="The PEM authority that signed the certificate of --server."
+        "--tls-ca",
+        type=FILE,
+        envvar="VOXMESH_TLS_CA",
+        help="The PEM authority that signed the certificate of --server.",
     )(command)
 
 
@@ -85,6 +88,18 @@ def reply_options(command: Command) -> Command:
 
 
 class Commands(click.Group):
+    """`bench` is imported on demand, since every stage's process starts through this module."""
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return sorted([*self.commands, "bench"])
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        if name == "bench":
+            from voxmesh_services.bench.command import bench
+
+            return bench
+        return super().get_command(context, name)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

@@ -26,6 +26,7 @@ from voxmesh.worker import Worker
 
 log = logging.getLogger(__name__)
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as torch says it of a GPU, and of a CPU
+RECHECK_SECONDS = 0.05
 PLAN_AFTER_SECONDS = 0.001  # by then the step is inside its kernels, and no longer wants the GIL
 
 
@@ -68,10 +69,13 @@ class Actor:
         self._batch_rows, self._step_seconds = BATCH_ROWS.labels(stage), STEP_SECONDS.labels(stage)
 
     async def serve(self) -> None:
-        keeper = asyncio.create_task(self._keep())
+        keeper, loop = asyncio.create_task(self._keep()), asyncio.get_running_loop()
         try:
             while True:
+                # A worker may be holding back work that falls due with time alone.
+                alarm = loop.call_later(RECHECK_SECONDS if self.jobs else 3600, self._wake.set)
                 await self._wake.wait()
+                alarm.cancel()
                 self._wake.clear()
                 await self._step()
         finally:

@@ -158,7 +158,7 @@ class Settings(BaseSettings):
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
-    known = {PREFIX + name.upper() for name in [*Settings.model_fields, "config", "server"]}
+    known = {PREFIX + name.upper() for name in [*Settings.model_fields, "config", "server", "tls_ca"]}
     for name in os.environ:
         if name.upper().startswith(PREFIX) and name.upper() not in known:
             raise StartupError(_unknown(name, known))

@@ -1,4 +1,4 @@
-"""The native CPU back end: packed 16-bit weights, float32 activations, and whole layers in one C call.
+"""The native CPU back end: packed weights, float32 activations, and whole layers in one C call.
 
 The C is in csrc/. It is built at install, once for each instruction set, and knows nothing of torch.
 """
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from voxmesh.layers.decoder import DecoderLayer
 
 ARENA_BYTES = 256 * 2**20
+FORMATS = (torch.float16, torch.bfloat16, torch.int8)
+GROUP = 32  # inputs that share a scale in int8
 
 
 def usable_builds() -> list[Path]:
@@ -41,7 +43,7 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "weights bias"), (c_int, "outputs inputs bfloat16 taps dilation"))
+    _fields_ = _fields((c_void_p, "weights bias"), (c_int, "outputs inputs format taps dilation"))
 
 
 class Mlp(ctypes.Structure):
@@ -70,7 +72,7 @@ class PackedLinear:
         self._library, self._owned = library, (packed, bias)
         bias_address = None if bias is None else bias.data_ptr()
         self.matrix = Matrix(
-            packed.data_ptr(), bias_address, outputs, inputs, packed.dtype == torch.bfloat16, 1, 1
+            packed.data_ptr(), bias_address, outputs, inputs, FORMATS.index(packed.dtype), 1, 1
         )
 
     def __call__(self, x: Tensor, starts: Tensor | None = None) -> Tensor:
@@ -93,7 +95,7 @@ class Native(Kernels):
 
     def __init__(self, build: Path, precision: torch.dtype | None, dense_dtype: torch.dtype) -> None:
         super().__init__(torch.device("cpu"), torch.float32, dense_dtype)
-        self._precision = precision if "bf16" in build.name else torch.float16
+        self._precision = precision if "bf16" in build.name or precision == torch.int8 else torch.float16
         self._library = ctypes.CDLL(str(build))  # it shares torch's OpenMP threads, and releases the GIL
         self._library.linear.argtypes = [c_void_p, c_void_p, c_void_p, c_int, c_void_p, c_int]
         self._library.snake.argtypes = [c_void_p, c_void_p, c_void_p, c_int, c_int, c_void_p, c_int]
@@ -102,11 +104,13 @@ class Native(Kernels):
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> PackedLinear:
         dtype = self._precision or (torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16)
-        (outputs, inputs), run = weight.shape, 2 if dtype == torch.bfloat16 else 1
+        (outputs, inputs), run = weight.shape, {torch.float16: 1, torch.bfloat16: 2, torch.int8: GROUP}[dtype]
         if outputs % self._panel or inputs % run:
             weight = F.pad(weight, (0, -inputs % run, 0, -outputs % self._panel))
         panels = weight.reshape(-1, self._panel, weight.shape[1] // run, run).transpose(1, 2)
-        packed = self._allocate(2 * panels.numel()).view(dtype).view(panels.shape).copy_(panels)
+        if dtype == torch.int8:
+            panels = torch.cat([_quantize(some) for some in panels.split(64)])
+        packed = self._allocate(dtype.itemsize * panels.numel()).view(dtype).view(panels.shape).copy_(panels)
         return PackedLinear(
             self._library, packed, None if bias is None else self.place(bias), outputs, inputs
         )
@@ -165,6 +169,14 @@ class Native(Kernels):
             return x
 
         return run
+
+
+def _quantize(groups: Tensor) -> Tensor:
+    """From [panels, groups, outputs, inputs] to each group's bytes: its scales, and then [inputs, outputs]."""
+    groups = groups.float()
+    scales = (groups.abs().amax(3) / 127).half().clamp_(min=2**-24).contiguous()
+    values = (groups / scales[..., None]).round_().clamp_(-127, 127).to(torch.int8)
+    return torch.cat([scales.view(torch.int8), values.transpose(2, 3).flatten(2)], 2)
 
 
 def _describe(layer: Any, cache: Tensor) -> Layer:

@@ -1,5 +1,6 @@
-"""The vocoder's worker: frames in, samples out, in chunks that start small and grow."""
+"""The vocoder's worker: frames in, samples out, in chunks that follow each listener's buffer."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ class VocoderModel(ABC):
 @dataclass
 class Playback:
     frames: FrameStream
-    chunk_frames: int
+    frame_seconds: float = 0  # known from its first samples
     in_step: bool = False
 
 
@@ -85,7 +86,7 @@ class VocoderWorker(Worker[Playback, Any]):
         return self._model.gauges()
 
     def open(self, options: Options) -> Playback:
-        return Playback(self._model.open(options.voice), self._first_chunk_frames)
+        return Playback(self._model.open(options.voice))
 
     def release(self, job: Job[Playback]) -> None:
         job.state.frames.close()
@@ -101,26 +102,40 @@ class VocoderWorker(Worker[Playback, Any]):
         job.state.frames.end()
         self._finish_if_done(job)
 
-    def choose(self, jobs: Sequence[Job[Playback]]) -> list[tuple[Job[Playback], Any]]:
+    def _chunk_frames(self, job: Job[Playback]) -> tuple[int, int]:
+        """The frames that are worth waiting for, and the most to take.
+
+        Long chunks cost less, and are safe while the listener has more audio in hand than they hold. One that has run
+        dry after its first chunk is behind anyway, and gains most from whatever is ready.
+        """
+        frames, most, seconds = self._first_chunk_frames, self._max_chunk_frames, job.state.frame_seconds
+        if job.options.batch:
+            return most, most
+        slack = job.deadline - time.monotonic()
+        while seconds and frames < most and 2 * frames * seconds < slack:
+            frames = min(2 * frames, most)
+        return frames, most if seconds and slack < 0 else min(2 * frames, most) if seconds else frames
+
+    def choose(self, jobs: Sequence[Job[Playback]]) -> list[tuple[Job[Playback], tuple[int, Any]]]:
         due = []
         for job in jobs:
             frames, ends = job.state.frames.ready()
-            if frames >= job.state.chunk_frames or (frames and ends):
-                frames = min(frames, job.state.chunk_frames)
+            least, most = self._chunk_frames(job)
+            if frames >= least or (frames and ends):
+                frames = min(frames, most)
                 due.append(((job, frames), frames))
         batch = fill_batch(due, self._max_rows, self._model.max_batch_frames)
         for job, _ in batch:
             job.state.in_step = True
-        return [(job, job.state.frames.take(frames)) for job, frames in batch]
+        return [(job, (frames, job.state.frames.take(frames))) for job, frames in batch]
 
-    def run(self, rows: Sequence[Any]) -> Sequence[np.ndarray]:
-        return self._model.decode(rows)
+    def run(self, rows: Sequence[tuple[int, Any]]) -> Sequence[np.ndarray]:
+        return self._model.decode([row for _, row in rows])
 
-    def record(self, job: Job[Playback], row: Any, result: np.ndarray) -> None:
+    def record(self, job: Job[Playback], row: tuple[int, Any], result: np.ndarray) -> None:
         playback, rate = job.state, job.state.frames.sample_rate
         playback.in_step = False
-        # While one chunk plays, there is time to make one twice as long.
-        playback.chunk_frames = min(2 * playback.chunk_frames, self._max_chunk_frames)
+        playback.frame_seconds = max(playback.frame_seconds, len(result) / rate / row[0])
         job.gained(len(result) / rate)
         if len(result):
             job.emit(Chunk("audio", tensors={"samples": result}, sample_rate=rate))

@@ -11,6 +11,7 @@ from typing import Any
 import zmq
 from google.protobuf.message import DecodeError
 from zmq.utils import z85
+from zmq.utils.monitor import parse_monitor_message
 
 from voxmesh.limits import MAX_REQUEST_BYTES
 from voxmesh.metrics import REFUSED
@@ -25,7 +26,8 @@ MESSAGES_PER_TURN = 64  # then other callbacks of the loop get their turn
 # As plain numbers: arithmetic on pyzmq's enums costs more than a send.
 EVENTS, RCVMORE, POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 NOBLOCK, SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
-FAILED_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+GREETINGS = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+LOSSES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,10 @@ class Reader:
 
 
 class Socket:
-    """`on_trouble` is called for each of ZeroMQ's events in the mask `troubles`."""
+    """`on_event` is called for each of ZeroMQ's events in the mask `watched`."""
 
     def __init__(
-        self, kind: int, wire: Wire, handler: Handler, troubles: int, on_trouble: Callable[[], None]
+        self, kind: int, wire: Wire, handler: Handler, watched: int, on_event: Callable[[int], None]
     ) -> None:
         self._socket: Any = zmq.Context.instance().socket(kind)
         self._routed, self._handler = kind == zmq.ROUTER, handler
@@ -98,8 +100,8 @@ class Socket:
         self._socket.set(zmq.MAXMSGSIZE, 16 * MAX_REQUEST_BYTES)  # embeddings outgrow their files
         wire.apply(self._socket, self._routed)
         self._reader = Reader(self._socket, self._receive)
-        events: Any = self._socket.get_monitor_socket(troubles, f"inproc://{uuid.uuid4()}")
-        self._monitor = Reader(events, lambda _: on_trouble())
+        events: Any = self._socket.get_monitor_socket(watched, f"inproc://{uuid.uuid4()}")
+        self._monitor = Reader(events, lambda parts: on_event(parse_monitor_message(parts)["event"]))
 
     def _send(self, *parts: bytes) -> None:
         if self._socket.closed:
@@ -132,12 +134,17 @@ class Listener(Socket):
     """A stage's one bound socket. Callers and upstream stages all connect to it."""
 
     def __init__(self, host: str, port: int, wire: Wire, handler: Handler) -> None:
-        super().__init__(
-            zmq.ROUTER, wire, handler, FAILED_HANDSHAKE, REFUSED.labels("stream", "handshake").inc
-        )
+        super().__init__(zmq.ROUTER, wire, handler, GREETINGS, self._count_strangers)
+        self._greeting = 0
         self._socket.ipv6 = ":" in host
         self._socket.bind(f"tcp://{host}:{port}")
         self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def _count_strangers(self, event: int) -> None:
+        """Not every failed handshake has an event, so this counts the peers that leave before they finish one."""
+        if event == zmq.EVENT_DISCONNECTED and self._greeting:
+            REFUSED.labels("stream", "handshake").inc()
+        self._greeting = max(0, self._greeting + (1 if event == zmq.EVENT_ACCEPTED else -1))
 
     def sender(self, peer: bytes) -> Send:
         return lambda frame, buffers: self._send(peer, frame.SerializeToString(), *buffers)
@@ -147,9 +154,7 @@ class Link(Socket):
     """One connection to a listener. It never reconnects, since frames may have been lost."""
 
     def __init__(self, endpoint: str, wire: Wire, handler: Handler, on_lost: Callable[[], None]) -> None:
-        super().__init__(
-            zmq.DEALER, wire, handler, zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED, on_lost
-        )
+        super().__init__(zmq.DEALER, wire, handler, LOSSES, lambda _: on_lost())
         self._socket.ipv6, self._socket.reconnect_ivl = (
             "[" in endpoint,
             60_000,

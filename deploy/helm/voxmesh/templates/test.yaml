@@ -35,7 +35,7 @@ spec:
         - {name: VOXMESH_SERVER, value: "{{ include "voxmesh.host" (list $ "gateway") }}:{{ .Values.service.grpcPort }}"}
         {{- include "voxmesh.secretVariable" (list $ "VOXMESH_API_KEY" .Values.apiKey) | nindent 8 }}
         {{- if $tls }}
-        - {name: VOXMESH_TLS_CERT, value: /tls/trusted.crt}
+        - {name: VOXMESH_TLS_CA, value: /tls/trusted.crt}
         {{- end }}
       resources:
         requests: {cpu: 100m, memory: 256Mi}

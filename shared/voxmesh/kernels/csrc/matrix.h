@@ -1,7 +1,8 @@
-// Products of float32 rows with packed 16-bit matrices.
+// Products of float32 rows with packed matrices.
 //
 // A matrix is cut into panels of PANEL outputs, each stored in reading order: float16 as [inputs][PANEL],
-// bfloat16 as [inputs / 2][PANEL][2]. A row's sums have one order, so its result ignores its neighbours.
+// bfloat16 as [inputs / 2][PANEL][2], and int8 in groups of inputs, each [PANEL] float16 scales and then
+// [GROUP][PANEL]. A row's sums have one order, so its result ignores its neighbours.
 #include <immintrin.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -14,10 +15,14 @@
 #ifdef __AVX512F__
 enum { LANES = 16, TILE_ROWS = 8 };
 #define WIDEN(halves) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(halves)))
+#define WIDEN_BYTES(bytes) _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)(bytes))))
 #else
 enum { LANES = 8, TILE_ROWS = 6 };
 #define WIDEN(halves) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(halves)))
+#define WIDEN_BYTES(bytes) _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)(bytes))))
 #endif
+enum { FLOAT16, BFLOAT16, INT8 };
+enum { GROUP = 32, GROUP_HALVES = LANES * (2 + GROUP) };
 enum { PANEL = 2 * LANES, BLOCK_ROWS = 8 * TILE_ROWS, PREFETCH_HALVES = 1024 };
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -25,7 +30,7 @@ typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
 typedef struct {
     const uint16_t *weights;
     const float *bias;  // may be null
-    int outputs, inputs, bfloat16;
+    int outputs, inputs, format;
     int taps, dilation;  // a convolution's inputs are `taps` rows of x, `dilation` apart; otherwise 1
 } Matrix;
 
@@ -44,7 +49,24 @@ static void *scratch(size_t bytes) {
 // Inlined with a constant `rows`, so that the sums stay in registers.
 INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, int stride, const int rows, vec out[][2]) {
     vec sums[8][2] = {0};
-    if (!m->bfloat16) {
+    if (m->format == INT8) {
+        for (int k = 0; k < m->inputs; w += GROUP_HALVES) {
+            const int8_t *q = (const int8_t *)(w + PANEL);
+            vec part[8][2] = {0};
+            for (const int stop = MIN(k + GROUP, m->inputs); k < stop; k++, q += PANEL) {
+                __builtin_prefetch(q + 2 * PREFETCH_HALVES);
+                vec left = WIDEN_BYTES(q), right = WIDEN_BYTES(q + LANES);
+                UNROLL for (int r = 0; r < rows; r++) {
+                    float value = ((const float *)x)[r * stride + k];
+                    part[r][0] += value * left;
+                    part[r][1] += value * right;
+                }
+            }
+            __builtin_prefetch(w + GROUP_HALVES + PREFETCH_HALVES);
+            UNROLL for (int r = 0; r < rows; r++)
+                sums[r][0] += part[r][0] * WIDEN(w), sums[r][1] += part[r][1] * WIDEN(w + LANES);
+        }
+    } else if (m->format == FLOAT16) {
         for (int k = 0; k < m->inputs; k++, w += PANEL) {
             __builtin_prefetch(w + PREFETCH_HALVES);
             vec left = WIDEN(w), right = WIDEN(w + LANES);
@@ -76,9 +98,9 @@ static void stage_row(const Matrix *m, const float *x, size_t row, void *staged)
     const int width = m->inputs / m->taps;
     for (int tap = 0; tap < m->taps; tap++) {
         const float *source = x + (row + tap * m->dilation) * width;
-        if (!m->bfloat16) memcpy((float *)staged + tap * width, source, width * sizeof(float));
+        if (m->format != BFLOAT16) memcpy((float *)staged + tap * width, source, width * sizeof(float));
 #ifdef __AVX512BF16__
-        for (int k = 0; m->bfloat16 && k < width; k += 16) {  // it spills up to 15 zeros, later overwritten
+        for (int k = 0; m->format == BFLOAT16 && k < width; k += 16) {  // it spills up to 15 zeros, later overwritten
             __m512 values = _mm512_maskz_loadu_ps((1u << MIN(16, width - k)) - 1, source + k);
             _mm256_storeu_si256((void *)((uint16_t *)staged + tap * width + k), (__m256i)_mm512_cvtneps_pbh(values));
         }
@@ -88,8 +110,9 @@ static void stage_row(const Matrix *m, const float *x, size_t row, void *staged)
 
 // y[r] = (or +=) m x[index ? index[r] : r]. Every thread of the team calls it, and no barrier follows.
 static void multiply(const Matrix *m, const float *x, const int *index, int rows, float *y, int add) {
-    const int stride = m->bfloat16 ? (m->inputs + 1) / 2 : m->inputs;  // of a staged row, in 4-byte words
-    const size_t panel_halves = (size_t)stride * PANEL * (m->bfloat16 ? 2 : 1);
+    const int stride = m->format == BFLOAT16 ? (m->inputs + 1) / 2 : m->inputs;  // of a staged row, in 4-byte words
+    const size_t panel_halves = m->format == INT8 ? (stride + GROUP - 1) / GROUP * GROUP_HALVES
+                                                  : stride * PANEL * (m->format == BFLOAT16 ? 2 : 1);
     int *staged = scratch(((size_t)MIN(rows, BLOCK_ROWS) * stride + 16) * 4);
     for (int first = 0; first < rows; first += BLOCK_ROWS) {
         const int block = MIN(BLOCK_ROWS, rows - first);
