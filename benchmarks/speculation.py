@@ -52,7 +52,8 @@ def main() -> None:
     print_machine()
     print_head("Tokens/s", "off", "ngram", "ratio")
     ngram, off = (
-        Launcher(Settings(speculate=mode, http_port=0, grpc_port=0), ["thinker"]) for mode in ("ngram", "off")
+        Launcher(Settings(speculate=mode, http_port=0, grpc_port=0, log_level="warning"), ["thinker"])
+        for mode in ("ngram", "off")
     )
     with ngram, off:
         for work, batches, temperature in [
