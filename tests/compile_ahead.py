@@ -49,7 +49,7 @@ def talk(worker, rows, start, tokens):
 def decode(worker, rows, _, frames):
     stream = worker._model.open("")
     stream.push(Chunk("codes", tensors={"codes": np.zeros((frames, 16), np.int64)}))
-    worker.run([stream.take(min(frames, 25))] * rows)
+    worker._model.decode([stream.take(min(frames, 25))] * rows)
 
 
 def use_card(arch):
