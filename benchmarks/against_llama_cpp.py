@@ -101,17 +101,12 @@ class Peer:
             computed[row] = len(text)
         assert llama_cpp.llama_decode(self._context, batch) == 0
         for text, at in zip(texts, sampled, strict=True):
-            logits = np.ctypeslib.as_array(
-                llama_cpp.llama_get_logits_ith(self._context, at), [CONFIG.vocab_size]
-            )
+            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, at), [CONFIG.vocab_size])
             text.append(int(logits.argmax()))
 
     def rate(self, questions: list[str]) -> float:
         chats = [[{"role": "user", "content": question}] for question in questions]
-        texts, computed = (
-            TOKENIZER.apply_chat_template(chats, add_generation_prompt=True).input_ids,
-            [0] * len(chats),
-        )
+        texts, computed = (TOKENIZER.apply_chat_template(chats, add_generation_prompt=True).input_ids, [0] * len(chats))
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
         self._step(texts, computed)
         started_at = time.perf_counter()
@@ -146,9 +141,7 @@ def main() -> None:
             Client(mesh.grpc_address) as client,
         ):
             peers = [Peer(Path(folder), kind) for kind in kinds]
-            ours = "".join(
-                event.text for event in client.chat("What is the capital of France?", text_only=True)
-            )
+            ours = "".join(event.text for event in client.chat("What is the capital of France?", text_only=True))
             for peer in peers:
                 peer.rate(["What is the capital of France?"])
                 assert peer.reply[:30] == ours[:30], "the peer does not run the same model"
@@ -162,9 +155,7 @@ def main() -> None:
                 )
                 shown = ", ".join(f"{rate:.1f} ({kind})" for rate, kind in zip(theirs, kinds, strict=True))
                 share = mine / rows * weights * weight_bytes / bandwidth
-                print_row(
-                    f"{quantize or '16-bit'}, batch {rows}", mine, shown, mine / max(theirs), f"{share:.0%}"
-                )
+                print_row(f"{quantize or '16-bit'}, batch {rows}", mine, shown, mine / max(theirs), f"{share:.0%}")
 
 
 if __name__ == "__main__":

@@ -9,24 +9,9 @@ from typing import Any
 import psutil
 import torch
 from piper import PiperVoice
-from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    WhisperForConditionalGeneration,
-    WhisperProcessor,
-)
+from transformers import AutoModelForCausalLM, AutoTokenizer, WhisperForConditionalGeneration, WhisperProcessor
 
-from common import (
-    FILLER,
-    REPLY_TOKENS,
-    Timing,
-    alternate,
-    ask,
-    decode_rate,
-    print_head,
-    print_machine,
-    print_row,
-)
+from common import FILLER, REPLY_TOKENS, Timing, alternate, ask, decode_rate, print_head, print_machine, print_row
 from voxmesh import Client
 from voxmesh.audio import decode_audio
 from voxmesh.models.cascade.voice import locate
@@ -88,22 +73,14 @@ def main() -> None:
     started_at = time.perf_counter()
     with Launcher(settings) as mesh, Client(mesh.grpc_address) as client:
         ready_seconds = time.perf_counter() - started_at
-        questions = itertools.cycle(
-            QUESTIONS
-        )  # new ones each round, so prefix reuse saves the system prompt alone
+        questions = itertools.cycle(QUESTIONS)  # new ones each round, so prefix reuse saves the system prompt alone
         spoken: list[Timing] = []
 
         def record(question: str) -> bytes:
-            return make_encoder("wav").encode(
-                b"".join(e.audio for e in client.speak(question, seed=0)), last=True
-            )
+            return make_encoder("wav").encode(b"".join(e.audio for e in client.speak(question, seed=0)), last=True)
 
         def compare(
-            work: str,
-            batches: list[Any],
-            ours: Callable[..., float],
-            theirs: Callable[..., float],
-            rate: bool,
+            work: str, batches: list[Any], ours: Callable[..., float], theirs: Callable[..., float], rate: bool
         ) -> None:
             feeds = [iter(batches) for _ in range(3)]
             mine, *peers = alternate(
@@ -136,9 +113,7 @@ def main() -> None:
             compare(f"spoken question: {work}", clips, ours, plain.answer_seconds, False)
         memory = [psutil.Process(child.process.pid).memory_full_info() for child in mesh.children]
         print(f"\nready in {ready_seconds:.1f} s")
-        print(
-            f"memory after the run: {sum(m.rss for m in memory) / 2**30:.2f} GiB resident, summed over the processes"
-        )
+        print(f"memory after the run: {sum(m.rss for m in memory) / 2**30:.2f} GiB resident, summed over the processes")
         print(f"gaps in the playback of {len(spoken)} lone replies: {sum(timing.gaps for timing in spoken)}")
 
 

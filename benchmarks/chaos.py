@@ -99,9 +99,7 @@ class Chaos:
     async def at_rest(self) -> list[int]:
         async with asyncio.timeout(HANG_SECONDS):
             while any(
-                r.active
-                or not r.serving
-                or any(count for name, count in r.gauges.items() if name.endswith("_held"))
+                r.active or not r.serving or any(count for name, count in r.gauges.items() if name.endswith("_held"))
                 for r in (await self.client.status()).stages
             ):
                 await asyncio.sleep(0.2)
@@ -114,22 +112,12 @@ async def run(mesh: Launcher, requests: int, kills: int, callers: int) -> bool:
     async with AsyncClient(mesh.grpc_address) as client:
         chaos, cases = Chaos(mesh, client), []
         for seed, text in enumerate(QUESTIONS[::9][:20]):
-            request = {
-                "messages": text,
-                "seed": seed,
-                "temperature": 0.8,
-                "max_tokens": 20,
-                "ignore_eos": True,
-            }
+            request = {"messages": text, "seed": seed, "temperature": 0.8, "max_tokens": 20, "ignore_eos": True}
             if seed % 4 == 0:
-                pcm = b"".join(
-                    [event.audio async for event in client.speak(request.pop("messages"), seed=seed)]
-                )
+                pcm = b"".join([event.audio async for event in client.speak(request.pop("messages"), seed=seed)])
                 request["audio"] = make_encoder("wav").encode(pcm, last=True)
             cases.append((request, await chaos.ask(request)))
-        print_head(
-            "At rest after: requests", "kills", "gateway, MiB", "descriptors", "stages, MiB", "descriptors"
-        )
+        print_head("At rest after: requests", "kills", "gateway, MiB", "descriptors", "stages, MiB", "descriptors")
         for quarter in range(1, 5):
             killer = asyncio.create_task(chaos.killer(kills * quarter // 4, requests * quarter // 4))
 
@@ -140,20 +128,11 @@ async def run(mesh: Launcher, requests: int, kills: int, callers: int) -> bool:
             await asyncio.gather(killer, *(chaos.caller(numbers(), cases) for _ in range(callers)))
             print_row(chaos.counts.total(), len(chaos.kills), *await chaos.at_rest())
     print(f"\n{dict(chaos.counts)}\n")
-    print_head(
-        "Whole replies", "count", "with a pause", "longest pause, s", "first audio: median, s", "worst, s"
-    )
+    print_head("Whole replies", "count", "with a pause", "longest pause, s", "first audio: median, s", "worst, s")
     for hit, replies in chaos.pauses.items():
         pauses, waits = [own.silent_seconds for own in replies], [own.first_audio for own in replies]
         name = "under way at a kill" if hit else "the others"
-        print_row(
-            name,
-            len(pauses),
-            sum(map(bool, pauses)),
-            float(max(pauses)),
-            statistics.median(waits),
-            max(waits),
-        )
+        print_row(name, len(pauses), sum(map(bool, pauses)), float(max(pauses)), statistics.median(waits), max(waits))
     return not any("FAULT" in name for name in chaos.counts)
 
 

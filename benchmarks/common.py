@@ -17,9 +17,7 @@ from voxmesh.limits import OUTPUT_RATE
 from voxmesh.v1.types_pb2 import Event
 
 REPLY_TOKENS = 48
-FILLER = (
-    "Please answer in plain words, as you would to a friend who has never heard of it, and give an example."
-)
+FILLER = "Please answer in plain words, as you would to a friend who has never heard of it, and give an example."
 
 
 @dataclass
@@ -62,9 +60,7 @@ def print_machine() -> None:
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     cpu = names[0].partition(": ")[2] if names else platform.processor()
-    print(
-        f"{cpu}, {available_cores()} cores, torch {version('torch')}, transformers {version('transformers')}\n"
-    )
+    print(f"{cpu}, {available_cores()} cores, torch {version('torch')}, transformers {version('transformers')}\n")
 
 
 def print_row(*cells: object) -> None:

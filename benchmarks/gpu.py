@@ -149,13 +149,7 @@ def main() -> None:
     )
     if arguments.only != "tests":
         print_head(
-            "Server",
-            "Streams",
-            "First audio, ms",
-            "Worst, ms",
-            "Real-time factor",
-            "Underruns",
-            "Text tokens/s",
+            "Server", "Streams", "First audio, ms", "Worst, ms", "Real-time factor", "Underruns", "Text tokens/s"
         )
     if arguments.only in (None, "mesh"):
         for graphs, rounds in (("on", arguments.rounds), ("off", 1)):

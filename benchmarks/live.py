@@ -48,9 +48,7 @@ class Caller:
 
 @asynccontextmanager
 async def call(url: str, **session):
-    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none").realtime.connect(
-        model="cascade"
-    ) as connection:
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none").realtime.connect(model="cascade") as connection:
         await connection.session.update(session={"max_output_tokens": REPLY_TOKENS, **session})
         microphone = asyncio.create_task((caller := Caller(connection)).microphone())
         await asyncio.sleep(0.4)
@@ -74,9 +72,7 @@ async def conversation(url: str, clips: list[bytes], manual: bool = False) -> li
 
 async def interruption(url: str, clip: bytes) -> float:
     """A player stops at speech_started. The reply is still being made, so the cores are busy."""
-    async with call(
-        url, max_output_tokens=1000, ignore_eos=True, instructions="Tell a long story."
-    ) as caller:
+    async with call(url, max_output_tokens=1000, ignore_eos=True, instructions="Tell a long story.") as caller:
         await caller.connection.response.create()
         await caller.until("response.output_audio.delta")
         started_at, _ = caller.say(clip)
@@ -88,10 +84,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=6)
     rounds = parser.parse_args().rounds
     print_machine()
-    with (
-        Launcher(Settings(http_port=0, grpc_port=0, log_level="warning")) as mesh,
-        Client(mesh.grpc_address) as client,
-    ):
+    with Launcher(Settings(http_port=0, grpc_port=0, log_level="warning")) as mesh, Client(mesh.grpc_address) as client:
 
         def record(text: str) -> bytes:
             """From its first to its last sample within 30 dB of the peak."""

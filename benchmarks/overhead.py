@@ -92,11 +92,7 @@ def hops() -> None:
         return float(np.median(delays.tensors["x"])) / 1000
 
     print_head("One way between processes, µs", "voxmesh", "bare pyzmq", "ratio")
-    for name, size in {
-        "a frame of codes, 128 B": 128,
-        "8 KiB": 2**13,
-        "a clause of latents, 128 KiB": 2**17,
-    }.items():
+    for name, size in {"a frame of codes, 128 B": 128, "8 KiB": 2**13, "a clause of latents, 128 KiB": 2**17}.items():
         values = np.zeros(size // 8, np.int64)
         mine, peer = alternate(5, lambda v=values: asyncio.run(ours(v)), lambda v=values: theirs(v))
         print_row(name, mine, peer, mine / peer)
@@ -115,13 +111,8 @@ def scheduler_microseconds(streams: int) -> float:
 
 
 def scaling() -> None:
-    print_head(
-        "Streams at once", "scheduler, µs a request and step", "peak memory over idle, MiB", "a stream, MiB"
-    )
-    with (
-        Launcher(Settings(http_port=0, grpc_port=0, log_level="warning")) as mesh,
-        ThreadPoolExecutor(1) as pool,
-    ):
+    print_head("Streams at once", "scheduler, µs a request and step", "peak memory over idle, MiB", "a stream, MiB")
+    with Launcher(Settings(http_port=0, grpc_port=0, log_level="warning")) as mesh, ThreadPoolExecutor(1) as pool:
         processes, questions = [psutil.Process(child.process.pid) for child in mesh.children], iter(QUESTIONS)
 
         def resident() -> float:

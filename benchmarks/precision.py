@@ -31,9 +31,7 @@ def decode(model: VocoderModel, chunk: Chunk) -> np.ndarray:
 
 def print_snr(work: str, models: list[VocoderModel], chunk: Chunk) -> None:
     exact, rounded = (decode(model, chunk) for model in models)
-    print_row(
-        work, f"signal to noise {10 * np.log10(exact.var() / np.square(exact - rounded).mean()):.0f} dB"
-    )
+    print_row(work, f"signal to noise {10 * np.log10(exact.var() / np.square(exact - rounded).mean()):.0f} dB")
 
 
 @torch.inference_mode()

@@ -56,9 +56,7 @@ def random_module(kind: type, config: Any, device: str = "cpu") -> Any:
     weights._pool = weights._pool.to(device)
     for name, parameter in module.named_parameters():
         fused = parameter.ndim == 3 and "experts" in name
-        parameter.copy_(
-            weights.take(name, *(parameter.flatten(0, 1) if fused else parameter).shape).view_as(parameter)
-        )
+        parameter.copy_(weights.take(name, *(parameter.flatten(0, 1) if fused else parameter).shape).view_as(parameter))
     return module
 
 
@@ -148,9 +146,7 @@ def against_transformers(rounds: int) -> None:
         )
         return f"{rate / rows * weights * weight_bytes / bandwidth:.0%}"
 
-    print_head(
-        "Frames/s", "voxmesh", "transformers, bf16", "gain", f"our share of {bandwidth / 1e9:.1f} GB/s"
-    )
+    print_head("Frames/s", "voxmesh", "transformers, bf16", "gain", f"our share of {bandwidth / 1e9:.1f} GB/s")
     chunks = {"first_chunk_frames": CHUNK_FRAMES, "max_chunk_frames": CHUNK_FRAMES}
     with (
         Launcher(settings_for(**chunks), ["talker", "vocoder"]) as mesh,
@@ -164,9 +160,7 @@ def against_transformers(rounds: int) -> None:
             )
             *ours, peer = alternate(rounds, *contestants)
             for name, mine, weight_bytes in zip(("bf16", "int8"), ours, (2, 34 / 32), strict=True):
-                print_row(
-                    f"talker, {name}, batch {rows}", mine, peer, mine / peer, share(mine, rows, weight_bytes)
-                )
+                print_row(f"talker, {name}, batch {rows}", mine, peer, mine / peer, share(mine, rows, weight_bytes))
         mine, peer = alternate(rounds, our_vocoder, their_vocoder)
         print_row("code2wav, 25-frame chunks", mine, peer, mine / peer, "")
 
@@ -180,10 +174,7 @@ def ablations(frames: int) -> None:
             )
 
     print_head(
-        f"Replies of {frames} frames: median first audio, s / last end, s",
-        "1 stream",
-        "4 streams",
-        "10 streams",
+        f"Replies of {frames} frames: median first audio, s / last end, s", "1 stream", "4 streams", "10 streams"
     )
     for name, changes in {
         "defaults": {},
@@ -195,10 +186,7 @@ def ablations(frames: int) -> None:
             runs = [asyncio.run(speak(mesh.grpc_address, streams)) for streams in (1, 1, 4, 10)][1:]
         print_row(
             name,
-            *(
-                f"{statistics.median(t.first_audio for t in run):.2f} / {max(t.end for t in run):.1f}"
-                for run in runs
-            ),
+            *(f"{statistics.median(t.first_audio for t in run):.2f} / {max(t.end for t in run):.1f}" for run in runs),
         )
 
 
@@ -218,11 +206,7 @@ def long_reply() -> None:
             model.decode([stream.take(CHUNK_FRAMES)])
             times.append(time.perf_counter() - started_at)
         if minute in (1, 2, 5, 10):
-            print_row(
-                minute,
-                1000 * statistics.median(times) / CHUNK_FRAMES,
-                psutil.Process().memory_info().rss >> 20,
-            )
+            print_row(minute, 1000 * statistics.median(times) / CHUNK_FRAMES, psutil.Process().memory_info().rss >> 20)
 
 
 def main() -> None:

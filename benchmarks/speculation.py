@@ -38,8 +38,7 @@ async def seconds_and_tokens(address: str, prompts: list[str], temperature: floa
         await client.status()
         started_at = time.perf_counter()
         streams = (
-            client.chat(text, text_only=True, max_tokens=64, temperature=temperature, seed=1)
-            for text in prompts
+            client.chat(text, text_only=True, max_tokens=64, temperature=temperature, seed=1) for text in prompts
         )
         timings = await asyncio.gather(*map(time_stream, streams))
         return time.perf_counter() - started_at, sum(len(timing.token_times) for timing in timings)
@@ -65,10 +64,7 @@ def main() -> None:
         ]:
             runs = [
                 [
-                    [
-                        asyncio.run(seconds_and_tokens(m.grpc_address, batch, temperature))
-                        for m in (off, ngram)
-                    ]
+                    [asyncio.run(seconds_and_tokens(m.grpc_address, batch, temperature)) for m in (off, ngram)]
                     for batch in batches
                 ]
                 for _ in range(rounds)

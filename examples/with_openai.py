@@ -28,13 +28,8 @@ print("chat:", reply.transcript)
 with open("reply.wav", "wb") as file:
     file.write(base64.b64decode(reply.data))
 
-microphone = api.audio.speech.create(**speech, response_format="pcm").content + bytes(
-    48_000
-)  # a second of silence
+microphone = api.audio.speech.create(**speech, response_format="pcm").content + bytes(48_000)  # a second of silence
 with api.realtime.connect(model="gpt-realtime") as call:
     call.session.update(session={"type": "realtime", "max_output_tokens": 24})
     call.input_audio_buffer.append(audio=base64.b64encode(microphone).decode())
-    print(
-        "live:",
-        next(event.transcript for event in call if event.type == "response.output_audio_transcript.done"),
-    )
+    print("live:", next(event.transcript for event in call if event.type == "response.output_audio_transcript.done"))

@@ -49,9 +49,7 @@ async def run(services, *turns):
         heard = [await speaker.frames.get()]
         while not isinstance(heard[-1], last):
             heard.append(await asyncio.wait_for(speaker.frames.get(), 60))
-        text = "".join(
-            f.text for f in heard if isinstance(f, frames.TranscriptionFrame | frames.TTSTextFrame)
-        )
+        text = "".join(f.text for f in heard if isinstance(f, frames.TranscriptionFrame | frames.TTSTextFrame))
         seconds = sum(f.num_frames / f.sample_rate for f in heard if isinstance(f, frames.TTSAudioRawFrame))
         print(f"{type(services[0]).__name__}: {text!r}, {seconds:.1f} s of speech")
     await worker.cancel()
@@ -66,9 +64,7 @@ async def main():
     question = await run([OpenAISTTService(base_url=URL, api_key=KEY)], (turn, frames.TranscriptionFrame))
 
     context = frames.LLMContextFrame(LLMContext([{"role": "user", "content": question}]))
-    thinker = OpenAILLMService(
-        base_url=URL, api_key=KEY, settings=OpenAILLMService.Settings(system_instruction=BRIEF)
-    )
+    thinker = OpenAILLMService(base_url=URL, api_key=KEY, settings=OpenAILLMService.Settings(system_instruction=BRIEF))
     services = [thinker, OpenAITTSService(base_url=URL, api_key=KEY)]
     await run(services, ([context], frames.LLMFullResponseEndFrame))
 
@@ -78,9 +74,7 @@ async def main():
         settings=OpenAIRealtimeLLMService.Settings(system_instruction=BRIEF),
     )
     greeting = frames.LLMContextFrame(LLMContext([{"role": "user", "content": "Hello."}]))
-    await run(
-        [live], ([greeting], frames.LLMFullResponseEndFrame), ([speech], frames.LLMFullResponseEndFrame)
-    )
+    await run([live], ([greeting], frames.LLMFullResponseEndFrame), ([speech], frames.LLMFullResponseEndFrame))
 
 
 logger.remove()

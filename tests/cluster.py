@@ -53,16 +53,11 @@ def running(command, **options):
 
 def call(host, port, path, context=None, method="GET", body=None, headers=None):
     """The status and the body. The status is 0 if nothing listens."""
-    kind, options = (
-        (http.client.HTTPSConnection, {"context": context}) if context else (http.client.HTTPConnection, {})
-    )
+    kind, options = (http.client.HTTPSConnection, {"context": context}) if context else (http.client.HTTPConnection, {})
     with closing(kind(host, port, timeout=60, **options)) as connection:
         try:
             connection.request(
-                method,
-                path,
-                body and json.dumps(body),
-                {"Content-Type": "application/json", **(headers or {})},
+                method, path, body and json.dumps(body), {"Content-Type": "application/json", **(headers or {})}
             )
         except ConnectionError:
             return 0, b""
@@ -200,14 +195,10 @@ class Pod:
             case {"exec": {"command": command}}:
                 return subprocess.run(command, capture_output=True, **self.options).returncode == 0
             case {"httpGet": {"scheme": scheme, "port": port, "path": path}}:
-                context = (
-                    ssl._create_unverified_context() if scheme == "HTTPS" else None
-                )  # as the kubelet does
+                context = ssl._create_unverified_context() if scheme == "HTTPS" else None  # as the kubelet does
                 return call(self.address, port, path, context)[0] == 200
         target = self.container[probe]["grpc"]
-        with grpc.insecure_channel(
-            f"{self.address}:{target['port']}", [("grpc.enable_http_proxy", 0)]
-        ) as channel:
+        with grpc.insecure_channel(f"{self.address}:{target['port']}", [("grpc.enable_http_proxy", 0)]) as channel:
             try:
                 health = HealthStub(channel).Check(HealthCheckRequest(service=target["service"]), timeout=5)
             except grpc.RpcError:

@@ -16,10 +16,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["VOXMESH_THREADS"] = "1"
 def pytest_collection_modifyitems(items):
     """Tests that share a mesh go to one process."""
     sharing = {
-        item.path: name
-        for item in items
-        for name in ("default_mesh", "exact_mesh")
-        if name in item.fixturenames
+        item.path: name for item in items for name in ("default_mesh", "exact_mesh") if name in item.fixturenames
     }
     for item in items:
         item.add_marker(pytest.mark.xdist_group(sharing.get(item.path, item.path.stem)))

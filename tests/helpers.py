@@ -40,9 +40,7 @@ if DEVICE.type == "cpu":
 
 
 def launch(*stages, **settings):
-    settings = Settings(
-        **{"http_port": 0, "grpc_port": 0, "device": "cpu", "log_level": "warning", **settings}
-    )
+    settings = Settings(**{"http_port": 0, "grpc_port": 0, "device": "cpu", "log_level": "warning", **settings})
     return Launcher(settings, stages) if stages else Launcher(settings)
 
 
@@ -75,11 +73,7 @@ class Chain:
 async def chain(*workers, window=16, stall_seconds=120, **actor_options):
     actors = [
         Actor(
-            f"stage{i}",
-            worker,
-            ThreadPoolExecutor(1),
-            step_context=lambda _: torch.inference_mode(),
-            **actor_options,
+            f"stage{i}", worker, ThreadPoolExecutor(1), step_context=lambda _: torch.inference_mode(), **actor_options
         )
         for i, worker in enumerate(workers)
     ]

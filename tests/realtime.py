@@ -66,10 +66,7 @@ class Line:
 
 @asynccontextmanager
 async def call(mesh, **session):
-    async with (
-        api_of(mesh, openai.AsyncOpenAI) as api,
-        api.realtime.connect(model="gpt-realtime") as connection,
-    ):
+    async with api_of(mesh, openai.AsyncOpenAI) as api, api.realtime.connect(model="gpt-realtime") as connection:
         line = Line(connection)
         await line.until("session.created")
         if session:

@@ -24,9 +24,7 @@ COMMAND = [sys.executable, "-m", "voxmesh_services"]
 
 
 def voxmesh(*arguments, **options):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
-    )
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options)
 
 
 def seconds_in(path):
@@ -36,9 +34,7 @@ def seconds_in(path):
 
 
 def test_chat_from_a_built_wheel_starts_its_own_mesh(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True, capture_output=True
-    )
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "-o", tmp_path, ROOT], check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site := tmp_path / "site")
     where = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     check = f"import sys, voxmesh; assert 'torch' not in sys.modules and voxmesh.__file__.startswith({str(site)!r})"
@@ -51,12 +47,7 @@ def test_chat_from_a_built_wheel_starts_its_own_mesh(tmp_path):
 
 def test_say_and_status_against_a_running_mesh(mesh, tmp_path):
     output = tmp_path / "said.wav"
-    assert (
-        voxmesh(
-            "say", "Hello there.", "--voice", VOICES[1], "--server", mesh.http_url, "-o", output
-        ).returncode
-        == 0
-    )
+    assert voxmesh("say", "Hello there.", "--voice", VOICES[1], "--server", mesh.http_url, "-o", output).returncode == 0
     assert seconds_in(output) > 0.4
     assert voxmesh("status", "--server", mesh.grpc_address).stdout.count(" yes ") == 4
     refusal = voxmesh("say", "Hi", "--voice", "nobody", "--server", mesh.grpc_address)
@@ -76,10 +67,7 @@ def test_a_stage_that_cannot_start_is_named(tmp_path):
     before = psutil.Process().children()
     with pytest.raises(StartupError, match=r"the talker failed to start: no file .*missing\.onnx"):
         launch("talker", voice=str(tmp_path / "missing.onnx")).__enter__()
-    with (
-        socket.create_server(("127.0.0.1", 0)) as taken,
-        pytest.raises(StartupError, match=r"gateway .* --http-port"),
-    ):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match=r"gateway .* --http-port"):
         launch("talker", http_port=taken.getsockname()[1]).__enter__()
     assert psutil.Process().children() == before
 
@@ -139,9 +127,7 @@ def test_a_lone_stage_gets_every_core_and_two_share_them(tmp_path):
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
-    (config := tmp_path / "mesh.yaml").write_text(
-        "http-port: 1\ngrpc_port: 2\nhost: a\nreplicas: {talker: 2}\n"
-    )
+    (config := tmp_path / "mesh.yaml").write_text("http-port: 1\ngrpc_port: 2\nhost: a\nreplicas: {talker: 2}\n")
     monkeypatch.setenv("VOXMESH_GRPC_PORT", "3")
     monkeypatch.setenv("VOXMESH_HOST", "b")
     monkeypatch.setenv("VOXMESH_VOICE", "x, y")
@@ -149,9 +135,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     assert (settings.http_port, settings.grpc_port, settings.host) == (1, 3, "c")
     assert (settings.voice, settings.replicas) == (["x", "y"], {"talker": 2})
     monkeypatch.setenv("VOXMESH_RANDOM_WEIGHTS", "true")
-    assert load_settings(**serve.make_context("serve", []).params).random_weights, (
-        "an absent switch sets nothing"
-    )
+    assert load_settings(**serve.make_context("serve", []).params).random_weights, "an absent switch sets nothing"
     monkeypatch.setenv("VOXMESH_DTPYE", "float32")
     with pytest.raises(StartupError, match="VOXMESH_DTPYE; did you mean VOXMESH_DTYPE"):
         load_settings()

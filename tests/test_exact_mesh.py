@@ -10,17 +10,7 @@ from helpers import SMOL, VOICES, assert_idle, assert_same_audio, audio_of, stag
 from tiny_thinkers import reference_tokens
 from voxmesh import AsyncClient
 
-TOPICS = [
-    "rain",
-    "the moon",
-    "tea",
-    "why cats purr so loudly at night",
-    "jazz",
-    "glass",
-    "bees",
-    "Rome",
-    "2 + 2",
-]
+TOPICS = ["rain", "the moon", "tea", "why cats purr so loudly at night", "jazz", "glass", "bees", "Rome", "2 + 2"]
 TEXTS = [f"Tell me about {topic}." for topic in TOPICS]
 
 
@@ -47,9 +37,7 @@ async def test_text_equals_transformers_and_speech_its_solo_run_among_eight_othe
         expected = reference_tokens(model, tokenizer, text, 20)
         for events in (crowded, solo):
             assert [token for event in events for token in event.tokens] == expected
-            assert "".join(event.text for event in events) == tokenizer.decode(
-                expected, skip_special_tokens=True
-            )
+            assert "".join(event.text for event in events) == tokenizer.decode(expected, skip_special_tokens=True)
         assert_same_audio(audio_of(crowded), audio_of(solo))
     assert stage_status(mesh)["thinker"].largest_batch >= 5
     assert_idle(mesh)

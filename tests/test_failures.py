@@ -11,17 +11,7 @@ import pytest
 import websockets
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from helpers import (
-    QUESTION,
-    assert_idle,
-    audio_of,
-    eventually,
-    fetch,
-    launch,
-    process_of,
-    stage_status,
-    wait_for,
-)
+from helpers import QUESTION, assert_idle, audio_of, eventually, fetch, launch, process_of, stage_status, wait_for
 from realtime import call
 from voxmesh import AsyncClient, Client
 from voxmesh.errors import Overloaded, Unavailable
@@ -54,9 +44,7 @@ async def test_overload_is_refused_and_those_admitted_finish(mesh):
     async with AsyncClient(mesh.grpc_address) as client:
 
         async def ask():
-            return [
-                event async for event in client.chat("Hi", text_only=True, max_tokens=20, ignore_eos=True)
-            ]
+            return [event async for event in client.chat("Hi", text_only=True, max_tokens=20, ignore_eos=True)]
 
         outcomes = await asyncio.gather(*(ask() for _ in range(30)), return_exceptions=True)
     assert sum(isinstance(outcome, Overloaded) for outcome in outcomes) == 27
@@ -65,9 +53,7 @@ async def test_overload_is_refused_and_those_admitted_finish(mesh):
 
 def test_http_clients_that_stop_reading_harm_nobody_and_fill_only_their_places(mesh, client):
     body = f'{{"input": "{LONG_TEXT}", "response_format": "pcm"}}'
-    request = (
-        f"POST /v1/audio/speech HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-    )
+    request = f"POST /v1/audio/speech HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
     host, _, port = mesh.http_url.removeprefix("http://").partition(":")
     idlers = [socket.create_connection((host, int(port))) for _ in range(3)]
     for idler in idlers[:2]:
@@ -150,13 +136,8 @@ async def test_a_stage_answers_while_it_loads_and_stops_serving_while_a_step_is_
         await eventually(lambda: ports)
         async with grpc.aio.insecure_channel(f"127.0.0.1:{ports['grpc_port']}") as channel:
             health, stub = health_pb2_grpc.HealthStub(channel), TalkerStub(channel)
-            ready, alive = (
-                health.Watch(health_pb2.HealthCheckRequest(service=name)) for name in ("", "liveness")
-            )
-            serving, not_serving = (
-                health_pb2.HealthCheckResponse.SERVING,
-                health_pb2.HealthCheckResponse.NOT_SERVING,
-            )
+            ready, alive = (health.Watch(health_pb2.HealthCheckRequest(service=name)) for name in ("", "liveness"))
+            serving, not_serving = (health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING)
             assert ((await ready.read()).status, (await alive.read()).status) == (not_serving, serving)
             gate.set()
             assert (await ready.read()).status == serving

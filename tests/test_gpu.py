@@ -36,29 +36,19 @@ STEPS = [[(0, 150), (0, 30), (0, 3)], [(150, 170), (30, 5), (3, 1)], [(320, 1), 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     folder = write_shallow(tmp_path_factory.mktemp("shallow"), 2)
-    return Settings(
-        model=str(folder), random_weights=True, device=str(DEVICE), dtype="bfloat16", kv_cache_tokens=2048
-    )
+    return Settings(model=str(folder), random_weights=True, device=str(DEVICE), dtype="bfloat16", kv_cache_tokens=2048)
 
 
 def spans_of(step):
     return [
-        Span(
-            TokenSequence([]),
-            start,
-            range(start + 9, start + 9 + count),
-            range(32 * row, 32 * row + 32),
-            True,
-        )
+        Span(TokenSequence([]), start, range(start + 9, start + 9 + count), range(32 * row, 32 * row + 32), True)
         for row, (start, count) in enumerate(step)
     ]
 
 
 def talker_rows(spans):
     def row(span):
-        inputs = np.random.default_rng([span.start, span.blocks[0]]).integers(
-            2048, size=(len(span.tokens), 17)
-        )
+        inputs = np.random.default_rng([span.start, span.blocks[0]]).integers(2048, size=(len(span.tokens), 17))
         at = np.arange(span.start, span.end, dtype=np.float32)[:, None].repeat(3, 1)
         return talker_model.Row(span, inputs, at[:0], at, 0, SamplingParams(), ())
 
@@ -68,9 +58,7 @@ def talker_rows(spans):
 def vocoder_rows(model, sizes):
     streams = [model.open("") for _ in sizes]
     for seed, stream in enumerate(streams):
-        stream.push(
-            Chunk("codes", tensors={"codes": np.random.default_rng(seed).integers(2048, size=(100, 16))})
-        )
+        stream.push(Chunk("codes", tensors={"codes": np.random.default_rng(seed).integers(2048, size=(100, 16))}))
     return [[stream.take(size) for stream, size in zip(streams, sizes, strict=True)] for _ in range(4)]
 
 
@@ -115,9 +103,7 @@ def never_waiting():
 
 @pytest.mark.parametrize("stage", OUTPUTS)
 @torch.inference_mode()
-def test_the_published_widths_equal_the_reference_within_bfloat16_rounding(
-    settings, stage, caplog, monkeypatch
-):
+def test_the_published_widths_equal_the_reference_within_bfloat16_rounding(settings, stage, caplog, monkeypatch):
     """Rounding is what the reference itself loses in bfloat16. Graphs are on, and then off."""
     monkeypatch.setattr(RandomWeights, "take", quiet_take)
     models = [
@@ -181,9 +167,7 @@ def test_a_cache_that_cannot_fit_names_its_setting(settings):
 def devices_in(mesh):
     def device(stage, replica):
         with grpc.insecure_channel(replica.address) as channel:
-            return (
-                getattr(stages_pb2_grpc, f"{stage.title()}Stub")(channel).Describe(DescribeRequest()).device
-            )
+            return getattr(stages_pb2_grpc, f"{stage.title()}Stub")(channel).Describe(DescribeRequest()).device
 
     return {device(*own) for own in stage_status(mesh).items()}
 

@@ -74,10 +74,7 @@ def test_a_second_turn_reuses_the_first_and_stop_strings_end_a_reply(client):
     first = list(client.chat(turns, text_only=True, max_tokens=32))
     text, usage = "".join(event.text for event in first), first[-1].finish.usage
     later = [*turns, {"role": "assistant", "content": text}, {"role": "user", "content": "Thanks."}]
-    assert (
-        list(client.chat(later, text_only=True, max_tokens=1))[-1].finish.usage.cached_tokens
-        > usage.prompt_tokens
-    )
+    assert list(client.chat(later, text_only=True, max_tokens=1))[-1].finish.usage.cached_tokens > usage.prompt_tokens
     stopped = list(client.chat(turns, text_only=True, stop=text[20:27]))
     assert "".join(event.text for event in stopped) == text[: text.index(text[20:27])]
     assert stopped[-1].finish.reason == "stop"
@@ -138,9 +135,7 @@ async def test_thousands_of_hang_ups_leave_memory_and_descriptors_flat(mesh):
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.to_thread(assert_idle, mesh)
-        return sum(p.memory_info().rss - p.memory_info().shared for p in processes), sum(
-            p.num_fds() for p in processes
-        )
+        return sum(p.memory_info().rss - p.memory_info().shared for p in processes), sum(p.num_fds() for p in processes)
 
     async def unfinished_text():
         yield "Well"
@@ -159,9 +154,7 @@ def test_every_service_has_health_and_reflection(mesh):
             assert service in database.get_services()
             assert database.FindFileContainingSymbol(service).package == "voxmesh.v1"
             for subject in ("", service, "liveness"):
-                response = health_pb2_grpc.HealthStub(channel).Check(
-                    health_pb2.HealthCheckRequest(service=subject)
-                )
+                response = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=subject))
                 assert response.status == response.SERVING
 
 
@@ -176,17 +169,13 @@ def call_alone(mesh, stage, method, chunks):
 
 
 def test_each_stage_works_alone(mesh):
-    [heard] = call_alone(
-        mesh, "encoder", "Encode", [Chunk("audio", tensors={"file": np.frombuffer(WAV, np.uint8)})]
-    )
+    [heard] = call_alone(mesh, "encoder", "Encode", [Chunk("audio", tensors={"file": np.frombuffer(WAV, np.uint8)})])
     assert heard.text == HEARD
     text = call_alone(mesh, "thinker", "Think", [prompt(heard.text)])
     assert "Paris" in "".join(chunk.text for chunk in text)
     latents = call_alone(mesh, "talker", "Talk", text)
     audio = call_alone(mesh, "vocoder", "Vocode", latents)
-    assert sum(len(c.tensors["samples"]) for c in audio) == 256 * sum(
-        len(c.tensors["latents"]) for c in latents
-    )
+    assert sum(len(c.tensors["samples"]) for c in audio) == 256 * sum(len(c.tensors["latents"]) for c in latents)
     with pytest.raises(grpc.RpcError, match="expected rank 2") as refusal:
         call_alone(mesh, "vocoder", "Vocode", [Chunk("latents", tensors={"latents": np.zeros(3, "f4")})])
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT

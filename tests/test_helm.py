@@ -103,9 +103,7 @@ class Release:
 
     def helm(self, *arguments):
         result = self.cluster.helm(*arguments, "--namespace", self.namespace)
-        assert result.returncode == 0 and "warning" not in result.stderr.lower(), (
-            result.stdout + result.stderr
-        )
+        assert result.returncode == 0 and "warning" not in result.stderr.lower(), result.stdout + result.stderr
         return result.stdout
 
     def deploy(self, verb, *arguments):
@@ -114,10 +112,7 @@ class Release:
         self.test_pod = yaml.load(self.helm("get", "hooks", "voxmesh"))
         self.pods = {name: own["spec"]["template"] for name, own in self.all("deployments").items()}
         for pod in [*self.pods.values(), self.test_pod]:
-            self.api(
-                "pods?dryRun=All&fieldValidation=Strict",
-                {**pod, "metadata": {**pod["metadata"], "name": "pod"}},
-            )
+            self.api("pods?dryRun=All&fieldValidation=Strict", {**pod, "metadata": {**pod["metadata"], "name": "pod"}})
             assert container(pod)["securityContext"]["readOnlyRootFilesystem"]
             assert pod["spec"]["enableServiceLinks"] is False
 
@@ -242,12 +237,9 @@ def test_autoscalers_budgets_ingress_and_monitor_find_their_targets(upgraded):
     assert "replicas" not in next(
         document["spec"]
         for document in yaml.load_all(upgraded.helm("get", "manifest", "voxmesh"))
-        if (document["kind"], document["metadata"]["name"])
-        == ("Deployment", scaler["scaleTargetRef"]["name"])
+        if (document["kind"], document["metadata"]["name"]) == ("Deployment", scaler["scaleTargetRef"]["name"])
     )
-    targets = {
-        own["pods"]["metric"]["name"]: own["pods"]["target"]["averageValue"] for own in scaler["metrics"]
-    }
+    targets = {own["pods"]["metric"]["name"]: own["pods"]["target"]["averageValue"] for own in scaler["metrics"]}
     assert targets == {"voxmesh_active_requests": "8", "voxmesh_queued_requests": "500m"}
 
     budgets = [own["spec"] for own in upgraded.all("poddisruptionbudgets").values()]
@@ -257,9 +249,7 @@ def test_autoscalers_budgets_ingress_and_monitor_find_their_targets(upgraded):
     def ports(service):
         return {port["name"]: port["targetPort"] for port in service["spec"]["ports"]}
 
-    backend = upgraded.all("ingresses")["gateway"]["spec"]["rules"][0]["http"]["paths"][0]["backend"][
-        "service"
-    ]
+    backend = upgraded.all("ingresses")["gateway"]["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]
     public = ports(upgraded.api(f"services/{backend['name']}"))
     assert public[backend["port"]["name"]] == "gateway-http" and "gateway-metrics" not in public.values()
 
@@ -274,9 +264,7 @@ def test_autoscalers_budgets_ingress_and_monitor_find_their_targets(upgraded):
 
 
 def test_the_network_policies_allow_the_mesh_and_nothing_else(upgraded):
-    callers = {
-        name: pod["metadata"]["labels"] for name, pod in {**upgraded.pods, "test": upgraded.test_pod}.items()
-    }
+    callers = {name: pod["metadata"]["labels"] for name, pod in {**upgraded.pods, "test": upgraded.test_pod}.items()}
     callers |= {role: {"role": role} for role in ("client", "prometheus", "stranger")}
     rules = {
         upgraded.selected(policy["spec"]["podSelector"]["matchLabels"]): policy["spec"]["ingress"]
@@ -304,10 +292,7 @@ def test_the_network_policies_allow_the_mesh_and_nothing_else(upgraded):
         ("stages.talker.gpus=-1", "gpus"),
         ("defaults.options.api_key=plain", "api_key"),
         ("gateway.runsWith=talker", "runsWith"),
-        (
-            "stages.vocoder.runsWith=talker,stages.talker.runsWith=thinker",
-            "the talker has no pods of its own",
-        ),
+        ("stages.vocoder.runsWith=talker,stages.talker.runsWith=thinker", "the talker has no pods of its own"),
         ("stages.vocoder.runsWith=talker,stages.vocoder.gpus=1", "set gpus under stages.talker"),
         ("stages.thinker.gpus=1,stages.thinker.options.tensor_parallel=2", "stages.thinker.gpus is 1"),
         ("gateway.autoscaling.enabled=true,gateway.autoscaling.cpuPercent=0", "autoscaling needs"),
@@ -343,15 +328,11 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
 
         def start(*names):
             for name in names:
-                processes[name] = stack.enter_context(
-                    running(pods[name].container["command"], **pods[name].options)
-                )
+                processes[name] = stack.enter_context(running(pods[name].container["command"], **pods[name].options))
 
         def wait_until(pod, probe):
             def passes():
-                assert {
-                    name: own.returncode for name, own in processes.items() if own.poll() is not None
-                } == {}
+                assert {name: own.returncode for name, own in processes.items() if own.poll() is not None} == {}
                 return pod.passes(probe)
 
             wait_for(passes, 240)
@@ -365,12 +346,8 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
         for pod, probe in product(pods.values(), ["startupProbe", "readinessProbe", "livenessProbe"]):
             wait_until(pod, probe)
 
-        test = subprocess.run(
-            test_pod.container["command"], stderr=subprocess.PIPE, text=True, **test_pod.options
-        )
-        assert test.returncode == 0 and "heard: what is the capital of france" in test.stderr.lower(), (
-            test.stderr
-        )
+        test = subprocess.run(test_pod.container["command"], stderr=subprocess.PIPE, text=True, **test_pod.options)
+        assert test.returncode == 0 and "heard: what is the capital of france" in test.stderr.lower(), test.stderr
         with wave.open(f"{test_pod.options['cwd']}/reply.wav") as reply:
             samples = np.frombuffer(reply.readframes(-1), "<i2")
         assert len(samples) > 12000 and samples.max() > 3000
@@ -384,8 +361,7 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
         assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
         for name in ("gateway", *STAGES):
             assert (
-                f'voxmesh_active_requests{{stage="{name}"}}'
-                in call(*ports[f"{name}-metrics"], "/metrics")[1].decode()
+                f'voxmesh_active_requests{{stage="{name}"}}' in call(*ports[f"{name}-metrics"], "/metrics")[1].decode()
             )
 
         vocoder = next(

@@ -23,12 +23,8 @@ def api(mesh):
 def test_text_streamed_and_whole(api):
     request = {"model": "cascade", "messages": HELLO, "max_tokens": 6, "extra_body": {"ignore_eos": True}}
     whole = api.chat.completions.create(**request)
-    *chunks, last = api.chat.completions.create(
-        **request, stream=True, stream_options={"include_usage": True}
-    )
-    assert (
-        "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
-    )
+    *chunks, last = api.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
     assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "length"
     assert whole.usage.completion_tokens == last.usage.completion_tokens == 6
 
@@ -36,21 +32,9 @@ def test_text_streamed_and_whole(api):
 def test_audio_in_and_out_streamed_and_whole(api):
     clip = {"data": base64.b64encode(QUESTION.read_bytes()).decode(), "format": "wav"}
     messages = [{"role": "user", "content": [{"type": "input_audio", "input_audio": clip}]}]
-    request = {
-        "model": "cascade",
-        "messages": messages,
-        "modalities": ["text", "audio"],
-        "max_tokens": 8,
-        "seed": 1,
-    }
-    whole = (
-        api.chat.completions.create(**request, audio={"voice": VOICES[0], "format": "wav"})
-        .choices[0]
-        .message.audio
-    )
-    with api.chat.completions.stream(
-        **request, audio={"voice": "alloy", "format": "pcm16"}, stop="."
-    ) as stream:
+    request = {"model": "cascade", "messages": messages, "modalities": ["text", "audio"], "max_tokens": 8, "seed": 1}
+    whole = api.chat.completions.create(**request, audio={"voice": VOICES[0], "format": "wav"}).choices[0].message.audio
+    with api.chat.completions.stream(**request, audio={"voice": "alloy", "format": "pcm16"}, stop=".") as stream:
         streamed = stream.get_final_completion().choices[0].message.audio
     assert "Paris" in whole.transcript and whole.transcript.startswith(streamed.transcript)
     chunks = api.chat.completions.create(**request, audio={"voice": "alloy", "format": "pcm16"}, stream=True)
@@ -62,12 +46,7 @@ def test_audio_in_and_out_streamed_and_whole(api):
 
 @pytest.mark.parametrize("name", ["wav", "mp3", "opus", "aac", "flac"])
 def test_speech_formats(api, name):
-    request = {
-        "model": "tts-1",
-        "voice": VOICES[0],
-        "input": "Hello there, friend.",
-        "extra_body": {"seed": 1},
-    }
+    request = {"model": "tts-1", "voice": VOICES[0], "input": "Hello there, friend.", "extra_body": {"seed": 1}}
     pcm = api.audio.speech.create(**request, response_format="pcm").content
     file = api.audio.speech.create(**request, response_format=name).content
     assert 0 <= len(decode_audio(file, 24000)) - len(pcm) // 2 < 2400
@@ -75,11 +54,7 @@ def test_speech_formats(api, name):
 
 
 def test_speech_as_events_at_another_speed_and_for_a_telephone(api):
-    request = {
-        "model": "gpt-4o-mini-tts",
-        "voice": {"id": VOICES[0]},
-        "input": "Hello there, my good friend.",
-    }
+    request = {"model": "gpt-4o-mini-tts", "voice": {"id": VOICES[0]}, "input": "Hello there, my good friend."}
     request |= {"response_format": "pcm", "instructions": "Be cheerful.", "extra_body": {"seed": 1}}
     pcm = api.audio.speech.create(**request).content
     lines = api.audio.speech.create(**request, stream_format="sse").text.split("\n\n")[:-1]
@@ -95,11 +70,7 @@ def test_speech_as_events_at_another_speed_and_for_a_telephone(api):
 
 
 def test_an_earlier_spoken_reply_comes_back_by_its_id_or_whole(api):
-    request = {
-        "model": "gpt-audio",
-        "modalities": ["text", "audio"],
-        "audio": {"voice": "coral", "format": "pcm16"},
-    }
+    request = {"model": "gpt-audio", "modalities": ["text", "audio"], "audio": {"voice": "coral", "format": "pcm16"}}
     turns = [{"role": "system", "content": "Be brief."}, *HELLO]
     with api.chat.completions.stream(**request, messages=turns, stop=[".", "!"]) as stream:
         reply = stream.get_final_completion().choices[0].message
@@ -117,20 +88,13 @@ def test_an_earlier_spoken_reply_comes_back_by_its_id_or_whole(api):
 
 
 def test_transcription(api):
-    verbose = api.audio.transcriptions.create(
-        model="whisper-1", file=QUESTION, response_format="verbose_json"
-    )
+    verbose = api.audio.transcriptions.create(model="whisper-1", file=QUESTION, response_format="verbose_json")
     assert (verbose.language, round(verbose.duration, 1)) == ("en", 1.9)
-    *_, done = api.audio.transcriptions.create(
-        model="gpt-transcribe", file=QUESTION, languages=["en"], stream=True
-    )
+    *_, done = api.audio.transcriptions.create(model="gpt-transcribe", file=QUESTION, languages=["en"], stream=True)
     assert done.text == verbose.text
     with pytest.raises(openai.BadRequestError, match="does not know 'xx'"):
         api.audio.transcriptions.create(model="whisper-1", file=QUESTION, language="xx")
-    assert (
-        api.audio.transcriptions.create(model="whisper-1", file=QUESTION).text
-        == "What is the capital of France?"
-    )
+    assert api.audio.transcriptions.create(model="whisper-1", file=QUESTION).text == "What is the capital of France?"
     with pytest.raises(openai.BadRequestError, match="response_format"):
         api.audio.transcriptions.create(model="whisper-1", file=QUESTION, response_format="srt")
 

@@ -24,9 +24,7 @@ async def test_a_spoken_turn_is_found_answered_and_remembered(mesh):
     async with call(mesh, audio=HEARING, max_output_tokens=16) as line:
         await line.speak(question(before=2))
         first = (await line.until("response.done")).response
-        [started], [stopped] = (
-            line.all(f"input_audio_buffer.speech_{own}") for own in ("started", "stopped")
-        )
+        [started], [stopped] = (line.all(f"input_audio_buffer.speech_{own}") for own in ("started", "stopped"))
         assert 1600 < started.audio_start_ms < 2100 and 3900 < stopped.audio_end_ms < 4600
         assert [(own.item_id, own.transcript) for own in line.all(TRANSCRIBED)] == [(started.item_id, HEARD)]
         text = "".join(own.delta for own in line.all("response.output_audio_transcript.delta"))
@@ -89,9 +87,7 @@ async def test_manual_turns_in_g711(mesh, law):
         await line.connection.input_audio_buffer.clear()
         assert await hear(sound) == HEARD and not line.all("input_audio_buffer.speech_started")
         assert (await line.respond()).status in ("completed", "incomplete")
-        assert len(decode_g711(law, line.audio())) == 2 * len(line.audio()) and "Paris" in await hear(
-            line.audio()
-        )
+        assert len(decode_g711(law, line.audio())) == 2 * len(line.audio()) and "Paris" in await hear(line.audio())
 
 
 async def test_malformed_events_get_errors_and_the_conversation_goes_on(mesh):
@@ -120,10 +116,7 @@ async def test_malformed_events_get_errors_and_the_conversation_goes_on(mesh):
             (session(audio=[]), "audio"),
             (session(tools=[{"name": "f"}]), "tools are not supported"),
             (item({"type": "input_text", "text": " "}), "blank"),
-            (
-                item({"type": "input_image", "image_url": "data:image/png;base64,AAAA"}),
-                "does not take 'image'",
-            ),
+            (item({"type": "input_image", "image_url": "data:image/png;base64,AAAA"}), "does not take 'image'"),
             (item(type="function_call_output", output="1"), "tools are not supported"),
         ]:
             await line.connection.send_raw(json.dumps(event | {"event_id": "mine"}))
@@ -139,12 +132,7 @@ async def test_malformed_events_get_errors_and_the_conversation_goes_on(mesh):
 
 async def test_items_can_be_placed_deleted_and_answered_aside(mesh):
     async with call(mesh, output_modalities=["text"], max_output_tokens=12) as line:
-        assert (
-            (await line.respond(instructions="Greet the caller.", conversation="none"))
-            .output[0]
-            .content[0]
-            .text
-        )
+        assert (await line.respond(instructions="Greet the caller.", conversation="none")).output[0].content[0].text
         assert not line.all("conversation.item.added")
         italy = await line.add("What is the capital of Italy?")
         france = await line.add(HEARD, previous_item_id="root")
@@ -158,9 +146,7 @@ async def test_items_can_be_placed_deleted_and_answered_aside(mesh):
 
 async def test_silence_after_a_reply_starts_another_and_a_hang_up_ends_it(mesh):
     rules = {"type": "server_vad", "idle_timeout_ms": 100}
-    async with call(
-        mesh, output_modalities=["text"], audio={"input": {"turn_detection": rules}}, **ENDLESS
-    ) as line:
+    async with call(mesh, output_modalities=["text"], audio={"input": {"turn_detection": rules}}, **ENDLESS) as line:
         await line.add("Hello.")
         await line.respond(max_output_tokens=2)
         await asyncio.sleep(0.2)

@@ -36,19 +36,8 @@ def three_threads(monkeypatch):
 
 def test_the_same_under_address_sanitizer(tmp_path):
     best = usable_builds()[0]
-    flags = [
-        "-O1",
-        "-g",
-        "-fsanitize=address",
-        "-fopenmp",
-        "-shared",
-        "-fPIC",
-        "-fno-strict-aliasing",
-        "-march=native",
-    ]
-    subprocess.run(
-        ["cc", *flags, best.parent / "csrc/decoder.c", "-o", tmp_path / best.name, "-lm"], check=True
-    )
+    flags = ["-O1", "-g", "-fsanitize=address", "-fopenmp", "-shared", "-fPIC", "-fno-strict-aliasing", "-march=native"]
+    subprocess.run(["cc", *flags, best.parent / "csrc/decoder.c", "-o", tmp_path / best.name, "-lm"], check=True)
     runtimes = [
         subprocess.check_output(["cc", f"-print-file-name=lib{name}.so"], text=True).strip()
         for name in ("asan", "stdc++")
@@ -58,17 +47,7 @@ def test_the_same_under_address_sanitizer(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",
         "SANITIZED_BUILD": str(tmp_path / best.name),
     }
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qxs",
-        __file__,
-        "-k",
-        best.stem,
-        "--basetemp",
-        tmp_path / "tmp",
-    ]
+    command = [sys.executable, "-m", "pytest", "-qxs", __file__, "-k", best.stem, "--basetemp", tmp_path / "tmp"]
     result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
@@ -100,19 +79,14 @@ def test_int8_products_are_exact_for_weights_on_their_grid_and_close_for_others(
         torch.testing.assert_close(native.linear(weight)(x), x @ weight.T, atol=0.04 * inputs**0.5, rtol=0)
         weight = torch.randint(-126, 127, (outputs, inputs)).float()
         weight[:, ::GROUP] = 127
-        weight *= (
-            2.0
-            ** torch.randint(-9, -5, (outputs, inputs)).T[::GROUP].T.repeat_interleave(GROUP, 1)[:, :inputs]
-        )
+        weight *= 2.0 ** torch.randint(-9, -5, (outputs, inputs)).T[::GROUP].T.repeat_interleave(GROUP, 1)[:, :inputs]
         weight[0] = 0
         torch.testing.assert_close(native.linear(weight, bias)(x), x @ weight.T + bias, atol=1e-4, rtol=1e-4)
 
 
 @each_build
 @pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(
-    ("rows", "width", "taps", "dilation"), [(60, 3, 7, 9), (9, 21, 2, 1), (5000, 17, 7, 3)]
-)
+@pytest.mark.parametrize(("rows", "width", "taps", "dilation"), [(60, 3, 7, 9), (9, 21, 2, 1), (5000, 17, 7, 3)])
 def test_convolution_and_snake(build, precision, rows, width, taps, dilation):
     native = Native(build, precision, torch.float32)
     torch.manual_seed(0)
@@ -120,8 +94,7 @@ def test_convolution_and_snake(build, precision, rows, width, taps, dilation):
     starts, bias = torch.randperm(rows - (taps - 1) * dilation), torch.randn(37)
     frequency, gain = 9 * torch.rand(width), torch.rand(width)
     ours, expected = (
-        (k.convolution(weight, bias, dilation)(x, starts), k.snake(frequency, gain)(x))
-        for k in (native, FLOAT32)
+        (k.convolution(weight, bias, dilation)(x, starts), k.snake(frequency, gain)(x)) for k in (native, FLOAT32)
     )
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
@@ -145,10 +118,7 @@ def logits_of(model, texts, steps):
 @pytest.mark.parametrize(
     ("architecture", "changes"),
     [
-        (
-            "llama",
-            {"head_dim": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 37},
-        ),
+        ("llama", {"head_dim": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 37}),
         ("qwen2", {"hidden_size": 112, "num_attention_heads": 7, "num_key_value_heads": 1}),
         ("qwen3", {"hidden_size": 35}),
         ("qwen3_moe", {"head_dim": 16}),

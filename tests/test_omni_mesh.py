@@ -46,17 +46,7 @@ def cases(geometry):
             [("user", video(geometry, 1, seed=1))],
             [("user", video(geometry, 8, sound_seconds=2, seed=2), ask)],
             [("user", video(geometry, 12, sound_seconds=1.2, seed=3))],
-            [
-                (
-                    "user",
-                    sound(1.5, 4),
-                    image(64, 64, 3),
-                    ask,
-                    video(geometry, 6, seed=4),
-                    sound(3.1, 5),
-                    image(40, 30),
-                )
-            ],
+            [("user", sound(1.5, 4), image(64, 64, 3), ask, video(geometry, 6, seed=4), sound(3.1, 5), image(40, 30))],
             [*history, ("user", sound(1.1, 6))],
             [*history, ("user", video(geometry, 5, sound_seconds=1.6, seed=5), image(30, 30, 4), ask)],
         ]
@@ -85,9 +75,7 @@ def assert_equal(events, expected):
 
 async def codes_of(mesh, conversations):
     """Through a gateway of our own, which holds the codes behind its audio."""
-    gateway = Mesh(
-        Settings(stages={stage: [replica.address] for stage, replica in stage_status(mesh).items()})
-    )
+    gateway = Mesh(Settings(stages={stage: [replica.address] for stage, replica in stage_status(mesh).items()}))
     await eventually(lambda: not gateway.replicas.waiting_for)
 
     async def ask(index, messages):
@@ -107,9 +95,7 @@ async def test_every_kind_of_input_equals_transformers_in_a_crowd_and_alone(mesh
     turns, conversations = zip(*cases(mesh.geometry), strict=True)
     expected = [mesh.reference.reply(own, TOKENS, FRAMES, SPEAKERS[i % 3]) for i, own in enumerate(turns)]
     assert len({own.codes.tobytes() for own in expected}) == 16
-    assert mesh.geometry == "a" or len({len(own.codes) for own in expected}) > 1, (
-        "some of b end by themselves"
-    )
+    assert mesh.geometry == "a" or len({len(own.codes) for own in expected}) > 1, "some of b end by themselves"
     async with AsyncClient(mesh.grpc_address) as client:
 
         async def ask(index, delay=0):
@@ -133,9 +119,7 @@ async def test_repeated_media_is_encoded_once(mesh):
     async with AsyncClient(mesh.grpc_address) as client:
 
         async def ask():
-            return [
-                token async for e in client.chat(messages, text_only=True, **GREEDY) for token in e.tokens
-            ]
+            return [token async for e in client.chat(messages, text_only=True, **GREEDY) for token in e.tokens]
 
         first, *others = [*await asyncio.gather(ask(), ask(), ask()), await ask()]
     assert others == [first] * 3
@@ -143,17 +127,13 @@ async def test_repeated_media_is_encoded_once(mesh):
 
 
 def embeddings(kind, **tensors):
-    return Part(
-        media=Media(kind=kind, tensors={name: tensor_to_proto(array) for name, array in tensors.items()})
-    )
+    return Part(media=Media(kind=kind, tensors={name: tensor_to_proto(array) for name, array in tensors.items()}))
 
 
 def test_precomputed_embeddings_give_the_reply_of_their_media(mesh, client):
     turns, _ = conversation(("user", sound(1.3, 7), sound(2.2, 8), image(40, 24, 7)))
     inputs, thinker = mesh.reference.inputs(turns), mesh.reference.model.thinker
-    heard = thinker.get_audio_features(
-        inputs["input_features"], inputs["feature_attention_mask"]
-    ).last_hidden_state
+    heard = thinker.get_audio_features(inputs["input_features"], inputs["feature_attention_mask"]).last_hidden_state
     seen = thinker.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
     grid = (inputs["image_grid_thw"][0, 1:] // 2).tolist()
     levels = np.stack([own[0] for own in (seen.pooler_output, *seen.deepstack_features)])
@@ -193,18 +173,14 @@ def test_text_that_spells_a_media_token_stays_text(client):
 def test_http_speaks_transcribes_and_watches_videos(mesh, client):
     api = openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0)
     words, extra = "what is this, my good  friend", {"seed": 3, "talker": {"max_frames": FRAMES}}
-    speech = api.audio.speech.create(
-        model="", voice="Aiden", input=words, response_format="pcm", extra_body=extra
-    )
+    speech = api.audio.speech.create(model="", voice="Aiden", input=words, response_format="pcm", extra_body=extra)
     trickled = client.speak(list(words), voice="aiden", seed=3, max_frames=FRAMES)
     assert_same_audio(np.frombuffer(speech.content, "<i2") / 32767, audio_of(trickled))
 
     clip = sound(1.2)
     transcript = api.audio.transcriptions.create(model="", file=clip[1].media.file).text
     turns, _ = conversation(("user", clip, text("Transcribe the audio into text.")))
-    start = mesh.reference.tokenizer.decode(
-        mesh.reference.reply(turns, TOKENS, 1).tokens, skip_special_tokens=True
-    )
+    start = mesh.reference.tokenizer.decode(mesh.reference.reply(turns, TOKENS, 1).tokens, skip_special_tokens=True)
     assert transcript.startswith(start.rstrip("\ufffd").strip())
 
     movie = video(mesh.geometry, 6, sound_seconds=1.5)
@@ -216,9 +192,7 @@ def test_http_speaks_transcribes_and_watches_videos(mesh, client):
         extra_body={"use_audio_in_video": True},
     )
     tokens = mesh.reference.reply(conversation(("user", movie))[0], TOKENS, 1).tokens
-    assert reply.choices[0].message.content == mesh.reference.tokenizer.decode(
-        tokens, skip_special_tokens=True
-    )
+    assert reply.choices[0].message.content == mesh.reference.tokenizer.decode(tokens, skip_special_tokens=True)
     part = {"type": "audio_embeddings", "tensors": {"embeddings": {"shape": [1, 3], "data": "A" * 16}}}
     with pytest.raises(openai.BadRequestError, match="dimension 'width'"):
         api.chat.completions.create(model="", messages=[{"role": "user", "content": [part]}])
@@ -238,8 +212,6 @@ def test_a_checkpoint_without_a_talker_serves_text(tmp_path):
     turns, messages = conversation(("user", image(40, 30)))
     with launch(model=folder, dtype="float32") as mesh, Client(mesh.grpc_address) as client:
         events = client.chat(messages, text_only=True, **GREEDY)
-        assert [t for event in events for t in event.tokens] == Reference(folder).reply(
-            turns, TOKENS, 1
-        ).tokens
+        assert [t for event in events for t in event.tokens] == Reference(folder).reply(turns, TOKENS, 1).tokens
         with pytest.raises(InvalidInput, match="needs the talker"):
             next(client.chat("Hi"))

@@ -55,13 +55,7 @@ def codes_of(chunks):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 5e-3)])
 async def test_sixty_four_streams_of_any_chunking_equal_whole_decodes(folder, reference, dtype, tolerance):
-    cases = [
-        (200, 1),
-        (200, 7),
-        (200, 25),
-        (333, 333),
-        *((frames, 1 + frames % 9) for frames in range(1, 61)),
-    ]
+    cases = [(200, 1), (200, 7), (200, 25), (333, 333), *((frames, 1 + frames % 9) for frames in range(1, 61))]
     inputs = [random_codes(reference.model.config, frames, seed) for seed, (frames, _) in enumerate(cases)]
     async with chain(*workers(folder, "vocoder", dtype=dtype, max_chunk_frames=70)) as stage:
         outputs = await asyncio.gather(
@@ -70,12 +64,8 @@ async def test_sixty_four_streams_of_any_chunking_equal_whole_decodes(folder, re
         assert stage.actors[0].largest_batch > 32
         await stage.idle()
     for codes, (chunks, _) in zip(inputs, outputs, strict=True):
-        assert_same_audio(
-            samples_of(chunks), reference.model.code2wav(codes.T[None]).ravel().numpy(), tolerance
-        )
-    assert len(outputs[3][0][0].tensors["samples"]) == len(samples_of(outputs[4][0])), (
-        "the first chunk is one frame"
-    )
+        assert_same_audio(samples_of(chunks), reference.model.code2wav(codes.T[None]).ravel().numpy(), tolerance)
+    assert len(outputs[3][0][0].tensors["samples"]) == len(samples_of(outputs[4][0])), "the first chunk is one frame"
 
 
 async def test_the_native_talker_gives_the_codes_of_the_reference_kernels(tmp_path, monkeypatch):
@@ -99,14 +89,10 @@ async def test_codes_outside_the_codebook_fail_alone(folder, reference):
         await stage.idle()
 
 
-async def test_a_request_whose_text_runs_dry_waits_alone_and_the_predictor_sees_only_sampling_rows(
-    folder, monkeypatch
-):
+async def test_a_request_whose_text_runs_dry_waits_alone_and_the_predictor_sees_only_sampling_rows(folder, monkeypatch):
     [worker], steps, predict = workers(folder, "talker", max_batch_tokens=7), [], CodePredictor.__call__
     run = worker.run
-    monkeypatch.setattr(
-        worker, "run", lambda rows: steps.append([[r.span.samples for r in rows], 0]) or run(rows)
-    )
+    monkeypatch.setattr(worker, "run", lambda rows: steps.append([[r.span.samples for r in rows], 0]) or run(rows))
 
     def counting(self, hidden, *rest):
         steps[-1][1] += len(hidden)
@@ -126,19 +112,12 @@ async def test_a_request_whose_text_runs_dry_waits_alone_and_the_predictor_sees_
             return stage.run(chunks, make_options(seed=seed, max_frames=25))
 
         waiting = asyncio.create_task(speak(dry(), 0))
-        await eventually(
-            lambda: any(job.state and job.state.frames == 3 for job in stage.actors[0].jobs.values())
-        )
+        await eventually(lambda: any(job.state and job.state.frames == 3 for job in stage.actors[0].jobs.values()))
         others = await asyncio.gather(*(speak([Chunk("tokens", tokens=tokens)], seed) for seed in range(4)))
         assert [job.state.frames for job in stage.actors[0].jobs.values()] == [3]
         resume.set()
         codes = codes_of((await waiting)[0])
-        assert [np.array_equal(codes, codes_of(chunks)) for chunks, _ in others] == [
-            True,
-            False,
-            False,
-            False,
-        ]
+        assert [np.array_equal(codes, codes_of(chunks)) for chunks, _ in others] == [True, False, False, False]
         await stage.idle()
     assert all(sum(samples) == predicted for samples, predicted in steps)
     assert {frozenset(samples) for samples, _ in steps} == {
@@ -152,9 +131,7 @@ async def test_preemption_and_forced_prefixes_change_no_code(folder):
     results = []
     for cache_tokens in (2048, 96):
         async with chain(*workers(folder, "thinker", "talker", kv_cache_tokens=cache_tokens)) as stages:
-            results.append(
-                await asyncio.gather(*(stages.run(own, make_options(**options)) for own in prompts))
-            )
+            results.append(await asyncio.gather(*(stages.run(own, make_options(**options)) for own in prompts)))
             assert (stages.actors[1].worker.gauges()["preemptions"] > 0) == (cache_tokens == 96)
             forced, _ = await stages.run(
                 prompts[0], make_options(**options | {"forced_tokens": [9, 8, 7], "max_tokens": 3})
@@ -176,9 +153,7 @@ async def test_nothing_from_a_stop_string_on_is_spoken(folder, monkeypatch):
 
 async def test_a_talker_that_never_ends_stops_at_a_budget_tied_to_the_text(folder):
     async with chain(*workers(folder, "talker")) as stage:
-        chunks, finish = await stage.run(
-            [Chunk("tokens", tokens=[5, 6])], make_options(talker={"temperature": 0})
-        )
+        chunks, finish = await stage.run([Chunk("tokens", tokens=[5, 6])], make_options(talker={"temperature": 0}))
     assert (len(chunks), finish.reason) == (50 + 2 * 12, "length")
 
 
@@ -194,11 +169,7 @@ def forget_tails(call):
 FAULTS = {
     "nothing": None,
     "a row index": (thinker, "cache_slots", lambda slots: lambda *arguments: np.roll(slots(*arguments), 1)),
-    "a position": (
-        talker,
-        "positions_between",
-        lambda at: lambda known, a, b: at(known, a, b) + (a >= len(known)),
-    ),
+    "a position": (talker, "positions_between", lambda at: lambda known, a, b: at(known, a, b) + (a >= len(known))),
     "a length": (
         code2wav.CodeStream,
         "take",
@@ -222,9 +193,7 @@ async def test_the_comparison_with_transformers_notices_a_fault(folder, referenc
             [Chunk("prompt", messages=messages), *files], make_options(**GREEDY | {"max_frames": 40})
         )
     samples = samples_of(chunks)
-    assert (len(samples) == len(expected) and np.abs(samples - expected).max() <= 1e-4) == (
-        fault == "nothing"
-    )
+    assert (len(samples) == len(expected) and np.abs(samples - expected).max() <= 1e-4) == (fault == "nothing")
 
 
 async def test_a_bfloat16_checkpoint_is_exact_in_float32(tmp_path):
@@ -250,9 +219,7 @@ async def test_random_weights_start_every_stage_from_a_config_alone(folder, tmp_
 def test_a_missing_shard_stops_only_the_stage_that_needs_it(folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
-    unneeded = set(shards.values()) - {
-        shard for name, shard in shards.items() if name.startswith("code2wav.")
-    }
+    unneeded = set(shards.values()) - {shard for name, shard in shards.items() if name.startswith("code2wav.")}
     (tmp_path / (missing := min(unneeded))).unlink()
     workers(tmp_path, "vocoder")
     with pytest.raises(StartupError, match=f"has no file {missing}"):
@@ -283,9 +250,7 @@ def published_tensors():
             continue
         parts = ["gate", "up"] if kind == "gate_up_proj" else ["down"]
         shape = tensor.shape[1] // len(parts), tensor.shape[2]
-        shapes |= {
-            f"{prefix}.experts.{e}.{part}_proj.weight": shape for e in range(len(tensor)) for part in parts
-        }
+        shapes |= {f"{prefix}.experts.{e}.{part}_proj.weight": shape for e in range(len(tensor)) for part in parts}
     return shapes
 
 
@@ -303,11 +268,7 @@ def test_every_published_tensor_has_a_stage_that_loads_it(monkeypatch):
         monkeypatch.setattr(RandomWeights, "take", take)
         with torch.device("meta"):
             build_worker(stage, source := Source(settings), settings, choose_kernels("meta", "float32"))
-        assert {name for name in own if not name.startswith(PREFIXES[stage])} <= {
-            "thinker.model.embed_tokens.weight"
-        }
-        assert memory.parameters(stage, source.config) == pytest.approx(
-            sum(map(math.prod, own.values())), rel=0.05
-        )
+        assert {name for name in own if not name.startswith(PREFIXES[stage])} <= {"thinker.model.embed_tokens.weight"}
+        assert memory.parameters(stage, source.config) == pytest.approx(sum(map(math.prod, own.values())), rel=0.05)
         taken |= own
     assert taken == expected

@@ -73,14 +73,9 @@ def mesh(tmp_path_factory):
     """Its tests run in order, and the last one stops it."""
     folder = write_omni(tmp_path_factory.mktemp("omni"), "a")
     (cert, key), site = certificate(folder, "127.0.0.1"), serve_site()
-    flags = (
-        f"--http-port=0 --grpc-port=0 --api-key={KEY} --mesh-secret=hush --tls-cert={cert} --tls-key={key}"
-    )
+    flags = f"--http-port=0 --grpc-port=0 --api-key={KEY} --mesh-secret=hush --tls-cert={cert} --tls-key={key}"
     flags += f" --log-format=json --media-hosts={site.address} --allowed-origins=https://friend.example --device=cpu"
-    env = os.environ | {
-        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{site.address}",
-        "OTEL_BSP_SCHEDULE_DELAY": "50",
-    }
+    env = os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{site.address}", "OTEL_BSP_SCHEDULE_DELAY": "50"}
     command = [sys.executable, "-m", "voxmesh_services", "serve", folder, *flags.split()]
     with (
         (folder / "log").open("w") as log,
@@ -103,31 +98,24 @@ def samples(mesh):
 
 
 def refused(mesh, port, reason):
-    return sum(
-        s.value for s in samples(mesh) if (s.labels.get("port"), s.labels.get("reason")) == (port, reason)
-    )
+    return sum(s.value for s in samples(mesh) if (s.labels.get("port"), s.labels.get("reason")) == (port, reason))
 
 
 def api(mesh, key=KEY):
     client = openai.DefaultHttpxClient(verify=mesh.trust)
-    return openai.OpenAI(
-        base_url=f"https://127.0.0.1:{mesh.port}/v1", api_key=key, max_retries=0, http_client=client
-    )
+    return openai.OpenAI(base_url=f"https://127.0.0.1:{mesh.port}/v1", api_key=key, max_retries=0, http_client=client)
 
 
 def test_the_key_guards_http_websockets_and_grpc_but_not_health(mesh):
-    assert [get(mesh, path)[0] for path in ("/healthz", "/readyz", "/", "/v1/status", "/metrics")] == [
-        200
-    ] * 3 + [401] * 2
+    assert [get(mesh, path)[0] for path in ("/healthz", "/readyz", "/", "/v1/status", "/metrics")] == [200] * 3 + [
+        401
+    ] * 2
     with pytest.raises(openai.AuthenticationError):
         api(mesh, "wrong").audio.speech.create(model="", voice="alloy", input="Hi")
     url = f"wss://127.0.0.1:{mesh.port}/v1/realtime"
     with pytest.raises(InvalidStatus, match="401"):
         connect(url, ssl=mesh.trust)
-    for way in (
-        {"additional_headers": BEARER},
-        {"subprotocols": ["realtime", f"openai-insecure-api-key.{KEY}"]},
-    ):
+    for way in ({"additional_headers": BEARER}, {"subprotocols": ["realtime", f"openai-insecure-api-key.{KEY}"]}):
         with connect(url, ssl=mesh.trust, **way) as line:
             assert json.loads(line.recv())["type"] == "session.created"
     with Client(mesh.address, "wrong", mesh.cert) as client, pytest.raises(Unauthenticated):
@@ -166,10 +154,7 @@ def test_media_comes_only_from_listed_hosts_and_never_through_a_redirect_or_a_pl
         ([f"http://{listed}@{other.address}/picture"], "--media-hosts"),
         ([f"file://{listed}{mesh.cert}"], "--media-hosts"),
         ([f"http://{listed}/moved"], "redirects are not followed"),
-        (
-            [f"data:audio/mpegurl;base64,{base64.b64encode(playlist.encode()).decode()}", "audio_url"],
-            "cannot decode",
-        ),
+        ([f"data:audio/mpegurl;base64,{base64.b64encode(playlist.encode()).decode()}", "audio_url"], "cannot decode"),
     ]:
         with pytest.raises(openai.BadRequestError, match=message):
             ask(*arguments)
@@ -240,11 +225,7 @@ def test_a_request_leaves_one_trace_metrics_and_log_lines_without_its_content(me
     found = {(s.name.removeprefix("voxmesh_"), s.labels.get("stage")): s.value for s in samples(mesh)}
     assert all(found[name, stage] > 0 for name in ("batch_rows_sum", "step_seconds_sum") for stage in STAGES)
     assert found["first_audio_seconds_count", "gateway"] > 0 and found["kv_cache_use_ratio", "talker"] >= 0
-    assert {
-        ("queued_requests", "vocoder"),
-        ("draft_tokens_total", None),
-        ("underruns_total", "gateway"),
-    } <= set(found)
+    assert {("queued_requests", "vocoder"), ("draft_tokens_total", None), ("underruns_total", "gateway")} <= set(found)
 
 
 def endless(mesh, frames):
@@ -253,17 +234,11 @@ def endless(mesh, frames):
 
 def test_a_dead_gateway_is_restarted_on_its_ports_and_the_stages_free_its_requests(mesh):
     next(events := endless(mesh, 4000))
-    next(
-        child for child in psutil.Process(mesh.process.pid).children() if "gateway" in child.cmdline()
-    ).kill()
+    next(child for child in psutil.Process(mesh.process.pid).children() if "gateway" in child.cmdline()).kill()
     with pytest.raises(Unavailable):
         list(events)
     wait_for(lambda: get(mesh, "/readyz")[0] == 200)
-    wait_for(
-        lambda: (
-            not any(own["active"] for own in json.loads(get(mesh, "/v1/status", headers=BEARER)[1])["stages"])
-        )
-    )
+    wait_for(lambda: not any(own["active"] for own in json.loads(get(mesh, "/v1/status", headers=BEARER)[1])["stages"]))
 
 
 def test_sigterm_stops_admission_finishes_the_live_reply_and_exits_with_0(mesh):

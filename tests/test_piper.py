@@ -32,9 +32,7 @@ def session_of(name, cut):
     outputs = []
     for node in [node for node in model.graph.node if cut(model.graph, node)]:
         model.graph.node.remove(node)
-        model.graph.input.append(
-            onnx.helper.make_tensor_value_info(node.output[0], onnx.TensorProto.FLOAT, None)
-        )
+        model.graph.input.append(onnx.helper.make_tensor_value_info(node.output[0], onnx.TensorProto.FLOAT, None))
         outputs.append(node.output[0])
     [latents] = [node.input[0] for node in model.graph.node if "dec.conv_pre.weight" in node.input]
     if latents not in outputs:
@@ -63,9 +61,7 @@ def random_latents(frames, seed=0):
 
 
 def pieces(latents, size):
-    return [
-        Chunk("latents", tensors={"latents": latents[at : at + size]}) for at in range(0, len(latents), size)
-    ]
+    return [Chunk("latents", tensors={"latents": latents[at : at + size]}) for at in range(0, len(latents), size)]
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +80,7 @@ def test_the_talker_equals_the_graph_given_the_same_noise(name):
 
     latents = Vits(voice, FLOAT32)(ids, noise, noise).numpy()
     session, names = session_of(name, lambda _, node: node.op_type == "RandomNormalLike")
-    scales = np.array(
-        [voice.config["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")], "f4"
-    )
+    scales = np.array([voice.config["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")], "f4")
     feeds = {name: values.T[None].numpy() for name, values in zip(names, noises, strict=True)}
     _, expected = session.run(None, feeds | {"input": [ids], "input_lengths": [len(ids)], "scales": scales})
     np.testing.assert_allclose(latents, expected[0].T, atol=1e-3)
@@ -103,9 +97,7 @@ async def test_any_chunking_and_length_gives_the_samples_of_a_whole_decode(vocod
             chunks, _ = await stage.run(pieces(latents, size), Options(voice=voice))
             return samples_of(chunks), voice, latents
 
-        for samples, voice, latents in await asyncio.gather(
-            *(check(i, *case) for i, case in enumerate(cases))
-        ):
+        for samples, voice, latents in await asyncio.gather(*(check(i, *case) for i, case in enumerate(cases))):
             assert_same_audio(samples, whole_decode(voice, latents))
         assert stage.actors[0].largest_batch > 2
         await stage.idle()
@@ -114,9 +106,7 @@ async def test_any_chunking_and_length_gives_the_samples_of_a_whole_decode(vocod
 async def test_chunks_start_small_and_grow_and_utterances_are_decoded_apart(vocoder):
     parts = [random_latents(400), random_latents(20, 1)]
     async with chain(vocoder) as stage:
-        chunks, _ = await stage.run(
-            [Chunk("latents", tensors={"latents": part}, boundary=True) for part in parts]
-        )
+        chunks, _ = await stage.run([Chunk("latents", tensors={"latents": part}, boundary=True) for part in parts])
         with pytest.raises(InvalidInput, match="field 'latents', dimension 'channels': expected 192, got 5"):
             await stage.run(pieces(np.zeros((9, 5), "f4"), 9))
     assert [len(chunk.tensors["samples"]) // 256 for chunk in chunks] == [32, 64, 128, 128, 48, 20]

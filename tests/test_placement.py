@@ -45,9 +45,7 @@ def test_the_whole_model_fits_80_gb_and_caches_take_only_what_is_free(card):
 
 @pytest.mark.parametrize("memory", [(47, 47), (40, 79), (79, 79, torch.float32)])
 def test_a_card_that_is_too_small_or_too_full_is_refused_with_the_settings_to_change(card, memory):
-    with pytest.raises(
-        StartupError, match=r"will not fit.*thinker \d+.*--dtype.*--devices.*--tensor-parallel"
-    ):
+    with pytest.raises(StartupError, match=r"will not fit.*thinker \d+.*--dtype.*--devices.*--tensor-parallel"):
         check_fit("thinker", STAGES, CONFIG, card(*memory))
 
 
@@ -67,7 +65,5 @@ def test_running_out_of_memory_while_loading_names_the_settings(card, monkeypatc
 
     monkeypatch.setattr(models, "_kernels", lambda *_: card(79, 79))
     monkeypatch.setattr(qwen3_omni, "build_worker", build)
-    with pytest.raises(
-        StartupError, match=r"cuda:0 ran out of memory while the talker loaded.*--kv-cache-tokens"
-    ):
+    with pytest.raises(StartupError, match=r"cuda:0 ran out of memory while the talker loaded.*--kv-cache-tokens"):
         load_worker("talker", Settings(model=str(PUBLISHED), device="cuda"))

@@ -30,10 +30,7 @@ def page(mesh, tmp_path):
     flags = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream", "--disable-quic"]
     flags.append(f"--use-file-for-fake-audio-capture={tmp_path}/microphone.wav%noloop")
     expect.set_options(timeout=90_000)
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium, args=flags) as browser,
-    ):
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=flags) as browser:
         page, urls, errors = browser.new_page(), [], []
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", errors.append)
@@ -54,10 +51,7 @@ def test_a_spoken_question_gets_a_spoken_answer_and_markup_stays_text(page, tmp_
         page.wait_for_timeout(50)
     starts, lengths, peaks = zip(*page.evaluate("played"), strict=True)
     assert max(peaks) > 0.1
-    assert all(
-        after > start + length - 1e-6
-        for start, length, after in zip(starts, lengths, starts[1:], strict=False)
-    )
+    assert all(after > start + length - 1e-6 for start, length, after in zip(starts, lengths, starts[1:], strict=False))
 
     page.fill("#text", MARKUP)
     page.click("#send")

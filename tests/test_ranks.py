@@ -33,13 +33,7 @@ _follow()
 
 
 def worker(stage, folder, **settings):
-    settings = {
-        "device": DEVICE,
-        "dtype": "float32",
-        "kv_cache_tokens": 512,
-        "max_batch_tokens": 29,
-        **settings,
-    }
+    settings = {"device": DEVICE, "dtype": "float32", "kv_cache_tokens": 512, "max_batch_tokens": 29, **settings}
     return load_worker(stage, Settings(model=str(folder), **settings))[0]
 
 
@@ -65,9 +59,7 @@ async def test_a_split_chat_model_with_biases_and_one_key_head_equals_transforme
     with split_thinker(tmp_path, monkeypatch) as (thinker, follower, exits):
         assert thinker._model.decoder.layers[0].attention.heads == 2
         async with chain(thinker) as stage:
-            replies = await asyncio.gather(
-                *(stage.run([prompt(own)], make_options(max_tokens=20)) for own in texts)
-            )
+            replies = await asyncio.gather(*(stage.run([prompt(own)], make_options(max_tokens=20)) for own in texts))
             await stage.idle()
         assert exits.empty()
         follower.stdin.close()  # as when the leader dies
@@ -78,11 +70,7 @@ async def test_a_split_chat_model_with_biases_and_one_key_head_equals_transforme
 
 async def test_a_split_omni_thinker_in_static_steps_equals_one_process(tmp_path, monkeypatch):
     folder = write_omni(tmp_path, "a", endless=True)
-    requests = [
-        request(sound(1.2), image(40, 30), text("what"))[1],
-        [prompt("what")],
-        [prompt("is this " * 9)],
-    ]
+    requests = [request(sound(1.2), image(40, 30), text("what"))[1], [prompt("what")], [prompt("is this " * 9)]]
     options = make_options(temperature=1, seed=3, ignore_eos=True, max_tokens=12, max_frames=14)
 
     async def codes(thinker):
@@ -102,9 +90,7 @@ async def test_a_split_omni_thinker_in_static_steps_equals_one_process(tmp_path,
         np.testing.assert_array_equal(await codes(thinker), expected)
 
 
-@pytest.mark.parametrize(
-    ("size", "name"), [(3, "num_attention_heads of 32"), (32, "moe_intermediate_size of 48")]
-)
+@pytest.mark.parametrize(("size", "name"), [(3, "num_attention_heads of 32"), (32, "moe_intermediate_size of 48")])
 def test_a_split_that_does_not_divide_the_model_is_refused(size, name):
     config = Qwen3MoeConfig(num_attention_heads=32, num_key_value_heads=4, moe_intermediate_size=48)
     with pytest.raises(StartupError, match=f"--tensor-parallel {size} does not divide the {name}"):

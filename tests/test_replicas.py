@@ -26,9 +26,7 @@ class Pods:
 
     async def start(self, stage, host, **options):
         port = self.ports.setdefault(stage, free_port())
-        settings = Settings(
-            host=host, grpc_port=port, device="cpu", dtype="float32", stream_window=2, **options
-        )
+        settings = Settings(host=host, grpc_port=port, device="cpu", dtype="float32", stream_window=2, **options)
         service = import_module(f"voxmesh_services.{stage}").Service(settings, Supervisor())
         self.tasks[stage, host] = asyncio.create_task(service.run())
         await eventually(lambda: service._actor)
@@ -92,9 +90,7 @@ async def test_two_gateways_keep_each_conversation_on_the_thinker_that_has_its_p
     for topic in range(12):
         turns, known = [{"role": "user", "content": f"Topic {topic}. " * 12}], 0
         for turn in range(3):
-            reply = await gather_reply(
-                gateways[turn % 2].chat(make_request(turns, text_only=True, max_tokens=1))
-            )
+            reply = await gather_reply(gateways[turn % 2].chat(make_request(turns, text_only=True, max_tokens=1)))
             assert reply.finish.usage.cached_tokens >= known // 16 * 16
             known = reply.finish.usage.prompt_tokens
             turns += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "More. " * 12}]
@@ -117,12 +113,7 @@ async def test_a_request_that_keeps_losing_replicas_a_deadline_and_a_step_out_of
         return run(self, rows)
 
     monkeypatch.setattr(PiperTalker, "run", treacherous)
-    streams = (
-        speak(mesh),
-        speak(mesh, "Poison."),
-        speak(mesh, "Huge."),
-        speak(mesh, TEXT * 99, timeout_seconds=1),
-    )
+    streams = (speak(mesh), speak(mesh, "Poison."), speak(mesh, "Huge."), speak(mesh, TEXT * 99, timeout_seconds=1))
     good, poison, huge, late = await asyncio.gather(*map(gather_reply, streams), return_exceptions=True)
     assert isinstance(poison, Unavailable) and "given up after 4" in str(poison) and len(tries) == 4
     assert isinstance(huge, Overloaded) and "out of memory" in str(huge)

@@ -52,10 +52,7 @@ def mesh(request, exact_mesh):
 
 def ask(mesh, label):
     """`label` makes the clips new to the encoder's cache: it follows the end of their files."""
-    clips = [
-        encode_audio(np.pad(decode_audio(QUESTION.read_bytes(), 16000), 80 * n), 16000)
-        for n in range(mesh.clips)
-    ]
+    clips = [encode_audio(np.pad(decode_audio(QUESTION.read_bytes(), 16000), 80 * n), 16000) for n in range(mesh.clips)]
     label = label.encode().ljust(32)
     parts = [
         {"media": {"kind": "audio", "file": clip + b"JUNK" + len(label).to_bytes(4, "little") + label}}
@@ -124,9 +121,7 @@ async def test_the_family_holds_a_live_conversation(mesh):
         assert line.audio() and reply.usage.input_token_details.cached_tokens >= 32
         while not line.all("conversation.item.input_audio_transcription.completed"):
             await line.until("conversation.item.input_audio_transcription.completed")
-        await line.connection.conversation.item.truncate(
-            item_id=reply.output[0].id, content_index=0, audio_end_ms=0
-        )
+        await line.connection.conversation.item.truncate(item_id=reply.output[0].id, content_index=0, audio_end_ms=0)
         assert await line.remembered(reply.output[0].id) == ""
 
 

@@ -16,9 +16,7 @@ def compute(cache, states, span):
     while len(states) <= span.start:
         states.append(hash((states[-1], tokens[len(states) - 1])))
     held = [state for block in span.blocks for state in cache[block]]
-    assert held[: span.start] == states[1 : span.start + 1], (
-        "it attends to a rejected draft or another's keys"
-    )
+    assert held[: span.start] == states[1 : span.start + 1], "it attends to a rejected draft or another's keys"
     state = states[span.start]
     for position, token in enumerate(span.tokens, span.start):
         state = cache[span.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = hash((state, token))
@@ -31,18 +29,10 @@ class Erratic(DraftPolicy):
 
 def simulate(seed):
     rng, seen = random.Random(seed), Counter()
-    blocks, budget, rows = (
-        rng.randint(7, 24),
-        rng.choice([3, 9, 16, 64] * 4 + [1]),
-        rng.choice([1, 3, 64, 64]),
-    )
+    blocks, budget, rows = (rng.randint(7, 24), rng.choice([3, 9, 16, 64] * 4 + [1]), rng.choice([1, 3, 64, 64]))
     if policy := rng.choice([None, DraftPolicy(7, 8), Erratic(rng.choice([2, 20]), 0)]):
         policy.rng = rng
-    scheduler, live, cache = (
-        Scheduler(blocks, budget, rows, policy),
-        {},
-        [[0] * BLOCK_TOKENS for _ in range(blocks)],
-    )
+    scheduler, live, cache = (Scheduler(blocks, budget, rows, policy), {}, [[0] * BLOCK_TOKENS for _ in range(blocks)])
     stems = [[rng.randrange(2) for _ in range(70)] for _ in range(2)]
     arrivals, skill, stalls = rng.randint(1, 7), rng.random(), rng.choice([0, 0.1])
     for _ in range(5000):
@@ -57,9 +47,7 @@ def simulate(seed):
         assert all(span.end + span.room < span.sequence.max_tokens for span in spans)
         assert spans or not ready, "it idles while there is work"
         assert scheduler.pool.size - scheduler.pool.free == len({b for s in live for b in s.blocks})
-        drafts = [
-            [rng.randrange(2) for _ in range(rng.choice([span.room, span.room // 2]))] for span in spans
-        ]
+        drafts = [[rng.randrange(2) for _ in range(rng.choice([span.room, span.room // 2]))] for span in spans]
         for span, own in zip(spans, drafts, strict=True):
             compute(cache, live[span.sequence], span.with_drafts(own))
         if rng.random() < 0.8:
@@ -71,16 +59,12 @@ def simulate(seed):
             if (sequence := span.sequence) in live:
                 accepted = next((n for n in range(len(own)) if rng.random() > skill), len(own))
                 seen.update(
-                    accepted=accepted,
-                    rejected=len(own) - accepted,
-                    mixed=bool(own) and len(spans[-1].tokens) > 1,
+                    accepted=accepted, rejected=len(own) - accepted, mixed=bool(own) and len(spans[-1].tokens) > 1
                 )
                 sequence.tokens += own[:accepted] + [rng.randrange(2)] * span.samples
                 sequence.acceptance.observe(len(own), accepted)
                 scheduler.complete(span, accepted)
-                assert len(sequence.blocks) <= blocks_for(len(sequence.tokens)), (
-                    "a rejected draft kept a block"
-                )
+                assert len(sequence.blocks) <= blocks_for(len(sequence.tokens)), "a rejected draft kept a block"
                 if len(sequence.tokens) == sequence.max_tokens:
                     seen["reuse"] += bool(sequence.reused_tokens)
                     scheduler.release(sequence)

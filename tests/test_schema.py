@@ -12,9 +12,7 @@ from voxmesh.v1.types_pb2 import Tensor
 
 def random_schema(rng):
     dims = [Dim(f"d{i}", dynamic=rng.random() < 0.5) for i in range(3)] + [Dim("fixed", 2)]
-    fields = {
-        f"f{i}": Field("float32", *rng.sample(dims, rng.randint(1, 3))) for i in range(rng.randint(1, 3))
-    }
+    fields = {f"f{i}": Field("float32", *rng.sample(dims, rng.randint(1, 3))) for i in range(rng.randint(1, 3))}
     return Schema(**fields), sorted({dim for field in fields.values() for dim in field.dims}, key=str)
 
 
@@ -42,9 +40,7 @@ def test_a_list_may_differ_in_exactly_the_dynamic_dimensions():
 def test_collation_keeps_every_value_and_pads_with_zeros():
     for seed in range(300):
         schema, dims = random_schema(rng := random.Random(seed))
-        items = [
-            item_of(schema, {d.name: rng.randint(1, 5) if d.dynamic else 2 for d in dims}) for _ in range(4)
-        ]
+        items = [item_of(schema, {d.name: rng.randint(1, 5) if d.dynamic else 2 for d in dims}) for _ in range(4)]
         batch, lengths = schema.collate(items)
         for row, item in enumerate(items):
             for name, field in schema.fields.items():

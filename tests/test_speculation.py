@@ -66,10 +66,7 @@ async def replies(workers, requests):
                 output = [chunk async for _, chunk in call.exchange(each(chunks))]
             texts, audio = ([chunk for chunk in output if chunk.kind == kind] for kind in ("text", "audio"))
             [usage] = [finish.usage for finish in call.finishes.values() if finish.usage.prompt_tokens]
-            words = (
-                [token for chunk in texts for token in chunk.tokens],
-                "".join(chunk.text for chunk in texts),
-            )
+            words = ([token for chunk in texts for token in chunk.tokens], "".join(chunk.text for chunk in texts))
             return words, samples_of(audio) if audio else None, usage
 
         results = await asyncio.gather(*(one(*request) for request in requests))
@@ -78,9 +75,7 @@ async def replies(workers, requests):
 
 
 def assert_same(speculated, plain, outcomes):
-    for (words, samples, usage), (plain_words, plain_samples, plain_usage) in zip(
-        speculated, plain, strict=True
-    ):
+    for (words, samples, usage), (plain_words, plain_samples, plain_usage) in zip(speculated, plain, strict=True):
         assert words == plain_words
         assert usage.accepted_prediction_tokens <= usage.completion_tokens == plain_usage.completion_tokens
         assert plain_usage.accepted_prediction_tokens == plain_usage.rejected_prediction_tokens == 0
@@ -95,17 +90,11 @@ async def test_the_cascade_says_the_same_on_real_weights():
         [load(stage, voice=VOICES[:1]) for stage in ("talker", "vocoder")],
     )
     base = {"max_tokens": 40, "seed": 1}
-    variants = [
-        {},
-        {"temperature": 0.7},
-        {"temperature": 0.5, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 2},
-    ]
+    variants = [{}, {"temperature": 0.7}, {"temperature": 0.5, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 2}]
     variants += [{"stop": "struck"}, {"stop": "ll str"}, {"max_tokens": 9}]
     requests = [([prompt(COPY)], base | variant) for variant in variants]
     misleading = {"forced_tokens": model.template.encode_text("Sure: one, two, three,"), "max_tokens": 12}
-    requests.append(
-        ([prompt("Ann said: one, two, three, banana. Count properly to ten.")], base | misleading)
-    )
+    requests.append(([prompt("Ann said: one, two, three, banana. Count properly to ten.")], base | misleading))
     plain = await replies([ThinkerWorker(model, Settings(speculate="off")), *speech], requests)
     outcomes = watched(thinker := ThinkerWorker(model, Settings(speculate="ngram")))
     assert_same(await replies([thinker, *speech], requests), plain, outcomes)
@@ -122,9 +111,7 @@ async def test_qwen3_omni_says_the_same(tmp_path):
     ]
     options = {"max_tokens": 90, "max_frames": 95, "ignore_eos": True, "top_k": 2}
     requests = [(chunks, options | {"seed": seed, "temperature": 0.15 * seed}) for seed in range(4)]
-    plain = await replies(
-        [encoder, load("thinker", model=folder, speculate="off"), talker, vocoder], requests
-    )
+    plain = await replies([encoder, load("thinker", model=folder, speculate="off"), talker, vocoder], requests)
     outcomes = watched(thinker := load("thinker", model=folder, speculate="ngram"))
     thinker._scheduler._policy.fixed_cost_tokens = 128  # as on a GPU; on a CPU a mixture drafts little
     assert_same(await replies([encoder, thinker, talker, vocoder], requests), plain, outcomes)
@@ -146,20 +133,12 @@ async def test_an_mtp_head_changes_nothing_with_small_budgets_preemption_and_for
     requests = [
         (
             [prompt("why so? " * 3 * i + "Tell me.")],
-            {
-                "max_tokens": 40,
-                "seed": i,
-                "temperature": i % 2 / 4,
-                "top_k": 3,
-                "forced_tokens": [260] * (i % 3),
-            },
+            {"max_tokens": 40, "seed": i, "temperature": i % 2 / 4, "top_k": 3, "forced_tokens": [260] * (i % 3)},
         )
         for i in range(6)
     ]
     plain = await replies([load("thinker", model=folder, speculate="off"), *speech], requests)
-    thinker = load(
-        "thinker", model=folder, speculate="mtp", draft_tokens=3, max_batch_tokens=11, kv_cache_tokens=176
-    )
+    thinker = load("thinker", model=folder, speculate="mtp", draft_tokens=3, max_batch_tokens=11, kv_cache_tokens=176)
     thinker._scheduler._policy.fixed_cost_tokens = 128
     outcomes = watched(thinker)
     assert_same(await replies([thinker, *speech], requests), plain, outcomes)
@@ -181,9 +160,7 @@ async def test_draft_logits_equal_those_of_transformers_mtp_module(mellum, dtype
         drafts, model.head = propose(spans), project
         for index, span in enumerate(spans):
             rows = [sum(other.room > depth for other in spans[:index]) for depth in range(span.room)]
-            proposals.append(
-                (list(span.sequence.tokens), [logits[depth][row] for depth, row in enumerate(rows)])
-            )
+            proposals.append((list(span.sequence.tokens), [logits[depth][row] for depth, row in enumerate(rows)]))
         return drafts
 
     model.mtp.propose = recording
@@ -241,9 +218,7 @@ async def test_a_sweep_through_the_mesh_with_long_prompts_and_a_small_budget():
                 assert [sum(run) for run in runs] == [24] * streams and max(map(max, runs)) > 1
         assert stage_status(mesh)["thinker"].gauges["largest_step_tokens"] == 48
         api = openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none")
-        reply = api.chat.completions.create(
-            model="", messages=[{"role": "user", "content": COPY}], max_tokens=40
-        )
+        reply = api.chat.completions.create(model="", messages=[{"role": "user", "content": COPY}], max_tokens=40)
         details = reply.usage.completion_tokens_details
         assert details.accepted_prediction_tokens > 5 and details.rejected_prediction_tokens > 0
         assert_idle(mesh)

@@ -48,9 +48,7 @@ def transcribe(name, clips):
     processor, model = stock(name)
     features = processor(clips, sampling_rate=RATE, return_tensors="pt").input_features
     heard = model.get_encoder()(features)  # or language detection would run the encoder a second time
-    return processor.batch_decode(
-        model.generate(encoder_outputs=heard, max_new_tokens=60), skip_special_tokens=True
-    )
+    return processor.batch_decode(model.generate(encoder_outputs=heard, max_new_tokens=60), skip_special_tokens=True)
 
 
 def word_errors(expected, heard):
@@ -67,9 +65,7 @@ def clips(default_mesh):
 
 async def hear(mesh, files):
     async with AsyncClient(mesh.grpc_address) as client:
-        replies = await asyncio.gather(
-            *(client.upload([file], text_only=True, max_tokens=1) for file in files)
-        )
+        replies = await asyncio.gather(*(client.upload([file], text_only=True, max_tokens=1) for file in files))
     return [reply.heard[0] for reply in replies]
 
 
@@ -83,14 +79,10 @@ def test_twenty_sentences_are_understood_by_whisper_base(clips):
 async def test_hearing_is_within_a_point_of_stock_whisper(mesh, clips, condition):
     texts, rng = WORDS if condition == "one word" else SENTENCES, np.random.default_rng(0)
     noise = 10 ** (-10 / 20) if condition == "noisy" else 0  # 10 dB under the speech
-    sounds = [
-        clips[t] + noise * clips[t].std() * rng.standard_normal(len(clips[t]), np.float32) for t in texts
-    ]
+    sounds = [clips[t] + noise * clips[t].std() * rng.standard_normal(len(clips[t]), np.float32) for t in texts]
     files = [encode_audio(sound, RATE, to_rate=8000 if condition == "8 kHz" else None) for sound in sounds]
     ours = word_errors(texts, await hear(mesh, files))
-    theirs = word_errors(
-        texts, transcribe("openai/whisper-tiny", [decode_audio(file, RATE) for file in files])
-    )
+    theirs = word_errors(texts, transcribe("openai/whisper-tiny", [decode_audio(file, RATE) for file in files]))
     print(f"{condition}: {ours:.1%} word errors, stock {theirs:.1%}")
     assert ours <= theirs + 0.01
     assert stage_status(mesh)["encoder"].largest_batch > 1

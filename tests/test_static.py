@@ -186,9 +186,7 @@ def refused(step):
     raise RuntimeError("operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize(
-    ("capture", "words"), [(stale, "failed its check"), (refused, "could not be captured")]
-)
+@pytest.mark.parametrize(("capture", "words"), [(stale, "failed its check"), (refused, "could not be captured")])
 def test_a_bad_graph_is_logged_and_its_step_runs_without(mellum, caplog, capture, words):
     kernels = static(tokens=4)
     kernels.capture = capture
@@ -202,9 +200,7 @@ async def test_triton_kernels_replayed_from_a_recording_equal_transformers(folde
     turns, chunks = request(text("what"))
     expected, kernels = reference.reply(turns, 3, 3), static(cuda.Cuda(DEVICE, torch.float32), 1)
     kernels.capture = taped
-    built = workers(
-        folder, lambda: kernels, *STAGES[1:], max_batch_rows=1, max_chunk_frames=1, speculate="off"
-    )
+    built = workers(folder, lambda: kernels, *STAGES[1:], max_batch_rows=1, max_chunk_frames=1, speculate="off")
     async with chain(*built) as stages:  # the interpreter is not thread-safe, so the stages take turns
         for actor in stages.actors:
             actor._compute = stages.actors[0]._compute

@@ -55,9 +55,7 @@ async def test_seeds_prefix_reuse_and_forced_prefixes(tmp_path):
         assert first.usage.cached_tokens == 0
         assert crowd[0][1].usage.cached_tokens == (first.usage.prompt_tokens - 1) // 16 * 16
         assert (await think(stage, TEXTS[4], temperature=1, seed=5, forced_tokens=alone[:11]))[0] == alone
-        assert (await think(stage, TEXTS[4], temperature=1))[0] != (
-            await think(stage, TEXTS[4], temperature=1)
-        )[0]
+        assert (await think(stage, TEXTS[4], temperature=1))[0] != (await think(stage, TEXTS[4], temperature=1))[0]
 
 
 async def test_a_reply_ends_with_the_context(tmp_path):

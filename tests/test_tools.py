@@ -27,11 +27,7 @@ def test_calls_are_cut_out_of_text_however_it_arrives(size):
     pieces = [reader.push(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
     good, broken = (own for _, calls in pieces for own in calls)
     assert "".join(outside for outside, _ in pieces) == "a < b. End <tool"
-    assert (good.name, good.arguments, broken) == (
-        "weather",
-        '{"city": "Oslo"}',
-        "<tool_call>broken</tool_call>",
-    )
+    assert (good.name, good.arguments, broken) == ("weather", '{"city": "Oslo"}', "<tool_call>broken</tool_call>")
 
 
 def test_a_call_is_not_spoken_and_does_not_wait_for_the_words_before_it(client):
@@ -39,10 +35,7 @@ def test_a_call_is_not_spoken_and_does_not_wait_for_the_words_before_it(client):
     forced = AutoTokenizer.from_pretrained(SMOL).encode(words + CALL + "<|im_end|>")
     events = list(client.chat("Weather in Oslo?", tools=TOOLS, forced_tokens=forced, seed=1))
     [at] = (index for index, event in enumerate(events) if event.HasField("tool_call"))
-    assert (
-        json.loads(events[at].tool_call.arguments) == {"city": "Oslo"}
-        and events[-1].finish.reason == "tool_calls"
-    )
+    assert json.loads(events[at].tool_call.arguments) == {"city": "Oslo"} and events[-1].finish.reason == "tool_calls"
     assert "".join(event.text for event in events) == words and not len(audio_of(events[:at]))
     assert_same_audio(audio_of(events), audio_of(client.speak(words, seed=1)))
 
@@ -52,9 +45,7 @@ def test_chat_completions_call_a_tool_and_read_its_answer(mesh):
     for city in EXAMPLES:
         function = {"name": "weather", "arguments": json.dumps({"city": city})}
         messages.append({"role": "user", "content": f"Weather in {city}?"})
-        messages.append(
-            {"role": "assistant", "tool_calls": [{"id": city, "type": "function", "function": function}]}
-        )
+        messages.append({"role": "assistant", "tool_calls": [{"id": city, "type": "function", "function": function}]})
     messages.append({"role": "user", "content": "Weather in Oslo?"})
     request = {"model": "gpt-4o", "messages": messages, "tools": [{"type": "function", "function": FUNCTION}]}
     request |= {"max_tokens": 60, "parallel_tool_calls": False}
@@ -76,9 +67,7 @@ async def test_a_live_conversation_calls_a_tool_and_takes_its_answer(mesh):
         create = line.connection.conversation.item.create
         for city in EXAMPLES:
             await line.add(f"Weather in {city}?")
-            await create(
-                item={"type": "function_call", "name": "weather", "arguments": json.dumps({"city": city})}
-            )
+            await create(item={"type": "function_call", "name": "weather", "arguments": json.dumps({"city": city})})
             await line.until("conversation.item.done")
         await line.add("Weather in Oslo?")
         first = await line.respond(tool_choice="required", parallel_tool_calls=False)
@@ -89,8 +78,6 @@ async def test_a_live_conversation_calls_a_tool_and_takes_its_answer(mesh):
             {"city": "Oslo"},
         )
         assert not line.audio() and first.status == "completed"
-        await create(
-            item={"type": "function_call_output", "call_id": made.call_id, "output": "It is snowing."}
-        )
+        await create(item={"type": "function_call_output", "call_id": made.call_id, "output": "It is snowing."})
         assert (await line.until("conversation.item.done")).previous_item_id == made.id
         assert (await line.respond(max_output_tokens=1)).usage.input_tokens > first.usage.total_tokens

@@ -79,9 +79,7 @@ async def test_nothing_is_lost_or_mixed_up(window):
     rng = random.Random(window)
     inputs = [list(range(100 * i, 100 * i + rng.randrange(60))) for i in range(40)]
     async with chain(Relay(), Relay(), Relay(), window=window) as stages:
-        assert (
-            await asyncio.gather(*(relay(stages, own, delay=rng.random() / 10) for own in inputs)) == inputs
-        )
+        assert await asyncio.gather(*(relay(stages, own, delay=rng.random() / 10) for own in inputs)) == inputs
         assert stages.actors[1].largest_batch in range(2, 9)
         await stages.idle()
 
@@ -104,9 +102,7 @@ async def test_bad_items_fail_alone_and_a_crash_costs_one_step():
     async with chain(Relay(), Relay()) as stages:
         wrong_rank = stages.run([Chunk("x", tensors={"x": np.zeros((2, 2), int)})])
         good = (relay(stages, [i]) for i in range(7))
-        rank, row, *rest = await asyncio.gather(
-            wrong_rank, relay(stages, [0], "bad"), *good, return_exceptions=True
-        )
+        rank, row, *rest = await asyncio.gather(wrong_rank, relay(stages, [0], "bad"), *good, return_exceptions=True)
         assert isinstance(rank, InvalidInput) and "field 'x': expected rank 1, int64[length*]" in str(rank)
         assert isinstance(row, InvalidInput) and rest == [[i] for i in range(7)]
         with pytest.raises(MeshError, match="stage0 failed: RuntimeError: boom"):
@@ -158,10 +154,7 @@ async def test_the_jobs_of_a_dead_caller_are_freed():
 
 async def test_garbage_late_frames_and_other_epochs_are_dropped():
     async with chain(Relay()) as stages:
-        with (
-            zmq.Context.instance().socket(zmq.DEALER) as socket,
-            stages.caller.open(stages.route, Options()) as call,
-        ):
+        with zmq.Context.instance().socket(zmq.DEALER) as socket, stages.caller.open(stages.route, Options()) as call:
             socket.connect(stages.route[0].endpoint)
             socket.send(b"\xff" * 9)
             socket.send(Key("gone", 0).frame(data={"kind": "x"}).SerializeToString())
@@ -174,13 +167,7 @@ async def test_garbage_late_frames_and_other_epochs_are_dropped():
 async def test_fuzzed_frames_raise_nothing_and_leave_nothing_behind(caplog):
     rng, key = random.Random(0), Key("fuzz", 0)
     data = next(numbered([7])).to_proto(False)
-    opening = {
-        "window": 2,
-        "options": {"seed": 1},
-        "replay": {"tokens": [1]},
-        "slack_seconds": 1,
-        "traceparent": "00",
-    }
+    opening = {"window": 2, "options": {"seed": 1}, "replay": {"tokens": [1]}, "slack_seconds": 1, "traceparent": "00"}
     bodies = [
         {"open": opening},
         {"data": data},

@@ -86,9 +86,7 @@ def make_config(g, tokenizer, talker):
         return sizes | heads | {"max_position_embeddings": 2048, "rope_parameters": rope} | more
 
     media = {f"{name}_token_id": token(f"{name}_pad") for name in ("audio", "image", "video")}
-    media |= {
-        f"{name}_token_id": token(name) for name in ("audio_start", "audio_end", "vision_start", "vision_end")
-    }
+    media |= {f"{name}_token_id": token(name) for name in ("audio_start", "audio_end", "vision_start", "vision_end")}
     media["position_id_per_seconds"] = 13 if g["patch"] == 4 else 5
     moe = {
         "num_experts": g["layers"] + 2,
@@ -98,20 +96,12 @@ def make_config(g, tokenizer, talker):
     }
     plain_rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
     control = dict(
-        enumerate(
-            ["pad_id", "bos_id", "eos_token_id", "nothink_id", "think_bos_id", "think_eos_id"], g["codes"] + 5
-        )
+        enumerate(["pad_id", "bos_id", "eos_token_id", "nothink_id", "think_bos_id", "think_eos_id"], g["codes"] + 5)
     )
     return Qwen3OmniMoeConfig(
         enable_audio_output=talker,
-        **{
-            f"{name}_token_id": token(name)
-            for name in ("im_start", "im_end", "tts_pad", "tts_bos", "tts_eos")
-        },
-        **{
-            f"{role}_token_id": tokenizer.convert_tokens_to_ids(role)
-            for role in ("system", "user", "assistant")
-        },
+        **{f"{name}_token_id": token(name) for name in ("im_start", "im_end", "tts_pad", "tts_bos", "tts_eos")},
+        **{f"{role}_token_id": tokenizer.convert_tokens_to_ids(role) for role in ("system", "user", "assistant")},
         thinker_config=media
         | {
             "text_config": decoder(g["width"], g["layers"], vocab_size=len(tokenizer) + 5, **moe),
@@ -180,9 +170,7 @@ def write_omni(folder, geometry, talker=True, endless=False, dtype=torch.float32
         elif name.startswith("code2wav.decoder") and parameter.ndim == 3:
             parameter.data *= 1 / 32 if parameter.shape[0] == 1 else 0.5  # loud, but seldom clipped
     # A reply that spelled a media token would be read as media by transformers.
-    model.thinker.lm_head.weight.data[
-        [i for i in tokenizer.added_tokens_decoder if i != config.im_end_token_id]
-    ] = 0
+    model.thinker.lm_head.weight.data[[i for i in tokenizer.added_tokens_decoder if i != config.im_end_token_id]] = 0
     if talker:
         model.talker.codec_head.weight.data[config.talker_config.codec_eos_token_id] *= (
             0 if endless or geometry == "a" else 0.75
@@ -237,9 +225,7 @@ def text(words):
 
 def noise(seconds, seed):
     rng, count = np.random.default_rng(seed), int(seconds * 16000)
-    return (0.2 * rng.standard_normal(count) * np.sin(np.arange(count) / (300 + 50 * seed))).astype(
-        np.float32
-    )
+    return (0.2 * rng.standard_normal(count) * np.sin(np.arange(count) / (300 + 50 * seed))).astype(np.float32)
 
 
 def sound(seconds, seed=0):
@@ -263,26 +249,17 @@ def video(geometry, frames, sound_seconds=0, seed=0):
     """Lossless, at 4 frames a second, of which the model sees every second one."""
     pictures, file = [picture(50, 34, 100 * seed + index) for index in range(frames)], io.BytesIO()
     pixels = 24 * (2 * GEOMETRIES[geometry]["patch"]) ** 2
-    part = {
-        "type": "video",
-        "video": pictures[::2],
-        "size": {"shortest_edge": pixels, "longest_edge": pixels},
-    }
+    part = {"type": "video", "video": pictures[::2], "size": {"shortest_edge": pixels, "longest_edge": pixels}}
     with av.open(file, "w", format="matroska") as output:
         track = output.add_stream("ffv1", 4, width=50, height=34, pix_fmt="bgr0")
         if sound_seconds:
-            part["audio"], audio = (
-                noise(sound_seconds, seed),
-                output.add_stream("pcm_f32le", 16000, layout="mono"),
-            )
+            part["audio"], audio = (noise(sound_seconds, seed), output.add_stream("pcm_f32le", 16000, layout="mono"))
             frame = av.AudioFrame.from_ndarray(part["audio"][None], "flt", "mono")
             frame.sample_rate = 16000
             output.mux(audio.encode(frame))
         for own in [*map(av.VideoFrame.from_image, pictures), None]:
             output.mux(track.encode(own))
-    return part, Part(
-        media=Media(kind="video_with_audio" if sound_seconds else "video", file=file.getvalue())
-    )
+    return part, Part(media=Media(kind="video_with_audio" if sound_seconds else "video", file=file.getvalue()))
 
 
 def conversation(*turns):
@@ -303,6 +280,4 @@ def request(*parts):
 
 def random_codes(config, frames, seed=0):
     wav = config.code2wav_config
-    return torch.randint(
-        wav.codebook_size, (frames, wav.num_quantizers), generator=torch.Generator().manual_seed(seed)
-    )
+    return torch.randint(wav.codebook_size, (frames, wav.num_quantizers), generator=torch.Generator().manual_seed(seed))

@@ -11,24 +11,14 @@ from transformers.modeling_layers import MtpModel
 from helpers import SMOL
 
 MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 ARCHITECTURES = {
     "llama": {
         "attention_bias": True,
         "mlp_bias": True,
         "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3},
     },
-    "qwen2": {
-        "tie_word_embeddings": True,
-        "use_sliding_window": True,
-        "sliding_window": 20,
-        "max_window_layers": 1,
-    },
+    "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "qwen3": {
         "head_dim": 16,
         "rope_parameters": {
@@ -74,12 +64,7 @@ def randomize(model, seed=0):
 
 
 def write_thinker(folder, architecture, tokenizer=None, **changes):
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 3,
-        "max_position_embeddings": 512,
-    }
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "max_position_embeddings": 512}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 49152, "eos_token_id": 2}
     config = AutoConfig.for_model(architecture, **sizes | heads | ARCHITECTURES[architecture] | changes)
     model = randomize(AutoModelForCausalLM.from_config(config))
@@ -107,9 +92,7 @@ def write_mtp_head(folder, model):
     index = json.loads((path := folder / "model.safetensors.index.json").read_text())
     index["weight_map"] |= dict.fromkeys(tensors, "mtp.safetensors")
     path.write_text(json.dumps(index))
-    return MtpModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(folder), device_map={"": "cpu"}
-    ).eval()
+    return MtpModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), device_map={"": "cpu"}).eval()
 
 
 def reference_tokens(model, tokenizer, text, count, **options):

@@ -28,16 +28,8 @@ ENVIRONMENT = {
 class Child:
     """A process that exits when our end of its stdin closes, however we die."""
 
-    def __init__(
-        self, name: str, settings: Settings, together: Sequence[Stage], board: IO[bytes], seat: int
-    ) -> None:
-        self.name, self._settings, self._together, self._board, self._seat = (
-            name,
-            settings,
-            together,
-            board,
-            seat,
-        )
+    def __init__(self, name: str, settings: Settings, together: Sequence[Stage], board: IO[bytes], seat: int) -> None:
+        self.name, self._settings, self._together, self._board, self._seat = (name, settings, together, board, seat)
         self._delay_seconds = 0.0
         self.start()
 
@@ -79,9 +71,7 @@ class Child:
         code, now = self.process.wait(), time.monotonic()
         assert self.process.stdin is not None
         self.process.stdin.close()
-        os.pwrite(
-            self._board.fileno(), bytes(SEAT_BYTES), self._seat * SEAT_BYTES
-        )  # it may have died in a step
+        os.pwrite(self._board.fileno(), bytes(SEAT_BYTES), self._seat * SEAT_BYTES)  # it may have died in a step
         steady = self._ready_at and now - self._ready_at > STEADY_SECONDS
         longer = min(max(2 * self._delay_seconds, FIRST_DELAY_SECONDS), LAST_DELAY_SECONDS)
         self._delay_seconds = 0 if steady else longer

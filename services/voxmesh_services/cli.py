@@ -48,9 +48,9 @@ def settings_options(*left_out: str) -> Callable[[Command], Command]:
                     flag, help=text, multiple=name in REPEATABLE, is_flag=switch or None, default=None
                 )
                 command = option(command)
-        return click.option(
-            "--config", type=FILE, envvar="VOXMESH_CONFIG", help="A YAML file of these options."
-        )(command)
+        return click.option("--config", type=FILE, envvar="VOXMESH_CONFIG", help="A YAML file of these options.")(
+            command
+        )
 
     return decorate
 
@@ -71,16 +71,9 @@ def reply_options(command: Command) -> Command:
         settings_options(*SERVING.split(), *STAGE_ONLY),
         access_options,
         click.option("--seed", type=click.IntRange(-(2**63), 2**63 - 1), help="Makes the reply repeatable."),
+        click.option("--server", envvar="VOXMESH_SERVER", help=f"{SERVER_HELP} By default a mesh is started."),
         click.option(
-            "--server", envvar="VOXMESH_SERVER", help=f"{SERVER_HELP} By default a mesh is started."
-        ),
-        click.option(
-            "-o",
-            "--output",
-            type=output,
-            default="reply.wav",
-            show_default=True,
-            help="Where speech is saved.",
+            "-o", "--output", type=output, default="reply.wav", show_default=True, help="Where speech is saved."
         ),
     ):
         command = option(command)
@@ -111,9 +104,7 @@ class Commands(click.Group):
 @click.version_option(package_name="voxmesh")
 def main() -> None:
     """A serving mesh for models that listen, think and speak."""
-    signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # a shell's background jobs start with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
@@ -128,9 +119,7 @@ def serve(**flags: Any) -> None:
     settings, started_at = load_settings(**flags), time.monotonic()
 
     def announce(mesh: Launcher) -> None:
-        click.echo(
-            f"ready in {time.monotonic() - started_at:.1f} s: {mesh.http_url}, gRPC {mesh.grpc_address}"
-        )
+        click.echo(f"ready in {time.monotonic() - started_at:.1f} s: {mesh.http_url}, gRPC {mesh.grpc_address}")
 
     _keep(Launcher(settings), settings, announce)
 
@@ -184,16 +173,7 @@ def chat(text: str, output: Path, server: str | None, system: str | None, **flag
     """Get one reply, as text and speech."""
     request = {
         name: flags.pop(name)
-        for name in (
-            "audio",
-            "image",
-            "video",
-            "use_audio_in_video",
-            "text_only",
-            "max_tokens",
-            "temperature",
-            "seed",
-        )
+        for name in ("audio", "image", "video", "use_audio_in_video", "text_only", "max_tokens", "temperature", "seed")
     }
     media = request["audio"] or request["image"] or request["video"]
     if not (text.strip() or media):
@@ -216,9 +196,7 @@ def say(text: str, output: Path, server: str | None, seed: int | None, **flags: 
 
 
 @main.command()
-@click.option(
-    "--server", envvar="VOXMESH_SERVER", default=DEFAULT_ADDRESS, show_default=True, help=SERVER_HELP
-)
+@click.option("--server", envvar="VOXMESH_SERVER", default=DEFAULT_ADDRESS, show_default=True, help=SERVER_HELP)
 @access_options
 def status(server: str, api_key: str | None, tls_ca: Path | None) -> None:
     """Show the state of a running mesh. Exits with 1 unless every replica serves."""
@@ -256,13 +234,7 @@ def compare(model: str, device: str, dtype: str, **request: Any) -> None:
     from voxmesh_services.compare import compare_with_transformers
 
     settings = load_settings(
-        model=model,
-        device=device,
-        dtype=dtype,
-        http_port=0,
-        grpc_port=0,
-        step_seconds=3600,
-        stall_seconds=3600,
+        model=model, device=device, dtype=dtype, http_port=0, grpc_port=0, step_seconds=3600, stall_seconds=3600
     )
     sys.exit(0 if compare_with_transformers(settings, **request) else 1)
 
@@ -285,35 +257,21 @@ def _connect(server: str, api_key: str | None, tls_ca: Path | None) -> Client:
     except (MeshError, OSError, ValueError, KeyError) as error:
         if isinstance(error, Unauthenticated) or getattr(error, "code", None) == 401:
             raise Unauthenticated(f"the mesh at {server} wants its --api-key") from None
-        raise Unavailable(
-            f"no mesh answers at {server} ({error!s:.120}); give its gRPC address or its URL"
-        ) from None
+        raise Unavailable(f"no mesh answers at {server} ({error!s:.120}); give its gRPC address or its URL") from None
 
 
 @contextmanager
-def _client(
-    server: str | None, stages: Sequence[Stage], output: Path, flags: Any
-) -> Iterator[tuple[Client, str]]:
+def _client(server: str | None, stages: Sequence[Stage], output: Path, flags: Any) -> Iterator[tuple[Client, str]]:
     """A client of `server` or of a mesh of just these stages, and the voice that --voice asks for."""
     if not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
     voice = Path(flags["voice"][0].partition(",")[0]).name.removesuffix(".onnx") if flags["voice"] else ""
     api_key, tls_ca = flags.pop("api_key"), flags.pop("tls_ca")
-    if server and (
-        unused := [name for name, value in flags.items() if value and name not in ("voice", "config")]
-    ):
-        raise click.UsageError(
-            f"--{unused[0].replace('_', '-')} sets up a new mesh, so it cannot go with --server"
-        )
+    if server and (unused := [name for name, value in flags.items() if value and name not in ("voice", "config")]):
+        raise click.UsageError(f"--{unused[0].replace('_', '-')} sets up a new mesh, so it cannot go with --server")
     with ExitStack() as stack:
         if server is None:
-            private: Any = {
-                "host": "127.0.0.1",
-                "http_port": 0,
-                "grpc_port": 0,
-                "tls_cert": "",
-                "tls_key": "",
-            }
+            private: Any = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0, "tls_cert": "", "tls_key": ""}
             settings = load_settings(**flags, **private)
             settings.log_level, api_key, tls_ca = settings.log_level or "warning", settings.api_key, None
             _note(f"starting the gateway, {', '.join(stages)} ...")
@@ -340,9 +298,7 @@ def _show(events: Iterator[Event], output: Path) -> None:
         if pcm:
             save_wav(output, bytes(pcm))
             seconds = len(pcm) / 2 / OUTPUT_RATE
-            _note(
-                f"first audio after {first_audio_seconds * 1000:.0f} ms; {seconds:.1f} s of speech in {output}"
-            )
+            _note(f"first audio after {first_audio_seconds * 1000:.0f} ms; {seconds:.1f} s of speech in {output}")
 
 
 def _note(text: str) -> None:

@@ -39,18 +39,12 @@ def compare_with_transformers(
             "text_only": expected.audio is None,
         }
         events = list(
-            client.chat(
-                text, audio=audio, image=image, max_tokens=max_tokens, max_frames=max_frames, **options
-            )
+            client.chat(text, audio=audio, image=image, max_tokens=max_tokens, max_frames=max_frames, **options)
         )
     tokens = [token for event in events for token in event.tokens]
     click.echo("".join(event.text for event in events))
     equal = tokens == expected.tokens
-    click.echo(
-        f"tokens: {len(tokens)}, equal"
-        if equal
-        else f"tokens differ: {tokens}, transformers {expected.tokens}"
-    )
+    click.echo(f"tokens: {len(tokens)}, equal" if equal else f"tokens differ: {tokens}, transformers {expected.tokens}")
     if expected.audio is None:
         return equal
     samples = np.frombuffer(b"".join(event.audio for event in events), "<i2") / 32767

@@ -52,9 +52,7 @@ class Launcher:
 
     def _start_stages(self) -> None:
         for index, stage in enumerate(self._together):
-            ports = {
-                name: getattr(self._settings, name) for name in ("grpc_port", "stream_port", "metrics_port")
-            }
+            ports = {name: getattr(self._settings, name) for name in ("grpc_port", "stream_port", "metrics_port")}
             self._spawn(stage, **{name: port and port + index for name, port in ports.items()})
         self._await("ready")
 

@@ -44,11 +44,7 @@ class Doorman(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         given = dict(details.invocation_metadata).get("authorization", "")
-        if (
-            self._key
-            and not details.method.startswith(f"/{health.SERVICE_NAME}/")
-            and not bears(self._key, given)
-        ):
+        if self._key and not details.method.startswith(f"/{health.SERVICE_NAME}/") and not bears(self._key, given):
             REFUSED.labels("grpc", "key").inc()
             return grpc.stream_stream_rpc_method_handler(_refuse)
         if (handler := await continuation(details)) is None:
@@ -62,34 +58,24 @@ class Doorman(grpc.aio.ServerInterceptor):
 
 
 async def _refuse(_: object, context: Any) -> None:
-    await context.abort(
-        grpc.StatusCode.UNAUTHENTICATED, "send this server's key as `authorization: Bearer KEY`"
-    )
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send this server's key as `authorization: Bearer KEY`")
 
 
 class RpcServer:
     """The health of "" and of the service's name is readiness. `liveness` holds while a model loads."""
 
-    def __init__(
-        self, service: str, host: str, port: int, key: str, tls: grpc.ServerCredentials | None = None
-    ) -> None:
+    def __init__(self, service: str, host: str, port: int, key: str, tls: grpc.ServerCredentials | None = None) -> None:
         self._service = f"voxmesh.v1.{service}"
         self.server = grpc.aio.server(interceptors=[Doorman(key)], options=GRPC_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._state: tuple[bool, bool] | None = None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
-        reflection.enable_server_reflection(
-            [self._service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
-        )
+        reflection.enable_server_reflection([self._service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
         try:
             address = join_address(host, port)
-            self.port = (
-                self.server.add_secure_port(address, tls) if tls else self.server.add_insecure_port(address)
-            )
+            self.port = self.server.add_secure_port(address, tls) if tls else self.server.add_insecure_port(address)
         except RuntimeError:
-            raise StartupError(
-                f"cannot listen on {join_address(host, port)}; try another --grpc-port"
-            ) from None
+            raise StartupError(f"cannot listen on {join_address(host, port)}; try another --grpc-port") from None
 
     async def start(self) -> None:
         await self.set_health(ready=False)
@@ -111,9 +97,7 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode[error.code], str(error)[:2000])  # it travels in a header
 
 
-async def patiently(
-    requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = bool
-) -> AsyncIterator[T]:
+async def patiently(requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = bool) -> AsyncIterator[T]:
     """A client's stream, with a bound on the wait for each message. It is extended while we are `busy`."""
     while True:
         waiting = asyncio.ensure_future(anext(requests, None))

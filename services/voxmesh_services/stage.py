@@ -25,15 +25,7 @@ from voxmesh.transport.call import Caller, Hop
 from voxmesh.transport.socket import Wire
 from voxmesh.v1.stages_pb2 import DescribeRequest, Description, StageRequest, StageResponse
 from voxmesh.worker import Worker
-from voxmesh_services.rpc import (
-    Context,
-    RpcServer,
-    errors_as_status,
-    hurry,
-    join_address,
-    patiently,
-    stage_key,
-)
+from voxmesh_services.rpc import Context, RpcServer, errors_as_status, hurry, join_address, patiently, stage_key
 from voxmesh_services.supervision import Supervisor
 
 HEALTH_SECONDS = 0.25
@@ -51,9 +43,7 @@ class StageService:
 
     async def run(self) -> None:
         settings = self._settings
-        rpc = RpcServer(
-            self.stage.title(), settings.host, settings.grpc_port, stage_key(settings.mesh_secret)
-        )
+        rpc = RpcServer(self.stage.title(), settings.host, settings.grpc_port, stage_key(settings.mesh_secret))
         self.register(rpc.server)
         await rpc.start()
         self._supervisor.listening(grpc_port=rpc.port)
@@ -70,9 +60,7 @@ class StageService:
                     urgent_seconds=URGENT_SECONDS if self._device == "cpu" else math.inf,
                 )  # fmt: skip
             except zmq.ZMQError as error:
-                raise StartupError(
-                    f"cannot listen on --stream-port {settings.stream_port}: {error}"
-                ) from None
+                raise StartupError(f"cannot listen on --stream-port {settings.stream_port}: {error}") from None
             self._supervisor.ready()
             await asyncio.gather(self._actor.serve(), self._report_health(rpc, self._actor))
         finally:
@@ -92,9 +80,7 @@ class StageService:
         from voxmesh.models import load_worker
 
         cores = self._settings.threads or available_cores()
-        self._cores = CoreShare(
-            cores, torch.set_num_threads, self._supervisor.board_fd, self._supervisor.seat
-        )
+        self._cores = CoreShare(cores, torch.set_num_threads, self._supervisor.board_fd, self._supervisor.seat)
         self._inference_mode = torch.inference_mode
         with self._step_context(0):
             worker, self._device = load_worker(self.stage, self._settings, self._supervisor.together)

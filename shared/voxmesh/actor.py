@@ -110,9 +110,7 @@ class Actor:
         due = min(job.due for job in jobs) if self._by_deadline else 0
         loop = asyncio.get_running_loop()
         planning = loop.call_later(PLAN_AFTER_SECONDS, lambda: self.worker.plan_ahead(self._ready()[0]))
-        results, seconds = await loop.run_in_executor(
-            self._compute, self._run, [row for _, row in batch], due
-        )
+        results, seconds = await loop.run_in_executor(self._compute, self._run, [row for _, row in batch], due)
         planning.cancel()
         self.step_started_at, now = None, time.monotonic()
         self._batch_rows.observe(len(batch))
@@ -141,9 +139,7 @@ class Actor:
 
     def _internal(self, error: Exception) -> MeshError:
         # The exception's own text may quote a user's, so only the caller gets it.
-        log.error(
-            "the %s failed: %s\n%s", self.stage, type(error).__name__, "".join(format_tb(error.__traceback__))
-        )
+        log.error("the %s failed: %s\n%s", self.stage, type(error).__name__, "".join(format_tb(error.__traceback__)))
         if isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY):
             return Overloaded(f"the {self.stage} ran out of memory in this request's step")
         return MeshError(f"the {self.stage} failed: {type(error).__name__}: {error}")
@@ -194,9 +190,7 @@ class Actor:
             job.reports.end(job.outcome)
             if job.reports.closed and self.jobs.get(job.key) is job:
                 del self.jobs[job.key]
-                job.record.close(
-                    error, epoch=job.key.epoch, steps=job.steps, compute_seconds=job.compute_seconds
-                )
+                job.record.close(error, epoch=job.key.epoch, steps=job.steps, compute_seconds=job.compute_seconds)
 
     def _receive(self, peer: bytes, frame: Frame, buffers: list[bytes]) -> None:
         body, key = frame.WhichOneof("body"), Key.of(frame)
@@ -248,10 +242,7 @@ class Actor:
     def _lose_next(self, endpoint: str) -> None:
         for job in [job for job in self.jobs.values() if job.next_endpoint == endpoint and not job.answered]:
             self.end(
-                job,
-                Unavailable(
-                    f"the {self.stage} cannot reach {endpoint.removeprefix('tcp://')}, its next stage"
-                ),
+                job, Unavailable(f"the {self.stage} cannot reach {endpoint.removeprefix('tcp://')}, its next stage")
             )
 
     def _expire(self) -> None:
@@ -263,9 +254,7 @@ class Actor:
         while True:
             await asyncio.sleep(self._lease_seconds / 5)
             now = time.monotonic()
-            self._heard_from = {
-                peer: at for peer, at in self._heard_from.items() if now - at < self._lease_seconds
-            }
+            self._heard_from = {peer: at for peer, at in self._heard_from.items() if now - at < self._lease_seconds}
             for job in list(self.jobs.values()):
                 if job.owner not in self._heard_from:
                     self.end(job, Unavailable(f"the {self.stage} lost touch with the caller"))

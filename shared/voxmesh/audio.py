@@ -39,14 +39,10 @@ def decode_audio(data: bytes, rate: int) -> np.ndarray:
             if len(container.streams) == 1 and container.format.name.startswith(("flac", "mov", "matroska")):
                 stated = (container.duration or 0) / av.time_base
                 if seconds < 0.9 * stated - 0.2:
-                    raise InvalidInput(
-                        f"the audio file is truncated: it has {seconds:.1f} of {stated:.1f} seconds"
-                    )
+                    raise InvalidInput(f"the audio file is truncated: it has {seconds:.1f} of {stated:.1f} seconds")
     except (av.FFmpegError, ValueError, OSError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise InvalidInput(
-            f"cannot decode the audio: it is damaged or not an audio file ({reason})"
-        ) from None
+        raise InvalidInput(f"cannot decode the audio: it is damaged or not an audio file ({reason})") from None
     if not pieces:
         raise InvalidInput("the audio is empty")
     return np.concatenate([piece.to_ndarray().mean(0) for piece in pieces])

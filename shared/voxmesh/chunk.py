@@ -53,12 +53,9 @@ class Chunk:
         if len(buffers) != len(names):
             raise InvalidInput(f"{len(names)} tensors came with {len(buffers)} buffers")
         tensors = {
-            name: tensor_from_proto(name, proto.tensors[name], data)
-            for name, data in zip(names, buffers, strict=True)
+            name: tensor_from_proto(name, proto.tensors[name], data) for name, data in zip(names, buffers, strict=True)
         }
-        extras = (
-            getattr(proto, name) if proto.HasField(name) else None for name in ("trail", "tool_call", "work")
-        )
+        extras = (getattr(proto, name) if proto.HasField(name) else None for name in ("trail", "tool_call", "work"))
         return cls(
             proto.kind,
             proto.text,
@@ -78,9 +75,7 @@ def tensor_to_proto(array: np.ndarray, with_data: bool = True) -> Tensor:
 
 def tensor_from_proto(name: str, proto: Tensor, data: bytes) -> np.ndarray:
     if proto.dtype not in DTYPES:
-        raise InvalidInput(
-            f"field '{name}': dtype must be one of {', '.join(DTYPES)}, got {proto.dtype!r:.40}"
-        )
+        raise InvalidInput(f"field '{name}': dtype must be one of {', '.join(DTYPES)}, got {proto.dtype!r:.40}")
     shape = list(proto.shape)
     try:
         typed = list(proto.floats) + list(proto.ints)

@@ -14,14 +14,7 @@ import grpc
 
 from voxmesh import errors
 from voxmesh.limits import OUTPUT_RATE
-from voxmesh.v1.gateway_pb2 import (
-    ChatRequest,
-    MeshStatus,
-    Reply,
-    SpeakRequest,
-    StatusRequest,
-    UploadRequest,
-)
+from voxmesh.v1.gateway_pb2 import ChatRequest, MeshStatus, Reply, SpeakRequest, StatusRequest, UploadRequest
 from voxmesh.v1.gateway_pb2_grpc import GatewayStub
 from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest, LiveSettings
 from voxmesh.v1.types_pb2 import Event, Media, Message, Options, Part, Sampling
@@ -69,9 +62,7 @@ def make_request(
         if isinstance(turn, Message):
             request.messages.append(turn)
         else:
-            request.messages.add(
-                role=turn["role"], parts=[Part(text=turn["content"])] if turn["content"] else []
-            )
+            request.messages.add(role=turn["role"], parts=[Part(text=turn["content"])] if turn["content"] else [])
     for kind, file in (
         ("video_with_audio" if use_audio_in_video else "video", video),
         ("image", image),
@@ -93,9 +84,7 @@ def _connect(flavour: Any, address: str, api_key: str, tls: Tls) -> tuple[Any, A
         channel = flavour.insecure_channel(address, CHANNEL_OPTIONS)
     metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
     calls = vars(GatewayStub(channel))
-    return channel, SimpleNamespace(
-        **{name: partial(call, metadata=metadata) for name, call in calls.items()}
-    )
+    return channel, SimpleNamespace(**{name: partial(call, metadata=metadata) for name, call in calls.items()})
 
 
 def _live_settings(**arguments: Any) -> LiveRequest:
@@ -205,9 +194,7 @@ class AsyncClient:
 
     def speak(self, text: str | Iterable[str] | AsyncIterable[str], **options: Any) -> AsyncIterator[Event]:
         first = SpeakRequest(options=make_options(**options))
-        return self._events(
-            self._stub.Speak(_requests(first, "text", [text] if isinstance(text, str) else text))
-        )
+        return self._events(self._stub.Speak(_requests(first, "text", [text] if isinstance(text, str) else text)))
 
     def converse(
         self, inputs: Iterable[LiveInput] | AsyncIterable[LiveInput], **settings: Any

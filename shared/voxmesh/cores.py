@@ -27,9 +27,7 @@ class CoreShare:
     when its step is due, or 0, on a board: an unnamed file that it inherits from the launcher.
     """
 
-    def __init__(
-        self, cores: int, set_threads: Callable[[int], None], board_fd: int = -1, seat: int = 0
-    ) -> None:
+    def __init__(self, cores: int, set_threads: Callable[[int], None], board_fd: int = -1, seat: int = 0) -> None:
         self._cores, self._set_threads, self._seat = cores, set_threads, seat
         self._board = memoryview(mmap.mmap(board_fd, BOARD_BYTES)).cast("d")
         self._threads = 0

@@ -35,9 +35,7 @@ class LiveJob:
         self.expires_at = self.arrived_at + (self.options.timeout_seconds or math.inf)
         self._replayed_seconds = opening.replayed_seconds
         self.steps, self.compute_seconds = 0, 0.0
-        self.answered = (
-            not self.next_endpoint
-        )  # the next stage wants no more: it has the end, or has ended itself
+        self.answered = not self.next_endpoint  # the next stage wants no more: it has the end, or has ended itself
         self.input_ended, self.paced, self.replay = False, True, opening.replay
         self._unsent: dict[Outlet, Trail] = {}
         self.outcome: Outcome | None = None

@@ -57,11 +57,7 @@ def check_options(options: Options) -> None:
     if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in options.stop):
         raise InvalidInput(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters")
     given = {own.name: value for own, value in options.ListFields()}
-    for name, least, most in (
-        ("speed", 0.25, 4),
-        ("sample_rate", MIN_RATE, MAX_RATE),
-        ("timeout_seconds", 0, 1e9),
-    ):
+    for name, least, most in (("speed", 0.25, 4), ("sample_rate", MIN_RATE, MAX_RATE), ("timeout_seconds", 0, 1e9)):
         if name in given and not least <= given[name] <= most:
             raise InvalidInput(f"{name} must be from {least} to {most:.0f}")
     if not re.fullmatch("([a-z]{2,3})?", options.language):
@@ -84,9 +80,7 @@ def _check_json(what: str, text: str) -> None:
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{what} are not valid JSON: {error}") from None
     for _ in range(MAX_JSON_DEPTH):
-        nested = (
-            own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list)
-        )
+        nested = (own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list))
         if not (level := [item for own in nested for item in own]):
             return
     raise TooLarge(f"{what} are nested over {MAX_JSON_DEPTH} deep")
@@ -105,10 +99,7 @@ def check_messages(messages: Sequence[Message]) -> int:
     if not messages:
         raise InvalidInput("messages must not be empty")
     check_size(
-        "the tool calls",
-        sum(c.ByteSize() for m in messages for c in m.tool_calls),
-        MAX_PROMPT_CHARACTERS,
-        "bytes",
+        "the tool calls", sum(c.ByteSize() for m in messages for c in m.tool_calls), MAX_PROMPT_CHARACTERS, "bytes"
     )
     for index, message in enumerate(messages):
         check_message(f"messages[{index}]", message)

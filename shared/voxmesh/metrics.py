@@ -16,9 +16,7 @@ STEP_SECONDS = Histogram("voxmesh_step_seconds", "Time of a step", ["stage"], bu
 KV_USE = Gauge("voxmesh_kv_cache_use_ratio", "Share of the KV cache that requests hold", ["stage"])
 DRAFTS = Counter("voxmesh_draft_tokens", "Drafts that were verified", ["outcome"])
 
-FIRST_AUDIO = Histogram(
-    "voxmesh_first_audio_seconds", "From a request to its first sample", ["stage"], buckets=SECONDS
-)
+FIRST_AUDIO = Histogram("voxmesh_first_audio_seconds", "From a request to its first sample", ["stage"], buckets=SECONDS)
 UNDERRUNS = Counter("voxmesh_underruns", "Times that a stream's listener would have run dry", ["stage"])
 RESUMES = Counter("voxmesh_resumes", "Times that a request was reopened after losing a replica", ["stage"])
 CONVERSATIONS = Gauge("voxmesh_conversations", "Open live conversations", ["stage"])

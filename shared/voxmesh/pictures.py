@@ -23,9 +23,7 @@ def decode_image(data: bytes) -> Image.Image:
     except Image.DecompressionBombError:
         raise TooLarge(f"the image is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError):
-        raise InvalidInput(
-            f"cannot decode the image: it is damaged, or none of {', '.join(FORMATS)}"
-        ) from None
+        raise InvalidInput(f"cannot decode the image: it is damaged, or none of {', '.join(FORMATS)}") from None
 
 
 @contextmanager

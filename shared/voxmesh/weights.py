@@ -116,10 +116,7 @@ def fill(build: Callable[[], nn.Module], take: Take, kernels: Kernels) -> nn.Mod
     with no_init_weights():
         module = build()
     for path, owner in list(module.named_modules()):
-        own = {
-            name: take(f"{path}.{name}".lstrip("."), *p.shape)
-            for name, p in owner.named_parameters(recurse=False)
-        }
+        own = {name: take(f"{path}.{name}".lstrip("."), *p.shape) for name, p in owner.named_parameters(recurse=False)}
         if isinstance(owner, nn.Linear):
             module.set_submodule(path, _Linear(kernels.linear(**own)))
         else:

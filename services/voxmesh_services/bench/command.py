@@ -29,13 +29,9 @@ def _json_object(text: str) -> Json:
 
 
 @click.command(context_settings={"show_default": True})
-@click.option(
-    "--server", default="http://127.0.0.1:8000", envvar="VOXMESH_SERVER", help="The URL of a running server."
-)
+@click.option("--server", default="http://127.0.0.1:8000", envvar="VOXMESH_SERVER", help="The URL of a running server.")
 @click.option("--api-key", default="", envvar="VOXMESH_API_KEY")
-@click.option(
-    "--tls-ca", type=FILE, envvar="VOXMESH_TLS_CA", help="The PEM authority that signed its certificate."
-)
+@click.option("--tls-ca", type=FILE, envvar="VOXMESH_TLS_CA", help="The PEM authority that signed its certificate.")
 @click.option(
     "--clients",
     type=click.IntRange(1),
@@ -50,9 +46,7 @@ def _json_object(text: str) -> Json:
     help="This many, each asking again when its reply has played. Repeatable.",
 )
 @click.option(
-    "--capacity",
-    is_flag=True,
-    help="Find the most listeners that are served well, starting from --listeners or 4.",
+    "--capacity", is_flag=True, help="Find the most listeners that are served well, starting from --listeners or 4."
 )
 @click.option(
     "--limit", type=POSITIVE, default=1.0, help="The p95 first audio, in seconds, that counts as served well."
@@ -93,9 +87,7 @@ def bench(output: Path, **options: Any) -> None:
     try:
         asyncio.run(_benchmark(report, **options))
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise Unavailable(
-            f"cannot use {options['server']}; is it a running server's http:// URL? ({error})"
-        ) from None
+        raise Unavailable(f"cannot use {options['server']}; is it a running server's http:// URL? ({error})") from None
     finally:  # after Ctrl-C too
         if report["runs"]:
             output.write_text(json.dumps(report, indent=1, default=str))
@@ -120,10 +112,7 @@ async def _benchmark(
                 model = (await response.json())["data"][0]["id"]
         audio = {"voice": options["voice"], "format": "pcm16"}
         body = {"model": model, "audio": audio, "max_tokens": options["max_tokens"], **options["extra"]}
-        asker, texts = (
-            Asker(session, url, body, options["speech"], sample_rate),
-            options["prompt"] or QUESTIONS,
-        )
+        asker, texts = (Asker(session, url, body, options["speech"], sample_rate), options["prompt"] or QUESTIONS)
         clips = (decode_audio(file.read_bytes(), sample_rate) for file in options["audio"])
         asker.prompts = [PcmStream(sample_rate).push(clip, sample_rate) for clip in clips] or texts
         if options["spoken"]:

@@ -75,9 +75,7 @@ class Asker:
     def _request(self) -> tuple[str, Json]:
         prompt: Any = self.prompts[next(self._numbers) % len(self.prompts)]
         if self._speech:
-            shared = {
-                name: value for name, value in self._body.items() if name not in ("audio", "max_tokens")
-            }
+            shared = {name: value for name, value in self._body.items() if name not in ("audio", "max_tokens")}
             return "audio/speech", {
                 "input": prompt,
                 "voice": self._body["audio"]["voice"],
@@ -87,19 +85,9 @@ class Asker:
         if isinstance(prompt, bytes):  # a faint new tail, so that no server has the clip in a cache
             tail = np.random.default_rng().integers(-1, 2, 64).astype("<i2").tobytes()
             wav = make_encoder("wav", self._rate).encode(prompt + tail, last=True)
-            prompt = [
-                {
-                    "type": "input_audio",
-                    "input_audio": {"data": base64.b64encode(wav).decode(), "format": "wav"},
-                }
-            ]
+            prompt = [{"type": "input_audio", "input_audio": {"data": base64.b64encode(wav).decode(), "format": "wav"}}]
         messages = [{"role": "user", "content": prompt}]
-        return "chat/completions", {
-            "messages": messages,
-            "modalities": ["text", "audio"],
-            "stream": True,
-            **self._body,
-        }
+        return "chat/completions", {"messages": messages, "modalities": ["text", "audio"], "stream": True, **self._body}
 
     async def ask(self) -> Heard:
         (route, body), heard, started_at = self._request(), Heard(), time.perf_counter()

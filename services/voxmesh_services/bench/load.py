@@ -28,10 +28,7 @@ def summary(replies: list[Heard], seconds: float, **load: Any) -> Json:
         "requests": len(replies),
         "failures": len(replies) - len(good),
         "errors": dict(Counter(reply.error for reply in replies if reply.error)),
-        **{
-            name: {f"p{p}": float(np.percentile(own, p)) for p in (50, 95, 99) if own}
-            for name, own in figures.items()
-        },
+        **{name: {f"p{p}": float(np.percentile(own, p)) for p in (50, 95, 99) if own} for name, own in figures.items()},
         "underruns": sum(reply.underruns for reply in replies),
         "silent_seconds": sum(reply.silent_seconds for reply in replies),
         "gap_free": sum(not reply.underruns for reply in good) / max(1, len(replies)),
@@ -45,9 +42,7 @@ class Load:
     def __init__(self, ask: Ask, seconds: float) -> None:
         self._ask, self._seconds = ask, seconds
 
-    async def _run(
-        self, callers: list[tuple[float, Callable[[Heard], Awaitable[None]] | None]], **load: Any
-    ) -> Json:
+    async def _run(self, callers: list[tuple[float, Callable[[Heard], Awaitable[None]] | None]], **load: Any) -> Json:
         """A caller is its first moment, and what it does before it asks again. With None it asks once."""
         replies: list[Heard] = []
         started_at = time.monotonic()
@@ -59,10 +54,7 @@ class Load:
                 now = time.monotonic() - started_at
                 progress.set_postfix(replies=len(replies), refresh=False)
                 progress.update(int(min(now, self._seconds)) - progress.n)
-                if (
-                    between is None
-                    or now + (heard.played_at - heard.end) * (between is listen_out) >= self._seconds
-                ):
+                if between is None or now + (heard.played_at - heard.end) * (between is listen_out) >= self._seconds:
                     return
                 await (asyncio.sleep(1) if heard.error else between(heard))
 
@@ -84,17 +76,11 @@ class Load:
     async def listeners(self, count: int, reply_seconds: float) -> Json:
         """Each asks again when its reply has played. They join evenly over the length of one reply."""
         ramp = min(reply_seconds, self._seconds / 2)
-        return await self._run(
-            [(ramp * index / count, listen_out) for index in range(count)], listeners=count
-        )
+        return await self._run([(ramp * index / count, listen_out) for index in range(count)], listeners=count)
 
 
 def served(run: Json, limit_seconds: float) -> bool:
-    return (
-        not run["failures"]
-        and run["gap_free"] >= GAP_FREE_SHARE
-        and run["first_audio"]["p95"] < limit_seconds
-    )
+    return not run["failures"] and run["gap_free"] >= GAP_FREE_SHARE and run["first_audio"]["p95"] < limit_seconds
 
 
 async def find_capacity(passes: Callable[[int], Awaitable[bool]], count: int) -> int:

@@ -17,16 +17,11 @@ HEAD = "\n".join(
 def table_row(run: Json) -> str:
     [load] = (f"{name} {run[name]:g}" for name in LOADS if name in run)
     times = (
-        "/".join(f"{1000 * own:.0f}" for own in run[name].values()) or "-"
-        for name in ("first_token", "first_audio")
+        "/".join(f"{1000 * own:.0f}" for own in run[name].values()) or "-" for name in ("first_token", "first_audio")
     )
     factor = f"{run['real_time_factor']['p50']:.2f}" if run["real_time_factor"] else "-"
-    row = ROW.format(
-        load, run["requests"], run["failures"], *times, factor, run["underruns"], f"{run['gap_free']:.1%}"
-    )
-    return "\n".join(
-        [row, *(f"  {count} failed: {error}" for error, count in list(run["errors"].items())[:3])]
-    )
+    row = ROW.format(load, run["requests"], run["failures"], *times, factor, run["underruns"], f"{run['gap_free']:.1%}")
+    return "\n".join([row, *(f"  {count} failed: {error}" for error, count in list(run["errors"].items())[:3])])
 
 
 def plot(runs: list[Json], limit_seconds: float, path: Path) -> None:
@@ -34,9 +29,7 @@ def plot(runs: list[Json], limit_seconds: float, path: Path) -> None:
 
     kinds = [name for name in LOADS if any(name in run for run in runs)]
     figure = Figure(figsize=(6 * len(kinds), 6), layout="constrained")
-    for kind, (delay, smooth) in zip(
-        kinds, figure.subplots(2, len(kinds), sharex="col", squeeze=False).T, strict=True
-    ):
+    for kind, (delay, smooth) in zip(kinds, figure.subplots(2, len(kinds), sharex="col", squeeze=False).T, strict=True):
         own = sorted((run for run in runs if kind in run), key=lambda run: run[kind])
         loads = [run[kind] for run in own]
         for name in ("p50", "p95", "p99"):

@@ -52,14 +52,10 @@ class Service:
         runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
         await runner.setup()
         try:
-            await web.TCPSite(
-                runner, settings.host, settings.http_port, backlog=1024, ssl_context=http_tls
-            ).start()
+            await web.TCPSite(runner, settings.host, settings.http_port, backlog=1024, ssl_context=http_tls).start()
         except OSError as error:
             address = join_address(settings.host, settings.http_port)
-            raise StartupError(
-                f"cannot listen on {address}; try another --http-port ({error.strerror})"
-            ) from None
+            raise StartupError(f"cannot listen on {address}; try another --http-port ({error.strerror})") from None
         await rpc.start()
         self._supervisor.listening(grpc_port=rpc.port, http_port=runner.addresses[0][1])
         try:

@@ -5,15 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from voxmesh.errors import InvalidInput
 from voxmesh.v1.types_pb2 import Sampling, Tool
@@ -40,11 +32,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if value is not None}
-            if isinstance(data, dict)
-            else data
-        )
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
     @classmethod
     def parse(cls, body: bytes | str) -> Self:
@@ -111,13 +99,9 @@ class Function(Body):
 ToolMode = Literal["none", "auto", "required"]
 
 
-def tool_options(
-    functions: Sequence[Function], choice: ToolMode | Function, parallel: bool
-) -> dict[str, Any]:
+def tool_options(functions: Sequence[Function], choice: ToolMode | Function, parallel: bool) -> dict[str, Any]:
     """Fields of `Options`."""
-    tools = [
-        Tool(name=f.name, description=f.description, parameters=json.dumps(f.parameters)) for f in functions
-    ]
+    tools = [Tool(name=f.name, description=f.description, parameters=json.dumps(f.parameters)) for f in functions]
     named = choice.name if isinstance(choice, Function) else ""
     return {
         "tools": [] if choice == "none" else tools,

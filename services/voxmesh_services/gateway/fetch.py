@@ -33,9 +33,7 @@ class Fetcher:
             url = URL(text)
             names = {f"{url.host_subcomponent}:{url.port}", url.host_port_subcomponent}
             if url.scheme not in ("http", "https") or not names & self._hosts:
-                raise InvalidInput(
-                    f"{what} must be a base64 data: URL, or on a host that --media-hosts lists"
-                )
+                raise InvalidInput(f"{what} must be a base64 data: URL, or on a host that --media-hosts lists")
             return await self._download(what, url)
         except (ValueError, aiohttp.ClientError, TimeoutError) as error:
             raise InvalidInput(f"cannot fetch {what}: {type(error).__name__}") from None
@@ -44,9 +42,7 @@ class Fetcher:
         timeout, body = aiohttp.ClientTimeout(FETCH_SECONDS), bytearray()
         async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
             if response.status != 200:
-                raise InvalidInput(
-                    f"cannot fetch {what}: status {response.status}; redirects are not followed"
-                )
+                raise InvalidInput(f"cannot fetch {what}: status {response.status}; redirects are not followed")
             async for piece in response.content.iter_any():
                 body += piece
                 self._fetched_bytes += len(piece)

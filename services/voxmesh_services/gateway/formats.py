@@ -87,6 +87,4 @@ def decode_g711(name: Format, data: bytes) -> bytes:
     decoder = av.CodecContext.create(CODECS[name][1], "r")
     assert isinstance(decoder, av.AudioCodecContext)
     decoder.sample_rate, decoder.layout = G711_RATE, "mono"
-    return (
-        b"".join(frame.to_ndarray().tobytes() for frame in decoder.decode(av.Packet(data))) if data else b""
-    )
+    return b"".join(frame.to_ndarray().tobytes() for frame in decoder.decode(av.Packet(data))) if data else b""

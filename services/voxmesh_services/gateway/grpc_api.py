@@ -67,9 +67,7 @@ class GrpcApi:
         async with self._serving(context, "conversations"):
             outbox = Outbox[LiveEvent](context.write, self._stall_seconds)
             async with outbox, Conversation(self._mesh, outbox.put, outbox.room) as conversation:
-                async for request in patiently(
-                    requests, self._mesh.settings.idle_seconds, conversation.replying
-                ):
+                async for request in patiently(requests, self._mesh.settings.idle_seconds, conversation.replying):
                     try:
                         await conversation.handle(request)
                     except MeshError as error:

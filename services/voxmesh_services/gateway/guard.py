@@ -41,11 +41,7 @@ class Guard:
         if not welcome:
             REFUSED.labels("http", "origin").inc()
             raise Forbidden("pages of other sites may not use this mesh; list the site in --allowed-origins")
-        public = (
-            request.path in OPEN_PATHS
-            or request.path.startswith("/playground/")
-            or request.method == "OPTIONS"
-        )
+        public = request.path in OPEN_PATHS or request.path.startswith("/playground/") or request.method == "OPTIONS"
         protocols = (own.strip() for own in request.headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, "").split(","))
         offered = [own.replace(KEY_PROTOCOL, "Bearer ", 1) for own in protocols]
         offered.append(request.headers.get(hdrs.AUTHORIZATION, ""))

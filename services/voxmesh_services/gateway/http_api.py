@@ -83,13 +83,9 @@ class HttpApi:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         body = await ChatBody.parse_aside(await self._receive(request, request.read))
         completion = Completion(body, self._mesh.model, self._transcripts)
-        events = self._mesh.chat(
-            await body.to_request(Fetcher(self._mesh.settings.media_hosts), self._transcripts)
-        )
+        events = self._mesh.chat(await body.to_request(Fetcher(self._mesh.settings.media_hosts), self._transcripts))
         if body.stream:
-            return await self._stream(
-                request, EVENT_STREAM, _server_sent(completion.chunks(events), done=True)
-            )
+            return await self._stream(request, EVENT_STREAM, _server_sent(completion.chunks(events), done=True))
         return web.json_response(await completion.whole(await gather_reply(events)))
 
     async def _speech(self, request: web.Request) -> web.StreamResponse:
@@ -97,34 +93,25 @@ class HttpApi:
         encoder = make_encoder(body.response_format, body.sample_rate)
         events = self._mesh.speak(body.to_options(), each([body.input]))
         if body.stream_format == "sse":
-            return await self._stream(
-                request, EVENT_STREAM, _server_sent(speech_events(_encoded(encoder, events)))
-            )
+            return await self._stream(request, EVENT_STREAM, _server_sent(speech_events(_encoded(encoder, events))))
         return await self._stream(request, encoder.content_type, _encoded(encoder, events))
 
     async def _transcription(self, request: web.Request) -> web.Response:
         form = (await self._receive(request, request.post)).copy()
         if not isinstance(file := form.pop("file", None), web.FileField):
             raise InvalidInput("send a multipart form with the audio as its file field")
-        fields = {
-            name.removesuffix("[]"): form.getall(name) if name.endswith("[]") else form[name] for name in form
-        }
+        fields = {name.removesuffix("[]"): form.getall(name) if name.endswith("[]") else form[name] for name in form}
         body = TranscriptionBody.parse(json.dumps(fields, default=str).encode())
         clip = Media(kind="audio", file=await asyncio.to_thread(file.file.read))
         heard = await self._mesh.transcribe(clip, body.spoken_in)
         text = heard.heard
         if body.stream:
-            events = (
-                {"type": "transcript.text.delta", "delta": text},
-                {"type": "transcript.text.done", "text": text},
-            )
+            events = ({"type": "transcript.text.delta", "delta": text}, {"type": "transcript.text.done", "text": text})
             return web.Response(body=b"".join(map(_event, events)), content_type=EVENT_STREAM)
         if body.response_format == "verbose_json":
             seconds = len(await asyncio.to_thread(decode_audio, clip.file, MIN_RATE)) / MIN_RATE
             return web.json_response({"text": text, "language": heard.language, "duration": seconds})
-        return (
-            web.Response(text=text) if body.response_format == "text" else web.json_response({"text": text})
-        )
+        return web.Response(text=text) if body.response_format == "text" else web.json_response({"text": text})
 
     async def _models(self, request: web.Request) -> web.Response:
         model = {"id": self._mesh.model, "object": "model", "created": self._created, "owned_by": "voxmesh"}
@@ -138,9 +125,7 @@ class HttpApi:
 
     async def _status(self, _: web.Request) -> web.Response:
         status = await self._mesh.replicas.status()
-        body = MessageToDict(
-            status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-        )
+        body = MessageToDict(status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
         for entry, replica in zip(body["stages"], status.stages, strict=True):
             entry["gauges"] = dict(replica.gauges)  # protobuf's JSON quotes 64-bit numbers
         return web.json_response(body | {"grpc_port": self._grpc_port})
@@ -150,15 +135,11 @@ class HttpApi:
 
     async def _ready(self, _: web.Request) -> web.Response:
         waiting = ["gateway"] if self._mesh.draining else self._mesh.replicas.waiting_for
-        return web.json_response(
-            {"ready": not waiting, "waiting_for": waiting}, status=503 if waiting else 200
-        )
+        return web.json_response({"ready": not waiting, "waiting_for": waiting}, status=503 if waiting else 200)
 
     async def _metrics(self, _: web.Request) -> web.Response:
         pages = await self._mesh.replicas.refresh(with_metrics=True)
-        text = await asyncio.to_thread(
-            merged_metrics, {replica.address: page for replica, page in pages.items()}
-        )
+        text = await asyncio.to_thread(merged_metrics, {replica.address: page for replica, page in pages.items()})
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _receive(self, request: web.Request, read: Callable[[], Awaitable[T]]) -> T:

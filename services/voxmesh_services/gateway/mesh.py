@@ -9,13 +9,7 @@ import numpy as np
 
 from voxmesh.chunk import Chunk, tensor_from_proto
 from voxmesh.errors import InvalidInput, Overloaded, Unavailable
-from voxmesh.limits import (
-    MAX_REQUEST_BYTES,
-    check_messages,
-    check_options,
-    check_size,
-    choose_voice,
-)
+from voxmesh.limits import MAX_REQUEST_BYTES, check_messages, check_options, check_size, choose_voice
 from voxmesh.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, UNDERRUNS
 from voxmesh.settings import Settings, Stage
 from voxmesh.transport.call import Caller
@@ -54,9 +48,7 @@ class Mesh:
         if self.draining and what != "requests":
             raise Unavailable("the gateway is shutting down")
         live = what == "conversations"
-        if self.held[what] >= (
-            limit := self.settings.max_conversations if live else self.settings.max_requests
-        ):
+        if self.held[what] >= (limit := self.settings.max_conversations if live else self.settings.max_requests):
             REFUSED.labels("gateway", "overload").inc()
             raise Overloaded(
                 f"the limit of {limit} {what if live else 'requests'} at once is reached; try again shortly"
@@ -127,21 +119,15 @@ class Mesh:
             return heard
         hint = f" Its language code is {language}." if language else ""
         turn = Message(role="user", parts=[Part(media=clip), Part(text=TRANSCRIBE + hint)])
-        options = Options(
-            thinker=Sampling(temperature=0), max_tokens=MAX_TRANSCRIPT_TOKENS, language=language
-        )
+        options = Options(thinker=Sampling(temperature=0), max_tokens=MAX_TRANSCRIPT_TOKENS, language=language)
         reply = await gather_reply(self.chat(ChatRequest(messages=[turn], options=options, text_only=True)))
         return Event(heard=reply.text.strip(), language=language)
 
     def chunk(self, media: Media) -> Chunk:
         kinds = sorted(set(self.replicas.describe("encoder").inputs) - {"prompt", "transcript"})
         if media.kind not in kinds:
-            raise InvalidInput(
-                f"this model does not take {media.kind!r:.60} input; it takes {', '.join(kinds)}"
-            )
-        tensors = {
-            name: tensor_from_proto(name, tensor, tensor.data) for name, tensor in media.tensors.items()
-        }
+            raise InvalidInput(f"this model does not take {media.kind!r:.60} input; it takes {', '.join(kinds)}")
+        tensors = {name: tensor_from_proto(name, tensor, tensor.data) for name, tensor in media.tensors.items()}
         if file := media.file:
             check_size(f"the {media.kind} file", len(file), MAX_REQUEST_BYTES, "bytes")
             tensors["file"] = np.frombuffer(file, np.uint8)

@@ -69,21 +69,12 @@ class Completion:
         message: Json = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
         if self._speaks and (reply.text or not reply.tool_calls):
             data = to_base64(await asyncio.to_thread(self._encoder.encode, reply.audio, last=True))
-            audio = {
-                "id": self._audio_id,
-                "data": data,
-                "transcript": reply.text,
-                "expires_at": self._keep(reply.text),
-            }
+            audio = {"id": self._audio_id, "data": data, "transcript": reply.text, "expires_at": self._keep(reply.text)}
             message |= {"content": None, "audio": audio}
         if reply.tool_calls:
             message["tool_calls"] = [_call(call) for call in reply.tool_calls]
         choice = {"index": 0, "message": message, "finish_reason": reply.finish.reason}
-        return self._head | {
-            "object": "chat.completion",
-            "choices": [choice],
-            "usage": _usage(reply.finish.usage),
-        }
+        return self._head | {"object": "chat.completion", "choices": [choice], "usage": _usage(reply.finish.usage)}
 
     async def chunks(self, events: Events) -> AsyncGenerator[Json, None]:
         opening = [self._chunk({"role": "assistant"})]
@@ -105,9 +96,7 @@ class Completion:
             self._calls += 1
         elif event.HasField("finish"):
             if not self._unsent_id:
-                yield self._audio(
-                    data=to_base64(self._encoder.encode(b"", True)), expires_at=self._keep(self._text)
-                )
+                yield self._audio(data=to_base64(self._encoder.encode(b"", True)), expires_at=self._keep(self._text))
             yield self._chunk({}, event.finish.reason)
             if self._body.stream_options.include_usage:
                 yield self._chunk({}) | {"choices": [], "usage": _usage(event.finish.usage)}

@@ -77,9 +77,7 @@ class EmbeddingsPart(Body):
 
     async def to_part(self, fetcher: Fetcher) -> Part:
         tensors = {
-            name: Tensor(
-                dtype="float32", shape=array.shape, data=decode_base64(f"tensors.{name:.40}", array.data)
-            )
+            name: Tensor(dtype="float32", shape=array.shape, data=decode_base64(f"tensors.{name:.40}", array.data))
             for name, array in self.tensors.items()
         }
         return Part(media=Media(kind=self.type, tensors=tensors))
@@ -104,9 +102,7 @@ class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         list[Annotated[TextPart | AudioPart | UrlPart | EmbeddingsPart, Field(discriminator="type")]],
-        BeforeValidator(
-            lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content
-        ),
+        BeforeValidator(lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content),
     ] = []
     audio: EarlierAudio | None = None
     tool_calls: list[EarlierCall] = []
@@ -120,9 +116,7 @@ class ChatMessage(Body):
         if self.audio and not self.content:
             said = transcripts.get(self.audio.id) if self.audio.transcript is None else self.audio.transcript
             if said is None:
-                raise InvalidInput(
-                    f"audio.id {self.audio.id!r:.60} is unknown or expired; send the reply's transcript"
-                )
+                raise InvalidInput(f"audio.id {self.audio.id!r:.60} is unknown or expired; send the reply's transcript")
         return Message(
             role="system" if self.role == "developer" else self.role,
             parts=[await part.to_part(fetcher) for part in self.content] or [Part(text=said or "")],

@@ -69,9 +69,7 @@ class Progress:
         elif chunk.tool_call:
             for call in self._new("calls", [chunk.tool_call]):
                 yield Event(
-                    tool_call=ToolCall(
-                        id=f"call_{uuid.uuid4().hex[:24]}", name=call.name, arguments=call.arguments
-                    )
+                    tool_call=ToolCall(id=f"call_{uuid.uuid4().hex[:24]}", name=call.name, arguments=call.arguments)
                 )
         elif chunk.work:
             yield Event(work=chunk.work)

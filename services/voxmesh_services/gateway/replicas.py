@@ -148,11 +148,7 @@ class Replicas:
         return self._descriptions[stage]
 
     async def route(
-        self,
-        stages: Sequence[Stage],
-        avoid: Collection[Hop] = (),
-        topic: bytes = b"",
-        returning: bool = False,
+        self, stages: Sequence[Stage], avoid: Collection[Hop] = (), topic: bytes = b"", returning: bool = False
     ) -> list[Hop]:
         """One replica of each stage. It waits a bounded time for a stage that has none.
 
@@ -165,9 +161,7 @@ class Replicas:
             if time.monotonic() >= give_up_at:
                 raise Unavailable(f"the {missing[0]} is not serving")
             await asyncio.sleep(WAIT_SECONDS)
-        return [
-            self._pick(stage, avoid, topic if stage == "thinker" else b"", returning).hop for stage in stages
-        ]
+        return [self._pick(stage, avoid, topic if stage == "thinker" else b"", returning).hop for stage in stages]
 
     def _pick(self, stage: Stage, avoid: Collection[Hop], topic: bytes, returning: bool) -> Replica:
         serving = [replica for replica in self._by_stage[stage].values() if replica.admits]
@@ -184,9 +178,7 @@ class Replicas:
 
     async def refresh(self, with_metrics: bool = False) -> dict[Replica, str]:
         serving = [replica for replica in self.all if replica.description.serving]
-        return dict(
-            zip(serving, await asyncio.gather(*(r.refresh(with_metrics) for r in serving)), strict=True)
-        )
+        return dict(zip(serving, await asyncio.gather(*(r.refresh(with_metrics) for r in serving)), strict=True))
 
     async def status(self) -> MeshStatus:
         await self.refresh()

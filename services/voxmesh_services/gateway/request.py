@@ -46,9 +46,7 @@ class Request:
         self._id = REQUEST_ID.get() or uuid.uuid4().hex
         self._pcm = PcmStream(options.sample_rate or OUTPUT_RATE)
         self.progress = Progress(options, self._pcm)
-        self._expires_at = (
-            self.progress.started_at + options.timeout_seconds if options.timeout_seconds else None
-        )
+        self._expires_at = self.progress.started_at + options.timeout_seconds if options.timeout_seconds else None
         # A conversation is known by its messages up to its first question.
         opening = next((index + 1 for index, m in enumerate(messages) if m.role == "user"), len(messages))
         self._returning = len(messages) > opening
@@ -91,13 +89,9 @@ class Request:
                     if self._mesh.closed:
                         raise
                     if fruitless == MAX_FRUITLESS_ATTEMPTS:
-                        raise Unavailable(
-                            f"{error}; the request is given up after {fruitless} such tries"
-                        ) from None
+                        raise Unavailable(f"{error}; the request is given up after {fruitless} such tries") from None
                     # The replica at fault may look well from here, as when only a link to it is cut.
-                    suspects = {
-                        hop for hop in call.route if hop.endpoint.removeprefix("tcp://") in str(error)
-                    }
+                    suspects = {hop for hop in call.route if hop.endpoint.removeprefix("tcp://") in str(error)}
                     log.warning("request %r resumes: %s", self._id, error, extra={"request_id": self._id})
                     RESUMES.labels("gateway").inc()
                     record.span.add_event("resume")
@@ -105,12 +99,8 @@ class Request:
         if audio := self._pcm.flush():
             yield Event(audio=audio)
         thinker = call.finishes.get("thinker", Finish())
-        cut_short = thinker.reason != "tool_calls" and any(
-            f.reason == "length" for f in call.finishes.values()
-        )
-        yield Event(
-            finish=Finish(reason="length" if cut_short else thinker.reason or "stop", usage=thinker.usage)
-        )
+        cut_short = thinker.reason != "tool_calls" and any(f.reason == "length" for f in call.finishes.values())
+        yield Event(finish=Finish(reason="length" if cut_short else thinker.reason or "stop", usage=thinker.usage))
 
     async def _open(self, record: Record, suspects: set[Hop], probation: ExitStack | None) -> Call:
         """A request that has lost a replica and got no further may be what kills them. Those go one at a time."""

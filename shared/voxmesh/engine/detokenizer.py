@@ -35,9 +35,7 @@ class Detokenizer:
         return bool(self._held)
 
     def flush(self) -> str:
-        return (
-            "" if self.stopped else self._release(self._decode(self._window)[self._read_characters :], True)
-        )
+        return "" if self.stopped else self._release(self._decode(self._window)[self._read_characters :], True)
 
     def _release(self, fresh: str, final: bool) -> str:
         text = self._held + fresh

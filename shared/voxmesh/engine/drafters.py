@@ -44,8 +44,6 @@ class NgramDrafter(Drafter):
         self._spelled[span.sequence] = text
         for length in MATCH_TOKENS:
             if (at := text.rfind(text[-length:], 0, -1)) >= 0:
-                following = (
-                    text[at + length : at + length + span.room] * span.room
-                )  # near the end, it is a loop
+                following = text[at + length : at + length + span.room] * span.room  # near the end, it is a loop
                 return [ord(character) - 1 for character in following[: span.room].partition("\0")[0]]
         return []

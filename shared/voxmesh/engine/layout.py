@@ -33,9 +33,7 @@ class Group:
     Padding repeats a span's own last query and last key, so no other request's data is ever read.
     """
 
-    def __init__(
-        self, spans: Sequence[Span], offsets: Sequence[int], device: torch.device, first_key: int
-    ) -> None:
+    def __init__(self, spans: Sequence[Span], offsets: Sequence[int], device: torch.device, first_key: int) -> None:
         self.rows = len(spans)
         counts = np.array([[len(span.tokens)] for span in spans])
         steps = np.minimum(np.arange(counts.max()), counts - 1)
@@ -50,9 +48,7 @@ class Group:
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
         """Additive, [rows, 1, queries, keys]."""
         if window not in self._masks:
-            hidden = (
-                self._distance < 0 if window is None else (self._distance < 0) | (self._distance >= window)
-            )
+            hidden = self._distance < 0 if window is None else (self._distance < 0) | (self._distance >= window)
             self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
         return self._masks[window]
 
@@ -118,12 +114,7 @@ class Layout:
             size_class = (span.end // SHORT_CONTEXT_TOKENS).bit_length()
             members[size_class if len(span.tokens) <= SHORT_SPAN_TOKENS else ~index].append(index)
         return [
-            Group(
-                [self.spans[i] for i in indices],
-                [self.offsets[i] for i in indices],
-                self._device,
-                self.first_key,
-            )
+            Group([self.spans[i] for i in indices], [self.offsets[i] for i in indices], self._device, self.first_key)
             for indices in members.values()
         ]
 
@@ -137,12 +128,7 @@ class BufferLayout(Layout):
     """The layout of whatever a static step's buffers hold when it runs."""
 
     def __init__(self, pages: Tensor, tables: Tensor, first_key: int, longest: int) -> None:
-        self.pages, self._device, self.first_key, self.longest = (
-            (pages, tables),
-            pages.device,
-            first_key,
-            longest,
-        )
+        self.pages, self._device, self.first_key, self.longest = ((pages, tables), pages.device, first_key, longest)
 
     @cached_property
     def spans(self) -> Sequence[Span]:  # type: ignore[override]

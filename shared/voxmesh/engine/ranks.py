@@ -33,15 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 LOAD_TIME = timedelta(hours=2)  # how long a rank that has loaded waits for the slowest
-SPLIT_AXES = {
-    "q_proj": 0,
-    "k_proj": 0,
-    "v_proj": 0,
-    "gate_proj": 0,
-    "up_proj": 0,
-    "o_proj": 1,
-    "down_proj": 1,
-}
+SPLIT_AXES = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "gate_proj": 0, "up_proj": 0, "o_proj": 1, "down_proj": 1}
 
 
 class Ranks:
@@ -56,12 +48,7 @@ class Ranks:
         """This rank's share of a decoder's tensors, and the config of that narrower decoder."""
         share, kv_parts = copy.copy(config), min(self.size, config.num_key_value_heads)
         share.head_dim = head_dim
-        for name in (
-            "num_attention_heads",
-            "num_key_value_heads",
-            "intermediate_size",
-            "moe_intermediate_size",
-        ):
+        for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size"):
             parts = kv_parts if name == "num_key_value_heads" else self.size  # ranks may share a key head
             if whole := getattr(config, name, 0):
                 if whole % parts or self.size % parts:

@@ -46,9 +46,7 @@ class Span:
 
     def with_drafts(self, drafts: Sequence[int]) -> "Span":
         assert len(drafts) <= self.room, "a drafter went past its reservation"
-        return Span(
-            self.sequence, self.start, [*self.tokens, *drafts], self.blocks, self.samples, drafts=len(drafts)
-        )
+        return Span(self.sequence, self.start, [*self.tokens, *drafts], self.blocks, self.samples, drafts=len(drafts))
 
 
 @dataclass
@@ -88,9 +86,7 @@ class Scheduler:
     def _plan(self, ready: Sequence[TokenSequence]) -> Plan:
         """The one place that divides the budget: a token for each decode, then their drafts, then prefills."""
         resident = [sequence for sequence in ready if sequence.blocks]
-        facts = np.array([(self.slots[s], len(s.tokens), s.max_tokens) for s in resident], np.int64).reshape(
-            -1, 3
-        )
+        facts = np.array([(self.slots[s], len(s.tokens), s.max_tokens) for s in resident], np.int64).reshape(-1, 3)
         slots, known, limits = facts.T
         bound = self.bound[slots]
         pending = np.maximum(known - bound, 1)  # a sequence that is sampling now will have one new token
@@ -101,16 +97,10 @@ class Scheduler:
         if self._policy:
             wanted = self._policy.lengths([resident[index].acceptance for index in decodes])
             wanted = wanted.clip(0, np.maximum(limits[decodes] - bound[decodes] - 2, 0))
-            drafts = _in_turn(
-                wanted, left if len(decodes) == len(ready) else left // 2
-            )  # prompts keep a share
+            drafts = _in_turn(wanted, left if len(decodes) == len(ready) else left // 2)  # prompts keep a share
         chunks = _in_turn(pending[prefills], left - drafts.sum())
         shares = [(resident[index], 1, count) for index, count in zip(decodes, drafts.tolist(), strict=True)]
-        shares += [
-            (resident[index], count, 0)
-            for index, count in zip(prefills, chunks.tolist(), strict=True)
-            if count
-        ]
+        shares += [(resident[index], count, 0) for index, count in zip(prefills, chunks.tolist(), strict=True) if count]
         return Plan(set(resident), shares)
 
     def schedule(self, ready: Sequence[TokenSequence]) -> list[Span]:
@@ -132,9 +122,7 @@ class Scheduler:
         for sequence, count, drafts in placed:  # drafts take only blocks that are spare
             length = len(sequence.tokens)
             drafts = min(drafts, (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS - length)
-            sequence.blocks += [
-                self.pool.allocate() for _ in range(blocks_for(length + drafts) - len(sequence.blocks))
-            ]
+            sequence.blocks += [self.pool.allocate() for _ in range(blocks_for(length + drafts) - len(sequence.blocks))]
             spans.append(self._span(sequence, count, drafts))
         budget = self._max_tokens - sum(len(span.tokens) + span.room for span in spans)
         for sequence in (sequence for sequence in ready if not sequence.blocks):
@@ -144,17 +132,13 @@ class Scheduler:
             spans.append(self._span(sequence, budget))
             budget -= len(spans[-1].tokens)
         self.bound[[self.slots[span.sequence] for span in spans]] = [span.end + span.room for span in spans]
-        self._counts["largest_step_tokens"] = max(
-            self._counts["largest_step_tokens"], self._max_tokens - budget
-        )
+        self._counts["largest_step_tokens"] = max(self._counts["largest_step_tokens"], self._max_tokens - budget)
         return spans
 
     def _span(self, sequence: TokenSequence, count: int, room: int = 0) -> Span:
         start = int(self.computed[self.slots[sequence]])
         samples = start + count >= len(sequence.tokens)
-        return Span(
-            sequence, start, sequence.tokens[start : start + count], list(sequence.blocks), samples, room
-        )
+        return Span(sequence, start, sequence.tokens[start : start + count], list(sequence.blocks), samples, room)
 
     def _reserve(
         self, sequence: TokenSequence, stalled: list[TokenSequence], others: dict[TokenSequence, None]
@@ -165,11 +149,7 @@ class Scheduler:
         reused = [] if sequence.blocks else self._cached_prefix(sequence)
         missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks) - len(reused)
         while self.pool.free - self.pool.count_free(reused) < missing:
-            victim = (
-                stalled.pop()
-                if stalled
-                else next((other for other in reversed(others) if other.blocks), None)
-            )
+            victim = stalled.pop() if stalled else next((other for other in reversed(others) if other.blocks), None)
             if victim is None:
                 return False
             self.release(victim)
@@ -186,9 +166,7 @@ class Scheduler:
 
     def _cached_prefix(self, sequence: TokenSequence) -> list[int]:
         blocks = []
-        for index in range(
-            (len(sequence.tokens) - 1) // BLOCK_TOKENS
-        ):  # the last token must run, for its logits
+        for index in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):  # the last token must run, for its logits
             if (block := self.pool.find(sequence.digest(index))) is None:
                 break
             blocks.append(block)
@@ -212,11 +190,7 @@ class Scheduler:
             sequence.blocks = []
 
     def gauges(self) -> dict[str, int]:
-        return {
-            "kv_blocks": self.pool.size,
-            "kv_blocks_held": self.pool.size - self.pool.free,
-            **self._counts,
-        }
+        return {"kv_blocks": self.pool.size, "kv_blocks_held": self.pool.size - self.pool.free, **self._counts}
 
 
 def _in_turn(wanted: np.ndarray, budget: int) -> np.ndarray:

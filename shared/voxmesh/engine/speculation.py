@@ -32,9 +32,7 @@ class DraftPolicy:
     fixed_cost_tokens: float
 
     def lengths(self, rows: Sequence[Acceptance]) -> np.ndarray:
-        hits, trials, idle = (
-            np.array([(row.hits, row.trials, row.idle_steps) for row in rows]).reshape(-1, 3).T
-        )
+        hits, trials, idle = np.array([(row.hits, row.trials, row.idle_steps) for row in rows]).reshape(-1, 3).T
         # The nth draft is kept with chance rate ** n. It pays if that beats the tokens a plain step makes per cost.
         break_even = len(rows) / (len(rows) + self.fixed_cost_tokens)
         kept = (hits / (trials + 0.25))[:, None] ** np.arange(1, self.max_drafts + 1)

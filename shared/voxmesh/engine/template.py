@@ -22,10 +22,7 @@ def make_turn(message: Message, content: str | list[dict[str, str]]) -> Turn:
     turn: Turn = {"role": message.role, "content": content}
     if message.tool_calls:
         turn["tool_calls"] = [
-            {
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.loads(call.arguments or "{}")},
-            }
+            {"type": "function", "function": {"name": call.name, "arguments": json.loads(call.arguments or "{}")}}
             for call in message.tool_calls
         ]
     return turn
@@ -64,9 +61,7 @@ class ChatTemplate:
         self._plain = Tokenizer(self._full.model)  # the same, but without added tokens
         self._plain.normalizer, self._plain.pre_tokenizer = self._full.normalizer, self._full.pre_tokenizer
         added = self._full.get_added_tokens_decoder().values()
-        self._controls = sorted((t.content for t in added if t.special or t.content[0] in "<["), key=len)[
-            ::-1
-        ]
+        self._controls = sorted((t.content for t in added if t.special or t.content[0] in "<["), key=len)[::-1]
         self._control = re.compile("|".join(map(re.escape, self._controls)) or "(?!)")
         self._unshown = {
             token
@@ -74,9 +69,7 @@ class ChatTemplate:
             if own.special and own.content not in (OPEN, CLOSE)
         }
         has_tools = OPEN in self._tokenizer.get_chat_template(tools=[])
-        self.tool_call_tokens: Sequence[int] = (
-            self._full.encode(OPEN, add_special_tokens=False).ids * has_tools
-        )
+        self.tool_call_tokens: Sequence[int] = self._full.encode(OPEN, add_special_tokens=False).ids * has_tools
 
     def decode(self, tokens: list[int]) -> str:
         return self._full.decode([t for t in tokens if t not in self._unshown], skip_special_tokens=False)
@@ -85,9 +78,7 @@ class ChatTemplate:
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def encode(self, turns: Sequence[Turn], tools: Sequence[Tool] = ()) -> list[int]:
-        if not self.tool_call_tokens and (
-            tools or any(t["role"] == "tool" or "tool_calls" in t for t in turns)
-        ):
+        if not self.tool_call_tokens and (tools or any(t["role"] == "tool" or "tool_calls" in t for t in turns)):
             raise InvalidInput(f"tools are not supported: the model's chat template has no {OPEN} form")
         mark = secrets.token_hex(16)
 

@@ -28,9 +28,7 @@ def choose_kernels(device_name: str, dtype_name: str, int8: bool = False) -> Ker
     dense_dtype = torch.bfloat16 if has_bfloat16() and precision != torch.float16 else torch.float32
     if builds := usable_builds():
         return Native(builds[0], torch.int8 if int8 else precision, dense_dtype)
-    log.warning(
-        "running on PyTorch's slower kernels: the native ones need x86-64 Linux and a C compiler at install"
-    )
+    log.warning("running on PyTorch's slower kernels: the native ones need x86-64 Linux and a C compiler at install")
     if has_fbgemm() and precision != torch.bfloat16:
         return PackedFloat16(dense_dtype)
     return Kernels(device, precision or torch.float32)
@@ -43,9 +41,7 @@ def _cuda(device: torch.device, dtype: torch.dtype) -> Kernels:
     try:
         from voxmesh.kernels.cuda import Cuda
     except ImportError as error:
-        log.error(
-            "running on PyTorch's slower kernels and without CUDA graphs, for want of Triton: %s", error
-        )
+        log.error("running on PyTorch's slower kernels and without CUDA graphs, for want of Triton: %s", error)
         return Kernels(device, dtype)
     return Cuda(device, dtype)
 

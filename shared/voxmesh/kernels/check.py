@@ -11,10 +11,7 @@ ROUNDINGS = 4  # units of the dtype's precision between two results, relative to
 
 
 def agrees(
-    name: str,
-    dtype: torch.dtype,
-    fast: Callable[[], Sequence[Tensor]],
-    reference: Callable[[], Sequence[Tensor]],
+    name: str, dtype: torch.dtype, fast: Callable[[], Sequence[Tensor]], reference: Callable[[], Sequence[Tensor]]
 ) -> bool:
     """Integers must be equal. A piece that raises has failed too."""
     try:
@@ -24,8 +21,6 @@ def agrees(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        log.error(
-            "%s failed its check, and falls back to the reference: %s: %s", name, type(error).__name__, error
-        )
+        log.error("%s failed its check, and falls back to the reference: %s: %s", name, type(error).__name__, error)
         return False
     return True

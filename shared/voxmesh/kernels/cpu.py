@@ -24,8 +24,6 @@ class PackedFloat16(Kernels):
         super().__init__(torch.device("cpu"), torch.float32, dense_dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        packed = torch.ops.quantized.linear_prepack_fp16(
-            weight.float(), None if bias is None else self.place(bias)
-        )
+        packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None if bias is None else self.place(bias))
         multiply = torch.ops.quantized.linear_dynamic_fp16
         return lambda x: multiply(x, packed)

@@ -62,14 +62,10 @@ class Cuda(Kernels):
             x = self._noise(6, len(weight))
             return [norm(x[1::2]), *norm.after(x, self._noise(*x.shape, seed=1))]
 
-        return self._checked(
-            ("norm", len(weight)), pointwise.FusedNorm(reference.weight, eps), reference, trial
-        )
+        return self._checked(("norm", len(weight)), pointwise.FusedNorm(reference.weight, eps), reference, trial)
 
     def activation(self, inner: int) -> Linear:
-        return self._checked(
-            ("gate", inner), pointwise.gate, gate, lambda own: [own(self._noise(3, 2 * inner))]
-        )
+        return self._checked(("gate", inner), pointwise.gate, gate, lambda own: [own(self._noise(3, 2 * inner))])
 
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
         fast: Linear = partial(pointwise.snake, self.place(frequency), self.place(gain))
@@ -94,18 +90,14 @@ class Cuda(Kernels):
     def attention(self, heads: int, kv_heads: int, dim: int, window: int | None) -> Attend:
         def trial(attend: Attend) -> list[Tensor]:
             cache = self._noise(TRIAL_BLOCKS * BLOCK_TOKENS, 2 * kv_heads, dim)
-            return [
-                attend(self._noise(own.offsets[-1], heads, dim), cache, own) for own in self._trial_layouts()
-            ]
+            return [attend(self._noise(own.offsets[-1], heads, dim), cache, own) for own in self._trial_layouts()]
 
         key = ("attention", heads, kv_heads, dim, window)
         fast: Attend = partial(attention.attend, window)
         return self._checked(key, fast, super().attention(heads, kv_heads, dim, window), trial)
 
     def mixture(self, mlps: Sequence[Any], top_k: int, normalize: bool) -> Mix:
-        gate_up, down = (
-            torch.stack([getattr(mlp, name).weight for mlp in mlps]) for name in ("gate_up", "down")
-        )
+        gate_up, down = (torch.stack([getattr(mlp, name).weight for mlp in mlps]) for name in ("gate_up", "down"))
         for index, mlp in enumerate(mlps):  # so that the weights are held once
             mlp.gate_up.weight, mlp.down.weight = gate_up[index], down[index]
 

@@ -66,23 +66,15 @@ class Step(ctypes.Structure):
 
 
 class PackedLinear:
-    def __init__(
-        self, library: ctypes.CDLL, packed: Tensor, bias: Tensor | None, outputs: int, inputs: int
-    ) -> None:
+    def __init__(self, library: ctypes.CDLL, packed: Tensor, bias: Tensor | None, outputs: int, inputs: int) -> None:
         self._library, self._owned = library, (packed, bias)
         bias_address = None if bias is None else bias.data_ptr()
-        self.matrix = Matrix(
-            packed.data_ptr(), bias_address, outputs, inputs, FORMATS.index(packed.dtype), 1, 1
-        )
+        self.matrix = Matrix(packed.data_ptr(), bias_address, outputs, inputs, FORMATS.index(packed.dtype), 1, 1)
 
     def __call__(self, x: Tensor, starts: Tensor | None = None) -> Tensor:
         matrix, rows = self.matrix, len(x if starts is None else starts)
         assert x.dtype == torch.float32 and x.shape[1:] == (matrix.inputs // matrix.taps,)
-        x, y, starts = (
-            x.contiguous(),
-            x.new_empty(rows, matrix.outputs),
-            None if starts is None else starts.int(),
-        )
+        x, y, starts = (x.contiguous(), x.new_empty(rows, matrix.outputs), None if starts is None else starts.int())
         index = None if starts is None else starts.data_ptr()
         self._library.linear(byref(matrix), x.data_ptr(), index, rows, y.data_ptr(), torch.get_num_threads())
         return y
@@ -111,9 +103,7 @@ class Native(Kernels):
         if dtype == torch.int8:
             panels = torch.cat([_quantize(some) for some in panels.split(64)])
         packed = self._allocate(dtype.itemsize * panels.numel()).view(dtype).view(panels.shape).copy_(panels)
-        return PackedLinear(
-            self._library, packed, None if bias is None else self.place(bias), outputs, inputs
-        )
+        return PackedLinear(self._library, packed, None if bias is None else self.place(bias), outputs, inputs)
 
     def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
         packed = self.linear(weight.flatten(1), bias)
@@ -162,9 +152,7 @@ class Native(Kernels):
                 layout.first_key,
             )
             threads = torch.get_num_threads()
-            if which and self._library.run_layers(
-                byref(described[which.start]), len(which), byref(step), threads
-            ):
+            if which and self._library.run_layers(byref(described[which.start]), len(which), byref(step), threads):
                 raise MemoryError("no memory for a step's activations")
             return x
 
@@ -195,9 +183,7 @@ def _describe(layer: Any, cache: Tensor) -> Layer:
         eps=layer.before_mlp.eps,
     )
     if hasattr(mlp, "experts"):
-        described.experts = (Mlp * len(mlp.experts))(
-            *(Mlp(e.gate_up.matrix, e.down.matrix) for e in mlp.experts)
-        )
+        described.experts = (Mlp * len(mlp.experts))(*(Mlp(e.gate_up.matrix, e.down.matrix) for e in mlp.experts))
         described.router, described.top_k, described.normalize = mlp.router.matrix, mlp.top_k, mlp.normalize
         if mlp.shared is None:
             return described

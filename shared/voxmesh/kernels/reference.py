@@ -61,9 +61,7 @@ class Kernels:
     # On a GPU whose other users are known: the most bytes for a KV cache, and the bytes that it must leave free.
     cache_plan: tuple[int, int] | None = None
 
-    def __init__(
-        self, device: torch.device, dtype: torch.dtype, dense_dtype: torch.dtype | None = None
-    ) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, dense_dtype: torch.dtype | None = None) -> None:
         self.device, self.dtype, self.dense_dtype = device, dtype, dense_dtype or dtype
 
     def place(self, weight: Tensor) -> Tensor:
@@ -80,10 +78,7 @@ class Kernels:
 
     def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
         """weight is [outputs, taps, inputs]. Output row r reads the rows starts[r] + tap * dilation of x."""
-        linear, offsets = (
-            self.linear(weight.flatten(1), bias),
-            torch.arange(weight.shape[1], device=self.device),
-        )
+        linear, offsets = (self.linear(weight.flatten(1), bias), torch.arange(weight.shape[1], device=self.device))
         return lambda x, starts: linear(x[starts[:, None] + offsets * dilation].flatten(1))
 
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
@@ -171,8 +166,6 @@ def _attend_group(q: Tensor, cache: Tensor, group: Group, window: int | None) ->
     k, v = context.transpose(1, 2).chunk(2, 1)
     mask = group.mask(window, q.dtype)
     if tokens == group.rows:  # the heads that share a key head act as its queries, so it is read once
-        return F.scaled_dot_product_attention(q.view(tokens, kv_heads, -1, dim), k, v, mask).reshape(
-            tokens, -1
-        )
+        return F.scaled_dot_product_attention(q.view(tokens, kv_heads, -1, dim), k, v, mask).reshape(tokens, -1)
     q = q.view(group.rows, -1, heads, dim).transpose(1, 2)
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2).reshape(tokens, -1)

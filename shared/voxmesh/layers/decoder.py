@@ -30,11 +30,7 @@ def head_dim(config: Any) -> int:
 
 class Attention:
     def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int) -> None:
-        self.heads, kv_heads, self._dim = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            head_dim(config),
-        )
+        self.heads, kv_heads, self._dim = (config.num_attention_heads, config.num_key_value_heads, head_dim(config))
         q, kv, hidden = self.heads * self._dim, kv_heads * self._dim, config.hidden_size
         bias = getattr(config, "attention_bias", False)
         qkv_bias = bias or config.model_type == "qwen2"

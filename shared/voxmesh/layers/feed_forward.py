@@ -38,9 +38,7 @@ class MixtureOfExperts:
         ]
         self._mix = kernels.mixture(self.experts, self.top_k, self.normalize)
         self.shared = None  # an expert that every token visits, behind a gate of its own
-        if config.model_type == "qwen3_omni_moe_talker_text" and (
-            inner := config.shared_expert_intermediate_size
-        ):
+        if config.model_type == "qwen3_omni_moe_talker_text" and (inner := config.shared_expert_intermediate_size):
             self.shared = GatedMlp(under(take, "shared_expert."), kernels, hidden, inner)
             self.shared_gate = fused_linear(take, kernels, hidden, shared_expert_gate=1)
 
@@ -54,13 +52,7 @@ def feed_forward(take: Take, kernels: Kernels, config: Any, layer: int) -> Linea
         sparse = kinds[layer] == "sparse"
     else:
         has_experts = getattr(config, "num_experts", 0) > 0
-        sparse = (
-            has_experts
-            and layer not in config.mlp_only_layers
-            and (layer + 1) % config.decoder_sparse_step == 0
-        )
+        sparse = has_experts and layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
     if sparse:
         return MixtureOfExperts(take, kernels, config)
-    return GatedMlp(
-        take, kernels, config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False)
-    )
+    return GatedMlp(take, kernels, config.hidden_size, config.intermediate_size, getattr(config, "mlp_bias", False))

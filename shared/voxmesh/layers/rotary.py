@@ -23,9 +23,7 @@ class Rotary:
         elif kind in SCALED_TYPES:
             frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         else:
-            raise StartupError(
-                f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}"
-            )
+            raise StartupError(f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}")
         self._frequencies, self._dtype = frequencies.to(kernels.device), kernels.dtype
         # M-RoPE: frequencies take turns between time, height and width, until the last two have their share.
         axes = torch.zeros(len(frequencies), dtype=torch.int64)

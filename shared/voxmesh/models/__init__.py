@@ -20,15 +20,10 @@ GPU_ADVICE = "Use a 16-bit --dtype, give stages other cards with --devices, or s
 
 
 def _omni_config(settings: Settings) -> dict[str, Any] | None:
-    if (
-        settings.model != "cascade"
-        and (checkpoint := Checkpoint(settings.model)).model_type == "qwen3_omni_moe"
-    ):
+    if settings.model != "cascade" and (checkpoint := Checkpoint(settings.model)).model_type == "qwen3_omni_moe":
         return checkpoint.json("config.json")
     if settings.random_weights:
-        raise StartupError(
-            "--random-weights needs a Qwen3-Omni model: a hub name, or a folder with its config.json"
-        )
+        raise StartupError("--random-weights needs a Qwen3-Omni model: a hub name, or a folder with its config.json")
     return None
 
 

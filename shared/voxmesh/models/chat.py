@@ -54,9 +54,7 @@ class ChatModel:
         self.template = template
         self.mtp: Drafter | None = None
         self.has_experts = getattr(config, "num_experts", 0) > 0
-        defaults = (
-            checkpoint.json("generation_config.json") if checkpoint.has("generation_config.json") else {}
-        )
+        defaults = checkpoint.json("generation_config.json") if checkpoint.has("generation_config.json") else {}
         self.sampling = SamplingParams(
             temperature=defaults.get("temperature", 1.0) if defaults.get("do_sample") else 0.0,
             top_k=defaults.get("top_k") or 0,
@@ -67,19 +65,13 @@ class ChatModel:
         self.eos_tokens = {self.template.eos_token, *(eos if isinstance(eos, list) else [eos])}
         shape = (config.vocab_size, config.hidden_size)
         embeddings = take("model.embed_tokens.weight", *shape)
-        self._embeddings = embeddings.to(
-            kernels.device, copy=True
-        )  # only rows are read, so it is not widened
-        self.head = kernels.linear(
-            embeddings if config.tie_word_embeddings else take("lm_head.weight", *shape)
-        )
+        self._embeddings = embeddings.to(kernels.device, copy=True)  # only rows are read, so it is not widened
+        self.head = kernels.linear(embeddings if config.tie_word_embeddings else take("lm_head.weight", *shape))
         self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens, ranks)
         self.decoder.capture("the thinker's step")
         self.sampler = kernels.sampling(config.vocab_size)
 
-    def prompt(
-        self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()
-    ) -> Prompt:
+    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()) -> Prompt:
         """`media` holds the encoder's output for each media part. Called on a helper thread."""
         heard = iter(media)
         turns = []
@@ -91,9 +83,7 @@ class ChatModel:
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self._embeddings[upload(np.array(tokens), self.kernels.device)].to(self.kernels.dtype)
 
-    def forward(
-        self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None
-    ) -> Tensor:
+    def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
         """Compute the spans. For each that samples, return float32 logits of its last known token and its drafts."""
         layout = Layout(spans, self.kernels.device)
         hidden = self.hidden_states(layout, prompts)
@@ -123,9 +113,7 @@ def load_chat_model(
 ) -> ChatModel:
     checkpoint = Checkpoint(name)
     if checkpoint.model_type not in MODEL_TYPES:
-        raise StartupError(
-            f"{name} is of type {checkpoint.model_type!r}; a thinker is one of {', '.join(MODEL_TYPES)}"
-        )
+        raise StartupError(f"{name} is of type {checkpoint.model_type!r}; a thinker is one of {', '.join(MODEL_TYPES)}")
     config = AutoConfig.from_pretrained(checkpoint.folder)
     checkpoint.refuse_quantized()
     template = ChatTemplate(checkpoint, enable_thinking=False)  # a listener would wait for it, then hear it

@@ -60,16 +60,13 @@ class MtpDrafter(Drafter):
             going = [index for index, row in enumerate(rows) if len(drafts[row]) < spans[row].room]
             rows, hidden = [rows[index] for index in going], hidden[going]
             latest = [
-                replace(spans[row], start=spans[row].start + len(drafts[row]), tokens=drafts[row][-1:])
-                for row in rows
+                replace(spans[row], start=spans[row].start + len(drafts[row]), tokens=drafts[row][-1:]) for row in rows
             ]
         return drafts
 
     def observe(self, layout: Layout, hidden: Tensor) -> None:
         """Write the head's keys from true hidden states, over those that it guessed while drafting."""
         self._hidden[layout.slots] = self._model.decoder.norm(hidden)
-        spans = [
-            span if span.start else replace(span, start=1, tokens=span.tokens[1:]) for span in layout.spans
-        ]
+        spans = [span if span.start else replace(span, start=1, tokens=span.tokens[1:]) for span in layout.spans]
         if spans := [span for span in spans if span.tokens]:
             self._run(spans)

@@ -129,9 +129,7 @@ class EncoderWorker(Worker[Encoding, Row]):
         if made := [(job, item) for job, item in waiting if item.digest in self._cache]:
             return [(job, (item, self._cache[item.digest])) for job, item in made[: self._max_rows]]
         # Of equal items, the one that has come furthest is encoded for all.
-        leaders = {
-            item.digest: item for _, item in sorted(waiting[::-1], key=lambda pair: len(pair[1].results))
-        }
+        leaders = {item.digest: item for _, item in sorted(waiting[::-1], key=lambda pair: len(pair[1].results))}
         # Every item's first piece goes before any item's second, so a long clip cannot hold up a short one.
         turns = [
             (turn, job, item, piece)

@@ -33,9 +33,7 @@ class Thought:
     params: SamplingParams
     inputs: list[Chunk] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
-    sequence: TokenSequence = field(
-        default_factory=lambda: TokenSequence([])
-    )  # empty until the prompt is ready
+    sequence: TokenSequence = field(default_factory=lambda: TokenSequence([]))  # empty until the prompt is ready
     prompt: Prompt = field(init=False)
     reply: Reply = field(init=False)
     forced: Sequence[int] = ()
@@ -61,21 +59,11 @@ class ThinkerWorker(Worker[Thought, Row]):
     def __init__(self, model: ChatModel, settings: Settings) -> None:
         self._model = model
         self._drafter = None if settings.speculate == "off" else model.mtp or NgramDrafter()
-        device = (
-            "gpu"
-            if model.kernels.device.type != "cpu"
-            else "cpu with experts"
-            if model.has_experts
-            else "cpu"
-        )
+        device = "gpu" if model.kernels.device.type != "cpu" else "cpu with experts" if model.has_experts else "cpu"
         policy = None
         if self._drafter:
-            policy = DraftPolicy(
-                settings.draft_tokens or self._drafter.default_tokens, FIXED_COST_TOKENS[device]
-            )
-        self._scheduler = Scheduler(
-            model.decoder.blocks, settings.max_batch_tokens, settings.rows("thinker"), policy
-        )
+            policy = DraftPolicy(settings.draft_tokens or self._drafter.default_tokens, FIXED_COST_TOKENS[device])
+        self._scheduler = Scheduler(model.decoder.blocks, settings.max_batch_tokens, settings.rows("thinker"), policy)
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
         self.outputs = Edge(text=NO_TENSORS, **model.outputs)
@@ -109,9 +97,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         messages, media = inputs[0].messages, inputs[1:]
         if (parts := check_messages(messages)) != len(media):
             raise InvalidInput(f"the prompt has {parts} media parts, but {len(media)} media chunks came")
-        job.paced = not (
-            tools := job.options.tools
-        )  # a call must not wait for the words before it to be spoken
+        job.paced = not (tools := job.options.tools)  # a call must not wait for the words before it to be spoken
         job.defer(lambda: self._model.prompt(messages, media, tools), lambda prompt: self._begin(job, prompt))
 
     def _begin(self, job: Job[Thought], prompt: Prompt) -> None:
@@ -142,9 +128,7 @@ class ThinkerWorker(Worker[Thought, Row]):
             thought = job.state
             penalized = span.samples and thought.params.repetition_penalty != 1
             seen = [token for token in set(span.sequence.tokens) if token >= 0] if penalized else []
-            batch.append(
-                (job, Row(span, thought.prompt, thought.params, seen, not (job.last or thought.reply.length)))
-            )
+            batch.append((job, Row(span, thought.prompt, thought.params, seen, not (job.last or thought.reply.length))))
         return batch
 
     def run(self, rows: Sequence[Row]) -> list[Result | None]:
@@ -194,9 +178,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         sequence.acceptance.observe(result.drafted, accepted)
         self._scheduler.complete(row.span, accepted)
         update = thought.reply.extend(forced or result.tokens)
-        kept = (forced or result.tokens)[
-            : thought.reply.length - usage.completion_tokens
-        ]  # up to the reply's end
+        kept = (forced or result.tokens)[: thought.reply.length - usage.completion_tokens]  # up to the reply's end
         job.chose(Trail(tokens=kept))
         accepted = min(accepted, len(kept))
         DRAFTS.labels("accepted").inc(accepted)

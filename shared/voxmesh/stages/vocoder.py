@@ -73,9 +73,7 @@ class VocoderWorker(Worker[Playback, Any]):
     def __init__(self, model: VocoderModel, settings: Settings) -> None:
         self._model, self._max_rows = model, settings.rows("vocoder")
         self._max_chunk_frames = settings.max_chunk_frames or model.max_chunk_frames
-        self._first_chunk_frames = min(
-            settings.first_chunk_frames or model.first_chunk_frames, self._max_chunk_frames
-        )
+        self._first_chunk_frames = min(settings.first_chunk_frames or model.first_chunk_frames, self._max_chunk_frames)
         self.model_name, self.inputs, self.voices = model.name, model.inputs, model.voices
         self.limits = {"max_chunk_frames": self._max_chunk_frames}
 

@@ -139,9 +139,7 @@ class Caller:
         """End the calls that still need the stage at `endpoint`."""
         for call in list(self.calls.values()):
             if call.needs(endpoint):
-                call.fail(
-                    Unavailable(f"the {call.stages[endpoint]} at {endpoint.removeprefix('tcp://')} {why}")
-                )
+                call.fail(Unavailable(f"the {call.stages[endpoint]} at {endpoint.removeprefix('tcp://')} {why}"))
 
     def _lose(self, endpoint: str) -> None:
         self.on_lost(endpoint)

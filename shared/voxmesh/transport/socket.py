@@ -44,9 +44,7 @@ class Wire:
         socket.heartbeat_timeout = socket.handshake_ivl = socket.connect_timeout = patience
         if self.secret:
             # A client must encrypt its greeting to the server's public key, which here is as secret as the other.
-            socket.curve_secretkey = key = z85.encode(
-                hashlib.sha256(f"stream:{self.secret}".encode()).digest()
-            )
+            socket.curve_secretkey = key = z85.encode(hashlib.sha256(f"stream:{self.secret}".encode()).digest())
             socket.curve_server = server
             if not server:
                 socket.curve_publickey = socket.curve_serverkey = zmq.curve_public(key)
@@ -89,9 +87,7 @@ class Reader:
 class Socket:
     """`on_event` is called for each of ZeroMQ's events in the mask `watched`."""
 
-    def __init__(
-        self, kind: int, wire: Wire, handler: Handler, watched: int, on_event: Callable[[int], None]
-    ) -> None:
+    def __init__(self, kind: int, wire: Wire, handler: Handler, watched: int, on_event: Callable[[int], None]) -> None:
         self._socket: Any = zmq.Context.instance().socket(kind)
         self._routed, self._handler = kind == zmq.ROUTER, handler
         # Credit bounds the queues. A high-water mark would drop frames of unrelated requests.
@@ -155,10 +151,7 @@ class Link(Socket):
 
     def __init__(self, endpoint: str, wire: Wire, handler: Handler, on_lost: Callable[[], None]) -> None:
         super().__init__(zmq.DEALER, wire, handler, LOSSES, lambda _: on_lost())
-        self._socket.ipv6, self._socket.reconnect_ivl = (
-            "[" in endpoint,
-            60_000,
-        )  # its owner closes it long before
+        self._socket.ipv6, self._socket.reconnect_ivl = ("[" in endpoint, 60_000)  # its owner closes it long before
         try:
             self._socket.connect(f"tcp://{endpoint.removeprefix('tcp://')}")
         except zmq.ZMQError:

@@ -54,9 +54,7 @@ class Answer:
 
     async def _run(self) -> None:
         try:
-            if hearings := [
-                entry.hearing for entry in self.entries if entry.hearing and not entry.hearing.done()
-            ]:
+            if hearings := [entry.hearing for entry in self.entries if entry.hearing and not entry.hearing.done()]:
                 await asyncio.wait(hearings)
             if self._question and self._question.blank:  # a noise, and no words
                 return self._deliver(Event(finish=Finish(reason="stop")))

@@ -33,9 +33,7 @@ MAX_ID_CHARACTERS = 128
 class Conversation:
     """A method that refuses a request raises, and changes nothing. Leaving the context cancels all its work."""
 
-    def __init__(
-        self, mesh: Mesh, emit: Callable[[LiveEvent], None], room: Callable[[], Awaitable[None]]
-    ) -> None:
+    def __init__(self, mesh: Mesh, emit: Callable[[LiveEvent], None], room: Callable[[], Awaitable[None]]) -> None:
         self._mesh, self._emit, self._room = mesh, emit, room
         self.settings, self.history, self._turns = LiveSettings(), History(), Turns()
         self.answer: Answer | None = None
@@ -120,14 +118,10 @@ class Conversation:
         turns.check_room(pcm)
         for start in range(0, len(pcm), LISTEN_BYTES):
             piece = turns.append(pcm[start : start + LISTEN_BYTES])
-            for change in (
-                () if turns.rules.off else turns.changes(await asyncio.to_thread(turns.listen, piece))
-            ):
+            for change in () if turns.rules.off else turns.changes(await asyncio.to_thread(turns.listen, piece)):
                 if change == "started":
                     self._turn_id, self._quiet_at = new_id(), 0
-                    self._emit(
-                        LiveEvent(speech_started=Moment(item_id=self._turn_id, ms=int(turns.start_ms)))
-                    )
+                    self._emit(LiveEvent(speech_started=Moment(item_id=self._turn_id, ms=int(turns.start_ms))))
                     if self.answer and not (turns.rules.uninterrupted or self.answer.aside):
                         self._stop("interrupted")
                 elif change == "paused":
@@ -137,11 +131,7 @@ class Conversation:
                 else:
                     self._end_turn()
         patience = turns.rules.idle_timeout_ms / 1000
-        if (
-            patience
-            and 0 < self._quiet_at < time.monotonic() - patience
-            and not (turns.speaking or self.answer)
-        ):
+        if patience and 0 < self._quiet_at < time.monotonic() - patience and not (turns.speaking or self.answer):
             self._quiet_at = 0
             self._emit(LiveEvent(idle=Moment(item_id=new_id(), ms=int(turns.now_ms))))
             if not turns.rules.manual_reply:
@@ -268,9 +258,7 @@ class Conversation:
             return self._delete([entry] * entry.blank)
         if entry.transcript is not None:
             self._emit(
-                LiveEvent(
-                    heard=Item(id=entry.id, message=Message(role="user", parts=[Part(text=entry.transcript)]))
-                )
+                LiveEvent(heard=Item(id=entry.id, message=Message(role="user", parts=[Part(text=entry.transcript)])))
             )
 
     def _work(self, event: Event) -> None:
@@ -283,18 +271,14 @@ class Conversation:
         self._check(settings)
         entries = self.history.entries
         if self.answer and not self._queued and entries and entries[-1].message.role == "tool":
-            self._queued = (
-                request,
-                note,
-            )  # the call came at once, and the words before it are still being spoken
+            self._queued = (request, note)  # the call came at once, and the words before it are still being spoken
             return
         if self.answer:
             raise Conflict("a reply is already in progress")
         if request.own_input:
             check_size("the input", len(request.input), MAX_HISTORY_ITEMS, "items")
             entries = [
-                self._entry(item) if item.HasField("message") else self.history[item.id]
-                for item in request.input
+                self._entry(item) if item.HasField("message") else self.history[item.id] for item in request.input
             ]
         if not entries:
             to_messages(settings.instructions, entries)
@@ -302,9 +286,7 @@ class Conversation:
         answer.aside, answer.note = request.aside, note
         self._announce(answer)
 
-    def _begin(
-        self, settings: LiveSettings, entries: Sequence[Entry], question: Entry | None = None
-    ) -> Answer:
+    def _begin(self, settings: LiveSettings, entries: Sequence[Entry], question: Entry | None = None) -> Answer:
         answer = Answer(self._mesh, settings, entries, self._work, self._room, question)
         self._keep(answer.task)
         return answer

@@ -49,11 +49,7 @@ class History:
     def insert(self, entry: Entry, previous_id: str | None = None) -> None:
         if any(other.id == entry.id for other in self.entries):
             raise InvalidInput(f"the conversation already has an item {entry.id!r:.60}")
-        index = (
-            len(self.entries)
-            if previous_id is None
-            else previous_id and self.entries.index(self[previous_id]) + 1
-        )
+        index = len(self.entries) if previous_id is None else previous_id and self.entries.index(self[previous_id]) + 1
         self.entries.insert(index or 0, entry)
 
     def before(self, item_id: str) -> str:
@@ -92,9 +88,7 @@ def _joined(entries: Sequence[Entry]) -> Iterator[Message]:
     held = None
     for entry in entries:
         if held is not None and held.role == "assistant" and entry.message.tool_calls and not entry.text:
-            held = Message(
-                role="assistant", parts=held.parts, tool_calls=[*held.tool_calls, *entry.message.tool_calls]
-            )
+            held = Message(role="assistant", parts=held.parts, tool_calls=[*held.tool_calls, *entry.message.tool_calls])
         else:
             yield from [held] if held else []
             held = entry.message

@@ -46,6 +46,4 @@ class Speech:
                 characters += utterance.characters * min(1, samples / max(1, utterance.samples))
                 samples -= utterance.samples
             return characters
-        return seconds * (
-            len("".join(self.text.split())) / self.seconds if self.whole else CHARACTERS_PER_SECOND
-        )
+        return seconds * (len("".join(self.text.split())) / self.seconds if self.whole else CHARACTERS_PER_SECOND)

@@ -26,9 +26,7 @@ Change = Literal["started", "paused", "resumed", "stopped"]
 @cache
 def silero() -> Any:
     """Its package is not imported, since that would load torch."""
-    path = importlib.metadata.distribution("silero-vad").locate_file(
-        "silero_vad/data/silero_vad_16k_op15.onnx"
-    )
+    path = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_op15.onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
@@ -47,10 +45,7 @@ class Turns:
             self._pcm_start_ms = self.now_ms = self._end_ms if self.rate else 0.0
             self._pcm, self.rate = bytearray(), rate
             self._resampler = soxr.ResampleStream(rate, RATE, 1, quality="QQ")  # the others hold samples back
-            self._samples, self._state = (
-                np.zeros(CONTEXT_SAMPLES, np.float32),
-                np.zeros((2, 1, 128), np.float32),
-            )
+            self._samples, self._state = (np.zeros(CONTEXT_SAMPLES, np.float32), np.zeros((2, 1, 128), np.float32))
             self._odd_byte = b""
             self.clear()
         self.rules = TurnDetection()

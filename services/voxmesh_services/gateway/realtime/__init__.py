@@ -21,11 +21,7 @@ from voxmesh_services.gateway.realtime.events import Response, item_json
 from voxmesh_services.gateway.realtime.requests import ClientEvent, Envelope, Session
 from voxmesh_services.rpc import patiently
 
-SIGNALS = {
-    "input_audio_buffer.commit": "commit",
-    "input_audio_buffer.clear": "clear",
-    "response.cancel": "cancel",
-}
+SIGNALS = {"input_audio_buffer.commit": "commit", "input_audio_buffer.clear": "clear", "response.cancel": "cancel"}
 # Clients go on after errors with these codes.
 CODES = {
     ("response.cancel", Conflict): "response_cancel_not_active",
@@ -37,9 +33,7 @@ CODES = {
 
 async def serve_realtime(request: web.Request, mesh: Mesh) -> web.WebSocketResponse:
     mesh.replicas.describe("thinker")  # refuses while the mesh loads
-    socket = web.WebSocketResponse(
-        protocols=["realtime"], max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=30
-    )
+    socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=30)
 
     async def texts() -> AsyncIterator[bytes]:
         async for message in socket:
@@ -54,9 +48,7 @@ async def serve_realtime(request: web.Request, mesh: Mesh) -> web.WebSocketRespo
                 async with link.conversation:
                     await link.open(request.query.get("intent") == "transcription")
                     try:
-                        async for text in patiently(
-                            texts(), mesh.settings.idle_seconds, link.conversation.replying
-                        ):
+                        async for text in patiently(texts(), mesh.settings.idle_seconds, link.conversation.replying):
                             await link.receive(text)
                             await outbox.room()
                     except TimedOut as error:
@@ -78,19 +70,12 @@ class Link:
 
     def send_error(self, error: MeshError, event_id: str | None = None, kind: str = "") -> None:
         body = error_body(error)["error"]
-        self._send(
-            "error", error=body | {"event_id": event_id, "code": CODES.get((kind, type(error)), body["code"])}
-        )
+        self._send("error", error=body | {"event_id": event_id, "code": CODES.get((kind, type(error)), body["code"])})
 
     async def open(self, transcribes: bool) -> None:
-        changes: Json = {
-            "audio": {"input": {"turn_detection": {}}},
-            "type": "transcription" if transcribes else None,
-        }
+        changes: Json = {"audio": {"input": {"turn_detection": {}}}, "type": "transcription" if transcribes else None}
         speaks = "talker" in self._mesh.settings.stages
-        await self._configure(
-            "session.created", changes | {"output_modalities": ["audio" if speaks else "text"]}
-        )
+        await self._configure("session.created", changes | {"output_modalities": ["audio" if speaks else "text"]})
 
     async def _configure(self, answer: str, changes: Json) -> None:
         session = self._session.updated(changes)
@@ -110,9 +95,7 @@ class Link:
                 await self.conversation.handle(request)
         except MeshError as error:
             with suppress(InvalidInput):
-                return self.send_error(
-                    error, (event or Envelope.parse(text)).event_id, event.type if event else ""
-                )
+                return self.send_error(error, (event or Envelope.parse(text)).event_id, event.type if event else "")
             self.send_error(error)
 
     async def _request(self, event: ClientEvent) -> LiveRequest | None:
@@ -130,25 +113,17 @@ class Link:
             case "conversation.item.delete":
                 return LiveRequest(delete=event.need("item_id"))
             case "conversation.item.truncate":
-                return LiveRequest(
-                    truncate=Moment(item_id=event.need("item_id"), ms=event.need("audio_end_ms"))
-                )
+                return LiveRequest(truncate=Moment(item_id=event.need("item_id"), ms=event.need("audio_end_ms")))
             case "conversation.item.retrieve":
-                self._send(
-                    "conversation.item.retrieved", item=item_json(self._history[event.need("item_id")])
-                )
+                self._send("conversation.item.retrieved", item=item_json(self._history[event.need("item_id")]))
             case "response.create":
                 body = event.response
                 session = self._session.updated(body.model_extra or {})
                 items = [await item.to_item(heard_as, fetcher) for item in body.input or ()]
                 aside, own_input = body.conversation == "none", body.input is not None
-                respond = Respond(
-                    settings=session.to_settings(), aside=aside, own_input=own_input, input=items
-                )
+                respond = Respond(settings=session.to_settings(), aside=aside, own_input=own_input, input=items)
                 self.conversation.respond(respond, (session, body.metadata))
-            case "response.cancel" if event.response_id and event.response_id != (
-                self._response and self._response.id
-            ):
+            case "response.cancel" if event.response_id and event.response_id != (self._response and self._response.id):
                 raise Conflict("that response is not in progress")
             case kind if kind in SIGNALS:
                 return LiveRequest(**{SIGNALS[kind]: Signal()})  # type: ignore[arg-type]
@@ -158,56 +133,39 @@ class Link:
 
     def _announce(self, item: Item) -> None:
         for kind in ("conversation.item.added", "conversation.item.done"):
-            self._send(
-                kind, previous_item_id=item.previous_id or None, item=item_json(self._history[item.id])
-            )
+            self._send(kind, previous_item_id=item.previous_id or None, item=item_json(self._history[item.id]))
 
     def _translate(self, event: LiveEvent) -> None:
         match event.WhichOneof("event"):
             case "speech_started":
                 moment = event.speech_started
-                self._send(
-                    "input_audio_buffer.speech_started", item_id=moment.item_id, audio_start_ms=moment.ms
-                )
+                self._send("input_audio_buffer.speech_started", item_id=moment.item_id, audio_start_ms=moment.ms)
             case "speech_stopped":
                 moment = event.speech_stopped
-                self._send(
-                    "input_audio_buffer.speech_stopped", item_id=moment.item_id, audio_end_ms=moment.ms
-                )
+                self._send("input_audio_buffer.speech_stopped", item_id=moment.item_id, audio_end_ms=moment.ms)
             case "idle":
                 end_ms, quiet_ms = event.idle.ms, self.conversation.settings.turn_detection.idle_timeout_ms
                 times = {"audio_start_ms": max(0, end_ms - quiet_ms), "audio_end_ms": end_ms}
                 self._send("input_audio_buffer.timeout_triggered", item_id=event.idle.item_id, **times)
             case "committed":
                 item = event.committed
-                self._send(
-                    "input_audio_buffer.committed", item_id=item.id, previous_item_id=item.previous_id or None
-                )
+                self._send("input_audio_buffer.committed", item_id=item.id, previous_item_id=item.previous_id or None)
                 self._announce(item)
             case "added":
                 self._announce(event.added)
             case "heard" if self.conversation.settings.transcribe:
-                text, place = (
-                    event.heard.message.parts[0].text,
-                    {"item_id": event.heard.id, "content_index": 0},
-                )
+                text, place = (event.heard.message.parts[0].text, {"item_id": event.heard.id, "content_index": 0})
                 usage = {"type": "tokens", "input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
                 self._send("conversation.item.input_audio_transcription.delta", **place, delta=text)
                 self._send(
-                    "conversation.item.input_audio_transcription.completed",
-                    **place,
-                    transcript=text,
-                    usage=usage,
+                    "conversation.item.input_audio_transcription.completed", **place, transcript=text, usage=usage
                 )
             case "deleted":
                 self._send("conversation.item.deleted", item_id=event.deleted)
             case "truncated":
                 moment = event.truncated
                 self._send(
-                    "conversation.item.truncated",
-                    item_id=moment.item_id,
-                    content_index=0,
-                    audio_end_ms=moment.ms,
+                    "conversation.item.truncated", item_id=moment.item_id, content_index=0, audio_end_ms=moment.ms
                 )
             case "cleared":
                 self._send("input_audio_buffer.cleared")

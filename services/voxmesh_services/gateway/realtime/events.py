@@ -23,12 +23,7 @@ def item_json(entry: Entry, status: str = "completed") -> Json:
     message, head = entry.message, {"id": entry.id, "object": "realtime.item", "status": status}
     if message.tool_calls:
         call = message.tool_calls[0]
-        return head | {
-            "type": "function_call",
-            "call_id": call.id,
-            "name": call.name,
-            "arguments": call.arguments,
-        }
+        return head | {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
     if message.role == "tool":
         return head | {"type": "function_call_output", "call_id": message.tool_call_id, "output": entry.text}
     side = "output" if message.role == "assistant" else "input"
@@ -48,9 +43,7 @@ def item_json(entry: Entry, status: str = "completed") -> Json:
 class Response:
     """One reply. Its message opens with its first word, so a reply that only calls a tool has none."""
 
-    def __init__(
-        self, send: Send, entry: Entry, history: History, session: Session, metadata: Json | None
-    ) -> None:
+    def __init__(self, send: Send, entry: Entry, history: History, session: Session, metadata: Json | None) -> None:
         self.id, self._send, self._entry, self._history = new_id("resp"), send, entry, history
         self.error: MeshError | None = None
         spoken = session.audio.output
@@ -67,10 +60,7 @@ class Response:
             "max_output_tokens": session.max_output_tokens,
             "audio": {"output": spoken.model_dump(exclude={"speed"}, exclude_none=True)},
         }
-        send(
-            "response.created",
-            response=self._head | {"status": "in_progress", "status_details": None, "output": []},
-        )
+        send("response.created", response=self._head | {"status": "in_progress", "status_details": None, "output": []})
 
     def push(self, event: Event) -> None:
         if event.HasField("finish"):
@@ -101,9 +91,7 @@ class Response:
         self._send(f"response.output_item.{moment}", **self._place(entry), item=item)
         if any(own.id == entry.id for own in self._history.entries):
             self._send(
-                f"conversation.item.{moment}",
-                previous_item_id=self._history.before(entry.id) or None,
-                item=item,
+                f"conversation.item.{moment}", previous_item_id=self._history.before(entry.id) or None, item=item
             )
 
     def _call(self, call: ToolCall) -> None:
@@ -118,9 +106,7 @@ class Response:
         details: Json | None = ENDINGS.get(finish.reason)
         if details and self.error and finish.reason == "failed":
             details = details | {"error": error_body(self.error)["error"]}
-        output = [
-            item_json(e, "incomplete" if details and e is self._entry else "completed") for e in self._output
-        ]
+        output = [item_json(e, "incomplete" if details and e is self._entry else "completed") for e in self._output]
         if self._entry in self._output:
             if self._entry.speech:
                 self._part("response.output_audio.done")

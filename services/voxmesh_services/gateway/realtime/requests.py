@@ -59,9 +59,7 @@ class Detection(Body):
         return TurnDetection(
             threshold=self.threshold,
             prefix_padding_ms=self.prefix_padding_ms,
-            silence_duration_ms=SILENCE_MS[self.eagerness]
-            if self.type == "semantic_vad"
-            else self.silence_duration_ms,
+            silence_duration_ms=SILENCE_MS[self.eagerness] if self.type == "semantic_vad" else self.silence_duration_ms,
             idle_timeout_ms=self.idle_timeout_ms,
             manual_reply=not (self.create_response and answers),
             uninterrupted=not self.interrupt_response,
@@ -127,9 +125,7 @@ class Session(SamplingBody, Extensions):
             text_only="audio" not in self.output_modalities or not answers,
             input_rate=heard.format.samples_per_second,
             transcribe=heard.transcription is not None or not answers,
-            turn_detection=heard.turn_detection.to_rules(answers)
-            if heard.turn_detection
-            else TurnDetection(off=True),
+            turn_detection=heard.turn_detection.to_rules(answers) if heard.turn_detection else TurnDetection(off=True),
         )
 
 
@@ -156,11 +152,7 @@ class Content(Body):
     async def to_part(self, audio_format: AudioFormat, fetcher: Fetcher) -> Part:
         if self.type == "input_audio" and self.audio:
             wav = make_encoder("wav", audio_format.samples_per_second)
-            return Part(
-                media=Media(
-                    kind="audio", file=wav.encode(audio_format.decode("audio", self.audio), last=True)
-                )
-            )
+            return Part(media=Media(kind="audio", file=wav.encode(audio_format.decode("audio", self.audio), last=True)))
         if self.type == "input_image":
             return Part(media=Media(kind="image", file=await fetcher.read("image_url", self.image_url)))
         if self.type == "input_file":
@@ -190,8 +182,7 @@ class ItemBody(Body):
             return Item(id=self.id, message=Message(role="assistant", tool_calls=[call]))
         if self.type == "function_call_output":
             return Item(
-                id=self.id,
-                message=Message(role="tool", parts=[Part(text=self.output)], tool_call_id=self.call_id),
+                id=self.id, message=Message(role="tool", parts=[Part(text=self.output)], tool_call_id=self.call_id)
             )
         parts = [await content.to_part(audio_format, fetcher) for content in self.content]
         return Item(id=self.id, message=Message(role=self.role, parts=parts))

@@ -115,10 +115,7 @@ def attend(window: int | None, q: Tensor, cache: Tensor, layout: Layout) -> Tens
     (tokens, heads, dim), kv_heads, window = q.shape, cache.shape[1] // 2, window or NO_WINDOW
     longest = min(layout.longest, window)
     parts = max(1, min(WANTED_PROGRAMS // (tokens * kv_heads), MAX_PARTS, longest // MIN_PART_KEYS))
-    out, log_totals = (
-        q.new_empty(tokens, heads * dim),
-        q.new_empty(tokens * heads * parts, dtype=torch.float32),
-    )
+    out, log_totals = (q.new_empty(tokens, heads * dim), q.new_empty(tokens * heads * parts, dtype=torch.float32))
     partial = out if parts == 1 else log_totals.new_empty(len(log_totals), dim)
     group = heads // kv_heads
     padded, rows = (max(16, triton.next_power_of_2(size)) for size in (dim, TILE_TOKENS * group))

@@ -64,9 +64,7 @@ def _multiply(
         y, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
         for start in range(0, INPUTS, DEPTH):
             k = start + tl.arange(0, DEPTH)
-            inputs = tl.load(
-                x + source[:, None] * INPUTS + k[None, :], live[:, None] & (k < INPUTS)[None, :], 0.0
-            )
+            inputs = tl.load(x + source[:, None] * INPUTS + k[None, :], live[:, None] & (k < INPUTS)[None, :], 0.0)
             tile, inside = matrix + column[None, :] * INPUTS + k[:, None], wide & (k < INPUTS)[:, None]
             y = tl.dot(inputs, tl.load(tile, inside, 0.0), y, input_precision="ieee")
             if shares is None:
@@ -83,9 +81,7 @@ def mix(gate_up: Tensor, down: Tensor, top_k: int, normalize: bool, x: Tensor, l
     tokens, (experts, hidden, inner) = len(x), down.shape
     ranks, pairs, counts = (x.new_empty(experts * size, dtype=torch.int32) for size in (tokens, tokens, 1))
     shares, padded = x.new_empty(tokens * top_k, dtype=torch.float32), triton.next_power_of_2(experts)
-    fused.launch(
-        _route, (tokens,), logits.contiguous(), ranks, shares, experts, padded, top_k, normalize, num_warps=1
-    )
+    fused.launch(_route, (tokens,), logits.contiguous(), ranks, shares, experts, padded, top_k, normalize, num_warps=1)
     fused.launch(_gather, (experts,), ranks, pairs, counts, tokens, experts, top_k, 128)
     rows = 16 if tokens * top_k <= FEW_PAIRS * experts else 64
     for weights, scale, outputs, columns in ((gate_up, None, inner, 32), (down, shares, hidden, 64)):

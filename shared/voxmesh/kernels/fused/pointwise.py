@@ -44,10 +44,7 @@ class FusedNorm(RmsNorm):
 def _gate(gate_up: tensor, out: tensor, WIDTH: constexpr, BLOCK: constexpr) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, source = column < WIDTH, gate_up + row * 2 * WIDTH + column
-    gate, up = (
-        tl.load(source, inside, 0.0).to(tl.float32),
-        tl.load(source + WIDTH, inside, 0.0).to(tl.float32),
-    )
+    gate, up = (tl.load(source, inside, 0.0).to(tl.float32), tl.load(source + WIDTH, inside, 0.0).to(tl.float32))
     tl.store(out + row * WIDTH + column, gate * tl.sigmoid(gate) * up, inside)
 
 

@@ -29,9 +29,7 @@ def _ordered(bits: tensor) -> tensor:
 
 
 @triton.jit
-def _mass(
-    row: tensor, floor: tensor, best: tensor, heat: tensor, SIZE: constexpr, BLOCK: constexpr
-) -> tensor:
+def _mass(row: tensor, floor: tensor, best: tensor, heat: tensor, SIZE: constexpr, BLOCK: constexpr) -> tensor:
     """The sum of exp((logit - best) * heat) over the logits from `floor` up. A heat of 0 counts them."""
     sums = tl.zeros([BLOCK], tl.float32)
     for first in range(0, SIZE, BLOCK):
@@ -77,9 +75,7 @@ def _sample(
             floor = _cutoff(row, floor, best, cold, top_k, SIZE, BLOCK)
             ties = tl.maximum(_mass(row, floor, best, cold, SIZE, BLOCK) - top_k, 0.0)
         if top_p < 1:  # logits that tie with the kth may be drawn, but only k count towards top-p
-            total = _mass(row, floor, best, heat, SIZE, BLOCK) - ties * tl.exp(
-                tl.maximum(floor - best, -1e30) * heat
-            )
+            total = _mass(row, floor, best, heat, SIZE, BLOCK) - ties * tl.exp(tl.maximum(floor - best, -1e30) * heat)
             floor = _cutoff(row, floor, best, heat, top_p * total, SIZE, BLOCK)
         member = tl.arange(0, PADDED)
         winner, lead = 0, tl.full([], -float("inf"), tl.float32)
@@ -90,10 +86,7 @@ def _sample(
             masses = tl.sum(tl.where(grid >= floor, tl.exp((grid - best) * heat), 0.0), 1)
             scores = tl.log(masses) + _gumbel(key, group)
             most = tl.max(scores, 0)
-            winner, lead = (
-                tl.where(most > lead, first_group + tl.argmax(scores, 0), winner),
-                tl.maximum(most, lead),
-            )
+            winner, lead = (tl.where(most > lead, first_group + tl.argmax(scores, 0), winner), tl.maximum(most, lead))
         place = winner * SIDE + member
         within = tl.load(row + place, (member < SIDE) & (place < SIZE), -float("inf"))
         within = tl.where(within >= floor, (within - best) * heat, -float("inf"))

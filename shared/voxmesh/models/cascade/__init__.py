@@ -8,9 +8,7 @@ from voxmesh.settings import Settings, Stage
 from voxmesh.worker import Worker
 
 
-def load_worker(
-    stage: Stage, settings: Settings, kernels: Kernels, ranks: Ranks | None = None
-) -> Worker[Any, Any]:
+def load_worker(stage: Stage, settings: Settings, kernels: Kernels, ranks: Ranks | None = None) -> Worker[Any, Any]:
     # Each stage imports only its own model: the talker and vocoder never load transformers.
     if stage == "encoder":
         from voxmesh.models.cascade.whisper import Whisper
@@ -21,9 +19,7 @@ def load_worker(
         from voxmesh.models.chat import load_chat_model
         from voxmesh.stages.thinker import ThinkerWorker
 
-        model = load_chat_model(
-            settings.thinker, kernels, settings.kv_cache_tokens, settings.speculate == "mtp", ranks
-        )
+        model = load_chat_model(settings.thinker, kernels, settings.kv_cache_tokens, settings.speculate == "mtp", ranks)
         return ThinkerWorker(model, settings)
     if stage == "talker":
         from voxmesh.models.cascade.talker import PiperTalker

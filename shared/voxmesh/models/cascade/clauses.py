@@ -55,9 +55,7 @@ class ClauseCutter:
         self._words += bool(word)
         bare = word.rstrip(CLOSERS).lstrip("\"'“‘([*_")
         sentence = bare.endswith((*".!?…。！？",)) and not starts_list and not ABBREVIATION.fullmatch(bare)
-        pause = bare.endswith((*",;:—，；",)) and (
-            self._words_before < FIRST_WORDS or 3 * self._words > limit
-        )
+        pause = bare.endswith((*",;:—，；",)) and (self._words_before < FIRST_WORDS or 3 * self._words > limit)
         full = (self._words >= limit and not bare.endswith(".")) or len(self._clause) >= MAX_CLAUSE_CHARACTERS
         if sentence or pause or full or spaced.endswith("\n"):
             clauses += self._cut()

@@ -37,12 +37,8 @@ class Conv:
 
 class ResidualBlock:
     def __init__(self, voice: Voice, name: str, kernels: Kernels) -> None:
-        lists = [
-            names for part in ("convs", "convs1", "convs2") if (names := voice.numbered(f"{name}.{part}"))
-        ]
-        self._branches = [
-            [Conv(voice, conv, kernels) for conv in names] for names in zip(*lists, strict=True)
-        ]
+        lists = [names for part in ("convs", "convs1", "convs2") if (names := voice.numbered(f"{name}.{part}"))]
+        self._branches = [[Conv(voice, conv, kernels) for conv in names] for names in zip(*lists, strict=True)]
         self.reach = sum(conv.reach for branch in self._branches for conv in branch)
 
     def __call__(self, x: Tensor, inside: Tensor | None) -> Tensor:

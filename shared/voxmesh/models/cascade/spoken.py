@@ -8,11 +8,7 @@ import emoji
 
 Rule = tuple[str, str | Callable[[re.Match[str]], str]]
 
-CURRENCIES = {
-    "$": ("dollar", "cent", "cents"),
-    "€": ("euro", "cent", "cents"),
-    "£": ("pound", "penny", "pence"),
-}
+CURRENCIES = {"$": ("dollar", "cent", "cents"), "€": ("euro", "cent", "cents"), "£": ("pound", "penny", "pence")}
 UNITS = {
     "km/h": "kilometers per hour",
     "mph": "miles per hour",
@@ -50,13 +46,7 @@ ABBREVIATIONS = {
     "Ltd.": "Limited",
 }
 MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
-FRACTIONS = {
-    "1/2": "one half",
-    "1/3": "one third",
-    "2/3": "two thirds",
-    "1/4": "one quarter",
-    "3/4": "three quarters",
-}
+FRACTIONS = {"1/2": "one half", "1/3": "one third", "2/3": "two thirds", "1/4": "one quarter", "3/4": "three quarters"}
 
 
 def _any_of(words: dict[str, str]) -> str:
@@ -64,12 +54,7 @@ def _any_of(words: dict[str, str]) -> str:
 
 
 def _money(match: re.Match[str]) -> str:
-    (unit, cent, cents), whole, fraction, scale = (
-        CURRENCIES[match[1]],
-        match[2],
-        match[3] or "",
-        match[4] or "",
-    )
+    (unit, cent, cents), whole, fraction, scale = (CURRENCIES[match[1]], match[2], match[3] or "", match[4] or "")
     if scale or len(fraction) not in (0, 3):
         scale = {"k": " thousand", "m": " million", "b": " billion"}.get(scale.lower(), scale)
         return f"{whole}{fraction}{scale} {unit}s"

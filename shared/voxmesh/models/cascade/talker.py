@@ -92,12 +92,7 @@ class PiperTalker(Worker[Speech, Clause]):
         for job in jobs:
             if (speech := job.state).clauses:
                 return [
-                    (
-                        job,
-                        Clause(
-                            speech.model, speech.clauses[0], speech.seed, speech.spoken_clauses, speech.speed
-                        ),
-                    )
+                    (job, Clause(speech.model, speech.clauses[0], speech.seed, speech.spoken_clauses, speech.speed))
                 ]
         return []
 
@@ -128,12 +123,8 @@ def _speak(clause: Clause) -> np.ndarray | None:
     passes = [
         clause.model(
             ids[start : start + MAX_PHONEME_IDS],
-            lambda *shape: torch.from_numpy(
-                draws.normal(clause.seed, draws.Stream.DURATIONS, clause.index, *shape)
-            ),
-            lambda *shape: torch.from_numpy(
-                draws.normal(clause.seed, draws.Stream.LATENTS, clause.index, *shape)
-            ),
+            lambda *shape: torch.from_numpy(draws.normal(clause.seed, draws.Stream.DURATIONS, clause.index, *shape)),
+            lambda *shape: torch.from_numpy(draws.normal(clause.seed, draws.Stream.LATENTS, clause.index, *shape)),
             clause.speed,
         )
         for start in range(0, len(ids), MAX_PHONEME_IDS)

@@ -61,13 +61,9 @@ class TextLayer:
 
     def __call__(self, x: Tensor) -> Tensor:
         span, dim = self._near_k.shape
-        q, k, v = (
-            project(x).unflatten(1, (-1, dim)).transpose(0, 1) for project in (self._q, self._k, self._v)
-        )
+        q, k, v = (project(x).unflatten(1, (-1, dim)).transpose(0, 1) for project in (self._q, self._k, self._v))
         q = q * dim**-0.5
-        near = (
-            torch.arange(len(x), device=x.device)[:, None] + torch.arange(span, device=x.device) - span // 2
-        )
+        near = torch.arange(len(x), device=x.device)[:, None] + torch.arange(span, device=x.device) - span // 2
         inside = (near >= 0) & (near < len(x))
         near = near.clamp(0, len(x) - 1).expand(len(q), -1, -1)
         shares = (q @ k.mT).scatter_add_(2, near, q @ self._near_k.T * inside).softmax(2)
@@ -149,18 +145,11 @@ class Vits:
         self._prior = parts.conv("enc_p.proj")
         self._duration_condition = DurationNet(parts, "dp")
         self._duration_flows = [DurationNet(parts, name) for name in reversed(voice.numbered("dp.flows"))]
-        self._shift, self._log_scale = (
-            parts.tensor("dp.flows.0.m")[0],
-            parts.tensor("dp.flows.0.negated_logs")[0],
-        )
+        self._shift, self._log_scale = (parts.tensor("dp.flows.0.m")[0], parts.tensor("dp.flows.0.negated_logs")[0])
         self._flows = [Coupling(parts, name) for name in reversed(voice.numbered("flow.flows"))]
 
     def __call__(
-        self,
-        ids: list[int],
-        duration_noise: Callable[..., Tensor],
-        noise: Callable[..., Tensor],
-        speed: float = 1.0,
+        self, ids: list[int], duration_noise: Callable[..., Tensor], noise: Callable[..., Tensor], speed: float = 1.0
     ) -> Tensor:
         """Each noise function returns standard normal draws of the shape that it is given."""
         device, width, scales = self._embeddings.device, self._embeddings.shape[1], self.config["inference"]

@@ -86,8 +86,6 @@ def _decode_tiles(model: HifiGan, rows: Sequence[Row]) -> list[np.ndarray]:
     for tile, (row, at) in zip(tiles, starts, strict=True):
         known = row.latents[max(0, at - context) : at + TILE_FRAMES + context]
         tile[max(0, context - at) :][: len(known)] = known
-    samples = (
-        model(torch.from_numpy(tiles), [(-at, len(row.latents) - at) for row, at in starts]).cpu().numpy()
-    )
+    samples = model(torch.from_numpy(tiles), [(-at, len(row.latents) - at) for row, at in starts]).cpu().numpy()
     per_row = np.split(samples, np.cumsum([-(-row.frames // TILE_FRAMES) for row in rows[:-1]], dtype=int))
     return [own.ravel()[: row.frames * model.frame_samples] for row, own in zip(rows, per_row, strict=True)]

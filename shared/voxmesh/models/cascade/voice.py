@@ -44,9 +44,7 @@ class Voice:
         self.config: dict[str, Any] = json.loads(config_path.read_bytes())
         self.sample_rate: int = self.config["audio"]["sample_rate"]
         if self.config.get("num_speakers", 1) > 1 or self.config.get("phoneme_type", "espeak") != "espeak":
-            raise StartupError(
-                f"the voice {source} is not supported: it must have one speaker and espeak phonemes"
-            )
+            raise StartupError(f"the voice {source} is not supported: it must have one speaker and espeak phonemes")
         graph = onnx.load(model_path).graph
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         self._convolutions = {}
@@ -68,9 +66,7 @@ class Voice:
         node = self._convolutions[name]
         sizes = {attribute.name: attribute.ints[0] for attribute in node.attribute if attribute.ints}
         bias = self.tensor(node.input[2]) if len(node.input) > 2 else None
-        return Convolution(
-            self.tensor(node.input[1]), bias, sizes["strides"], sizes["dilations"], sizes["pads"]
-        )
+        return Convolution(self.tensor(node.input[1]), bias, sizes["strides"], sizes["dilations"], sizes["pads"])
 
     def numbered(self, prefix: str) -> list[str]:
         """The members of a module list that hold convolutions, in order."""

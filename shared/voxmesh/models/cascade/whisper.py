@@ -20,9 +20,7 @@ from voxmesh.weights import Weights, fill, under
 
 TOKENS_PER_SECOND = 30  # far above any speech; it ends the loops that noise can start
 PAUSE_SECONDS = 0.3
-Window = tuple[
-    np.ndarray, int, str
-]  # log-mel features, the most tokens that they can hold, and their language
+Window = tuple[np.ndarray, int, str]  # log-mel features, the most tokens that they can hold, and their language
 
 
 def cut_at_pauses(samples: np.ndarray, window_samples: int, pause_samples: int) -> list[np.ndarray]:
@@ -43,9 +41,7 @@ class Whisper(EncoderModel):
     def __init__(self, name: str, kernels: Kernels) -> None:
         checkpoint = Checkpoint(name)
         if checkpoint.model_type != "whisper":
-            raise StartupError(
-                f"--ears needs a Whisper model, but {name} is of type {checkpoint.model_type!r}"
-            )
+            raise StartupError(f"--ears needs a Whisper model, but {name} is of type {checkpoint.model_type!r}")
         on_cpu = kernels.device.type == "cpu"
         config = WhisperConfig.from_pretrained(checkpoint.folder, attn_implementation="sdpa")
         self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
@@ -72,9 +68,7 @@ class Whisper(EncoderModel):
     def prepare(self, item: Chunk) -> list[Piece]:
         rate = self.sample_rate
         samples = (
-            decode_audio(item.tensors["file"].tobytes(), rate)
-            if item.kind == "audio"
-            else item.tensors["samples"]
+            decode_audio(item.tensors["file"].tobytes(), rate) if item.kind == "audio" else item.tensors["samples"]
         )
         if item.language and item.language not in self._decoder.languages:
             raise InvalidInput(f"language: {self.name} does not know {item.language!r}")
@@ -82,9 +76,7 @@ class Whisper(EncoderModel):
         for window in cut_at_pauses(samples, self._features.n_samples, int(PAUSE_SECONDS * rate)):
             [features] = self._features(window, sampling_rate=rate, return_tensors="np").input_features
             self._window.validate({"features": features})
-            pieces.append(
-                Piece((features, TOKENS_PER_SECOND * (1 + len(window) // rate), item.language), cost=1)
-            )
+            pieces.append(Piece((features, TOKENS_PER_SECOND * (1 + len(window) // rate), item.language), cost=1))
         return pieces
 
     def encode(self, pieces: Sequence[Window]) -> list[tuple[str, str]]:

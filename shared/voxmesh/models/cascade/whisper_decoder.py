@@ -23,9 +23,7 @@ class Layer:
 
         def joined(*names: str, outputs: int = width, inputs: int = width) -> tuple[Tensor, Tensor]:
             weights = [take(f"{name}.weight", outputs, inputs) for name in names]
-            biases = [
-                torch.zeros(outputs) if "k_proj" in name else take(f"{name}.bias", outputs) for name in names
-            ]
+            biases = [torch.zeros(outputs) if "k_proj" in name else take(f"{name}.bias", outputs) for name in names]
             return torch.cat(weights), torch.cat(biases)
 
         names = ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm")
@@ -59,29 +57,20 @@ class WhisperDecoder:
         embeddings = take("embed_tokens.weight", config.vocab_size, width)
         self._embeddings = embeddings.to(kernels.device, kernels.dtype, copy=True)
         self._positions = kernels.place(take("embed_positions.weight", config.max_target_positions, width))
-        self._layers = [
-            Layer(under(take, f"layers.{i}."), kernels, config) for i in range(config.decoder_layers)
-        ]
+        self._layers = [Layer(under(take, f"layers.{i}."), kernels, config) for i in range(config.decoder_layers)]
         self._norm, self._head = _norm(take, kernels, "layer_norm", width), kernels.linear(embeddings)
         self._eos = generation["eos_token_id"]
 
         def only(allowed: Sequence[int]) -> Tensor:
             return (
-                torch.full((config.vocab_size,), -torch.inf)
-                .index_fill(0, torch.tensor(allowed), 0)
-                .to(kernels.device)
+                torch.full((config.vocab_size,), -torch.inf).index_fill(0, torch.tensor(allowed), 0).to(kernels.device)
             )
 
         # A prompt entry is a token, or a mask within which the model chooses: that detects the language.
-        self.languages = {
-            name[2:-2]: token for name, token in generation.get("lang_to_id", {"<|en|>": 0}).items()
-        }
+        self.languages = {name[2:-2]: token for name, token in generation.get("lang_to_id", {"<|en|>": 0}).items()}
         self._prompt: list[int | Tensor] = [generation["decoder_start_token_id"]]
         if generation.get("is_multilingual"):
-            self._prompt += [
-                only(list(generation["lang_to_id"].values())),
-                generation["task_to_id"]["transcribe"],
-            ]
+            self._prompt += [only(list(generation["lang_to_id"].values())), generation["task_to_id"]["transcribe"]]
         self._prompt.append(generation["no_timestamps_token_id"])
         text = set(range(self._eos + 1)) - set(generation.get("suppress_tokens") or ())
         self._text = only(sorted(text))
@@ -108,9 +97,7 @@ class WhisperDecoder:
             tokens = (self._head(self._norm(x)) + choice).argmax(-1)
             if written < 0:
                 names = {token: name for name, token in self.languages.items()}
-                spoken_in = [
-                    own or names[token] for own, token in zip(languages, tokens.tolist(), strict=True)
-                ]
+                spoken_in = [own or names[token] for own, token in zip(languages, tokens.tolist(), strict=True)]
                 tokens = tokens.new_tensor([self.languages[name] for name in spoken_in])
                 continue
             going = []

@@ -18,7 +18,7 @@ def load_worker(
     source = Source(settings)
     if settings.speculate == "mtp":  # its talker's code predictor is no drafter
         raise no_mtp_head(settings.model)
-    check_fit(stage, together, source.config, kernels, settings.tensor_parallel)
+    check_fit(stage, together, source.config, kernels, settings.tensor_parallel, int8=settings.quantize is not None)
     return build_worker(stage, source, settings, kernels, ranks)
 
 
@@ -35,9 +35,7 @@ def build_worker(
             from voxmesh.models.qwen3_omni.thinker import OmniThinker
             from voxmesh.stages.thinker import ThinkerWorker
 
-            return ThinkerWorker(
-                OmniThinker(source, weights.take, kernels, settings.kv_cache_tokens, ranks), settings
-            )
+            return ThinkerWorker(OmniThinker(source, weights.take, kernels, settings.kv_cache_tokens, ranks), settings)
         if stage == "talker":
             from voxmesh.models.qwen3_omni.talker import OmniTalker
 

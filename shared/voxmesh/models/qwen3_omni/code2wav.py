@@ -98,9 +98,7 @@ class Code2Wav(VocoderModel):
         self.name, self.inputs = source.checkpoint.name, Edge(**edges.codes(source.config))
         chunk_frames = settings.max_chunk_frames or self.max_chunk_frames
         step_cost = CPU_STEP_COST * (1 if kernels.device.type == "cpu" else 4)
-        self.max_batch_frames = min(
-            step_cost // config.decoder_dim**2, settings.rows("vocoder") * chunk_frames
-        )
+        self.max_batch_frames = min(step_cost // config.decoder_dim**2, settings.rows("vocoder") * chunk_frames)
         ring = self._ring_blocks = blocks_for(config.sliding_window + chunk_frames) + 1
         self._rings = settings.max_requests
         self._free_rings = np.arange(self._rings * ring).reshape(-1, ring)[::-1].tolist()
@@ -108,9 +106,7 @@ class Code2Wav(VocoderModel):
         as_llama.model_type = "llama"
         layers = _with_layer_scales(under(take, "pre_transformer."))
         self._decoder = Decoder(layers, kernels, as_llama, self._rings * ring * BLOCK_TOKENS)
-        table = take(
-            "code_embedding.weight", config.num_quantizers * config.codebook_size, config.hidden_size
-        )
+        table = take("code_embedding.weight", config.num_quantizers * config.codebook_size, config.hidden_size)
         self._embeddings = table.to(kernels.device, copy=True)
         self._layers = waveform_layers(take, kernels, config)
         self._books = torch.arange(config.num_quantizers, device=kernels.device) * config.codebook_size
@@ -164,9 +160,7 @@ class Code2Wav(VocoderModel):
 
     def _example(self, frames: int, count: int) -> tuple[list[Span], Inputs]:
         config = self._config
-        codes = np.random.default_rng(0).integers(
-            config.codebook_size, size=(count, frames, config.num_quantizers)
-        )
+        codes = np.random.default_rng(0).integers(config.codebook_size, size=(count, frames, config.num_quantizers))
         rows = zip(codes, self._free_rings, strict=False)
         return self._chunk_inputs(frames, [Row(own, 0, bare_span(0, frames, ring), {}) for own, ring in rows])
 
@@ -193,7 +187,5 @@ class Code2Wav(VocoderModel):
         codes = upload(np.concatenate([row.codes for row in rows]), device)
         positions = upload(np.concatenate([row.position + np.arange(len(row.codes)) for row in rows]), device)
         x = self._attend(codes, positions, Layout([row.span for row in rows], device))
-        samples, signal = self._samples(
-            Signal(x, [len(row.codes) for row in rows], [row.tails for row in rows])
-        )
+        samples, signal = self._samples(Signal(x, [len(row.codes) for row in rows], [row.tails for row in rows]))
         return [own.numpy() for own in samples.cpu().split(signal.lengths)]

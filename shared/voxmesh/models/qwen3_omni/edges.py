@@ -12,8 +12,7 @@ def embeddings(config: Any) -> dict[str, Schema]:
     text, vision = config.thinker_config.text_config, config.thinker_config.vision_config
     width, levels = Dim("width", text.hidden_size), Dim("levels", len(vision.deepstack_visual_indexes), min=0)
     tokens, steps, rows, columns = (
-        Dim(name, dynamic=True, max=text.max_position_embeddings)
-        for name in ("tokens", "steps", "rows", "columns")
+        Dim(name, dynamic=True, max=text.max_position_embeddings) for name in ("tokens", "steps", "rows", "columns")
     )
     sound = Field("float32", tokens, width)
     video = {
@@ -24,8 +23,7 @@ def embeddings(config: Any) -> dict[str, Schema]:
     return {
         "audio_embeddings": Schema(embeddings=sound),
         "image_embeddings": Schema(
-            embeddings=Field("float32", rows, columns, width),
-            deepstack=Field("float32", levels, rows, columns, width),
+            embeddings=Field("float32", rows, columns, width), deepstack=Field("float32", levels, rows, columns, width)
         ),
         "video_embeddings": Schema(**video),
         "video_with_audio_embeddings": Schema(**video, sound=sound),

@@ -51,9 +51,7 @@ class Towers(EncoderModel):
         self._audio, self._vision, self._kernels = thinker.audio_config, thinker.vision_config, kernels
         self._audio._attn_implementation = self._vision._attn_implementation = "sdpa"
         self._audio_tower = fill(
-            lambda: modeling.Qwen3OmniMoeAudioEncoder(self._audio),
-            under(take, "thinker.audio_tower."),
-            kernels,
+            lambda: modeling.Qwen3OmniMoeAudioEncoder(self._audio), under(take, "thinker.audio_tower."), kernels
         )
         self._vision_tower = fill(
             lambda: modeling.Qwen3OmniMoeVisionEncoder(self._vision), under(take, "thinker.visual."), kernels
@@ -68,10 +66,7 @@ class Towers(EncoderModel):
         self.inputs = files | {"audio_samples": samples_schema(self.sample_rate)} | self.outputs
 
     def warm_up(self) -> None:
-        pieces = [
-            *self._sounds(np.zeros(self.sample_rate, np.float32)),
-            self._image(Image.new("RGB", (64, 64))),
-        ]
+        pieces = [*self._sounds(np.zeros(self.sample_rate, np.float32)), self._image(Image.new("RGB", (64, 64)))]
         self.encode([piece.data for piece in pieces])
 
     def prepare(self, item: Chunk) -> list[Piece]:
@@ -88,9 +83,7 @@ class Towers(EncoderModel):
     def _sounds(self, samples: np.ndarray) -> list[Piece]:
         if len(samples) < self._mel.n_fft:
             raise InvalidInput(f"the audio is shorter than {1000 * self._mel.n_fft / self.sample_rate:g} ms")
-        mel = self._mel(
-            samples, sampling_rate=self.sample_rate, padding=True, truncation=False, return_tensors="np"
-        )
+        mel = self._mel(samples, sampling_rate=self.sample_rate, padding=True, truncation=False, return_tensors="np")
         features, window = (
             mel.input_features[0].T,
             self._audio.n_window_infer // self._chunk_frames * self._chunk_frames,
@@ -100,9 +93,7 @@ class Towers(EncoderModel):
         starts = list(range(window, len(features), window))
         if starts and len(features) - starts[-1] < self._chunk_frames:
             starts.pop()  # so short a tail would be padded otherwise than within its clip
-        return [
-            Piece(Sound(part), 1 + len(part) // MEL_FRAMES_PER_TOKEN) for part in np.split(features, starts)
-        ]
+        return [Piece(Sound(part), 1 + len(part) // MEL_FRAMES_PER_TOKEN) for part in np.split(features, starts)]
 
     def _patches(self, image: Image.Image, **options: Any) -> Picture:
         try:
@@ -135,9 +126,7 @@ class Towers(EncoderModel):
                 check_size("the video", len(pieces) * pieces[0].cost, MAX_VIDEO_TOKENS, "tokens")
             else:
                 shape = (len(picture.patches), -1, depth, self._vision.patch_size**2)
-                pieces[-1].data.patches.reshape(shape)[:, :, index % depth :] = picture.patches.reshape(
-                    shape
-                )[:, :, :1]
+                pieces[-1].data.patches.reshape(shape)[:, :, index % depth :] = picture.patches.reshape(shape)[:, :, :1]
         return pieces
 
     def encode(self, pieces: Sequence[Sound | Picture]) -> list[np.ndarray]:
@@ -162,15 +151,11 @@ class Towers(EncoderModel):
     def _see(self, pictures: Sequence[Picture]) -> list[np.ndarray]:
         """Each result is [1 + deepstack levels, rows, columns, width]."""
         merge = self._vision.spatial_merge_size
-        grids = torch.tensor(
-            [[1, picture.rows, picture.columns] for picture in pictures], device=self._kernels.device
-        )
+        grids = torch.tensor([[1, picture.rows, picture.columns] for picture in pictures], device=self._kernels.device)
         output = self._vision_tower(self._place([picture.patches for picture in pictures]), grids)
         levels = torch.stack([output.pooler_output, *output.deepstack_features]).float().cpu()
         parts = levels.split([len(picture.patches) // merge**2 for picture in pictures], 1)
-        return [
-            part.unflatten(1, (p.rows // merge, -1)).numpy() for part, p in zip(parts, pictures, strict=True)
-        ]
+        return [part.unflatten(1, (p.rows // merge, -1)).numpy() for part, p in zip(parts, pictures, strict=True)]
 
     def assemble(self, kind: str, results: Sequence[np.ndarray]) -> Chunk:
         sounds, pictures = ([result for result in results if result.ndim == rank] for rank in (2, 4))

@@ -18,7 +18,7 @@ PROCESS_BYTES = 2 * GIB  # on a GPU, beyond weights and cache: a process's conte
 WORKING_BYTES = GIB  # the part of that which it may not have taken yet when a cache is sized
 CACHE_SHARES = {"thinker": 4, "talker": 1}  # about the ratio of their bytes for a token
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-CPU_ADVICE = "Use a 16-bit --dtype, or run the stages on separate devices with `voxmesh stage`"
+CPU_ADVICE = "Use a 16-bit --dtype or --quantize int8, or run the stages on separate devices with `voxmesh stage`"
 
 
 def _decoder(config: Any) -> int:
@@ -54,25 +54,23 @@ def parameters(stage: Stage, config: Any, ranks: int = 1) -> int:
     return _decoder(wav) + blocks + rows * wav.hidden_size
 
 
-def check_fit(stage: Stage, together: Sequence[Stage], config: Any, kernels: Kernels, ranks: int = 1) -> None:
+def check_fit(
+    stage: Stage, together: Sequence[Stage], config: Any, kernels: Kernels, ranks: int = 1, int8: bool = False
+) -> None:
     """`together` lists the processes that share the device, this one included. On a GPU it plans the cache."""
     if on_gpu := kernels.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(kernels.device)
     else:
         limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
         memory = psutil.virtual_memory()
-        free, total = (
-            size if limit == "max" else min(size, int(limit)) for size in (memory.available, memory.total)
-        )
+        free, total = (size if limit == "max" else min(size, int(limit)) for size in (memory.available, memory.total))
+    sizes = dict.fromkeys(CACHE_SHARES, 1.1) if int8 else {}  # with its scales
     needs = {
-        own: parameters(own, config, ranks) * kernels.weight_bytes + on_gpu * PROCESS_BYTES
+        own: int(parameters(own, config, ranks) * sizes.get(own, kernels.weight_bytes)) + on_gpu * PROCESS_BYTES
         for own in {stage, *together}
     }
     # The others are loading too, so their sum is held against all the memory and not what is free.
-    for needed, room, stages in (
-        (sum(needs[own] for own in together), total, together),
-        (needs[stage], free, [stage]),
-    ):
+    for needed, room, stages in ((sum(needs[own] for own in together), total, together), (needs[stage], free, [stage])):
         if needed > room:
             shares = ", ".join(f"{own} {needs[own] / GIB:.1f}" for own in stages)
             raise StartupError(

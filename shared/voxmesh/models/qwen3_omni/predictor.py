@@ -23,18 +23,13 @@ class CodePredictor:
         self.groups: int = config.num_code_groups
         self._device, self._row_blocks = kernels.device, blocks_for(self.groups)
         config.sliding_window = None
-        self._decoder = Decoder(
-            under(take, "model."), kernels, config, max_rows * self._row_blocks * BLOCK_TOKENS
-        )
+        self._decoder = Decoder(under(take, "model."), kernels, config, max_rows * self._row_blocks * BLOCK_TOKENS)
         books = range(self.groups - 1)
         self._heads = [
-            fused_linear(take, kernels, config.hidden_size, **{f"lm_head.{book}": config.vocab_size})
-            for book in books
+            fused_linear(take, kernels, config.hidden_size, **{f"lm_head.{book}": config.vocab_size}) for book in books
         ]
         shape = (config.vocab_size, config.hidden_size)
-        self.embeddings = torch.stack(
-            [take(f"model.codec_embedding.{book}.weight", *shape) for book in books]
-        )
+        self.embeddings = torch.stack([take(f"model.codec_embedding.{book}.weight", *shape) for book in books])
         self.embeddings = self.embeddings.to(kernels.device)
         self._sampler = kernels.sampling(config.vocab_size)
         self._plan = lru_cache(maxsize=None)(self._make_plan)

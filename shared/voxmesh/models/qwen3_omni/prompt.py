@@ -66,9 +66,7 @@ def _media(chunk: Chunk, config: Any) -> list[Run]:
         offsets, features = offsets[order], features[order]
         tail = offsets[np.flatnonzero(is_sound != is_sound[-1])[-1] + 1 :]
     digest = hashlib.blake2b(offsets.tobytes() + features.tobytes(), digest_size=7).digest()
-    run = Run(
-        [-1 - int.from_bytes(digest)] * len(offsets), offsets, tail.max() + 1, features, len(parts) == 2
-    )
+    run = Run([-1 - int.from_bytes(digest)] * len(offsets), offsets, tail.max() + 1, features, len(parts) == 2)
     if run.with_sound:
         return [*_text([config.audio_start_token_id]), run, *_text([config.audio_end_token_id])]
     return [run]
@@ -76,10 +74,7 @@ def _media(chunk: Chunk, config: Any) -> list[Run]:
 
 def _positions(runs: Sequence[Run], kept: np.ndarray) -> np.ndarray:
     """Of the kept rows, as if the others were not there. Media is kept or left out whole."""
-    steps = [
-        np.ones(len(r.tokens)) if r.features is None else np.pad([r.length], (len(r.tokens) - 1, 0))
-        for r in runs
-    ]
+    steps = [np.ones(len(r.tokens)) if r.features is None else np.pad([r.length], (len(r.tokens) - 1, 0)) for r in runs]
     offsets = np.concatenate([run.offsets * (run.features is not None) for run in runs])
     advance = np.concatenate(steps)[kept]
     return ((advance.cumsum() - advance)[:, None] + offsets[kept]).astype(np.float32)
@@ -100,33 +95,23 @@ def _turns(messages: Sequence[Message], media: Sequence[Chunk]) -> list[Turn]:
 
 
 def build_prompt(
-    template: Template,
-    config: Any,
-    messages: Sequence[Message],
-    media: Sequence[Chunk],
-    tools: Sequence[Tool] = (),
+    template: Template, config: Any, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()
 ) -> OmniPrompt:
     thinker = config.thinker_config
     rendered = template.encode(_turns(messages, media), tools)
     holders = (thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id)
     places = [index for index, token in enumerate(rendered) if token in holders]
     if len(places) != len(media):
-        raise InvalidInput(
-            f"the model's chat template has a place for {len(places)} of the {len(media)} media parts"
-        )
+        raise InvalidInput(f"the model's chat template has a place for {len(places)} of the {len(media)} media parts")
     runs = []
     for start, end, chunk in zip([-1, *places], [*places, len(rendered)], [*media, None], strict=True):
         runs += _text(rendered[start + 1 : end]) + (_media(chunk, thinker) if chunk else [])
     tokens = np.array([token for run in runs for token in run.tokens])
-    turn_starts = np.maximum.accumulate(
-        np.where(tokens == config.im_start_token_id, np.arange(len(tokens)), 0)
-    )
+    turn_starts = np.maximum.accumulate(np.where(tokens == config.im_start_token_id, np.arange(len(tokens)), 0))
     for_talker = tokens[np.minimum(turn_starts + 1, len(tokens) - 1)] == config.user_token_id
     # transformers' talker is not told of a video's sound. Unless a picture follows, it counts those rows as text.
     pictures = [
-        i
-        for i, run in enumerate(runs)
-        if (run.offsets[:, 0] != run.offsets[:, 2]).any() and not run.with_sound
+        i for i, run in enumerate(runs) if (run.offsets[:, 0] != run.offsets[:, 2]).any() and not run.with_sound
     ]
     talker_runs = [
         _text(run.tokens)[0] if run.with_sound and index > max(pictures, default=-1) else run

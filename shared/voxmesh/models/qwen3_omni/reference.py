@@ -26,9 +26,7 @@ class Expected:
 class Reference:
     def __init__(self, name: str, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         checkpoint = Checkpoint(name)
-        self.model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(name, dtype=dtype).to(
-            device
-        )
+        self.model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(name, dtype=dtype).to(device)
         self._thinker = self.model.config.thinker_config
         if self.model.has_talker:  # its positions for audio rows read this, and it does not set it itself
             self.model.talker.config.audio_config = self._thinker.audio_config
@@ -49,11 +47,7 @@ class Reference:
             inputs[name] = torch.cat([inputs[name], tensor]) if name in inputs else tensor
 
         for part in (
-            p
-            for turn in turns
-            if isinstance(turn["content"], list)
-            for p in turn["content"]
-            if "text" not in p
+            p for turn in turns if isinstance(turn["content"], list) for p in turn["content"] if "text" not in p
         ):
             timed: list[tuple[float, int]] = []
             if "image" in part:
@@ -66,9 +60,7 @@ class Reference:
                 frames = part["video"] + part["video"][-1:] * (-len(part["video"]) % depth)
                 output = self._patcher(images=frames, return_tensors="pt", size=part["size"])
                 steps, (_, rows, columns) = len(frames) // depth, output.image_grid_thw[0].tolist()
-                patches = output.pixel_values.view(steps, depth, rows * columns, 3, depth, area)[
-                    :, :, :, :, 0
-                ]
+                patches = output.pixel_values.view(steps, depth, rows * columns, 3, depth, area)[:, :, :, :, 0]
                 add("pixel_values_videos", patches.permute(0, 2, 3, 1, 4).reshape(steps * rows * columns, -1))
                 add("video_grid_thw", torch.tensor([[steps, rows, columns]]))
                 add("video_second_per_grid", torch.tensor([depth / 2]))
@@ -77,9 +69,7 @@ class Reference:
                     timed += [(time, thinker.video_token_id)] * (rows * columns // merge**2)
             if "audio" in part:
                 options = {"padding": True, "truncation": False, "return_tensors": "pt"}
-                mels.append(
-                    self._mel(part["audio"], sampling_rate=self.sample_rate, **options).input_features[0].T
-                )
+                mels.append(self._mel(part["audio"], sampling_rate=self.sample_rate, **options).input_features[0].T)
                 count = _get_feat_extract_output_lengths(len(mels[-1]), thinker.audio_config.n_window)
                 timed += [(time, thinker.audio_token_id) for time in range(count)]
             fills.append([token for _, token in sorted(timed, key=lambda pair: pair[0])])
@@ -92,39 +82,25 @@ class Reference:
                 [torch.ones(len(m)) for m in mels], True
             ).long()
         bare = [
-            {
-                **turn,
-                "content": [{k: v for k, v in p.items() if k in ("type", "text")} for p in turn["content"]],
-            }
+            {**turn, "content": [{k: v for k, v in p.items() if k in ("type", "text")} for p in turn["content"]]}
             if isinstance(turn["content"], list)
             else turn
             for turn in turns
         ]
         rendered = self.tokenizer.apply_chat_template(bare, add_generation_prompt=True).input_ids
         holders = (thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id)
-        ids = torch.tensor(
-            [[t for token in rendered for t in (fills.pop(0) if token in holders else [token])]]
-        )
+        ids = torch.tensor([[t for token in rendered for t in (fills.pop(0) if token in holders else [token])]])
         inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         return {
-            name: value.to(self.model.device) if torch.is_tensor(value) else value
-            for name, value in inputs.items()
+            name: value.to(self.model.device) if torch.is_tensor(value) else value for name, value in inputs.items()
         }
 
     @torch.no_grad()
-    def reply(
-        self, turns: list[Turn], max_tokens: int, max_frames: int, speaker: str | None = None
-    ) -> Expected:
+    def reply(self, turns: list[Turn], max_tokens: int, max_frames: int, speaker: str | None = None) -> Expected:
         model, inputs = self.model, self.inputs(turns)
         start = inputs["input_ids"].shape[1]
-        thinker = {
-            "max_new_tokens": max_tokens,
-            "eos_token_id": model.config.im_end_token_id,
-            "do_sample": False,
-        }
-        inputs |= {
-            f"thinker_{name}": value for name, value in (thinker | {"repetition_penalty": 1.0}).items()
-        }
+        thinker = {"max_new_tokens": max_tokens, "eos_token_id": model.config.im_end_token_id, "do_sample": False}
+        inputs |= {f"thinker_{name}": value for name, value in (thinker | {"repetition_penalty": 1.0}).items()}
         if not model.has_talker:
             return Expected(model.generate(**inputs)[0, start:].tolist())
         speakers = model.config.talker_config.speaker_id
@@ -138,7 +114,5 @@ class Reference:
                 **inputs, speaker=speaker, talker_do_sample=False, talker_max_new_tokens=max_frames + 1
             )
         return Expected(
-            tokens[0, start:].tolist(),
-            decode.call_args.args[0][0].T.cpu().numpy(),
-            audio.cpu().numpy().ravel(),
+            tokens[0, start:].tolist(), decode.call_args.args[0][0].T.cpu().numpy(), audio.cpu().numpy().ravel()
         )

@@ -65,12 +65,7 @@ class ByteTemplate:
 
     def __init__(self, config: Any) -> None:
         self._config, self.eos_token = config, config.im_end_token_id
-        taken = {
-            v
-            for own in (config, config.thinker_config)
-            for k, v in vars(own).items()
-            if k.endswith("token_id")
-        }
+        taken = {v for own in (config, config.thinker_config) for k, v in vars(own).items() if k.endswith("token_id")}
         free = (token for token in range(config.thinker_config.text_config.vocab_size) if token not in taken)
         self._tokens = list(itertools.islice(itertools.cycle(free), BYTES))
 
@@ -92,11 +87,7 @@ class ByteTemplate:
                 if "text" in part:
                     tokens += self.encode_text(part["text"])
                 else:
-                    start = (
-                        thinker.audio_start_token_id
-                        if part["type"] == "audio"
-                        else thinker.vision_start_token_id
-                    )
+                    start = thinker.audio_start_token_id if part["type"] == "audio" else thinker.vision_start_token_id
                     tokens += [start, getattr(thinker, f"{part['type']}_token_id"), *newline]
             tokens += [config.im_end_token_id, *newline]
         return [*tokens, config.im_start_token_id, config.assistant_token_id, *newline]

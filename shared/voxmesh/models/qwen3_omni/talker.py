@@ -33,9 +33,7 @@ HEADER_TOKENS = 3  # <|im_start|>, assistant, newline
 TEXT_TOKENS_HELD = 256
 # A talker that never ends is stopped after this many frames. Speech takes about four a token.
 BUDGET_FRAMES, BUDGET_FRAMES_PER_TOKEN = 50, 12
-SAY = [
-    Message(role="user", parts=[Part(text="Read this aloud.")])
-]  # the context of a text that no thinker wrote
+SAY = [Message(role="user", parts=[Part(text="Read this aloud.")])]  # the context of a text that no thinker wrote
 # The last place in a text that no token spans, whatever follows.
 SAFE_CUT = re.compile(r".*(?:(?<=\S)(?= )|(?<=\w)(?=[，。！？]))", re.DOTALL)
 
@@ -81,15 +79,11 @@ class OmniTalker(Worker[Speech, Row]):
         config = self._config = source.config
         self._template = source.template
         self._model = TalkerModel(config, take, kernels, settings.kv_cache_tokens, settings.rows("talker"))
-        self._scheduler = Scheduler(
-            self._model.decoder.blocks, settings.max_batch_tokens, settings.rows("talker")
-        )
+        self._scheduler = Scheduler(self._model.decoder.blocks, settings.max_batch_tokens, settings.rows("talker"))
         self._speakers = config.talker_config.speaker_id
         wav, width = config.code2wav_config, config.thinker_config.text_config.hidden_size
         self._frame_seconds = math.prod([*wav.upsample_rates, *wav.upsampling_ratios]) / SAMPLE_RATE
-        self._say = talker_context(
-            build_prompt(self._template, config, SAY, []), np.zeros((0, width), np.float32)
-        )
+        self._say = talker_context(build_prompt(self._template, config, SAY, []), np.zeros((0, width), np.float32))
         self.model_name = source.checkpoint.name
         self.voices = sorted(self._speakers, key=lambda name: name != DEFAULT_SPEAKER)
         self.inputs, self.outputs = Edge(text=NO_TENSORS, **edges.reply(config)), Edge(**edges.codes(config))
@@ -97,9 +91,7 @@ class OmniTalker(Worker[Speech, Row]):
 
     def warm_up(self) -> None:
         inputs, span = np.array([self._input(0)]), Span(TokenSequence([]), 0, [0], [0], True)
-        self.run(
-            [Row(span, inputs, self._say.tensors["hidden"], np.zeros((1, 3), np.float32), 0, SAMPLING, ())]
-        )
+        self.run([Row(span, inputs, self._say.tensors["hidden"], np.zeros((1, 3), np.float32), 0, SAMPLING, ())])
 
     def gauges(self) -> Mapping[str, int]:
         return self._scheduler.gauges()
@@ -143,20 +135,13 @@ class OmniTalker(Worker[Speech, Row]):
 
     def _take_context(self, job: Job[Speech], chunk: Chunk) -> None:
         speech, config, talker = job.state, self._config, self._config.talker_config
-        tokens, speech.hidden, speech.positions = (
-            chunk.tensors[name] for name in ("tokens", "hidden", "positions")
-        )
+        tokens, speech.hidden, speech.positions = (chunk.tensors[name] for name in ("tokens", "hidden", "positions"))
         speech.opened, speech.media_rows = True, np.flatnonzero(tokens == NONE)
         if len(speech.media_rows) != len(speech.hidden):
             raise InvalidInput(
                 f"field 'hidden', dimension 'media_rows': expected {len(speech.media_rows)}, got {len(speech.hidden)}"
             )
-        preamble = [
-            talker.codec_nothink_id,
-            talker.codec_think_bos_id,
-            talker.codec_think_eos_id,
-            speech.speaker,
-        ]
+        preamble = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id, speech.speaker]
         speech.inputs = [
             *map(self._input, tokens.tolist() + [NONE] * HEADER_TOKENS),
             *(self._input(config.tts_pad_token_id, code) for code in preamble),
@@ -190,10 +175,7 @@ class OmniTalker(Worker[Speech, Row]):
             if speech.text:
                 token = speech.text.popleft()
             else:
-                token, speech.closed = (
-                    config.tts_pad_token_id if speech.closed else config.tts_eos_token_id,
-                    True,
-                )
+                token, speech.closed = (config.tts_pad_token_id if speech.closed else config.tts_eos_token_id, True)
             speech.inputs[speech.blanks.popleft()][0] = token
 
     def _fed(self, jobs: Sequence[Job[Speech]]) -> dict[TokenSequence, Job[Speech]]:

@@ -53,45 +53,31 @@ def _projection(take: Take, kernels: Kernels, config: Any) -> Linear:
 
 
 class TalkerModel:
-    def __init__(
-        self, config: Any, take: Take, kernels: Kernels, cache_tokens: int | None, max_rows: int
-    ) -> None:
+    def __init__(self, config: Any, take: Take, kernels: Kernels, cache_tokens: int | None, max_rows: int) -> None:
         talker, text, thinker = (
             config.talker_config,
             config.talker_config.text_config,
             config.thinker_config.text_config,
         )
-        text.mlp_only_layers, text.decoder_sparse_step, text.sliding_window = (
-            [],
-            1,
-            None,
-        )  # as transformers builds it
+        text.mlp_only_layers, text.decoder_sparse_step, text.sliding_window = ([], 1, None)  # as transformers builds it
         self._device, self._dtype, self.eos = kernels.device, kernels.dtype, talker.codec_eos_token_id
         table = take("thinker.model.embed_tokens.weight", thinker.vocab_size, thinker.hidden_size)
         self._text_embeddings = table.to(kernels.device, copy=True)
         take = under(take, "talker.")
         self._project_text = _projection(under(take, "text_projection."), kernels, talker)
         self._project_hidden = _projection(under(take, "hidden_projection."), kernels, talker)
-        self._embeddings = kernels.place(
-            take("model.codec_embedding.weight", text.vocab_size, text.hidden_size)
-        )
+        self._embeddings = kernels.place(take("model.codec_embedding.weight", text.vocab_size, text.hidden_size))
         self._head = fused_linear(take, kernels, text.hidden_size, codec_head=text.vocab_size)
-        self.predictor = CodePredictor(
-            under(take, "code_predictor."), kernels, talker.code_predictor_config, max_rows
-        )
+        self.predictor = CodePredictor(under(take, "code_predictor."), kernels, talker.code_predictor_config, max_rows)
         self.decoder = Decoder(under(take, "model."), kernels, text, cache_tokens)
         codes = config.code2wav_config.codebook_size
         self._allowed = torch.full((text.vocab_size,), -torch.inf, device=kernels.device)
-        self._allowed[
-            : min(codes, text.vocab_size - CONTROL_CODES) if text.vocab_size > CONTROL_CODES else codes
-        ] = 0
+        self._allowed[: min(codes, text.vocab_size - CONTROL_CODES) if text.vocab_size > CONTROL_CODES else codes] = 0
         self._allowed[self.eos] = 0
         self._books = torch.arange(self.predictor.groups - 1, device=kernels.device)
         self._sampler, self._frames = kernels.sampling(text.vocab_size), None
         if kernels.static_tokens:
-            self._frames = StaticStep(
-                "the talker's frame", self.decoder, self._frame, self._example, max_rows
-            )
+            self._frames = StaticStep("the talker's frame", self.decoder, self._frame, self._example, max_rows)
             self.decoder.capture("the talker's prefill")
 
     def _embed(self, inputs: Tensor, media: tuple[Tensor, Tensor] | None = None) -> Tensor:
@@ -137,10 +123,7 @@ class TalkerModel:
         return self._codes(x, *choices)
 
     def _frame_inputs(self, rows: Sequence[Row]) -> tuple[list[Span], Inputs]:
-        inputs, positions = (
-            np.array([row.inputs[-1] for row in rows]),
-            np.array([row.positions[-1] for row in rows]),
-        )
+        inputs, positions = (np.array([row.inputs[-1] for row in rows]), np.array([row.positions[-1] for row in rows]))
         spans = [bare_span(row.span.end - 1, 1, row.span.blocks) for row in rows]
         return spans, [inputs, positions, *self._choices(rows)]
 

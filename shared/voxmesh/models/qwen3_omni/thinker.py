@@ -24,12 +24,7 @@ class OmniThinker(ChatModel):
     speaks_tokens = True
 
     def __init__(
-        self,
-        source: Source,
-        take: Take,
-        kernels: Kernels,
-        cache_tokens: int | None,
-        ranks: Ranks | None = None,
+        self, source: Source, take: Take, kernels: Kernels, cache_tokens: int | None, ranks: Ranks | None = None
     ) -> None:
         config = self._config = source.config
         text = config.thinker_config.text_config
@@ -42,13 +37,9 @@ class OmniThinker(ChatModel):
         self._levels = len(config.thinker_config.vision_config.deepstack_visual_indexes)
         self._accept_layer = config.talker_config.accept_hidden_layer if config.enable_audio_output else None
         # What the talker needs of a media row is paged like its keys, so a reused prefix brings it along.
-        self._accepted = self.decoder.caches[0].new_empty(
-            self.decoder.blocks * BLOCK_TOKENS, text.hidden_size
-        )
+        self._accepted = self.decoder.caches[0].new_empty(self.decoder.blocks * BLOCK_TOKENS, text.hidden_size)
 
-    def prompt(
-        self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()
-    ) -> OmniPrompt:
+    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()) -> OmniPrompt:
         return build_prompt(self.template, self._config, messages, media, tools)
 
     def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:

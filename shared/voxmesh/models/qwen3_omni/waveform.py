@@ -57,9 +57,7 @@ Layer = Callable[[Signal | Grid], Signal | Grid]
 class Streamed:
     """A convolution that reaches back by `reach` rows, which each request keeps as its tail."""
 
-    def __init__(
-        self, convolve: Callable[[Tensor, Tensor], Tensor], reach: int, padded: bool, rate: int = 1
-    ) -> None:
+    def __init__(self, convolve: Callable[[Tensor, Tensor], Tensor], reach: int, padded: bool, rate: int = 1) -> None:
         self._convolve, self._reach, self._padded, self._rate = convolve, reach, padded, rate
 
     def _on_grid(self, grid: Grid) -> Grid:
@@ -83,8 +81,7 @@ class Streamed:
         x = signal.x
         fresh = x.new_zeros(self._reach * self._padded, x.shape[1])
         pairs = [
-            (tails.get(self, fresh), own)
-            for tails, own in zip(signal.tails, x.split(signal.lengths), strict=True)
+            (tails.get(self, fresh), own) for tails, own in zip(signal.tails, x.split(signal.lengths), strict=True)
         ]
         joined = torch.cat([part for pair in pairs for part in pair])
         starts, offset = [], 0
@@ -94,16 +91,12 @@ class Streamed:
             tails[self] = joined[max(offset, end - self._reach) : end].clone()
             offset = end
         y = self._convolve(joined, upload(np.concatenate(starts), x.device))
-        return Signal(
-            y.view(-1, y.shape[1] // self._rate), [len(own) * self._rate for own in starts], signal.tails
-        )
+        return Signal(y.view(-1, y.shape[1] // self._rate), [len(own) * self._rate for own in starts], signal.tails)
 
 
 def causal(take: Take, kernels: Kernels, inputs: int, outputs: int, dilation: int = 1) -> Streamed:
     weight, bias = take("conv.weight", outputs, inputs, TAPS), take("conv.bias", outputs)
-    return Streamed(
-        kernels.convolution(weight.transpose(1, 2), bias, dilation), (TAPS - 1) * dilation, padded=True
-    )
+    return Streamed(kernels.convolution(weight.transpose(1, 2), bias, dilation), (TAPS - 1) * dilation, padded=True)
 
 
 def transposed(take: Take, kernels: Kernels, inputs: int, outputs: int, rate: int, taps: int) -> Streamed:
@@ -117,9 +110,7 @@ def transposed(take: Take, kernels: Kernels, inputs: int, outputs: int, rate: in
 
 
 def snake(take: Take, kernels: Kernels, width: int) -> Layer:
-    activate = kernels.snake(
-        take("alpha", width).float().exp(), 1 / (take("beta", width).float().exp() + 1e-9)
-    )
+    activate = kernels.snake(take("alpha", width).float().exp(), 1 / (take("beta", width).float().exp() + 1e-9))
     return lambda signal: signal.holding(activate(signal.x))
 
 
@@ -129,9 +120,7 @@ def conv_next(take: Take, kernels: Kernels, width: int) -> Layer:
         kernels.place(take(name, width)) for name in ("dwconv.conv.bias", "gamma", "norm.weight", "norm.bias")
     )
     offsets = torch.arange(TAPS, device=kernels.device)
-    depthwise = Streamed(
-        lambda x, starts: (x[starts[:, None] + offsets] * taps).sum(1) + bias, TAPS - 1, padded=True
-    )
+    depthwise = Streamed(lambda x, starts: (x[starts[:, None] + offsets] * taps).sum(1) + bias, TAPS - 1, padded=True)
     up = fused_linear(take, kernels, width, True, pwconv1=4 * width)
     down = fused_linear(take, kernels, 4 * width, True, pwconv2=width)
 
@@ -163,8 +152,6 @@ def waveform_layers(take: Take, kernels: Kernels, config: Any) -> list[Layer]:
         layers.append(snake(under(block, "0."), kernels, width))
         layers.append(transposed(under(block, "1."), kernels, width, width // 2, rate, taps=2))
         width //= 2
-        layers += [
-            residual_unit(under(block, f"{n}."), kernels, width, d) for n, d in enumerate(DILATIONS, start=2)
-        ]
+        layers += [residual_unit(under(block, f"{n}."), kernels, width, d) for n, d in enumerate(DILATIONS, start=2)]
     layers.append(snake(under(take, f"decoder.{index + 1}."), kernels, width))
     return [*layers, causal(under(take, f"decoder.{index + 2}."), kernels, width, 1)]
