@@ -97,6 +97,9 @@ class Actor:
 
     async def _step(self) -> None:
         self._expire()
+        now = time.monotonic()
+        for job in self.jobs.values():
+            job.send_held_text(now)
         urgent, ready = self._ready()
         batch: list[tuple[Any, Any]] = self.worker.choose(urgent)
         if not batch and len(urgent) < len(ready):

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 BATCH_PATIENCE_SECONDS = 3.0  # a request that nobody listens to is due this long after its last step
 HINT_SECONDS = 0.25  # the stage before is told when the deadline has moved this far
+TEXT_SECONDS = 0.03  # text that follows other text this closely is sent with what comes next
+EASY_SECONDS = 0.5  # with this much audio in hand, so is text for the talker
 
 
 class LiveJob:
@@ -38,6 +40,8 @@ class LiveJob:
         self.answered = not self.next_endpoint  # the next stage wants no more: it has the end, or has ended itself
         self.input_ended, self.paced, self.replay = False, True, opening.replay
         self._unsent: dict[Outlet, Trail] = {}
+        self._held: dict[Outlet, Chunk] = {}
+        self._sent_at: dict[Outlet, float] = {}
         self.outcome: Outcome | None = None
         self.inbox: deque[Chunk | Finish] = deque()  # bounded by the credit window
         self.inlet = Inlet(key, opening.window)
@@ -77,16 +81,38 @@ class LiveJob:
                 self._actor.worker.outputs.validate(chunk.kind, chunk.tensors)
             except InvalidInput as error:
                 raise MeshError(f"the {self._actor.stage} made bad output: {error}") from None
-        self.output.put(replace(chunk, trail=self._unsent.pop(self.output, None)))
+        self._put(self.output, chunk, self.deadline > time.monotonic() + EASY_SECONDS)
 
     def report(self, chunk: Chunk) -> None:
-        self.reports.put(replace(chunk, trail=self._unsent.pop(self.reports, None)))
+        self._put(self.reports, chunk, not chunk.text.rstrip(" ").endswith((*".!?\n。！？",)))
+
+    def _put(self, outlet: Outlet, chunk: Chunk, may_wait: bool) -> None:
+        """A message wakes three processes, which on few cores costs a good part of a decode step."""
+        if held := self._held.pop(outlet, None):
+            if chunk.kind == "text":
+                chunk = Chunk("text", held.text + chunk.text, [*held.tokens, *chunk.tokens])
+            else:
+                self._send(outlet, held)
+        if may_wait and chunk.kind == "text" and time.monotonic() < self._sent_at.get(outlet, 0) + TEXT_SECONDS:
+            self._held[outlet] = chunk
+        else:
+            self._send(outlet, chunk)
+
+    def _send(self, outlet: Outlet, chunk: Chunk) -> None:
+        if chunk.kind == "text":
+            self._sent_at[outlet] = time.monotonic()
+        outlet.put(replace(chunk, trail=self._unsent.pop(outlet, None)))
+
+    def send_held_text(self, now: float = math.inf) -> None:
+        for outlet in [outlet for outlet in self._held if now >= self._sent_at[outlet] + TEXT_SECONDS]:
+            self._send(outlet, self._held.pop(outlet))
 
     def chose(self, trail: Trail) -> None:
         for outlet in {self.output, self.reports}:
             self._unsent.setdefault(outlet, Trail()).MergeFrom(trail)
 
     def finish(self, finish: Finish) -> None:
+        self.send_held_text()
         self._actor.end(self, finish)
 
     def defer(self, work: Callable[[], T], then: Callable[[T], None]) -> None:

@@ -132,8 +132,11 @@ class Native(Kernels):
         taken, self._arena = self._arena[:size], self._arena[size:]
         return taken
 
+    def cache_dtype(self, head_dim: int) -> torch.dtype:
+        return self.dtype if head_dim % 16 else torch.float16  # the C attention takes whole vectors
+
     def stack(self, layers: Sequence["DecoderLayer"], caches: Sequence[Tensor]) -> Stack:
-        if caches[0].shape[-1] % 16:  # the C attention takes whole vectors
+        if caches[0].dtype != torch.float16:
             return super().stack(layers, caches)
         described = (Layer * len(layers))(*map(_describe, layers, caches))
         described.owned = layers, caches  # type: ignore[attr-defined]

@@ -89,6 +89,10 @@ class Kernels:
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         return RmsNorm(self.place(weight), eps)
 
+    def cache_dtype(self, head_dim: int) -> torch.dtype:
+        """Of the KV caches that `stack` is given."""
+        return self.dtype
+
     def stack(self, layers: Sequence["DecoderLayer"], caches: Sequence[Tensor]) -> Stack:
         """A function that runs a range of the layers. How it arranges each cache's block is its own affair."""
 

@@ -115,15 +115,16 @@ class Decoder:
         ]
         self.norm = kernels.rms_norm(take("norm.weight", config.hidden_size), config.rms_norm_eps)
         slot = (2 * config.num_key_value_heads, head_dim(config))
+        dtype = kernels.dtype if ranks else kernels.cache_dtype(slot[1])
         if cache_tokens is None:
-            token_bytes = len(self.layers) * slot[0] * slot[1] * kernels.dtype.itemsize
+            token_bytes = len(self.layers) * slot[0] * slot[1] * dtype.itemsize
             cache_tokens = min(max(MIN_CACHE_TOKENS, _cache_bytes(kernels) // token_bytes), MAX_CACHE_TOKENS)
         if ranks:
             ranks.join(self)
         self.blocks = self.least(cache_tokens // BLOCK_TOKENS)
         self.context_tokens: int = min(config.max_position_embeddings, self.blocks * BLOCK_TOKENS)
         shape = (len(self.layers), (self.blocks + 1) * BLOCK_TOKENS, *slot)  # the last is for padding
-        self.caches = torch.empty(shape, dtype=kernels.dtype, device=kernels.device).unbind()
+        self.caches = torch.empty(shape, dtype=dtype, device=kernels.device).unbind()
         self.padding = bare_span(first_key, 1, [self.blocks])
         # A back end's own stack would run whole layers, without the sums over the ranks.
         self.stack = (Kernels if ranks else type(kernels)).stack(kernels, self.layers, self.caches)

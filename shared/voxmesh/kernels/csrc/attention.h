@@ -1,8 +1,8 @@
-// Paged attention. For each block and key head the cache holds keys as [dim][BLOCK], so that a vector
+// Paged attention. For each block and key head the cache holds float16 keys as [dim][BLOCK], so that a vector
 // scores several positions at once, and then values as [BLOCK][dim]. dim is a multiple of 16.
 #include <math.h>
 
-enum { BLOCK = 16, TILE_HEADS = 4 };
+enum { BLOCK = 16, TILE_HEADS = 4, TILE_VECTORS = LANES / 4 };
 
 typedef int ivec __attribute__((vector_size(4 * LANES)));
 
@@ -34,18 +34,34 @@ static float exponentiate(float *scores, int count) {
 
 // One key head of one sequence, seen from a query that attends to positions from `first` up to `end`.
 typedef struct {
-    float *cache;  // this head's part of block 0
+    uint16_t *cache;  // this head's part of block 0
     const int *blocks;
-    size_t block_floats;
+    size_t block_halves;
     int dim, first, end;
 } Context;
 
-INLINE float *keys_at(const Context *c, int position) {
-    return c->cache + c->blocks[position / BLOCK] * c->block_floats + position % BLOCK;
+INLINE uint16_t *keys_at(const Context *c, int position) {
+    return c->cache + c->blocks[position / BLOCK] * c->block_halves + position % BLOCK;
 }
 
-INLINE float *values_at(const Context *c, int position) {
-    return c->cache + c->blocks[position / BLOCK] * c->block_floats + (BLOCK + position % BLOCK) * c->dim;
+INLINE uint16_t *values_at(const Context *c, int position) {
+    return c->cache + c->blocks[position / BLOCK] * c->block_halves + (BLOCK + position % BLOCK) * c->dim;
+}
+
+// Sums `vectors` vectors of the values, from dimension d on. Several at once keep the multipliers busy.
+INLINE void mix_values(const Context *c, const float *weights, int stride, const float *totals, float *out, int d,
+                       const int heads, const int vectors) {
+    vec sums[TILE_HEADS][TILE_VECTORS] = {0};
+    for (int at = c->first; at < c->end;) {
+        const uint16_t *values = values_at(c, at) + d;
+        for (int stop = MIN(c->end, (at / BLOCK + 1) * BLOCK); at < stop; at++, values += c->dim)
+            UNROLL for (int v = 0; v < vectors; v++) {
+                const vec value = WIDEN(values + v * LANES);
+                UNROLL for (int h = 0; h < heads; h++) sums[h][v] += weights[h * stride + at - c->first] * value;
+            }
+    }
+    UNROLL for (int h = 0; h < heads; h++)
+        UNROLL for (int v = 0; v < vectors; v++) *(vec *)(out + h * c->dim + d + v * LANES) = sums[h][v] / totals[h];
 }
 
 INLINE void attend_heads(const Context *c, const float *q, float *out, const int heads) {
@@ -53,11 +69,15 @@ INLINE void attend_heads(const Context *c, const float *q, float *out, const int
     float *scores = scratch(sizeof(float) * TILE_HEADS * count), totals[TILE_HEADS];
     const float scale = 1 / sqrtf(dim);
     for (int at = 0; at < count; at += LANES) {
-        const float *keys = keys_at(c, base + at);
-        vec sums[TILE_HEADS] = {0};
-        for (int d = 0; d < dim; d++)
-            UNROLL for (int h = 0; h < heads; h++) sums[h] += q[h * dim + d] * *(const vec *)(keys + d * BLOCK);
-        UNROLL for (int h = 0; h < heads; h++) *(vec *)(scores + h * count + at) = sums[h] * scale;
+        const uint16_t *keys = keys_at(c, base + at), *next = keys_at(c, base + MIN(at + BLOCK, count - LANES));
+        vec even[TILE_HEADS] = {0}, odd[TILE_HEADS] = {0};
+        for (int d = 0; d < dim; d += 2) {
+            __builtin_prefetch(next + d * BLOCK);
+            __builtin_prefetch(keys + (dim + d) * BLOCK, 0, 2);  // this block's values
+            const vec first = WIDEN(keys + d * BLOCK), second = WIDEN(keys + (d + 1) * BLOCK);
+            UNROLL for (int h = 0; h < heads; h++) even[h] += q[h * dim + d] * first, odd[h] += q[h * dim + d + 1] * second;
+        }
+        UNROLL for (int h = 0; h < heads; h++) *(vec *)(scores + h * count + at) = (even[h] + odd[h]) * scale;
     }
     for (int h = 0; h < heads; h++) {
         float *own = scores + h * count;  // the lanes outside the range were scored on stale keys
@@ -65,15 +85,11 @@ INLINE void attend_heads(const Context *c, const float *q, float *out, const int
         for (int at = c->end - base; at < count; at++) own[at] = -INFINITY;
         totals[h] = exponentiate(own, count);
     }
-    for (int d = 0; d < dim; d += LANES) {
-        vec sums[TILE_HEADS] = {0};
-        for (int at = c->first; at < c->end;) {
-            const float *values = values_at(c, at) + d;
-            for (int stop = MIN(c->end, (at / BLOCK + 1) * BLOCK); at < stop; at++, values += dim)
-                UNROLL for (int h = 0; h < heads; h++) sums[h] += scores[h * count + at - base] * *(const vec *)values;
-        }
-        UNROLL for (int h = 0; h < heads; h++) *(vec *)(out + h * dim + d) = sums[h] / totals[h];
-    }
+    const float *weights = scores + c->first - base;
+    int d = 0;
+    for (; d + TILE_VECTORS * LANES <= dim; d += TILE_VECTORS * LANES)
+        mix_values(c, weights, count, totals, out, d, heads, TILE_VECTORS);
+    for (; d < dim; d += LANES) mix_values(c, weights, count, totals, out, d, heads, 1);
 }
 
 // q and out are [heads][dim]: the query heads that share this key head.

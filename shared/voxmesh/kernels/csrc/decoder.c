@@ -9,7 +9,7 @@ typedef struct {
 
 typedef struct {
     const float *attention_norm, *mlp_norm, *qk_norm;  // qk_norm may be null
-    float *cache;
+    uint16_t *cache;
     const Mlp *experts;  // router.outputs of them; null in a dense layer
     Matrix qkv, out, router, dense_gate;
     Mlp dense;  // beside experts it is the shared one, behind dense_gate, and may be absent
@@ -52,9 +52,13 @@ static void gate(const float *gate_up, int inner, float *y) {
 
 static Context context_of(const Layer *l, const Step *s, int row, int kv_head) {
     const int end = s->positions[row] + 1, first = l->window && end - l->window > s->first_key ? end - l->window : s->first_key;
-    const size_t head_floats = 2 * BLOCK * l->dim;
-    return (Context){l->cache + kv_head * head_floats, s->blocks + s->tables[row], l->kv_heads * head_floats,
+    const size_t head_halves = 2 * BLOCK * l->dim;
+    return (Context){l->cache + kv_head * head_halves, s->blocks + s->tables[row], l->kv_heads * head_halves,
                      l->dim, first, end};
+}
+
+INLINE void narrow(const float *eight, uint16_t *halves) {
+    _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(_mm256_loadu_ps(eight), _MM_FROUND_TO_NEAREST_INT));
 }
 
 static void rotate_and_store(const Layer *l, const Step *s, int row, float *qkv) {
@@ -71,9 +75,12 @@ static void rotate_and_store(const Layer *l, const Step *s, int row, float *qkv)
     }
     for (int h = 0; h < l->kv_heads; h++) {
         const Context c = context_of(l, s, row, h);
-        float *keys = keys_at(&c, c.end - 1);
-        for (int d = 0; d < dim; d++) keys[d * BLOCK] = qkv[(l->heads + h) * dim + d];
-        memcpy(values_at(&c, c.end - 1), qkv + (l->heads + l->kv_heads + h) * dim, dim * sizeof(float));
+        uint16_t *keys = keys_at(&c, c.end - 1), *values = values_at(&c, c.end - 1), some[8];
+        for (int d = 0; d < dim; d += 8) {
+            narrow(qkv + (l->heads + h) * dim + d, some);
+            for (int i = 0; i < 8; i++) keys[(d + i) * BLOCK] = some[i];
+            narrow(qkv + (l->heads + l->kv_heads + h) * dim + d, values + d);
+        }
     }
 }
 
