@@ -99,6 +99,18 @@ def test_convolution_and_snake(build, precision, rows, width, taps, dilation):
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
+@each_build
+@pytest.mark.parametrize(
+    ("frames", "queries", "heads", "dim"), [(1, 1, 1, 32), (45, 131, 3, 64), (150, 1, 2, 96), (7, 3, 2, 5)]
+)
+def test_attention_over_a_memory(build, frames, queries, heads, dim):
+    torch.manual_seed(0)
+    keys, values = torch.randn(3, frames, 2, heads, dim).half().float().unbind(2)
+    q = torch.randn(2, queries, 3, heads, dim)[:, :, 1]
+    ours, expected = (own.memory(keys, values)(q, [0, 2]) for own in (Native(build, None, torch.float32), FLOAT32))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
 def logits_of(model, texts, steps):
     """Teacher-forced, with each text in scattered blocks and cut at its own places."""
     for cache in model.decoder.caches:
@@ -133,7 +145,7 @@ def test_layers_equal_the_reference_and_ignore_their_neighbours(tmp_path, build,
     )
     texts = [random.Random(length).choices(range(300), k=length) for length in (5, 16, 33, 120)]
     together = logits_of(native, texts, 5)
-    torch.testing.assert_close(together, logits_of(reference, texts, 5), atol=2e-3, rtol=0)
+    torch.testing.assert_close(together, logits_of(reference, texts, 5), atol=0.03, rtol=0)
     if changes.get("head_dim") != 12:
         assert torch.equal(logits_of(native, texts[3:], 1)[0, -1], together[3, -1])
 

@@ -9,9 +9,11 @@ import pytest
 import soxr
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from helpers import QUESTION, VOICES, audio_of, encode_audio, stage_status
+from helpers import FLOAT32, QUESTION, VOICES, audio_of, encode_audio, stage_status
 from voxmesh import AsyncClient, Client
 from voxmesh.audio import decode_audio
+from voxmesh.chunk import Chunk
+from voxmesh.models.cascade.whisper import Whisper
 
 SENTENCES = [
     "The weather will be sunny tomorrow, with a light wind from the west.",
@@ -67,6 +69,15 @@ async def hear(mesh, files):
     async with AsyncClient(mesh.grpc_address) as client:
         replies = await asyncio.gather(*(client.upload([file], text_only=True, max_tokens=1) for file in files))
     return [reply.heard[0] for reply in replies]
+
+
+def test_in_float32_whispers_features_and_encoder_equal_transformers():
+    ours, (processor, model) = Whisper("openai/whisper-tiny", FLOAT32), stock("openai/whisper-tiny")
+    samples = decode_audio(QUESTION.read_bytes(), RATE)[:20_001]
+    [piece] = ours.prepare(Chunk("audio_samples", tensors={"samples": samples}))
+    features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
+    np.testing.assert_allclose(piece.data[0], features[0], atol=1e-5)
+    np.testing.assert_allclose(ours._tower(features), model.get_encoder()(features).last_hidden_state, atol=5e-3)
 
 
 def test_twenty_sentences_are_understood_by_whisper_base(clips):

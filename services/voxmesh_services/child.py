@@ -21,6 +21,7 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     # Keep a step's buffers between steps: mapping them anew costs a page fault for every 4 KiB.
     "GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=16777216:glibc.malloc.trim_threshold=33554432",
+    "GOMP_SPINCOUNT": "20000",  # long enough for a barrier; the default also spins through other stages' turns
     "GRPC_VERBOSITY": "NONE",
 }
 

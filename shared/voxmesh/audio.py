@@ -15,6 +15,7 @@ CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,matroska,webm,mov,mp4,m4a,amr
 
 def open_media(data: bytes) -> av.container.InputContainer:
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
+    options["max_probe_packets"] = "1"  # or it spends 6 ms looking for compressed sound inside PCM
     return av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
 
 

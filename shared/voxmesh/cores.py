@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 import time
 from collections.abc import Callable
 
@@ -11,6 +12,13 @@ BOARD_BYTES = SEATS * SEAT_BYTES
 URGENT_SECONDS = 1.0  # a step that is due later than this can wait
 YIELD_SECONDS = 0.25  # the longest that it does, since the stage that it waits for may be stuck
 POLL_SECONDS = 0.002
+_claimed = threading.local()
+
+
+def reshare() -> None:
+    """For a long step to call between its parts, since other stages may have started or stopped meanwhile."""
+    if share := getattr(_claimed, "share", None):
+        share.divide()
 
 
 def available_cores() -> int:
@@ -44,7 +52,11 @@ class CoreShare:
         ):
             time.sleep(POLL_SECONDS)
         self._board[self._seat] = max(due, 1.0)
-        threads = max(1, self._cores // (SEATS - self._board.tolist().count(0)))
+        _claimed.share = self
+        self.divide()
+
+    def divide(self) -> None:
+        threads = max(1, self._cores // max(1, SEATS - self._board.tolist().count(0)))
         if threads != self._threads:
             self._threads = threads
             self._set_threads(threads)

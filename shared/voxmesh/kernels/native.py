@@ -17,7 +17,7 @@ from torch import Tensor
 
 from voxmesh.engine.layout import Layout
 from voxmesh.kernels.cpu import has_bfloat16
-from voxmesh.kernels.reference import Convolution, Kernels, Linear, Stack
+from voxmesh.kernels.reference import Convolution, Kernels, Linear, Memory, Stack
 
 if TYPE_CHECKING:
     from voxmesh.layers.decoder import DecoderLayer
@@ -122,6 +122,26 @@ class Native(Kernels):
 
         return activate
 
+    def memory(self, keys: Tensor, values: Tensor) -> Memory:
+        (_, frames, heads, dim), library = keys.shape, self._library
+        if dim % self._panel:
+            return super().memory(keys, values)
+        assert keys.dtype == torch.float32 and keys.stride() == values.stride() and keys.stride()[2:] == (dim, 1)
+        packed = torch.zeros(len(keys), heads, 2, frames + -frames % self._panel, dim, dtype=torch.float16)
+        for k, v, own in zip(keys, values, packed, strict=True):
+            library.pack_memory(_at(k), _at(v), k.stride(0), frames, heads, dim, _at(own), torch.get_num_threads())
+
+        def attend(q: Tensor, rows: Sequence[int]) -> Tensor:
+            assert q.dtype == torch.float32 and q.shape[2:] == (heads, dim) and q.stride()[2:] == (dim, 1)
+            out = q.new_empty(*q.shape[:2], heads * dim)
+            for row, x, y in zip(rows, q, out, strict=True):
+                queries = _at(x), x.stride(0), len(x), _at(y)
+                if library.attend_memory(_at(packed[row]), frames, heads, dim, *queries, torch.get_num_threads()):
+                    raise MemoryError("no memory for attention's scores")
+            return out
+
+        return attend
+
     def _allocate(self, size: int) -> Tensor:
         """Matrices lie end to end on huge pages, so that a step reads memory as one stream."""
         if size > len(self._arena):
@@ -160,6 +180,10 @@ class Native(Kernels):
             return x
 
         return run
+
+
+def _at(tensor: Tensor) -> c_void_p:
+    return c_void_p(tensor.data_ptr())
 
 
 def _quantize(groups: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from voxmesh.layers.decoder import DecoderLayer
 
 Linear = Callable[[Tensor], Tensor]
+Memory = Callable[[Tensor, Sequence[int]], Tensor]
 Convolution = Callable[[Tensor, Tensor], Tensor]
 Angles = tuple[Tensor, Tensor]
 Stack = Callable[[Tensor, Angles, Layout, range], Tensor]
@@ -88,6 +89,22 @@ class Kernels:
 
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         return RmsNorm(self.place(weight), eps)
+
+    def memory(self, keys: Tensor, values: Tensor) -> Memory:
+        """Unmasked attention over keys and values [rows, frames, heads, dim].
+
+        It takes queries [len(some), count, heads, dim] for some of the rows, in order, and joins their heads.
+        """
+
+        @lru_cache(1)
+        def of(some: tuple[int, ...]) -> list[Tensor]:
+            return [(own if len(some) == len(own) else own[list(some)]).transpose(1, 2) for own in (keys, values)]
+
+        def attend(q: Tensor, some: Sequence[int]) -> Tensor:
+            k, v = of(tuple(some))
+            return F.scaled_dot_product_attention(q.transpose(1, 2), k, v).transpose(1, 2).flatten(2)
+
+        return attend
 
     def cache_dtype(self, head_dim: int) -> torch.dtype:
         """Of the KV caches that `stack` is given."""

@@ -2,6 +2,7 @@
 #include "matrix.h"
 
 #include "attention.h"
+#include "memory.h"
 
 typedef struct {
     Matrix gate_up, down;
@@ -55,10 +56,6 @@ static Context context_of(const Layer *l, const Step *s, int row, int kv_head) {
     const size_t head_halves = 2 * BLOCK * l->dim;
     return (Context){l->cache + kv_head * head_halves, s->blocks + s->tables[row], l->kv_heads * head_halves,
                      l->dim, first, end};
-}
-
-INLINE void narrow(const float *eight, uint16_t *halves) {
-    _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(_mm256_loadu_ps(eight), _MM_FROUND_TO_NEAREST_INT));
 }
 
 static void rotate_and_store(const Layer *l, const Step *s, int row, float *qkv) {

@@ -4,6 +4,7 @@
 // bfloat16 as [inputs / 2][PANEL][2], and int8 in groups of inputs, each [PANEL] float16 scales and then
 // [GROUP][PANEL]. A row's sums have one order, so its result ignores its neighbours.
 #include <immintrin.h>
+#include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,6 +35,10 @@ typedef struct {
     int taps, dilation;  // a convolution's inputs are `taps` rows of x, `dilation` apart; otherwise 1
 } Matrix;
 
+INLINE void narrow(const float *eight, uint16_t *halves) {
+    _mm_storeu_si128((void *)halves, _mm256_cvtps_ph(_mm256_loadu_ps(eight), _MM_FROUND_TO_NEAREST_INT));
+}
+
 // A buffer of this thread's own, valid until its next call.
 static void *scratch(size_t bytes) {
     static _Thread_local void *buffer;
@@ -46,8 +51,13 @@ static void *scratch(size_t bytes) {
     return buffer;
 }
 
-// Inlined with a constant `rows`, so that the sums stay in registers.
-INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, int stride, const int rows, vec out[][2]) {
+static __attribute__((noinline)) void store_part(vec left, vec right, const float *bias, int width, float *y, int add) {
+    for (int c = 0; c < width; c++) y[c] = (c < LANES ? left[c] : right[c - LANES]) + (bias ? bias[c] : 0) + (add ? y[c] : 0);
+}
+
+// Inlined with a constant `rows`, so that the sums stay in registers. y is the first row of this panel's outputs.
+INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, size_t stride, const int rows, int column, float *y,
+                 int add) {
     vec sums[8][2] = {0};
     if (m->format == INT8) {
         for (int k = 0; k < m->inputs; w += GROUP_HALVES) {
@@ -67,7 +77,7 @@ INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, int stride, 
                 sums[r][0] += part[r][0] * WIDEN(w), sums[r][1] += part[r][1] * WIDEN(w + LANES);
         }
     } else if (m->format == FLOAT16) {
-        for (int k = 0; k < m->inputs; k++, w += PANEL) {
+        for (size_t k = 0; k < stride; k++, w += PANEL) {
             __builtin_prefetch(w + PREFETCH_HALVES);
             vec left = WIDEN(w), right = WIDEN(w + LANES);
             UNROLL for (int r = 0; r < rows; r++) {
@@ -79,7 +89,7 @@ INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, int stride, 
     }
 #ifdef __AVX512BF16__
     else {
-        for (int k = 0; k < stride; k++, w += 2 * PANEL) {
+        for (size_t k = 0; k < stride; k++, w += 2 * PANEL) {
             __builtin_prefetch(w + PREFETCH_HALVES);
             __builtin_prefetch(w + PREFETCH_HALVES + PANEL);
             __m512bh left = (__m512bh)_mm512_loadu_si512(w), right = (__m512bh)_mm512_loadu_si512(w + PANEL);
@@ -91,7 +101,15 @@ INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, int stride, 
         }
     }
 #endif
-    UNROLL for (int r = 0; r < rows; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+    const int width = MIN(PANEL, m->outputs - column);
+    vec bias[2] = {0};
+    if (m->bias && width == PANEL) bias[0] = *(const vec *)(m->bias + column), bias[1] = *(const vec *)(m->bias + column + LANES);
+    UNROLL for (int r = 0; r < rows; r++, y += m->outputs) {
+        vec left = sums[r][0] + bias[0], right = sums[r][1] + bias[1], *out = (vec *)y;
+        if (width < PANEL) store_part(left, right, m->bias ? m->bias + column : 0, width, y, add);
+        else if (add) out[0] += left, out[1] += right;
+        else out[0] = left, out[1] = right;
+    }
 }
 
 static void stage_row(const Matrix *m, const float *x, size_t row, void *staged) {
@@ -113,28 +131,22 @@ static void multiply(const Matrix *m, const float *x, const int *index, int rows
     const int stride = m->format == BFLOAT16 ? (m->inputs + 1) / 2 : m->inputs;  // of a staged row, in 4-byte words
     const size_t panel_halves = m->format == INT8 ? (stride + GROUP - 1) / GROUP * GROUP_HALVES
                                                   : stride * PANEL * (m->format == BFLOAT16 ? 2 : 1);
-    int *staged = scratch(((size_t)MIN(rows, BLOCK_ROWS) * stride + 16) * 4);
+    const int in_place = m->format != BFLOAT16 && !index;  // the rows need no rounding or gathering
+    int *staged = in_place ? 0 : scratch(((size_t)MIN(rows, BLOCK_ROWS) * stride + 16) * 4);
     for (int first = 0; first < rows; first += BLOCK_ROWS) {
         const int block = MIN(BLOCK_ROWS, rows - first);
-        for (int r = 0; r < block; r++) {
+        const int *source = in_place ? (const int *)x + (size_t)first * stride : staged;
+        for (int r = 0; r < block && !in_place; r++) {
             staged[r * stride + stride - 1] = 0;  // the pad of an odd width
             stage_row(m, x, index ? index[first + r] : first + r, staged + r * stride);
         }
 #pragma omp for schedule(static) nowait
         for (int column = 0; column < m->outputs; column += PANEL) {
             const uint16_t *w = m->weights + column / PANEL * panel_halves;
-            const int width = MIN(PANEL, m->outputs - column);
             for (int top = 0; top < block; top += TILE_ROWS) {
-                const int count = MIN(TILE_ROWS, block - top);
-                vec sums[8][2];
-#define TILE(n) case n: tile(m, w, staged + top * stride, stride, n, sums); break;
-                switch (count) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) }
-                for (int r = 0; r < count; r++) {
-                    float *sum = (float *)sums[r], *out = y + (size_t)(first + top + r) * m->outputs + column;
-                    if (m->bias) for (int c = 0; c < width; c++) sum[c] += m->bias[column + c];
-                    if (add) for (int c = 0; c < width; c++) out[c] += sum[c];
-                    else memcpy(out, sum, width * sizeof(float));
-                }
+                float *out = y + (size_t)(first + top) * m->outputs + column;
+#define TILE(n) case n: tile(m, w, source + top * stride, stride, n, column, out, add); break;
+                switch (MIN(TILE_ROWS, block - top)) { TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8) }
             }
         }
     }

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxmesh.cores import reshare
 from voxmesh.kernels import Kernels
 from voxmesh.models.cascade.voice import Voice
 
@@ -89,6 +90,7 @@ class HifiGan:
 
         x = self._pre(*crop(x, self.context_frames), slope=1.0)
         for up, level, (before_up, before_blocks) in zip(self._ups, self._blocks, self._margins, strict=True):
+            reshare()
             x = up(*crop(x, before_up))
             rate *= up.stride
             x, inside = crop(x, before_blocks)

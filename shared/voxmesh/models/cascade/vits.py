@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxmesh.cores import reshare
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.models.cascade.voice import Voice
@@ -31,11 +32,14 @@ class Parts:
     def conv(self, name: str) -> Linear:
         """A convolution as one matrix product, which unlike a library's needs no set-up for each length."""
         conv, dtype = self.voice.convolution(name), self._kernels.dtype
-        linear = self._kernels.linear(conv.weight.transpose(1, 2).flatten(1), conv.bias)
-        taps = conv.weight.shape[2]
-        if taps == 1:
+        if (taps := conv.weight.shape[2]) == 1:
+            linear = self._kernels.linear(conv.weight[:, :, 0], conv.bias)
             return lambda x: linear(x.to(dtype)).float()
-        return lambda x: linear(torch.cat(_shifted(x.to(dtype), taps, conv.dilation), 1)).float()
+        assert conv.bias is not None
+        convolve, reach = self._kernels.convolution(conv.weight.mT, conv.bias, conv.dilation), taps // 2 * conv.dilation
+        return lambda x: convolve(
+            F.pad(x.to(dtype), (0, 0, reach, reach)), torch.arange(len(x), device=x.device)
+        ).float()
 
     def depthwise(self, name: str) -> Linear:
         conv, device = self.voice.convolution(name), self._kernels.device
@@ -128,7 +132,7 @@ class Coupling:
         skip, width = torch.zeros_like(x), x.shape[1]
         for gate, mix in zip(self._gates, self._mixes, strict=True):
             signal, opening = gate(x).chunk(2, 1)
-            mixed = mix(signal.tanh() * opening.sigmoid())
+            mixed = mix((2 * (2 * signal).sigmoid_() - 1) * opening.sigmoid())  # tanh, which is slower
             x = x + mixed[:, :width]  # the last layer has only a skip half, and its x is not used
             skip += mixed[:, -width:]
         return torch.cat([kept, moved - self._post(skip)], 1)
@@ -155,6 +159,7 @@ class Vits:
         device, width, scales = self._embeddings.device, self._embeddings.shape[1], self.config["inference"]
         x = self._embeddings[torch.tensor(ids, device=device)] * width**0.5
         for layer in self._text:
+            reshare()
             x = layer(x)
         condition = self._duration_condition(x)
         first, second = (duration_noise(len(ids), 2).to(device) * scales["noise_w"]).chunk(2, 1)
@@ -166,5 +171,6 @@ class Vits:
         mean, log_spread = self._prior(x).repeat_interleave(frames.long(), 0).chunk(2, 1)
         z = mean + noise(*mean.shape).to(device) * log_spread.exp() * scales["noise_scale"]
         for coupling in self._flows:
+            reshare()
             z = coupling(z)
         return z

@@ -62,11 +62,12 @@ class PiperVocoder(VocoderModel):
     def __init__(self, sources: Sequence[str], kernels: Kernels) -> None:
         self._models = load_voices(sources, lambda voice: HifiGan(voice, kernels))
         self.name, self.voices = "piper", list(self._models)
-        self.max_batch_frames = TILE_FRAMES * (8 if kernels.device.type == "cpu" else 256)
+        self.max_batch_frames = TILE_FRAMES * (4 if kernels.device.type == "cpu" else 256)
 
     def warm_up(self) -> None:
+        """oneDNN compiles anew for each number of tiles."""
         for model in self._models.values():
-            for frames in (TILE_FRAMES, 2 * TILE_FRAMES):
+            for frames in range(TILE_FRAMES, self.max_chunk_frames + 1, TILE_FRAMES):
                 self.decode([Row(model, np.zeros((frames, model.channels), np.float32), 0, frames)])
 
     def open(self, voice: str) -> LatentStream:

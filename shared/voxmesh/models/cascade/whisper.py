@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from tokenizers import Tokenizer
 from transformers import WhisperConfig, WhisperFeatureExtractor
-from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from voxmesh.audio import decode_audio
 from voxmesh.checkpoint import Checkpoint
@@ -14,9 +13,10 @@ from voxmesh.chunk import Chunk
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.models.cascade.whisper_decoder import WhisperDecoder
+from voxmesh.models.cascade.whisper_encoder import WhisperEncoder
 from voxmesh.schema import NO_TENSORS, Dim, Field, Schema
 from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
-from voxmesh.weights import Weights, fill, under
+from voxmesh.weights import Weights, under
 
 TOKENS_PER_SECOND = 30  # far above any speech; it ends the loops that noise can start
 PAUSE_SECONDS = 0.3
@@ -43,14 +43,13 @@ class Whisper(EncoderModel):
         if checkpoint.model_type != "whisper":
             raise StartupError(f"--ears needs a Whisper model, but {name} is of type {checkpoint.model_type!r}")
         on_cpu = kernels.device.type == "cpu"
-        config = WhisperConfig.from_pretrained(checkpoint.folder, attn_implementation="sdpa")
+        config = WhisperConfig.from_pretrained(checkpoint.folder)
         self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         self._kernels = kernels
         with Weights(checkpoint) as weights:
             weights.skip("proj_out.weight")  # tied to the embeddings
-            tower = under(weights.take, "model.encoder.")
-            self._tower = fill(lambda: WhisperEncoder(config), tower, kernels)
+            self._tower = WhisperEncoder(under(weights.take, "model.encoder."), kernels, config)
             generation = checkpoint.json("generation_config.json")
             self._decoder = WhisperDecoder(under(weights.take, "model.decoder."), kernels, config, generation)
         self.name, self.sample_rate = name, self._features.sampling_rate
@@ -74,7 +73,12 @@ class Whisper(EncoderModel):
             raise InvalidInput(f"language: {self.name} does not know {item.language!r}")
         pieces = []
         for window in cut_at_pauses(samples, self._features.n_samples, int(PAUSE_SECONDS * rate)):
-            [features] = self._features(window, sampling_rate=rate, return_tensors="np").input_features
+            # Every frame of the padding is the same, so only the first few are computed.
+            length = min(self._features.n_samples, len(window) + 3 * self._features.n_fft)
+            [features] = self._features(
+                window, sampling_rate=rate, max_length=length, return_tensors="np"
+            ).input_features
+            features = np.pad(features, ((0, 0), (0, self._features.nb_max_frames - features.shape[1])), "edge")
             self._window.validate({"features": features})
             pieces.append(Piece((features, TOKENS_PER_SECOND * (1 + len(window) // rate), item.language), cost=1))
         return pieces
@@ -84,7 +88,7 @@ class Whisper(EncoderModel):
         windows, max_tokens, languages = zip(*pieces, strict=True)
         batch, _ = self._window.collate([{"features": features} for features in windows])
         features = torch.from_numpy(batch["features"]).to(self._kernels.device, self._kernels.dtype)
-        audio = torch.cat([self._tower(rows).last_hidden_state for rows in features.split(self._tower_rows)])
+        audio = torch.cat([self._tower(rows) for rows in features.split(self._tower_rows)])
         tokens, spoken_in = self._decoder.transcribe(audio, max_tokens, languages)
         return list(zip(map(self._tokenizer.decode, tokens), spoken_in, strict=True))
 
