@@ -4,14 +4,17 @@ READY := .venv/.installed
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) proto/voxmesh/v1/*.proto
 
-.PHONY: demo test lint stubs bench gpu install
+.PHONY: demo test tools lint stubs bench gpu install
 
 demo: $(READY)
 	$(BIN)/voxmesh chat --audio examples/question.wav -o reply.wav
 
-test: lint
-	tests/install_tools.sh
+test:
+	$(MAKE) -j2 lint tools
 	$(BIN)/pytest -q -n 2 --dist loadgroup --durations=8
+
+tools:
+	tests/install_tools.sh
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -34,5 +37,7 @@ install: $(READY)
 
 $(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard shared/voxmesh/kernels/csrc/*)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e ".[test]"
+	$(BIN)/pip install --no-compile -c constraints.txt -e ".[test]"
+	@# On every core, where pip uses one. Some packages ship files for other Pythons, which fail.
+	$(BIN)/python -m compileall -qq -j0 .venv/lib shared services || true
 	touch $@

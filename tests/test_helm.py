@@ -367,7 +367,7 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
         vocoder = next(
             child
             for child in psutil.Process(processes["talker"].pid).children()
-            if ports["vocoder-grpc"] in [tuple(own.laddr) for own in child.net_connections()]
+            if ports["vocoder-grpc"][1] in [own.laddr.port for own in child.net_connections()]
         )
         vocoder.suspend()
         stuck = not shared.passes("livenessProbe")

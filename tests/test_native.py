@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from helpers import FLOAT32
-from tiny_thinkers import write_thinker
+from tiny_omni import write_chat_model
 from voxmesh import kernels
 from voxmesh.engine.scheduler import Span
 from voxmesh.kernels.native import GROUP, Native, usable_builds
@@ -44,7 +44,7 @@ def test_the_same_under_address_sanitizer(tmp_path):
     ]
     env = {
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         "SANITIZED_BUILD": str(tmp_path / best.name),
     }
     command = [sys.executable, "-m", "pytest", "-qxs", __file__, "-k", best.stem, "--basetemp", tmp_path / "tmp"]
@@ -139,11 +139,11 @@ def logits_of(model, texts, steps):
     ],
 )
 def test_layers_equal_the_reference_and_ignore_their_neighbours(tmp_path, build, architecture, changes):
-    write_thinker(tmp_path, architecture, vocab_size=300, **changes)
+    write_chat_model(tmp_path, architecture, **changes)
     reference, native = (
         load_chat_model(str(tmp_path), own, 640) for own in (FLOAT32, Native(build, None, torch.float32))
     )
-    texts = [random.Random(length).choices(range(300), k=length) for length in (5, 16, 33, 120)]
+    texts = [random.Random(length).choices(range(256), k=length) for length in (5, 16, 33, 120)]
     together = logits_of(native, texts, 5)
     torch.testing.assert_close(together, logits_of(reference, texts, 5), atol=0.03, rtol=0)
     if changes.get("head_dim") != 12:

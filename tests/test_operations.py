@@ -194,7 +194,8 @@ def test_garbage_and_callers_without_the_secret_are_refused_and_counted_and_the_
             Wire(secret).apply(dealer, server=False)
             dealer.linger, dealer.reconnect_ivl = 0, -1
             dealer.connect(f"tcp://127.0.0.1:{port}")
-            dealer.send(message)
+            with suppress(zmq.Again):  # the handshake may have failed already
+                dealer.send(message, zmq.NOBLOCK)
             wait_for(lambda before=before, reason=reason: refused(mesh, "stream", reason) > before)
             assert not dealer.poll(50)
     assert not any(replica.active for replica in mesh.client.status().stages)

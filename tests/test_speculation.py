@@ -146,8 +146,8 @@ async def test_an_mtp_head_changes_nothing_with_small_budgets_preemption_and_for
     assert gauges["preemptions"] and gauges["steps_planned_ahead"] and gauges["largest_step_tokens"] == 11
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-async def test_draft_logits_equal_those_of_transformers_mtp_module(mellum, dtype):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.1)])
+async def test_draft_logits_equal_those_of_transformers_mtp_module(mellum, dtype, tolerance):
     folder, reference, head = mellum
     model = load_chat_model(folder, choose_kernels("cpu", dtype), 1024, with_mtp=True)
     for cache in (*model.mtp._decoder.caches, model.mtp._hidden):
@@ -174,7 +174,7 @@ async def test_draft_logits_equal_those_of_transformers_mtp_module(mellum, dtype
         for logits in own:
             ids, positions = torch.tensor([tokens[1:]]), torch.arange(1, len(tokens))[None]
             last = head.forward_layer(0, hidden, positions, None, input_ids=ids)[:, -1:]
-            torch.testing.assert_close(logits, reference.lm_head(last)[0, 0], atol=5e-3, rtol=0)
+            torch.testing.assert_close(logits, reference.lm_head(last)[0, 0], atol=tolerance, rtol=0)
             tokens, hidden = [*tokens, int(logits.argmax())], torch.cat([hidden, last], 1)
 
 

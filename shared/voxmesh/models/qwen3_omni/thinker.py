@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from voxmesh.chunk import Chunk
@@ -37,7 +38,8 @@ class OmniThinker(ChatModel):
         self._levels = len(config.thinker_config.vision_config.deepstack_visual_indexes)
         self._accept_layer = config.talker_config.accept_hidden_layer if config.enable_audio_output else None
         # What the talker needs of a media row is paged like its keys, so a reused prefix brings it along.
-        self._accepted = self.decoder.caches[0].new_empty(self.decoder.blocks * BLOCK_TOKENS, text.hidden_size)
+        slots = self.decoder.blocks * BLOCK_TOKENS
+        self._accepted = torch.empty(slots, text.hidden_size, dtype=kernels.dtype, device=kernels.device)
 
     def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()) -> OmniPrompt:
         return build_prompt(self.template, self._config, messages, media, tools)
