@@ -12,7 +12,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 AVX2 = "-mavx2 -mfma -mf16c"
 AVX512 = f"{AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
-BUILDS = {"avx2": AVX2, "avx512": AVX512, "avx512bf16": f"{AVX512} -mavx512bf16"}
+BUILDS = {"avx2": AVX2, "avx512": AVX512, "avx512bf16": f"{AVX512} -mavx512bf16 -mavx512vnni"}
 FLAGS = "-O3 -std=gnu11 -fopenmp -shared -fPIC -fno-math-errno -fno-strict-aliasing -ffp-contract=fast -Wall"
 
 

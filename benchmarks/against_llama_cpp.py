@@ -22,8 +22,8 @@ from common import (
     REPLY_TOKENS,
     alternate,
     ask,
+    bandwidth_meter,
     decode_rate,
-    memory_bandwidth,
     print_head,
     print_machine,
     print_row,
@@ -118,13 +118,13 @@ class Peer:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=11)
     rounds = parser.parse_args().rounds
     quiet = llama_cpp.llama_log_callback(lambda *_: None)
     llama_cpp.llama_log_set(quiet, None)
     print_machine()
-    bandwidth, weights = memory_bandwidth(), sum(tensor.numel() for tensor in TENSORS.values())
-    print(f"llama-cpp-python {llama_cpp.__version__}; memory is read at {bandwidth / 1e9:.1f} GB/s")
+    meter, weights = bandwidth_meter(), sum(tensor.numel() for tensor in TENSORS.values())
+    print(f"llama-cpp-python {llama_cpp.__version__}")
     print(llama_cpp.llama_print_system_info().decode(), end="\n\n")
     print_head("Tokens/s", "voxmesh", "llama.cpp", "gain", "our share of the bandwidth")
     questions = itertools.cycle(f"{question} {FILLER}" for question in QUESTIONS)
@@ -150,12 +150,12 @@ def main() -> None:
                 return decode_rate(ask(address, [{"messages": text, "text_only": True} for text in batch]))
 
             for rows in (1, 8):
-                mine, *theirs = alternate(
-                    rounds, *(partial(timed, run, rows) for run in [our_rate, *(p.rate for p in peers)])
+                bandwidth, mine, *theirs = alternate(
+                    rounds, meter, *(partial(timed, run, rows) for run in [our_rate, *(p.rate for p in peers)])
                 )
                 shown = ", ".join(f"{rate:.1f} ({kind})" for rate, kind in zip(theirs, kinds, strict=True))
-                share = mine / rows * weights * weight_bytes / bandwidth
-                print_row(f"{quantize or '16-bit'}, batch {rows}", mine, shown, mine / max(theirs), f"{share:.0%}")
+                share = f"{mine / rows * weights * weight_bytes / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
+                print_row(f"{quantize or '16-bit'}, batch {rows}", mine, shown, mine / max(theirs), share)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """What the benchmarks share: timing of a stream, alternated rounds, and the table."""
 
 import asyncio
-import math
 import platform
 import statistics
 import time
+import timeit
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -82,16 +83,15 @@ def ask(address: str, requests: list[dict[str, Any]]) -> list[Timing]:
     return asyncio.run(run())
 
 
-def memory_bandwidth() -> float:
-    """Bytes a second: the best of several ways to read 1 GiB on every core."""
+def bandwidth_meter() -> Callable[[], float]:
+    """Measures bytes a second: the best of several ways to read 1 GiB on every core.
+
+    On a shared host that changes from minute to minute, so it takes its turn among the contestants.
+    """
     import torch
 
     from voxmesh.kernels import choose_kernels
 
     data, row = torch.ones(2**16, 2**13, dtype=torch.bfloat16), torch.ones(1, 2**13)
-    product, floats, best = choose_kernels("cpu", "auto").linear(data), data.view(torch.float32), math.inf
-    for read in [floats.sum, floats.max, lambda: product(row)] * 10:
-        started_at = time.perf_counter()
-        read()
-        best = min(best, time.perf_counter() - started_at)
-    return data.nbytes / best
+    reads = data.view(torch.float32).sum, partial(choose_kernels("cpu", "auto").linear(data), row)
+    return lambda: data.nbytes / min(timeit.timeit(read, number=3) / 3 for read in reads)

@@ -17,7 +17,7 @@ from transformers import Qwen3OmniMoeConfig
 from transformers.initialization import no_init_weights
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
-from common import Timing, alternate, memory_bandwidth, print_head, print_machine, print_row, time_stream
+from common import Timing, alternate, bandwidth_meter, print_head, print_machine, print_row, time_stream
 from voxmesh import AsyncClient, Client
 from voxmesh.chunk import Chunk
 from voxmesh.models import load_worker
@@ -134,9 +134,9 @@ def against_transformers(rounds: int) -> None:
         "code_predictor.model.layers": config.talker_config.num_code_groups - 1,
         "code_predictor.lm_head": 1,
     }
-    bandwidth = memory_bandwidth()
+    meter = bandwidth_meter()
 
-    def share(rate: float, rows: int, weight_bytes: float) -> str:
+    def share(rate: float, rows: int, weight_bytes: float, bandwidth: float) -> str:
         experts = 1 - (1 - text.num_experts_per_tok / text.num_experts) ** rows  # if they are chosen evenly
         weights = sum(
             size * count * (experts if ".experts." in name else 1)
@@ -144,9 +144,9 @@ def against_transformers(rounds: int) -> None:
             for prefix, count in visits.items()
             if name.startswith(prefix)
         )
-        return f"{rate / rows * weights * weight_bytes / bandwidth:.0%}"
+        return f"{rate / rows * weights * weight_bytes / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
 
-    print_head("Frames/s", "voxmesh", "transformers, bf16", "gain", f"our share of {bandwidth / 1e9:.1f} GB/s")
+    print_head("Frames/s", "voxmesh", "transformers, bf16", "gain", "our share of the bandwidth")
     chunks = {"first_chunk_frames": CHUNK_FRAMES, "max_chunk_frames": CHUNK_FRAMES}
     with (
         Launcher(settings_for(**chunks), ["talker", "vocoder"]) as mesh,
@@ -158,9 +158,10 @@ def against_transformers(rounds: int) -> None:
                 partial(our_talker, small, rows),
                 partial(their_talker, rows),
             )
-            *ours, peer = alternate(rounds, *contestants)
+            bandwidth, *ours, peer = alternate(rounds, meter, *contestants)
             for name, mine, weight_bytes in zip(("bf16", "int8"), ours, (2, 34 / 32), strict=True):
-                print_row(f"talker, {name}, batch {rows}", mine, peer, mine / peer, share(mine, rows, weight_bytes))
+                used = share(mine, rows, weight_bytes, bandwidth)
+                print_row(f"talker, {name}, batch {rows}", mine, peer, mine / peer, used)
         mine, peer = alternate(rounds, our_vocoder, their_vocoder)
         print_row("code2wav, 25-frame chunks", mine, peer, mine / peer, "")
 

@@ -76,12 +76,14 @@ def test_int8_products_are_exact_for_weights_on_their_grid_and_close_for_others(
     for _ in range(100):
         rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65]), rng.randint(1, 150), rng.randint(1, 100)
         x, bias, weight = torch.randn(rows, inputs), torch.randn(outputs), torch.randn(outputs, inputs)
+        x[-1, :GROUP] = 0
         torch.testing.assert_close(native.linear(weight)(x), x @ weight.T, atol=0.04 * inputs**0.5, rtol=0)
         weight = torch.randint(-126, 127, (outputs, inputs)).float()
         weight[:, ::GROUP] = 127
         weight *= 2.0 ** torch.randint(-9, -5, (outputs, inputs)).T[::GROUP].T.repeat_interleave(GROUP, 1)[:, :inputs]
         weight[0] = 0
-        torch.testing.assert_close(native.linear(weight, bias)(x), x @ weight.T + bias, atol=1e-4, rtol=1e-4)
+        # Only the rounding of x to 16-bit integers is left.
+        torch.testing.assert_close(native.linear(weight, bias)(x), x @ weight.T + bias, atol=3e-3, rtol=0)
 
 
 @each_build
@@ -97,6 +99,13 @@ def test_convolution_and_snake(build, precision, rows, width, taps, dilation):
         (k.convolution(weight, bias, dilation)(x, starts), k.snake(frequency, gain)(x)) for k in (native, FLOAT32)
     )
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@each_build
+@pytest.mark.parametrize("shape", [(1, 1), (3, 37), (2, 5, 130)])
+def test_norms(build, shape):
+    x, weight = torch.randn(shape), torch.randn(shape[-1])
+    torch.testing.assert_close(*(own.rms_norm(weight, 0.1)(x) for own in (Native(build, None, x.dtype), FLOAT32)))
 
 
 @each_build

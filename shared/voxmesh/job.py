@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 BATCH_PATIENCE_SECONDS = 3.0  # a request that nobody listens to is due this long after its last step
 HINT_SECONDS = 0.25  # the stage before is told when the deadline has moved this far
-TEXT_SECONDS = 0.03  # text that follows other text this closely is sent with what comes next
+TEXT_SECONDS = 0.05  # text that follows other text this closely is sent with what comes next
 EASY_SECONDS = 0.5  # with this much audio in hand, so is text for the talker
 
 

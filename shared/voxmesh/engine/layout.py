@@ -60,17 +60,17 @@ class Layout:
         self.spans, self._device, self.first_key = spans, device, first_key
 
     @cached_property
-    def _positions(self) -> list[np.ndarray]:
-        return [np.arange(span.start, span.end) for span in self.spans]
+    def _positions(self) -> list[int]:
+        return [position for span in self.spans for position in range(span.start, span.end)]
 
     @cached_property
     def positions(self) -> Tensor:
-        return upload(np.concatenate(self._positions), self._device)
+        return upload(np.array(self._positions), self._device)
 
     @cached_property
     def offsets(self) -> list[int]:
         """Span i is the tokens from [i] up to [i + 1]."""
-        return list(accumulate(map(len, self._positions), initial=0))
+        return list(accumulate((len(span.tokens) for span in self.spans), initial=0))
 
     @cached_property
     def longest(self) -> int:
@@ -85,15 +85,18 @@ class Layout:
 
     @cached_property
     def slots(self) -> Tensor:
-        slots = [cache_slots(span.blocks, at) for span, at in zip(self.spans, self._positions, strict=True)]
+        slots = [cache_slots(span.blocks, np.arange(span.start, span.end)) for span in self.spans]
         return upload(np.concatenate(slots), self._device)
 
     @cached_property
     def block_tables(self) -> list[np.ndarray]:
         """In int32: each token's position, where its block table starts, and all the tables end to end."""
-        starts = np.cumsum([0] + [len(span.blocks) for span in self.spans[:-1]]).repeat(np.diff(self.offsets))
-        blocks = np.concatenate([span.blocks for span in self.spans])
-        return [array.astype(np.int32) for array in (np.concatenate(self._positions), starts, blocks)]
+        starts: list[int] = []
+        blocks: list[int] = []
+        for span in self.spans:
+            starts += [len(blocks)] * len(span.tokens)
+            blocks += span.blocks
+        return [np.array(own, np.int32) for own in (self._positions, starts, blocks)]
 
     def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
         """The same as [tokens, 3] and the tables. The third column is the size of the tile that a token starts."""

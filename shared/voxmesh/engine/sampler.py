@@ -63,7 +63,7 @@ def grid_side(vocabulary: int) -> int:
     return math.isqrt(vocabulary - 1) + 1
 
 
-def _best(logits: Tensor) -> Tensor:
+def likeliest(logits: Tensor) -> Tensor:
     """On a CPU, NumPy's is ten times as fast."""
     return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
@@ -86,11 +86,11 @@ class Sampler:
     def __call__(self, logits: Tensor, keys: Tensor) -> Tensor:
         """One token for each row of float32 logits [rows, vocabulary], from its `draws.keys`."""
         if self._all_greedy:
-            return _best(logits)
+            return likeliest(logits)
         scores = logits / self._temperature
         if self._filters:
             scores = scores.masked_fill(scores < self._cutoff(scores, self._width), -torch.inf)
-        return torch.where(self._greedy, _best(logits), self._draw(scores, keys))
+        return torch.where(self._greedy, likeliest(logits), self._draw(scores, keys))
 
     def _cutoff(self, scores: Tensor, width: int) -> Tensor:
         """The lowest score that survives top-k and then top-p."""

@@ -8,6 +8,7 @@ import mmap
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import POINTER, byref, c_float, c_int, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from voxmesh.engine.layout import Layout
 from voxmesh.kernels.cpu import has_bfloat16
-from voxmesh.kernels.reference import Convolution, Kernels, Linear, Memory, Stack
+from voxmesh.kernels.reference import Convolution, Kernels, Linear, Memory, RmsNorm, Stack
 
 if TYPE_CHECKING:
     from voxmesh.layers.decoder import DecoderLayer
@@ -80,6 +81,17 @@ class PackedLinear:
         return y
 
 
+@dataclass
+class NativeNorm(RmsNorm):
+    library: ctypes.CDLL
+
+    def __call__(self, x: Tensor) -> Tensor:
+        assert x.dtype == torch.float32 and x.shape[-1:] == self.weight.shape
+        x, y, width = x.contiguous(), x.new_empty(x.shape), x.shape[-1]
+        self.library.normalize(_at(x), _at(self.weight), c_float(self.eps), x.numel() // width, width, _at(y))
+        return y
+
+
 class Native(Kernels):
     """`precision` of None keeps bfloat16 weights as they are, and packs any others as float16."""
 
@@ -106,9 +118,13 @@ class Native(Kernels):
         return PackedLinear(self._library, packed, None if bias is None else self.place(bias), outputs, inputs)
 
     def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
+        assert self._precision != torch.int8
         packed = self.linear(weight.flatten(1), bias)
         packed.matrix.taps, packed.matrix.dilation = weight.shape[1], dilation
         return packed
+
+    def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
+        return NativeNorm(self.place(weight), eps, self._library) if weight.ndim == 1 else super().rms_norm(weight, eps)
 
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
         frequency, gain = self.place(frequency), self.place(gain)
@@ -187,11 +203,11 @@ def _at(tensor: Tensor) -> c_void_p:
 
 
 def _quantize(groups: Tensor) -> Tensor:
-    """From [panels, groups, outputs, inputs] to each group's bytes: its scales, and then [inputs, outputs]."""
+    """From [panels, groups, outputs, inputs] to each group's bytes: its scales, then [pairs, outputs, 2]."""
     groups = groups.float()
     scales = (groups.abs().amax(3) / 127).half().clamp_(min=2**-24).contiguous()
     values = (groups / scales[..., None]).round_().clamp_(-127, 127).to(torch.int8)
-    return torch.cat([scales.view(torch.int8), values.transpose(2, 3).flatten(2)], 2)
+    return torch.cat([scales.view(torch.int8), values.unflatten(3, (-1, 2)).transpose(2, 3).flatten(2)], 2)
 
 
 def _describe(layer: Any, cache: Tensor) -> Layer:

@@ -81,7 +81,7 @@ class ChatModel:
         return Prompt(self.template.encode(turns, tools))
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
-        return self._embeddings[upload(np.array(tokens), self.kernels.device)].to(self.kernels.dtype)
+        return self._embeddings.index_select(0, upload(np.array(tokens), self.kernels.device)).to(self.kernels.dtype)
 
     def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
         """Compute the spans. For each that samples, return float32 logits of its last known token and its drafts."""
@@ -89,7 +89,7 @@ class ChatModel:
         hidden = self.hidden_states(layout, prompts)
         if drafter:
             drafter.observe(layout, hidden)
-        return self.logits(hidden[layout.sampled])
+        return self.logits(hidden.index_select(0, layout.sampled))
 
     def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
         return self.decoder(self.embed([token for span in layout.spans for token in span.tokens]), layout)

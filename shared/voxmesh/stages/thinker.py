@@ -8,7 +8,7 @@ from voxmesh.chunk import Chunk
 from voxmesh.draws import Stream, keys
 from voxmesh.engine.drafters import NgramDrafter
 from voxmesh.engine.reply import Reply
-from voxmesh.engine.sampler import SamplingParams, penalize, sampling_settings, seed_of
+from voxmesh.engine.sampler import SamplingParams, likeliest, penalize, sampling_settings, seed_of
 from voxmesh.engine.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.engine.speculation import DraftPolicy
 from voxmesh.engine.tools import required_opening
@@ -153,7 +153,7 @@ class ThinkerWorker(Worker[Thought, Row]):
             [[*row.seen, *before] if row.params.repetition_penalty != 1 else () for row, before in draws],
         )
         if all(own.greedy for own in params):
-            chosen = logits.argmax(-1)
+            chosen = likeliest(logits)
         else:
             positions = [row.span.end + len(before) - len(row.prompt.tokens) for row, before in draws]
             row_keys = upload(keys([own.seed for own in params], Stream.THINKER, positions), logits.device)

@@ -1,10 +1,7 @@
 // Paged attention. For each block and key head the cache holds float16 keys as [dim][BLOCK], so that a vector
 // scores several positions at once, and then values as [BLOCK][dim]. dim is a multiple of 16.
-#include <math.h>
 
 enum { BLOCK = 16, TILE_HEADS = 4, TILE_VECTORS = LANES / 4 };
-
-typedef int ivec __attribute__((vector_size(4 * LANES)));
 
 INLINE vec select_lanes(ivec take_first, vec first, vec second) {
     return (vec)((take_first & (ivec)first) | (~take_first & (ivec)second));

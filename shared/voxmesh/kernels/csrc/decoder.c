@@ -201,6 +201,10 @@ void linear(const Matrix *m, const float *x, const int *index, int rows, float *
     }
 }
 
+void normalize(const float *x, const float *weight, float eps, int rows, int width, float *y) {
+    for (size_t r = 0; r < (size_t)rows; r++) rms_norm(x + r * width, weight, eps, width, y + r * width);
+}
+
 // y = x + gain * sin(frequency * x)^2. The square has period pi, so the angle reduces to [-pi/2, pi/2].
 void snake(const float *x, const float *frequency, const float *gain, int rows, int width, float *y, int threads) {
 #pragma omp parallel for num_threads(threads)

@@ -2,8 +2,9 @@
 //
 // A matrix is cut into panels of PANEL outputs, each stored in reading order: float16 as [inputs][PANEL],
 // bfloat16 as [inputs / 2][PANEL][2], and int8 in groups of inputs, each [PANEL] float16 scales and then
-// [GROUP][PANEL]. A row's sums have one order, so its result ignores its neighbours.
+// [GROUP / 2][PANEL][2]. A row's sums have one order, so its result ignores its neighbours.
 #include <immintrin.h>
+#include <math.h>
 #include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -11,22 +12,30 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define UNROLL _Pragma("GCC unroll 8")
 
 #ifdef __AVX512F__
 enum { LANES = 16, TILE_ROWS = 8 };
 #define WIDEN(halves) _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(halves)))
-#define WIDEN_BYTES(bytes) _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)(bytes))))
+#define WIDEN_PAIRS(bytes) (ivec) _mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)(bytes)))
+#ifdef __AVX512VNNI__
+#define ADD_PRODUCTS(sums, a, b) (ivec) _mm512_dpwssd_epi32((__m512i)(sums), (__m512i)(a), (__m512i)(b))
+#else
+#define ADD_PRODUCTS(sums, a, b) (sums) + (ivec)_mm512_madd_epi16((__m512i)(a), (__m512i)(b))
+#endif
 #else
 enum { LANES = 8, TILE_ROWS = 6 };
 #define WIDEN(halves) _mm256_cvtph_ps(_mm_loadu_si128((const void *)(halves)))
-#define WIDEN_BYTES(bytes) _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)(bytes))))
+#define WIDEN_PAIRS(bytes) (ivec) _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)(bytes)))
+#define ADD_PRODUCTS(sums, a, b) (sums) + (ivec)_mm256_madd_epi16((__m256i)(a), (__m256i)(b))
 #endif
 enum { FLOAT16, BFLOAT16, INT8 };
-enum { GROUP = 32, GROUP_HALVES = LANES * (2 + GROUP) };
-enum { PANEL = 2 * LANES, BLOCK_ROWS = 8 * TILE_ROWS, PREFETCH_HALVES = 1024 };
+enum { GROUP = 32, GROUP_HALVES = LANES * (2 + GROUP), GROUP_WORDS = GROUP / 2 + 1 };
+enum { PANEL = 2 * LANES, BLOCK_ROWS = 8 * TILE_ROWS, PREFETCH_HALVES = 4096 };
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int ivec __attribute__((vector_size(4 * LANES)));
 
 typedef struct {
     const uint16_t *weights;
@@ -55,30 +64,39 @@ static __attribute__((noinline)) void store_part(vec left, vec right, const floa
     for (int c = 0; c < width; c++) y[c] = (c < LANES ? left[c] : right[c - LANES]) + (bias ? bias[c] : 0) + (add ? y[c] : 0);
 }
 
+// A lone row reads each weight once, so they need not push anything else out of the caches.
+INLINE void read_ahead(const uint16_t *w, const int rows) {
+    if (rows == 1) __builtin_prefetch(w + PREFETCH_HALVES, 0, 0);
+    else __builtin_prefetch(w + PREFETCH_HALVES, 0, 2);
+}
+
 // Inlined with a constant `rows`, so that the sums stay in registers. y is the first row of this panel's outputs.
 INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, size_t stride, const int rows, int column, float *y,
                  int add) {
     vec sums[8][2] = {0};
     if (m->format == INT8) {
-        for (int k = 0; k < m->inputs; w += GROUP_HALVES) {
-            const int8_t *q = (const int8_t *)(w + PANEL);
-            vec part[8][2] = {0};
-            for (const int stop = MIN(k + GROUP, m->inputs); k < stop; k++, q += PANEL) {
-                __builtin_prefetch(q + 2 * PREFETCH_HALVES);
-                vec left = WIDEN_BYTES(q), right = WIDEN_BYTES(q + LANES);
+        for (const int *group = x; group < (const int *)x + stride; group += GROUP_WORDS) {
+            const uint16_t *scales = w;
+            ivec part[8][2] = {0};
+            read_ahead(w, rows);
+            w += PANEL;
+            for (int k = 0; k < GROUP / 2; k++, w += PANEL) {
+                read_ahead(w, rows);
+                const ivec left = WIDEN_PAIRS(w), right = WIDEN_PAIRS(w + LANES);
                 UNROLL for (int r = 0; r < rows; r++) {
-                    float value = ((const float *)x)[r * stride + k];
-                    part[r][0] += value * left;
-                    part[r][1] += value * right;
+                    const ivec pair = (ivec){0} + group[r * stride + k];
+                    part[r][0] = ADD_PRODUCTS(part[r][0], pair, left);
+                    part[r][1] = ADD_PRODUCTS(part[r][1], pair, right);
                 }
             }
-            __builtin_prefetch(w + GROUP_HALVES + PREFETCH_HALVES);
             UNROLL for (int r = 0; r < rows; r++)
-                sums[r][0] += part[r][0] * WIDEN(w), sums[r][1] += part[r][1] * WIDEN(w + LANES);
+                UNROLL for (int side = 0; side < 2; side++)
+                    sums[r][side] += __builtin_convertvector(part[r][side], vec) * WIDEN(scales + side * LANES) *
+                                     ((const float *)group)[r * stride + GROUP / 2];
         }
     } else if (m->format == FLOAT16) {
         for (size_t k = 0; k < stride; k++, w += PANEL) {
-            __builtin_prefetch(w + PREFETCH_HALVES);
+            read_ahead(w, rows);
             vec left = WIDEN(w), right = WIDEN(w + LANES);
             UNROLL for (int r = 0; r < rows; r++) {
                 float value = ((const float *)x)[r * stride + k];
@@ -90,8 +108,8 @@ INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, size_t strid
 #ifdef __AVX512BF16__
     else {
         for (size_t k = 0; k < stride; k++, w += 2 * PANEL) {
-            __builtin_prefetch(w + PREFETCH_HALVES);
-            __builtin_prefetch(w + PREFETCH_HALVES + PANEL);
+            read_ahead(w, rows);
+            read_ahead(w + PANEL, rows);
             __m512bh left = (__m512bh)_mm512_loadu_si512(w), right = (__m512bh)_mm512_loadu_si512(w + PANEL);
             UNROLL for (int r = 0; r < rows; r++) {
                 __m512bh pair = (__m512bh)_mm512_set1_epi32(((const int *)x)[r * stride + k]);
@@ -112,8 +130,23 @@ INLINE void tile(const Matrix *m, const uint16_t *w, const void *x, size_t strid
     }
 }
 
+// Int8 weights meet a row as groups of 16-bit integers, each followed by its float32 scale.
+static void quantize_row(const float *x, int width, float *staged) {
+    for (int first = 0; first < width; first += GROUP, staged += GROUP_WORDS) {
+        float last[GROUP];
+        const float *group = x + first;
+        if (width - first < GROUP) group = memcpy(memset(last, 0, sizeof last), group, (width - first) * sizeof(float));
+        union { int bits; float value; } top = {.value = 1e-30f};  // magnitudes have the order of their bits
+        for (int k = 0; k < GROUP; k++) top.bits = MAX(top.bits, ((const int *)group)[k] & INT32_MAX);
+        const float gain = INT16_MAX / top.value;
+        for (int k = 0; k < GROUP; k++) ((int16_t *)staged)[k] = (int)(group[k] * gain + copysignf(0.5f, group[k]));
+        staged[GROUP / 2] = top.value / INT16_MAX;
+    }
+}
+
 static void stage_row(const Matrix *m, const float *x, size_t row, void *staged) {
     const int width = m->inputs / m->taps;
+    if (m->format == INT8) return quantize_row(x + row * width, width, staged);  // never a convolution
     for (int tap = 0; tap < m->taps; tap++) {
         const float *source = x + (row + tap * m->dilation) * width;
         if (m->format != BFLOAT16) memcpy((float *)staged + tap * width, source, width * sizeof(float));
@@ -128,10 +161,11 @@ static void stage_row(const Matrix *m, const float *x, size_t row, void *staged)
 
 // y[r] = (or +=) m x[index ? index[r] : r]. Every thread of the team calls it, and no barrier follows.
 static void multiply(const Matrix *m, const float *x, const int *index, int rows, float *y, int add) {
-    const int stride = m->format == BFLOAT16 ? (m->inputs + 1) / 2 : m->inputs;  // of a staged row, in 4-byte words
-    const size_t panel_halves = m->format == INT8 ? (stride + GROUP - 1) / GROUP * GROUP_HALVES
-                                                  : stride * PANEL * (m->format == BFLOAT16 ? 2 : 1);
-    const int in_place = m->format != BFLOAT16 && !index;  // the rows need no rounding or gathering
+    const int groups = (m->inputs + GROUP - 1) / GROUP;
+    // Of a staged row, in 4-byte words.
+    const int stride = m->format == INT8 ? groups * GROUP_WORDS : m->format == BFLOAT16 ? (m->inputs + 1) / 2 : m->inputs;
+    const size_t panel_halves = m->format == INT8 ? groups * GROUP_HALVES : stride * PANEL * (m->format == BFLOAT16 ? 2 : 1);
+    const int in_place = m->format == FLOAT16 && !index;  // the rows need no rounding or gathering
     int *staged = in_place ? 0 : scratch(((size_t)MIN(rows, BLOCK_ROWS) * stride + 16) * 4);
     for (int first = 0; first < rows; first += BLOCK_ROWS) {
         const int block = MIN(BLOCK_ROWS, rows - first);
