@@ -29,8 +29,7 @@ def decode(model: VocoderModel, chunk: Chunk) -> np.ndarray:
     return model.decode([stream.take(stream.ready()[0])])[0]
 
 
-def print_snr(work: str, models: list[VocoderModel], chunk: Chunk) -> None:
-    exact, rounded = (decode(model, chunk) for model in models)
+def print_snr(work: str, exact: np.ndarray, rounded: np.ndarray) -> None:
     print_row(work, f"signal to noise {10 * np.log10(exact.var() / np.square(exact - rounded).mean()):.0f} dB")
 
 
@@ -56,15 +55,19 @@ def main() -> None:
             f"mean KL {divergence:.1e}; the same best token at {same} of {len(exact)}",
         )
 
-    talker = PiperTalker(settings.voice, both[0])
-    [latents] = talker.run([Clause(talker.open(Options()).model, PASSAGES[0], 0, 0)])
+    talkers = [PiperTalker(settings.voice, kernels) for kernels in both]
+    clause = PASSAGES[0].partition(". ")[0]
+    latents = [own.run([Clause(own.open(Options()).model, clause, 0, 0)])[0] for own in talkers]
+    chunks = [Chunk("latents", tensors={"latents": own}) for own in latents]
     vocoders = [PiperVocoder(settings.voice, kernels) for kernels in both]
-    print_snr("Piper's vocoder", vocoders, Chunk("latents", tensors={"latents": latents}))
+    print_snr("Piper's talker, its latents", *latents)
+    print_snr("Piper's vocoder", *(decode(own, chunks[0]) for own in vocoders))
+    print_snr("Piper's talker and vocoder", *map(decode, vocoders, chunks))
 
     omni = Settings(model=str(Path(__file__).with_name("qwen3-omni-30b")), random_weights=True)
     vocoders = [Code2Wav(Source(omni), RandomWeights().take, kernels, omni) for kernels in both]
     codes = np.random.default_rng(0).integers(2048, size=(12, 16))
-    print_snr("code2wav, random weights", vocoders, Chunk("codes", tensors={"codes": codes}))
+    print_snr("code2wav, random weights", *(decode(own, Chunk("codes", tensors={"codes": codes})) for own in vocoders))
 
 
 if __name__ == "__main__":

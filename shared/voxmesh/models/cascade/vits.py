@@ -29,14 +29,18 @@ class Parts:
         gamma, beta = self.tensor(f"{name}.gamma"), self.tensor(f"{name}.beta")
         return lambda x: F.layer_norm(x, gamma.shape, gamma, beta)
 
-    def conv(self, name: str) -> Linear:
-        """A convolution as one matrix product, which unlike a library's needs no set-up for each length."""
+    def conv(self, name: str, coarse: bool = False) -> Linear:
+        """A convolution as one matrix product, which unlike a library's needs no set-up for each length.
+
+        A `coarse` one may round as the vocoder does. No duration may depend on it.
+        """
         conv, dtype = self.voice.convolution(name), self._kernels.dtype
-        if (taps := conv.weight.shape[2]) == 1:
-            linear = self._kernels.linear(conv.weight[:, :, 0], conv.bias)
+        weight = conv.weight.to(self._kernels.dense_dtype) if coarse else conv.weight
+        if (taps := weight.shape[2]) == 1:
+            linear = self._kernels.linear(weight[:, :, 0], conv.bias)
             return lambda x: linear(x.to(dtype)).float()
         assert conv.bias is not None
-        convolve, reach = self._kernels.convolution(conv.weight.mT, conv.bias, conv.dilation), taps // 2 * conv.dilation
+        convolve, reach = self._kernels.convolution(weight.mT, conv.bias, conv.dilation), taps // 2 * conv.dilation
         return lambda x: convolve(
             F.pad(x.to(dtype), (0, 0, reach, reach)), torch.arange(len(x), device=x.device)
         ).float()
@@ -123,8 +127,8 @@ class Coupling:
 
     def __init__(self, parts: Parts, name: str) -> None:
         self._pre, self._post = parts.conv(f"{name}.pre"), parts.conv(f"{name}.post")
-        self._gates = [parts.conv(layer) for layer in parts.voice.numbered(f"{name}.enc.in_layers")]
-        self._mixes = [parts.conv(layer) for layer in parts.voice.numbered(f"{name}.enc.res_skip_layers")]
+        self._gates = [parts.conv(layer, coarse=True) for layer in parts.voice.numbered(f"{name}.enc.in_layers")]
+        self._mixes = [parts.conv(layer, coarse=True) for layer in parts.voice.numbered(f"{name}.enc.res_skip_layers")]
 
     def __call__(self, z: Tensor) -> Tensor:
         kept, moved = z.flip(1).chunk(2, 1)
