@@ -25,6 +25,7 @@ POLL_SECONDS = 0.25
 RESOLVE_SECONDS = 1.0
 WAIT_SECONDS = 0.02
 STAY_MARGIN = 8  # a conversation leaves its thinker when that holds this many more requests than another
+NEW_MARGIN = 2  # the same for a first turn: loads are a poll old, and other gateways will look for it at home
 CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
@@ -172,7 +173,8 @@ class Replicas:
         home = self._homes.get(topic)
         serving.sort(key=lambda r: (r.address != home, hashlib.sha256(topic + r.address.encode()).digest()))
         loads = [replica.load for replica in serving]
-        chosen = serving[0 if loads[0] <= min(loads) + STAY_MARGIN * returning else loads.index(min(loads))]
+        margin = STAY_MARGIN if returning else NEW_MARGIN
+        chosen = serving[0 if loads[0] <= min(loads) + margin else loads.index(min(loads))]
         self._homes[topic] = chosen.address
         return chosen
 
