@@ -4,13 +4,15 @@ READY := .venv/.installed
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) proto/voxmesh/v1/*.proto
 
-.PHONY: demo test tools lint stubs bench gpu install
+.PHONY: demo test pytest tools lint stubs bench gpu install
 
 demo: $(READY)
 	$(BIN)/voxmesh chat --audio examples/question.wav -o reply.wav
 
 test:
-	$(MAKE) -j2 lint tools
+	$(MAKE) -j2 tools lint pytest
+
+pytest: $(READY) tools
 	$(BIN)/pytest -q -n 2 --dist loadgroup --durations=8
 
 tools:

@@ -5,7 +5,7 @@ import os
 from voxmesh import Client, save_wav
 
 with Client(os.environ.get("VOXMESH_SERVER", "127.0.0.1:50051")) as client:
-    microphone = (event.audio for event in client.speak("What is the capital of France?"))
+    microphone = (event.audio for event in client.speak("Please tell me the capital of France."))
     pcm = b""
     for event in client.converse(microphone, instructions="Answer briefly.", max_tokens=24):
         print(event.reply.text or event.error.message, end="", flush=True)

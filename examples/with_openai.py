@@ -8,7 +8,7 @@ from openai import OpenAI
 URL = os.environ.get("OPENAI_BASE_URL", "http://127.0.0.1:8000/v1")
 api = OpenAI(base_url=URL, api_key=os.environ.get("OPENAI_API_KEY", "unused"))
 
-speech = {"model": "tts-1", "voice": "alloy", "input": "What is the capital of France?"}
+speech = {"model": "tts-1", "voice": "alloy", "input": "Please tell me the capital of France."}
 mp3 = api.audio.speech.create(**speech).content
 print("heard:", api.audio.transcriptions.create(model="whisper-1", file=mp3).text)
 

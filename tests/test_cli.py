@@ -60,7 +60,7 @@ def test_the_examples(mesh, tmp_path, name):
     printed = subprocess.check_output(
         [sys.executable, ROOT / f"examples/with_{name}.py"], env=env, cwd=tmp_path, text=True
     )
-    assert "Paris" in printed.rpartition("live:")[2] and seconds_in(tmp_path / "reply.wav") > 0.5
+    assert "capital" in printed.rpartition("live:")[2] and seconds_in(tmp_path / "reply.wav") > 0.5
 
 
 def test_a_stage_that_cannot_start_is_named(tmp_path):

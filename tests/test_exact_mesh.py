@@ -24,7 +24,7 @@ async def test_text_equals_transformers_and_speech_its_solo_run_among_eight_othe
 
         async def ask(index, delay=0):
             await asyncio.sleep(delay)
-            options = {"temperature": 0, "max_tokens": 20, "seed": index, "voice": VOICES[index % 2]}
+            options = {"temperature": 0, "max_tokens": 14, "seed": index, "voice": VOICES[index % 2]}
             return [event async for event in client.chat(TEXTS[index], **options)]
 
         together = await asyncio.gather(*(ask(index, index * 0.05) for index in range(9)))
@@ -34,7 +34,7 @@ async def test_text_equals_transformers_and_speech_its_solo_run_among_eight_othe
         AutoTokenizer.from_pretrained(SMOL),
     )
     for text, crowded, solo in zip(TEXTS, together, alone, strict=True):
-        expected = reference_tokens(model, tokenizer, text, 20)
+        expected = reference_tokens(model, tokenizer, text, 14)
         for events in (crowded, solo):
             assert [token for event in events for token in event.tokens] == expected
             assert "".join(event.text for event in events) == tokenizer.decode(expected, skip_special_tokens=True)

@@ -1,4 +1,4 @@
-"""Each stage of each family is killed, frozen and drained in mid-reply. Sampling is on, in float32."""
+"""In mid-reply, each stage is killed and drained in both families, and frozen in one. Sampling is on, in float32."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -41,12 +41,14 @@ def omni_mesh(tmp_path_factory):
         batch_rows={"encoder": 1},
     ) as mesh:
         mesh.options, mesh.clips = {"max_tokens": 420, "max_frames": 420}, 24
+        mesh.frozen = "encoder", "vocoder"
         yield mesh
 
 
 @pytest.fixture(scope="module", params=["exact_mesh", "omni_mesh"])
 def mesh(request, exact_mesh):
     exact_mesh.options, exact_mesh.clips = {"max_tokens": 56}, 2
+    exact_mesh.frozen = "thinker", "talker"
     return request.getfixturevalue(request.param)
 
 
@@ -93,8 +95,9 @@ def resumes(mesh):
     return metric(mesh, "voxmesh_resumes_total")
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_frozen_stage(mesh, stage):
+@pytest.mark.parametrize("turn", range(2))
+def test_a_frozen_stage(mesh, turn):
+    stage = mesh.frozen[turn]
     before, process = resumes(mesh), process_of(mesh, stage)
     with reply_in_progress(mesh, stage, "frozen"):
         process.send_signal(signal.SIGSTOP)

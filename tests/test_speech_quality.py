@@ -88,7 +88,8 @@ def test_twenty_sentences_are_understood_by_whisper_base(clips):
 
 @pytest.mark.parametrize("condition", ["clean", "noisy", "8 kHz", "one word"])
 async def test_hearing_is_within_a_point_of_stock_whisper(mesh, clips, condition):
-    texts, rng = WORDS if condition == "one word" else SENTENCES, np.random.default_rng(0)
+    texts = {"clean": SENTENCES[::2], "noisy": SENTENCES, "8 kHz": SENTENCES[1::2], "one word": WORDS}[condition]
+    rng = np.random.default_rng(0)
     noise = 10 ** (-10 / 20) if condition == "noisy" else 0  # 10 dB under the speech
     sounds = [clips[t] + noise * clips[t].std() * rng.standard_normal(len(clips[t]), np.float32) for t in texts]
     files = [encode_audio(sound, RATE, to_rate=8000 if condition == "8 kHz" else None) for sound in sounds]

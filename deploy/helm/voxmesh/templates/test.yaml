@@ -20,7 +20,7 @@ spec:
         - -exc
         - |
           {{- if $speaks }}
-          voxmesh say "What is the capital of France?" --seed 0 -o question.wav
+          voxmesh say "Please tell me the capital of France." --seed 0 -o question.wav
           test -s question.wav
           {{- end }}
           {{- if not (contains "thinker=" $stages) }}
