@@ -136,7 +136,7 @@ def test_precomputed_embeddings_give_the_reply_of_their_media(mesh, client):
     heard = thinker.get_audio_features(inputs["input_features"], inputs["feature_attention_mask"]).last_hidden_state
     seen = thinker.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
     grid = (inputs["image_grid_thw"][0, 1:] // 2).tolist()
-    levels = np.stack([own[0] for own in (seen.pooler_output, *seen.deepstack_features)])
+    levels = np.stack([np.vstack(list(own)) for own in (seen.pooler_output, *seen.deepstack_features)])
     levels = levels.reshape(len(levels), *grid, -1)
     parts = [embeddings("audio_embeddings", embeddings=own) for own in np.split(heard.numpy(), [17])]
     parts.append(embeddings("image_embeddings", embeddings=levels[0], deepstack=levels[1:]))

@@ -209,10 +209,10 @@ async def test_random_weights_start_every_stage_from_a_config_alone(folder, tmp_
     _, messages = conversation(("user", part := image(40, 30), text("Hi")))
     file = Chunk("image", tensors={"file": np.frombuffer(part[1].media.file, np.uint8)})
     async with chain(*workers(tmp_path, *STAGES, random_weights=True, dtype="auto")) as stages:
-        chunks, _ = await stages.run(
-            [Chunk("prompt", messages=messages), file],
-            make_options(seed=0, max_tokens=9, max_frames=9, ignore_eos=True),
-        )
+        chunks = []
+        for seed in range(3):  # with so few codes, a talker may draw its end at once
+            options = make_options(seed=seed, max_tokens=9, max_frames=9, ignore_eos=True)
+            chunks += (await stages.run([Chunk("prompt", messages=messages), file], options))[0]
     assert np.isfinite(samples_of(chunks)).all() and samples_of(chunks).std() > 0
 
 

@@ -46,6 +46,7 @@ ARCHITECTURES = {
         },
         "num_mtp_layers": 1,
         "mtp_layer_types": ["full_attention"],
+        "mtp_mlp_layer_types": ["sparse"],
     },
 }
 

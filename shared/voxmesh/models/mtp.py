@@ -38,6 +38,9 @@ class MtpDrafter(Drafter):
             for name in ("embedding", "hidden")
         )
         self._join = fused_linear(take, kernels, 2 * width, fc=width)
+        # Mellum's defaults, which transformers 5.17 does not fill in.
+        for name, default in (("mtp_layer_types", "sliding_attention"), ("mtp_mlp_layer_types", "sparse")):
+            setattr(config, name, getattr(config, name, None) or [default])
         self._decoder = Decoder(take, kernels, config.get_mtp_config(), slots, first_key=1)
         self._decoder.capture("the drafter's step")
         self._hidden = torch.empty(slots, width, dtype=kernels.dtype, device=kernels.device)
