@@ -7,6 +7,8 @@ import numpy as np
 import openai
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, MellumConfig
+from transformers.modeling_layers import MtpModel
 
 from helpers import (
     FLOAT32,
@@ -125,7 +127,8 @@ def mellum(tmp_path_factory):
     rows = model.lm_head.weight[likely[:2]]
     model.lm_head.weight.zero_()[likely] = 4 * torch.cat([rows, -rows.sum(0, True)])
     model.save_pretrained(folder, max_shard_size="2MB")
-    return str(folder), model, write_mtp_head(folder, model)
+    write_mtp_head(folder, model)
+    return str(folder), model
 
 
 async def test_an_mtp_head_changes_nothing_with_small_budgets_preemption_and_forced_prefixes(mellum):
@@ -148,7 +151,10 @@ async def test_an_mtp_head_changes_nothing_with_small_budgets_preemption_and_for
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.1)])
 async def test_draft_logits_equal_those_of_transformers_mtp_module(mellum, dtype, tolerance):
-    folder, reference, head = mellum
+    if not hasattr(MellumConfig, "num_mtp_layers"):
+        pytest.skip("this transformers cannot load Mellum's MTP head")
+    folder, reference = mellum
+    head = MtpModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), device_map={"": "cpu"}).eval()
     model = load_chat_model(folder, choose_kernels("cpu", dtype), 1024, with_mtp=True)
     for cache in (*model.mtp._decoder.caches, model.mtp._hidden):
         cache.fill_(torch.nan)

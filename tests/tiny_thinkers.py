@@ -75,7 +75,7 @@ def write_thinker(folder, architecture, tokenizer=None, **changes):
 
 
 def write_mtp_head(folder, model):
-    """Adds mtp.* tensors, which save_pretrained leaves out. Returns transformers' module, loaded from them."""
+    """Adds mtp.* tensors, which save_pretrained leaves out."""
     rename = {"eh_proj": "fc", "enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden"}
     rename |= {"post_norm": "norm", "mtp_block": "layers.0"}
     tensors = {}
@@ -93,7 +93,6 @@ def write_mtp_head(folder, model):
     index = json.loads((path := folder / "model.safetensors.index.json").read_text())
     index["weight_map"] |= dict.fromkeys(tensors, "mtp.safetensors")
     path.write_text(json.dumps(index))
-    return MtpModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), device_map={"": "cpu"}).eval()
 
 
 def reference_tokens(model, tokenizer, text, count, **options):
