@@ -64,9 +64,10 @@ static __attribute__((noinline)) void store_part(vec left, vec right, const floa
     for (int c = 0; c < width; c++) y[c] = (c < LANES ? left[c] : right[c - LANES]) + (bias ? bias[c] : 0) + (add ? y[c] : 0);
 }
 
-// A lone row reads each weight once, so they need not push anything else out of the caches.
+// A lone row reads each weight once, so they need not push anything else out of the caches. That hint helps on Zen 5.
+// On Intel's Xeons it halves the speed.
 INLINE void read_ahead(const uint16_t *w, const int rows) {
-    if (rows == 1) __builtin_prefetch(w + PREFETCH_HALVES, 0, 0);
+    if (rows == 1 && LANES == 16 && __builtin_cpu_is("amd")) __builtin_prefetch(w + PREFETCH_HALVES, 0, 0);
     else __builtin_prefetch(w + PREFETCH_HALVES, 0, 2);
 }
 
