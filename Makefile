@@ -4,6 +4,9 @@ READY := .venv/.installed
 PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) proto/voxmesh/v1/*.proto
 
+# Most installed modules are never imported, so each is compiled at its first use, and kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test pytest tools lint stubs bench gpu install
 
 demo: $(READY)
@@ -40,6 +43,4 @@ install: $(READY)
 $(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard shared/voxmesh/kernels/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile -c constraints.txt -e ".[test]"
-	@# On every core, where pip uses one. Some packages ship files for other Pythons, which fail.
-	$(BIN)/python -m compileall -qq -j0 .venv/lib shared services || true
 	touch $@
