@@ -347,7 +347,8 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
             wait_until(pod, probe)
 
         test = subprocess.run(test_pod.container["command"], stderr=subprocess.PIPE, text=True, **test_pod.options)
-        assert test.returncode == 0 and "heard: please tell me the capital" in test.stderr.lower(), test.stderr
+        assert test.returncode == 0, test.stderr
+        assert "heard: please tell me the capital of france" in test.stderr.lower(), test.stderr
         with wave.open(f"{test_pod.options['cwd']}/reply.wav") as reply:
             samples = np.frombuffer(reply.readframes(-1), "<i2")
         assert len(samples) > 12000 and samples.max() > 3000
