@@ -29,10 +29,10 @@ from common import (
     print_row,
 )
 from voxmesh import Client
-from voxmesh.cores import available_cores
-from voxmesh.settings import Settings
+from voxmesh.core.settings import Settings
+from voxmesh.runtime.cores import available_cores
 from voxmesh_services.bench.listener import QUESTIONS
-from voxmesh_services.launcher import Launcher
+from voxmesh_services.launch.launcher import Launcher
 
 MODEL = Settings().thinker
 CONFIG, TOKENIZER = AutoConfig.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)

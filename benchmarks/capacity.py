@@ -7,12 +7,12 @@ from contextlib import ExitStack
 import aiohttp
 
 from common import REPLY_TOKENS, print_machine
-from voxmesh.limits import OUTPUT_RATE
-from voxmesh.settings import Settings
+from voxmesh.core.limits import OUTPUT_RATE
+from voxmesh.core.settings import Settings
 from voxmesh_services.bench.listener import Asker
 from voxmesh_services.bench.load import Load, served
 from voxmesh_services.bench.report import HEAD, table_row
-from voxmesh_services.launcher import Launcher
+from voxmesh_services.launch.launcher import Launcher
 
 
 async def measure(urls: dict[str, str], counts: list[int], seconds: float, tokens: int) -> None:

@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, WhisperForConditio
 
 from common import FILLER, REPLY_TOKENS, Timing, alternate, ask, decode_rate, print_head, print_machine, print_row
 from voxmesh import Client
-from voxmesh.audio import decode_audio
-from voxmesh.models.cascade.voice import locate
-from voxmesh.settings import Settings
+from voxmesh.core.settings import Settings
+from voxmesh.media.audio import decode_audio
+from voxmesh.media.formats import make_encoder
+from voxmesh.models.piper.voice import locate
 from voxmesh_services.bench.listener import QUESTIONS
-from voxmesh_services.gateway.formats import make_encoder
-from voxmesh_services.launcher import Launcher
+from voxmesh_services.launch.launcher import Launcher
 
 
 class PlainScript:

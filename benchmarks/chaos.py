@@ -17,11 +17,11 @@ import psutil
 
 from common import print_head, print_machine, print_row
 from voxmesh import AsyncClient, MeshError
+from voxmesh.core.settings import STAGES, Settings
 from voxmesh.errors import InvalidInput
-from voxmesh.settings import STAGES, Settings
+from voxmesh.media.formats import make_encoder
 from voxmesh_services.bench.listener import QUESTIONS, Heard
-from voxmesh_services.gateway.formats import make_encoder
-from voxmesh_services.launcher import Launcher
+from voxmesh_services.launch.launcher import Launcher
 
 BAD = [
     {"audio": b"not audio" * 99},

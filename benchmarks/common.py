@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from voxmesh import AsyncClient
-from voxmesh.cores import available_cores
-from voxmesh.limits import OUTPUT_RATE
+from voxmesh.core.limits import OUTPUT_RATE
+from voxmesh.runtime.cores import available_cores
 from voxmesh.v1.types_pb2 import Event
 
 REPLY_TOKENS = 48

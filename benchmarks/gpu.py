@@ -21,10 +21,10 @@ from transformers import Qwen3OmniMoeForConditionalGeneration
 from common import Timing, decode_rate, print_head, print_machine, print_row, time_stream
 from qwen3_omni import PUBLISHED, random_module
 from voxmesh import AsyncClient
-from voxmesh.limits import OUTPUT_RATE
+from voxmesh.core.limits import OUTPUT_RATE
+from voxmesh.core.settings import Settings
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.settings import Settings
-from voxmesh_services.launcher import Launcher
+from voxmesh_services.launch.launcher import Launcher
 
 ROOT = Path(__file__).parent.parent
 TESTS = ["triton", "static", "ranks", "gpu"]

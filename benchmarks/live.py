@@ -13,9 +13,9 @@ import openai
 
 from common import REPLY_TOKENS, print_head, print_machine, print_row
 from voxmesh import Client
-from voxmesh.settings import Settings
+from voxmesh.core.settings import Settings
 from voxmesh_services.bench.listener import QUESTIONS
-from voxmesh_services.launcher import Launcher
+from voxmesh_services.launch.launcher import Launcher
 
 PIECE_SECONDS, PIECE_BYTES, SILENCE_SECONDS, TURNS = 0.02, 960, 0.5, 10
 

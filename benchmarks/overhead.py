@@ -11,17 +11,17 @@ import psutil
 import zmq
 
 from common import alternate, ask, print_head, print_machine, print_row
-from voxmesh.actor import Actor
-from voxmesh.chunk import Chunk
-from voxmesh.engine.scheduler import Scheduler, TokenSequence
-from voxmesh.engine.speculation import DraftPolicy
-from voxmesh.schema import Dim, Edge, Field, Schema
-from voxmesh.settings import Settings
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.schema import Dim, Edge, Field, Schema
+from voxmesh.core.settings import Settings
+from voxmesh.runtime.actor import Actor
+from voxmesh.runtime.worker import Worker
+from voxmesh.scheduling.scheduler import Scheduler, TokenSequence
+from voxmesh.scheduling.speculation import DraftPolicy
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.v1.types_pb2 import Finish, Options
-from voxmesh.worker import Worker
 from voxmesh_services.bench.listener import QUESTIONS
-from voxmesh_services.launcher import Launcher
+from voxmesh_services.launch.launcher import Launcher
 
 MESSAGES, APART_SECONDS = 300, 0.002
 

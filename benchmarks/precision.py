@@ -7,19 +7,19 @@ import torch
 
 from common import print_head, print_machine, print_row
 from speculation import ORDINARY, PASSAGES
-from voxmesh.chunk import Chunk
-from voxmesh.engine.layout import Layout
-from voxmesh.engine.scheduler import Span, TokenSequence
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import Settings
+from voxmesh.engine.chat_model import load_chat_model
 from voxmesh.kernels import choose_kernels
-from voxmesh.models.cascade.talker import Clause, PiperTalker
-from voxmesh.models.cascade.vocoder import PiperVocoder
-from voxmesh.models.chat import load_chat_model
+from voxmesh.kernels.layout import Layout
+from voxmesh.models.piper.talker import Clause, PiperTalker
+from voxmesh.models.piper.vocoder import PiperVocoder
 from voxmesh.models.qwen3_omni.code2wav import Code2Wav
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.settings import Settings
+from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.stages.vocoder import VocoderModel
 from voxmesh.v1.types_pb2 import Options
-from voxmesh.weights import RandomWeights
+from voxmesh.weights.tensors import RandomWeights
 
 
 def decode(model: VocoderModel, chunk: Chunk) -> np.ndarray:

@@ -19,15 +19,15 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeli
 
 from common import Timing, alternate, bandwidth_meter, print_head, print_machine, print_row, time_stream
 from voxmesh import AsyncClient, Client
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import Settings
 from voxmesh.models import load_worker
-from voxmesh.settings import Settings
 from voxmesh.transport.call import Caller
 from voxmesh.v1.types_pb2 import Options
-from voxmesh.weights import RandomWeights
-from voxmesh_services.gateway.mesh import each
-from voxmesh_services.gateway.replicas import Replica
-from voxmesh_services.launcher import Launcher
+from voxmesh.weights.tensors import RandomWeights
+from voxmesh_services.gateway.routing.mesh import each
+from voxmesh_services.gateway.routing.replicas import Replica
+from voxmesh_services.launch.launcher import Launcher
 
 PUBLISHED = Path(__file__).with_name("qwen3-omni-30b")
 TEXT = "Twelve bytes."

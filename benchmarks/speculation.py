@@ -8,8 +8,8 @@ import numpy as np
 
 from common import print_head, print_machine, print_row, time_stream
 from voxmesh import AsyncClient
-from voxmesh.settings import Settings
-from voxmesh_services.launcher import Launcher
+from voxmesh.core.settings import Settings
+from voxmesh_services.launch.launcher import Launcher
 
 PASSAGES = [
     "The ferry leaves the north pier at seven every morning and reaches the island about an hour later. "

@@ -15,16 +15,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tiny_omni import write_shallow
-from voxmesh.chunk import Chunk
-from voxmesh.engine.sampler import SamplingParams
-from voxmesh.engine.scheduler import Span, TokenSequence
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import Settings
 from voxmesh.kernels import cuda, fused
+from voxmesh.kernels.sampler import SamplingParams
 from voxmesh.models.qwen3_omni import build_worker, talker_model
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.settings import Settings
+from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.stages import thinker
 from voxmesh.v1.types_pb2 import Message, Part
-from voxmesh.weights import RandomWeights
+from voxmesh.weights.tensors import RandomWeights
 
 SHARED_BYTES = 99 * 1024  # what a block may use on the smallest card from Ampere on
 STEPS = [(1, 0, 1), (1, 900, 1), (3, 40, 5), (16, 300, 16), (1, 7, 255)]  # rows, their start, their tokens

@@ -19,15 +19,15 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from voxmesh import Client
-from voxmesh.actor import Actor
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import Settings
 from voxmesh.errors import Cancelled
 from voxmesh.kernels import choose_kernels
-from voxmesh.settings import Settings
+from voxmesh.runtime.actor import Actor
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.v1.types_pb2 import Message, Options, Part
-from voxmesh_services.gateway.mesh import each
-from voxmesh_services.launcher import Launcher
+from voxmesh_services.gateway.routing.mesh import each
+from voxmesh_services.launch.launcher import Launcher
 
 ROOT = Path(__file__).parent.parent
 QUESTION = ROOT / "examples/question.wav"

@@ -10,7 +10,7 @@ from openai.types.realtime import RealtimeServerEvent
 from pydantic import TypeAdapter
 
 from helpers import QUESTION, api_of
-from voxmesh.audio import decode_audio
+from voxmesh.media.audio import decode_audio
 
 EVENTS = TypeAdapter(RealtimeServerEvent)
 

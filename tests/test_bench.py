@@ -13,7 +13,7 @@ from PIL import Image
 
 from voxmesh_services.bench.listener import Asker, Heard
 from voxmesh_services.bench.load import find_capacity, served, summary
-from voxmesh_services.cli import main
+from voxmesh_services.cli.main import main
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,10 @@ import pytest
 
 from helpers import QUESTION, ROOT, VOICES, audio_of, launch, wait_for
 from voxmesh import Client
-from voxmesh.cores import BOARD_BYTES, CoreShare
+from voxmesh.core.settings import load_settings
 from voxmesh.errors import StartupError
-from voxmesh.settings import load_settings
-from voxmesh_services.cli import serve
+from voxmesh.runtime.cores import BOARD_BYTES, CoreShare
+from voxmesh_services.cli.main import serve
 
 COMMAND = [sys.executable, "-m", "voxmesh_services"]
 

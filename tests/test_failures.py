@@ -14,13 +14,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from helpers import QUESTION, assert_idle, audio_of, eventually, fetch, launch, process_of, stage_status, wait_for
 from realtime import call
 from voxmesh import AsyncClient, Client
+from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded, Unavailable
-from voxmesh.models.cascade.talker import PiperTalker
-from voxmesh.settings import Settings
+from voxmesh.models.piper.talker import PiperTalker
 from voxmesh.v1.stages_pb2 import DescribeRequest, StageRequest
 from voxmesh.v1.stages_pb2_grpc import TalkerStub
 from voxmesh_services import talker
-from voxmesh_services.supervision import Supervisor
+from voxmesh_services.host.supervision import Supervisor
 
 MINIMUM = {"max_batch_tokens": 1, "max_batch_rows": 1, "stream_window": 1, "kv_cache_tokens": 128}
 LONG_TEXT = "This sentence is here to take up time. " * 2000

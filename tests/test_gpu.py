@@ -11,21 +11,21 @@ import torch
 from helpers import DEVICE, QUESTION, assert_idle, audio_of, launch, stage_status
 from tiny_omni import conversation, image, sound, text, write_omni, write_shallow
 from voxmesh import Client
-from voxmesh.chunk import Chunk
-from voxmesh.engine.layout import Layout
-from voxmesh.engine.sampler import SamplingParams, sampling_settings
-from voxmesh.engine.scheduler import Span, TokenSequence
-from voxmesh.engine.transfer import download, upload
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import Settings
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.layout import Layout
+from voxmesh.kernels.sampler import SamplingParams, sampling_settings
+from voxmesh.kernels.transfer import download, upload
 from voxmesh.models import load_worker
 from voxmesh.models.qwen3_omni import build_worker, talker_model
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.settings import Settings
+from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.v1 import stages_pb2_grpc
 from voxmesh.v1.stages_pb2 import DescribeRequest
 from voxmesh.v1.types_pb2 import Message, Part
-from voxmesh.weights import RandomWeights
+from voxmesh.weights.tensors import RandomWeights
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 BUSY_CYCLES = 200_000_000  # about a tenth of a second

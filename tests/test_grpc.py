@@ -12,10 +12,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from helpers import QUESTION, assert_idle, audio_of, encode_audio, prompt, stage_status
 from voxmesh import AsyncClient
-from voxmesh.audio import decode_audio
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.limits import MAX_REQUEST_BYTES
 from voxmesh.errors import InvalidInput, TooLarge
-from voxmesh.limits import MAX_REQUEST_BYTES
+from voxmesh.media.audio import decode_audio
 from voxmesh.v1 import stages_pb2_grpc
 from voxmesh.v1.stages_pb2 import DescribeRequest, StageRequest
 from voxmesh.v1.types_pb2 import Options

@@ -18,7 +18,7 @@ from ruamel.yaml import YAML
 
 from cluster import Cluster, Pod, call, certificate, loopback_addresses, running, selects
 from helpers import ROOT, wait_for
-from voxmesh.settings import STAGES, load_settings
+from voxmesh.core.settings import STAGES, load_settings
 from voxmesh.v1.stages_pb2 import DescribeRequest
 from voxmesh.v1.stages_pb2_grpc import ThinkerStub
 

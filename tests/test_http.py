@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from helpers import QUESTION, VOICES, api_of, assert_idle, fetch
-from voxmesh.audio import decode_audio
+from voxmesh.media.audio import decode_audio
 
 HELLO = [{"role": "user", "content": "Say hello."}]
 

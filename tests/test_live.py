@@ -10,8 +10,8 @@ import pytest
 from helpers import assert_idle, metric, stage_status
 from realtime import call, question
 from voxmesh.errors import InvalidInput
+from voxmesh.media.formats import decode_g711, make_encoder
 from voxmesh.v1.live_pb2 import LiveRequest
-from voxmesh_services.gateway.formats import decode_g711, make_encoder
 from voxmesh_services.gateway.live.speech import Speech
 
 HEARD = "What is the capital of France?"

@@ -13,9 +13,9 @@ import torch
 from helpers import FLOAT32
 from tiny_omni import write_chat_model
 from voxmesh import kernels
-from voxmesh.engine.scheduler import Span
+from voxmesh.engine.chat_model import Prompt, load_chat_model
 from voxmesh.kernels.native import GROUP, Native, usable_builds
-from voxmesh.models.chat import Prompt, load_chat_model
+from voxmesh.scheduling.scheduler import Span
 
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="x86-64 Linux only"

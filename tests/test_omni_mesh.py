@@ -14,13 +14,13 @@ from PIL import Image
 from helpers import assert_idle, assert_same_audio, audio_of, eventually, launch, stage_status
 from tiny_omni import GEOMETRIES, conversation, image, sound, text, video, write_omni
 from voxmesh import AsyncClient, Client
-from voxmesh.chunk import tensor_to_proto
 from voxmesh.client import make_request
+from voxmesh.core.chunk import tensor_to_proto
+from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, TooLarge
 from voxmesh.models.qwen3_omni.reference import Reference
-from voxmesh.settings import Settings
 from voxmesh.v1.types_pb2 import Media, Message, Part
-from voxmesh_services.gateway.mesh import Mesh
+from voxmesh_services.gateway.routing.mesh import Mesh
 
 TOKENS, FRAMES = 9, 22
 GREEDY = {"temperature": 0, "talker": {"temperature": 0}, "max_tokens": TOKENS, "max_frames": FRAMES}

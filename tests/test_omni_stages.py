@@ -12,8 +12,9 @@ from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneratio
 
 from helpers import ROOT, assert_same_audio, chain, eventually, prompt, samples_of
 from tiny_omni import GEOMETRIES, conversation, image, random_codes, sound, text, write_omni
-from voxmesh.chunk import Chunk
 from voxmesh.client import make_options
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import STAGES, Settings
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.models import load_worker
@@ -21,8 +22,7 @@ from voxmesh.models.qwen3_omni import build_worker, code2wav, memory, talker, th
 from voxmesh.models.qwen3_omni.predictor import CodePredictor
 from voxmesh.models.qwen3_omni.reference import Reference
 from voxmesh.models.qwen3_omni.source import PREFIXES, Source
-from voxmesh.settings import STAGES, Settings
-from voxmesh.weights import RandomWeights
+from voxmesh.weights.tensors import RandomWeights
 
 PUBLISHED = ROOT / "benchmarks/qwen3-omni-30b"
 GREEDY = {"temperature": 0, "talker": {"temperature": 0}, "max_tokens": 12, "max_frames": 30}

@@ -28,13 +28,13 @@ from cluster import call, certificate, running
 from helpers import wait_for
 from tiny_omni import image, write_omni
 from voxmesh import Client
+from voxmesh.core.settings import STAGES
 from voxmesh.errors import Unauthenticated, Unavailable
-from voxmesh.settings import STAGES
 from voxmesh.transport.socket import Wire
 from voxmesh.transport.stream import Key
 from voxmesh.v1.stages_pb2 import DescribeRequest
 from voxmesh.v1.stages_pb2_grpc import TalkerStub
-from voxmesh_services.rpc import stage_key
+from voxmesh_services.host.rpc import stage_key
 
 KEY, BEARER = "sesame", {"Authorization": "Bearer sesame"}
 STAGE_KEY = [("authorization", f"Bearer {stage_key('hush')}")]

@@ -10,16 +10,16 @@ import pytest
 import torch
 
 from helpers import FLOAT32, VOICES, assert_same_audio, chain, samples_of
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import choose_kernels
-from voxmesh.models.cascade.hifigan import HifiGan
-from voxmesh.models.cascade.phonemes import phoneme_ids
-from voxmesh.models.cascade.talker import PiperTalker
-from voxmesh.models.cascade.vits import Vits
-from voxmesh.models.cascade.vocoder import PiperVocoder
-from voxmesh.models.cascade.voice import Voice, locate
-from voxmesh.settings import Settings
+from voxmesh.models.piper.hifigan import HifiGan
+from voxmesh.models.piper.phonemes import phoneme_ids
+from voxmesh.models.piper.talker import PiperTalker
+from voxmesh.models.piper.vits import Vits
+from voxmesh.models.piper.vocoder import PiperVocoder
+from voxmesh.models.piper.voice import Voice, locate
 from voxmesh.stages.vocoder import VocoderWorker
 from voxmesh.v1.types_pb2 import Options
 

@@ -6,12 +6,12 @@ from transformers import Qwen3OmniMoeConfig
 
 from helpers import ROOT
 from voxmesh import models
+from voxmesh.core.settings import STAGES, Settings
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import _cache_bytes
 from voxmesh.models import devices_of, load_worker, qwen3_omni
 from voxmesh.models.qwen3_omni.memory import GIB, WORKING_BYTES, check_fit
-from voxmesh.settings import STAGES, Settings
 
 PUBLISHED = ROOT / "benchmarks/qwen3-omni-30b"
 CONFIG = Qwen3OmniMoeConfig.from_pretrained(PUBLISHED)

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from helpers import QUESTION, encode_audio
 from realtime import question
 from voxmesh import save_wav
-from voxmesh.audio import decode_audio
+from voxmesh.media.audio import decode_audio
 
 # Notes each piece that the page plays: its start, its length and its peak.
 LISTEN = """

@@ -17,11 +17,11 @@ from helpers import chain, prompt
 from tiny_omni import image, request, sound, text, write_chat_model, write_omni
 from tiny_thinkers import reference_tokens
 from voxmesh.client import make_options
+from voxmesh.core.settings import Settings
 from voxmesh.engine import ranks
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.models import load_worker
-from voxmesh.settings import Settings
 
 DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 STATIC_FOLLOWER = """

@@ -11,11 +11,11 @@ from cluster import free_port
 from helpers import assert_same_audio, audio_of, eventually
 from tiny_thinkers import write_thinker
 from voxmesh.client import make_options, make_request
+from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded, TimedOut, Unavailable
-from voxmesh.models.cascade.talker import PiperTalker
-from voxmesh.settings import Settings
-from voxmesh_services.gateway.mesh import Mesh, each, gather_reply
-from voxmesh_services.supervision import Supervisor
+from voxmesh.models.piper.talker import PiperTalker
+from voxmesh_services.gateway.routing.mesh import Mesh, each, gather_reply
+from voxmesh_services.host.supervision import Supervisor
 
 TEXT = "This sentence is here to take up time. " * 6
 

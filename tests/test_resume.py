@@ -24,8 +24,8 @@ from helpers import (
 from realtime import call, question
 from tiny_omni import write_omni
 from voxmesh import Client
-from voxmesh.audio import decode_audio
-from voxmesh.settings import STAGES
+from voxmesh.core.settings import STAGES
+from voxmesh.media.audio import decode_audio
 from voxmesh.v1.types_pb2 import Message
 
 

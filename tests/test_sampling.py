@@ -5,11 +5,11 @@ import torch
 from transformers import AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
 
 from helpers import SMOL
-from voxmesh.checkpoint import Checkpoint
-from voxmesh.draws import Stream, keys
-from voxmesh.engine.detokenizer import Detokenizer
-from voxmesh.engine.sampler import Sampler, SamplingParams, sampling_settings
-from voxmesh.engine.template import ChatTemplate
+from voxmesh.core.draws import Stream, keys
+from voxmesh.kernels.sampler import Sampler, SamplingParams, sampling_settings
+from voxmesh.text.detokenizer import Detokenizer
+from voxmesh.text.template import ChatTemplate
+from voxmesh.weights.checkpoint import Checkpoint
 
 
 def sample(logits, params, positions):

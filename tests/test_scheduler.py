@@ -5,9 +5,9 @@ from collections import Counter
 
 import numpy as np
 
-from voxmesh.engine.blocks import BLOCK_TOKENS, BlockPool
-from voxmesh.engine.scheduler import Scheduler, TokenSequence, blocks_for
-from voxmesh.engine.speculation import Acceptance, DraftPolicy
+from voxmesh.scheduling.blocks import BLOCK_TOKENS, BlockPool
+from voxmesh.scheduling.scheduler import Scheduler, TokenSequence, blocks_for
+from voxmesh.scheduling.speculation import Acceptance, DraftPolicy
 
 
 def compute(cache, states, span):

@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.schema import Dim, Field, Schema
 from voxmesh.errors import InvalidInput
-from voxmesh.schema import Dim, Field, Schema
 from voxmesh.v1 import stages_pb2
 from voxmesh.v1.types_pb2 import Tensor
 

@@ -25,17 +25,17 @@ from helpers import (
 from tiny_omni import conversation, image, text, write_omni
 from tiny_thinkers import write_mtp_head, write_thinker
 from voxmesh import AsyncClient
-from voxmesh.chunk import Chunk
 from voxmesh.client import make_options
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import Settings, load_settings
+from voxmesh.engine.chat_model import load_chat_model
 from voxmesh.engine.drafters import NgramDrafter
-from voxmesh.engine.scheduler import Span, TokenSequence
 from voxmesh.errors import StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.models import load_worker
-from voxmesh.models.chat import load_chat_model
-from voxmesh.settings import Settings, load_settings
+from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.stages.thinker import ThinkerWorker
-from voxmesh_services.gateway.mesh import each
+from voxmesh_services.gateway.routing.mesh import each
 
 QUOTE = "The old clock in the hall struck nine, and the cat woke up."
 COPY = f"Repeat this sentence twice, changing the animal the second time: {QUOTE}"

@@ -11,9 +11,9 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from helpers import FLOAT32, QUESTION, VOICES, audio_of, encode_audio, stage_status
 from voxmesh import AsyncClient, Client
-from voxmesh.audio import decode_audio
-from voxmesh.chunk import Chunk
-from voxmesh.models.cascade.whisper import Whisper
+from voxmesh.core.chunk import Chunk
+from voxmesh.media.audio import decode_audio
+from voxmesh.models.whisper.listener import Whisper
 
 SENTENCES = [
     "The weather will be sunny tomorrow, with a light wind from the west.",

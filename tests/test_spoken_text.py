@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from voxmesh.models.cascade.clauses import MAX_CLAUSE_CHARACTERS, MAX_WORD_CHARACTERS, ClauseCutter
-from voxmesh.models.cascade.spoken import spoken
+from voxmesh.text.clauses import MAX_CLAUSE_CHARACTERS, MAX_WORD_CHARACTERS, ClauseCutter
+from voxmesh.text.spoken import spoken
 
 
 def clauses_of(*pieces):

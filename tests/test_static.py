@@ -13,18 +13,18 @@ from graphs import run_on_fake_tensors, taped, tensors_in
 from helpers import DEVICE, FLOAT32, assert_same_audio, chain, prompt, samples_of
 from tiny_omni import image, random_codes, request, sound, text, write_chat_model, write_omni
 from tiny_thinkers import reference_tokens, write_mtp_head
-from voxmesh.chunk import Chunk
 from voxmesh.client import make_options
-from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.scheduler import Span, TokenSequence
-from voxmesh.engine.static import StaticStep, buckets
-from voxmesh.engine.transfer import upload
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import STAGES, Settings
+from voxmesh.engine.chat_model import Prompt, load_chat_model
 from voxmesh.kernels import Kernels, choose_kernels, cuda, fused
-from voxmesh.models.chat import Prompt, load_chat_model
+from voxmesh.kernels.transfer import upload
+from voxmesh.layers.static import StaticStep, buckets
 from voxmesh.models.qwen3_omni import build_worker, code2wav
 from voxmesh.models.qwen3_omni.reference import Reference
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.settings import STAGES, Settings
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.stages.thinker import ThinkerWorker
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
@@ -223,7 +223,7 @@ def test_no_captured_step_reads_a_value_back_or_uses_host_memory(folder, mellum,
         return step
 
     monkeypatch.setattr(fused, "launch", launch)
-    for module in ("kernels.cuda", "engine.static"):  # there are no values to compare
+    for module in ("kernels.cuda", "layers.static"):  # there are no values to compare
         monkeypatch.setattr(f"voxmesh.{module}.agrees", lambda *_: True)
     kernels = static(cuda.Cuda(META, torch.bfloat16), 2)
     kernels.capture = capture

@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 from helpers import FLOAT32, chain, prompt
 from tiny_thinkers import ARCHITECTURES, reference_tokens, write_thinker
 from voxmesh.client import make_options
-from voxmesh.engine.scheduler import Span
+from voxmesh.core.settings import Settings
+from voxmesh.engine.chat_model import Prompt, load_chat_model
 from voxmesh.errors import StartupError
 from voxmesh.kernels import choose_kernels
-from voxmesh.models.chat import Prompt, load_chat_model
-from voxmesh.settings import Settings
+from voxmesh.scheduling.scheduler import Span
 from voxmesh.stages.thinker import ThinkerWorker
 
 TEXTS = [f"Question {i}: " + "why so? " * (i * i) for i in range(9)]

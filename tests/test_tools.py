@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from helpers import SMOL, api_of, assert_idle, assert_same_audio, audio_of
 from realtime import call
-from voxmesh.engine.tools import ToolCallReader
+from voxmesh.text.tools import ToolCallReader
 
 FUNCTION = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 TOOLS = [{"name": "weather", "parameters": json.dumps(FUNCTION["parameters"])}]

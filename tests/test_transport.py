@@ -12,14 +12,14 @@ import pytest
 import zmq
 
 from helpers import chain, eventually
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.errors import InvalidInput, MeshError, Overloaded, TimedOut, Unavailable
-from voxmesh.schema import Dim, Edge, Field, Schema
+from voxmesh.runtime.worker import Worker, fill_batch
 from voxmesh.transport.stream import Inlet, Key, Outlet
 from voxmesh.v1.stream_pb2 import Frame
 from voxmesh.v1.types_pb2 import Finish, Options, Signal
-from voxmesh.worker import Worker, fill_batch
-from voxmesh_services.gateway.mesh import each
+from voxmesh_services.gateway.routing.mesh import each
 
 
 class Relay(Worker):

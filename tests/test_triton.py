@@ -11,15 +11,15 @@ import torch
 pytest.importorskip("triton")
 
 from helpers import DEVICE, ROOT
-from voxmesh.draws import Stream, keys
-from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.layout import Layout, bare_span, cache_slots
-from voxmesh.engine.sampler import Sampler, SamplingParams, sampling_settings
+from voxmesh.core.draws import Stream, keys
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.cuda import Cuda
 from voxmesh.kernels.fused import attention, experts, pointwise, sampling
+from voxmesh.kernels.layout import Layout, bare_span, cache_slots
 from voxmesh.kernels.reference import RmsNorm, gate
+from voxmesh.kernels.sampler import Sampler, SamplingParams, sampling_settings
 from voxmesh.layers.feed_forward import GatedMlp
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on the logarithm of no mass
 EXACT = Kernels(DEVICE, torch.float32)

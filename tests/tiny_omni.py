@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast, Qwen3OmniMoeConfig, Qwen3OmniM
 
 from helpers import ROOT, encode_audio
 from tiny_thinkers import randomize, write_thinker
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
 from voxmesh.v1.types_pb2 import Media, Message, Part
 
 TEMPLATE = (

@@ -13,7 +13,7 @@ from typing import Any, Self
 import grpc
 
 from voxmesh import errors
-from voxmesh.limits import OUTPUT_RATE
+from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.v1.gateway_pb2 import ChatRequest, MeshStatus, Reply, SpeakRequest, StatusRequest, UploadRequest
 from voxmesh.v1.gateway_pb2_grpc import GatewayStub
 from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest, LiveSettings

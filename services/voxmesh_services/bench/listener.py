@@ -13,7 +13,7 @@ import aiohttp
 import numpy as np
 
 from voxmesh.errors import Unavailable
-from voxmesh_services.gateway.formats import make_encoder
+from voxmesh.media.formats import make_encoder
 
 Json = dict[str, Any]
 FORMS = (

@@ -1,7 +1,7 @@
 """The encoder's gRPC service."""
 
 from voxmesh.v1.stages_pb2_grpc import add_EncoderServicer_to_server
-from voxmesh_services.stage import StageService
+from voxmesh_services.host.stage import StageService
 
 
 class Service(StageService):

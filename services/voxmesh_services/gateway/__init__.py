@@ -7,15 +7,15 @@ from pathlib import Path
 import grpc
 from aiohttp import web
 
+from voxmesh.core.settings import Settings
 from voxmesh.errors import StartupError
-from voxmesh.settings import Settings
 from voxmesh.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
-from voxmesh_services.gateway.grpc_api import GrpcApi
-from voxmesh_services.gateway.http_api import HttpApi
+from voxmesh_services.gateway.api.grpc_api import GrpcApi
+from voxmesh_services.gateway.api.http_api import HttpApi
 from voxmesh_services.gateway.live.turns import silero
-from voxmesh_services.gateway.mesh import Mesh
-from voxmesh_services.rpc import RpcServer, join_address
-from voxmesh_services.supervision import Supervisor
+from voxmesh_services.gateway.routing.mesh import Mesh
+from voxmesh_services.host.rpc import RpcServer, join_address
+from voxmesh_services.host.supervision import Supervisor
 
 HEALTH_SECONDS = 0.1
 

@@ -1,1 +1,1 @@
-"""The autoregressive engine. `blocks`, `scheduler` and `speculation` are policy: no torch, no sockets."""
+"""The autoregressive engine: a language model over a paged KV cache, its drafters and its ranks."""

@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from voxmesh.engine.layout import Layout
-from voxmesh.engine.scheduler import Span, TokenSequence
+from voxmesh.kernels.layout import Layout
+from voxmesh.scheduling.scheduler import Span, TokenSequence
 
 MATCH_TOKENS = (12, 6, 4, 3)  # the lengths of suffix that are looked for, in this order
 

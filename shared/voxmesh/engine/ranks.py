@@ -21,12 +21,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from voxmesh.cores import available_cores
-from voxmesh.engine.layout import Layout, bare_span
+from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import StartupError
+from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Angles, Stack
-from voxmesh.settings import Settings, Stage
-from voxmesh.weights import Take
+from voxmesh.runtime.cores import available_cores
+from voxmesh.weights.tensors import Take
 
 if TYPE_CHECKING:
     from voxmesh.layers.decoder import Decoder

@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxmesh.engine.layout import Layout
 from voxmesh.kernels.cpu import has_bfloat16
+from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.reference import Convolution, Kernels, Linear, Memory, RmsNorm, Stack
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxmesh.engine.layout import Group, Layout
-from voxmesh.engine.sampler import Sampler
+from voxmesh.kernels.layout import Group, Layout
+from voxmesh.kernels.sampler import Sampler
 
 if TYPE_CHECKING:
     from voxmesh.layers.decoder import DecoderLayer

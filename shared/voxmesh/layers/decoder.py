@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.layout import Layout, bare_span
 from voxmesh.engine.ranks import Ranks
-from voxmesh.engine.scheduler import Span
-from voxmesh.engine.static import Inputs, StaticStep
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Angles
 from voxmesh.layers.feed_forward import feed_forward, fused_linear
 from voxmesh.layers.rotary import Rotary
-from voxmesh.weights import Take, under
+from voxmesh.layers.static import Inputs, StaticStep
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.scheduler import Span
+from voxmesh.weights.tensors import Take, under
 
 MIN_CACHE_TOKENS = 8192
 MAX_CACHE_TOKENS = 131_072  # or a small stage that loads first would take the memory of a large one

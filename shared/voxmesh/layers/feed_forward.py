@@ -7,7 +7,7 @@ from torch import Tensor
 
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
-from voxmesh.weights import Take, under
+from voxmesh.weights.tensors import Take, under
 
 
 def fused_linear(take: Take, kernels: Kernels, inputs: int, bias: bool = False, **outputs: int) -> Linear:

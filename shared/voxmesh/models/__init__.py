@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from voxmesh.checkpoint import Checkpoint
+from voxmesh.core.settings import STAGES, Settings, Stage
 from voxmesh.errors import StartupError
-from voxmesh.settings import STAGES, Settings, Stage
-from voxmesh.worker import Worker
+from voxmesh.runtime.worker import Worker
+from voxmesh.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from voxmesh.engine.ranks import Ranks

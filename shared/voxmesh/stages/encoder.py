@@ -9,11 +9,11 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from voxmesh.chunk import Chunk
-from voxmesh.limits import MAX_AUDIO_SECONDS, MAX_MEDIA_ITEMS, MAX_REQUEST_BYTES, check_size
-from voxmesh.schema import NO_TENSORS, Dim, Edge, Field, Schema
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.limits import MAX_AUDIO_SECONDS, MAX_MEDIA_ITEMS, MAX_REQUEST_BYTES, check_size
+from voxmesh.core.schema import NO_TENSORS, Dim, Edge, Field, Schema
+from voxmesh.runtime.worker import Job, Worker, fill_batch
 from voxmesh.v1.types_pb2 import Finish, Options, Trail
-from voxmesh.worker import Job, Worker, fill_batch
 
 ITEMS_HELD = 4  # of one request, decoded and waiting
 CACHE_BYTES = 256 * 2**20

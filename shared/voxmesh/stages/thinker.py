@@ -4,23 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from voxmesh.chunk import Chunk
-from voxmesh.draws import Stream, keys
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.draws import Stream, keys
+from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_TOOLS, check_messages, check_size
+from voxmesh.core.metrics import DRAFTS
+from voxmesh.core.schema import NO_TENSORS, Edge
+from voxmesh.core.settings import Settings
+from voxmesh.engine.chat_model import ChatModel, Prompt
 from voxmesh.engine.drafters import NgramDrafter
-from voxmesh.engine.reply import Reply
-from voxmesh.engine.sampler import SamplingParams, likeliest, penalize, sampling_settings, seed_of
-from voxmesh.engine.scheduler import Scheduler, Span, TokenSequence
-from voxmesh.engine.speculation import DraftPolicy
-from voxmesh.engine.tools import required_opening
-from voxmesh.engine.transfer import upload
 from voxmesh.errors import InvalidInput
-from voxmesh.limits import MAX_MEDIA_ITEMS, MAX_TOOLS, check_messages, check_size
-from voxmesh.metrics import DRAFTS
-from voxmesh.models.chat import ChatModel, Prompt
-from voxmesh.schema import NO_TENSORS, Edge
-from voxmesh.settings import Settings
+from voxmesh.kernels.sampler import SamplingParams, likeliest, penalize, sampling_settings, seed_of
+from voxmesh.kernels.transfer import upload
+from voxmesh.runtime.worker import Job, Worker
+from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
+from voxmesh.scheduling.speculation import DraftPolicy
+from voxmesh.text.reply import Reply
+from voxmesh.text.tools import required_opening
 from voxmesh.v1.types_pb2 import Finish, Message, Options, Part, Trail, Usage
-from voxmesh.worker import Job, Worker
 
 DEFAULT_MAX_TOKENS = 1024
 READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from voxmesh.chunk import Chunk
-from voxmesh.schema import Dim, Edge, Field, Schema
-from voxmesh.settings import Settings
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.schema import Dim, Edge, Field, Schema
+from voxmesh.core.settings import Settings
+from voxmesh.runtime.worker import Job, Worker, fill_batch
 from voxmesh.v1.types_pb2 import Finish, Options
-from voxmesh.worker import Job, Worker, fill_batch
 
 
 class FrameStream(ABC):

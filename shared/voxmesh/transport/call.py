@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
 from voxmesh.errors import Cancelled, MeshError, Overloaded, TimedOut, Unavailable
 from voxmesh.transport.socket import Links, Wire
 from voxmesh.transport.stream import Inlet, Key, Outlet

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
-from voxmesh.limits import MAX_REQUEST_BYTES
-from voxmesh.metrics import REFUSED
+from voxmesh.core.limits import MAX_REQUEST_BYTES
+from voxmesh.core.metrics import REFUSED
 from voxmesh.v1.stream_pb2 import Frame
 
 log = logging.getLogger(__name__)

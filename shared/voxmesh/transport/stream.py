@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from voxmesh import errors
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
 from voxmesh.errors import MeshError, Unavailable
 from voxmesh.transport.socket import Send
 from voxmesh.v1.stream_pb2 import End, Frame

@@ -11,7 +11,7 @@ from voxmesh.v1.live_pb2 import LiveSettings
 from voxmesh.v1.types_pb2 import Event, Finish, Message, Part
 from voxmesh_services.gateway.live.history import Entry, older_half, over_limits, to_messages
 from voxmesh_services.gateway.live.speech import Speech
-from voxmesh_services.gateway.mesh import Mesh
+from voxmesh_services.gateway.routing.mesh import Mesh
 
 HELD_EVENTS = 256
 Outcome = Event | MeshError

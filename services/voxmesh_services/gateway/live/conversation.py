@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
-from voxmesh.errors import Conflict, InvalidInput, MeshError, TooLarge
-from voxmesh.limits import (
+from voxmesh.core.limits import (
     MAX_HISTORY_BYTES,
     MAX_HISTORY_ITEMS,
     MAX_MEDIA_ITEMS,
@@ -18,12 +17,13 @@ from voxmesh.limits import (
     check_message,
     check_size,
 )
+from voxmesh.errors import Conflict, InvalidInput, MeshError, TooLarge
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, LiveSettings, Moment, Respond
 from voxmesh.v1.types_pb2 import Error, Event, Finish, Media, Message, Options, Part, Signal
 from voxmesh_services.gateway.live.answer import Answer, Outcome
 from voxmesh_services.gateway.live.history import Entry, History, new_id, older_half, over_limits, to_messages
 from voxmesh_services.gateway.live.turns import Turns
-from voxmesh_services.gateway.mesh import Mesh
+from voxmesh_services.gateway.routing.mesh import Mesh
 
 LISTEN_BYTES = 32_000  # of a long piece at a time
 FULL_CONTEXT = 0.75  # past this share, the next reply might have no room

@@ -5,8 +5,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from voxmesh.core.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_ITEMS
 from voxmesh.errors import InvalidInput, NotFound
-from voxmesh.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_ITEMS
 from voxmesh.v1.types_pb2 import Message, Part
 from voxmesh_services.gateway.live.speech import Speech
 

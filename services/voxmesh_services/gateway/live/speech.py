@@ -4,7 +4,7 @@ import re
 import time
 from dataclasses import dataclass
 
-from voxmesh_services.gateway.progress import Progress
+from voxmesh_services.gateway.routing.progress import Progress
 
 CHARACTERS_PER_SECOND = 13  # of ordinary speech, without white space
 WORD = re.compile(r"\s*(?:[\u3040-\u9fff]|[^\s\u3040-\u9fff]+)")  # Chinese and Japanese have no spaces

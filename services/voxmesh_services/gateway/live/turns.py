@@ -9,9 +9,9 @@ import numpy as np
 import onnxruntime
 import soxr
 
-from voxmesh.limits import MAX_TURN_SECONDS, OUTPUT_RATE, check_size
+from voxmesh.core.limits import MAX_TURN_SECONDS, OUTPUT_RATE, check_size
+from voxmesh.media.formats import make_encoder
 from voxmesh.v1.live_pb2 import TurnDetection
-from voxmesh_services.gateway.formats import make_encoder
 
 RATE, FRAME_SAMPLES, CONTEXT_SAMPLES, FRAME_MS = 16_000, 512, 64, 32
 DEFAULTS = TurnDetection(threshold=0.5, prefix_padding_ms=300, silence_duration_ms=500)

@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.layout import TILE_TOKENS, Layout
 from voxmesh.kernels import fused
+from voxmesh.kernels.layout import TILE_TOKENS, Layout
 from voxmesh.kernels.reference import Angles, RmsNorm
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
 # A step with too few tokens to fill the GPU cuts each context into parts, and merges their results.
 WANTED_PROGRAMS, MAX_PARTS, MIN_PART_KEYS = 256, 16, 128

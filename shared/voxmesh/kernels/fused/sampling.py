@@ -1,4 +1,4 @@
-"""The draws of `engine/sampler.py` in one kernel. It finds top-k and top-p by bisection, without a sort."""
+"""The draws of `kernels/sampler.py` in one kernel. It finds top-k and top-p by bisection, without a sort."""
 
 import torch
 import triton
@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from voxmesh.engine.sampler import grid_side
 from voxmesh.kernels import fused
+from voxmesh.kernels.sampler import grid_side
 
 MAX_BLOCK = 8192
 

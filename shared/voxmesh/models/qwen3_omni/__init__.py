@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from voxmesh.core.settings import Settings, Stage
+from voxmesh.engine.chat_model import no_mtp_head
 from voxmesh.engine.ranks import Ranks
 from voxmesh.kernels import Kernels
-from voxmesh.models.chat import no_mtp_head
 from voxmesh.models.qwen3_omni.memory import check_fit
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.settings import Settings, Stage
-from voxmesh.worker import Worker
+from voxmesh.runtime.worker import Worker
 
 
 def load_worker(

@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxmesh.chunk import Chunk
-from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.layout import Layout, bare_span
-from voxmesh.engine.scheduler import Span, blocks_for
-from voxmesh.engine.static import Inputs, StaticStep
-from voxmesh.engine.transfer import download, upload
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.schema import Edge
+from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.layout import Layout, bare_span
+from voxmesh.kernels.transfer import download, upload
 from voxmesh.layers.decoder import Decoder
+from voxmesh.layers.static import Inputs, StaticStep
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.waveform import Grid, Signal, Tails, waveform_layers
-from voxmesh.schema import Edge
-from voxmesh.settings import Settings
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.scheduler import Span, blocks_for
 from voxmesh.stages.vocoder import FrameStream, VocoderModel
-from voxmesh.weights import Take, under
+from voxmesh.weights.tensors import Take, under
 
 SAMPLE_RATE = 24_000
 SCALED = {"self_attn.o_proj": "self_attn_layer_scale", "mlp.down_proj": "mlp_layer_scale"}

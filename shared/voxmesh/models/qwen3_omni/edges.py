@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from voxmesh.schema import NO_TENSORS, Dim, Field, Schema
+from voxmesh.core.schema import NO_TENSORS, Dim, Field, Schema
 
 MAX_CHUNK_FRAMES = 2**20
 

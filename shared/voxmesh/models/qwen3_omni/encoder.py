@@ -11,16 +11,16 @@ from PIL import Image
 from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
-from voxmesh.audio import decode_audio
-from voxmesh.chunk import Chunk
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.limits import MAX_VIDEO_TOKENS, check_size
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
-from voxmesh.limits import MAX_VIDEO_TOKENS, check_size
+from voxmesh.media.audio import decode_audio
+from voxmesh.media.pictures import decode_image, decode_video, video_seconds
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.pictures import decode_image, decode_video, video_seconds
 from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
-from voxmesh.weights import Take, fill, under
+from voxmesh.weights.tensors import Take, fill, under
 
 VIDEO_FPS = 2
 STEP_TOKENS = (128, 768)  # the least and most in one step of a video, as in transformers' processor

@@ -7,11 +7,11 @@ from typing import Any
 import psutil
 import torch
 
+from voxmesh.core.settings import Stage
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import head_dim
 from voxmesh.models import GPU_ADVICE
-from voxmesh.settings import Stage
 
 GIB = 2**30
 PROCESS_BYTES = 2 * GIB  # on a GPU, beyond weights and cache: a process's context, graphs and activations

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.layout import Layout, bare_span
-from voxmesh.engine.scheduler import blocks_for
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.layers.decoder import Decoder
 from voxmesh.layers.feed_forward import fused_linear
-from voxmesh.weights import Take, under
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.scheduler import blocks_for
+from voxmesh.weights.tensors import Take, under
 
 
 class CodePredictor:

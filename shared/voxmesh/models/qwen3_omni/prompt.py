@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from voxmesh.chunk import Chunk
-from voxmesh.engine.template import Template, Turn, make_turn
+from voxmesh.core.chunk import Chunk
+from voxmesh.engine.chat_model import Prompt
 from voxmesh.errors import InvalidInput
-from voxmesh.models.chat import Prompt
+from voxmesh.text.template import Template, Turn, make_turn
 from voxmesh.v1.types_pb2 import Message, Tool
 
 

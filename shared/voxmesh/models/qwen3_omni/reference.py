@@ -12,8 +12,8 @@ import torch
 import transformers
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import _get_feat_extract_output_lengths
 
-from voxmesh.checkpoint import Checkpoint
-from voxmesh.engine.template import Turn
+from voxmesh.text.template import Turn
+from voxmesh.weights.checkpoint import Checkpoint
 
 
 @dataclass

@@ -7,12 +7,12 @@ from typing import Any
 
 from transformers import Qwen3OmniMoeConfig
 
-from voxmesh.checkpoint import Checkpoint
-from voxmesh.engine.template import ChatTemplate, Template, Turn
+from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import InvalidInput, StartupError
-from voxmesh.settings import Settings, Stage
+from voxmesh.text.template import ChatTemplate, Template, Turn
 from voxmesh.v1.types_pb2 import Tool
-from voxmesh.weights import RandomWeights, Weights
+from voxmesh.weights.checkpoint import Checkpoint
+from voxmesh.weights.tensors import RandomWeights, Weights
 
 # The talker also reads the thinker's embedding table, so that tokens are all that it needs of a reply.
 PREFIXES: dict[Stage, tuple[str, ...]] = {

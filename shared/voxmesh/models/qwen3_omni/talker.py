@@ -10,22 +10,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from voxmesh.chunk import Chunk
-from voxmesh.engine.sampler import SamplingParams, seed_of
-from voxmesh.engine.scheduler import Scheduler, Span, TokenSequence
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
+from voxmesh.core.schema import NO_TENSORS, Edge
+from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
-from voxmesh.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
+from voxmesh.kernels.sampler import SamplingParams, seed_of
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.code2wav import SAMPLE_RATE
 from voxmesh.models.qwen3_omni.prompt import build_prompt, positions_between, talker_context
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.talker_model import NONE, Row, TalkerModel
-from voxmesh.schema import NO_TENSORS, Edge
-from voxmesh.settings import Settings
+from voxmesh.runtime.worker import Job, Worker
+from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.v1.types_pb2 import Finish, Message, Options, Part, Trail
-from voxmesh.weights import Take
-from voxmesh.worker import Job, Worker
+from voxmesh.weights.tensors import Take
 
 SAMPLING = SamplingParams(temperature=0.9, top_k=50, repetition_penalty=1.05)  # transformers' defaults
 DEFAULT_SPEAKER = "ethan"

@@ -9,18 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxmesh import draws
-from voxmesh.engine.layout import Layout, bare_span
-from voxmesh.engine.sampler import SamplingParams, penalized, sampling_settings
-from voxmesh.engine.scheduler import Span
-from voxmesh.engine.static import Inputs, StaticStep
-from voxmesh.engine.transfer import upload
+from voxmesh.core import draws
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Linear
+from voxmesh.kernels.sampler import SamplingParams, penalized, sampling_settings
+from voxmesh.kernels.transfer import upload
 from voxmesh.layers.decoder import Decoder
 from voxmesh.layers.feed_forward import fused_linear
+from voxmesh.layers.static import Inputs, StaticStep
 from voxmesh.models.qwen3_omni.predictor import CodePredictor
-from voxmesh.weights import Take, under
+from voxmesh.scheduling.scheduler import Span
+from voxmesh.weights.tensors import Take, under
 
 NONE = -1
 CONTROL_CODES = 1024  # the end of the talker's vocabulary, which transformers never lets it sample

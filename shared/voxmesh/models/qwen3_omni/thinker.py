@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxmesh.chunk import Chunk
-from voxmesh.engine.blocks import BLOCK_TOKENS
-from voxmesh.engine.layout import Layout, cache_slots
+from voxmesh.core.chunk import Chunk
+from voxmesh.engine.chat_model import ChatModel, Prompt
 from voxmesh.engine.ranks import Ranks
-from voxmesh.engine.transfer import upload
 from voxmesh.kernels import Kernels
-from voxmesh.models.chat import ChatModel, Prompt
+from voxmesh.kernels.layout import Layout, cache_slots
+from voxmesh.kernels.transfer import upload
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, positions_between, talker_context
 from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.v1.types_pb2 import Message, Tool
-from voxmesh.weights import Take, under
+from voxmesh.weights.tensors import Take, under
 
 
 class OmniThinker(ChatModel):

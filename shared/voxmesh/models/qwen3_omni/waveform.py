@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxmesh.engine.transfer import upload
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.transfer import upload
 from voxmesh.layers.feed_forward import fused_linear
-from voxmesh.weights import Take, under
+from voxmesh.weights.tensors import Take, under
 
 TAPS = 7
 DILATIONS = (1, 3, 9)

@@ -1,0 +1,1 @@
+"""The public protocols: gRPC, HTTP and Realtime."""

@@ -1,0 +1,50 @@
+"""Media by URL: data: URLs, and the hosts that the operator lists."""
+
+import base64
+from collections.abc import Collection
+
+import aiohttp
+from yarl import URL
+
+from voxmesh.core.limits import MAX_REQUEST_BYTES, check_size
+from voxmesh.errors import InvalidInput
+
+FETCH_SECONDS = 20
+
+
+def decode_base64(what: str, text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise InvalidInput(f"{what} is not valid base64") from None
+
+
+class Fetcher:
+    """For one request, whose downloads share its size limit. A host without a port means the scheme's own port."""
+
+    def __init__(self, hosts: Collection[str] = ()) -> None:
+        self._hosts, self._fetched_bytes = {host.lower() for host in hosts}, 0
+
+    async def read(self, what: str, text: str) -> bytes:
+        head, marked, data = text.partition(";base64,")
+        if head.startswith("data:") and marked:
+            return decode_base64(what, data)
+        try:
+            url = URL(text)
+            names = {f"{url.host_subcomponent}:{url.port}", url.host_port_subcomponent}
+            if url.scheme not in ("http", "https") or not names & self._hosts:
+                raise InvalidInput(f"{what} must be a base64 data: URL, or on a host that --media-hosts lists")
+            return await self._download(what, url)
+        except (ValueError, aiohttp.ClientError, TimeoutError) as error:
+            raise InvalidInput(f"cannot fetch {what}: {type(error).__name__}") from None
+
+    async def _download(self, what: str, url: URL) -> bytes:
+        timeout, body = aiohttp.ClientTimeout(FETCH_SECONDS), bytearray()
+        async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
+            if response.status != 200:
+                raise InvalidInput(f"cannot fetch {what}: status {response.status}; redirects are not followed")
+            async for piece in response.content.iter_any():
+                body += piece
+                self._fetched_bytes += len(piece)
+                check_size("the fetched media", self._fetched_bytes, MAX_REQUEST_BYTES, "bytes")
+        return bytes(body)

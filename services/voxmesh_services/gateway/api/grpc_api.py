@@ -1,0 +1,84 @@
+"""The Gateway service of gateway.proto."""
+
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Literal
+
+from voxmesh.core.limits import MAX_REQUEST_BYTES, check_size
+from voxmesh.errors import MeshError
+from voxmesh.v1.gateway_pb2 import ChatRequest, MeshStatus, Reply, SpeakRequest, StatusRequest, UploadRequest
+from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest
+from voxmesh.v1.types_pb2 import Media, Part
+from voxmesh_services.gateway.live.conversation import Conversation
+from voxmesh_services.gateway.live.outbox import Outbox
+from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
+from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT, Events
+from voxmesh_services.host.rpc import Context, errors_as_status, hurry, patiently, write
+
+
+class GrpcApi:
+    """Handlers write to the context and do not yield, so that a hang-up unwinds them at once."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._stall_seconds = mesh, mesh.settings.stall_seconds
+
+    @asynccontextmanager
+    async def _serving(
+        self, context: Context, what: Literal["calls", "conversations"] = "calls"
+    ) -> AsyncIterator[None]:
+        TRACEPARENT.set(str(dict(context.invocation_metadata() or ()).get("traceparent", "")))
+        if what == "calls":
+            REQUEST_ID.set(request_id := uuid.uuid4().hex)
+            context.set_trailing_metadata([("x-request-id", request_id)])
+        async with errors_as_status(context):
+            with self._mesh.admit(what):
+                yield
+
+    async def Chat(self, request: ChatRequest, context: Context) -> None:
+        async with self._serving(context):
+            hurry(request.options, context)
+            await self._write_all(self._mesh.chat(request), context)
+
+    async def Upload(self, requests: AsyncIterator[UploadRequest], context: Context) -> Reply:
+        async with self._serving(context):
+            requests = patiently(requests, self._stall_seconds)
+            first = await anext(requests, UploadRequest())
+            audio = bytearray(first.audio)
+            async for request in requests:
+                audio += request.audio
+                check_size("the upload", len(audio), MAX_REQUEST_BYTES, "bytes")
+            first.chat.messages.add(role="user", parts=[Part(media=Media(kind="audio", file=bytes(audio)))])
+            hurry(first.chat.options, context).batch = True
+            return await gather_reply(self._mesh.chat(first.chat))
+
+    async def Speak(self, requests: AsyncIterator[SpeakRequest], context: Context) -> None:
+        async with self._serving(context):
+            first = await anext(patiently(requests, self._stall_seconds), SpeakRequest())
+
+            async def texts() -> AsyncIterator[str]:
+                yield first.text
+                async for request in requests:
+                    yield request.text
+
+            await self._write_all(self._mesh.speak(hurry(first.options, context), texts()), context)
+
+    async def Converse(self, requests: AsyncIterator[LiveRequest], context: Context) -> None:
+        async with self._serving(context, "conversations"):
+            outbox = Outbox[LiveEvent](context.write, self._stall_seconds)
+            async with outbox, Conversation(self._mesh, outbox.put, outbox.room) as conversation:
+                async for request in patiently(requests, self._mesh.settings.idle_seconds, conversation.replying):
+                    try:
+                        await conversation.handle(request)
+                    except MeshError as error:
+                        conversation.report(error)
+                    await outbox.room()
+                await conversation.finish()
+
+    async def Status(self, request: StatusRequest, context: Context) -> MeshStatus:
+        return await self._mesh.replicas.status()
+
+    async def _write_all(self, events: Events, context: Context) -> None:
+        async with aclosing(events):
+            async for event in events:
+                await write(context, event, self._stall_seconds)

@@ -1,0 +1,58 @@
+"""Who may use the HTTP port."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from aiohttp import hdrs, web
+
+from voxmesh.core.metrics import REFUSED
+from voxmesh.core.settings import Settings
+from voxmesh.errors import Forbidden, Unauthenticated
+from voxmesh_services.host.rpc import bears
+
+KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket cannot send headers
+POLICY = "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'"
+OPEN_PATHS = ("/", "/healthz", "/readyz")
+
+
+def _cannot_be_rebound(host: str) -> bool:
+    """A foreign site can point a name of its own at this machine, but not these."""
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or name.endswith(".localhost") or bool(ipaddress.ip_address(name))
+    except ValueError:
+        return False
+
+
+class Guard:
+    def __init__(self, settings: Settings) -> None:
+        self._key = settings.api_key
+        self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
+        self._hosts = {urlsplit(origin).netloc for origin in self._origins}
+        self._local = settings.host in ("localhost", "::1") or settings.host.startswith("127.")
+
+    def check(self, request: web.Request) -> None:
+        origin, host = request.headers.get(hdrs.ORIGIN, ""), request.headers.get(hdrs.HOST, "").lower()
+        trusted_host = bool(self._key) or not host or host in self._hosts or _cannot_be_rebound(host)
+        if origin:
+            welcome = origin in self._origins or (trusted_host and origin.partition("://")[2] == host)
+        else:  # a program, or a page's GET
+            welcome = trusted_host or not self._local or request.method != "GET" or request.path in OPEN_PATHS
+        if not welcome:
+            REFUSED.labels("http", "origin").inc()
+            raise Forbidden("pages of other sites may not use this mesh; list the site in --allowed-origins")
+        public = request.path in OPEN_PATHS or request.path.startswith("/playground/") or request.method == "OPTIONS"
+        protocols = (own.strip() for own in request.headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, "").split(","))
+        offered = [own.replace(KEY_PROTOCOL, "Bearer ", 1) for own in protocols]
+        offered.append(request.headers.get(hdrs.AUTHORIZATION, ""))
+        if self._key and not public and not any(bears(self._key, own) for own in offered):
+            REFUSED.labels("http", "key").inc()
+            raise Unauthenticated("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
+
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        response.headers["Content-Security-Policy"] = POLICY
+        if (origin := request.headers.get(hdrs.ORIGIN)) in self._origins:
+            response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin
+            response.headers[hdrs.ACCESS_CONTROL_ALLOW_HEADERS] = "*, authorization"
+            response.headers[hdrs.VARY] = hdrs.ORIGIN

@@ -1,0 +1,206 @@
+"""The HTTP routes."""
+
+import asyncio
+import json
+import time
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from pathlib import Path
+from typing import TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from google.protobuf.json_format import MessageToDict
+
+from voxmesh.core.limits import MAX_REQUEST_BYTES, MIN_RATE, check_size
+from voxmesh.errors import InvalidInput, MeshError, NotFound, TimedOut, TooLarge
+from voxmesh.media.audio import decode_audio
+from voxmesh.media.formats import PcmEncoder, make_encoder
+from voxmesh.v1.types_pb2 import Media
+from voxmesh_services.gateway.api.fetch import Fetcher
+from voxmesh_services.gateway.api.guard import Guard
+from voxmesh_services.gateway.api.openai_replies import Completion, Json, Transcripts, error_body, speech_events
+from voxmesh_services.gateway.api.openai_requests import ChatBody, SpeechBody, TranscriptionBody
+from voxmesh_services.gateway.api.realtime import serve_realtime
+from voxmesh_services.gateway.routing.mesh import Mesh, each, gather_reply
+from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT, Events
+from voxmesh_services.host.monitoring import merged_metrics
+
+T = TypeVar("T")
+Pieces = AsyncGenerator[bytes, None]
+PLAYGROUND = Path(__file__).with_name("playground")
+EVENT_STREAM = "text/event-stream"
+
+
+class HttpApi:
+    def __init__(self, mesh: Mesh, grpc_port: int) -> None:
+        self._mesh, self._grpc_port, self._stall_seconds = mesh, grpc_port, mesh.settings.stall_seconds
+        self._guard, self._transcripts = Guard(mesh.settings), Transcripts()
+        self._created = int(time.time())
+
+    def application(self) -> web.Application:
+        application = web.Application(middlewares=[self._receive_request], client_max_size=MAX_REQUEST_BYTES)
+        application.on_response_prepare.extend([self._guard.add_headers, _add_request_id])
+        application.add_routes(
+            [
+                web.post("/v1/chat/completions", self._chat),
+                web.post("/v1/audio/speech", self._speech),
+                web.post("/v1/audio/transcriptions", self._transcription),
+                web.get("/v1/realtime", lambda request: serve_realtime(request, self._mesh)),
+                web.get("/v1/audio/voices", self._voices),
+                web.get("/v1/models", self._models),
+                web.get("/v1/models/{name:.+}", self._models),
+                web.get("/v1/status", self._status),
+                web.get("/healthz", self._alive),
+                web.get("/readyz", self._ready),
+                web.get("/metrics", self._metrics),
+                web.get("/", _playground),
+                web.static("/playground", PLAYGROUND),
+            ]
+        )
+        return application
+
+    @web.middleware
+    async def _receive_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        posted = request.method == "POST"
+        REQUEST_ID.set(uuid.uuid4().hex if posted else "")
+        TRACEPARENT.set(request.headers.get("traceparent", ""))
+        try:
+            self._guard.check(request)
+            if not posted:
+                return web.Response(status=204) if request.method == "OPTIONS" else await handler(request)
+            with self._mesh.admit("calls"):
+                return await handler(request)
+        except MeshError as error:
+            retry = {"Retry-After": "1"} if error.http_status in (429, 503) else None
+            return web.json_response(error_body(error), status=error.http_status, headers=retry)
+        except web.HTTPClientError as error:
+            kind = {404: NotFound, 413: TooLarge}.get(error.status, InvalidInput)
+            problem = kind(f"{request.method} {request.path}: {error.text}")
+            return web.json_response(error_body(problem), status=error.status)
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        body = await ChatBody.parse_aside(await self._receive(request, request.read))
+        completion = Completion(body, self._mesh.model, self._transcripts)
+        events = self._mesh.chat(await body.to_request(Fetcher(self._mesh.settings.media_hosts), self._transcripts))
+        if body.stream:
+            return await self._stream(request, EVENT_STREAM, _server_sent(completion.chunks(events), done=True))
+        return web.json_response(await completion.whole(await gather_reply(events)))
+
+    async def _speech(self, request: web.Request) -> web.StreamResponse:
+        body = await SpeechBody.parse_aside(await self._receive(request, request.read))
+        encoder = make_encoder(body.response_format, body.sample_rate)
+        events = self._mesh.speak(body.to_options(), each([body.input]))
+        if body.stream_format == "sse":
+            return await self._stream(request, EVENT_STREAM, _server_sent(speech_events(_encoded(encoder, events))))
+        return await self._stream(request, encoder.content_type, _encoded(encoder, events))
+
+    async def _transcription(self, request: web.Request) -> web.Response:
+        form = (await self._receive(request, request.post)).copy()
+        if not isinstance(file := form.pop("file", None), web.FileField):
+            raise InvalidInput("send a multipart form with the audio as its file field")
+        fields = {name.removesuffix("[]"): form.getall(name) if name.endswith("[]") else form[name] for name in form}
+        body = TranscriptionBody.parse(json.dumps(fields, default=str).encode())
+        clip = Media(kind="audio", file=await asyncio.to_thread(file.file.read))
+        heard = await self._mesh.transcribe(clip, body.spoken_in)
+        text = heard.heard
+        if body.stream:
+            events = ({"type": "transcript.text.delta", "delta": text}, {"type": "transcript.text.done", "text": text})
+            return web.Response(body=b"".join(map(_event, events)), content_type=EVENT_STREAM)
+        if body.response_format == "verbose_json":
+            seconds = len(await asyncio.to_thread(decode_audio, clip.file, MIN_RATE)) / MIN_RATE
+            return web.json_response({"text": text, "language": heard.language, "duration": seconds})
+        return web.Response(text=text) if body.response_format == "text" else web.json_response({"text": text})
+
+    async def _models(self, request: web.Request) -> web.Response:
+        model = {"id": self._mesh.model, "object": "model", "created": self._created, "owned_by": "voxmesh"}
+        return web.json_response(model if request.match_info else {"object": "list", "data": [model]})
+
+    async def _voices(self, _: web.Request) -> web.Response:
+        names = self._mesh.replicas.describe("talker").voices
+        return web.json_response(
+            {"object": "list", "data": [{"id": n, "name": n, "object": "audio.voice"} for n in names]}
+        )
+
+    async def _status(self, _: web.Request) -> web.Response:
+        status = await self._mesh.replicas.status()
+        body = MessageToDict(status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+        for entry, replica in zip(body["stages"], status.stages, strict=True):
+            entry["gauges"] = dict(replica.gauges)  # protobuf's JSON quotes 64-bit numbers
+        return web.json_response(body | {"grpc_port": self._grpc_port})
+
+    async def _alive(self, _: web.Request) -> web.Response:
+        return web.json_response({"status": "alive"})
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        waiting = ["gateway"] if self._mesh.draining else self._mesh.replicas.waiting_for
+        return web.json_response({"ready": not waiting, "waiting_for": waiting}, status=503 if waiting else 200)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        pages = await self._mesh.replicas.refresh(with_metrics=True)
+        text = await asyncio.to_thread(merged_metrics, {replica.address: page for replica, page in pages.items()})
+        return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    async def _receive(self, request: web.Request, read: Callable[[], Awaitable[T]]) -> T:
+        check_size("the request", request.content_length or 0, MAX_REQUEST_BYTES, "bytes")
+        try:
+            return await asyncio.wait_for(read(), self._stall_seconds)
+        except (ValueError, LookupError) as error:
+            raise InvalidInput(f"the form is malformed: {error}") from None
+        except TimeoutError:
+            raise TimedOut(f"the request's body did not arrive in {self._stall_seconds:g} s") from None
+
+    async def _stream(self, request: web.Request, content_type: str, pieces: Pieces) -> web.StreamResponse:
+        """The status waits for the first piece, so that what can be refused is refused with its own."""
+        headers = {"Content-Type": content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        response = web.StreamResponse(headers=headers)
+        async with aclosing(pieces):
+            first = await anext(pieces)
+            try:
+                await response.prepare(request)
+                await response.write(first)
+                async for piece in pieces:
+                    async with asyncio.timeout(self._stall_seconds):
+                        await response.write(piece)
+            except (MeshError, TimeoutError, ConnectionError):
+                if request.transport:
+                    request.transport.abort()  # the body stays unfinished, so the client raises
+        return response
+
+
+async def _playground(_: web.Request) -> web.FileResponse:
+    return web.FileResponse(PLAYGROUND / "index.html")
+
+
+async def _add_request_id(_: web.Request, response: web.StreamResponse) -> None:
+    if request_id := REQUEST_ID.get():
+        response.headers["X-Request-Id"] = request_id
+
+
+def _event(data: Json) -> bytes:
+    return f"data: {json.dumps(data)}\n\n".encode()
+
+
+async def _server_sent(items: AsyncGenerator[Json, None], done: bool = False) -> Pieces:
+    """A chat stream ends with `done` or an error event. Readers of the others see an error only as a cut."""
+    started = False
+    try:
+        async with aclosing(items):
+            async for item in items:
+                started = True
+                yield _event(item)
+    except MeshError as error:
+        if not (started and done):
+            raise
+        yield _event(error_body(error))
+    else:
+        if done:
+            yield b"data: [DONE]\n\n"
+
+
+async def _encoded(encoder: PcmEncoder, events: Events) -> Pieces:
+    async with aclosing(events):
+        async for event in events:
+            if piece := encoder.encode(event.audio, last=event.HasField("finish")):
+                yield piece

@@ -1,0 +1,226 @@
+"""The bodies of OpenAI's HTTP requests, and their translation to ours."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field
+
+from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_RATE, MIN_RATE, check_size
+from voxmesh.errors import InvalidInput
+from voxmesh.media.formats import Format, rate_of
+from voxmesh.v1.gateway_pb2 import ChatRequest
+from voxmesh.v1.types_pb2 import Media, Message, Options, Part, Tensor, ToolCall
+from voxmesh_services.gateway.api.bodies import (
+    Body,
+    Extensions,
+    Function,
+    Hearing,
+    Int32,
+    SamplingBody,
+    ToolMode,
+    Voice,
+    Zero,
+    tool_options,
+)
+from voxmesh_services.gateway.api.fetch import Fetcher, decode_base64
+
+Rate = Annotated[int, Field(ge=MIN_RATE, le=MAX_RATE)]
+
+
+class Url(Body):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+    async def to_part(self, fetcher: Fetcher) -> Part:
+        return Part(text=self.text)
+
+
+class InputAudio(Body):
+    data: str
+    format: str = ""  # the file's own header decides
+
+
+class AudioPart(Body):
+    type: Literal["input_audio"]
+    input_audio: InputAudio
+
+    async def to_part(self, fetcher: Fetcher) -> Part:
+        return Part(media=Media(kind="audio", file=decode_base64("input_audio.data", self.input_audio.data)))
+
+
+class UrlPart(Body):
+    type: Literal["image_url", "video_url", "audio_url"]
+    image_url: Url | None = None
+    video_url: Url | None = None
+    audio_url: Url | None = None
+
+    async def to_part(self, fetcher: Fetcher) -> Part:
+        if self.model_fields_set != {"type", self.type}:
+            raise InvalidInput(f"a part of type {self.type} holds {self.type} and nothing else")
+        file = await fetcher.read(self.type, getattr(self, self.type).url)
+        return Part(media=Media(kind=self.type.removesuffix("_url"), file=file))
+
+
+class Array(Body):
+    shape: list[Annotated[int, Field(ge=0, lt=2**31)]]
+    data: str  # base64 of little-endian float32
+
+
+class EmbeddingsPart(Body):
+    type: Literal["audio_embeddings", "image_embeddings"]
+    tensors: dict[str, Array]
+
+    async def to_part(self, fetcher: Fetcher) -> Part:
+        tensors = {
+            name: Tensor(dtype="float32", shape=array.shape, data=decode_base64(f"tensors.{name:.40}", array.data))
+            for name, array in self.tensors.items()
+        }
+        return Part(media=Media(kind=self.type, tensors=tensors))
+
+
+class EarlierAudio(BaseModel):
+    id: str = ""
+    transcript: str | None = None
+
+
+class Called(BaseModel):
+    name: str
+    arguments: str
+
+
+class EarlierCall(BaseModel):
+    id: str
+    function: Called
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[Annotated[TextPart | AudioPart | UrlPart | EmbeddingsPart, Field(discriminator="type")]],
+        BeforeValidator(lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content),
+    ] = []
+    audio: EarlierAudio | None = None
+    tool_calls: list[EarlierCall] = []
+    tool_call_id: str = ""
+    name: str = ""
+    refusal: str = ""
+    annotations: list[Any] = []
+
+    async def to_message(self, fetcher: Fetcher, transcripts: Mapping[str, str]) -> Message:
+        said: str | None = self.refusal
+        if self.audio and not self.content:
+            said = transcripts.get(self.audio.id) if self.audio.transcript is None else self.audio.transcript
+            if said is None:
+                raise InvalidInput(f"audio.id {self.audio.id!r:.60} is unknown or expired; send the reply's transcript")
+        return Message(
+            role="system" if self.role == "developer" else self.role,
+            parts=[await part.to_part(fetcher) for part in self.content] or [Part(text=said or "")],
+            tool_calls=[ToolCall(id=call.id, **call.function.model_dump()) for call in self.tool_calls],
+            tool_call_id=self.tool_call_id,
+        )
+
+
+class ChatTool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class AudioOutput(Body):
+    voice: Voice = ""
+    format: Format | None = None
+    speed: float | None = None
+    sample_rate: Rate | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class PlainText(Body):
+    type: Literal["text"] = "text"
+
+
+class ChatBody(SamplingBody, Extensions):
+    model: str = ""
+    messages: list[ChatMessage]
+    modalities: list[Literal["text", "audio"]] = ["text"]
+    audio: AudioOutput = AudioOutput()
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
+    stop: str | list[str] = []
+    tools: list[ChatTool] = []
+    tool_choice: ToolMode | ChatTool = "auto"
+    parallel_tool_calls: bool = True
+    ignore_eos: bool = False
+    use_audio_in_video: bool = False
+    # Labels, which ask for nothing.
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    metadata: dict[str, str] = {}
+    # Accepted at the value that changes nothing.
+    n: Literal[1] = 1
+    logprobs: Literal[False] = False
+    store: Literal[False] = False
+    presence_penalty: Zero = 0
+    frequency_penalty: Zero = 0
+    response_format: PlainText = PlainText()
+    service_tier: Literal["auto", "default"] = "auto"
+
+    @property
+    def audio_format(self) -> Format:
+        return self.audio.format or ("pcm16" if self.stream else "wav")
+
+    async def to_request(self, fetcher: Fetcher, transcripts: Mapping[str, str]) -> ChatRequest:
+        choice = self.tool_choice.function if isinstance(self.tool_choice, ChatTool) else self.tool_choice
+        options = Options(
+            thinker=self.to_sampling(),
+            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop,
+            ignore_eos=self.ignore_eos,
+            voice=self.audio.voice,
+            speed=self.audio.speed,
+            sample_rate=rate_of(self.audio_format, self.audio.sample_rate),
+            batch=not self.stream,
+            **tool_options([tool.function for tool in self.tools], choice, self.parallel_tool_calls),
+            **self.extensions(),
+        )
+        media = sum(part.type != "text" for message in self.messages for part in message.content)
+        check_size("the prompt", media, MAX_MEDIA_ITEMS, "media items")  # before any is fetched
+        messages = [await message.to_message(fetcher, transcripts) for message in self.messages]
+        for part in (part for message in messages for part in message.parts):
+            if part.media.kind == "video" and self.use_audio_in_video:
+                part.media.kind = "video_with_audio"
+        return ChatRequest(messages=messages, options=options, text_only="audio" not in self.modalities)
+
+
+class SpeechBody(Extensions):
+    model: str = ""
+    input: str
+    voice: Voice = ""
+    instructions: str = ""  # a hint: neither family's talker takes a style
+    response_format: Format = "mp3"
+    stream_format: Literal["audio", "sse"] = "audio"
+    speed: float | None = None
+    sample_rate: Rate | None = None
+
+    def to_options(self) -> Options:
+        rate = rate_of(self.response_format, self.sample_rate)
+        return Options(voice=self.voice, speed=self.speed, sample_rate=rate, **self.extensions())
+
+
+class TranscriptionBody(Hearing):
+    """The form's fields beside `file`."""
+
+    response_format: Literal["json", "text", "verbose_json"] = "json"
+    stream: bool = False
+    temperature: Zero = 0
+    chunking_strategy: Literal["auto"] = "auto"

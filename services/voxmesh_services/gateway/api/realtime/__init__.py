@@ -1,0 +1,184 @@
+"""/v1/realtime: a live conversation over a WebSocket, in OpenAI's Realtime protocol."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+from aiohttp import WSMsgType, web
+
+from voxmesh.core.limits import MAX_REQUEST_BYTES
+from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, from_code
+from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, Moment, Respond
+from voxmesh.v1.types_pb2 import Signal
+from voxmesh_services.gateway.api.fetch import Fetcher
+from voxmesh_services.gateway.api.openai_replies import Json, error_body
+from voxmesh_services.gateway.api.realtime.events import Response, item_json
+from voxmesh_services.gateway.api.realtime.requests import ClientEvent, Envelope, Session
+from voxmesh_services.gateway.live.conversation import Conversation
+from voxmesh_services.gateway.live.history import new_id
+from voxmesh_services.gateway.live.outbox import Outbox
+from voxmesh_services.gateway.routing.mesh import Mesh
+from voxmesh_services.host.rpc import patiently
+
+SIGNALS = {"input_audio_buffer.commit": "commit", "input_audio_buffer.clear": "clear", "response.cancel": "cancel"}
+# Clients go on after errors with these codes.
+CODES = {
+    ("response.cancel", Conflict): "response_cancel_not_active",
+    ("response.create", Conflict): "conversation_already_has_active_response",
+    ("conversation.item.retrieve", NotFound): "item_retrieve_invalid_item_id",
+    ("input_audio_buffer.commit", InvalidInput): "input_audio_buffer_commit_empty",
+}
+
+
+async def serve_realtime(request: web.Request, mesh: Mesh) -> web.WebSocketResponse:
+    mesh.replicas.describe("thinker")  # refuses while the mesh loads
+    socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=30)
+
+    async def texts() -> AsyncIterator[bytes]:
+        async for message in socket:
+            if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                yield message.data.encode() if message.type == WSMsgType.TEXT else message.data
+
+    with mesh.admit("conversations"), suppress(ConnectionError):
+        await socket.prepare(request)
+        with suppress(MeshError):  # the client has stopped reading
+            async with Outbox[str](socket.send_str, mesh.settings.stall_seconds) as outbox:
+                link = Link(mesh, outbox)
+                async with link.conversation:
+                    await link.open(request.query.get("intent") == "transcription")
+                    try:
+                        async for text in patiently(texts(), mesh.settings.idle_seconds, link.conversation.replying):
+                            await link.receive(text)
+                            await outbox.room()
+                    except TimedOut as error:
+                        link.send_error(error)
+        await socket.close(drain=False)
+    return socket
+
+
+class Link:
+    def __init__(self, mesh: Mesh, outbox: Outbox[str]) -> None:
+        self._mesh, self._outbox = mesh, outbox
+        self.conversation = Conversation(mesh, self._translate, outbox.room)
+        self._history = self.conversation.history
+        self._session = Session(id=new_id("sess"), model=mesh.model)
+        self._response: Response | None = None
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        self._outbox.put(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
+
+    def send_error(self, error: MeshError, event_id: str | None = None, kind: str = "") -> None:
+        body = error_body(error)["error"]
+        self._send("error", error=body | {"event_id": event_id, "code": CODES.get((kind, type(error)), body["code"])})
+
+    async def open(self, transcribes: bool) -> None:
+        changes: Json = {"audio": {"input": {"turn_detection": {}}}, "type": "transcription" if transcribes else None}
+        speaks = "talker" in self._mesh.settings.stages
+        await self._configure("session.created", changes | {"output_modalities": ["audio" if speaks else "text"]})
+
+    async def _configure(self, answer: str, changes: Json) -> None:
+        session = self._session.updated(changes)
+        await self.conversation.handle(LiveRequest(settings=session.to_settings()))
+        self._session, shown = session, session.model_dump(exclude={"talker"})
+        if "talker" in self._mesh.settings.stages and not session.audio.output.voice:
+            shown["audio"]["output"]["voice"] = self._mesh.replicas.describe("talker").voices[0]
+        for audio in shown["audio"].values():
+            audio["format"] = {name: value for name, value in audio["format"].items() if value}
+        self._send(answer, session=shown)
+
+    async def receive(self, text: bytes) -> None:
+        event = None
+        try:
+            event = await ClientEvent.parse_aside(text)
+            if request := await self._request(event):
+                await self.conversation.handle(request)
+        except MeshError as error:
+            with suppress(InvalidInput):
+                return self.send_error(error, (event or Envelope.parse(text)).event_id, event.type if event else "")
+            self.send_error(error)
+
+    async def _request(self, event: ClientEvent) -> LiveRequest | None:
+        heard_as, fetcher = self._session.audio.input.format, Fetcher(self._mesh.settings.media_hosts)
+        match event.type:
+            case "input_audio_buffer.append":
+                return LiveRequest(audio=heard_as.decode("audio", event.need("audio")))
+            case "session.update":
+                await self._configure("session.updated", event.need("session"))
+            case "conversation.item.create":
+                item = await event.need("item").to_item(heard_as, fetcher)
+                if event.previous_item_id is not None:
+                    item.previous_id = "" if event.previous_item_id == "root" else event.previous_item_id
+                return LiveRequest(add=item)
+            case "conversation.item.delete":
+                return LiveRequest(delete=event.need("item_id"))
+            case "conversation.item.truncate":
+                return LiveRequest(truncate=Moment(item_id=event.need("item_id"), ms=event.need("audio_end_ms")))
+            case "conversation.item.retrieve":
+                self._send("conversation.item.retrieved", item=item_json(self._history[event.need("item_id")]))
+            case "response.create":
+                body = event.response
+                session = self._session.updated(body.model_extra or {})
+                items = [await item.to_item(heard_as, fetcher) for item in body.input or ()]
+                aside, own_input = body.conversation == "none", body.input is not None
+                respond = Respond(settings=session.to_settings(), aside=aside, own_input=own_input, input=items)
+                self.conversation.respond(respond, (session, body.metadata))
+            case "response.cancel" if event.response_id and event.response_id != (self._response and self._response.id):
+                raise Conflict("that response is not in progress")
+            case kind if kind in SIGNALS:
+                return LiveRequest(**{SIGNALS[kind]: Signal()})  # type: ignore[arg-type]
+            case kind:
+                raise InvalidInput(f"type: events of type {kind!r:.60} are not supported")
+        return None
+
+    def _announce(self, item: Item) -> None:
+        for kind in ("conversation.item.added", "conversation.item.done"):
+            self._send(kind, previous_item_id=item.previous_id or None, item=item_json(self._history[item.id]))
+
+    def _translate(self, event: LiveEvent) -> None:
+        match event.WhichOneof("event"):
+            case "speech_started":
+                moment = event.speech_started
+                self._send("input_audio_buffer.speech_started", item_id=moment.item_id, audio_start_ms=moment.ms)
+            case "speech_stopped":
+                moment = event.speech_stopped
+                self._send("input_audio_buffer.speech_stopped", item_id=moment.item_id, audio_end_ms=moment.ms)
+            case "idle":
+                end_ms, quiet_ms = event.idle.ms, self.conversation.settings.turn_detection.idle_timeout_ms
+                times = {"audio_start_ms": max(0, end_ms - quiet_ms), "audio_end_ms": end_ms}
+                self._send("input_audio_buffer.timeout_triggered", item_id=event.idle.item_id, **times)
+            case "committed":
+                item = event.committed
+                self._send("input_audio_buffer.committed", item_id=item.id, previous_item_id=item.previous_id or None)
+                self._announce(item)
+            case "added":
+                self._announce(event.added)
+            case "heard" if self.conversation.settings.transcribe:
+                text, place = (event.heard.message.parts[0].text, {"item_id": event.heard.id, "content_index": 0})
+                usage = {"type": "tokens", "input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
+                self._send("conversation.item.input_audio_transcription.delta", **place, delta=text)
+                self._send(
+                    "conversation.item.input_audio_transcription.completed", **place, transcript=text, usage=usage
+                )
+            case "deleted":
+                self._send("conversation.item.deleted", item_id=event.deleted)
+            case "truncated":
+                moment = event.truncated
+                self._send(
+                    "conversation.item.truncated", item_id=moment.item_id, content_index=0, audio_end_ms=moment.ms
+                )
+            case "cleared":
+                self._send("input_audio_buffer.cleared")
+            case "reply_started" if answer := self.conversation.answer:
+                session, metadata = answer.note or (self._session, None)
+                self._response = Response(self._send, answer.entry, self._history, session, metadata)
+            case "reply" if event.reply.HasField("work"):
+                work = event.reply.work
+                self._send("voxmesh.work", stage=work.stage, seconds=work.seconds, batch_rows=work.batch_rows)
+            case "reply" if self._response:
+                self._response.push(event.reply)
+            case "error":
+                error = from_code(event.error.code, event.error.message)
+                self.send_error(error)
+                if self._response:
+                    self._response.error = error

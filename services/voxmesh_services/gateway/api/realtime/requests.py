@@ -1,0 +1,223 @@
+"""The client's events of OpenAI's Realtime protocol, and their translation to ours."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from voxmesh.core.limits import OUTPUT_RATE
+from voxmesh.errors import InvalidInput
+from voxmesh.media.formats import G711, Format, decode_g711, make_encoder, rate_of
+from voxmesh.v1.live_pb2 import Item, LiveSettings, TurnDetection
+from voxmesh.v1.types_pb2 import Media, Message, Options, Part, ToolCall
+from voxmesh_services.gateway.api.bodies import (
+    Body,
+    Extensions,
+    Function,
+    Hearing,
+    Int32,
+    SamplingBody,
+    ToolMode,
+    Voice,
+    tool_options,
+)
+from voxmesh_services.gateway.api.fetch import Fetcher, decode_base64
+from voxmesh_services.gateway.live.history import new_id
+
+SILENCE_MS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}  # what stands in for semantic_vad
+CLEARED_BY_NULL = ("turn_detection", "transcription", "noise_reduction")
+
+
+class AudioFormat(Body):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: Int32 | None = None
+
+    @property
+    def name(self) -> Format:
+        return "pcm" if self.type == "audio/pcm" else "pcmu" if self.type == "audio/pcmu" else "pcma"
+
+    @property
+    def samples_per_second(self) -> int:
+        return rate_of(self.name, self.rate)
+
+    def decode(self, what: str, text: str) -> bytes:
+        data = decode_base64(what, text)
+        return decode_g711(self.name, data) if self.name in G711 else data
+
+
+class Detection(Body):
+    type: Literal["server_vad", "semantic_vad"] = "server_vad"
+    create_response: bool = True
+    interrupt_response: bool = True
+    threshold: float = 0.5
+    prefix_padding_ms: Int32 = 300
+    silence_duration_ms: Int32 = 500
+    idle_timeout_ms: Int32 | None = None
+    eagerness: Literal["low", "medium", "high", "auto"] = "auto"
+
+    def to_rules(self, answers: bool) -> TurnDetection:
+        return TurnDetection(
+            threshold=self.threshold,
+            prefix_padding_ms=self.prefix_padding_ms,
+            silence_duration_ms=SILENCE_MS[self.eagerness] if self.type == "semantic_vad" else self.silence_duration_ms,
+            idle_timeout_ms=self.idle_timeout_ms,
+            manual_reply=not (self.create_response and answers),
+            uninterrupted=not self.interrupt_response,
+        )
+
+
+class AudioInput(Body):
+    format: AudioFormat = AudioFormat(rate=OUTPUT_RATE)
+    noise_reduction: dict[str, Any] | None = None  # a hint: both families hear the audio as it is
+    transcription: Hearing | None = None
+    turn_detection: Detection | None = None
+
+
+class AudioOutput(Body):
+    format: AudioFormat = AudioFormat(rate=OUTPUT_RATE)
+    voice: Voice = ""
+    speed: float = 1.0
+
+
+class Audio(Body):
+    input: AudioInput = AudioInput()
+    output: AudioOutput = AudioOutput()
+
+
+class Session(SamplingBody, Extensions):
+    type: Literal["realtime", "transcription"] = "realtime"
+    id: str = ""
+    object: str = "realtime.session"
+    model: str = ""
+    instructions: str = ""
+    output_modalities: Annotated[list[Literal["text", "audio"]], Field(min_length=1)] = ["audio"]
+    audio: Audio = Audio()
+    tools: list[Function] = []
+    tool_choice: ToolMode | Function = "auto"
+    parallel_tool_calls: bool = True
+    max_output_tokens: Int32 | Literal["inf"] = "inf"
+    truncation: Literal["auto"] = "auto"
+    include: Annotated[list[str], Field(max_length=0)] = []
+    ignore_eos: bool = False
+    timeline: bool = False
+
+    def updated(self, changes: dict[str, Any]) -> "Session":
+        return Session.parse(json.dumps(_merged(self.model_dump(), changes)))
+
+    def to_settings(self) -> LiveSettings:
+        heard, spoken = self.audio.input, self.audio.output
+        options = Options(
+            thinker=self.to_sampling(),
+            max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
+            voice=spoken.voice,
+            speed=spoken.speed,
+            sample_rate=spoken.format.samples_per_second,
+            language=heard.transcription.spoken_in if heard.transcription else "",
+            ignore_eos=self.ignore_eos,
+            timeline=self.timeline,
+            **tool_options(self.tools, self.tool_choice, self.parallel_tool_calls),
+            **self.extensions(),
+        )
+        answers = self.type == "realtime"
+        return LiveSettings(
+            instructions=self.instructions,
+            options=options,
+            text_only="audio" not in self.output_modalities or not answers,
+            input_rate=heard.format.samples_per_second,
+            transcribe=heard.transcription is not None or not answers,
+            turn_detection=heard.turn_detection.to_rules(answers) if heard.turn_detection else TurnDetection(off=True),
+        )
+
+
+def _merged(old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(old)
+    for name, value in changes.items():
+        if name in ("audio", "input", "output") and isinstance(value, dict) and name in old:
+            merged[name] = _merged(old[name], value)
+        elif value is not None or name in CLEARED_BY_NULL:
+            merged[name] = value
+    return merged
+
+
+class Content(Body):
+    type: Literal["input_text", "output_text", "input_audio", "output_audio", "input_image", "input_file"]
+    text: str = ""
+    transcript: str = ""
+    audio: str = ""
+    image_url: str = ""
+    detail: Literal["auto", "low", "high"] = "auto"
+    file_url: str = ""  # ours, with `kind`: a whole file in any format
+    kind: Literal["audio", "image", "video", "video_with_audio"] = "audio"
+
+    async def to_part(self, audio_format: AudioFormat, fetcher: Fetcher) -> Part:
+        if self.type == "input_audio" and self.audio:
+            wav = make_encoder("wav", audio_format.samples_per_second)
+            return Part(media=Media(kind="audio", file=wav.encode(audio_format.decode("audio", self.audio), last=True)))
+        if self.type == "input_image":
+            return Part(media=Media(kind="image", file=await fetcher.read("image_url", self.image_url)))
+        if self.type == "input_file":
+            return Part(media=Media(kind=self.kind, file=await fetcher.read("file_url", self.file_url)))
+        return Part(text=self.text or self.transcript)
+
+
+class ItemBody(Body):
+    type: Literal["message", "function_call", "function_call_output", "item_reference"] = "message"
+    id: str = ""
+    object: str = "realtime.item"
+    status: str = "completed"
+    role: Literal["system", "user", "assistant"] = "user"
+    content: Annotated[list[Content], Field(max_length=32)] = []
+    call_id: str = ""
+    name: str = ""
+    arguments: str = ""
+    output: str = ""
+
+    async def to_item(self, audio_format: AudioFormat, fetcher: Fetcher) -> Item:
+        if self.type == "item_reference":
+            return Item(id=self.id)
+        if self.type == "function_call":
+            if not self.name:
+                raise InvalidInput("item.name: a function call needs one")
+            call = ToolCall(id=self.call_id or new_id("call"), name=self.name, arguments=self.arguments)
+            return Item(id=self.id, message=Message(role="assistant", tool_calls=[call]))
+        if self.type == "function_call_output":
+            return Item(
+                id=self.id, message=Message(role="tool", parts=[Part(text=self.output)], tool_call_id=self.call_id)
+            )
+        parts = [await content.to_part(audio_format, fetcher) for content in self.content]
+        return Item(id=self.id, message=Message(role=self.role, parts=parts))
+
+
+class ResponseBody(Body):
+    """Its other fields are those of `Session`, for this response alone."""
+
+    model_config = ConfigDict(extra="allow")
+    conversation: Literal["auto", "none"] = "auto"
+    input: list[ItemBody] | None = None
+    metadata: dict[str, Any] | None = None
+
+
+class Envelope(Body):
+    """Enough of an event for its error to name it."""
+
+    model_config = ConfigDict(extra="ignore")
+    event_id: str | None = None
+
+
+class ClientEvent(Body):
+    type: str
+    event_id: str | None = None
+    session: dict[str, Any] | None = None
+    audio: str | None = None
+    item: ItemBody | None = None
+    previous_item_id: str | None = None
+    item_id: str | None = None
+    content_index: int = 0
+    audio_end_ms: Int32 | None = None
+    response: ResponseBody = ResponseBody()
+    response_id: str | None = None
+
+    def need(self, name: str) -> Any:
+        if (value := getattr(self, name)) is None:
+            raise InvalidInput(f"{self.type} needs {name}")
+        return value

@@ -1,0 +1,1 @@
+"""The request path behind every protocol: admit, route and resume."""

@@ -1,0 +1,164 @@
+"""The one request path behind every public API: check, admit, and run."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from typing import Literal, TypeVar
+
+import numpy as np
+
+from voxmesh.core.chunk import Chunk, tensor_from_proto
+from voxmesh.core.limits import MAX_REQUEST_BYTES, check_messages, check_options, check_size, choose_voice
+from voxmesh.core.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, UNDERRUNS
+from voxmesh.core.settings import Settings, Stage
+from voxmesh.errors import InvalidInput, Overloaded, Unavailable
+from voxmesh.transport.call import Caller
+from voxmesh.transport.socket import Wire
+from voxmesh.v1.gateway_pb2 import ChatRequest, Reply
+from voxmesh.v1.types_pb2 import Event, Media, Message, Options, Part, Sampling, Trail
+from voxmesh_services.gateway.routing.replicas import Replicas
+from voxmesh_services.gateway.routing.request import Events, Request
+from voxmesh_services.gateway.routing.script import Script
+
+T = TypeVar("T")
+TRANSCRIBE = "Transcribe the audio into text."
+MAX_TRANSCRIPT_TOKENS = 4096
+SPEECH: tuple[Stage, ...] = ("talker", "vocoder")
+
+
+class Mesh:
+    """Closing a stream of events cancels its request."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.model = settings, settings.model
+        wire = Wire(settings.mesh_secret, settings.silence_seconds)
+        self.caller = Caller(settings.stream_window, settings.max_requests, settings.stall_seconds, wire)
+        self.replicas = Replicas(settings, self.caller)
+        self.probation = asyncio.Lock()
+        self.draining = self.closed = False
+        # A call is an API's handler, from before it reads its input. It or a conversation makes requests.
+        self.held = dict.fromkeys(("calls", "conversations", "requests"), 0)
+        for counter in (RESUMES, UNDERRUNS):  # a rate needs the zero before the first
+            counter.labels("gateway")
+        ACTIVE.labels("gateway").set_function(lambda: self.held["requests"])
+        CONVERSATIONS.labels("gateway").set_function(lambda: self.held["conversations"])
+
+    @contextmanager
+    def admit(self, what: Literal["calls", "conversations", "requests"]) -> Iterator[None]:
+        if self.draining and what != "requests":
+            raise Unavailable("the gateway is shutting down")
+        live = what == "conversations"
+        if self.held[what] >= (limit := self.settings.max_conversations if live else self.settings.max_requests):
+            REFUSED.labels("gateway", "overload").inc()
+            raise Overloaded(
+                f"the limit of {limit} {what if live else 'requests'} at once is reached; try again shortly"
+            )
+        self.held[what] += 1
+        try:
+            yield
+        finally:
+            self.held[what] -= 1
+
+    def check(self, options: Options, speaks: bool) -> None:
+        check_options(options)
+        if options.tools:
+            self.check_tools()
+        if speaks:
+            talker = self.replicas.describe("talker")
+            choose_voice(options.voice, talker.voices)
+            if options.speed not in (0, 1) and not talker.limits.get("speed"):
+                raise InvalidInput("speed must be 1: this model's talker has no control of its pace")
+
+    def check_tools(self) -> None:
+        if not self.replicas.describe("thinker").limits.get("tools"):
+            raise InvalidInput("tools are not supported: the model's chat template has no <tool_call> form")
+
+    @property
+    def hears_as_text(self) -> bool:
+        return "transcript" in self.replicas.describe("encoder").outputs
+
+    def chat(self, request: ChatRequest) -> Events:
+        return self.prepare_chat(request).events()
+
+    def prepare_chat(self, request: ChatRequest) -> Request:
+        check_messages(request.messages)
+        self.check(request.options, not request.text_only)
+        media = [self.chunk(p.media) for m in request.messages for p in m.parts if p.HasField("media")]
+        prompt = Chunk("prompt", messages=[_without_content(message) for message in request.messages])
+        stages: tuple[Stage, ...] = ("encoder", "thinker", *(() if request.text_only else SPEECH))
+
+        def plan(trail: Trail) -> tuple[Sequence[Stage], AsyncIterator[Chunk]]:
+            heard = [Chunk("transcript", text) for text in trail.heard]
+            return stages[len(heard) == len(media) :], each([prompt, *heard, *media[len(heard) :]])
+
+        return Request(self, request.options, plan, request.messages)
+
+    async def speak(self, options: Options, texts: AsyncIterable[str]) -> Events:
+        self.check(options, speaks=True)
+        script, silent = Script(texts), True
+        try:
+            async with aclosing(Request(self, options, lambda _: (SPEECH, script.read())).events()) as events:
+                async for event in events:
+                    silent = silent and not event.audio
+                    if silent and event.HasField("finish"):
+                        raise InvalidInput("the text has nothing to pronounce")
+                    yield event
+        finally:
+            script.close()
+
+    def encode(self, clip: Media, options: Options) -> Events:
+        """The encoder alone, which keeps the result for the next request."""
+        check_options(options)
+        chunk = self.chunk(clip)
+        return Request(self, options, lambda _: (["encoder"], each([chunk]))).events()
+
+    async def transcribe(self, clip: Media, language: str = "") -> Event:
+        """By the encoder alone if it writes transcripts, and otherwise by asking the thinker."""
+        if self.hears_as_text:
+            heard, _ = [event async for event in self.encode(clip, Options(language=language))]
+            return heard
+        hint = f" Its language code is {language}." if language else ""
+        turn = Message(role="user", parts=[Part(media=clip), Part(text=TRANSCRIBE + hint)])
+        options = Options(thinker=Sampling(temperature=0), max_tokens=MAX_TRANSCRIPT_TOKENS, language=language)
+        reply = await gather_reply(self.chat(ChatRequest(messages=[turn], options=options, text_only=True)))
+        return Event(heard=reply.text.strip(), language=language)
+
+    def chunk(self, media: Media) -> Chunk:
+        kinds = sorted(set(self.replicas.describe("encoder").inputs) - {"prompt", "transcript"})
+        if media.kind not in kinds:
+            raise InvalidInput(f"this model does not take {media.kind!r:.60} input; it takes {', '.join(kinds)}")
+        tensors = {name: tensor_from_proto(name, tensor, tensor.data) for name, tensor in media.tensors.items()}
+        if file := media.file:
+            check_size(f"the {media.kind} file", len(file), MAX_REQUEST_BYTES, "bytes")
+            tensors["file"] = np.frombuffer(file, np.uint8)
+        if not tensors:
+            raise InvalidInput(f"the {media.kind} is empty")
+        return Chunk(media.kind, tensors=tensors)
+
+    def close(self) -> None:
+        self.closed = True
+        self.replicas.close()
+        self.caller.close(Unavailable("the gateway is shutting down"))
+
+
+async def each(items: Iterable[T]) -> AsyncIterator[T]:
+    for item in items:
+        yield item
+
+
+async def gather_reply(events: Events) -> Reply:
+    async with aclosing(events):
+        gathered = [event async for event in events]
+    return Reply(
+        heard=[event.heard for event in gathered if event.HasField("heard")],
+        text="".join(event.text for event in gathered),
+        tokens=[token for event in gathered for token in event.tokens],
+        audio=b"".join(event.audio for event in gathered),
+        tool_calls=[event.tool_call for event in gathered if event.HasField("tool_call")],
+        finish=gathered[-1].finish,
+    )
+
+
+def _without_content(message: Message) -> Message:
+    parts = [Part(media=Media(kind=p.media.kind)) if p.HasField("media") else p for p in message.parts]
+    return Message(role=message.role, parts=parts, tool_calls=message.tool_calls)

@@ -1,0 +1,1 @@
+"""What every process needs: gRPC, health, logs and metrics."""

@@ -1,0 +1,127 @@
+"""What every gRPC server of the mesh has: health, reflection, a key, and errors as statuses."""
+
+import asyncio
+import hashlib
+import hmac
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from voxmesh.core.limits import GRPC_OPTIONS
+from voxmesh.core.metrics import REFUSED
+from voxmesh.errors import MeshError, StartupError, TimedOut
+from voxmesh.v1.types_pb2 import Options
+
+Context = grpc.aio.ServicerContext[Any, Any]
+T = TypeVar("T")
+LIVENESS = "liveness"
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def stage_key(mesh_secret: str) -> str:
+    """It crosses the network in the clear, so it must not give away the streams' key."""
+    return mesh_secret and hashlib.sha256(f"grpc:{mesh_secret}".encode()).hexdigest()
+
+
+def bears(key: str, authorization: str) -> bool:
+    scheme, _, given = authorization.partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.encode(errors="replace"), key.encode())
+
+
+class Doorman(grpc.aio.ServerInterceptor):
+    """Turns away calls without the key, except health checks, and counts them and messages that do not parse."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        given = dict(details.invocation_metadata).get("authorization", "")
+        if self._key and not details.method.startswith(f"/{health.SERVICE_NAME}/") and not bears(self._key, given):
+            REFUSED.labels("grpc", "key").inc()
+            return grpc.stream_stream_rpc_method_handler(_refuse)
+        if (handler := await continuation(details)) is None:
+            return REFUSED.labels("grpc", "method").inc()
+
+        def parse(data: bytes) -> Any:
+            with REFUSED.labels("grpc", "malformed").count_exceptions(DecodeError):
+                return handler.request_deserializer(data)
+
+        return handler._replace(request_deserializer=parse)
+
+
+async def _refuse(_: object, context: Any) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send this server's key as `authorization: Bearer KEY`")
+
+
+class RpcServer:
+    """The health of "" and of the service's name is readiness. `liveness` holds while a model loads."""
+
+    def __init__(self, service: str, host: str, port: int, key: str, tls: grpc.ServerCredentials | None = None) -> None:
+        self._service = f"voxmesh.v1.{service}"
+        self.server = grpc.aio.server(interceptors=[Doorman(key)], options=GRPC_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        self._state: tuple[bool, bool] | None = None
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        reflection.enable_server_reflection([self._service, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server)
+        try:
+            address = join_address(host, port)
+            self.port = self.server.add_secure_port(address, tls) if tls else self.server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {join_address(host, port)}; try another --grpc-port") from None
+
+    async def start(self) -> None:
+        await self.set_health(ready=False)
+        await self.server.start()
+
+    async def set_health(self, ready: bool, alive: bool = True) -> None:
+        if self._state != (ready, alive):
+            self._state = ready, alive
+            statuses = health_pb2.HealthCheckResponse
+            for name, good in (("", ready), (self._service, ready), (LIVENESS, alive)):
+                await self._health.set(name, statuses.SERVING if good else statuses.NOT_SERVING)
+
+
+@asynccontextmanager
+async def errors_as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except MeshError as error:
+        await context.abort(grpc.StatusCode[error.code], str(error)[:2000])  # it travels in a header
+
+
+async def patiently(requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = bool) -> AsyncIterator[T]:
+    """A client's stream, with a bound on the wait for each message. It is extended while we are `busy`."""
+    while True:
+        waiting = asyncio.ensure_future(anext(requests, None))
+        try:
+            while not (await asyncio.wait([waiting], timeout=seconds))[0]:
+                if not busy():
+                    raise TimedOut(f"the client sent nothing for {seconds:g} s")
+        finally:
+            waiting.cancel()
+        if (request := waiting.result()) is None:
+            return
+        yield request
+
+
+def hurry(options: Options, context: Context) -> Options:
+    """Give the options the call's deadline, if that is nearer than their own."""
+    if (seconds := context.time_remaining()) is not None and seconds < (options.timeout_seconds or 1e9):
+        options.timeout_seconds = max(seconds, 1e-3)
+    return options
+
+
+async def write(context: Context, message: object, seconds: float) -> None:
+    try:
+        async with asyncio.timeout(seconds):
+            await context.write(message)
+    except TimeoutError:
+        raise TimedOut(f"the client read nothing for {seconds:g} s") from None

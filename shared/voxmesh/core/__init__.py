@@ -1,0 +1,1 @@
+"""What every layer shares: settings, limits, schemas, chunks and random draws."""

@@ -1,0 +1,75 @@
+"""A checkpoint's multi-token prediction head, in the `mtp.*` layout, as a drafter."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voxmesh.engine.drafters import Drafter
+from voxmesh.kernels.layout import Layout, cache_slots
+from voxmesh.kernels.transfer import upload
+from voxmesh.layers.decoder import Decoder
+from voxmesh.layers.feed_forward import fused_linear
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.scheduler import Span
+from voxmesh.weights.tensors import Take
+
+if TYPE_CHECKING:
+    from voxmesh.engine.chat_model import ChatModel
+
+
+class MtpDrafter(Drafter):
+    """From the hidden state before a token, and that token, it predicts the next.
+
+    Its keys and the hidden states are paged in the same slots as the model's, so prefix reuse and preemption
+    need nothing more. Position 0 has no state before it, so it has no key.
+    """
+
+    default_tokens = 2
+
+    def __init__(self, model: "ChatModel", take: Take, config: Any) -> None:
+        kernels, width, slots = model.kernels, config.hidden_size, model.decoder.blocks * BLOCK_TOKENS
+        self._model, self._device = model, kernels.device
+        self._token_norm, self._hidden_norm = (
+            kernels.rms_norm(take(f"pre_fc_norm_{name}.weight", width), config.rms_norm_eps)
+            for name in ("embedding", "hidden")
+        )
+        self._join = fused_linear(take, kernels, 2 * width, fc=width)
+        # Mellum's defaults, which transformers 5.17 does not fill in.
+        for name, default in (("mtp_layer_types", "sliding_attention"), ("mtp_mlp_layer_types", "sparse")):
+            setattr(config, name, getattr(config, name, None) or [default])
+        self._decoder = Decoder(take, kernels, config.get_mtp_config(), slots, first_key=1)
+        self._decoder.capture("the drafter's step")
+        self._hidden = torch.empty(slots, width, dtype=kernels.dtype, device=kernels.device)
+
+    def _run(self, spans: Sequence[Span], before: Tensor | None = None) -> Tensor:
+        if before is None:
+            slots = np.concatenate([cache_slots(s.blocks, np.arange(s.start - 1, s.end - 1)) for s in spans])
+            before = self._hidden[upload(slots, self._device)]
+        tokens = self._model.embed([token for span in spans for token in span.tokens])
+        x = self._join(torch.cat([self._token_norm(tokens), self._hidden_norm(before)], 1))
+        return self._decoder.norm(self._decoder(x, Layout(spans, self._device, first_key=1)))
+
+    def propose(self, spans: Sequence[Span]) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in spans]
+        rows, latest, hidden = list(range(len(spans))), list(spans), None
+        while rows:
+            hidden = self._run(latest, hidden)
+            for row, token in zip(rows, self._model.head(hidden).argmax(1).tolist(), strict=True):
+                drafts[row].append(token)
+            going = [index for index, row in enumerate(rows) if len(drafts[row]) < spans[row].room]
+            rows, hidden = [rows[index] for index in going], hidden[going]
+            latest = [
+                replace(spans[row], start=spans[row].start + len(drafts[row]), tokens=drafts[row][-1:]) for row in rows
+            ]
+        return drafts
+
+    def observe(self, layout: Layout, hidden: Tensor) -> None:
+        """Write the head's keys from true hidden states, over those that it guessed while drafting."""
+        self._hidden[layout.slots] = self._model.decoder.norm(hidden)
+        spans = [span if span.start else replace(span, start=1, tokens=span.tokens[1:]) for span in layout.spans]
+        if spans := [span for span in spans if span.tokens]:
+            self._run(spans)

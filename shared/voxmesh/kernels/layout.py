@@ -1,0 +1,144 @@
+"""Where a step's tokens, packed end to end, live in the paged KV cache."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voxmesh.kernels.transfer import upload
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.scheduler import Span, TokenSequence, blocks_for
+
+SHORT_SPAN_TOKENS = 16
+SHORT_CONTEXT_TOKENS = 256
+TILE_TOKENS = 8  # on a GPU, this many tokens of a span share one reading of its keys
+
+
+def bare_span(start: int, count: int, blocks: Sequence[int]) -> Span:
+    """Only a place in the cache, for tokens that belong to no scheduler."""
+    return Span(TokenSequence([]), start, [0] * count, blocks, False)
+
+
+def cache_slots(blocks: Sequence[int], positions: np.ndarray) -> np.ndarray:
+    return np.asarray(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+
+
+class Group:
+    """Spans of like size, which attend as one padded batch.
+
+    Padding repeats a span's own last query and last key, so no other request's data is ever read.
+    """
+
+    def __init__(self, spans: Sequence[Span], offsets: Sequence[int], device: torch.device, first_key: int) -> None:
+        self.rows = len(spans)
+        counts = np.array([[len(span.tokens)] for span in spans])
+        steps = np.minimum(np.arange(counts.max()), counts - 1)
+        keys = np.arange(first_key, max(span.end for span in spans))
+        context = np.concatenate([cache_slots(span.blocks, np.minimum(keys, span.end - 1)) for span in spans])
+        self.queries = torch.as_tensor((np.array(offsets)[:, None] + steps).ravel(), device=device)
+        self.context = torch.as_tensor(context, device=device)
+        positions = torch.as_tensor(np.array([[span.start] for span in spans]) + steps, device=device)
+        self._distance = positions[:, None, :, None] - torch.as_tensor(keys, device=device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
+        """Additive, [rows, 1, queries, keys]."""
+        if window not in self._masks:
+            hidden = self._distance < 0 if window is None else (self._distance < 0) | (self._distance >= window)
+            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[window]
+
+
+class Layout:
+    """What only some back ends need is computed on first use. Nothing attends below `first_key`."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device, first_key: int = 0) -> None:
+        self.spans, self._device, self.first_key = spans, device, first_key
+
+    @cached_property
+    def _positions(self) -> list[int]:
+        return [position for span in self.spans for position in range(span.start, span.end)]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return upload(np.array(self._positions), self._device)
+
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Span i is the tokens from [i] up to [i + 1]."""
+        return list(accumulate((len(span.tokens) for span in self.spans), initial=0))
+
+    @cached_property
+    def longest(self) -> int:
+        """No context has more tokens."""
+        return max(span.end for span in self.spans)
+
+    @cached_property
+    def sampled(self) -> Tensor:
+        ends = zip(self.spans, self.offsets[1:], strict=True)
+        rows = [row for span, end in ends if span.samples for row in range(end - 1 - span.drafts, end)]
+        return upload(np.array(rows, np.int64), self._device)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        slots = [cache_slots(span.blocks, np.arange(span.start, span.end)) for span in self.spans]
+        return upload(np.concatenate(slots), self._device)
+
+    @cached_property
+    def block_tables(self) -> list[np.ndarray]:
+        """In int32: each token's position, where its block table starts, and all the tables end to end."""
+        starts: list[int] = []
+        blocks: list[int] = []
+        for span in self.spans:
+            starts += [len(blocks)] * len(span.tokens)
+            blocks += span.blocks
+        return [np.array(own, np.int32) for own in (self._positions, starts, blocks)]
+
+    def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
+        """The same as [tokens, 3] and the tables. The third column is the size of the tile that a token starts."""
+        (positions, starts, blocks), counts = self.block_tables, np.diff(self.offsets)
+        steps = np.arange(len(positions)) - np.repeat(self.offsets[:-1], counts)
+        tiles = np.minimum(counts.repeat(counts) - steps, TILE_TOKENS) * (steps % TILE_TOKENS == 0)
+        return np.stack([positions, starts, tiles.astype(np.int32)], 1), blocks
+
+    @cached_property
+    def pages(self) -> tuple[Tensor, ...]:
+        return tuple(upload(array, self._device) for array in self.host_pages())
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        members = defaultdict(list)
+        for index, span in enumerate(self.spans):
+            # Short spans group by the power of two of their context, which bounds the padding.
+            size_class = (span.end // SHORT_CONTEXT_TOKENS).bit_length()
+            members[size_class if len(span.tokens) <= SHORT_SPAN_TOKENS else ~index].append(index)
+        return [
+            Group([self.spans[i] for i in indices], [self.offsets[i] for i in indices], self._device, self.first_key)
+            for indices in members.values()
+        ]
+
+    @cached_property
+    def uniform(self) -> bool:
+        """There is one group, and its queries are the packed tokens as they stand."""
+        return len(self.groups) == 1 and len(self.groups[0].queries) == self.offsets[-1]
+
+
+class BufferLayout(Layout):
+    """The layout of whatever a static step's buffers hold when it runs."""
+
+    def __init__(self, pages: Tensor, tables: Tensor, first_key: int, longest: int) -> None:
+        self.pages, self._device, self.first_key, self.longest = ((pages, tables), pages.device, first_key, longest)
+
+    @cached_property
+    def spans(self) -> Sequence[Span]:  # type: ignore[override]
+        """Read back from the buffers, for kernels that are not captured."""
+        pages, tables = self.pages
+        return [
+            bare_span(start, count, tables[table : table + blocks_for(start + count)].tolist())
+            for start, table, count in pages.tolist()
+            if count
+        ]

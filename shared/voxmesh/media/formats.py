@@ -1,0 +1,90 @@
+"""The audio formats of the HTTP API, as encoders of a PCM stream."""
+
+import struct
+from typing import Literal
+
+import av
+import numpy as np
+
+from voxmesh.core.limits import OUTPUT_RATE
+from voxmesh.errors import InvalidInput
+
+Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "pcm16", "pcmu", "pcma"]
+CONTENT_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg", "pcm16": "audio/pcm"}
+G711_RATE = 8000
+G711 = ("pcmu", "pcma")
+CODECS = {
+    "mp3": ("mp3", "libmp3lame", {"id3v2_version": "0"}),
+    "opus": ("ogg", "libopus", {"page_duration": "60000"}),  # microseconds; the default holds back a second
+    "aac": ("adts", "aac", {}),
+    "flac": ("flac", "flac", {}),
+    "pcmu": ("mulaw", "pcm_mulaw", {}),
+    "pcma": ("alaw", "pcm_alaw", {}),
+}
+
+
+class PcmEncoder:
+    def __init__(self, name: Format, rate: int) -> None:
+        self.rate = rate
+        self.content_type = CONTENT_TYPES.get(name, f"audio/{name}")
+
+    def encode(self, pcm: bytes, last: bool = False) -> bytes:
+        return pcm
+
+
+class WavEncoder(PcmEncoder):
+    _started = False
+
+    def encode(self, pcm: bytes, last: bool = False) -> bytes:
+        if self._started:
+            return pcm
+        self._started = True
+        # A stream's length is unknown, which readers understand from the largest size.
+        riff, data = (len(pcm) + 36, len(pcm)) if last else (0xFFFFFFFF, 0xFFFFFFFF)
+        layout = (b"fmt ", 16, 1, 1, self.rate, 2 * self.rate, 2, 16)
+        return struct.pack("<4sI4s4sIHHIIHH4sI", b"RIFF", riff, b"WAVE", *layout, b"data", data) + pcm
+
+
+class CodecEncoder(PcmEncoder):
+    def __init__(self, name: Format, rate: int) -> None:
+        super().__init__(name, rate)
+        container, codec, options = CODECS[name]
+        if rate not in (rates := av.Codec(codec, "w").audio_rates or [rate]):
+            raise InvalidInput(f"sample_rate: {name} takes {', '.join(map(str, sorted(rates)))}")
+        self._written = bytearray()
+        self._container = av.open(self, "w", format=container, options={"flush_packets": "1", **options})
+        stream = self._container.add_stream(codec, rate, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        self._stream, self._samples = stream, 0
+
+    def write(self, data: bytes) -> None:
+        """Makes this the container's file, and one that cannot seek."""
+        self._written += data
+
+    def encode(self, pcm: bytes, last: bool = False) -> bytes:
+        if pcm:
+            frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], "s16", "mono")
+            frame.sample_rate, frame.pts = self.rate, self._samples
+            self._samples += frame.samples
+            self._container.mux(self._stream.encode(frame))
+        if last:
+            self._container.mux(self._stream.encode(None))
+            self._container.close()
+        data, self._written = self._written, bytearray()
+        return bytes(data)
+
+
+def rate_of(name: Format, rate: int | None) -> int:
+    return rate or (G711_RATE if name in G711 else OUTPUT_RATE)
+
+
+def make_encoder(name: Format, rate: int | None = None) -> PcmEncoder:
+    kind = CodecEncoder if name in CODECS else WavEncoder if name == "wav" else PcmEncoder
+    return kind(name, rate_of(name, rate))
+
+
+def decode_g711(name: Format, data: bytes) -> bytes:
+    decoder = av.CodecContext.create(CODECS[name][1], "r")
+    assert isinstance(decoder, av.AudioCodecContext)
+    decoder.sample_rate, decoder.layout = G711_RATE, "mono"
+    return b"".join(frame.to_ndarray().tobytes() for frame in decoder.decode(av.Packet(data))) if data else b""

@@ -1,0 +1,180 @@
+"""The front half of a Piper voice (VITS): phoneme ids to latent frames. Tensors are [time, channels]."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxmesh.kernels import Kernels
+from voxmesh.kernels.reference import Linear
+from voxmesh.models.piper.voice import Voice
+from voxmesh.runtime.cores import reshare
+
+SPLINE_BOUND = 5.0
+SPLINE_FLOOR = 1e-3  # the least width, height and slope of a bin
+
+
+class Parts:
+    """Builds a voice's layers. Matrix products use the kernels' precision, and all else float32."""
+
+    def __init__(self, voice: Voice, kernels: Kernels) -> None:
+        self.voice, self._kernels = voice, kernels
+
+    def tensor(self, name: str) -> Tensor:
+        return self.voice.tensor(name).to(self._kernels.device)
+
+    def norm(self, name: str) -> Linear:
+        gamma, beta = self.tensor(f"{name}.gamma"), self.tensor(f"{name}.beta")
+        return lambda x: F.layer_norm(x, gamma.shape, gamma, beta)
+
+    def conv(self, name: str, coarse: bool = False) -> Linear:
+        """A convolution as one matrix product, which unlike a library's needs no set-up for each length.
+
+        A `coarse` one may round as the vocoder does. No duration may depend on it.
+        """
+        conv, dtype = self.voice.convolution(name), self._kernels.dtype
+        weight = conv.weight.to(self._kernels.dense_dtype) if coarse else conv.weight
+        if (taps := weight.shape[2]) == 1:
+            linear = self._kernels.linear(weight[:, :, 0], conv.bias)
+            return lambda x: linear(x.to(dtype)).float()
+        assert conv.bias is not None
+        convolve, reach = self._kernels.convolution(weight.mT, conv.bias, conv.dilation), taps // 2 * conv.dilation
+        return lambda x: convolve(
+            F.pad(x.to(dtype), (0, 0, reach, reach)), torch.arange(len(x), device=x.device)
+        ).float()
+
+    def depthwise(self, name: str) -> Linear:
+        conv, device = self.voice.convolution(name), self._kernels.device
+        weight, bias = conv.weight.permute(2, 1, 0).to(device), self.tensor(f"{name}.bias")
+        return lambda x: (torch.stack(_shifted(x, len(weight), conv.dilation)) * weight).sum(0) + bias
+
+
+def _shifted(x: Tensor, taps: int, dilation: int) -> list[Tensor]:
+    reach = taps // 2 * dilation
+    padded = F.pad(x, (0, 0, reach, reach))
+    return [padded[tap * dilation : tap * dilation + len(x)] for tap in range(taps)]
+
+
+class TextLayer:
+    """Self-attention with relative positions inside a small window, then a convolutional feed-forward."""
+
+    def __init__(self, parts: Parts, index: int) -> None:
+        attention, prefix = f"enc_p.encoder.attn_layers.{index}", "enc_p.encoder"
+        self._q, self._k, self._v, self._out = (parts.conv(f"{attention}.conv_{name}") for name in "qkvo")
+        self._near_k, self._near_v = (parts.tensor(f"{attention}.emb_rel_{name}")[0] for name in "kv")
+        self._up, self._down = (parts.conv(f"{prefix}.ffn_layers.{index}.conv_{n}") for n in (1, 2))
+        self._norms = [parts.norm(f"{prefix}.norm_layers_{n}.{index}") for n in (1, 2)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        span, dim = self._near_k.shape
+        q, k, v = (project(x).unflatten(1, (-1, dim)).transpose(0, 1) for project in (self._q, self._k, self._v))
+        q = q * dim**-0.5
+        near = torch.arange(len(x), device=x.device)[:, None] + torch.arange(span, device=x.device) - span // 2
+        inside = (near >= 0) & (near < len(x))
+        near = near.clamp(0, len(x) - 1).expand(len(q), -1, -1)
+        shares = (q @ k.mT).scatter_add_(2, near, q @ self._near_k.T * inside).softmax(2)
+        mixed = shares @ v + (shares.gather(2, near) * inside) @ self._near_v
+        x = self._norms[0](x + self._out(mixed.transpose(0, 1).flatten(1)))
+        return self._norms[1](x + self._down(self._up(x).relu_()))
+
+
+class DurationNet:
+    """A projection, dilated separable convolutions, and another projection."""
+
+    def __init__(self, parts: Parts, name: str) -> None:
+        self._pre, self._proj = parts.conv(f"{name}.pre"), parts.conv(f"{name}.proj")
+        self._layers = [
+            (
+                parts.depthwise(f"{name}.convs.convs_sep.{index}"),
+                parts.norm(f"{name}.convs.norms_1.{index}"),
+                parts.conv(f"{name}.convs.convs_1x1.{index}"),
+                parts.norm(f"{name}.convs.norms_2.{index}"),
+            )
+            for index in range(len(parts.voice.numbered(f"{name}.convs.convs_sep")))
+        ]
+
+    def __call__(self, x: Tensor, condition: Tensor | float = 0.0) -> Tensor:
+        x = self._pre(x) + condition
+        for depthwise, first_norm, pointwise, second_norm in self._layers:
+            x = x + F.gelu(second_norm(pointwise(F.gelu(first_norm(depthwise(x))))))
+        return self._proj(x)
+
+
+def invert_spline(y: Tensor, shape: Tensor, channels: int) -> Tensor:
+    """Invert, at y [time, 1], the monotonic rational-quadratic splines that `shape` describes."""
+    bins = (shape.shape[1] + 1) // 3
+
+    def knots(scores: Tensor) -> Tensor:
+        sizes = SPLINE_FLOOR + (1 - SPLINE_FLOOR * bins) * (scores * channels**-0.5).softmax(1)
+        inner = F.pad(sizes.cumsum(1)[:, :-1], (1, 0))
+        return (2 * F.pad(inner, (0, 1), value=1.0) - 1) * SPLINE_BOUND
+
+    xs, ys = knots(shape[:, :bins]), knots(shape[:, bins : 2 * bins])
+    slopes = F.pad(SPLINE_FLOOR + F.softplus(shape[:, 2 * bins :]), (1, 1), value=1.0)
+    at = (y >= ys[:, 1:-1]).sum(1, keepdim=True)
+    (x0, x1), (y0, y1), (d0, d1) = ((t.gather(1, at), t.gather(1, at + 1)) for t in (xs, ys, slopes))
+    chord = (y1 - y0) / (x1 - x0)
+    bend = (y - y0) * (d0 + d1 - 2 * chord)
+    a, b, c = bend + (y1 - y0) * (chord - d0), (y1 - y0) * d0 - bend, -chord * (y - y0)
+    fraction = 2 * c / (-b - (b * b - 4 * a * c).clamp(min=0).sqrt())
+    return torch.where(y.abs() <= SPLINE_BOUND, x0 + fraction * (x1 - x0), y)
+
+
+class Coupling:
+    """One step of the flow, in reverse: a WaveNet over half of the channels shifts the other half."""
+
+    def __init__(self, parts: Parts, name: str) -> None:
+        self._pre, self._post = parts.conv(f"{name}.pre"), parts.conv(f"{name}.post")
+        self._gates = [parts.conv(layer, coarse=True) for layer in parts.voice.numbered(f"{name}.enc.in_layers")]
+        self._mixes = [parts.conv(layer, coarse=True) for layer in parts.voice.numbered(f"{name}.enc.res_skip_layers")]
+
+    def __call__(self, z: Tensor) -> Tensor:
+        kept, moved = z.flip(1).chunk(2, 1)
+        x = self._pre(kept)
+        skip, width = torch.zeros_like(x), x.shape[1]
+        for gate, mix in zip(self._gates, self._mixes, strict=True):
+            signal, opening = gate(x).chunk(2, 1)
+            mixed = mix((2 * (2 * signal).sigmoid_() - 1) * opening.sigmoid())  # tanh, which is slower
+            x = x + mixed[:, :width]  # the last layer has only a skip half, and its x is not used
+            skip += mixed[:, -width:]
+        return torch.cat([kept, moved - self._post(skip)], 1)
+
+
+class Vits:
+    def __init__(self, voice: Voice, kernels: Kernels) -> None:
+        parts = Parts(voice, kernels)
+        self.config = voice.config
+        strides = (voice.convolution(name).stride for name in voice.numbered("dec.ups"))
+        self.frame_samples, self.sample_rate = math.prod(strides), voice.sample_rate
+        self._embeddings = parts.tensor("enc_p.emb.weight")
+        self._text = [TextLayer(parts, i) for i in range(len(voice.numbered("enc_p.encoder.attn_layers")))]
+        self._prior = parts.conv("enc_p.proj")
+        self._duration_condition = DurationNet(parts, "dp")
+        self._duration_flows = [DurationNet(parts, name) for name in reversed(voice.numbered("dp.flows"))]
+        self._shift, self._log_scale = (parts.tensor("dp.flows.0.m")[0], parts.tensor("dp.flows.0.negated_logs")[0])
+        self._flows = [Coupling(parts, name) for name in reversed(voice.numbered("flow.flows"))]
+
+    def __call__(
+        self, ids: list[int], duration_noise: Callable[..., Tensor], noise: Callable[..., Tensor], speed: float = 1.0
+    ) -> Tensor:
+        """Each noise function returns standard normal draws of the shape that it is given."""
+        device, width, scales = self._embeddings.device, self._embeddings.shape[1], self.config["inference"]
+        x = self._embeddings[torch.tensor(ids, device=device)] * width**0.5
+        for layer in self._text:
+            reshare()
+            x = layer(x)
+        condition = self._duration_condition(x)
+        first, second = (duration_noise(len(ids), 2).to(device) * scales["noise_w"]).chunk(2, 1)
+        for flow in self._duration_flows:  # each swaps the two channels, then transforms the second
+            first, second = second, invert_spline(first, flow(second, condition), width)
+        frames = (
+            ((second[:, 0] - self._shift) * self._log_scale.exp()).exp() * (scales["length_scale"] / speed)
+        ).ceil()
+        mean, log_spread = self._prior(x).repeat_interleave(frames.long(), 0).chunk(2, 1)
+        z = mean + noise(*mean.shape).to(device) * log_spread.exp() * scales["noise_scale"]
+        for coupling in self._flows:
+            reshare()
+            z = coupling(z)
+        return z

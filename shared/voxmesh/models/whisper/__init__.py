@@ -1,0 +1,1 @@
+"""Whisper: a clip in, its transcript out."""

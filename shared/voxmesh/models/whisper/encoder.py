@@ -1,0 +1,70 @@
+"""Whisper's audio encoder, and the parts that its decoder shares."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from voxmesh.kernels import Kernels
+from voxmesh.kernels.reference import Linear
+from voxmesh.runtime.cores import reshare
+from voxmesh.weights.tensors import Take, under
+
+
+def layer_norm(take: Take, kernels: Kernels, name: str, width: int) -> Linear:
+    weight, bias = (kernels.place(take(f"{name}.{part}", width)) for part in ("weight", "bias"))
+    return lambda x: F.layer_norm(x, (width,), weight, bias)
+
+
+def projections(take: Take, kernels: Kernels, outputs: int, inputs: int, *names: str) -> Linear:
+    """As one product. Keys have no bias."""
+    weights = [take(f"{name}.weight", outputs, inputs) for name in names]
+    biases = [torch.zeros(outputs) if "k_proj" in name else take(f"{name}.bias", outputs) for name in names]
+    return kernels.linear(torch.cat(weights), torch.cat(biases))
+
+
+class Block:
+    """Self-attention's weights, and a feed-forward."""
+
+    def __init__(self, take: Take, kernels: Kernels, width: int, inner: int) -> None:
+        self.norm = layer_norm(take, kernels, "self_attn_layer_norm", width)
+        self.qkv = projections(take, kernels, width, width, *(f"self_attn.{own}_proj" for own in "qkv"))
+        self.out = projections(take, kernels, width, width, "self_attn.out_proj")
+        self._final_norm = layer_norm(take, kernels, "final_layer_norm", width)
+        self._up = projections(take, kernels, inner, width, "fc1")
+        self._down = projections(take, kernels, width, inner, "fc2")
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self._down(torch.ops.aten.gelu_(self._up(self._final_norm(x)))).add_(x)
+
+
+class WhisperEncoder:
+    def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
+        self._kernels, self._heads, width = kernels, config.encoder_attention_heads, config.d_model
+        self._convolutions = [
+            kernels.convolution(take(f"{name}.weight", width, inputs, 3).mT, take(f"{name}.bias", width), 1)
+            for name, inputs in (("conv1", config.num_mel_bins), ("conv2", width))
+        ]
+        self._positions = kernels.place(take("embed_positions.weight", config.max_source_positions, width))
+        self._blocks = [
+            Block(under(take, f"layers.{index}."), kernels, width, config.encoder_ffn_dim)
+            for index in range(config.encoder_layers)
+        ]
+        self._norm = layer_norm(take, kernels, "layer_norm", width)
+
+    def __call__(self, features: Tensor) -> Tensor:
+        """From [rows, mels, 2 * frames] to [rows, frames, width]."""
+        x, rows = features.mT, len(features)
+        for stride, convolution in enumerate(self._convolutions, start=1):
+            x = F.pad(x, (0, 0, 1, 1))
+            starts = torch.arange(rows * x.shape[1], device=x.device).view(rows, -1)[:, :-2:stride].flatten()
+            x = F.gelu(convolution(x.flatten(0, 1), starts)).unflatten(0, (rows, -1))
+        x = (x + self._positions).flatten(0, 1)
+        for block in self._blocks:
+            reshare()
+            q, k, v = block.qkv(block.norm(x)).view(rows, len(self._positions), 3, self._heads, -1).unbind(2)
+            x = block.out(self._kernels.memory(k, v)(q, range(rows)).flatten(0, 1)).add_(x)
+            reshare()
+            x = block.feed_forward(x)
+        return self._norm(x).unflatten(0, (rows, -1))

@@ -1,0 +1,1 @@
+"""The actor that runs a stage, and the contract of the worker inside it."""

@@ -1,0 +1,264 @@
+"""The actor: the one owner of a stage's requests. A step is choose, run, record."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from traceback import format_tb
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from zmq import ZMQError
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.limits import check_options
+from voxmesh.core.metrics import BATCH_ROWS, QUEUED, STEP_SECONDS
+from voxmesh.errors import Cancelled, MeshError, Overloaded, TimedOut, Unavailable
+from voxmesh.runtime.job import LiveJob
+from voxmesh.runtime.worker import Worker
+from voxmesh.transport.socket import Links, Listener, Wire
+from voxmesh.transport.stream import Key, Outcome
+from voxmesh.v1.stream_pb2 import Frame, Open
+from voxmesh.v1.types_pb2 import Finish, Signal, Work
+
+log = logging.getLogger(__name__)
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as torch says it of a GPU, and of a CPU
+RECHECK_SECONDS = 0.05
+PLAN_AFTER_SECONDS = 0.001  # by then the step is inside its kernels, and no longer wants the GIL
+
+
+class Actor:
+    """Runs one worker behind one ZeroMQ socket, which is its mailbox.
+
+    `compute` has one thread, and each step runs there inside `step_context`, which is given the moment at which the
+    step is due. A job whose caller has been silent for `lease_seconds` is cancelled. While a job that is due within
+    `urgent_seconds` has work, a step leaves out those that are not. Without `by_deadline`, jobs go by arrival.
+    """
+
+    def __init__(
+        self,
+        stage: str,
+        worker: Worker[Any, Any],
+        compute: Executor,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        max_jobs: int = 256,
+        lease_seconds: float = 10.0,
+        step_context: Callable[[float], AbstractContextManager[object]] = nullcontext,
+        on_idle: Callable[[], None] = lambda: None,
+        wire: Wire = Wire(),  # noqa: B008
+        by_deadline: bool = True,
+        urgent_seconds: float = math.inf,
+    ) -> None:
+        self.stage, self.worker, self._compute = stage, worker, compute
+        self._max_jobs, self._lease_seconds, self._step_context = max_jobs, lease_seconds, step_context
+        self._on_idle, self._by_deadline, self._urgent_seconds = on_idle, by_deadline, urgent_seconds
+        self.jobs: dict[Key, LiveJob] = {}
+        self.listener = Listener(host, port, wire, self._receive)
+        self.links = Links(wire, self._receive_from_next, self._lose_next)
+        self.helpers = ThreadPoolExecutor(4, "prepare")
+        self.largest_batch = 0
+        self.step_started_at: float | None = None
+        self.draining = False
+        self._heard_from: dict[bytes, float] = {}
+        self._wake = asyncio.Event()
+        self._queued = QUEUED.labels(stage)
+        self._batch_rows, self._step_seconds = BATCH_ROWS.labels(stage), STEP_SECONDS.labels(stage)
+
+    async def serve(self) -> None:
+        keeper, loop = asyncio.create_task(self._keep()), asyncio.get_running_loop()
+        try:
+            while True:
+                # A worker may be holding back work that falls due with time alone.
+                alarm = loop.call_later(RECHECK_SECONDS if self.jobs else 3600, self._wake.set)
+                await self._wake.wait()
+                alarm.cancel()
+                self._wake.clear()
+                await self._step()
+        finally:
+            keeper.cancel()
+            for job in list(self.jobs.values()):
+                self.end(job, Unavailable(f"the {self.stage} is shutting down"))
+            self.listener.close()
+            self.links.close()
+            self.helpers.shutdown(wait=False, cancel_futures=True)
+
+    def _ready(self) -> tuple[list[LiveJob], list[LiveJob]]:
+        """The jobs that may run, in order: the urgent ones, and all."""
+        jobs = [job for job in self.jobs.values() if job.runnable]
+        if not self._by_deadline:
+            return jobs, jobs
+        jobs.sort(key=lambda job: job.due)
+        soon = time.monotonic() + self._urgent_seconds
+        return [job for job in jobs if job.due < soon] or jobs, jobs
+
+    async def _step(self) -> None:
+        self._expire()
+        now = time.monotonic()
+        for job in self.jobs.values():
+            job.send_held_text(now)
+        urgent, ready = self._ready()
+        batch: list[tuple[Any, Any]] = self.worker.choose(urgent)
+        if not batch and len(urgent) < len(ready):
+            batch = self.worker.choose(ready)
+        jobs: set[LiveJob] = {job for job, _ in batch}
+        self._queued.set(len(ready) - len(jobs) if batch else 0)
+        if not batch:
+            return self._on_idle()
+        self.largest_batch = max(self.largest_batch, len(batch))
+        self.step_started_at = time.monotonic()
+        due = min(job.due for job in jobs) if self._by_deadline else 0
+        loop = asyncio.get_running_loop()
+        planning = loop.call_later(PLAN_AFTER_SECONDS, lambda: self.worker.plan_ahead(self._ready()[0]))
+        results, seconds = await loop.run_in_executor(self._compute, self._run, [row for _, row in batch], due)
+        planning.cancel()
+        self.step_started_at, now = None, time.monotonic()
+        self._batch_rows.observe(len(batch))
+        self._step_seconds.observe(seconds)
+        for job in jobs:
+            job.served_at, job.steps, job.compute_seconds = now, job.steps + 1, job.compute_seconds + seconds
+            if job.options.timeline:
+                job.report(Chunk("work", work=Work(stage=self.stage, seconds=seconds, batch_rows=len(batch))))
+        for (job, row), result in zip(batch, results, strict=True):
+            if not job.released:
+                with self.attending(job):
+                    if isinstance(result, MeshError):
+                        raise result
+                    self.worker.record(job, row, result)
+        self._wake.set()
+
+    def _run(self, rows: Sequence[Any], due: float) -> tuple[Sequence[Any], float]:
+        try:
+            with self._step_context(due):
+                started_at = time.monotonic()
+                results = self.worker.run(rows)
+            assert len(results) == len(rows), f"{len(results)} results for {len(rows)} rows"
+            return results, time.monotonic() - started_at
+        except Exception as error:
+            return [self._internal(error)] * len(rows), 0
+
+    def _internal(self, error: Exception) -> MeshError:
+        # The exception's own text may quote a user's, so only the caller gets it.
+        log.error("the %s failed: %s\n%s", self.stage, type(error).__name__, "".join(format_tb(error.__traceback__)))
+        if isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY):
+            return Overloaded(f"the {self.stage} ran out of memory in this request's step")
+        return MeshError(f"the {self.stage} failed: {type(error).__name__}: {error}")
+
+    @contextmanager
+    def attending(self, job: LiveJob) -> Iterator[None]:
+        """Wrap anything that changes a job: take the input that now fits, and let an error end it alone."""
+        try:
+            yield
+            while job.inbox and not job.released:
+                if isinstance(job.inbox[0], Finish):
+                    job.inbox.clear()
+                    job.input_ended = True
+                    self.worker.end_input(job)
+                elif self.worker.has_room(job):
+                    if trail := job.inbox[0].trail:
+                        job.chose(trail)
+                    self.worker.accept(job, job.inbox[0])
+                    job.inbox.popleft()
+                    job.inlet.consumed()
+                else:
+                    break
+            self._settle(job)
+        except MeshError as error:
+            self.end(job, error)
+        except Exception as error:
+            self.end(job, self._internal(error))
+        self._wake.set()
+
+    def end(self, job: LiveJob, outcome: Outcome) -> None:
+        """The one release path."""
+        first, job.outcome = not job.released, outcome
+        if first:
+            job.inlet.decline()
+            for future in job.deferred:
+                future.cancel()
+            if job.state is not None:
+                self.worker.release(job)
+                job.state = None
+        job.output.end(outcome)
+        self._settle(job)
+        self._wake.set()
+
+    def _settle(self, job: LiveJob) -> None:
+        """Forget a released job once its backlog has left. The caller hears last, so it hears the truth."""
+        error = job.outcome if isinstance(job.outcome, MeshError) else None
+        if job.outcome is not None and job.output.closed and (job.answered or error):
+            job.reports.end(job.outcome)
+            if job.reports.closed and self.jobs.get(job.key) is job:
+                del self.jobs[job.key]
+                job.record.close(error, epoch=job.key.epoch, steps=job.steps, compute_seconds=job.compute_seconds)
+
+    def _receive(self, peer: bytes, frame: Frame, buffers: list[bytes]) -> None:
+        body, key = frame.WhichOneof("body"), Key.of(frame)
+        job = self.jobs.get(key)
+        if body in ("open", "ping"):
+            self._heard_from[peer] = time.monotonic()
+        elif body == "end":
+            self.listener.sender(peer)(key.frame(decline=Signal()), ())
+        if body == "open" and job is None:
+            self._open(key, peer, frame.open)
+        elif job is not None:
+            with self.attending(job):
+                if body == "cancel":
+                    raise Cancelled("the request was cancelled")
+                elif body == "credit":
+                    job.reports.receive(frame)
+                elif body in ("data", "end"):
+                    event = job.inlet.receive(frame, buffers, self.listener.sender(peer))
+                    if isinstance(event, Chunk):
+                        self.worker.inputs.validate(event.kind, event.tensors)
+                    if event is not None:
+                        job.inbox.append(event)
+
+    def _open(self, key: Key, owner: bytes, opening: Open) -> None:
+        try:
+            if not (opening.window and math.isfinite(opening.slack_seconds + opening.replayed_seconds)):
+                raise DecodeError
+            job = self.jobs[key] = LiveJob(self, key, owner, opening)
+        except ZMQError:  # its next endpoint is no address
+            raise DecodeError from None
+        with self.attending(job):
+            if self.draining:
+                raise Unavailable(f"the {self.stage} is shutting down")
+            if len(self.jobs) > self._max_jobs:
+                raise Overloaded(f"the {self.stage} holds its limit of {self._max_jobs} requests")
+            check_options(opening.options)
+            job.state = self.worker.open(opening.options)
+            self.listener.sender(owner)(key.frame(opened=Signal()), ())
+
+    def _receive_from_next(self, _: str, frame: Frame, __: list[bytes]) -> None:
+        if job := self.jobs.get(Key.of(frame)):
+            with self.attending(job):
+                if frame.HasField("slack_seconds"):
+                    job.deadline = max(job.deadline, time.monotonic() + frame.slack_seconds)
+                else:
+                    job.answered |= frame.HasField("decline")
+                    job.output.receive(frame)
+
+    def _lose_next(self, endpoint: str) -> None:
+        for job in [job for job in self.jobs.values() if job.next_endpoint == endpoint and not job.answered]:
+            self.end(
+                job, Unavailable(f"the {self.stage} cannot reach {endpoint.removeprefix('tcp://')}, its next stage")
+            )
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        for job in [job for job in self.jobs.values() if job.expires_at < now]:
+            self.end(job, TimedOut(f"the request's deadline passed in the {self.stage}"))
+
+    async def _keep(self) -> None:
+        while True:
+            await asyncio.sleep(self._lease_seconds / 5)
+            now = time.monotonic()
+            self._heard_from = {peer: at for peer, at in self._heard_from.items() if now - at < self._lease_seconds}
+            for job in list(self.jobs.values()):
+                if job.owner not in self._heard_from:
+                    self.end(job, Unavailable(f"the {self.stage} lost touch with the caller"))
+            self._expire()

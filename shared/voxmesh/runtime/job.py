@@ -1,0 +1,129 @@
+"""One request inside one stage."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.errors import InvalidInput, MeshError
+from voxmesh.runtime.tracing import Record
+from voxmesh.transport.stream import Inlet, Key, Outcome, Outlet
+from voxmesh.v1.stream_pb2 import Open
+from voxmesh.v1.types_pb2 import Finish, Trail
+
+if TYPE_CHECKING:
+    from voxmesh.runtime.actor import Actor
+
+T = TypeVar("T")
+BATCH_PATIENCE_SECONDS = 3.0  # a request that nobody listens to is due this long after its last step
+HINT_SECONDS = 0.25  # the stage before is told when the deadline has moved this far
+TEXT_SECONDS = 0.05  # text that follows other text this closely is sent with what comes next
+EASY_SECONDS = 0.5  # with this much audio in hand, so is text for the talker
+
+
+class LiveJob:
+    """A request's streams and state in this stage. It implements `worker.Job`."""
+
+    def __init__(self, actor: "Actor", key: Key, owner: bytes, opening: Open) -> None:
+        self._actor, self.key, self.owner = actor, key, owner
+        self.options, self.next_endpoint = opening.options, opening.next_endpoint
+        self.state: Any = None
+        self.arrived_at = self.served_at = time.monotonic()
+        self.deadline = self._hinted = self.arrived_at + opening.slack_seconds
+        self.expires_at = self.arrived_at + (self.options.timeout_seconds or math.inf)
+        self._replayed_seconds = opening.replayed_seconds
+        self.steps, self.compute_seconds = 0, 0.0
+        self.answered = not self.next_endpoint  # the next stage wants no more: it has the end, or has ended itself
+        self.input_ended, self.paced, self.replay = False, True, opening.replay
+        self._unsent: dict[Outlet, Trail] = {}
+        self._held: dict[Outlet, Chunk] = {}
+        self._sent_at: dict[Outlet, float] = {}
+        self.outcome: Outcome | None = None
+        self.inbox: deque[Chunk | Finish] = deque()  # bounded by the credit window
+        self.inlet = Inlet(key, opening.window)
+        self.reports = self.output = Outlet(key, actor.listener.sender(owner), opening.window)
+        if self.next_endpoint:
+            self.output = Outlet(key, actor.links[self.next_endpoint].send, opening.window)
+        self.deferred: set[asyncio.Future[Any]] = set()
+        self.record = Record(actor.stage, key.request_id, opening.traceparent)
+
+    @property
+    def released(self) -> bool:
+        return self.outcome is not None
+
+    @property
+    def last(self) -> bool:
+        return not self.next_endpoint
+
+    @property
+    def due(self) -> float:
+        return self.served_at + BATCH_PATIENCE_SECONDS if self.options.batch else self.deadline
+
+    @property
+    def runnable(self) -> bool:
+        return not (self.released or (self.paced and self.output.blocked) or self.reports.blocked)
+
+    def gained(self, seconds: float) -> None:
+        now, fresh = time.monotonic(), max(0, seconds - self._replayed_seconds)
+        self._replayed_seconds -= seconds - fresh
+        self.deadline = max(self.deadline, now) + fresh
+        if self.deadline > self._hinted + HINT_SECONDS and not self.last:
+            self._hinted = self.deadline
+            self.inlet.needed_in(self.deadline - now)
+
+    def emit(self, chunk: Chunk) -> None:
+        if self.last:  # any other edge is checked by the stage that receives it
+            try:
+                self._actor.worker.outputs.validate(chunk.kind, chunk.tensors)
+            except InvalidInput as error:
+                raise MeshError(f"the {self._actor.stage} made bad output: {error}") from None
+        self._put(self.output, chunk, self.deadline > time.monotonic() + EASY_SECONDS)
+
+    def report(self, chunk: Chunk) -> None:
+        self._put(self.reports, chunk, not chunk.text.rstrip(" ").endswith((*".!?\n。！？",)))
+
+    def _put(self, outlet: Outlet, chunk: Chunk, may_wait: bool) -> None:
+        """A message wakes three processes, which on few cores costs a good part of a decode step."""
+        if held := self._held.pop(outlet, None):
+            if chunk.kind == "text":
+                chunk = Chunk("text", held.text + chunk.text, [*held.tokens, *chunk.tokens])
+            else:
+                self._send(outlet, held)
+        if may_wait and chunk.kind == "text" and time.monotonic() < self._sent_at.get(outlet, 0) + TEXT_SECONDS:
+            self._held[outlet] = chunk
+        else:
+            self._send(outlet, chunk)
+
+    def _send(self, outlet: Outlet, chunk: Chunk) -> None:
+        if chunk.kind == "text":
+            self._sent_at[outlet] = time.monotonic()
+        outlet.put(replace(chunk, trail=self._unsent.pop(outlet, None)))
+
+    def send_held_text(self, now: float = math.inf) -> None:
+        for outlet in [outlet for outlet in self._held if now >= self._sent_at[outlet] + TEXT_SECONDS]:
+            self._send(outlet, self._held.pop(outlet))
+
+    def chose(self, trail: Trail) -> None:
+        for outlet in {self.output, self.reports}:
+            self._unsent.setdefault(outlet, Trail()).MergeFrom(trail)
+
+    def finish(self, finish: Finish) -> None:
+        self.send_held_text()
+        self._actor.end(self, finish)
+
+    def defer(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        def done(future: asyncio.Future[T]) -> None:
+            self.deferred.discard(future)
+            if not future.cancelled():
+                with self._actor.attending(self):
+                    result = future.result()
+                    if not self.released:
+                        then(result)
+
+        future = asyncio.get_running_loop().run_in_executor(self._actor.helpers, work)
+        self.deferred.add(future)
+        future.add_done_callback(done)

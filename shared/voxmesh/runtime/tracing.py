@@ -1,0 +1,56 @@
+"""OpenTelemetry spans. Without OTEL_EXPORTER_OTLP_ENDPOINT they cost nothing and go nowhere."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from voxmesh.core.metrics import REQUESTS
+from voxmesh.errors import MeshError
+
+log = logging.getLogger("voxmesh.requests")
+W3C = TraceContextTextMapPropagator()
+
+
+def export_spans(service: str) -> Callable[[], object]:
+    """Returns what sends the last ones."""
+    if not (os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
+        return lambda: None
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider(resource=Resource.create({"service.name": f"voxmesh-{service}"}))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(timeout=2)))
+    trace.set_tracer_provider(provider)
+    return provider.shutdown
+
+
+class Record:
+    """A request's stay in one process, as a span, a count and a log line. None holds what a user sent."""
+
+    _tracer = trace.get_tracer("voxmesh")
+
+    def __init__(self, stage: str, request_id: str, traceparent: str) -> None:
+        self._stage, self._request_id, self._started_at = stage, request_id, time.monotonic()
+        self.span = self._tracer.start_span(stage, W3C.extract({"traceparent": traceparent}))
+
+    @property
+    def traceparent(self) -> str:
+        carrier: dict[str, str] = {}
+        W3C.inject(carrier, trace.set_span_in_context(self.span))
+        return carrier.get("traceparent", "")
+
+    def close(self, error: MeshError | None, **facts: float) -> None:
+        code, seconds = error.code if error else "OK", round(time.monotonic() - self._started_at, 3)
+        fields = {"request_id": self._request_id, "code": code, "seconds": seconds, **facts}
+        REQUESTS.labels(self._stage, code).inc()
+        self.span.set_attributes({f"voxmesh.{name}": value for name, value in fields.items()})  # type: ignore[misc]
+        if error and error.http_status >= 500:
+            self.span.set_status(trace.StatusCode.ERROR)
+        self.span.end()
+        log.info("request %.40r ended with %s after %.3f s", self._request_id, code, seconds, extra=fields)

@@ -1,0 +1,114 @@
+"""The contract between the actor and the code that runs a stage's model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.schema import Edge
+from voxmesh.errors import MeshError
+from voxmesh.v1.types_pb2 import Finish, Options, Trail
+
+State = TypeVar("State")
+Work = TypeVar("Work")
+T = TypeVar("T")
+
+
+class Job(Protocol[State]):
+    """One request in one stage, as its worker sees it."""
+
+    options: Options
+    state: State
+    input_ended: bool
+    deadline: float  # when the listener runs out of audio, on the monotonic clock
+    paced: bool  # it waits while the next stage has no room; a worker that clears this bounds its own output
+    replay: Trail  # the choices of an earlier attempt, which the worker makes again
+
+    @property
+    def last(self) -> bool:
+        """No stage follows: output goes to the caller."""
+
+    def emit(self, chunk: Chunk) -> None:
+        """Send output to the next stage, or to the caller from the last one."""
+
+    def report(self, chunk: Chunk) -> None:
+        """Send something to the caller."""
+
+    def gained(self, seconds: float) -> None:
+        """The listener will have this much more audio. It moves the deadline, here and in the stage before."""
+
+    def chose(self, trail: Trail) -> None:
+        """Note choices before emitting or reporting anything that depends on them."""
+
+    def finish(self, finish: Finish) -> None: ...
+
+    def defer(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """Run slow preparation off the event loop, then call `then` on it unless the job has ended."""
+
+
+class Worker(ABC, Generic[State, Work]):
+    """A stage's policy and model.
+
+    `run` is called on the compute thread and everything else on the event loop, also while a step runs.
+    So `choose` must hand `run` all that it needs. An exception in a method that is given one job fails
+    that job alone.
+    """
+
+    model_name: str
+    inputs: Edge
+    outputs: Edge
+    voices: Sequence[str] = ()
+    limits: Mapping[str, int] = {}
+
+    @abstractmethod
+    def open(self, options: Options) -> State:
+        """Check the options and make the job's state."""
+
+    def has_room(self, job: Job[State]) -> bool:
+        """Whether the job's bounded state can take another chunk."""
+        return True
+
+    @abstractmethod
+    def accept(self, job: Job[State], chunk: Chunk) -> None:
+        """Take a chunk that has passed the input schema."""
+
+    @abstractmethod
+    def end_input(self, job: Job[State]) -> None: ...
+
+    @abstractmethod
+    def choose(self, jobs: Sequence[Job[State]]) -> list[tuple[Job[State], Work]]:
+        """Pick the next step's rows from the jobs that may emit, given nearest deadline first."""
+
+    def plan_ahead(self, jobs: Sequence[Job[State]]) -> None:
+        """Prepare the next `choose` while a step runs."""
+        return
+
+    @abstractmethod
+    def run(self, rows: Sequence[Work]) -> Sequence[Any | MeshError]:
+        """Return one result for each row. An error in a row's place fails only its job."""
+
+    @abstractmethod
+    def record(self, job: Job[State], row: Work, result: Any) -> None:
+        """Take a row's result. Not called for a job that ended while the step ran."""
+
+    def release(self, job: Job[State]) -> None:
+        """Free what the job holds. Called once, on finish, cancel and error alike."""
+        return
+
+    def warm_up(self) -> None:
+        """Run the model once, so that the first request pays for no lazy set-up."""
+        return
+
+    def gauges(self) -> Mapping[str, int]:
+        return {}
+
+
+def fill_batch(candidates: Iterable[tuple[T, int]], max_rows: int, max_cost: int) -> list[T]:
+    """The micro-batch: the longest run of (row, cost) within both bounds, but never empty-handed."""
+    batch: list[T] = []
+    for row, cost in candidates:
+        max_cost -= cost
+        if batch and (len(batch) == max_rows or max_cost < 0):
+            break
+        batch.append(row)
+    return batch

@@ -1,0 +1,1 @@
+"""Text on its way in and out: templates, tool calls, clauses and reading aloud."""

@@ -1,0 +1,125 @@
+"""Reading a stage's tensors. A missing, misshapen or unexpected one is an error."""
+
+import fnmatch
+import math
+import zlib
+from collections.abc import Callable
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from voxmesh.errors import StartupError
+from voxmesh.kernels.reference import Kernels, Linear
+from voxmesh.weights.checkpoint import Checkpoint
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+
+Take = Callable[..., Tensor]  # (name, *shape), with the name relative to some prefix
+
+
+class Weights:
+    """The tensors whose names start with one of `prefixes`. Leaving the context checks that all were taken."""
+
+    def __init__(self, checkpoint: Checkpoint, *prefixes: str) -> None:
+        self._checkpoint = checkpoint
+        self._open: dict[str, safe_open] = {}
+        if checkpoint.has(INDEX):
+            self._shards: dict[str, str] = checkpoint.json(INDEX)["weight_map"]
+        else:
+            self._shards = dict.fromkeys(self._shard(SINGLE).keys(), SINGLE)
+        self._left = {name for name in self._shards if name.startswith(prefixes or ("",))}
+        for shard in sorted({self._shards[name] for name in self._left}):
+            self._shard(shard)  # so that a missing shard is found before minutes of loading
+
+    def __enter__(self) -> "Weights":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._open.clear()
+        if self._left and error_type is None:
+            raise StartupError(
+                f"{self._checkpoint.name} has {len(self._left)} unexpected tensors, such as {min(self._left)}"
+            )
+
+    def _shard(self, shard: str) -> safe_open:
+        if shard not in self._open:
+            try:
+                self._open[shard] = safe_open(self._checkpoint.file(shard), "pt")
+            except SafetensorError as error:
+                raise StartupError(f"{self._checkpoint.name}: {shard} is damaged: {error}") from None
+        return self._open[shard]
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._shards:
+            raise StartupError(f"{self._checkpoint.name} lacks the tensor {name}")
+        tensor = self._shard(self._shards[name]).get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(
+                f"{self._checkpoint.name}: {name} has shape {list(tensor.shape)}, its config says {list(shape)}"
+            )
+        self._left.discard(name)
+        return tensor
+
+    def refuse_outside(self, *prefixes: str) -> None:
+        """Count as unexpected the tensors that belong to no stage at all."""
+        self._left |= {name for name in self._shards if not name.startswith(prefixes)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
+
+    def skip(self, *patterns: str) -> None:
+        """Pass over tensors that are known not to be needed, given as shell patterns."""
+        self._left -= {name for pattern in patterns for name in fnmatch.filter(self._left, pattern)}
+
+
+class RandomWeights:
+    """Stands in for `Weights` when only speed matters. A tensor's values follow from its name."""
+
+    POOL = 2**22
+
+    def __init__(self) -> None:
+        self._pool = torch.randn(2 * self.POOL, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def __enter__(self) -> "RandomWeights":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        return
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        count, start = math.prod(shape), zlib.crc32(name.encode()) % self.POOL
+        noise = self._pool[start : start + min(count, self.POOL - 1)]  # drawing billions would take minutes
+        is_scale = name.endswith("weight")
+        noise = noise * (shape[0] / count) ** 0.5 if len(shape) > 1 else noise * 0.1 + is_scale
+        return noise.repeat(-(-count // len(noise)))[:count].view(shape)
+
+
+def under(take: Take, prefix: str) -> Take:
+    return lambda name, *shape: take(prefix + name, *shape)
+
+
+class _Linear(nn.Module):
+    def __init__(self, multiply: Linear) -> None:
+        super().__init__()
+        self._multiply = multiply
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._multiply(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+
+
+def fill(build: Callable[[], nn.Module], take: Take, kernels: Kernels) -> nn.Module:
+    """Build one of transformers' modules with the checkpoint's tensors, and its matrix products on our kernels."""
+    from transformers.initialization import no_init_weights
+
+    with no_init_weights():
+        module = build()
+    for path, owner in list(module.named_modules()):
+        own = {name: take(f"{path}.{name}".lstrip("."), *p.shape) for name, p in owner.named_parameters(recurse=False)}
+        if isinstance(owner, nn.Linear):
+            module.set_submodule(path, _Linear(kernels.linear(**own)))
+        else:
+            for name, tensor in own.items():
+                setattr(owner, name, nn.Parameter(kernels.place(tensor), requires_grad=False))
+    return module.to(kernels.device).eval()
