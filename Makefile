@@ -24,6 +24,7 @@ tools:
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(call PROTOC,build/stubs)

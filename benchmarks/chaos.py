@@ -75,7 +75,8 @@ class Chaos:
                     self.counts["bad inputs refused"] += 1
                 elif fate < 0.35:
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self.ask(request | {"max_tokens": 500}), self.rng.random())
+                        async with asyncio.timeout(self.rng.random()):
+                            await self.ask(request | {"max_tokens": 500})
                     self.counts["hang-ups"] += 1
                 else:
                     reply = await self.ask(request)

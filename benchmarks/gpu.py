@@ -48,11 +48,11 @@ def run_tests() -> bool:
     """A process for each file, since most of their time is Triton compiling on one core."""
     command = [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-k", NEED_NO_GPU]
     runs = [
-        subprocess.Popen([*command, f"tests/test_{name}.py"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen([*command, f"tests/model/test_{name}.py"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
         for name in TESTS
     ]
     for name, run in zip(TESTS, runs, strict=True):
-        print(f"tests/test_{name}.py\n{run.communicate()[0]}", flush=True)
+        print(f"tests/model/test_{name}.py\n{run.communicate()[0]}", flush=True)
     return not any(run.returncode for run in runs)
 
 

@@ -9,14 +9,15 @@ from common import print_head, print_machine, print_row
 from speculation import ORDINARY, PASSAGES
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
-from voxmesh.engine.chat_model import load_chat_model
 from voxmesh.kernels import choose_kernels
 from voxmesh.kernels.layout import Layout
-from voxmesh.models.piper.talker import Clause, PiperTalker
+from voxmesh.models.causal_lm.loading import load_chat_model
+from voxmesh.models.piper.talker import PiperTalker
 from voxmesh.models.piper.vocoder import PiperVocoder
 from voxmesh.models.qwen3_omni.code2wav import Code2Wav
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.scheduling.scheduler import Span, TokenSequence
+from voxmesh.stages.clause_talker import Clause
 from voxmesh.stages.vocoder import VocoderModel
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import RandomWeights
@@ -57,7 +58,7 @@ def main() -> None:
 
     talkers = [PiperTalker(settings.voice, kernels) for kernels in both]
     clause = PASSAGES[0].partition(". ")[0]
-    latents = [own.run([Clause(own.open(Options()).model, clause, 0, 0)])[0] for own in talkers]
+    latents = [own.run([Clause(own.open(Options()).voice, clause, 0, 0)])[0] for own in talkers]
     chunks = [Chunk("latents", tensors={"latents": own}) for own in latents]
     vocoders = [PiperVocoder(settings.voice, kernels) for kernels in both]
     print_snr("Piper's talker, its latents", *latents)

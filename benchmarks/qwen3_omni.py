@@ -21,12 +21,12 @@ from common import Timing, alternate, bandwidth_meter, print_head, print_machine
 from voxmesh import AsyncClient, Client
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
-from voxmesh.models import load_worker
+from voxmesh.registry.loading import load_worker
 from voxmesh.transport.call import Caller
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import RandomWeights
-from voxmesh_services.gateway.routing.mesh import each
-from voxmesh_services.gateway.routing.replicas import Replica
+from voxmesh_services.gateway.routing.leg import each
+from voxmesh_services.gateway.routing.replica import Replica
 from voxmesh_services.launch.launcher import Launcher
 
 PUBLISHED = Path(__file__).with_name("qwen3-omni-30b")
@@ -68,12 +68,14 @@ def stage_times(mesh: Launcher, stage: Any, inputs: list[list[Chunk]], options: 
     async def run() -> list[list[float]]:
         replica = Replica(stage, address, caller := Caller(16, 128, 600), Settings())
         await replica.refresh()
+        leases = asyncio.create_task(caller.run())
 
         async def one(chunks: list[Chunk]) -> list[float]:
             with caller.open([replica.hop], options) as call:
                 return [time.perf_counter() async for _ in call.exchange(each(chunks))]
 
         times = await asyncio.gather(*map(one, inputs))
+        leases.cancel()
         caller.links.close()
         return times
 

@@ -39,7 +39,9 @@ async def main():
         session.on("generation_created", replies.put_nowait)
         await session.update_instructions(BRIEF)
         session.push_audio(speech)
-        async for message in (await asyncio.wait_for(replies.get(), 60)).message_stream:
+        async with asyncio.timeout(60):
+            reply = await replies.get()
+        async for message in reply.message_stream:
             text = "".join([piece async for piece in message.text_stream])
             seconds = sum([frame.duration async for frame in message.audio_stream])
             print(f"RealtimeModel: {text} ({seconds:.1f} s of speech)")

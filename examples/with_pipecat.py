@@ -48,7 +48,8 @@ async def run(services, *turns):
         await worker.queue_frames(inputs)
         heard = [await speaker.frames.get()]
         while not isinstance(heard[-1], last):
-            heard.append(await asyncio.wait_for(speaker.frames.get(), 60))
+            async with asyncio.timeout(60):
+                heard.append(await speaker.frames.get())
         text = "".join(f.text for f in heard if isinstance(f, frames.TranscriptionFrame | frames.TTSTextFrame))
         seconds = sum(f.num_frames / f.sample_rate for f in heard if isinstance(f, frames.TTSAudioRawFrame))
         print(f"{type(services[0]).__name__}: {text!r}, {seconds:.1f} s of speech")

@@ -2,14 +2,16 @@ import os
 
 import pytest
 import torch
+from hypothesis import settings
 
 from helpers import VOICES, assert_idle, launch
-from tiny_thinkers import write_smol_with_tools
 from voxmesh import Client
 
 torch.set_grad_enabled(False)
 torch.set_num_threads(1)  # two test processes run side by side, and spinning threads would starve each other
 os.environ["OMP_NUM_THREADS"] = os.environ["VOXMESH_THREADS"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,6 +33,8 @@ def default_mesh():
 @pytest.fixture(scope="session")
 def exact_mesh(tmp_path_factory):
     """The cascade on real weights in float32, with tools in its chat template and short queues."""
+    from tiny_thinkers import write_smol_with_tools  # here, so that the unit tests need not import transformers
+
     thinker = str(write_smol_with_tools(tmp_path_factory.mktemp("smol")))
     options = {"max_batch_tokens": 24, "stream_window": 2, "silence_seconds": 1.5, "mesh_secret": "hush"}
     options["batch_rows"] = {"encoder": 1}

@@ -1,3 +1,3 @@
-from voxmesh_services.cli.main import main
+from voxmesh_services.cli import main
 
 main(prog_name="voxmesh")

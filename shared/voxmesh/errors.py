@@ -1,13 +1,33 @@
 """Errors that reach a caller. Each class carries its gRPC and HTTP status."""
 
-from typing import ClassVar
+from enum import IntEnum
+from typing import Any, ClassVar
+
+from voxmesh.v1 import types_pb2
+
+
+class Reason(IntEnum):
+    """The causes that a caller may want to act on. A message is for people, and may change."""
+
+    UNSPECIFIED = types_pb2.ERROR_REASON_UNSPECIFIED
+    CONTEXT_FULL = types_pb2.ERROR_REASON_CONTEXT_FULL
+    REPLICA_LOST = types_pb2.ERROR_REASON_REPLICA_LOST
 
 
 class MeshError(Exception):
-    """A failure with a message that is fit to show to the caller."""
+    """A failure with a message that is fit to show to the caller. `endpoint` is that of a lost replica."""
 
     code: ClassVar[str] = "INTERNAL"
     http_status: ClassVar[int] = 500
+
+    def __init__(self, *args: object, reason: Reason = Reason.UNSPECIFIED, endpoint: str = "") -> None:
+        super().__init__(*args)
+        self.reason = reason
+        self.endpoint = endpoint
+
+    def to_proto(self) -> types_pb2.Error:
+        reason: Any = self.reason
+        return types_pb2.Error(code=self.code, message=str(self), reason=reason, endpoint=self.endpoint)
 
 
 class InvalidInput(MeshError):
@@ -50,6 +70,13 @@ class Cancelled(MeshError):
     http_status = 499
 
 
+class UpstreamFailed(MeshError):
+    """The server at --thinker-url refused the mesh, failed, or broke off."""
+
+    code = "ABORTED"
+    http_status = 502
+
+
 class Unavailable(MeshError):
     """From a stage, it makes the gateway try the request again."""
 
@@ -69,3 +96,10 @@ class StartupError(Exception):
 def from_code(code: str, message: str) -> MeshError:
     """Rebuild an error that crossed the wire."""
     return {kind.code: kind for kind in MeshError.__subclasses__()}.get(code, MeshError)(message)
+
+
+def from_proto(proto: types_pb2.Error) -> MeshError:
+    error = from_code(proto.code, proto.message)
+    error.reason = next((reason for reason in Reason if reason == proto.reason), Reason.UNSPECIFIED)
+    error.endpoint = proto.endpoint
+    return error

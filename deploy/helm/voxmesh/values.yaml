@@ -9,6 +9,8 @@ fullnameOverride: ""
 
 # cascade, a hub name, or a folder under /models.
 model: cascade
+# Deploy just the stages for some of speech, transcription and text, as [speech]. By default all.
+only: []
 # How long live requests may go on in a pod that is being stopped. The grace period follows from it.
 drainSeconds: 30
 
@@ -105,6 +107,11 @@ apiKey:
   enabled: false # existingSecret also turns it on
   existingSecret: ""
   key: api-key
+
+# The key of the server that stages.thinker.options.thinker_url names. Only the thinker's pods get it.
+thinkerKey:
+  existingSecret: ""
+  key: thinker-key
 
 # TLS on the gateway's HTTP and gRPC ports.
 tls:

@@ -1,8 +1,9 @@
-"""The command's options, and one whole benchmark."""
+"""`voxmesh bench`"""
 
 import asyncio
 import json
 import ssl
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,15 @@ import aiohttp
 import click
 from tqdm import tqdm
 
+from voxmesh.core.extras import install_hint
 from voxmesh.core.limits import MAX_RATE, MIN_RATE, OUTPUT_RATE
 from voxmesh.errors import Unavailable
 from voxmesh.media.audio import PcmStream, decode_audio
 from voxmesh_services.bench.listener import QUESTIONS, Asker, Json
 from voxmesh_services.bench.load import Load, find_capacity, served
 from voxmesh_services.bench.report import HEAD, plot, table_row
+from voxmesh_services.cli.options import FILE
 
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 SPOKEN_PROMPTS = 32
 
@@ -91,8 +93,11 @@ def bench(output: Path, **options: Any) -> None:
     finally:  # after Ctrl-C too
         if report["runs"]:
             output.write_text(json.dumps(report, indent=1, default=str))
-            plot(report["runs"], options["limit"], output.with_suffix(".png"))
-            click.echo(f"wrote {output} and {output.with_suffix('.png')}")
+            if find_spec("matplotlib"):
+                plot(report["runs"], options["limit"], output.with_suffix(".png"))
+                click.echo(f"wrote {output} and {output.with_suffix('.png')}")
+            else:
+                click.echo(f"wrote {output}. For a plot too, {install_hint('plot')}")
     if any(run["failures"] for run in report["runs"]) and not options["capacity"]:
         raise SystemExit(1)
 

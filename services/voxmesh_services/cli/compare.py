@@ -1,56 +1,28 @@
-"""`voxmesh compare`: one request through transformers, and then through a mesh."""
+"""`voxmesh compare`"""
 
-import gc
-from pathlib import Path
+import sys
 from typing import Any
 
 import click
-import numpy as np
-import torch
 
-from voxmesh.client import Client
-from voxmesh.core.settings import Settings
-from voxmesh.media.audio import decode_audio
-from voxmesh.media.pictures import decode_image
-from voxmesh.models.qwen3_omni.reference import Reference
-from voxmesh_services.launch.launcher import Launcher
-
-TOLERANCE = 1e-4
+from voxmesh.core.settings import load_settings
+from voxmesh_services.cli.options import FILE
 
 
-def compare_with_transformers(
-    settings: Settings, text: str, audio: Path | None, image: Path | None, max_tokens: int, max_frames: int
-) -> bool:
-    reference = Reference(settings.model, settings.device, getattr(torch, settings.dtype))
-    parts: list[Any] = (
-        [{"type": "audio", "audio": decode_audio(audio.read_bytes(), reference.sample_rate)}] if audio else []
+@click.command()
+@click.argument("model")
+@click.option("--text", default="Say hello, and introduce yourself.", show_default=True)
+@click.option("--audio", type=FILE)
+@click.option("--image", type=FILE)
+@click.option("--max-tokens", default=32, type=click.IntRange(2), show_default=True)
+@click.option("--max-frames", default=50, type=click.IntRange(1), show_default=True)
+@click.option("--device", default="cpu", show_default=True)
+@click.option("--dtype", default="float32", type=click.Choice(["float32", "bfloat16"]), show_default=True)
+def compare(model: str, device: str, dtype: str, **request: Any) -> None:
+    """Check a Qwen3-Omni checkpoint against transformers, greedily. Exits with 1 if they differ."""
+    from voxmesh_services.bench.compare import compare_with_transformers
+
+    settings = load_settings(
+        model=model, device=device, dtype=dtype, http_port=0, grpc_port=0, step_seconds=3600, stall_seconds=3600
     )
-    parts += [{"type": "image", "image": decode_image(image.read_bytes())}] if image else []
-    content = [*parts, {"type": "text", "text": text}] if parts else text
-    expected = reference.reply([{"role": "user", "content": content}], max_tokens, max_frames)
-    del reference  # the two need not fit in memory together
-    gc.collect()
-    torch.cuda.empty_cache()
-    with Launcher(settings) as mesh, Client(mesh.grpc_address) as client:
-        options = {
-            "temperature": 0,
-            "repetition_penalty": 1,
-            "talker": {"temperature": 0},
-            "text_only": expected.audio is None,
-        }
-        events = list(
-            client.chat(text, audio=audio, image=image, max_tokens=max_tokens, max_frames=max_frames, **options)
-        )
-    tokens = [token for event in events for token in event.tokens]
-    click.echo("".join(event.text for event in events))
-    equal = tokens == expected.tokens
-    click.echo(f"tokens: {len(tokens)}, equal" if equal else f"tokens differ: {tokens}, transformers {expected.tokens}")
-    if expected.audio is None:
-        return equal
-    samples = np.frombuffer(b"".join(event.audio for event in events), "<i2") / 32767
-    if len(samples) != len(expected.audio):
-        click.echo(f"audio differs: {len(samples)} samples, transformers {len(expected.audio)}")
-        return False
-    difference = np.abs(samples - expected.audio).max(initial=0)
-    click.echo(f"audio: {len(samples)} samples, largest difference {difference:.1e}")
-    return equal and difference <= TOLERANCE
+    sys.exit(0 if compare_with_transformers(settings, **request) else 1)

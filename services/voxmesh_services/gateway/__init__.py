@@ -8,16 +8,18 @@ import grpc
 from aiohttp import web
 
 from voxmesh.core.settings import Settings
+from voxmesh.core.tasks import run_together, wait_until_set
 from voxmesh.errors import StartupError
 from voxmesh.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from voxmesh_services.gateway.api.grpc_api import GrpcApi
-from voxmesh_services.gateway.api.http_api import HttpApi
+from voxmesh_services.gateway.api.http_api import HttpApi, server_log
 from voxmesh_services.gateway.live.turns import silero
 from voxmesh_services.gateway.routing.mesh import Mesh
-from voxmesh_services.host.rpc import RpcServer, join_address
-from voxmesh_services.host.supervision import Supervisor
+from voxmesh_services.host.addresses import join_address
+from voxmesh_services.host.rpc import RpcServer
+from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
-HEALTH_SECONDS = 0.1
+DRAIN_POLL_SECONDS = 0.1
 
 
 def _tls(settings: Settings) -> tuple[grpc.ServerCredentials | None, ssl.SSLContext | None]:
@@ -36,20 +38,25 @@ def _tls(settings: Settings) -> tuple[grpc.ServerCredentials | None, ssl.SSLCont
 
 class Service:
     def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
-        self._settings, self._supervisor = settings, supervisor
+        self._settings = settings
+        self._supervisor = supervisor
         self._mesh: Mesh | None = None
 
     async def run(self) -> None:
+        """If any of its tasks dies, it raises, and the process exits to be restarted."""
         settings = self._settings
         if not settings.stages:
             raise StartupError("the gateway needs --stages, such as thinker=127.0.0.1:50052,talker=...")
         grpc_tls, http_tls = _tls(settings)
-        silero()
+        if "encoder" in settings.stages:
+            silero()
         mesh = self._mesh = Mesh(settings)
         rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls)
         add_GatewayServicer_to_server(GrpcApi(mesh), rpc.server)
         application = HttpApi(mesh, rpc.port).application()
-        runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
+        runner = web.AppRunner(
+            application, handler_cancellation=True, access_log=None, logger=server_log(), shutdown_timeout=0.5
+        )
         await runner.setup()
         try:
             await web.TCPSite(runner, settings.host, settings.http_port, backlog=1024, ssl_context=http_tls).start()
@@ -59,20 +66,25 @@ class Service:
         await rpc.start()
         self._supervisor.listening(grpc_port=rpc.port, http_port=runner.addresses[0][1])
         try:
-            while mesh.replicas.waiting_for:
-                await asyncio.sleep(HEALTH_SECONDS)
-            await rpc.set_health(ready=True)
-            self._supervisor.ready()
-            while True:
-                await asyncio.sleep(HEALTH_SECONDS)
-                self._supervisor.alive()
-                await rpc.set_health(ready=not (mesh.draining or mesh.replicas.waiting_for))
+            await run_together(mesh.run(), self._report_health(rpc, mesh))
         finally:
-            mesh.close()
+            await rpc.set_health(ready=False, alive=False)
             await asyncio.gather(rpc.server.stop(0.5), runner.cleanup())
+
+    async def _report_health(self, rpc: RpcServer, mesh: Mesh) -> None:
+        while mesh.replicas.waiting_for:
+            await wait_until_set(mesh.replicas.changed, heartbeat_seconds(self._settings))
+        mesh.replicas.check_fit()
+        await rpc.set_health(ready=True)
+        self._supervisor.ready()
+        while True:
+            await wait_until_set(mesh.replicas.changed, heartbeat_seconds(self._settings))
+            self._supervisor.alive()
+            await rpc.set_health(ready=not (mesh.draining or mesh.replicas.waiting_for))
 
     async def drain(self) -> None:
         if mesh := self._mesh:
             mesh.draining = True
+            mesh.replicas.changed.set()
             while any(mesh.held.values()):
-                await asyncio.sleep(HEALTH_SECONDS)
+                await asyncio.sleep(DRAIN_POLL_SECONDS)

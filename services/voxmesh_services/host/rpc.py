@@ -16,14 +16,11 @@ from voxmesh.core.limits import GRPC_OPTIONS
 from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import MeshError, StartupError, TimedOut
 from voxmesh.v1.types_pb2 import Options
+from voxmesh_services.host.addresses import join_address
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 LIVENESS = "liveness"
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def stage_key(mesh_secret: str) -> str:
@@ -31,12 +28,12 @@ def stage_key(mesh_secret: str) -> str:
     return mesh_secret and hashlib.sha256(f"grpc:{mesh_secret}".encode()).hexdigest()
 
 
-def bears(key: str, authorization: str) -> bool:
+def has_bearer_key(key: str, authorization: str) -> bool:
     scheme, _, given = authorization.partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(given.encode(errors="replace"), key.encode())
 
 
-class Doorman(grpc.aio.ServerInterceptor):
+class AuthInterceptor(grpc.aio.ServerInterceptor):
     """Turns away calls without the key, except health checks, and counts them and messages that do not parse."""
 
     def __init__(self, key: str) -> None:
@@ -44,7 +41,11 @@ class Doorman(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         given = dict(details.invocation_metadata).get("authorization", "")
-        if self._key and not details.method.startswith(f"/{health.SERVICE_NAME}/") and not bears(self._key, given):
+        if (
+            self._key
+            and not details.method.startswith(f"/{health.SERVICE_NAME}/")
+            and not has_bearer_key(self._key, given)
+        ):
             REFUSED.labels("grpc", "key").inc()
             return grpc.stream_stream_rpc_method_handler(_refuse)
         if (handler := await continuation(details)) is None:
@@ -66,7 +67,7 @@ class RpcServer:
 
     def __init__(self, service: str, host: str, port: int, key: str, tls: grpc.ServerCredentials | None = None) -> None:
         self._service = f"voxmesh.v1.{service}"
-        self.server = grpc.aio.server(interceptors=[Doorman(key)], options=GRPC_OPTIONS)
+        self.server = grpc.aio.server(interceptors=[AuthInterceptor(key)], options=GRPC_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._state: tuple[bool, bool] | None = None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
@@ -97,7 +98,9 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode[error.code], str(error)[:2000])  # it travels in a header
 
 
-async def patiently(requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = bool) -> AsyncIterator[T]:
+async def with_idle_timeout(
+    requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = bool
+) -> AsyncIterator[T]:
     """A client's stream, with a bound on the wait for each message. It is extended while we are `busy`."""
     while True:
         waiting = asyncio.ensure_future(anext(requests, None))
@@ -112,7 +115,7 @@ async def patiently(requests: AsyncIterator[T], seconds: float, busy: Callable[[
         yield request
 
 
-def hurry(options: Options, context: Context) -> Options:
+def apply_deadline(options: Options, context: Context) -> Options:
     """Give the options the call's deadline, if that is nearer than their own."""
     if (seconds := context.time_remaining()) is not None and seconds < (options.timeout_seconds or 1e9):
         options.timeout_seconds = max(seconds, 1e-3)

@@ -3,90 +3,110 @@
 import json
 import os
 import signal
-import subprocess
-import sys
+import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import IO, Any
+from dataclasses import dataclass, field
+from typing import IO
 
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.runtime.cores import SEAT_BYTES
+from voxmesh_services.launch.processes import Process
 
-FIRST_DELAY_SECONDS, LAST_DELAY_SECONDS = 0.5, 30
+FIRST_DELAY_SECONDS = 0.5
+MAX_DELAY_SECONDS = 30
 STEADY_SECONDS = 10  # after serving for this long, it is restarted at once
-ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",  # numpy and the tokenizer do small work; the cores are for torch
-    "TOKENIZERS_PARALLELISM": "false",
-    # Keep a step's buffers between steps: mapping them anew costs a page fault for every 4 KiB.
-    "GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=16777216:glibc.malloc.trim_threshold=33554432",
-    "GOMP_SPINCOUNT": "20000",  # long enough for a barrier; the default also spins through other stages' turns
-    "GRPC_VERBOSITY": "NONE",
-}
+
+Starter = Callable[[str, int, int], Process]  # given the service's name, its channel and the board
 
 
-class Child:
-    """A process that exits when our end of its stdin closes, however we die."""
+@dataclass
+class Status:
+    """Of one run of the process."""
 
-    def __init__(self, name: str, settings: Settings, together: Sequence[Stage], board: IO[bytes], seat: int) -> None:
-        self.name, self._settings, self._together, self._board, self._seat = (name, settings, together, board, seat)
-        self._delay_seconds = 0.0
-        self.start()
-
-    def start(self) -> None:
-        self.news: dict[str, Any] = {}
-        self.silent_seconds, self.restart_at, self._ready_at = 0.0, 0.0, 0.0
-        reader, writer = os.pipe()
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "voxmesh_services", "stage", self.name, "--supervised"],
-            stdin=subprocess.PIPE,
-            bufsize=0,
-            pass_fds=[writer, self._board.fileno()],
-            env=ENVIRONMENT | dict(os.environ),
-            process_group=0,  # Ctrl-C reaches the launcher alone, which stops the mesh in order
-        )
-        os.close(writer)
-        orders = {
-            "settings": self._settings.model_dump(),
-            "board_fd": self._board.fileno(),
-            "seat": self._seat,
-            "together": self._together,
-            "news_fd": writer,
-        }
-        assert self.process.stdin is not None
-        with suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps(orders).encode() + b"\n")
-        self._listener = threading.Thread(target=self._listen, args=[reader], daemon=True)
-        self._listener.start()
-
-    def _listen(self, reader: int) -> None:
-        with open(reader) as lines:
-            for line in lines:
-                self.news |= (news := json.loads(line))
-                self.silent_seconds = 0
-                if "grpc_port" in news:  # a restart keeps the ports that were picked
-                    self._settings = self._settings.model_copy(update=news)
-                if "ready" in news:
-                    self._ready_at = time.monotonic()
-        code, now = self.process.wait(), time.monotonic()
-        assert self.process.stdin is not None
-        self.process.stdin.close()
-        os.pwrite(self._board.fileno(), bytes(SEAT_BYTES), self._seat * SEAT_BYTES)  # it may have died in a step
-        steady = self._ready_at and now - self._ready_at > STEADY_SECONDS
-        longer = min(max(2 * self._delay_seconds, FIRST_DELAY_SECONDS), LAST_DELAY_SECONDS)
-        self._delay_seconds = 0 if steady else longer
-        self.restart_at = now + self._delay_seconds
-        self.news["exit"] = code
+    ports: dict[str, int] = field(default_factory=dict)
+    ready_at: float | None = None
+    silent_seconds: float = 0.0
+    error: str = ""
+    exit_code: int | None = None
 
     @property
     def fate(self) -> str:
-        code = self.news["exit"]
-        return self.news.get("error") or (f"killed by signal {-code}" if code < 0 else f"exit status {code}")
+        code = self.exit_code or 0
+        return self.error or (f"killed by signal {-code}" if code < 0 else f"exit status {code}")
+
+
+class Child:
+    """A process that exits when our end of its channel closes, however we die. `changed` is set as its status moves."""
+
+    def __init__(self, name: str, starter: Starter, board: IO[bytes], seat: int, changed: threading.Event) -> None:
+        self.name = name
+        self.restart_at = 0.0
+        self._starter = starter
+        self._board = board
+        self._seat = seat
+        self._changed = changed
+        self._delay_seconds = 0.0
+        self._start()
+
+    def _start(self) -> None:
+        channel, theirs = socket.socketpair()
+        with theirs:
+            try:
+                self.process = self._starter(self.name, theirs.fileno(), self._board.fileno())
+            except BaseException:
+                channel.close()
+                raise
+        self._channel = channel
+        self.status = Status()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def configure(self, settings: Settings, together: Sequence[Stage]) -> None:
+        """Until this, the process only imports."""
+        self._settings = settings
+        self._together = together
+        orders = {"settings": settings.model_dump(exclude_unset=True), "seat": self._seat, "together": together}
+        with suppress(OSError):  # it has died already
+            self._channel.sendall(json.dumps(orders).encode() + b"\n")
+
+    def restart(self) -> None:
+        """On the ports that it had."""
+        self._back_off()  # in case it cannot even start
+        settings = self._settings.model_copy(update=self.status.ports)
+        self._start()
+        self.configure(settings, self._together)
+
+    def _listen(self) -> None:
+        status = self.status
+        with suppress(ConnectionError), self._channel.makefile("rb") as lines:
+            for line in lines:
+                status.silent_seconds = 0
+                if report := json.loads(line):
+                    status.ports = report.get("ports", status.ports)
+                    status.error = report.get("error", status.error)
+                    if report.get("ready"):
+                        status.ready_at = time.monotonic()
+                    self._changed.set()
+        exit_code = self.process.wait()
+        self._channel.close()
+        os.pwrite(self._board.fileno(), bytes(SEAT_BYTES), self._seat * SEAT_BYTES)  # it may have died in a step
+        now = time.monotonic()
+        if status.ready_at is not None and now - status.ready_at > STEADY_SECONDS:
+            self._delay_seconds = 0
+        self.restart_at = now + self._delay_seconds
+        status.exit_code = exit_code
+        self._changed.set()
+
+    def _back_off(self) -> None:
+        self._delay_seconds = min(max(2 * self._delay_seconds, FIRST_DELAY_SECONDS), MAX_DELAY_SECONDS)
+        self.restart_at = time.monotonic() + self._delay_seconds
 
     def stop(self, how: signal.Signals) -> None:
         """One that is not ready holds no request, and may not yet handle signals."""
-        self.process.send_signal(how if "ready" in self.news else signal.SIGKILL)
+        self.process.send_signal(signal.SIGKILL if self.status.ready_at is None else how)
 
     def reap(self, seconds: float) -> None:
         self._listener.join(seconds)

@@ -5,103 +5,173 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
-from voxmesh.core.settings import STAGES, Settings, Stage
+from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import StartupError
-from voxmesh.models import stages_of
+from voxmesh.registry import plan_mesh
 from voxmesh.runtime.cores import BOARD_BYTES, SEATS
-from voxmesh_services.host.rpc import join_address
-from voxmesh_services.launch.child import Child
+from voxmesh_services.host.addresses import check_port_is_free, join_address
+from voxmesh_services.host.supervision import heartbeat_seconds
+from voxmesh_services.launch.child import Child, Starter, Status
+from voxmesh_services.launch.processes import Forker, can_fork, spawn
 
 log = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
-TICK_SECONDS = 0.05
 STOP_SECONDS = 3
+STAGE_PORTS = ("grpc_port", "stream_port", "metrics_port")
 
 
 class Launcher:
     """As a context manager: a mesh that is ready on entry, kept whole, and gone on exit.
 
-    With a gateway, only that uses --host and the ports. Without one, the stages take consecutive ports.
+    `stages` is by default what --only asks for. With a gateway, only that uses --host and the ports. Without one, the
+    stages take consecutive ports.
     """
 
-    def __init__(self, settings: Settings, stages: Sequence[Stage] = STAGES, gateway: bool = True) -> None:
-        available = stages_of(settings)
-        self._settings, self._gateway = settings, gateway
-        self._together = [s for s in stages if s in available for _ in range(settings.replicas.get(s, 1))]
-        if not self._together or (not gateway and set(stages) - set(available)):
-            raise StartupError(f"{settings.model} has no {next(s for s in stages if s not in available)}")
+    def __init__(self, settings: Settings, stages: Sequence[Stage] | None = None, gateway: bool = True) -> None:
+        self._settings = settings
+        self._has_gateway = gateway
+        self._check_ports(stages or ())
+        self._plan = plan_mesh(settings, stages)
+        if not gateway and (missing := [stage for stage in stages or () if stage not in self._plan]):
+            raise StartupError(f"{settings.model} has no {missing[0]}")
+        order = self._plan if gateway or stages is None else stages
+        self._together = [stage for stage in order for _ in range(settings.replicas.get(stage, 1))]
         if len(self._together) >= SEATS:
             raise StartupError(f"--replicas asks for more than {SEATS - 1} processes")
         self.children: list[Child] = []
-        self._stopping = threading.Event()
-        self._keeper = threading.Thread(target=self._keep, daemon=True)
+        self._forker = Forker()
+        self._changed = threading.Event()
+        self._stopping = False
+        self._supervisor = threading.Thread(target=self._supervise, daemon=True)
+
+    def _check_ports(self, stages: Sequence[Stage]) -> None:
+        settings = self._settings
+        if self._has_gateway:
+            if settings.http_port and settings.http_port == settings.grpc_port:
+                raise StartupError(f"--http-port and --grpc-port are both {settings.http_port}")
+            wanted = [{"http_port": settings.http_port, "grpc_port": settings.grpc_port}]
+        else:
+            wanted = [self._stage_ports(index) for index in range(len(stages))]
+        for ports in wanted:
+            for name, port in ports.items():
+                check_port_is_free(settings.host, port, "--" + name.replace("_", "-"))
+
+    def _stage_ports(self, index: int) -> dict[str, Any]:
+        ports = {name: getattr(self._settings, name) for name in STAGE_PORTS}
+        return {name: port + index if port else port for name, port in ports.items()}
 
     def __enter__(self) -> Self:
         self._board = tempfile.TemporaryFile()
         self._board.truncate(BOARD_BYTES)
         try:
-            self._start_mesh() if self._gateway else self._start_stages()
-            self._keeper.start()
+            if self._has_gateway:
+                self._start_mesh()
+            else:
+                self._start_stages()
+            self._wait_for_all(lambda status: status.ready_at is not None, self.children)
+            self._supervisor.start()
         except BaseException:
             self.__exit__()
             raise
         return self
 
-    def _start_stages(self) -> None:
-        for index, stage in enumerate(self._together):
-            ports = {name: getattr(self._settings, name) for name in ("grpc_port", "stream_port", "metrics_port")}
-            self._spawn(stage, **{name: port and port + index for name, port in ports.items()})
-        self._await("ready")
+    def _start_stages(self) -> list[Child]:
+        """Last first: a voice needs the fewest imports, so it loads while the fork server imports for the rest."""
+        started = []
+        for index, stage in reversed(list(enumerate(self._together))):
+            if self._has_gateway:
+                changes = {"host": LOOPBACK, "grpc_port": 0, "stream_port": 0, "metrics_port": None}
+            else:
+                changes = self._stage_ports(index)
+            child = self._add_child(stage, self._starter(stage))
+            child.configure(self._settings.model_copy(update=changes), self._together)
+            started.append(child)
+        return started
 
     def _start_mesh(self) -> None:
-        for stage in self._together:
-            self._spawn(stage, host=LOOPBACK, grpc_port=0, stream_port=0, metrics_port=None)
-        self._await("grpc_port")
+        # It goes first, so it shares the fork server's pages from before torch was imported.
+        any_forked = any(self._is_forked(stage) for stage in self._plan)
+        gateway = self._add_child("gateway", partial(self._forker.fork, []) if any_forked else spawn)
+        stages = self._start_stages()
+        self._wait_for_all(lambda status: bool(status.ports), stages)
         addresses: dict[str, list[str]] = {stage: [] for stage in self._together}
-        for child in self.children:
-            addresses[child.name].append(join_address(LOOPBACK, child.news["grpc_port"]))
-        gateway = self._spawn("gateway", stages=addresses)
-        self._await("ready")
-        host, scheme = self._settings.host, "https" if self._settings.tls_cert else "http"
-        self.grpc_address = join_address(host, gateway.news["grpc_port"])
-        self.http_url = f"{scheme}://{join_address(host, gateway.news['http_port'])}"
+        for child in stages:
+            addresses[child.name].append(join_address(LOOPBACK, child.status.ports["grpc_port"]))
+        gateway.configure(self._settings.model_copy(update={"stages": addresses}), self._together)
+        self._wait_for_all(lambda status: bool(status.ports), [gateway])
+        host = self._settings.host
+        scheme = "https" if self._settings.tls_cert else "http"
+        self.grpc_address = join_address(host, gateway.status.ports["grpc_port"])
+        self.http_url = f"{scheme}://{join_address(host, gateway.status.ports['http_port'])}"
 
-    def _spawn(self, name: str, **changes: Any) -> Child:
-        settings = self._settings.model_copy(update=changes)
-        self.children.append(Child(name, settings, self._together, self._board, len(self.children)))
-        return self.children[-1]
+    def _is_forked(self, stage: Stage) -> bool:
+        return self._plan[stage].spec.uses_torch and can_fork(stage, self._settings)
 
-    def _await(self, key: str) -> None:
-        while not all(key in child.news for child in self.children):
+    def _starter(self, stage: Stage) -> Starter:
+        if not self._is_forked(stage):
+            return spawn
+        loader_module = self._plan[stage].spec.loader.partition(":")[0]
+        return partial(self._forker.fork, ["torch", loader_module])
+
+    def _add_child(self, name: str, starter: Starter) -> Child:
+        child = Child(name, starter, self._board, len(self.children), self._changed)
+        self.children.append(child)
+        return child
+
+    def _wait_for_all(self, condition: Callable[[Status], bool], children: Sequence[Child]) -> None:
+        while True:
+            self._changed.clear()
             for child in self.children:
-                if "exit" in child.news:
-                    raise StartupError(f"the {child.name} failed to start: {child.fate}")
-            time.sleep(TICK_SECONDS)
+                if child.status.exit_code is not None:
+                    raise StartupError(f"the {child.name} failed to start: {child.status.fate}")
+            if all(condition(child.status) for child in children):
+                return
+            self._changed.wait()
 
-    def _keep(self) -> None:
-        while not self._stopping.wait(TICK_SECONDS):
+    def _supervise(self) -> None:
+        timeout_seconds = 0.0
+        while True:
+            timed_out = not self._changed.wait(timeout_seconds)
+            self._changed.clear()
+            if self._stopping:
+                return
             for child in self.children:
-                if "exit" in child.news:
-                    if time.monotonic() >= child.restart_at:
-                        log.warning("restarting the %s: %s", child.name, child.fate)
-                        child.start()
-                elif "ready" in child.news:
-                    child.silent_seconds += TICK_SECONDS  # in ticks, since the whole machine may have slept
-                    if child.silent_seconds > self._settings.step_seconds:
-                        child.news["error"] = "it was frozen or stuck"
-                        child.process.kill()
+                if child.status.exit_code is not None:
+                    self._restart_if_due(child)
+                elif timed_out and child.status.ready_at is not None:
+                    self._kill_if_silent(child, timeout_seconds)
+            waits = [
+                child.restart_at - time.monotonic() for child in self.children if child.status.exit_code is not None
+            ]
+            timeout_seconds = max(0, min([heartbeat_seconds(self._settings), *waits]))
+
+    def _restart_if_due(self, child: Child) -> None:
+        if time.monotonic() >= child.restart_at:
+            log.warning("restarting the %s: %s", child.name, child.status.fate)
+            try:
+                child.restart()
+            except OSError as error:
+                log.error("cannot restart the %s, and will try again: %s", child.name, error)
+
+    def _kill_if_silent(self, child: Child, tick_seconds: float) -> None:
+        child.status.silent_seconds += tick_seconds  # in ticks, since the whole machine may have slept
+        if child.status.silent_seconds > self._settings.step_seconds:
+            child.status.error = "it was frozen or stuck"
+            child.process.kill()
 
     def drain(self) -> None:
         self._stop(signal.SIGTERM, self._settings.drain_seconds + STOP_SECONDS)
 
     def _stop(self, how: signal.Signals, seconds: float) -> None:
         """Front first. While the gateway drains, its stages are not restarted."""
-        self._stopping.set()
-        if self._keeper.is_alive():
-            self._keeper.join()
+        self._stopping = True
+        self._changed.set()
+        if self._supervisor.is_alive():
+            self._supervisor.join()
         gateways = [child for child in self.children if child.name == "gateway"]
         for group in (gateways, [child for child in self.children if child not in gateways]):
             for child in group:
@@ -111,4 +181,5 @@ class Launcher:
 
     def __exit__(self, *_: object) -> None:
         self._stop(signal.SIGINT, STOP_SECONDS)
+        self._forker.close()
         self._board.close()

@@ -24,6 +24,7 @@ MAX_HISTORY_BYTES = 32 * 2**20
 MAX_TOOLS = 128
 MAX_JSON_DEPTH = 64
 MIN_RATE, MAX_RATE = 8000, 48_000
+MIN_SPEED, MAX_SPEED = 0.25, 4
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
 
@@ -57,7 +58,11 @@ def check_options(options: Options) -> None:
     if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in options.stop):
         raise InvalidInput(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters")
     given = {own.name: value for own, value in options.ListFields()}
-    for name, least, most in (("speed", 0.25, 4), ("sample_rate", MIN_RATE, MAX_RATE), ("timeout_seconds", 0, 1e9)):
+    for name, least, most in (
+        ("speed", MIN_SPEED, MAX_SPEED),
+        ("sample_rate", MIN_RATE, MAX_RATE),
+        ("timeout_seconds", 0, 1e9),
+    ):
         if name in given and not least <= given[name] <= most:
             raise InvalidInput(f"{name} must be from {least} to {most:.0f}")
     if not re.fullmatch("([a-z]{2,3})?", options.language):

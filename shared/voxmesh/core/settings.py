@@ -2,8 +2,10 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
@@ -13,6 +15,12 @@ from voxmesh.errors import StartupError
 
 Stage = Literal["encoder", "thinker", "talker", "vocoder"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+Job = Literal["speech", "transcription", "text"]
+JOB_STAGES: dict[Job, tuple[Stage, ...]] = {
+    "speech": ("talker", "vocoder"),
+    "transcription": ("encoder",),
+    "text": ("thinker",),
+}
 PREFIX = "VOXMESH_"
 
 
@@ -60,10 +68,22 @@ class Settings(BaseSettings):
     """With `stage gateway`: the stages' gRPC addresses, as thinker=HOST:PORT,talker=HOST:PORT."""
     replicas: Annotated[dict[Stage, PositiveInt], NoDecode, BeforeValidator(_pairs)] = {}
     """Processes per stage, as talker=2,vocoder=2."""
+    only: Annotated[list[Job], NoDecode, BeforeValidator(_items)] = []
+    """Start just the stages for some of speech, transcription and text; by default all."""
     thinker: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """The cascade's chat model: a hub name or a folder."""
+    """The cascade's chat model: a hub name or a folder. With --thinker-url, its name on that server."""
+    thinker_url: str = ""
+    """An OpenAI-compatible server to use as the thinker, as http://127.0.0.1:8080/v1."""
+    thinker_key: Secret = ""
+    """The API key of --thinker-url."""
+    thinker_seconds: PositiveFloat = 60
+    """How long --thinker-url may be silent before its request is ended."""
+    hooks: str = ""
+    """Your own steps before and after the thinker, as module:name. They run in the gateway."""
+    hook_seconds: PositiveFloat = 10
+    """How long one call of a hook may take before its request is ended."""
     ears: str = "openai/whisper-tiny"
-    """The cascade's Whisper model: a hub name or a folder."""
+    """The cascade's speech recogniser: a hub name or a folder."""
     voice: Annotated[Names, Field(min_length=1)] = ["en_US-ljspeech-medium"]
     """A Piper voice for the cascade: its name or .onnx file. Repeatable; the first is the default."""
     device: str = "auto"
@@ -81,7 +101,7 @@ class Settings(BaseSettings):
     random_weights: bool = False
     """Start Qwen3-Omni from its config alone, for timing. The output is noise."""
     threads: PositiveInt | None = None
-    """Cores to compute on; by default all that the process may use."""
+    """Cores to compute on; by default all that the process may use, within its container's quota."""
     max_batch_tokens: PositiveInt = 256
     """Tokens in one step of the engine; longer prompts are cut into chunks."""
     speculate: Literal["off", "ngram", "mtp"] | None = None
@@ -153,6 +173,24 @@ class Settings(BaseSettings):
             raise StartupError("--tls-cert and --tls-key go together")
         return self
 
+    @model_validator(mode="after")
+    def _thinker_server_is_usable(self) -> Self:
+        """The messages quote neither value, since both may hold a secret."""
+        if self.thinker_url and not re.match(r"https?://[^\s/?#]+", self.thinker_url):
+            raise StartupError("--thinker-url must start with http:// or https://, as http://127.0.0.1:8080/v1")
+        if not re.fullmatch(r"[ -~]*", self.thinker_key):
+            raise StartupError("VOXMESH_THINKER_KEY holds a line break or a character that is not ASCII")
+        return self
+
+    @property
+    def thinker_url_shown(self) -> str:
+        """Without its user, path and query, any of which may hold a secret."""
+        url = urlsplit(self.thinker_url)
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+
+    def device_of(self, stage: Stage) -> str:
+        return self.devices.get(stage, self.device)
+
     def rows(self, stage: Stage) -> int:
         return self.batch_rows.get(stage, self.max_batch_rows)
 
@@ -162,6 +200,8 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     for name in os.environ:
         if name.upper().startswith(PREFIX) and name.upper() not in known:
             raise StartupError(_unknown(name, known))
+    for name in flags.keys() - Settings.model_fields.keys():
+        raise StartupError(_unknown(name, set(Settings.model_fields)))
     values = _read_config(config) if config else {}
     values |= EnvSettingsSource(Settings)()
     values |= {name: value for name, value in flags.items() if value not in (None, ())}

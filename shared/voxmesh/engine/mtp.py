@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from voxmesh.engine.chat_model import ChatModel
 from voxmesh.engine.drafters import Drafter
+from voxmesh.errors import StartupError
 from voxmesh.kernels.layout import Layout, cache_slots
 from voxmesh.kernels.transfer import upload
 from voxmesh.layers.decoder import Decoder
@@ -17,8 +19,11 @@ from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.weights.tensors import Take
 
-if TYPE_CHECKING:
-    from voxmesh.engine.chat_model import ChatModel
+
+def no_mtp_head(name: str) -> StartupError:
+    return StartupError(
+        f"--speculate mtp needs mtp.* tensors and num_mtp_layers, but {name} has no MTP head; use ngram"
+    )
 
 
 class MtpDrafter(Drafter):
@@ -30,7 +35,7 @@ class MtpDrafter(Drafter):
 
     default_tokens = 2
 
-    def __init__(self, model: "ChatModel", take: Take, config: Any) -> None:
+    def __init__(self, model: ChatModel, take: Take, config: Any) -> None:
         kernels, width, slots = model.kernels, config.hidden_size, model.decoder.blocks * BLOCK_TOKENS
         self._model, self._device = model, kernels.device
         self._token_norm, self._hidden_norm = (

@@ -9,8 +9,9 @@ from voxmesh.kernels.cpu import PackedFloat16, has_bfloat16, has_fbgemm
 from voxmesh.kernels.native import Native, usable_builds
 from voxmesh.kernels.reference import Kernels
 
-__all__ = ["Kernels", "choose_kernels"]
+__all__ = ["GPU_ADVICE", "Kernels", "choose_kernels"]
 log = logging.getLogger(__name__)
+GPU_ADVICE = "Use a 16-bit --dtype, give stages other cards with --devices, or split the thinker with --tensor-parallel"
 
 
 def choose_kernels(device_name: str, dtype_name: str, int8: bool = False) -> Kernels:

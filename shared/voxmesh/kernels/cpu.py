@@ -1,5 +1,7 @@
 """What a CPU can do, and the back end for one on which the native kernels were not built."""
 
+import platform
+
 import torch
 from torch import Tensor
 
@@ -7,12 +9,12 @@ from voxmesh.kernels.reference import Kernels, Linear
 
 
 def has_fbgemm() -> bool:
-    return "fbgemm" in torch.backends.quantized.supported_engines
+    return platform.machine() == "x86_64" and "fbgemm" in torch.backends.quantized.supported_engines
 
 
 def has_bfloat16() -> bool:
     """Whether the CPU multiplies bfloat16 natively. Emulation is slower than float32."""
-    return torch.cpu._is_avx512_bf16_supported()
+    return platform.machine() == "x86_64" and torch.cpu._is_avx512_bf16_supported()
 
 
 class PackedFloat16(Kernels):

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.kernels.check import agrees
 from voxmesh.kernels.fused import attention, experts, pointwise, sampling
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Attend, Kernels, Linear, Mix, RmsNorm, Rotate, Sampling, gate
-from voxmesh.kernels.sampler import SamplingParams, sampling_settings
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)

@@ -5,12 +5,13 @@ The C is in csrc/. It is built at install, once for each instruction set, and kn
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+import platform
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ctypes import POINTER, byref, c_float, c_int, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +19,7 @@ from torch import Tensor
 
 from voxmesh.kernels.cpu import has_bfloat16
 from voxmesh.kernels.layout import Layout
-from voxmesh.kernels.reference import Convolution, Kernels, Linear, Memory, RmsNorm, Stack
-
-if TYPE_CHECKING:
-    from voxmesh.layers.decoder import DecoderLayer
+from voxmesh.kernels.reference import Convolution, DecoderLayer, Kernels, Linear, Memory, RmsNorm, Stack
 
 ARENA_BYTES = 256 * 2**20
 FORMATS = (torch.float16, torch.bfloat16, torch.int8)
@@ -30,6 +28,8 @@ GROUP = 32  # inputs that share a scale in int8
 
 def usable_builds() -> list[Path]:
     """The libraries that were built and that this CPU can run, best first."""
+    if platform.machine() != "x86_64":
+        return []
     runs = {
         "avx512bf16": has_bfloat16(),
         "avx512": torch.cpu._is_avx512_supported(),
@@ -80,6 +80,13 @@ class PackedLinear:
         self._library.linear(byref(matrix), x.data_ptr(), index, rows, y.data_ptr(), torch.get_num_threads())
         return y
 
+    def rows(self, indices: Tensor) -> Tensor:
+        """Of a 16-bit matrix, which is packed as [panels, runs of inputs, outputs of a panel, run]."""
+        packed = self._owned[0]
+        panel_outputs = packed.shape[2]
+        runs = packed[indices // panel_outputs, :, indices % panel_outputs]
+        return runs.flatten(1)[:, : self.matrix.inputs].float()
+
 
 @dataclass
 class NativeNorm(RmsNorm):
@@ -116,6 +123,11 @@ class Native(Kernels):
             panels = torch.cat([_quantize(some) for some in panels.split(64)])
         packed = self._allocate(dtype.itemsize * panels.numel()).view(dtype).view(panels.shape).copy_(panels)
         return PackedLinear(self._library, packed, None if bias is None else self.place(bias), outputs, inputs)
+
+    def embedding(self, table: Tensor, tied_head: Linear | None = None) -> Callable[[Tensor], Tensor]:
+        if isinstance(tied_head, PackedLinear) and self._precision != torch.int8:
+            return tied_head.rows
+        return super().embedding(table)
 
     def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
         assert self._precision != torch.int8
@@ -171,7 +183,7 @@ class Native(Kernels):
     def cache_dtype(self, head_dim: int) -> torch.dtype:
         return self.dtype if head_dim % 16 else torch.float16  # the C attention takes whole vectors
 
-    def stack(self, layers: Sequence["DecoderLayer"], caches: Sequence[Tensor]) -> Stack:
+    def stack(self, layers: Sequence[DecoderLayer], caches: Sequence[Tensor]) -> Stack:
         if caches[0].dtype != torch.float16:
             return super().stack(layers, caches)
         described = (Layer * len(layers))(*map(_describe, layers, caches))

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -12,14 +11,13 @@ from torch import Tensor
 from voxmesh.kernels.layout import Group, Layout
 from voxmesh.kernels.sampler import Sampler
 
-if TYPE_CHECKING:
-    from voxmesh.layers.decoder import DecoderLayer
-
 Linear = Callable[[Tensor], Tensor]
 Memory = Callable[[Tensor, Sequence[int]], Tensor]
 Convolution = Callable[[Tensor, Tensor], Tensor]
 Angles = tuple[Tensor, Tensor]
 Stack = Callable[[Tensor, Angles, Layout, range], Tensor]
+# From (x, change, angles, cache, layout) to (x, change). The hidden state is their sum.
+DecoderLayer = Callable[[Tensor, Tensor | None, Angles, Tensor, Layout], tuple[Tensor, Tensor]]
 Rotate = Callable[[Tensor, Angles, Tensor, Layout], Tensor]
 Attend = Callable[[Tensor, Tensor, Layout], Tensor]
 Mix = Callable[[Tensor, Tensor], Tensor]
@@ -72,6 +70,12 @@ class Kernels:
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return Dense(self.place(weight), None if bias is None else self.place(bias))
 
+    def embedding(self, table: Tensor, tied_head: Linear | None = None) -> Callable[[Tensor], Tensor]:
+        """From tokens to their rows. `tied_head` is `linear(table)`, whose copy then serves both."""
+        # Only rows are read, so a copy is not widened.
+        table = tied_head.weight if isinstance(tied_head, Dense) else table.to(self.device, copy=True)
+        return lambda tokens: table.index_select(0, tokens).to(self.dtype)
+
     @property
     def weight_bytes(self) -> int:
         """Of one element of a matrix, once loaded."""
@@ -110,7 +114,7 @@ class Kernels:
         """Of the KV caches that `stack` is given."""
         return self.dtype
 
-    def stack(self, layers: Sequence["DecoderLayer"], caches: Sequence[Tensor]) -> Stack:
+    def stack(self, layers: Sequence[DecoderLayer], caches: Sequence[Tensor]) -> Stack:
         """A function that runs a range of the layers. How it arranges each cache's block is its own affair."""
 
         def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:

@@ -1,9 +1,7 @@
 """Batched sampling in which each row depends on its own logits, seed and position alone."""
 
 import math
-import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,31 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.core import draws
+from voxmesh.core.sampling import SamplingParams
 from voxmesh.kernels.transfer import upload
-from voxmesh.v1.types_pb2 import Options, Sampling
 
-GREEDY_BELOW = 1e-5
 NUCLEUS_GUESS = 512  # candidates tried before a top-p row sorts the whole vocabulary
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
-    seed: int = 0
-
-    def overridden(self, sampling: Sampling, seed: int) -> "SamplingParams":
-        return replace(self, seed=seed, **{field.name: value for field, value in sampling.ListFields()})
-
-    @property
-    def greedy(self) -> bool:
-        return self.temperature < GREEDY_BELOW
-
-
-def seed_of(options: Options) -> int:
-    return options.seed if options.HasField("seed") else secrets.randbits(63)
 
 
 def penalize(logits: Tensor, params: Sequence[SamplingParams], seen: Sequence[Sequence[int]]) -> None:
@@ -51,12 +28,6 @@ def penalize(logits: Tensor, params: Sequence[SamplingParams], seen: Sequence[Se
 
 def penalized(scores: Tensor, penalty: Tensor) -> Tensor:
     return torch.where(scores < 0, scores * penalty, scores / penalty)
-
-
-def sampling_settings(params: Sequence[SamplingParams]) -> np.ndarray:
-    """[rows, 3]: temperature, top-k and top-p. A temperature of 0 is greedy, whatever the others."""
-    rows = [(0, 0, 1) if row.greedy else (row.temperature, row.top_k, row.top_p) for row in params]
-    return np.array(rows, np.float32)
 
 
 def grid_side(vocabulary: int) -> int:

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voxmesh.engine.ranks import Ranks
-from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Angles
 from voxmesh.layers.feed_forward import feed_forward, fused_linear
-from voxmesh.layers.rotary import Rotary
+from voxmesh.layers.ranks import Ranks
+from voxmesh.layers.rotary import Rotary, UnsupportedArchitecture
 from voxmesh.layers.static import Inputs, StaticStep
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Span
@@ -97,9 +96,11 @@ class Decoder:
         ranks: Ranks | None = None,
         first_key: int = 0,
     ) -> None:
-        self.kernels, self.first_key, self.least = kernels, first_key, ranks.least if ranks else int
+        self.kernels = kernels
+        self.first_key = first_key
+        self.min_over_ranks = ranks.min_over_ranks if ranks else int
         if config.hidden_act != "silu":
-            raise StartupError(f"the activation {config.hidden_act} is not supported; silu is")
+            raise UnsupportedArchitecture(f"the activation {config.hidden_act} is not supported; silu is")
         kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
         kinds = [kind if kind in config.rope_parameters else None for kind in kinds]
         self._rotaries = {kind: Rotary(config, head_dim(config), kernels, kind) for kind in set(kinds)}
@@ -121,7 +122,7 @@ class Decoder:
             cache_tokens = min(max(MIN_CACHE_TOKENS, _cache_bytes(kernels) // token_bytes), MAX_CACHE_TOKENS)
         if ranks:
             ranks.join(self)
-        self.blocks = self.least(cache_tokens // BLOCK_TOKENS)
+        self.blocks = self.min_over_ranks(cache_tokens // BLOCK_TOKENS)
         self.context_tokens: int = min(config.max_position_embeddings, self.blocks * BLOCK_TOKENS)
         shape = (len(self.layers), (self.blocks + 1) * BLOCK_TOKENS, *slot)  # the last is for padding
         self.caches = torch.empty(shape, dtype=dtype, device=kernels.device).unbind()
@@ -133,7 +134,7 @@ class Decoder:
 
     def capture(self, name: str) -> None:
         """Make `run_layers` take static steps where it can, if the kernels want them."""
-        if not (limit := self.least(self.kernels.static_tokens)):
+        if not (limit := self.min_over_ranks(self.kernels.static_tokens)):
             return
 
         def step(which: range, layout: Layout, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -13,6 +13,10 @@ from voxmesh.kernels import Kernels
 SCALED_TYPES = ("linear", "llama3", "yarn")
 
 
+class UnsupportedArchitecture(StartupError):
+    """Our layers cannot run this config."""
+
+
 class Rotary:
     def __init__(self, config: Any, head_dim: int, kernels: Kernels, layer_type: str | None = None) -> None:
         parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
@@ -23,7 +27,9 @@ class Rotary:
         elif kind in SCALED_TYPES:
             frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         else:
-            raise StartupError(f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}")
+            raise UnsupportedArchitecture(
+                f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}"
+            )
         self._frequencies, self._dtype = frequencies.to(kernels.device), kernels.dtype
         # M-RoPE: frequencies take turns between time, height and width, until the last two have their share.
         axes = torch.zeros(len(frequencies), dtype=torch.int64)

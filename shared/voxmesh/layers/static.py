@@ -101,7 +101,7 @@ class StaticStep:
             raise
         except RuntimeError as error:
             log.error("%s could not be captured, and runs without: %s", name, error)
-        if not self._decoder.least(replay is not None) or replay is None:
+        if not self._decoder.min_over_ranks(replay is not None) or replay is None:
             return eager
         self._load(rows, spans, inputs)
         used = len(inputs[0])

@@ -1,13 +1,11 @@
 """The actor: the one owner of a stage's requests. A step is choose, run, record."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from traceback import format_tb
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -16,7 +14,8 @@ from zmq import ZMQError
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import check_options
 from voxmesh.core.metrics import BATCH_ROWS, QUEUED, STEP_SECONDS
-from voxmesh.errors import Cancelled, MeshError, Overloaded, TimedOut, Unavailable
+from voxmesh.core.tasks import internal_error, run_together
+from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, Unavailable
 from voxmesh.runtime.job import LiveJob
 from voxmesh.runtime.worker import Worker
 from voxmesh.transport.socket import Links, Listener, Wire
@@ -24,7 +23,6 @@ from voxmesh.transport.stream import Key, Outcome
 from voxmesh.v1.stream_pb2 import Frame, Open
 from voxmesh.v1.types_pb2 import Finish, Signal, Work
 
-log = logging.getLogger(__name__)
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as torch says it of a GPU, and of a CPU
 RECHECK_SECONDS = 0.05
 PLAN_AFTER_SECONDS = 0.001  # by then the step is inside its kernels, and no longer wants the GIL
@@ -69,22 +67,43 @@ class Actor:
         self._batch_rows, self._step_seconds = BATCH_ROWS.labels(stage), STEP_SECONDS.labels(stage)
 
     async def serve(self) -> None:
-        keeper, loop = asyncio.create_task(self._keep()), asyncio.get_running_loop()
         try:
-            while True:
-                # A worker may be holding back work that falls due with time alone.
-                alarm = loop.call_later(RECHECK_SECONDS if self.jobs else 3600, self._wake.set)
-                await self._wake.wait()
-                alarm.cancel()
-                self._wake.clear()
-                await self._step()
+            await run_together(self._step_forever(), self._expire_leases())
         finally:
-            keeper.cancel()
             for job in list(self.jobs.values()):
                 self.end(job, Unavailable(f"the {self.stage} is shutting down"))
             self.listener.close()
             self.links.close()
             self.helpers.shutdown(wait=False, cancel_futures=True)
+            await self.worker.close()
+
+    async def _step_forever(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            # A worker may be holding back work that falls due with time alone.
+            alarm = loop.call_later(RECHECK_SECONDS if self.jobs else 3600, self._wake.set)
+            await self._wake.wait()
+            alarm.cancel()
+            self._wake.clear()
+            await self._step()
+
+    def _choose(self, jobs: list[LiveJob]) -> list[tuple[Any, Any]]:
+        """If the worker fails, it may have changed any of the jobs that it was given, so they all end."""
+        try:
+            return self.worker.choose(jobs)
+        except Exception as error:
+            if not jobs:
+                raise
+            failure = self._internal(error)
+            for job in jobs:
+                self.end(job, failure)
+            return []
+
+    def _plan_ahead(self) -> None:
+        try:
+            self.worker.plan_ahead(self._ready()[0])
+        except Exception as error:
+            self._internal(error)  # it is logged, and the next `choose` plans for itself
 
     def _ready(self) -> tuple[list[LiveJob], list[LiveJob]]:
         """The jobs that may run, in order: the urgent ones, and all."""
@@ -101,9 +120,9 @@ class Actor:
         for job in self.jobs.values():
             job.send_held_text(now)
         urgent, ready = self._ready()
-        batch: list[tuple[Any, Any]] = self.worker.choose(urgent)
+        batch = self._choose(urgent)
         if not batch and len(urgent) < len(ready):
-            batch = self.worker.choose(ready)
+            batch = self._choose([job for job in ready if not job.released])
         jobs: set[LiveJob] = {job for job, _ in batch}
         self._queued.set(len(ready) - len(jobs) if batch else 0)
         if not batch:
@@ -112,7 +131,7 @@ class Actor:
         self.step_started_at = time.monotonic()
         due = min(job.due for job in jobs) if self._by_deadline else 0
         loop = asyncio.get_running_loop()
-        planning = loop.call_later(PLAN_AFTER_SECONDS, lambda: self.worker.plan_ahead(self._ready()[0]))
+        planning = loop.call_later(PLAN_AFTER_SECONDS, self._plan_ahead)
         results, seconds = await loop.run_in_executor(self._compute, self._run, [row for _, row in batch], due)
         planning.cancel()
         self.step_started_at, now = None, time.monotonic()
@@ -141,11 +160,10 @@ class Actor:
             return [self._internal(error)] * len(rows), 0
 
     def _internal(self, error: Exception) -> MeshError:
-        # The exception's own text may quote a user's, so only the caller gets it.
-        log.error("the %s failed: %s\n%s", self.stage, type(error).__name__, "".join(format_tb(error.__traceback__)))
+        failure = internal_error(f"the {self.stage}", error)
         if isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY):
             return Overloaded(f"the {self.stage} ran out of memory in this request's step")
-        return MeshError(f"the {self.stage} failed: {type(error).__name__}: {error}")
+        return failure
 
     @contextmanager
     def attending(self, job: LiveJob) -> Iterator[None]:
@@ -244,16 +262,15 @@ class Actor:
 
     def _lose_next(self, endpoint: str) -> None:
         for job in [job for job in self.jobs.values() if job.next_endpoint == endpoint and not job.answered]:
-            self.end(
-                job, Unavailable(f"the {self.stage} cannot reach {endpoint.removeprefix('tcp://')}, its next stage")
-            )
+            message = f"the {self.stage} cannot reach {endpoint.removeprefix('tcp://')}, its next stage"
+            self.end(job, Unavailable(message, reason=Reason.REPLICA_LOST, endpoint=endpoint))
 
     def _expire(self) -> None:
         now = time.monotonic()
         for job in [job for job in self.jobs.values() if job.expires_at < now]:
             self.end(job, TimedOut(f"the request's deadline passed in the {self.stage}"))
 
-    async def _keep(self) -> None:
+    async def _expire_leases(self) -> None:
         while True:
             await asyncio.sleep(self._lease_seconds / 5)
             now = time.monotonic()

@@ -1,7 +1,6 @@
 """Sharing the cores among the stages of one machine."""
 
 import mmap
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -22,9 +21,11 @@ def reshare() -> None:
 
 
 def available_cores() -> int:
+    """The physical cores, within the process's affinity and its container's CPU quota."""
+    import joblib
     import psutil
 
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = joblib.cpu_count()
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -116,7 +116,13 @@ class LiveJob:
         self._actor.end(self, finish)
 
     def defer(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        def done(future: asyncio.Future[T]) -> None:
+        self._own(asyncio.get_running_loop().run_in_executor(self._actor.helpers, work), then)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._own(asyncio.create_task(work), lambda _: None)
+
+    def _own(self, future: asyncio.Future[T], then: Callable[[T], None]) -> None:
+        def done(_: object) -> None:
             self.deferred.discard(future)
             if not future.cancelled():
                 with self._actor.attending(self):
@@ -124,6 +130,5 @@ class LiveJob:
                     if not self.released:
                         then(result)
 
-        future = asyncio.get_running_loop().run_in_executor(self._actor.helpers, work)
         self.deferred.add(future)
         future.add_done_callback(done)

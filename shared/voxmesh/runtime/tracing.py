@@ -8,6 +8,7 @@ from collections.abc import Callable
 from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from voxmesh.core.extras import install_hint
 from voxmesh.core.metrics import REQUESTS
 from voxmesh.errors import MeshError
 
@@ -19,11 +20,14 @@ def export_spans(service: str) -> Callable[[], object]:
     """Returns what sends the last ones."""
     if not (os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
         return lambda: None
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.resources import Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
+    try:
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ModuleNotFoundError:
+        log.warning("no traces are sent, since the OTLP exporter is not installed; %s", install_hint("otlp"))
+        return lambda: None
     provider = TracerProvider(resource=Resource.create({"service.name": f"voxmesh-{service}"}))
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(timeout=2)))
     trace.set_tracer_provider(provider)

@@ -1,13 +1,13 @@
 """The contract between the actor and the code that runs a stage's model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Edge
 from voxmesh.errors import MeshError
-from voxmesh.v1.types_pb2 import Finish, Options, Trail
+from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 
 State = TypeVar("State")
 Work = TypeVar("Work")
@@ -45,6 +45,9 @@ class Job(Protocol[State]):
     def defer(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """Run slow preparation off the event loop, then call `then` on it unless the job has ended."""
 
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run a coroutine on the event loop. It is cancelled when the job ends, and its error ends the job."""
+
 
 class Worker(ABC, Generic[State, Work]):
     """A stage's policy and model.
@@ -59,6 +62,7 @@ class Worker(ABC, Generic[State, Work]):
     outputs: Edge
     voices: Sequence[str] = ()
     limits: Mapping[str, int] = {}
+    capabilities = Capabilities(replayable=True)
 
     @abstractmethod
     def open(self, options: Options) -> State:
@@ -101,6 +105,10 @@ class Worker(ABC, Generic[State, Work]):
 
     def gauges(self) -> Mapping[str, int]:
         return {}
+
+    async def close(self) -> None:
+        """The stage is stopping."""
+        return
 
 
 def fill_batch(candidates: Iterable[tuple[T, int]], max_rows: int, max_cost: int) -> list[T]:

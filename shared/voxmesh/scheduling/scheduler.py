@@ -68,8 +68,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, blocks: int, max_batch_tokens: int, max_batch_rows: int, policy: DraftPolicy | None = None
+        self,
+        blocks: int,
+        max_batch_tokens: int,
+        max_batch_rows: int,
+        policy: DraftPolicy | None = None,
+        enable_prefix_caching: bool = True,
     ) -> None:
+        self._enable_prefix_caching = enable_prefix_caching
         self.pool = BlockPool(blocks)
         self._max_tokens, self._max_rows, self._policy = max_batch_tokens, max_batch_rows, policy
         self.slots: dict[TokenSequence, int] = {}  # each resident's index in the arrays, oldest first
@@ -176,8 +182,9 @@ class Scheduler:
         """Record that the span is computed, with `accepted` drafts, which must by now be among the tokens."""
         sequence, end = span.sequence, span.end + accepted
         self.computed[self.slots[sequence]] = end
-        for index in range(span.start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-            self.pool.publish(sequence.blocks[index], sequence.digest(index))
+        if self._enable_prefix_caching:
+            for index in range(span.start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+                self.pool.publish(sequence.blocks[index], sequence.digest(index))
         kept = blocks_for(len(sequence.tokens))
         self.pool.release(sequence.blocks[kept:])  # those that only rejected drafts used
         del sequence.blocks[kept:]

@@ -13,7 +13,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_AUDIO_SECONDS, MAX_MEDIA_ITEMS, MAX_REQUEST_BYTES, check_size
 from voxmesh.core.schema import NO_TENSORS, Dim, Edge, Field, Schema
 from voxmesh.runtime.worker import Job, Worker, fill_batch
-from voxmesh.v1.types_pb2 import Finish, Options, Trail
+from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 
 ITEMS_HELD = 4  # of one request, decoded and waiting
 CACHE_BYTES = 256 * 2**20
@@ -91,6 +91,7 @@ class EncoderWorker(Worker[Encoding, Row]):
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs | model.outputs)
         self.outputs = Edge(prompt=NO_TENSORS, **model.outputs)
         self.limits = {"sample_rate": model.sample_rate, "max_audio_seconds": MAX_AUDIO_SECONDS}
+        self.capabilities = Capabilities(replayable=True, takes_images="image" in model.inputs)
 
     def warm_up(self) -> None:
         self._model.warm_up()

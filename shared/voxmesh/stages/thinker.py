@@ -6,26 +6,33 @@ from itertools import islice
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.draws import Stream, keys
-from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_TOOLS, check_messages, check_size
+from voxmesh.core.limits import MAX_MEDIA_ITEMS, check_size
 from voxmesh.core.metrics import DRAFTS
+from voxmesh.core.sampling import SamplingParams, sampling_settings, seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
-from voxmesh.engine.chat_model import ChatModel, Prompt
-from voxmesh.engine.drafters import NgramDrafter
-from voxmesh.errors import InvalidInput
-from voxmesh.kernels.sampler import SamplingParams, likeliest, penalize, sampling_settings, seed_of
+from voxmesh.engine.drafters import Drafter, NgramDrafter
+from voxmesh.engine.language_model import LanguageModel, Prompt
+from voxmesh.errors import InvalidInput, Reason
+from voxmesh.kernels.sampler import likeliest, penalize
 from voxmesh.kernels.transfer import upload
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
+from voxmesh.text.messages import split_prompt
 from voxmesh.text.reply import Reply
 from voxmesh.text.tools import required_opening
-from voxmesh.v1.types_pb2 import Finish, Message, Options, Part, Trail, Usage
+from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, Trail, Usage
 
 DEFAULT_MAX_TOKENS = 1024
 READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed
-# How many more tokens would double a step's time. On a CPU, each token of a mixture reads other experts.
-FIXED_COST_TOKENS = {"cpu": 8, "cpu with experts": 1, "gpu": 128}
+
+
+def _fixed_cost_tokens(model: LanguageModel) -> int:
+    """How many more tokens would double a step's time."""
+    if model.kernels.device.type != "cpu":
+        return 128
+    return 1 if model.has_experts else 8  # each token of a mixture reads other experts
 
 
 @dataclass
@@ -56,22 +63,27 @@ class Result:
 
 
 class ThinkerWorker(Worker[Thought, Row]):
-    def __init__(self, model: ChatModel, settings: Settings) -> None:
+    def __init__(self, model: LanguageModel, settings: Settings) -> None:
         self._model = model
-        self._drafter = None if settings.speculate == "off" else model.mtp or NgramDrafter()
-        device = "gpu" if model.kernels.device.type != "cpu" else "cpu with experts" if model.has_experts else "cpu"
+        self._drafter: Drafter | None = None
         policy = None
-        if self._drafter:
-            policy = DraftPolicy(settings.draft_tokens or self._drafter.default_tokens, FIXED_COST_TOKENS[device])
-        self._scheduler = Scheduler(model.decoder.blocks, settings.max_batch_tokens, settings.rows("thinker"), policy)
+        if model.paged and settings.speculate != "off":
+            self._drafter = model.mtp or NgramDrafter()
+            policy = DraftPolicy(settings.draft_tokens or self._drafter.default_tokens, _fixed_cost_tokens(model))
+        self._scheduler = Scheduler(
+            model.num_blocks,
+            settings.max_batch_tokens,
+            settings.rows("thinker"),
+            policy,
+            enable_prefix_caching=model.paged,
+        )
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
         self.outputs = Edge(text=NO_TENSORS, **model.outputs)
-        self.limits = {
-            "context_tokens": model.decoder.context_tokens,
-            "max_batch_tokens": settings.max_batch_tokens,
-            "tools": MAX_TOOLS if model.template.tool_call_tokens else 0,
-        }
+        self.limits = {"max_batch_tokens": settings.max_batch_tokens}
+        self.capabilities = Capabilities(
+            replayable=True, takes_tools=bool(model.template.tool_call_tokens), context_tokens=model.context_tokens
+        )
 
     def warm_up(self) -> None:
         prompt = self._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
@@ -91,20 +103,18 @@ class ThinkerWorker(Worker[Thought, Row]):
         job.state.inputs.append(chunk)
 
     def end_input(self, job: Job[Thought]) -> None:
-        inputs, job.state.inputs = job.state.inputs, []
-        if [chunk.kind == "prompt" for chunk in inputs] != [True] + [False] * (len(inputs) - 1):
-            raise InvalidInput("expected one chunk of kind prompt, then one for each of its media parts")
-        messages, media = inputs[0].messages, inputs[1:]
-        if (parts := check_messages(messages)) != len(media):
-            raise InvalidInput(f"the prompt has {parts} media parts, but {len(media)} media chunks came")
-        job.paced = not (tools := job.options.tools)  # a call must not wait for the words before it to be spoken
+        messages, media = split_prompt(job.state.inputs)
+        job.state.inputs = []
+        tools = job.options.tools
+        job.paced = not tools  # a call must not wait for the words before it to be spoken
         job.defer(lambda: self._model.prompt(messages, media, tools), lambda prompt: self._begin(job, prompt))
 
     def _begin(self, job: Job[Thought], prompt: Prompt) -> None:
-        thought, context = job.state, self._model.decoder.context_tokens
+        thought, context = job.state, self._model.context_tokens
         if len(prompt.tokens) >= context:
             raise InvalidInput(
-                f"the prompt has {len(prompt.tokens)} tokens, which leaves no room in the context of {context}"
+                f"the prompt has {len(prompt.tokens)} tokens, which leaves no room in the context of {context}",
+                reason=Reason.CONTEXT_FULL,
             )
         options, length = job.options, len(prompt.tokens)
         max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - length)

@@ -1,6 +1,8 @@
 """Tokens to text, a token at a time, with stop strings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+from voxmesh.text.template import Template
 
 REPLACEMENT = "\ufffd"
 
@@ -8,25 +10,28 @@ REPLACEMENT = "\ufffd"
 class Detokenizer:
     """The pieces that it returns add up to one decode of all the tokens, cut before the first stop string."""
 
-    def __init__(self, decode: Callable[[list[int]], str], stops: Sequence[str] = ()) -> None:
-        self._decode, self._stops = decode, list(stops)
-        # A token's text can depend on the one before, so those already read stay as context.
-        self._window: list[int] = []
-        self._read_tokens = 0
-        self._read_characters = 0
+    def __init__(self, template: Template, stops: Sequence[str] = ()) -> None:
+        self._template = template
+        self._stops = list(stops)
         self._held = ""  # may be the start of a stop string
         self.stopped = False
+        self._start_stream()
+
+    def _start_stream(self) -> None:
+        self._step = self._template.decode_stream()
+        self._tokens: list[int] = []
+        self._num_characters = 0
 
     def push(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
-        whole = text.rstrip(REPLACEMENT)  # the last character may lack bytes that are still to come
-        fresh = whole[self._read_characters :]
-        self._read_characters += len(fresh)
-        if fresh and whole == text:
-            del self._window[: self._read_tokens]
-            self._read_tokens = len(self._window)
-            self._read_characters = len(self._decode(self._window))
+        try:
+            fresh = self._step(token)
+        except Exception:  # tokenizers has no class for it: broken UTF-8 has changed text that it gave before
+            if not self._tokens:
+                raise
+            self._start_stream()
+            return self._release(REPLACEMENT, final=False) + ("" if self.stopped else self.push(token))
+        self._tokens.append(token)
+        self._num_characters += len(fresh)
         return self._release(fresh, final=False)
 
     @property
@@ -35,7 +40,10 @@ class Detokenizer:
         return bool(self._held)
 
     def flush(self) -> str:
-        return "" if self.stopped else self._release(self._decode(self._window)[self._read_characters :], True)
+        """The rest, with any last character that lacks some of its bytes."""
+        if self.stopped:
+            return ""
+        return self._release(self._template.decode(self._tokens)[self._num_characters :], final=True)
 
     def _release(self, fresh: str, final: bool) -> str:
         text = self._held + fresh

@@ -25,7 +25,7 @@ class Reply:
     ) -> None:
         self._template, self._max_tokens, self._options = template, max_tokens, options
         self._eos_tokens = () if options.ignore_eos else eos_tokens
-        self._detokenizer = Detokenizer(template.decode, options.stop)
+        self._detokenizer = Detokenizer(template, options.stop)
         self._reader = ToolCallReader()  # it is given text only if there are tools
         self.length = self._calls = 0
         self._unshown: list[int] = []

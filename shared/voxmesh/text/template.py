@@ -3,15 +3,16 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jinja2
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
 
 from voxmesh.errors import InvalidInput, StartupError
-from voxmesh.text.tools import CLOSE, OPEN
+from voxmesh.text.tools import CLOSE, OPEN, describe_tool
 from voxmesh.v1.types_pb2 import Message, Tool
 from voxmesh.weights.checkpoint import Checkpoint
 
@@ -20,17 +21,18 @@ Turn = dict[str, Any]  # role, and content as a string or as a list of typed par
 
 def make_turn(message: Message, content: str | list[dict[str, str]]) -> Turn:
     turn: Turn = {"role": message.role, "content": content}
+    if message.tool_call_id:
+        turn["tool_call_id"] = message.tool_call_id
     if message.tool_calls:
         turn["tool_calls"] = [
-            {"type": "function", "function": {"name": call.name, "arguments": json.loads(call.arguments or "{}")}}
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.loads(call.arguments or "{}")},
+            }
             for call in message.tool_calls
         ]
     return turn
-
-
-def _described(tool: Tool) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description}
-    return {"type": "function", "function": function | {"parameters": json.loads(tool.parameters or "{}")}}
 
 
 class Template(Protocol):
@@ -38,6 +40,9 @@ class Template(Protocol):
     tool_call_tokens: Sequence[int]  # those that open a call; none if the template has no tools
 
     def decode(self, tokens: list[int]) -> str: ...
+
+    def decode_stream(self) -> Callable[[int], str]:
+        """A function from each next token to the whole characters that it adds."""
 
     def encode_text(self, text: str) -> list[int]: ...
 
@@ -74,6 +79,10 @@ class ChatTemplate:
     def decode(self, tokens: list[int]) -> str:
         return self._full.decode([t for t in tokens if t not in self._unshown], skip_special_tokens=False)
 
+    def decode_stream(self) -> Callable[[int], str]:
+        stream = DecodeStream(skip_special_tokens=False)
+        return lambda token: "" if token in self._unshown else stream.step(self._full, token) or ""
+
     def encode_text(self, text: str) -> list[int]:
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
@@ -94,7 +103,7 @@ class ChatTemplate:
         try:
             rendered = self._tokenizer.apply_chat_template(
                 disguise(list(turns)),
-                tools=disguise([_described(tool) for tool in tools]) or None,
+                tools=disguise([describe_tool(tool) for tool in tools]) or None,
                 tokenize=False,
                 add_generation_prompt=True,
                 **self._variables,

@@ -1,10 +1,17 @@
 """Tool calls in the form <tool_call>{"name": ..., "arguments": {...}}</tool_call>, cut out of streamed text."""
 
 import json
+from typing import Any
 
-from voxmesh.v1.types_pb2 import Options, ToolCall
+from voxmesh.v1.types_pb2 import Options, Tool, ToolCall
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
+
+
+def describe_tool(tool: Tool) -> dict[str, Any]:
+    """In the form that OpenAI's API and chat templates share."""
+    function = {"name": tool.name, "description": tool.description}
+    return {"type": "function", "function": function | {"parameters": json.loads(tool.parameters or "{}")}}
 
 
 def required_opening(options: Options) -> str:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from typing import Any, NamedTuple
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.errors import Cancelled, MeshError, Overloaded, TimedOut, Unavailable
+from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, Unavailable
 from voxmesh.transport.socket import Links, Wire
 from voxmesh.transport.stream import Inlet, Key, Outlet
 from voxmesh.v1.stream_pb2 import Frame, Open
@@ -118,14 +118,14 @@ class Call:
 
 
 class Caller:
-    """Holds a process's calls, renews their leases and times out those that stall."""
+    """Holds a process's calls. Its owner must keep `run` going, which renews their leases and ends those that stall."""
 
     def __init__(self, window: int, max_calls: int, stall_seconds: float, wire: Wire = Wire()) -> None:  # noqa: B008
         self.window, self._max_calls, self._stall_seconds = window, max_calls, stall_seconds
         self.calls: dict[Key, Call] = {}
         self.links = Links(wire, self._receive, self._lose)
         self.on_lost: Callable[[str], None] = lambda endpoint: None
-        self._keeper = asyncio.create_task(self._keep())
+        self._opened = asyncio.Event()
 
     def open(self, route: Sequence[Hop], options: Options, key: Key | None = None, **opening: Any) -> Call:
         """`opening` holds further fields of `Open`."""
@@ -133,13 +133,15 @@ class Caller:
             raise Overloaded(f"the limit of {self._max_calls} requests at once is reached; try again shortly")
         key = key or Key(uuid.uuid4().hex, 0)
         self.calls[key] = Call(self, key, route, Open(options=options, **opening))
+        self._opened.set()
         return self.calls[key]
 
     def fail_through(self, endpoint: str, why: str) -> None:
         """End the calls that still need the stage at `endpoint`."""
         for call in list(self.calls.values()):
             if call.needs(endpoint):
-                call.fail(Unavailable(f"the {call.stages[endpoint]} at {endpoint.removeprefix('tcp://')} {why}"))
+                message = f"the {call.stages[endpoint]} at {endpoint.removeprefix('tcp://')} {why}"
+                call.fail(Unavailable(message, reason=Reason.REPLICA_LOST, endpoint=endpoint))
 
     def _lose(self, endpoint: str) -> None:
         self.on_lost(endpoint)
@@ -149,8 +151,11 @@ class Caller:
         if call := self.calls.get(Key.of(frame)):
             call.receive(endpoint, frame, buffers)
 
-    async def _keep(self) -> None:
+    async def run(self) -> None:
         while True:
+            if not self.calls:
+                self._opened.clear()
+                await self._opened.wait()
             await asyncio.sleep(PING_SECONDS)
             now = time.monotonic()
             for call in list(self.calls.values()):
@@ -162,5 +167,4 @@ class Caller:
     def close(self, error: MeshError) -> None:
         for call in list(self.calls.values()):
             call.fail(error)
-        self._keeper.cancel()
         self.links.close()

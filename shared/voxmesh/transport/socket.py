@@ -40,7 +40,8 @@ class Wire:
     def apply(self, socket: Any, server: bool) -> None:
         # ZeroMQ's own thread answers heartbeats, so a busy process passes and a frozen one does not.
         patience = int(1000 * self.silence_seconds)
-        socket.heartbeat_ivl = max(1, patience // 8)
+        # A link's owner must notice soon. A listener only has connections to clean up.
+        socket.heartbeat_ivl = 10 * patience if server else max(1, patience // 4)
         socket.heartbeat_timeout = socket.handshake_ivl = socket.connect_timeout = patience
         if self.secret:
             # A client must encrypt its greeting to the server's public key, which here is as secret as the other.
@@ -172,6 +173,10 @@ class Links:
         self._links: dict[str, Link] = {}
 
     def __getitem__(self, endpoint: str) -> Link:
+        self.connect(endpoint)
+        return self._links[endpoint]
+
+    def connect(self, endpoint: str) -> None:
         if endpoint not in self._links:
             self._links[endpoint] = Link(
                 endpoint,
@@ -179,7 +184,6 @@ class Links:
                 lambda _, *message: self._handler(endpoint, *message),
                 lambda: self._lose(endpoint),
             )
-        return self._links[endpoint]
 
     def _lose(self, endpoint: str) -> None:
         self._links.pop(endpoint).close()

@@ -9,7 +9,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.errors import MeshError, Unavailable
 from voxmesh.transport.socket import Send
 from voxmesh.v1.stream_pb2 import End, Frame
-from voxmesh.v1.types_pb2 import Error, Finish, Signal
+from voxmesh.v1.types_pb2 import Finish, Signal
 
 Outcome = Finish | MeshError
 
@@ -51,7 +51,7 @@ class Outlet:
     def end(self, outcome: Outcome) -> None:
         """A finish follows the backlog. An error overtakes it."""
         if isinstance(outcome, MeshError):
-            self._close(End(error=Error(code=outcome.code, message=str(outcome))))
+            self._close(End(error=outcome.to_proto()))
         else:
             self._finish = outcome
             self._flush()
@@ -98,7 +98,7 @@ class Inlet:
         self._send = send
         self.closed = frame.HasField("end")
         if frame.end.HasField("error"):
-            raise errors.from_code(frame.end.error.code, frame.end.error.message)
+            raise errors.from_proto(frame.end.error)
         if frame.sequence != self._sequence:
             raise Unavailable(f"a stream lost data: expected frame {self._sequence}, got {frame.sequence}")
         if self.closed:

@@ -183,6 +183,7 @@ class ReplicaStatus(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     GAUGES_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     address: _builtins.str
     pid: _builtins.int
@@ -193,6 +194,8 @@ class ReplicaStatus(_message.Message):
     draining: _builtins.bool
     @_builtins.property
     def gauges(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def capabilities(self) -> _types_pb2.Capabilities: ...
     def __init__(
         self,
         *,
@@ -205,10 +208,11 @@ class ReplicaStatus(_message.Message):
         model: _builtins.str = ...,
         gauges: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         draining: _builtins.bool = ...,
+        capabilities: _types_pb2.Capabilities | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "address", b"address", "draining", b"draining", "gauges", b"gauges", "largest_batch", b"largest_batch", "model", b"model", "pid", b"pid", "serving", b"serving", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "address", b"address", "capabilities", b"capabilities", "draining", b"draining", "gauges", b"gauges", "largest_batch", b"largest_batch", "model", b"model", "pid", b"pid", "serving", b"serving", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -277,6 +277,7 @@ class Description(_message.Message):
     GAUGES_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     model: _builtins.str
     device: _builtins.str
@@ -307,6 +308,8 @@ class Description(_message.Message):
     def gauges(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """such as streams and blocks in use"""
 
+    @_builtins.property
+    def capabilities(self) -> _types_pb2.Capabilities: ...
     def __init__(
         self,
         *,
@@ -326,10 +329,11 @@ class Description(_message.Message):
         gauges: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         draining: _builtins.bool = ...,
         metrics: _builtins.str = ...,
+        capabilities: _types_pb2.Capabilities | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "largest_batch", b"largest_batch", "limits", b"limits", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "largest_batch", b"largest_batch", "limits", b"limits", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

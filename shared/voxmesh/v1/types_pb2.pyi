@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,26 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _ErrorReason:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReason.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ERROR_REASON_UNSPECIFIED: _ErrorReason.ValueType  # 0
+    ERROR_REASON_CONTEXT_FULL: _ErrorReason.ValueType  # 1
+    """a shorter prompt may succeed"""
+    ERROR_REASON_REPLICA_LOST: _ErrorReason.ValueType  # 2
+
+class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
+    """The causes that a caller may want to act on."""
+
+ERROR_REASON_UNSPECIFIED: ErrorReason.ValueType  # 0
+ERROR_REASON_CONTEXT_FULL: ErrorReason.ValueType  # 1
+"""a shorter prompt may succeed"""
+ERROR_REASON_REPLICA_LOST: ErrorReason.ValueType  # 2
+Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final
 class Tensor(_message.Message):
@@ -512,7 +533,7 @@ class Finish(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
-    """stop, length or tool_calls"""
+    """stop, length or tool_calls; from --thinker-url, also content_filter"""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     def __init__(
@@ -590,22 +611,66 @@ class Error(_message.Message):
 
     CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """the name of a gRPC status"""
     message: _builtins.str
+    reason: Global___ErrorReason.ValueType
+    endpoint: _builtins.str
+    """the ZeroMQ endpoint of the replica that was lost, if one was"""
     def __init__(
         self,
         *,
         code: _builtins.str = ...,
         message: _builtins.str = ...,
+        reason: Global___ErrorReason.ValueType = ...,
+        endpoint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "endpoint", b"endpoint", "message", b"message", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Error: _TypeAlias = Error  # noqa: Y015
+
+@_typing.final
+class Capabilities(_message.Message):
+    """What a stage's model can do."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLAYABLE_FIELD_NUMBER: _builtins.int
+    TAKES_SPEED_FIELD_NUMBER: _builtins.int
+    TAKES_IMAGES_FIELD_NUMBER: _builtins.int
+    TAKES_TOOLS_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    replayable: _builtins.bool
+    """given the same input and seed it repeats its output, so a request can resume on it"""
+    takes_speed: _builtins.bool
+    takes_images: _builtins.bool
+    takes_tools: _builtins.bool
+    context_tokens: _builtins.int
+    """unset if the model does not report its context size"""
+    def __init__(
+        self,
+        *,
+        replayable: _builtins.bool = ...,
+        takes_speed: _builtins.bool = ...,
+        takes_images: _builtins.bool = ...,
+        takes_tools: _builtins.bool = ...,
+        context_tokens: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens", "replayable", b"replayable", "takes_images", b"takes_images", "takes_speed", b"takes_speed", "takes_tools", b"takes_tools"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__context_tokens: _TypeAlias = _typing.Literal["context_tokens"]  # noqa: Y015
+    _WhichOneofArgType__context_tokens: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__context_tokens) -> _WhichOneofReturnType__context_tokens | None: ...
+
+Global___Capabilities: _TypeAlias = Capabilities  # noqa: Y015
 
 @_typing.final
 class Signal(_message.Message):

@@ -1,37 +1,56 @@
 """A model's files, from a folder or the Hugging Face hub."""
 
 import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-)
+import huggingface_hub as hub  # its parts load at first use
 
 from voxmesh.errors import StartupError
 
+log = logging.getLogger(__name__)
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+SMALL_SUFFIXES = (".json", ".txt", ".jinja", ".model")
+LISTING_TIMEOUT_SECONDS = 10
 
-def hub_file(repository: str, name: str) -> Path:
+
+def hub_file(repository: str, name: str, revision: str | None = None) -> Path:
     """Download a file, with a progress bar, unless it is on disk."""
-    cached = try_to_load_from_cache(repository, name)
     try:
-        return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
-    except (EntryNotFoundError, OSError) as error:
+        cached = hub.try_to_load_from_cache(repository, name, revision=revision)
+        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(repository, name, revision=revision))
+    except Exception as error:  # the hub passes on those of its HTTP library, which differs between its versions
         raise StartupError(f"cannot download {name} from {repository}: {_first_line(error)}") from None
 
 
-def _small_files(repository: str) -> Path:
-    """What is on disk is used as it is, so that a restart needs no network and changes no model."""
-    patterns = ["*.json", "*.txt", "*.jinja"]
-    with suppress(LocalEntryNotFoundError):
-        return Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=True))
-    return Path(snapshot_download(repository, allow_patterns=patterns))
+def _list_small_files(repository: str, snapshot: Path) -> list[str]:
+    """The hub is asked once for each commit, and its answer is kept beside the snapshots."""
+    listing = snapshot.parent.parent / f"voxmesh-{snapshot.name}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(listing.read_bytes())
+    try:
+        files = hub.model_info(repository, revision=snapshot.name, timeout=LISTING_TIMEOUT_SECONDS).siblings or []
+    except Exception as error:
+        log.warning("cannot list the files of %s, so those on disk are used: %s", repository, _first_line(error))
+        return []
+    names = [file.rfilename for file in files if file.rfilename.endswith(SMALL_SUFFIXES) and "/" not in file.rfilename]
+    with suppress(OSError):  # a read-only cache
+        listing.write_text(json.dumps(names))
+    return names
+
+
+def _download_small_files(repository: str) -> Path:
+    """Fetch those that are missing. The commit on disk is kept, so that a restart changes no model."""
+    snapshot = hub_file(repository, "config.json").parent
+    missing = [name for name in _list_small_files(repository, snapshot) if not (snapshot / name).is_file()]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda name: hub_file(repository, name, snapshot.name), missing))
+    return snapshot
 
 
 class Checkpoint:
@@ -43,18 +62,23 @@ class Checkpoint:
         self._local = self.folder.is_dir()
         if not self._local:
             try:
-                self.folder = _small_files(name)
-            except (HFValidationError, RepositoryNotFoundError, OSError) as error:
-                raise StartupError(
-                    f"{name} is neither a folder nor a model that can be downloaded: {_first_line(error)}"
-                ) from None
+                self.folder = _download_small_files(name)
+            except StartupError as error:
+                raise StartupError(f"{name} is neither a folder nor a model that can be downloaded: {error}") from None
 
     def file(self, name: str) -> Path:
         if (self.folder / name).is_file():
             return self.folder / name
         if self._local:
             raise StartupError(f"{self.name} has no file {name}")
-        return hub_file(self.name, name)
+        return hub_file(self.name, name, revision=self.folder.name)
+
+    def download_weights(self) -> Path:
+        """Fetch every safetensors shard, and return a folder that `from_pretrained` can load."""
+        shards = set(self.json(INDEX)["weight_map"].values()) if self.has(INDEX) else {SINGLE}
+        for shard in sorted(shards):
+            self.file(shard)
+        return self.folder
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()

@@ -7,14 +7,10 @@ from collections.abc import Callable
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from voxmesh.errors import StartupError
-from voxmesh.kernels.reference import Kernels, Linear
-from voxmesh.weights.checkpoint import Checkpoint
-
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
+from voxmesh.weights.checkpoint import INDEX, SINGLE, Checkpoint
 
 Take = Callable[..., Tensor]  # (name, *shape), with the name relative to some prefix
 
@@ -98,28 +94,3 @@ class RandomWeights:
 
 def under(take: Take, prefix: str) -> Take:
     return lambda name, *shape: take(prefix + name, *shape)
-
-
-class _Linear(nn.Module):
-    def __init__(self, multiply: Linear) -> None:
-        super().__init__()
-        self._multiply = multiply
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._multiply(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
-
-
-def fill(build: Callable[[], nn.Module], take: Take, kernels: Kernels) -> nn.Module:
-    """Build one of transformers' modules with the checkpoint's tensors, and its matrix products on our kernels."""
-    from transformers.initialization import no_init_weights
-
-    with no_init_weights():
-        module = build()
-    for path, owner in list(module.named_modules()):
-        own = {name: take(f"{path}.{name}".lstrip("."), *p.shape) for name, p in owner.named_parameters(recurse=False)}
-        if isinstance(owner, nn.Linear):
-            module.set_submodule(path, _Linear(kernels.linear(**own)))
-        else:
-            for name, tensor in own.items():
-                setattr(owner, name, nn.Parameter(kernels.place(tensor), requires_grad=False))
-    return module.to(kernels.device).eval()

@@ -35,15 +35,21 @@ that its pods run. A member has a `name`, its `ports`, and `upstream`, the Deplo
 */}}
 {{- define "voxmesh.pods" -}}
 {{- $all := merge (dict "gateway" .Values.gateway) .Values.stages -}}
+{{- $jobs := dict "encoder" "transcription" "thinker" "text" "talker" "speech" "vocoder" "speech" -}}
+{{- $enabled := dict "gateway" true -}}
+{{- range $name, $job := $jobs -}}
+  {{- $wanted := or (empty $.Values.only) (has $job $.Values.only) -}}
+  {{- $_ := set $enabled $name (and $wanted (dig "enabled" true (get $all $name | default dict))) -}}
+{{- end -}}
 {{- $pods := dict -}}
 {{- $upstream := "" -}}
 {{- range $name := list "gateway" "encoder" "thinker" "talker" "vocoder" -}}
   {{- $own := get $all $name | default dict -}}
-  {{- if dig "enabled" true $own -}}
+  {{- if get $enabled $name -}}
     {{- $owner := $own.runsWith | default $name -}}
     {{- $values := get $all $owner | default dict -}}
     {{- if $own.runsWith -}}
-      {{- if or $values.runsWith (not (dig "enabled" true $values)) -}}
+      {{- if or $values.runsWith (not (get $enabled $owner)) -}}
         {{- fail (printf "stages.%s.runsWith: the %s has no pods of its own" $name $owner) -}}
       {{- end -}}
       {{- with omit $own "runsWith" "enabled" | keys | sortAlpha -}}
@@ -87,7 +93,7 @@ that its pods run. A member has a `name`, its `ports`, and `upstream`, the Deplo
 {{- end -}}
 {{- end -}}
 
-{{/* The variable for meshSecret or apiKey, if that is in use. Takes (list $ VARIABLE VALUES). */}}
+{{/* The variable for one of the secrets, if that is in use. Takes (list $ VARIABLE VALUES). */}}
 {{- define "voxmesh.secretVariable" -}}
 {{- $secret := last . -}}
 {{- if or $secret.existingSecret (dig "enabled" true $secret) -}}

@@ -71,6 +71,9 @@ spec:
             {{- if $gateway }}
             {{- include "voxmesh.secretVariable" (list $ "VOXMESH_API_KEY" $.Values.apiKey) | nindent 12 }}
             {{- else }}
+            {{- if and (has "thinker" $names) ($.Values.thinkerKey).existingSecret }}
+            {{- include "voxmesh.secretVariable" (list $ "VOXMESH_THINKER_KEY" $.Values.thinkerKey) | nindent 12 }}
+            {{- end }}
             {{- $bound := dig "limits" "cpu" "" $resources | empty | ternary "requests" "limits" }}
             {{- if and (not $options.threads) (dig $bound "cpu" "" $resources) }}
             - {name: VOXMESH_THREADS, valueFrom: {resourceFieldRef: {resource: {{ $bound }}.cpu, divisor: "1"}}}

@@ -12,9 +12,10 @@ from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest
 from voxmesh.v1.types_pb2 import Media, Part
 from voxmesh_services.gateway.live.conversation import Conversation
 from voxmesh_services.gateway.live.outbox import Outbox
+from voxmesh_services.gateway.routing.leg import Events
 from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
-from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT, Events
-from voxmesh_services.host.rpc import Context, errors_as_status, hurry, patiently, write
+from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT
+from voxmesh_services.host.rpc import Context, apply_deadline, errors_as_status, with_idle_timeout, write
 
 
 class GrpcApi:
@@ -37,37 +38,39 @@ class GrpcApi:
 
     async def Chat(self, request: ChatRequest, context: Context) -> None:
         async with self._serving(context):
-            hurry(request.options, context)
+            apply_deadline(request.options, context)
             await self._write_all(self._mesh.chat(request), context)
 
     async def Upload(self, requests: AsyncIterator[UploadRequest], context: Context) -> Reply:
         async with self._serving(context):
-            requests = patiently(requests, self._stall_seconds)
+            requests = with_idle_timeout(requests, self._stall_seconds)
             first = await anext(requests, UploadRequest())
             audio = bytearray(first.audio)
             async for request in requests:
                 audio += request.audio
                 check_size("the upload", len(audio), MAX_REQUEST_BYTES, "bytes")
             first.chat.messages.add(role="user", parts=[Part(media=Media(kind="audio", file=bytes(audio)))])
-            hurry(first.chat.options, context).batch = True
+            apply_deadline(first.chat.options, context).batch = True
             return await gather_reply(self._mesh.chat(first.chat))
 
     async def Speak(self, requests: AsyncIterator[SpeakRequest], context: Context) -> None:
         async with self._serving(context):
-            first = await anext(patiently(requests, self._stall_seconds), SpeakRequest())
+            first = await anext(with_idle_timeout(requests, self._stall_seconds), SpeakRequest())
 
             async def texts() -> AsyncIterator[str]:
                 yield first.text
                 async for request in requests:
                     yield request.text
 
-            await self._write_all(self._mesh.speak(hurry(first.options, context), texts()), context)
+            await self._write_all(self._mesh.speak(apply_deadline(first.options, context), texts()), context)
 
     async def Converse(self, requests: AsyncIterator[LiveRequest], context: Context) -> None:
         async with self._serving(context, "conversations"):
             outbox = Outbox[LiveEvent](context.write, self._stall_seconds)
             async with outbox, Conversation(self._mesh, outbox.put, outbox.room) as conversation:
-                async for request in patiently(requests, self._mesh.settings.idle_seconds, conversation.replying):
+                async for request in with_idle_timeout(
+                    requests, self._mesh.settings.idle_seconds, conversation.replying
+                ):
                     try:
                         await conversation.handle(request)
                     except MeshError as error:

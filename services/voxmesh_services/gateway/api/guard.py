@@ -8,7 +8,7 @@ from aiohttp import hdrs, web
 from voxmesh.core.metrics import REFUSED
 from voxmesh.core.settings import Settings
 from voxmesh.errors import Forbidden, Unauthenticated
-from voxmesh_services.host.rpc import bears
+from voxmesh_services.host.rpc import has_bearer_key
 
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket cannot send headers
 POLICY = "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'"
@@ -45,7 +45,7 @@ class Guard:
         protocols = (own.strip() for own in request.headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, "").split(","))
         offered = [own.replace(KEY_PROTOCOL, "Bearer ", 1) for own in protocols]
         offered.append(request.headers.get(hdrs.AUTHORIZATION, ""))
-        if self._key and not public and not any(bears(self._key, own) for own in offered):
+        if self._key and not public and not any(has_bearer_key(self._key, own) for own in offered):
             REFUSED.labels("http", "key").inc()
             raise Unauthenticated("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 

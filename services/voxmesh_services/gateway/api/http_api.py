@@ -2,19 +2,23 @@
 
 import asyncio
 import json
+import logging
 import time
 import uuid
+import zlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from pathlib import Path
 from typing import TypeVar
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 from google.protobuf.json_format import MessageToDict
 
 from voxmesh.core.limits import MAX_REQUEST_BYTES, MIN_RATE, check_size
-from voxmesh.errors import InvalidInput, MeshError, NotFound, TimedOut, TooLarge
+from voxmesh.core.metrics import REFUSED
+from voxmesh.errors import Cancelled, InvalidInput, MeshError, NotFound, TimedOut, TooLarge
 from voxmesh.media.audio import decode_audio
 from voxmesh.media.formats import PcmEncoder, make_encoder
 from voxmesh.v1.types_pb2 import Media
@@ -23,14 +27,29 @@ from voxmesh_services.gateway.api.guard import Guard
 from voxmesh_services.gateway.api.openai_replies import Completion, Json, Transcripts, error_body, speech_events
 from voxmesh_services.gateway.api.openai_requests import ChatBody, SpeechBody, TranscriptionBody
 from voxmesh_services.gateway.api.realtime import serve_realtime
-from voxmesh_services.gateway.routing.mesh import Mesh, each, gather_reply
-from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT, Events
+from voxmesh_services.gateway.routing.leg import Events, each
+from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
+from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT
 from voxmesh_services.host.monitoring import merged_metrics
 
 T = TypeVar("T")
 Pieces = AsyncGenerator[bytes, None]
 PLAYGROUND = Path(__file__).with_name("playground")
 EVENT_STREAM = "text/event-stream"
+
+
+def server_log() -> logging.Logger:
+    """aiohttp logs a traceback, which may quote the request, for each one that it cannot parse. We count those."""
+
+    def is_our_fault(record: logging.LogRecord) -> bool:
+        if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError):
+            REFUSED.labels("http", "malformed").inc()
+            return False
+        return True
+
+    log = logging.getLogger(__name__)
+    log.addFilter(is_our_fault)
+    return log
 
 
 class HttpApi:
@@ -145,11 +164,18 @@ class HttpApi:
     async def _receive(self, request: web.Request, read: Callable[[], Awaitable[T]]) -> T:
         check_size("the request", request.content_length or 0, MAX_REQUEST_BYTES, "bytes")
         try:
-            return await asyncio.wait_for(read(), self._stall_seconds)
-        except (ValueError, LookupError) as error:
-            raise InvalidInput(f"the form is malformed: {error}") from None
+            async with asyncio.timeout(self._stall_seconds):
+                return await read()
         except TimeoutError:
             raise TimedOut(f"the request's body did not arrive in {self._stall_seconds:g} s") from None
+        except ConnectionError:
+            raise Cancelled("the client hung up") from None
+        except web.RequestPayloadError:
+            raise InvalidInput("the body does not match its Content-Encoding or its length") from None
+        except HttpProcessingError as error:
+            raise InvalidInput(f"the body is malformed: {error.message:.200}") from None
+        except (ValueError, LookupError, RuntimeError, AssertionError, zlib.error) as error:  # from the form's parser
+            raise InvalidInput(f"the form is malformed: {error!s:.200}") from None
 
     async def _stream(self, request: web.Request, content_type: str, pieces: Pieces) -> web.StreamResponse:
         """The status waits for the first piece, so that what can be refused is refused with its own."""

@@ -15,7 +15,7 @@ from voxmesh.media.formats import make_encoder
 from voxmesh.v1.gateway_pb2 import Reply
 from voxmesh.v1.types_pb2 import Event, ToolCall, Usage
 from voxmesh_services.gateway.api.openai_requests import ChatBody
-from voxmesh_services.gateway.routing.request import Events
+from voxmesh_services.gateway.routing.leg import Events
 
 Json = dict[str, Any]
 KEPT_SECONDS, KEPT_CHARACTERS = 3600, 2**24

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from voxmesh.errors import InvalidInput, MeshError
+from voxmesh.core.tasks import internal_error
+from voxmesh.errors import InvalidInput, MeshError, Reason
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.live_pb2 import LiveSettings
 from voxmesh.v1.types_pb2 import Event, Finish, Message, Part
@@ -66,6 +67,8 @@ class Answer:
                 self.left_out += older
         except MeshError as error:
             self._deliver(error)
+        except Exception as error:
+            self._deliver(internal_error("the reply", error))
 
     async def _ask(self, entries: Sequence[Entry]) -> bool:
         """Whether the prompt fitted."""
@@ -74,7 +77,7 @@ class Answer:
         request = self._mesh.prepare_chat(
             ChatRequest(messages=messages, options=settings.options, text_only=settings.text_only)
         )
-        self.speech.progress = request.progress
+        self.speech.progress = request.last_leg.progress
         try:
             async with aclosing(request.events()) as events:
                 async for event in events:
@@ -87,7 +90,11 @@ class Answer:
                     if not event.HasField("finish"):
                         await self._room()
         except InvalidInput as error:
-            if " context of " in str(error) and not request.progress.trail.codes and not self.speech.text:
+            if (
+                error.reason == Reason.CONTEXT_FULL
+                and not request.last_leg.progress.trail.codes
+                and not self.speech.text
+            ):
                 return False
             raise
         return True

@@ -17,9 +17,10 @@ from voxmesh.core.limits import (
     check_message,
     check_size,
 )
+from voxmesh.core.tasks import internal_error
 from voxmesh.errors import Conflict, InvalidInput, MeshError, TooLarge
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, LiveSettings, Moment, Respond
-from voxmesh.v1.types_pb2 import Error, Event, Finish, Media, Message, Options, Part, Signal
+from voxmesh.v1.types_pb2 import Event, Finish, Media, Message, Options, Part, Signal
 from voxmesh_services.gateway.live.answer import Answer, Outcome
 from voxmesh_services.gateway.live.history import Entry, History, new_id, older_half, over_limits, to_messages
 from voxmesh_services.gateway.live.turns import Turns
@@ -55,7 +56,7 @@ class Conversation:
         return self.answer is not None
 
     def report(self, error: MeshError) -> None:
-        self._emit(LiveEvent(error=Error(code=error.code, message=str(error))))
+        self._emit(LiveEvent(error=error.to_proto()))
 
     async def handle(self, request: LiveRequest) -> None:
         if (kind := request.WhichOneof("request")) == "audio":
@@ -216,13 +217,18 @@ class Conversation:
                 self._emit(LiveEvent(deleted=entry.id))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        return self._keep(asyncio.create_task(work))
+        return self._track(asyncio.create_task(work))
 
-    def _keep(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+    def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # or asyncio logs it as unread
+        task.add_done_callback(self._on_task_done)
         return task
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        """A `MeshError` is reported by whoever waits for the task."""
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, MeshError):
+            self.report(internal_error("the conversation's task", error))
 
     def _encoding(self, entry: Entry) -> Entry:
         entry.hearing = self._spawn(self._encode(entry)) if entry.media else None
@@ -255,7 +261,9 @@ class Conversation:
                 entry.transcript = " ".join(event.heard for event in heard)
         except MeshError as error:
             self.report(error)
-            return self._delete([entry] * entry.blank)
+            if entry.blank:
+                self._delete([entry])
+            return
         if entry.transcript is not None:
             self._emit(
                 LiveEvent(heard=Item(id=entry.id, message=Message(role="user", parts=[Part(text=entry.transcript)])))
@@ -288,7 +296,7 @@ class Conversation:
 
     def _begin(self, settings: LiveSettings, entries: Sequence[Entry], question: Entry | None = None) -> Answer:
         answer = Answer(self._mesh, settings, entries, self._work, self._room, question)
-        self._keep(answer.task)
+        self._track(answer.task)
         return answer
 
     def _announce(self, answer: Answer) -> None:
@@ -336,9 +344,11 @@ class Conversation:
         self._emit(LiveEvent(reply=Event(finish=finish)))
         self.answer, queued, self._queued = None, self._queued, None
         self._quiet_at = max(answer.speech.dry_at, time.monotonic())
-        if (tokens := finish.usage.prompt_tokens + finish.usage.completion_tokens) and not answer.aside:
+        if answer.speech.whole and not answer.aside:
+            tokens = finish.usage.prompt_tokens + finish.usage.completion_tokens
             self._delete(answer.left_out)
-            if tokens > FULL_CONTEXT * self._mesh.replicas.describe("thinker").limits["context_tokens"]:
+            thinker = self._mesh.replicas.describe("thinker").capabilities
+            if thinker.HasField("context_tokens") and tokens > FULL_CONTEXT * thinker.context_tokens:
                 self._delete(older_half(self.history.entries))
         if queued:
             try:

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any, Literal
 
 import numpy as np
-import onnxruntime
 import soxr
 
 from voxmesh.core.limits import MAX_TURN_SECONDS, OUTPUT_RATE, check_size
@@ -26,6 +25,8 @@ Change = Literal["started", "paused", "resumed", "stopped"]
 @cache
 def silero() -> Any:
     """Its package is not imported, since that would load torch."""
+    import onnxruntime
+
     path = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_op15.onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1

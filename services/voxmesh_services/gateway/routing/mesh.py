@@ -1,38 +1,43 @@
 """The one request path behind every public API: check, admit, and run."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 
 from voxmesh.core.chunk import Chunk, tensor_from_proto
 from voxmesh.core.limits import MAX_REQUEST_BYTES, check_messages, check_options, check_size, choose_voice
 from voxmesh.core.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, UNDERRUNS
-from voxmesh.core.settings import Settings, Stage
+from voxmesh.core.settings import Settings
+from voxmesh.core.tasks import run_together
 from voxmesh.errors import InvalidInput, Overloaded, Unavailable
 from voxmesh.transport.call import Caller
 from voxmesh.transport.socket import Wire
 from voxmesh.v1.gateway_pb2 import ChatRequest, Reply
-from voxmesh.v1.types_pb2 import Event, Media, Message, Options, Part, Sampling, Trail
+from voxmesh.v1.types_pb2 import Event, Media, Message, Options, Part, Sampling
+from voxmesh_services.gateway.routing.hooks import Hooks
+from voxmesh_services.gateway.routing.leg import SPEECH, Events, chat_plan, each
+from voxmesh_services.gateway.routing.relay import RelayedChat
 from voxmesh_services.gateway.routing.replicas import Replicas
-from voxmesh_services.gateway.routing.request import Events, Request
+from voxmesh_services.gateway.routing.request import Request
 from voxmesh_services.gateway.routing.script import Script
 
-T = TypeVar("T")
 TRANSCRIBE = "Transcribe the audio into text."
 MAX_TRANSCRIPT_TOKENS = 4096
-SPEECH: tuple[Stage, ...] = ("talker", "vocoder")
 
 
 class Mesh:
     """Closing a stream of events cancels its request."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.model = settings, settings.model
+        self.settings = settings
+        self.model = settings.model
+        self.hooks = Hooks(settings)
         wire = Wire(settings.mesh_secret, settings.silence_seconds)
-        self.caller = Caller(settings.stream_window, settings.max_requests, settings.stall_seconds, wire)
+        # `admit` holds the limit. A request has at most two legs at once, and one more may be closing.
+        self.caller = Caller(settings.stream_window, 3 * settings.max_requests, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
         self.probation = asyncio.Lock()
         self.draining = self.closed = False
@@ -42,6 +47,14 @@ class Mesh:
             counter.labels("gateway")
         ACTIVE.labels("gateway").set_function(lambda: self.held["requests"])
         CONVERSATIONS.labels("gateway").set_function(lambda: self.held["conversations"])
+
+    async def run(self) -> None:
+        """Its background work. Once this is cancelled or fails, the mesh is closed."""
+        try:
+            await run_together(self.replicas.run(), self.caller.run())
+        finally:
+            self.closed = True
+            self.caller.close(Unavailable("the gateway is shutting down"))
 
     @contextmanager
     def admit(self, what: Literal["calls", "conversations", "requests"]) -> Iterator[None]:
@@ -66,11 +79,11 @@ class Mesh:
         if speaks:
             talker = self.replicas.describe("talker")
             choose_voice(options.voice, talker.voices)
-            if options.speed not in (0, 1) and not talker.limits.get("speed"):
+            if options.speed not in (0, 1) and not talker.capabilities.takes_speed:
                 raise InvalidInput("speed must be 1: this model's talker has no control of its pace")
 
     def check_tools(self) -> None:
-        if not self.replicas.describe("thinker").limits.get("tools"):
+        if not self.replicas.describe("thinker").capabilities.takes_tools:
             raise InvalidInput("tools are not supported: the model's chat template has no <tool_call> form")
 
     @property
@@ -80,22 +93,22 @@ class Mesh:
     def chat(self, request: ChatRequest) -> Events:
         return self.prepare_chat(request).events()
 
-    def prepare_chat(self, request: ChatRequest) -> Request:
+    def prepare_chat(self, request: ChatRequest, with_hooks: bool = True) -> Request:
+        thinker = self.replicas.describe("thinker")
         check_messages(request.messages)
-        self.check(request.options, not request.text_only)
-        media = [self.chunk(p.media) for m in request.messages for p in m.parts if p.HasField("media")]
-        prompt = Chunk("prompt", messages=[_without_content(message) for message in request.messages])
-        stages: tuple[Stage, ...] = ("encoder", "thinker", *(() if request.text_only else SPEECH))
-
-        def plan(trail: Trail) -> tuple[Sequence[Stage], AsyncIterator[Chunk]]:
-            heard = [Chunk("transcript", text) for text in trail.heard]
-            return stages[len(heard) == len(media) :], each([prompt, *heard, *media[len(heard) :]])
-
+        speaks = not request.text_only
+        self.check(request.options, speaks)
+        media = self.media_chunks(request.messages)
+        if (with_hooks and self.settings.hooks) or (speaks and not thinker.capabilities.replayable):
+            return RelayedChat(self, request, media)
+        plan = chat_plan(request.messages, media, SPEECH if speaks else ())
         return Request(self, request.options, plan, request.messages)
 
     async def speak(self, options: Options, texts: AsyncIterable[str]) -> Events:
         self.check(options, speaks=True)
-        script, silent = Script(texts), True
+        script = Script()
+        receiver = asyncio.create_task(script.receive(texts))
+        silent = True
         try:
             async with aclosing(Request(self, options, lambda _: (SPEECH, script.read())).events()) as events:
                 async for event in events:
@@ -104,7 +117,7 @@ class Mesh:
                         raise InvalidInput("the text has nothing to pronounce")
                     yield event
         finally:
-            script.close()
+            receiver.cancel()
 
     def encode(self, clip: Media, options: Options) -> Events:
         """The encoder alone, which keeps the result for the next request."""
@@ -120,11 +133,18 @@ class Mesh:
         hint = f" Its language code is {language}." if language else ""
         turn = Message(role="user", parts=[Part(media=clip), Part(text=TRANSCRIBE + hint)])
         options = Options(thinker=Sampling(temperature=0), max_tokens=MAX_TRANSCRIPT_TOKENS, language=language)
-        reply = await gather_reply(self.chat(ChatRequest(messages=[turn], options=options, text_only=True)))
+        request = self.prepare_chat(ChatRequest(messages=[turn], options=options, text_only=True), with_hooks=False)
+        reply = await gather_reply(request.events())
         return Event(heard=reply.text.strip(), language=language)
 
+    def media_chunks(self, messages: Sequence[Message]) -> list[Chunk]:
+        return [self.chunk(part.media) for message in messages for part in message.parts if part.HasField("media")]
+
     def chunk(self, media: Media) -> Chunk:
-        kinds = sorted(set(self.replicas.describe("encoder").inputs) - {"prompt", "transcript"})
+        encoder = self.replicas.describe("encoder")
+        if media.kind == "image" and not encoder.capabilities.takes_images:
+            raise InvalidInput(f"this model does not take 'image' input: its encoder, {encoder.model}, cannot see")
+        kinds = sorted(set(encoder.inputs) - {"prompt", "transcript"})
         if media.kind not in kinds:
             raise InvalidInput(f"this model does not take {media.kind!r:.60} input; it takes {', '.join(kinds)}")
         tensors = {name: tensor_from_proto(name, tensor, tensor.data) for name, tensor in media.tensors.items()}
@@ -134,16 +154,6 @@ class Mesh:
         if not tensors:
             raise InvalidInput(f"the {media.kind} is empty")
         return Chunk(media.kind, tensors=tensors)
-
-    def close(self) -> None:
-        self.closed = True
-        self.replicas.close()
-        self.caller.close(Unavailable("the gateway is shutting down"))
-
-
-async def each(items: Iterable[T]) -> AsyncIterator[T]:
-    for item in items:
-        yield item
 
 
 async def gather_reply(events: Events) -> Reply:
@@ -157,8 +167,3 @@ async def gather_reply(events: Events) -> Reply:
         tool_calls=[event.tool_call for event in gathered if event.HasField("tool_call")],
         finish=gathered[-1].finish,
     )
-
-
-def _without_content(message: Message) -> Message:
-    parts = [Part(media=Media(kind=p.media.kind)) if p.HasField("media") else p for p in message.parts]
-    return Message(role=message.role, parts=parts, tool_calls=message.tool_calls)

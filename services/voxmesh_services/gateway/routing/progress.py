@@ -30,6 +30,10 @@ class Progress:
         """It grows whenever the request gets further."""
         return self._delivered.total()
 
+    @property
+    def reply_has_begun(self) -> bool:
+        return self.amount > self._delivered["heard"]
+
     def restart(self) -> dict[str, Any]:
         """Begin an attempt. Returns its fields of `Open`."""
         kept = samples = 0
@@ -68,9 +72,8 @@ class Progress:
                 yield Event(text=text, tokens=tokens)
         elif chunk.tool_call:
             for call in self._new("calls", [chunk.tool_call]):
-                yield Event(
-                    tool_call=ToolCall(id=f"call_{uuid.uuid4().hex[:24]}", name=call.name, arguments=call.arguments)
-                )
+                call_id = call.id or f"call_{uuid.uuid4().hex[:24]}"
+                yield Event(tool_call=ToolCall(id=call_id, name=call.name, arguments=call.arguments))
         elif chunk.work:
             yield Event(work=chunk.work)
         elif chunk.kind == "audio" and len(samples := self._new("samples", chunk.tensors["samples"])):

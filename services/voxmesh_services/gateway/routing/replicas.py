@@ -2,107 +2,43 @@
 
 import asyncio
 import hashlib
-import logging
 import socket
 import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import pairwise
 
-import grpc
 from cachetools import LRUCache
 
-from voxmesh.core.settings import STAGES, Settings, Stage
-from voxmesh.errors import InvalidInput, Unavailable
+from voxmesh.core.settings import JOB_STAGES, STAGES, Settings, Stage
+from voxmesh.errors import InvalidInput, StartupError, Unavailable
 from voxmesh.transport.call import Caller, Hop
-from voxmesh.v1 import stages_pb2_grpc
 from voxmesh.v1.gateway_pb2 import MeshStatus, ReplicaStatus
-from voxmesh.v1.stages_pb2 import DescribeRequest, Description
-from voxmesh_services.host.rpc import join_address, stage_key
+from voxmesh.v1.stages_pb2 import Description
+from voxmesh_services.gateway.routing.replica import Replica
+from voxmesh_services.host.addresses import join_address
 
-log = logging.getLogger(__name__)
-SHOWN = ("pid", "serving", "active", "largest_batch", "model", "gauges", "draining")
-POLL_SECONDS = 0.25
+SHOWN = ("pid", "serving", "active", "largest_batch", "model", "gauges", "draining", "capabilities")
 RESOLVE_SECONDS = 1.0
 WAIT_SECONDS = 0.02
 STAY_MARGIN = 8  # a conversation leaves its thinker when that holds this many more requests than another
 NEW_MARGIN = 2  # the same for a first turn: loads are a poll old, and other gateways will look for it at home
-CHANNEL_OPTIONS = [
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 250),
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),
-]
-
-
-class Replica:
-    def __init__(self, stage: Stage, address: str, caller: Caller, settings: Settings) -> None:
-        self.stage, self.address, self._caller, self._settings = stage, address, caller, settings
-        self.description = Description()  # the last one, kept while it is down
-        self.listed = True  # DNS still names it
-        self._others = 0  # the requests that it holds for other gateways
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = getattr(stages_pb2_grpc, f"{stage.title()}Stub")(self._channel)
-        self.watcher = asyncio.create_task(self._watch())
-
-    @property
-    def hop(self) -> Hop:
-        return Hop(self.stage, f"tcp://{self.address.rpartition(':')[0]}:{self.description.stream_port}")
-
-    @property
-    def admits(self) -> bool:
-        return self.listed and self.description.serving and not self.description.draining
-
-    @property
-    def ours(self) -> int:
-        endpoint = self.hop.endpoint
-        return sum(call.needs(endpoint) for call in self._caller.calls.values())
-
-    @property
-    def load(self) -> int:
-        return self.ours + self._others
-
-    async def refresh(self, with_metrics: bool = False) -> str:
-        """Returns its metrics."""
-        ours = self.ours
-        try:
-            fresh = await self._stub.Describe(
-                DescribeRequest(with_metrics=with_metrics),
-                # Its streams notice a death sooner. This is for an event loop that is stuck.
-                timeout=2 * self._settings.silence_seconds,
-                metadata=[("authorization", f"Bearer {stage_key(self._settings.mesh_secret)}".strip())],
-            )
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.UNAUTHENTICATED and not self.description.model:
-                self.description.model = "(refuses our --mesh-secret)"
-                log.error("the %s at %s refuses this gateway's --mesh-secret", self.stage, self.address)
-            self._lose("stopped responding")
-            return ""
-        if fresh.instance != self.description.instance:
-            self._lose("restarted")
-        elif not fresh.serving:
-            self._lose("is stuck in a step")
-        self.description, self._others = fresh, max(0, fresh.active - max(ours, self.ours))
-        return fresh.metrics
-
-    def _lose(self, why: str) -> None:
-        self.description.serving, self.description.active = False, 0
-        self._caller.fail_through(self.hop.endpoint, why)
-
-    async def _watch(self) -> None:
-        async with self._channel:
-            while True:
-                await self.refresh()
-                await asyncio.sleep(POLL_SECONDS)
 
 
 class Replicas:
     def __init__(self, settings: Settings, caller: Caller) -> None:
-        self._settings, self._caller = settings, caller
+        self._settings = settings
+        self._caller = caller
         self._by_stage: dict[Stage, dict[str, Replica]] = {s: {} for s in STAGES if s in settings.stages}
         self._descriptions: dict[Stage, Description] = {}
         self._homes: LRUCache[bytes, str] = LRUCache(10_000)
-        self._finders = [asyncio.create_task(self._find(stage)) for stage in self._by_stage]
+        self.changed = asyncio.Event()  # set when `waiting_for` may have
         caller.on_lost = self._suspect
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for stage in self._by_stage:
+                tasks.create_task(self._discover(stage, tasks))
 
     @property
     def all(self) -> list[Replica]:
@@ -113,26 +49,33 @@ class Replicas:
         serving = {replica.stage for replica in self.all if replica.admits}
         return [stage for stage in self._by_stage if stage not in serving]
 
-    async def _find(self, stage: Stage) -> None:
+    async def _discover(self, stage: Stage, tasks: asyncio.TaskGroup) -> None:
+        names = self._settings.stages[stage]
         known = self._by_stage[stage]
+        watchers: dict[str, asyncio.Task[None]] = {}
         while True:
-            answers = await asyncio.gather(*map(_resolve, self._settings.stages[stage]))
+            answers = await asyncio.gather(*map(_resolve, names))
             found = [address for addresses in answers for address in addresses]
             for address in found:
                 if address not in known:
-                    known[address] = Replica(stage, address, self._caller, self._settings)
+                    known[address] = Replica(stage, address, self._caller, self._settings, self.changed.set)
+                    watchers[address] = tasks.create_task(known[address].watch())
+            if found == names:  # they are IP addresses, which cannot change
+                return
             self._remember(stage)
             for address, replica in list(known.items()):
                 # A name with no answer may mean that DNS is down, so then a replica stays while it serves.
                 replica.listed = address in found or (not all(answers) and replica.admits)
-                if not (replica.listed or replica.ours):
-                    known.pop(address).watcher.cancel()
+                if not (replica.listed or replica.num_own_requests):
+                    del known[address]
+                    watchers.pop(address).cancel()
+                    self.changed.set()
             await asyncio.sleep(RESOLVE_SECONDS)
 
     def _suspect(self, endpoint: str) -> None:
         for replica in self.all:
             if replica.hop.endpoint == endpoint:
-                replica.description.serving = False  # until it describes itself again
+                replica.suspect()
 
     def _remember(self, stage: Stage) -> None:
         for replica in self._by_stage[stage].values():
@@ -142,11 +85,25 @@ class Replicas:
     def describe(self, stage: Stage) -> Description:
         """What any of the stage's replicas has said of itself. They all run one model."""
         if stage not in self._by_stage:
-            raise InvalidInput(f"this request needs the {stage} stage, which this mesh does not have")
+            job = next(job for job, stages in JOB_STAGES.items() if stage in stages)
+            raise InvalidInput(
+                f"this request needs the {stage} stage, which this mesh does not have; --only must include {job}"
+            )
         self._remember(stage)
         if stage not in self._descriptions:
             raise Unavailable(f"the {stage} is not serving yet")
         return self._descriptions[stage]
+
+    def check_fit(self) -> None:
+        """Stages that were started apart may run models that do not fit each other."""
+        for before, after in pairwise(STAGES):
+            if before in self._by_stage and after in self._by_stage:
+                sender = self.describe(before)
+                receiver = self.describe(after)
+                if problem := _misfit(sender, receiver):
+                    raise StartupError(
+                        f"the {before} {sender.model} does not fit the {after} {receiver.model}: {problem}"
+                    )
 
     async def route(
         self, stages: Sequence[Stage], avoid: Collection[Hop] = (), topic: bytes = b"", returning: bool = False
@@ -158,6 +115,8 @@ class Replicas:
         give_up_at = time.monotonic() + self._settings.resume_seconds
         for stage in stages:
             self.describe(stage)
+        for replica in self.all:
+            replica.end_rest()
         while missing := [stage for stage in self.waiting_for if stage in stages]:
             if time.monotonic() >= give_up_at:
                 raise Unavailable(f"the {missing[0]} is not serving")
@@ -196,9 +155,16 @@ class Replicas:
             status.voices.extend(self.describe("talker").voices)
         return status
 
-    def close(self) -> None:
-        for task in [*self._finders, *(replica.watcher for replica in self.all)]:
-            task.cancel()
+
+def _misfit(sender: Description, receiver: Description) -> str:
+    for kind, schema in sorted(sender.outputs.items()):
+        if kind not in receiver.inputs:
+            return f"the one gives {kind}, and the other takes {', '.join(sorted(receiver.inputs))}"
+        if receiver.inputs[kind] != schema:
+            return f"the one gives {kind} as ({schema}), and the other takes ({receiver.inputs[kind]})"
+    if sender.voices and receiver.voices and not set(sender.voices) & set(receiver.voices):
+        return f"the one has the voices {', '.join(sender.voices)}, and the other {', '.join(receiver.voices)}"
+    return ""
 
 
 async def _resolve(name: str) -> list[str]:

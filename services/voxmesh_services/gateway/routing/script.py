@@ -1,4 +1,4 @@
-"""The text of a speech request."""
+"""A text to speak."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
@@ -11,32 +11,50 @@ from voxmesh.errors import InvalidInput
 class Script:
     """A text that is still arriving, which each attempt reads from its start."""
 
-    def __init__(self, texts: AsyncIterable[str]) -> None:
-        self._text, self._changed = "", asyncio.Event()
-        self._receiver = asyncio.create_task(self._receive(texts))
-        self._receiver.add_done_callback(lambda _: self._changed.set())
+    def __init__(self) -> None:
+        self._text = ""
+        self._ended = False
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
 
-    async def _receive(self, texts: AsyncIterable[str]) -> None:
-        async for text in texts:
-            self._text += text
-            check_size("the text", len(self._text), MAX_SPEECH_CHARACTERS, "characters")
-            self._changed.set()
-        if not self._text.strip():
-            raise InvalidInput("the text is blank")
+    def append(self, text: str) -> None:
+        check_size("the text", len(self._text) + len(text), MAX_SPEECH_CHARACTERS, "characters")
+        self._text += text
+        self._changed.set()
+
+    def end(self) -> None:
+        self._ended = True
+        self._changed.set()
+
+    async def receive(self, texts: AsyncIterable[str]) -> None:
+        """Take a client's text. An error is raised to the reader."""
+        try:
+            async for text in texts:
+                self.append(text)
+            if not self._text.strip():
+                raise InvalidInput("the text is blank")
+        except Exception as error:
+            self._error = error
+        finally:
+            self.end()
+
+    async def wait_for_words(self) -> bool:
+        """False if the text ended without any."""
+        while not (self._ended or self._text.strip()):
+            self._changed.clear()
+            await self._changed.wait()
+        return bool(self._text.strip())
 
     async def read(self) -> AsyncIterator[Chunk]:
-        sent = 0
+        num_sent = 0
         while True:
             self._changed.clear()
-            if ended := self._receiver.done():
-                self._receiver.result()
-            if fresh := self._text[sent:]:
-                sent += len(fresh)
+            if self._error:
+                raise self._error
+            ended = self._ended
+            if fresh := self._text[num_sent:]:
+                num_sent += len(fresh)
                 yield Chunk("text", fresh)
             if ended:
                 return
             await self._changed.wait()
-
-    def close(self) -> None:
-        if not self._receiver.cancel() and not self._receiver.cancelled():
-            self._receiver.exception()  # so that asyncio does not log one that nobody waited for

@@ -1,1 +1,22 @@
 """Piper voices, cut into talker and vocoder."""
+
+from pathlib import Path
+
+from voxmesh.stages.declaration import Model, StageSpec
+
+
+def _claims_voice(voice: str) -> bool:
+    """Anything but a checkpoint's folder or hub name."""
+    path = Path(voice).expanduser()
+    return not path.is_dir() and (path.is_file() or voice.endswith(".onnx") or voice.count("/") != 1)
+
+
+MODEL = Model(
+    "Piper",
+    {
+        # 16 bits are too coarse for the durations.
+        "talker": StageSpec(f"{__name__}.talker:load", takes=["text"], gives=["latents"], gpu_dtype="float32"),
+        "vocoder": StageSpec(f"{__name__}.vocoder:load", takes=["latents"], gives=["audio"], gpu_dtype="float32"),
+    },
+    claims_voice=_claims_voice,
+)

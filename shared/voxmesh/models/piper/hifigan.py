@@ -7,6 +7,7 @@ that context is for the first layers, so it is cropped as the signal is upsample
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,8 +15,8 @@ from torch import Tensor
 from voxmesh.kernels import Kernels
 from voxmesh.models.piper.voice import Voice
 from voxmesh.runtime.cores import reshare
+from voxmesh.stages.tiled_vocoder import TILE_FRAMES, TileDecoder
 
-TILE_FRAMES = 32
 SLOPE = 0.1
 
 
@@ -51,7 +52,7 @@ class ResidualBlock:
         return x
 
 
-class HifiGan:
+class HifiGan(TileDecoder):
     def __init__(self, voice: Voice, kernels: Kernels) -> None:
         self.sample_rate = voice.sample_rate
         self._pre, self._post = Conv(voice, "dec.conv_pre", kernels), Conv(voice, "dec.conv_post", kernels)
@@ -70,11 +71,10 @@ class HifiGan:
             self._margins.insert(0, (margin, before_blocks))
         self.context_frames = margin + self._pre.reach
 
-    def __call__(self, tiles: Tensor, extents: list[tuple[int, int]]) -> Tensor:
-        """Samples [tiles, TILE_FRAMES * frame_samples] from latents [tiles, frames, channels].
+    def decode(self, tiles: np.ndarray, extents: list[tuple[int, int]]) -> np.ndarray:
+        return self(torch.from_numpy(tiles), extents).cpu().numpy()
 
-        An extent is where the utterance starts and ends, in frames from the tile's first own frame.
-        """
+    def __call__(self, tiles: Tensor, extents: list[tuple[int, int]]) -> Tensor:
         x = tiles.to(self._pre.weight).transpose(1, 2)[:, :, None]
         starts, ends = torch.tensor(extents, device=x.device).T[:, :, None, None, None]
         room = min(min(-start, end - TILE_FRAMES) for start, end in extents)  # frames before any edge

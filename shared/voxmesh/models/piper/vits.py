@@ -1,6 +1,5 @@
 """The front half of a Piper voice (VITS): phoneme ids to latent frames. Tensors are [time, channels]."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -146,8 +145,6 @@ class Vits:
     def __init__(self, voice: Voice, kernels: Kernels) -> None:
         parts = Parts(voice, kernels)
         self.config = voice.config
-        strides = (voice.convolution(name).stride for name in voice.numbered("dec.ups"))
-        self.frame_samples, self.sample_rate = math.prod(strides), voice.sample_rate
         self._embeddings = parts.tensor("enc_p.emb.weight")
         self._text = [TextLayer(parts, i) for i in range(len(voice.numbered("enc_p.encoder.attn_layers")))]
         self._prior = parts.conv("enc_p.proj")

@@ -12,18 +12,12 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.errors import StartupError
 from voxmesh.weights.checkpoint import hub_file
 
 REPOSITORY = "rhasspy/piper-voices"
 NAME = re.compile(r"(?P<locale>(?P<language>[a-z]+)_[A-Z]+)-(?P<speaker>\w+)-(?P<quality>\w+)")
-MAX_CHUNK_FRAMES = 2**16
 T = TypeVar("T")
-
-# The talker's output and the vocoder's input. The channels depend on the voice, so the vocoder binds them.
-LATENTS = Schema(latents=Field("float32", Dim("frames", dynamic=True, max=MAX_CHUNK_FRAMES), Dim("channels")))
-LATENTS_EDGE = Edge(latents=LATENTS)
 
 
 @dataclass

@@ -15,12 +15,13 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_VIDEO_TOKENS, check_size
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
+from voxmesh.layers.modules import fill
 from voxmesh.media.audio import decode_audio
 from voxmesh.media.pictures import decode_image, decode_video, video_seconds
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
-from voxmesh.weights.tensors import Take, fill, under
+from voxmesh.weights.tensors import Take, under
 
 VIDEO_FPS = 2
 STEP_TOKENS = (128, 768)  # the least and most in one step of a video, as in transformers' processor

@@ -9,9 +9,8 @@ import torch
 
 from voxmesh.core.settings import Stage
 from voxmesh.errors import StartupError
-from voxmesh.kernels import Kernels
+from voxmesh.kernels import GPU_ADVICE, Kernels
 from voxmesh.layers.decoder import head_dim
-from voxmesh.models import GPU_ADVICE
 
 GIB = 2**30
 PROCESS_BYTES = 2 * GIB  # on a GPU, beyond weights and cache: a process's context, graphs and activations

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.engine.chat_model import Prompt
+from voxmesh.engine.language_model import Prompt
 from voxmesh.errors import InvalidInput
 from voxmesh.text.template import Template, Turn, make_turn
 from voxmesh.v1.types_pb2 import Message, Tool

@@ -1,7 +1,7 @@
 """What the stages read from a Qwen3-Omni checkpoint, or with --random-weights from its config alone."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -71,6 +71,9 @@ class ByteTemplate:
 
     def decode(self, tokens: list[int]) -> str:
         return "".join(f"{token} " for token in tokens)
+
+    def decode_stream(self) -> Callable[[int], str]:
+        return lambda token: self.decode([token])
 
     def encode_text(self, text: str) -> list[int]:
         return [self._tokens[byte] for byte in text.encode()]

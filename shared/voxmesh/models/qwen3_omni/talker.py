@@ -12,11 +12,11 @@ import numpy as np
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
+from voxmesh.core.sampling import SamplingParams, seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
-from voxmesh.errors import InvalidInput
+from voxmesh.errors import InvalidInput, Reason
 from voxmesh.kernels import Kernels
-from voxmesh.kernels.sampler import SamplingParams, seed_of
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.code2wav import SAMPLE_RATE
 from voxmesh.models.qwen3_omni.prompt import build_prompt, positions_between, talker_context
@@ -24,7 +24,7 @@ from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.talker_model import NONE, Row, TalkerModel
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
-from voxmesh.v1.types_pb2 import Finish, Message, Options, Part, Trail
+from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, Trail
 from voxmesh.weights.tensors import Take
 
 SAMPLING = SamplingParams(temperature=0.9, top_k=50, repetition_penalty=1.05)  # transformers' defaults
@@ -87,7 +87,7 @@ class OmniTalker(Worker[Speech, Row]):
         self.model_name = source.checkpoint.name
         self.voices = sorted(self._speakers, key=lambda name: name != DEFAULT_SPEAKER)
         self.inputs, self.outputs = Edge(text=NO_TENSORS, **edges.reply(config)), Edge(**edges.codes(config))
-        self.limits = {"context_tokens": self._model.decoder.context_tokens}
+        self.capabilities = Capabilities(replayable=True, context_tokens=self._model.decoder.context_tokens)
 
     def warm_up(self) -> None:
         inputs, span = np.array([self._input(0)]), Span(TokenSequence([]), 0, [0], [0], True)
@@ -151,7 +151,8 @@ class OmniTalker(Worker[Speech, Row]):
         speech.blanks += [*range(len(tokens), len(tokens) + HEADER_TOKENS), len(speech.inputs) - 1]
         if len(speech.inputs) >= (context := self._model.decoder.context_tokens):
             raise InvalidInput(
-                f"the user turns have {len(tokens)} tokens: too many for the talker's context of {context}"
+                f"the user turns have {len(tokens)} tokens: too many for the talker's context of {context}",
+                reason=Reason.CONTEXT_FULL,
             )
         # They are computed with the context, and the last takes the place of the first draw.
         speech.forced = np.array(job.replay.codes).reshape(-1, self._model.predictor.groups).tolist()

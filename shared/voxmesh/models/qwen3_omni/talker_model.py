@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.core import draws
+from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Linear
-from voxmesh.kernels.sampler import SamplingParams, penalized, sampling_settings
+from voxmesh.kernels.sampler import penalized
 from voxmesh.kernels.transfer import upload
 from voxmesh.layers.decoder import Decoder
 from voxmesh.layers.feed_forward import fused_linear

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.engine.chat_model import ChatModel, Prompt
-from voxmesh.engine.ranks import Ranks
+from voxmesh.engine.chat_model import ChatModel
+from voxmesh.engine.language_model import Prompt
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, cache_slots
 from voxmesh.kernels.transfer import upload
+from voxmesh.layers.ranks import Ranks
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, positions_between, talker_context
 from voxmesh.models.qwen3_omni.source import Source

@@ -42,10 +42,11 @@ class WhisperDecoder:
     def __init__(self, take: Take, kernels: Kernels, config: Any, generation: dict[str, Any]) -> None:
         width = config.d_model
         embeddings = take("embed_tokens.weight", config.vocab_size, width)
-        self._embeddings = embeddings.to(kernels.device, kernels.dtype, copy=True)
+        self._head = kernels.linear(embeddings)
+        self._embed = kernels.embedding(embeddings, self._head)
         self._positions = kernels.place(take("embed_positions.weight", config.max_target_positions, width))
         self._layers = [Layer(under(take, f"layers.{i}."), kernels, config) for i in range(config.decoder_layers)]
-        self._norm, self._head = layer_norm(take, kernels, "layer_norm", width), kernels.linear(embeddings)
+        self._norm = layer_norm(take, kernels, "layer_norm", width)
         self._eos = generation["eos_token_id"]
 
         def only(allowed: Sequence[int]) -> Tensor:
@@ -74,7 +75,7 @@ class WhisperDecoder:
         tokens = torch.full((len(rows),), int(self._prompt[0]), device=audio.device)
         for position, position_embedding in enumerate(self._positions[:-1], start=1):
             reshare()
-            x = self._embeddings[tokens] + position_embedding
+            x = self._embed(tokens) + position_embedding
             for index, layer in enumerate(self._layers):
                 x, pasts[index] = layer(x, pasts[index], heard[index], rows)
             written = position - len(self._prompt)

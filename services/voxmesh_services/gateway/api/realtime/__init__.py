@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import WSMsgType, web
 
 from voxmesh.core.limits import MAX_REQUEST_BYTES
-from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, from_code
+from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, from_proto
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, Moment, Respond
 from voxmesh.v1.types_pb2 import Signal
 from voxmesh_services.gateway.api.fetch import Fetcher
@@ -19,7 +19,7 @@ from voxmesh_services.gateway.live.conversation import Conversation
 from voxmesh_services.gateway.live.history import new_id
 from voxmesh_services.gateway.live.outbox import Outbox
 from voxmesh_services.gateway.routing.mesh import Mesh
-from voxmesh_services.host.rpc import patiently
+from voxmesh_services.host.rpc import with_idle_timeout
 
 SIGNALS = {"input_audio_buffer.commit": "commit", "input_audio_buffer.clear": "clear", "response.cancel": "cancel"}
 # Clients go on after errors with these codes.
@@ -32,7 +32,9 @@ CODES = {
 
 
 async def serve_realtime(request: web.Request, mesh: Mesh) -> web.WebSocketResponse:
-    mesh.replicas.describe("thinker")  # refuses while the mesh loads
+    transcribes = request.query.get("intent") == "transcription"
+    only_hears = "encoder" in mesh.settings.stages and "thinker" not in mesh.settings.stages
+    mesh.replicas.describe("encoder" if only_hears else "thinker")  # refuses while the mesh loads, or if it only speaks
     socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=30)
 
     async def texts() -> AsyncIterator[bytes]:
@@ -46,9 +48,11 @@ async def serve_realtime(request: web.Request, mesh: Mesh) -> web.WebSocketRespo
             async with Outbox[str](socket.send_str, mesh.settings.stall_seconds) as outbox:
                 link = Link(mesh, outbox)
                 async with link.conversation:
-                    await link.open(request.query.get("intent") == "transcription")
+                    await link.open(transcribes)
                     try:
-                        async for text in patiently(texts(), mesh.settings.idle_seconds, link.conversation.replying):
+                        async for text in with_idle_timeout(
+                            texts(), mesh.settings.idle_seconds, link.conversation.replying
+                        ):
                             await link.receive(text)
                             await outbox.room()
                     except TimedOut as error:
@@ -178,7 +182,7 @@ class Link:
             case "reply" if self._response:
                 self._response.push(event.reply)
             case "error":
-                error = from_code(event.error.code, event.error.message)
+                error = from_proto(event.error)
                 self.send_error(error)
                 if self._response:
                     self._response.error = error

@@ -13,6 +13,7 @@ from voxmesh_services.gateway.live.history import Entry, History, new_id
 Send = Callable[..., None]  # an event's type, and its fields
 ENDINGS = {
     "length": {"type": "incomplete", "reason": "max_output_tokens"},
+    "content_filter": {"type": "incomplete", "reason": "content_filter"},
     "interrupted": {"type": "cancelled", "reason": "turn_detected"},
     "cancelled": {"type": "cancelled", "reason": "client_cancelled"},
     "failed": {"type": "failed"},

@@ -1,0 +1,63 @@
+"""The flags that commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from voxmesh.core.settings import Settings
+
+Command = Callable[..., Any]
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+STAGE_ONLY = ("stages", "stream_port", "metrics_port")
+SERVING = "host http_port grpc_port api_key mesh_secret tls_cert tls_key allowed_origins media_hosts max_conversations"
+SERVING += " idle_seconds drain_seconds max_requests only"
+REPEATABLE = ("voice", "only", "stages", "replicas", "batch_rows", "devices", "media_hosts", "allowed_origins")
+SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its URL."
+
+
+def settings_options(*left_out: str) -> Callable[[Command], Command]:
+    """A flag for each setting. Values stay strings here, and `Settings` checks them."""
+
+    def decorate(command: Command) -> Command:
+        for name, field in reversed(Settings.model_fields.items()):
+            if name not in left_out:
+                default = ",".join(field.default) if isinstance(field.default, list) else field.default
+                text = f"{field.description}" + (f"  [default: {default}]" if default else "")
+                flag = "--" + name.replace("_", "-")
+                switch = field.annotation is bool
+                option = click.option(
+                    flag, help=text, multiple=name in REPEATABLE, is_flag=switch or None, default=None
+                )
+                command = option(command)
+        return click.option("--config", type=FILE, envvar="VOXMESH_CONFIG", help="A YAML file of these options.")(
+            command
+        )
+
+    return decorate
+
+
+def access_options(command: Command) -> Command:
+    command = click.option("--api-key", help="The key of --server; by default VOXMESH_API_KEY.")(command)
+    return click.option(
+        "--tls-ca",
+        type=FILE,
+        envvar="VOXMESH_TLS_CA",
+        help="The PEM authority that signed the certificate of --server.",
+    )(command)
+
+
+def reply_options(command: Command) -> Command:
+    output = click.Path(dir_okay=False, writable=True, path_type=Path)
+    for option in (
+        settings_options(*SERVING.split(), *STAGE_ONLY),
+        access_options,
+        click.option("--seed", type=click.IntRange(-(2**63), 2**63 - 1), help="Makes the reply repeatable."),
+        click.option("--server", envvar="VOXMESH_SERVER", help=f"{SERVER_HELP} By default a mesh is started."),
+        click.option(
+            "-o", "--output", type=output, default="reply.wav", show_default=True, help="Where speech is saved."
+        ),
+    ):
+        command = option(command)
+    return command

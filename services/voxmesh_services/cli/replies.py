@@ -1,0 +1,88 @@
+"""What the commands that call a mesh share."""
+
+import json
+import os
+import ssl
+import time
+import urllib.parse
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from voxmesh.client import Client, save_wav
+from voxmesh.core.limits import OUTPUT_RATE
+from voxmesh.core.settings import Stage, load_settings
+from voxmesh.errors import MeshError, Unauthenticated, Unavailable
+from voxmesh.v1.types_pb2 import Event
+from voxmesh_services.host.addresses import join_address
+from voxmesh_services.launch.launcher import Launcher
+
+
+def connect(server: str, api_key: str | None, tls_ca: Path | None) -> Client:
+    api_key = (api_key or os.environ.get("VOXMESH_API_KEY", "")).strip()
+    address, url = server, urllib.parse.urlsplit(server if "://" in server else "")
+    try:
+        if url.scheme in ("http", "https"):
+            request = urllib.request.Request(
+                f"{url.scheme}://{url.netloc}/v1/status", headers={"Authorization": f"Bearer {api_key}"}
+            )
+            with urllib.request.urlopen(
+                request, timeout=10, context=ssl.create_default_context(cafile=tls_ca)
+            ) as response:
+                address = join_address(url.hostname or "", json.load(response)["grpc_port"])
+        client = Client(address, api_key, tls_ca or url.scheme == "https")
+        client.status()
+        return client
+    except (MeshError, OSError, ValueError, KeyError) as error:
+        if isinstance(error, Unauthenticated) or getattr(error, "code", None) == 401:
+            raise Unauthenticated(f"the mesh at {server} wants its --api-key") from None
+        raise Unavailable(f"no mesh answers at {server} ({error!s:.120}); give its gRPC address or its URL") from None
+
+
+@contextmanager
+def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags: Any) -> Iterator[tuple[Client, str]]:
+    """A client of `server` or of a mesh of just these stages, and the voice that --voice asks for."""
+    if not output.parent.is_dir():
+        raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
+    voice = Path(flags["voice"][0].partition(",")[0]).name.removesuffix(".onnx") if flags["voice"] else ""
+    api_key, tls_ca = flags.pop("api_key"), flags.pop("tls_ca")
+    if server and (unused := [name for name, value in flags.items() if value and name not in ("voice", "config")]):
+        raise click.UsageError(f"--{unused[0].replace('_', '-')} sets up a new mesh, so it cannot go with --server")
+    with ExitStack() as stack:
+        if server is None:
+            private: Any = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0, "tls_cert": "", "tls_key": ""}
+            settings = load_settings(**flags, **private)
+            settings.log_level, api_key, tls_ca = settings.log_level or "warning", settings.api_key, None
+            note(f"starting the gateway, {', '.join(stages)} ...")
+            server = stack.enter_context(Launcher(settings, stages)).grpc_address
+        yield stack.enter_context(connect(server, api_key, tls_ca)), voice
+
+
+def show_reply(events: Iterator[Event], output: Path) -> None:
+    """Print the text as it comes, and save the speech, even if an error cuts it short."""
+    started_at, first_audio_seconds, pcm, printed = time.monotonic(), 0.0, bytearray(), False
+    try:
+        for event in events:
+            if event.HasField("heard"):
+                note(f"heard: {event.heard}")
+            elif event.text:
+                click.echo(event.text, nl=False)
+                printed = True
+            elif event.audio:
+                first_audio_seconds = first_audio_seconds or time.monotonic() - started_at
+                pcm += event.audio
+    finally:
+        if printed:
+            click.echo()
+        if pcm:
+            save_wav(output, bytes(pcm))
+            seconds = len(pcm) / 2 / OUTPUT_RATE
+            note(f"first audio after {first_audio_seconds * 1000:.0f} ms; {seconds:.1f} s of speech in {output}")
+
+
+def note(text: str) -> None:
+    click.secho(text, err=True, dim=True)

@@ -1,0 +1,27 @@
+"""`voxmesh serve`"""
+
+import time
+from typing import Any
+
+import click
+
+from voxmesh.core.settings import load_settings
+from voxmesh_services.cli.options import STAGE_ONLY, settings_options
+from voxmesh_services.cli.running import run_until_stopped
+from voxmesh_services.launch.launcher import Launcher
+
+
+@click.command()
+@click.argument("model", required=False)
+@settings_options("model", *STAGE_ONLY)
+def serve(**flags: Any) -> None:
+    """Run a mesh, one process per stage.
+
+    MODEL is `cascade` (the default), a hub name or a folder.
+    """
+    settings, started_at = load_settings(**flags), time.monotonic()
+
+    def announce(mesh: Launcher) -> None:
+        click.echo(f"ready in {time.monotonic() - started_at:.1f} s: {mesh.http_url}, gRPC {mesh.grpc_address}")
+
+    run_until_stopped(Launcher(settings), settings, announce)

@@ -1,0 +1,120 @@
+"""The user's own steps, from --hooks. They never run on the gateway's event loop."""
+
+import asyncio
+import inspect
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from voxmesh.core.limits import check_messages
+from voxmesh.core.settings import Settings
+from voxmesh.core.tasks import internal_error
+from voxmesh.errors import MeshError, StartupError, TimedOut
+from voxmesh.v1.types_pb2 import Media, Message, Part, ToolCall
+
+MAX_THREADS = 4096  # a thread cannot be stopped, so each call that hangs keeps one
+
+
+class Hooks:
+    def __init__(self, settings: Settings) -> None:
+        self._timeout_seconds = settings.hook_seconds
+        self._target = _import_hooks(settings.hooks) if settings.hooks else None
+        self.changes_messages = hasattr(self._target, "before_thinker")
+        self.filters_text = hasattr(self._target, "filter_text")
+        if settings.hooks:
+            if not (self.changes_messages or self.filters_text):
+                raise StartupError(f"--hooks {settings.hooks} has neither a before_thinker nor a filter_text method")
+            self._threads = ThreadPoolExecutor(MAX_THREADS, "hook")
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=self._loop.run_forever, name="async hooks", daemon=True).start()
+
+    async def before_thinker(self, messages: Sequence[Message]) -> Sequence[Message]:
+        turns = [_to_turn(message) for message in messages]
+        result = await self._call("before_thinker", turns)
+        try:
+            changed = [_to_message(turn) for turn in (turns if result is None else result)]
+        except (TypeError, ValueError, LookupError, AttributeError):
+            raise MeshError("the hook before_thinker must return a list of messages with role and content") from None
+        check_messages(changed)
+        return changed
+
+    async def filter_text(self, sentence: str) -> str:
+        """The hook gets the sentence without the white space around it, which is kept unless it drops the sentence."""
+        words = sentence.strip()
+        if not words:
+            return sentence
+        result = await self._call("filter_text", words)
+        if not isinstance(result, str):
+            raise MeshError(f"the hook filter_text must return a str, and returned {type(result).__name__}")
+        return sentence.replace(words, result, 1) if result else ""
+
+    async def _call(self, name: str, argument: Any) -> Any:
+        hook: Callable[[Any], Any] = getattr(self._target, name)
+
+        def call() -> Any:
+            with _as_mesh_error(name):
+                return hook(argument)
+
+        async def call_async() -> Any:
+            with _as_mesh_error(name):
+                return await hook(argument)
+
+        if inspect.iscoroutinefunction(hook):
+            future = asyncio.run_coroutine_threadsafe(call_async(), self._loop)
+        else:
+            future = self._threads.submit(call)
+        try:
+            async with asyncio.timeout(self._timeout_seconds):
+                return await asyncio.wrap_future(future)
+        except TimeoutError:
+            raise TimedOut(f"the hook {name} took over {self._timeout_seconds:g} s (--hook-seconds)") from None
+
+
+@contextmanager
+def _as_mesh_error(name: str) -> Iterator[None]:
+    """An exception's own text may quote a user's words or the hook's secrets, so it goes nowhere."""
+    try:
+        yield
+    except MeshError:
+        raise
+    except asyncio.CancelledError:  # usually because its request has ended
+        raise MeshError(f"the hook {name} was cancelled") from None
+    except BaseException as error:
+        internal_error(f"the hook {name}", error)
+        raise MeshError(f"the hook {name} failed with {type(error).__name__}; see the gateway's log") from None
+
+
+def _import_hooks(name: str) -> object:
+    sys.path.append(os.getcwd())
+    try:
+        target = pkgutil.resolve_name(name)
+        return target() if isinstance(target, type) else target
+    except Exception as error:
+        raise StartupError(f"cannot load --hooks {name}, as module:name: {type(error).__name__}: {error}") from None
+
+
+def _to_turn(message: Message) -> dict[str, Any]:
+    parts = [part.media if part.HasField("media") else part.text for part in message.parts]
+    texts = [part for part in parts if isinstance(part, str)]
+    turn: dict[str, Any] = {"role": message.role, "content": "\n".join(texts) if texts == parts else parts}
+    if message.tool_calls:
+        turn["tool_calls"] = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in message.tool_calls]
+    if message.tool_call_id:
+        turn["tool_call_id"] = message.tool_call_id
+    return turn
+
+
+def _to_message(turn: dict[str, Any]) -> Message:
+    content = turn["content"]
+    parts = [content] if isinstance(content, str) else content
+    return Message(
+        role=turn["role"],
+        parts=[Part(media=part) if isinstance(part, Media) else Part(text=part) for part in parts],
+        tool_calls=[ToolCall(**call) for call in turn.get("tool_calls", ())],
+        tool_call_id=turn.get("tool_call_id", ""),
+    )

@@ -1,0 +1,142 @@
+"""A request's way along one route of stages, through as many attempts as it takes to outlive its replicas."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.limits import OUTPUT_RATE
+from voxmesh.core.metrics import RESUMES
+from voxmesh.core.settings import Stage
+from voxmesh.errors import TimedOut, Unavailable
+from voxmesh.media.audio import PcmStream
+from voxmesh.transport.call import Call, Hop
+from voxmesh.transport.stream import Key
+from voxmesh.v1.types_pb2 import Event, Finish, Media, Message, Options, Part, Trail
+from voxmesh_services.gateway.routing.progress import Progress
+
+if TYPE_CHECKING:
+    from voxmesh_services.gateway.routing.request import Request
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Events = AsyncGenerator[Event, None]
+Plan = Callable[[Trail], tuple[Sequence[Stage], AsyncIterable[Chunk]]]  # an attempt's stages and input
+SPEECH: tuple[Stage, ...] = ("talker", "vocoder")
+MAX_FRUITLESS_ATTEMPTS = 4
+PROBATION_SECONDS = 5.0
+
+
+async def each(items: Iterable[T]) -> AsyncIterator[T]:
+    for item in items:
+        yield item
+
+
+def chat_plan(messages: Sequence[Message], media: Sequence[Chunk], after: Sequence[Stage] = ()) -> Plan:
+    """To the thinker and the stages `after` it. A clip that an earlier attempt has heard goes as its transcript."""
+    prompt = Chunk("prompt", messages=[_without_media_content(message) for message in messages])
+
+    def plan(trail: Trail) -> tuple[Sequence[Stage], AsyncIterator[Chunk]]:
+        heard = [Chunk("transcript", text) for text in trail.heard]
+        unheard = media[len(heard) :]
+        stages: list[Stage] = ["encoder", "thinker"] if unheard else ["thinker"]
+        return [*stages, *after], each([prompt, *heard, *unheard])
+
+    return plan
+
+
+def _without_media_content(message: Message) -> Message:
+    parts = [Part(media=Media(kind=part.media.kind)) if part.HasField("media") else part for part in message.parts]
+    return Message(role=message.role, parts=parts, tool_calls=message.tool_calls, tool_call_id=message.tool_call_id)
+
+
+def final_event(thinker: Finish, finishes: Iterable[Finish]) -> Event:
+    """The thinker's finish, unless one of the stages cut the reply short."""
+    cut_short = thinker.reason != "tool_calls" and any(finish.reason == "length" for finish in finishes)
+    return Event(finish=Finish(reason="length" if cut_short else thinker.reason or "stop", usage=thinker.usage))
+
+
+class Leg:
+    def __init__(self, request: "Request", options: Options, plan: Plan, messages: Sequence[Message] = ()) -> None:
+        self._request = request
+        self._mesh = request.mesh
+        self._plan = plan
+        self._options = Options()
+        self._options.CopyFrom(options)
+        self._pcm = PcmStream(options.sample_rate or OUTPUT_RATE)
+        self.progress = Progress(options, self._pcm)
+        # A conversation is known by its messages up to its first question.
+        opening = next((index + 1 for index, m in enumerate(messages) if m.role == "user"), len(messages))
+        self._returning = len(messages) > opening
+        serialized = (message.SerializeToString(deterministic=True) for message in messages[:opening])
+        self._topic = hashlib.sha256(b"".join(serialized)).digest()
+
+    async def events(self) -> Events:
+        num_fruitless = 0
+        suspects: set[Hop] = set()
+        while True:
+            amount = self.progress.amount
+            stages, chunks = self._plan(self.progress.trail)
+            replayable = all(self._mesh.replicas.describe(stage).capabilities.replayable for stage in stages)
+            if replayable and not self._options.HasField("seed"):  # every attempt must draw alike
+                self._options.seed = secrets.randbits(63)
+            with ExitStack() as probation:
+                call = await self._open(stages, suspects, probation if num_fruitless else None)
+                try:
+                    with call:
+                        async for stage, chunk in call.exchange(chunks):
+                            for event in self.progress.events(stage, chunk):
+                                if self.progress.amount > amount:
+                                    probation.close()
+                                yield event
+                    break
+                except Unavailable as error:
+                    num_fruitless = 0 if self.progress.amount > amount else num_fruitless + 1
+                    self._note_resume_or_raise(error, replayable, num_fruitless)
+                    # The replica at fault may look well from here, as when only a link to it is cut.
+                    suspects = {hop for hop in call.route if hop.endpoint == error.endpoint}
+        if audio := self._pcm.flush():
+            yield Event(audio=audio)
+        yield final_event(call.finishes.get("thinker", Finish()), call.finishes.values())
+
+    def _note_resume_or_raise(self, error: Unavailable, replayable: bool, num_fruitless: int) -> None:
+        if self._mesh.closed:
+            raise error
+        if self.progress.reply_has_begun and not replayable:
+            message = f"{error}; the reply cannot resume, since its model would not say the same again"
+            raise Unavailable(message, reason=error.reason) from None
+        if num_fruitless == MAX_FRUITLESS_ATTEMPTS:
+            message = f"{error}; the request is given up after {num_fruitless} such tries"
+            raise Unavailable(message, reason=error.reason) from None
+        request = self._request
+        log.warning("request %r resumes: %s", request.id, error, extra={"request_id": request.id})
+        RESUMES.labels("gateway").inc()
+        request.record.span.add_event("resume")
+        request.num_resumes += 1
+
+    async def _open(self, stages: Sequence[Stage], suspects: set[Hop], probation: ExitStack | None) -> Call:
+        """A request that has lost a replica and got no further may be what kills them. Those go one at a time."""
+        request = self._request
+        replicas = self._mesh.replicas
+        try:
+            async with asyncio.timeout_at(request.expires_at):
+                if probation:
+                    await replicas.route(stages)
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(PROBATION_SECONDS):
+                            await self._mesh.probation.acquire()
+                        probation.callback(self._mesh.probation.release)
+                route = await replicas.route(stages, suspects, self._topic, self._returning)
+        except TimeoutError:
+            raise TimedOut("the request's deadline passed while it waited for a stage") from None
+        if request.expires_at:
+            self._options.timeout_seconds = max(request.expires_at - time.monotonic(), 1e-3)
+        key = Key(request.id, next(request.epochs))
+        return self._mesh.caller.open(
+            route, self._options, key, traceparent=request.record.traceparent, **self.progress.restart()
+        )

@@ -1,0 +1,135 @@
+"""A chat whose text passes through the gateway on its way from the thinker to the talker.
+
+Hooks need that. So does a thinker that cannot be replayed: the gateway keeps the text, so the speech can resume alone.
+"""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.text.sentences import SentenceCutter
+from voxmesh.text.tools import ToolCallReader
+from voxmesh.v1.gateway_pb2 import ChatRequest
+from voxmesh.v1.types_pb2 import Event, Finish, Message
+from voxmesh_services.gateway.routing.leg import SPEECH, Events, Leg, chat_plan, each, final_event
+from voxmesh_services.gateway.routing.request import Request
+from voxmesh_services.gateway.routing.script import Script
+
+if TYPE_CHECKING:
+    from voxmesh_services.gateway.routing.mesh import Mesh
+
+
+class RelayedChat(Request):
+    def __init__(self, mesh: "Mesh", chat: ChatRequest, media: Sequence[Chunk]) -> None:
+        self._chat = chat
+        self._media = media
+        self._script = Script()
+        self._markup = ToolCallReader()  # a malformed call is shown, but never spoken
+        self._thinker_finish = Finish()
+        self._speech_finish = Finish()
+        super().__init__(mesh, chat.options, lambda _: (SPEECH, self._script.read()))
+
+    async def _run(self) -> Events:
+        messages: Sequence[Message] = self._chat.messages
+        media = self._media
+        if self.mesh.hooks.changes_messages:
+            if media and self.mesh.hears_as_text:
+                transcripts = []
+                async with aclosing(self._hear()) as events:
+                    async for event in events:
+                        if event.HasField("heard"):
+                            transcripts.append(event.heard)
+                        if not event.HasField("finish"):
+                            yield event
+                messages = list(_with_transcripts(messages, transcripts))
+            messages = await self.mesh.hooks.before_thinker(messages)
+            media = self.mesh.media_chunks(messages)
+        async with aclosing(_merge(self._think(messages, media), self._speak())) as events:
+            async for event in events:
+                yield event
+        yield final_event(self._thinker_finish, [self._speech_finish])
+
+    def _hear(self) -> Events:
+        leg = Leg(self, self._chat.options, lambda _: (["encoder"], each(self._media)))
+        return leg.events()
+
+    async def _think(self, messages: Sequence[Message], media: Sequence[Chunk]) -> Events:
+        events = Leg(self, self._chat.options, chat_plan(messages, media), self._chat.messages).events()
+        if self.mesh.hooks.filters_text:
+            events = self._filtered(events)
+        async with aclosing(events):
+            async for event in events:
+                if event.HasField("finish"):
+                    self._thinker_finish = event.finish
+                    self._pass_to_talker("", final=True)
+                else:
+                    self._pass_to_talker(event.text, final=False)
+                    yield event
+        self._script.end()
+
+    def _pass_to_talker(self, text: str, final: bool) -> None:
+        if self._chat.options.tools:
+            text, _ = self._markup.push(text, final)
+        if text and not self._chat.text_only:
+            self._script.append(text)
+
+    async def _filtered(self, events: Events) -> Events:
+        """The text comes without its tokens, which would give away what the hook took out."""
+        cutter = SentenceCutter()
+        async with aclosing(events):
+            async for event in events:
+                ends_text = event.HasField("finish") or event.HasField("tool_call")
+                for sentence in cutter.flush() if ends_text else cutter.push(event.text):
+                    if text := await self.mesh.hooks.filter_text(sentence):
+                        yield Event(text=text)
+                if not event.HasField("text"):
+                    yield event
+
+    async def _speak(self) -> Events:
+        if not await self._script.wait_for_words():
+            return
+        async with aclosing(self.last_leg.events()) as events:
+            async for event in events:
+                if event.HasField("finish"):
+                    self._speech_finish = event.finish
+                else:
+                    yield event
+
+
+def _with_transcripts(messages: Sequence[Message], transcripts: Sequence[str]) -> Iterator[Message]:
+    heard = iter(transcripts)
+    for message in messages:
+        copy = Message()
+        copy.CopyFrom(message)
+        for part in copy.parts:
+            if part.HasField("media"):
+                part.text = next(heard)
+        yield copy
+
+
+async def _merge(*streams: Events) -> Events:
+    """Events as they come from any of the streams. The first error ends them all."""
+    arrived: asyncio.Queue[Event | Exception | None] = asyncio.Queue(1)
+
+    async def pump(events: Events) -> None:
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    await arrived.put(event)
+        except Exception as error:
+            await arrived.put(error)
+        else:
+            await arrived.put(None)
+
+    pumps = [asyncio.create_task(pump(events)) for events in streams]
+    try:
+        for _ in pumps:
+            while (item := await arrived.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in pumps:
+            task.cancel()

@@ -1,0 +1,21 @@
+"""Hosts and ports."""
+
+import os
+import socket
+
+from voxmesh.errors import StartupError
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def check_port_is_free(host: str, port: int | None, option: str) -> None:
+    """So that a port in use is reported before any model loads."""
+    if not port:
+        return
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise StartupError(f"cannot listen on {join_address(host, port)}; try another {option} ({reason})") from None

@@ -1,0 +1,37 @@
+"""A request's sampling parameters."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from voxmesh.v1.types_pb2 import Options, Sampling
+
+GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+
+    def overridden(self, sampling: Sampling, seed: int) -> "SamplingParams":
+        return replace(self, seed=seed, **{field.name: value for field, value in sampling.ListFields()})
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW
+
+
+def seed_of(options: Options) -> int:
+    return options.seed if options.HasField("seed") else secrets.randbits(63)
+
+
+def sampling_settings(params: Sequence[SamplingParams]) -> np.ndarray:
+    """[rows, 3]: temperature, top-k and top-p. A temperature of 0 is greedy, whatever the others."""
+    rows = [(0, 0, 1) if row.greedy else (row.temperature, row.top_k, row.top_p) for row in params]
+    return np.array(rows, np.float32)

@@ -1,0 +1,67 @@
+"""What the thinker asks of any language model: prompts in, logits out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.sampling import SamplingParams
+from voxmesh.core.schema import NO_TENSORS, Schema
+from voxmesh.engine.drafters import Drafter
+from voxmesh.kernels import Kernels
+from voxmesh.scheduling.scheduler import Span
+from voxmesh.text.messages import join_transcripts
+from voxmesh.text.template import Template, make_turn
+from voxmesh.v1.types_pb2 import Message, Tool
+from voxmesh.weights.checkpoint import Checkpoint
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+
+
+class LanguageModel(ABC):
+    """As it stands, a text model, which hears a clip as the encoder's transcript."""
+
+    num_blocks: int  # of the KV cache
+    context_tokens: int
+    paged: bool  # its state lives in the scheduler's blocks, which prefix caching and drafts need
+    has_experts = False
+    speaks_tokens = False  # the talker takes `context` and then tokens, in place of text
+
+    def __init__(self, checkpoint: Checkpoint, template: Template, config: Any, kernels: Kernels) -> None:
+        self.name = checkpoint.name
+        self.template = template
+        self.kernels = kernels
+        self.vocabulary: int = config.vocab_size
+        self.sampler = kernels.sampling(config.vocab_size)
+        self.inputs: dict[str, Schema] = {"transcript": NO_TENSORS}
+        self.outputs: dict[str, Schema] = {}
+        self.mtp: Drafter | None = None
+        defaults = checkpoint.json("generation_config.json") if checkpoint.has("generation_config.json") else {}
+        self.sampling = SamplingParams(
+            temperature=defaults.get("temperature", 1.0) if defaults.get("do_sample") else 0.0,
+            top_k=defaults.get("top_k") or 0,
+            top_p=defaults.get("top_p") or 1.0,
+            repetition_penalty=defaults.get("repetition_penalty") or 1.0,
+        )
+        eos = defaults.get("eos_token_id", getattr(config, "eos_token_id", None))
+        self.eos_tokens = {template.eos_token, *(eos if isinstance(eos, list) else [eos])}
+
+    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()) -> Prompt:
+        """`media` holds the encoder's output for each media part. Called on a helper thread."""
+        texts = join_transcripts(messages, [chunk.text for chunk in media])
+        turns = [make_turn(message, text) for message, text in zip(messages, texts, strict=True)]
+        return Prompt(self.template.encode(turns, tools))
+
+    @abstractmethod
+    def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
+        """Compute the spans. For each that samples, return float32 logits of its last known token and its drafts."""
+
+    def context(self, prompt: Prompt, blocks: Sequence[int]) -> Chunk | None:
+        """What the talker needs before the reply, given the blocks of the computed prompt."""
+        return None

@@ -1,0 +1,82 @@
+"""Choosing the path for a chat checkpoint, and loading it."""
+
+import logging
+
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from voxmesh.engine.chat_model import ChatModel
+from voxmesh.engine.language_model import LanguageModel
+from voxmesh.engine.mtp import MtpDrafter, no_mtp_head
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+from voxmesh.layers.ranks import Ranks
+from voxmesh.layers.rotary import UnsupportedArchitecture
+from voxmesh.models.causal_lm.slow_path import TransformersModel
+from voxmesh.stages.declaration import LoadContext
+from voxmesh.stages.thinker import ThinkerWorker
+from voxmesh.text.template import ChatTemplate
+from voxmesh.weights.checkpoint import Checkpoint
+from voxmesh.weights.tensors import Weights, under
+
+log = logging.getLogger(__name__)
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum")
+
+
+def load(context: LoadContext) -> ThinkerWorker:
+    settings = context.settings
+    with_mtp = settings.speculate == "mtp"
+    try:
+        model: LanguageModel = load_chat_model(
+            context.source, context.kernels, settings.kv_cache_tokens, with_mtp, context.ranks
+        )
+    except UnsupportedArchitecture as error:
+        model = _load_in_transformers(context, why=str(error))
+    return ThinkerWorker(model, settings)
+
+
+def load_chat_model(
+    name: str, kernels: Kernels, cache_tokens: int | None, with_mtp: bool = False, ranks: Ranks | None = None
+) -> ChatModel:
+    checkpoint = Checkpoint(name)
+    checkpoint.refuse_quantized()
+    if checkpoint.model_type not in MODEL_TYPES:
+        raise UnsupportedArchitecture(f"our decoder lacks the architecture {checkpoint.model_type!r}")
+    config = AutoConfig.from_pretrained(checkpoint.folder)
+    template = _template(checkpoint)
+    with Weights(checkpoint) as weights:
+        weights.skip("*.rotary_emb.inv_freq")
+        if config.tie_word_embeddings:
+            weights.skip("lm_head.weight")
+        if with_mtp and not (getattr(config, "num_mtp_layers", 0) and "mtp.fc.weight" in weights):
+            raise no_mtp_head(name)
+        model = ChatModel(checkpoint, template, config, weights.take, kernels, cache_tokens, ranks)
+        if with_mtp:
+            model.mtp = MtpDrafter(model, under(weights.take, "mtp."), config)
+        else:
+            weights.skip("mtp.*")
+        return model
+
+
+def _load_in_transformers(context: LoadContext, why: str) -> TransformersModel:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    settings = context.settings
+    checkpoint = Checkpoint(context.source)
+    model_type = checkpoint.model_type
+    if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise StartupError(
+            f"{checkpoint.name} is of type {model_type!r}, which is no causal language model that transformers knows"
+        )
+    for option, is_set in (
+        ("--quantize", settings.quantize),
+        ("--tensor-parallel", settings.tensor_parallel > 1),
+        ("--speculate mtp", settings.speculate == "mtp"),
+    ):
+        if is_set:
+            raise StartupError(f"{option} does not work for {checkpoint.name}: {why}")
+    log.warning("%s takes the slow path, through transformers' own forward: %s", checkpoint.name, why)
+    return TransformersModel(checkpoint, _template(checkpoint), context.kernels, settings.kv_cache_tokens)
+
+
+def _template(checkpoint: Checkpoint) -> ChatTemplate:
+    return ChatTemplate(checkpoint, enable_thinking=False)  # a listener would wait for it, then hear it

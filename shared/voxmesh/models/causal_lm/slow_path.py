@@ -1,0 +1,76 @@
+"""A language model in transformers' own forward. Requests share a step, but run in it one by one."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from voxmesh.engine.drafters import Drafter
+from voxmesh.engine.language_model import LanguageModel, Prompt
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+from voxmesh.runtime.cores import reshare
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.scheduler import Span, TokenSequence
+from voxmesh.text.template import Template
+from voxmesh.weights.checkpoint import Checkpoint
+
+DEFAULT_CACHE_TOKENS = 8192
+
+
+@dataclass
+class SequenceState:
+    cache: Any = None  # transformers' own, of whatever kind the architecture makes
+    num_cached_tokens: int = 0
+
+
+class TransformersModel(LanguageModel):
+    """The scheduler's blocks hold nothing here. They bound the tokens that all the caches hold together."""
+
+    paged = False
+
+    def __init__(self, checkpoint: Checkpoint, template: Template, kernels: Kernels, cache_tokens: int | None) -> None:
+        from transformers import AutoModelForCausalLM
+
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.download_weights(), dtype=kernels.dense_dtype, output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise StartupError(f"{checkpoint.name} lacks the tensor {min(report['missing_keys'])}")
+        config = model.config.get_text_config()
+        super().__init__(checkpoint, template, config, kernels)
+        self._model = model.to(kernels.device).eval()
+        parameters = inspect.signature(model.forward).parameters
+        self._cache_name = "cache_params" if "cache_params" in parameters else "past_key_values"
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        self._states: WeakKeyDictionary[TokenSequence, SequenceState] = WeakKeyDictionary()
+        self.num_blocks = (cache_tokens or DEFAULT_CACHE_TOKENS) // BLOCK_TOKENS
+        capacity = self.num_blocks * BLOCK_TOKENS
+        max_positions = getattr(config, "max_position_embeddings", None) or 0
+        self.context_tokens = min(max_positions, capacity) if max_positions > 0 else capacity
+
+    def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
+        for sequence in [sequence for sequence in self._states if not sequence.blocks]:  # preempted
+            del self._states[sequence]
+        logits = torch.stack([self._forward_span(span) for span in spans])
+        return logits[[span.samples for span in spans]].float()
+
+    def _forward_span(self, span: Span) -> Tensor:
+        """The logits after the span's last token."""
+        reshare()
+        if span.start == 0:
+            self._states[span.sequence] = SequenceState()
+        state = self._states.setdefault(span.sequence, SequenceState())
+        tokens = [*span.sequence.tokens[state.num_cached_tokens : span.start], *span.tokens]
+        # A recurrent model goes on from its state one token at a time.
+        one_by_one = state.cache is not None and self._model._is_stateful
+        for piece in [[token] for token in tokens] if one_by_one else [tokens]:
+            input_ids = torch.tensor([piece], device=self.kernels.device)
+            output = self._model(input_ids, use_cache=True, **{self._cache_name: state.cache}, **self._options)
+            state.cache = output.get(self._cache_name)
+        state.num_cached_tokens = 0 if state.cache is None else span.end
+        return output.logits[0, -1]

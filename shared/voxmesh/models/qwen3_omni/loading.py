@@ -1,0 +1,46 @@
+"""Building any of the four stages."""
+
+from typing import Any
+
+from voxmesh.core.settings import Settings, Stage
+from voxmesh.engine.mtp import no_mtp_head
+from voxmesh.kernels import Kernels
+from voxmesh.layers.ranks import Ranks
+from voxmesh.models.qwen3_omni.memory import check_fit
+from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.runtime.worker import Worker
+from voxmesh.stages.declaration import LoadContext
+
+
+def load(context: LoadContext) -> Worker[Any, Any]:
+    settings = context.settings.model_copy(update={"model": context.source})
+    source = Source(settings)
+    if context.stage == "thinker" and settings.speculate == "mtp":  # its talker's code predictor is no drafter
+        raise no_mtp_head(context.source)
+    int8 = settings.quantize is not None
+    check_fit(context.stage, context.colocated, source.config, context.kernels, settings.tensor_parallel, int8)
+    return build_worker(context.stage, source, settings, context.kernels, context.ranks)
+
+
+def build_worker(
+    stage: Stage, source: Source, settings: Settings, kernels: Kernels, ranks: Ranks | None = None
+) -> Worker[Any, Any]:
+    with source.weights(stage) as weights:
+        if stage == "encoder":
+            from voxmesh.models.qwen3_omni.encoder import Towers
+            from voxmesh.stages.encoder import EncoderWorker
+
+            return EncoderWorker(Towers(source, weights.take, kernels), settings.rows(stage))
+        if stage == "thinker":
+            from voxmesh.models.qwen3_omni.thinker import OmniThinker
+            from voxmesh.stages.thinker import ThinkerWorker
+
+            return ThinkerWorker(OmniThinker(source, weights.take, kernels, settings.kv_cache_tokens, ranks), settings)
+        if stage == "talker":
+            from voxmesh.models.qwen3_omni.talker import OmniTalker
+
+            return OmniTalker(source, weights.take, kernels, settings)
+        from voxmesh.models.qwen3_omni.code2wav import Code2Wav
+        from voxmesh.stages.vocoder import VocoderWorker
+
+        return VocoderWorker(Code2Wav(source, weights.take, kernels, settings), settings)

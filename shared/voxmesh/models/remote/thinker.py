@@ -1,0 +1,152 @@
+"""The remote thinker's worker. It takes no steps: each request is a task that reads the server's stream."""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_PROMPT_CHARACTERS, check_size
+from voxmesh.core.schema import NO_TENSORS, Edge
+from voxmesh.core.settings import Settings
+from voxmesh.errors import InvalidInput
+from voxmesh.models.remote.protocol import Delta, Json, ToolCallDelta, request_body
+from voxmesh.models.remote.server import Server
+from voxmesh.runtime.worker import Job, Worker
+from voxmesh.stages.declaration import LoadContext
+from voxmesh.text.messages import join_transcripts, split_prompt
+from voxmesh.text.reasoning import ReasoningFilter
+from voxmesh.text.tools import CLOSE, OPEN
+from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, ToolCall, Usage
+
+PROGRESS_SECONDS = 1.0  # while the model reasons or writes a call, the gateway is told this often that it goes on
+FINISH_REASONS = ("length", "content_filter")  # any other is stop or tool_calls
+
+
+@dataclass
+class RemoteReply:
+    inputs: list[Chunk] = field(default_factory=list)
+    reasoning: ReasoningFilter = field(default_factory=ReasoningFilter)
+    calls: list[ToolCall] = field(default_factory=list)
+    call_by_index: dict[int | None, ToolCall] = field(default_factory=dict)
+    num_characters: int = 0
+    reported_at: float = 0.0
+
+    def extend_call(self, delta: ToolCallDelta) -> None:
+        call = self.call_by_index.get(delta.index)
+        if call is None or (delta.id and call.id and delta.id != call.id):  # some servers give every call index 0
+            call = self.call_by_index[delta.index] = ToolCall()
+            self.calls.append(call)
+        call.id = call.id or delta.id or ""
+        if delta.function:
+            arguments = delta.function.arguments or ""
+            call.name = call.name or delta.function.name or ""
+            call.arguments += arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
+class RemoteThinker(Worker[RemoteReply, None]):
+    inputs = Edge(prompt=NO_TENSORS, transcript=NO_TENSORS)
+    outputs = Edge(text=NO_TENSORS)
+    capabilities = Capabilities(replayable=False, takes_tools=True)
+
+    def __init__(self, settings: Settings) -> None:
+        self._server = Server(settings)
+        self._url = settings.thinker_url_shown
+        self._update_name()
+
+    def _update_name(self) -> None:
+        self.model_name = f"{self._server.model} at {self._url}" if self._server.model else self._url
+
+    def open(self, options: Options) -> RemoteReply:
+        if options.forced_tokens:
+            raise InvalidInput("forced_tokens does not work with --thinker-url, whose server takes no tokens")
+        return RemoteReply()
+
+    def accept(self, job: Job[RemoteReply], chunk: Chunk) -> None:
+        check_size("the prompt", len(job.state.inputs), MAX_MEDIA_ITEMS, "media items")
+        job.state.inputs.append(chunk)
+
+    def end_input(self, job: Job[RemoteReply]) -> None:
+        messages, media = split_prompt(job.state.inputs)
+        texts = join_transcripts(messages, [chunk.text for chunk in media])
+        job.spawn(self._read_reply(job, request_body(messages, texts, job.options)))
+
+    async def _read_reply(self, job: Job[RemoteReply], body: Json) -> None:
+        """It reads at the server's pace and not the listener's, so the reply's size bounds what waits."""
+        reply = job.state
+        usage = Usage()
+        finish_reason = ""
+        async with aclosing(self._server.stream(body)) as chunks:
+            async for chunk in chunks:
+                if chunk.usage:
+                    usage = chunk.usage.to_proto()
+                for choice in chunk.choices or ():
+                    self._take(job, choice.delta or Delta())
+                    finish_reason = choice.finish_reason or finish_reason
+        if not finish_reason:
+            raise self._server.cut_off()
+        self._update_name()
+        self._send_text(job, reply.reasoning.push("", final=True))
+        called = self._send_calls(job, cut_short=finish_reason == "length")
+        if finish_reason not in FINISH_REASONS:
+            finish_reason = "tool_calls" if called else "stop"
+        job.finish(Finish(reason=finish_reason, usage=usage))
+
+    def _take(self, job: Job[RemoteReply], delta: Delta) -> None:
+        reply = job.state
+        text = reply.reasoning.push(delta.content or delta.refusal or "")
+        for call in delta.tool_calls or ():
+            reply.extend_call(call)
+        reply.num_characters += len(text)
+        size = reply.num_characters + sum(1 + len(call.arguments) for call in reply.calls)
+        check_size("the thinker's reply", size, MAX_PROMPT_CHARACTERS, "characters")
+        self._send_text(job, text)
+        if time.monotonic() > reply.reported_at + PROGRESS_SECONDS:
+            reply.reported_at = time.monotonic()
+            job.report(Chunk("text"))
+
+    def _send_text(self, job: Job[RemoteReply], text: str) -> None:
+        if text:
+            job.state.reported_at = time.monotonic()
+            if not job.last:
+                job.emit(Chunk("text", text))
+            job.report(Chunk("text", text))
+
+    def _send_calls(self, job: Job[RemoteReply], cut_short: bool) -> bool:
+        """Whether any was whole. As from our own engine, a malformed one comes back as text that is not spoken."""
+        called = False
+        for call in job.state.calls[: 1 if job.options.single_tool_call else None]:
+            if not cut_short:
+                call.arguments = call.arguments or "{}"
+            if call.name and _is_json(call.arguments):
+                job.report(Chunk("tool_call", tool_call=call))
+                called = True
+            elif not cut_short:
+                markup = f'{OPEN}{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}{CLOSE}'
+                job.report(Chunk("text", markup))
+        return called
+
+    def choose(self, jobs: Sequence[Job[RemoteReply]]) -> list[tuple[Job[RemoteReply], None]]:
+        return []
+
+    def run(self, rows: Sequence[None]) -> Sequence[None]:
+        raise AssertionError("no row is ever chosen")
+
+    def record(self, job: Job[RemoteReply], row: None, result: None) -> None:
+        raise AssertionError("no row is ever chosen")
+
+    async def close(self) -> None:
+        await self._server.close()
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def load(context: LoadContext) -> RemoteThinker:
+    return RemoteThinker(context.settings)

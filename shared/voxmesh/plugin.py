@@ -1,0 +1,41 @@
+"""All that a model in another package imports. docs/add-a-model.md explains it. Importing it does not load torch."""
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.draws import Stream
+from voxmesh.core.schema import NO_TENSORS, Dim, Edge, Field, Schema
+from voxmesh.runtime.worker import Job, Worker
+from voxmesh.stages.clause_talker import Clause, ClauseTalker, ClauseVoice
+from voxmesh.stages.declaration import LoadContext, Model, StageSpec
+from voxmesh.stages.encoder import EncoderWorker
+from voxmesh.stages.listener import Transcript, WindowedListener
+from voxmesh.stages.tiled_vocoder import TILE_FRAMES, TileDecoder, TiledVocoder
+from voxmesh.stages.vocoder import VocoderWorker
+from voxmesh.v1.types_pb2 import Capabilities
+from voxmesh.weights.checkpoint import Checkpoint
+
+__all__ = [
+    "NO_TENSORS",
+    "TILE_FRAMES",
+    "Capabilities",
+    "Checkpoint",
+    "Chunk",
+    "Clause",
+    "ClauseTalker",
+    "ClauseVoice",
+    "Dim",
+    "Edge",
+    "EncoderWorker",
+    "Field",
+    "Job",
+    "LoadContext",
+    "Model",
+    "Schema",
+    "StageSpec",
+    "Stream",
+    "TileDecoder",
+    "TiledVocoder",
+    "Transcript",
+    "VocoderWorker",
+    "WindowedListener",
+    "Worker",
+]

@@ -1,0 +1,109 @@
+"""Which model fills each stage. Nothing here imports torch; `loading` does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from itertools import pairwise
+
+from voxmesh.core.settings import JOB_STAGES, STAGES, Settings, Stage
+from voxmesh.errors import StartupError
+from voxmesh.models import causal_lm, piper, qwen3_omni, remote, whisper
+from voxmesh.stages.declaration import Model, StageSpec
+from voxmesh.weights.checkpoint import Checkpoint
+
+ENTRY_POINT_GROUP = "voxmesh.models"
+BY_MODEL_TYPE = {"whisper": whisper.MODEL, "piper": piper.MODEL, "qwen3_omni_moe": qwen3_omni.MODEL}
+ANY_OTHER_TYPE = causal_lm.MODEL
+
+
+@dataclass(frozen=True)
+class Choice:
+    stage: Stage
+    model: Model
+    sources: Sequence[str]
+
+    @property
+    def spec(self) -> StageSpec:
+        return self.model.stages[self.stage]
+
+    def __str__(self) -> str:
+        return f"the {self.stage} {self.sources[0]} ({self.model.name})"
+
+
+def choose_model(stage: Stage, settings: Settings) -> Choice | None:
+    """MODEL fills the stages that it declares, and the stage's own option any other. None if MODEL lacks it."""
+    if stage == "thinker" and settings.thinker_url:
+        return Choice(stage, remote.MODEL, [settings.thinker_url_shown])
+    if settings.model != "cascade":
+        checkpoint = Checkpoint(settings.model)
+        model = _model_of(checkpoint)
+        if stage in model.stages:
+            return None if stage in model.missing_stages(checkpoint) else Choice(stage, model, [settings.model])
+    if stage == "encoder":
+        return Choice(stage, _model_for(stage, "--ears", settings.ears), [settings.ears])
+    if stage == "thinker":
+        return Choice(stage, _model_for(stage, "--thinker", settings.thinker), [settings.thinker])
+    first, *others = (Choice(stage, _voice_model(stage, voice), [voice]) for voice in settings.voice)
+    for other in others:
+        if other.model is not first.model:
+            raise StartupError(f"{first} and {other} are different models, but a mesh's voices must be of one")
+    return Choice(stage, first.model, settings.voice)
+
+
+def plan_mesh(settings: Settings, stages: Sequence[Stage] | None = None) -> dict[Stage, Choice]:
+    """The stages to start, in order: those given, or those that --only asks for. No weights are downloaded."""
+    wanted = {stage for job in settings.only for stage in JOB_STAGES[job]} if stages is None else set(stages)
+    choices = {stage: choose_model(stage, settings) for stage in STAGES if stage in (wanted or STAGES)}
+    encoder = choices.get("encoder")
+    if stages is None and encoder and "transcript" not in encoder.spec.gives:  # then its thinker transcribes
+        choices["thinker"] = choose_model("thinker", settings)
+    plan = {stage: choice for stage in STAGES if (choice := choices.get(stage))}
+    if not plan or (stages is None and settings.only and len(plan) < len(choices)):
+        raise StartupError(f"{settings.model} has no {next(stage for stage in choices if stage not in plan)}")
+    for before, after in pairwise(STAGES):
+        if before in plan and after in plan:
+            _check_edge(plan[before], plan[after])
+    return plan
+
+
+def _check_edge(sender: Choice, receiver: Choice) -> None:
+    if not set(sender.spec.gives) <= set(receiver.spec.takes):
+        raise StartupError(
+            f"{sender} does not fit {receiver}: "
+            f"the one gives {', '.join(sender.spec.gives)}, and the other takes {', '.join(receiver.spec.takes)}"
+        )
+
+
+def _model_of(checkpoint: Checkpoint) -> Model:
+    for entry_point in entry_points(group=ENTRY_POINT_GROUP, name=checkpoint.model_type):
+        return _load_plugin(entry_point)
+    return BY_MODEL_TYPE.get(checkpoint.model_type, ANY_OTHER_TYPE)
+
+
+def _model_for(stage: Stage, option: str, source: str) -> Model:
+    checkpoint = Checkpoint(source)
+    model = _model_of(checkpoint)
+    if stage not in model.stages or stage in model.missing_stages(checkpoint):
+        raise StartupError(
+            f"{option} {source} is of type {checkpoint.model_type!r}, and no installed model makes the {stage} of that"
+        )
+    return model
+
+
+def _voice_model(stage: Stage, voice: str) -> Model:
+    plugins = map(_load_plugin, entry_points(group=ENTRY_POINT_GROUP))
+    for model in (*plugins, *BY_MODEL_TYPE.values()):
+        if stage in model.stages and model.claims_voice(voice):
+            return model
+    return _model_for(stage, "--voice", voice)
+
+
+def _load_plugin(entry_point: EntryPoint) -> Model:
+    name = f"the {ENTRY_POINT_GROUP} entry point {entry_point.name} = {entry_point.value}"
+    try:
+        model = entry_point.load()
+    except Exception as error:
+        raise StartupError(f"{name} failed to load: {type(error).__name__}: {error}") from None
+    if not isinstance(model, Model):
+        raise StartupError(f"{name} is not a voxmesh.plugin.Model")
+    return model

@@ -1,0 +1,62 @@
+"""What a model says of itself before it is loaded. Nothing here imports torch."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from voxmesh.core.settings import Settings, Stage
+from voxmesh.weights.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from voxmesh.kernels import Kernels
+    from voxmesh.layers.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    """How a model fills one stage."""
+
+    loader: str  # "module:function", from a `LoadContext` to a `Worker`
+    takes: Collection[str]  # the kinds of chunk that it takes from the stage before it
+    gives: Collection[str]  # the kinds that it sends on; its worker declares their tensors
+    uses_torch: bool = True
+    gpu_dtype: str = "auto"  # what --dtype auto means on a GPU
+    supports_quantization: bool = False
+    supports_tensor_parallel: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    stages: Mapping[Stage, StageSpec]
+    # The stages that one checkpoint lacks. As MODEL, it is then served without them.
+    missing_stages: Callable[[Checkpoint], Collection[Stage]] = lambda checkpoint: ()
+    # Whether a --voice is one of this model's. Most voices have no config.json, and so no model_type.
+    claims_voice: Callable[[str], bool] = lambda voice: False
+    supports_random_weights: bool = False
+
+
+@dataclass
+class LoadContext:
+    """What a loader is given."""
+
+    stage: Stage
+    sources: Sequence[str]  # what the user named: one hub name or folder, or each --voice
+    settings: Settings
+    backend: "Kernels | None" = None
+    colocated: Sequence[Stage] = ()  # the processes that start on the same device, this one included
+    ranks: "Ranks | None" = None
+
+    @property
+    def source(self) -> str:
+        return self.sources[0]
+
+    @property
+    def kernels(self) -> "Kernels":
+        """They also give the stage's `device` and `dtype`."""
+        assert self.backend is not None, "a stage that is declared without torch has no kernels"
+        return self.backend
+
+    @property
+    def max_batch_rows(self) -> int:
+        return self.settings.rows(self.stage)

@@ -1,0 +1,183 @@
+"""The HTTP API, with the openai package as the judge."""
+
+import base64
+import io
+import json
+import wave
+
+import openai
+import pytest
+
+from helpers import QUESTION, VOICES, api_of, assert_idle, fetch, process_of
+from voxmesh.core.settings import STAGES
+from voxmesh.media.audio import decode_audio
+
+HELLO = [{"role": "user", "content": "Say hello."}]
+
+
+@pytest.fixture
+def api(mesh):
+    with api_of(mesh) as api:
+        yield api
+
+
+def test_text_streamed_and_whole(api):
+    request = {"model": "cascade", "messages": HELLO, "max_tokens": 6, "extra_body": {"ignore_eos": True}}
+    whole = api.chat.completions.create(**request)
+    *chunks, last = api.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
+    assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "length"
+    assert whole.usage.completion_tokens == last.usage.completion_tokens == 6
+
+
+def test_audio_in_and_out_streamed_and_whole(api):
+    clip = {"data": base64.b64encode(QUESTION.read_bytes()).decode(), "format": "wav"}
+    messages = [{"role": "user", "content": [{"type": "input_audio", "input_audio": clip}]}]
+    request = {"model": "cascade", "messages": messages, "modalities": ["text", "audio"], "max_tokens": 8, "seed": 1}
+    whole = api.chat.completions.create(**request, audio={"voice": VOICES[0], "format": "wav"}).choices[0].message.audio
+    with api.chat.completions.stream(**request, audio={"voice": "alloy", "format": "pcm16"}, stop=".") as stream:
+        streamed = stream.get_final_completion().choices[0].message.audio
+    assert "Paris" in whole.transcript and whole.transcript.startswith(streamed.transcript)
+    chunks = api.chat.completions.create(**request, audio={"voice": "alloy", "format": "pcm16"}, stream=True)
+    deltas = [chunk.choices[0].delta.to_dict().get("audio", {}) for chunk in chunks]
+    with wave.open(io.BytesIO(base64.b64decode(whole.data))) as file:
+        assert (file.getframerate(), file.getnchannels()) == (24000, 1)
+        assert 2 * file.getnframes() == sum(len(base64.b64decode(delta.get("data", ""))) for delta in deltas)
+
+
+@pytest.mark.parametrize("name", ["wav", "mp3", "opus", "aac", "flac"])
+def test_speech_formats(api, name):
+    request = {"model": "tts-1", "voice": VOICES[0], "input": "Hello there, friend.", "extra_body": {"seed": 1}}
+    pcm = api.audio.speech.create(**request, response_format="pcm").content
+    file = api.audio.speech.create(**request, response_format=name).content
+    assert 0 <= len(decode_audio(file, 24000)) - len(pcm) // 2 < 2400
+    assert file.count(b"WAVEfmt ") == (name == "wav")
+
+
+def test_speech_as_events_at_another_speed_and_for_a_telephone(api):
+    request = {"model": "gpt-4o-mini-tts", "voice": {"id": VOICES[0]}, "input": "Hello there, my good friend."}
+    request |= {"response_format": "pcm", "instructions": "Be cheerful.", "extra_body": {"seed": 1}}
+    pcm = api.audio.speech.create(**request).content
+    lines = api.audio.speech.create(**request, stream_format="sse").text.split("\n\n")[:-1]
+    *deltas, done = (json.loads(line.removeprefix("data: ")) for line in lines)
+    assert sum(len(base64.b64decode(delta["audio"])) for delta in deltas) == len(pcm)
+    assert len(deltas) > 1 and done["type"] == "speech.audio.done"
+    assert 0.4 < len(api.audio.speech.create(**request, speed=2).content) / len(pcm) < 0.75
+    request["extra_body"]["sample_rate"] = 8000
+    assert abs(len(api.audio.speech.create(**request).content) - len(pcm) / 3) < 4
+    with pytest.raises(openai.BadRequestError, match="speed must be from"):
+        api.audio.speech.create(**request, speed=9)
+    assert [voice["id"] for voice in api.get("/audio/voices", cast_to=object)["data"]] == VOICES
+
+
+def test_an_earlier_spoken_reply_comes_back_by_its_id_or_whole(api):
+    request = {"model": "gpt-audio", "modalities": ["text", "audio"], "audio": {"voice": "coral", "format": "pcm16"}}
+    turns = [{"role": "system", "content": "Be brief."}, *HELLO]
+    with api.chat.completions.stream(**request, messages=turns, stop=[".", "!"]) as stream:
+        reply = stream.get_final_completion().choices[0].message
+    lengths = {
+        api.chat.completions.create(
+            model="gpt-4o", messages=[*turns, earlier, *HELLO], max_tokens=1
+        ).usage.prompt_tokens
+        for earlier in (
+            {"role": "assistant", "audio": {"id": reply.audio.id}},
+            {"role": "assistant", "content": reply.audio.transcript},
+            reply,
+        )
+    }
+    assert len(lengths) == 1
+
+
+def test_transcription(api):
+    verbose = api.audio.transcriptions.create(model="whisper-1", file=QUESTION, response_format="verbose_json")
+    assert (verbose.language, round(verbose.duration, 1)) == ("en", 1.9)
+    *_, done = api.audio.transcriptions.create(model="gpt-transcribe", file=QUESTION, languages=["en"], stream=True)
+    assert done.text == verbose.text
+    with pytest.raises(openai.BadRequestError, match="does not know 'xx'"):
+        api.audio.transcriptions.create(model="whisper-1", file=QUESTION, language="xx")
+    assert api.audio.transcriptions.create(model="whisper-1", file=QUESTION).text == "What is the capital of France?"
+    with pytest.raises(openai.BadRequestError, match="response_format"):
+        api.audio.transcriptions.create(model="whisper-1", file=QUESTION, response_format="srt")
+
+
+def test_models_health_and_status(mesh, api):
+    assert [model.id for model in api.models.list()] == ["cascade"]
+    assert fetch(mesh, "GET", "/healthz")[0] == fetch(mesh, "GET", "/readyz")[0] == 200
+    stages = fetch(mesh, "GET", "/v1/status")[1]["stages"]
+    assert [(s["stage"], s["pid"], s["serving"], s["active"]) for s in stages] == [
+        (stage, process_of(mesh, stage).pid, True, 0) for stage in STAGES
+    ]
+    assert all({"address", "largest_batch"} <= stage.keys() for stage in stages)
+
+
+def part(kind, **content):
+    return {"messages": [{"role": "user", "content": [{"type": kind, kind: content}]}]}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"messages": [{"role": "user", "content": ""}]}, "blank"),
+        ({"messages": [{"role": "user", "content": "word " * 9000}]}, "context"),
+        (part("input_audio", data="!!", format="wav"), "base64"),
+        (part("input_audio", data="AAAA", format="wav"), "cannot decode"),
+        (part("image_url", url="file:///picture.png"), "data: URL"),
+        ({"modalities": ["text", "audio"], "audio": {"voice": "nobody", "format": "pcm16"}}, "unknown voice"),
+        ({"logit_bias": {"1": 1}}, "logit_bias: this option is not supported"),
+        ({"n": 2}, "n: "),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools are not supported"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "audio_1"}}, *HELLO]}, "unknown or expired"),
+        ({"max_tokens": 2**40}, "max_tokens"),
+    ],
+)
+def test_bad_chat_input_gets_a_400_before_any_stream_opens(api, change, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        api.chat.completions.create(**{"model": "cascade", "messages": HELLO, "stream": True} | change)
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "message"),
+    [(" ", 400, "blank"), ("🙂 **", 400, "nothing to pronounce"), ("a" * 100_001, 413, "limit")],
+    ids=range(3),
+)
+def test_bad_speech_input(api, text, status, message):
+    with pytest.raises(openai.APIStatusError, match=message) as refusal:
+        api.audio.speech.create(model="tts-1", voice="alloy", input=text)
+    assert refusal.value.status_code == status
+
+
+def test_malformed_requests_get_errors_in_openais_shape(mesh):
+    chat = "/v1/chat/completions"
+    for expected, request in [
+        (400, ("POST", chat, b"{")),
+        (400, ("POST", chat, b'{"messages": [{"role": "user", "content": "\\ud800"}]}')),
+        (413, ("POST", chat, b"", {"Content-Length": str(2**30)})),
+        (404, ("GET", "/nothing")),
+        (405, ("GET", chat)),
+    ]:
+        status, body = fetch(mesh, *request)
+        assert status == expected and body["error"]["message"]
+
+
+def test_a_hang_up_cancels_streamed_and_whole_replies(mesh, api):
+    request = {"model": "cascade", "messages": HELLO, "modalities": ["text", "audio"], "max_tokens": 8000}
+    with api.chat.completions.create(**request, stream=True, extra_body={"ignore_eos": True}) as stream:
+        next(stream)
+    with pytest.raises(openai.APITimeoutError):
+        api.chat.completions.create(**request, timeout=1, extra_body={"ignore_eos": True})
+    assert_idle(mesh)
+
+
+def test_a_foreign_page_cannot_drive_a_local_mesh_even_under_a_name_that_points_here(mesh):
+    own, body = (
+        mesh.http_url.removeprefix("http://"),
+        b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}',
+    )
+    for status, headers in [
+        (200, {"Origin": f"http://{own}"}),
+        (403, {"Origin": "http://evil.example"}),
+        (403, {"Origin": "http://evil.example:8000", "Host": "evil.example:8000"}),
+    ]:
+        assert fetch(mesh, "POST", "/v1/chat/completions", body, headers)[0] == status
+    assert fetch(mesh, "GET", "/v1/status", None, {"Host": "evil.example:8000"})[0] == 403

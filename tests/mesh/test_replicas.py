@@ -1,0 +1,123 @@
+"""Finding and choosing replicas: real services on loopback addresses, in this process, behind a stand-in for DNS."""
+
+import asyncio
+import socket
+from importlib import import_module
+
+import pytest
+import torch
+
+from cluster import free_port
+from helpers import assert_same_audio, audio_of, eventually
+from tiny_thinkers import write_thinker
+from voxmesh.client import make_options, make_request
+from voxmesh.core.settings import Settings
+from voxmesh.errors import Overloaded, TimedOut, Unavailable
+from voxmesh.models.piper.talker import PiperTalker
+from voxmesh_services.gateway.routing.leg import each
+from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
+from voxmesh_services.host.supervision import Supervisor
+
+TEXT = "This sentence is here to take up time. " * 6
+
+
+class Pods:
+    def __init__(self):
+        self.ports, self.dns, self.tasks, self.services, self.gateways = {}, {}, {}, {}, []
+
+    async def start(self, stage, host, **options):
+        port = self.ports.setdefault(stage, free_port())
+        settings = Settings(host=host, grpc_port=port, device="cpu", dtype="float32", stream_window=2, **options)
+        service = import_module(f"voxmesh_services.{stage}").Service(settings, Supervisor())
+        self.tasks[stage, host] = asyncio.create_task(service.run())
+        await eventually(lambda: service._actor)
+        self.services[stage, host] = service._actor
+        self.dns.setdefault(stage, []).append(host)
+
+    async def gateway(self, **options):
+        stages = {stage: [f"{stage}:{port}"] for stage, port in self.ports.items()}
+        mesh = Mesh(Settings(stages=stages, stream_window=2, **options))
+        self.gateways.append(asyncio.create_task(mesh.run()))
+        await eventually(lambda: sum(r.admits for r in mesh.replicas.all) == len(self.tasks))
+        return mesh
+
+    def holders(self, stage):
+        return [host for (own, host), actor in self.services.items() if own == stage and actor.jobs]
+
+
+@pytest.fixture
+async def pods(monkeypatch):
+    pods = Pods()
+
+    def resolve(name, *rest, real=socket.getaddrinfo):
+        return [own for host in pods.dns.get(name, [name]) for own in real(host, *rest)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    try:
+        yield pods
+    finally:
+        tasks = [*pods.gateways, *pods.tasks.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def speak(mesh, text=TEXT, **options):
+    return mesh.speak(make_options(seed=1, **options), each([text]))
+
+
+async def test_replicas_come_and_go_by_dns_share_the_load_and_take_over(pods):
+    await pods.start("talker", "127.0.0.2")
+    await pods.start("vocoder", "127.0.0.2")
+    mesh = await pods.gateway()
+    expected = audio_of([event async for event in speak(mesh)])
+    await pods.start("vocoder", "127.0.0.3")
+    await eventually(lambda: sum(replica.admits for replica in mesh.replicas.all) == 3)
+    streams = speak(mesh), speak(mesh)
+    firsts = [await anext(stream) for stream in streams]
+    assert pods.holders("vocoder") == ["127.0.0.2", "127.0.0.3"]
+    pods.tasks["vocoder", "127.0.0.2"].cancel()
+    pods.dns["vocoder"].remove("127.0.0.2")
+    for first, stream in zip(firsts, streams, strict=True):
+        assert_same_audio(audio_of([first, *[event async for event in stream]]), expected)
+    await eventually(lambda: len(mesh.replicas.all) == 2)
+
+
+async def test_two_gateways_keep_each_conversation_on_the_thinker_that_has_its_prefix(pods, tmp_path):
+    write_thinker(tmp_path, "llama")
+    for host in ("127.0.0.2", "127.0.0.3"):
+        await pods.start("thinker", host, thinker=str(tmp_path))
+    gateways = [await pods.gateway(), await pods.gateway()]
+    for topic in range(12):
+        turns, known = [{"role": "user", "content": f"Topic {topic}. " * 12}], 0
+        for turn in range(3):
+            reply = await gather_reply(gateways[turn % 2].chat(make_request(turns, text_only=True, max_tokens=1)))
+            assert reply.finish.usage.cached_tokens >= known // 16 * 16
+            known = reply.finish.usage.prompt_tokens
+            turns += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "More. " * 12}]
+    assert all(actor.largest_batch for actor in pods.services.values())
+
+
+async def test_a_request_that_keeps_losing_replicas_a_deadline_and_a_step_out_of_memory_each_fail_alone(
+    pods, monkeypatch
+):
+    await pods.start("talker", "127.0.0.2")
+    await pods.start("vocoder", "127.0.0.2")
+    mesh, run, tries = await pods.gateway(), PiperTalker.run, []
+
+    def treacherous(self, rows):
+        if "Poison" in rows[0].text:
+            tries.append(1)
+            return [Unavailable("the talker died")]
+        if "Huge" in rows[0].text:
+            torch.empty(2**50)
+        return run(self, rows)
+
+    monkeypatch.setattr(PiperTalker, "run", treacherous)
+    streams = (speak(mesh), speak(mesh, "Poison."), speak(mesh, "Huge."), speak(mesh, TEXT * 99, timeout_seconds=1))
+    good, poison, huge, late = await asyncio.gather(*map(gather_reply, streams), return_exceptions=True)
+    assert isinstance(poison, Unavailable) and "given up after 4" in str(poison) and len(tries) == 4
+    assert isinstance(huge, Overloaded) and "out of memory" in str(huge)
+    assert isinstance(late, TimedOut) and "deadline passed in the" in str(late)
+    assert good.finish.reason == "stop" and len(good.audio) > 10 * 48000
+    await eventually(lambda: not (pods.holders("talker") or pods.holders("vocoder")))

@@ -1,0 +1,195 @@
+"""What only a GPU can show. On one, test_triton.py, test_static.py and test_ranks.py run there too."""
+
+import os
+from contextlib import contextmanager
+
+import grpc
+import numpy as np
+import pytest
+import torch
+
+from helpers import DEVICE, QUESTION, assert_idle, audio_of, launch, stage_status
+from tiny_omni import conversation, image, sound, text, write_omni, write_shallow
+from voxmesh import Client
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.sampling import SamplingParams, sampling_settings
+from voxmesh.core.settings import Settings
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+from voxmesh.kernels.layout import Layout
+from voxmesh.kernels.transfer import download, upload
+from voxmesh.models.qwen3_omni import talker_model
+from voxmesh.models.qwen3_omni.loading import build_worker
+from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.registry.loading import load_worker
+from voxmesh.scheduling.scheduler import Span, TokenSequence
+from voxmesh.v1 import stages_pb2_grpc
+from voxmesh.v1.stages_pb2 import DescribeRequest
+from voxmesh.v1.types_pb2 import Message, Part
+from voxmesh.weights.tensors import RandomWeights
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+BUSY_CYCLES = 200_000_000  # about a tenth of a second
+# Each step's rows, as (start, tokens): prefill; a chunk beside verification and decoding; decoding.
+STEPS = [[(0, 150), (0, 30), (0, 3)], [(150, 170), (30, 5), (3, 1)], [(320, 1), (35, 1), (4, 1)]]
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    folder = write_shallow(tmp_path_factory.mktemp("shallow"), 2)
+    return Settings(model=str(folder), random_weights=True, device=str(DEVICE), dtype="bfloat16", kv_cache_tokens=2048)
+
+
+def spans_of(step):
+    return [
+        Span(TokenSequence([]), start, range(start + 9, start + 9 + count), range(32 * row, 32 * row + 32), True)
+        for row, (start, count) in enumerate(step)
+    ]
+
+
+def talker_rows(spans):
+    def row(span):
+        inputs = np.random.default_rng([span.start, span.blocks[0]]).integers(2048, size=(len(span.tokens), 17))
+        at = np.arange(span.start, span.end, dtype=np.float32)[:, None].repeat(3, 1)
+        return talker_model.Row(span, inputs, at[:0], at, 0, SamplingParams(), ())
+
+    return [row(span) for span in spans]
+
+
+def vocoder_rows(model, sizes):
+    streams = [model.open("") for _ in sizes]
+    for seed, stream in enumerate(streams):
+        stream.push(Chunk("codes", tensors={"codes": np.random.default_rng(seed).integers(2048, size=(100, 16))}))
+    return [[stream.take(size) for stream, size in zip(streams, sizes, strict=True)] for _ in range(4)]
+
+
+def thinker_logits(model):
+    prompts = [model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])] * 3
+    return torch.cat([model.forward(spans_of(step), prompts) for step in STEPS])
+
+
+def talker_states(model):
+    steps = map(spans_of, STEPS)
+    return torch.cat([model._compute(talker_rows(spans), Layout(spans, DEVICE)) for spans in steps])
+
+
+def vocoder_samples(model):
+    steps = vocoder_rows(model, [1, 3, 3, 3, 25])
+    return torch.from_numpy(np.concatenate([own for rows in steps for own in model.decode(rows)]))
+
+
+def first_codes(model):
+    """Of 48 frames. The later codes follow from these, so one rounding would change them all."""
+    spans = [Span(TokenSequence([]), 0, [0] * 4, [row], True) for row in range(48)]
+    return np.array(model.step(talker_rows(spans)))[:, :2]
+
+
+OUTPUTS = {"thinker": thinker_logits, "talker": talker_states, "vocoder": vocoder_samples}
+
+
+def quiet_take(weights, name, *shape, take=RandomWeights.take):
+    """At full scale nearly every sample is clipped, and so equal whatever the kernels do."""
+    tensor = take(weights, name, *shape)
+    return tensor / 2 if name.startswith("code2wav.decoder") and len(shape) == 3 else tensor
+
+
+@contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("stage", OUTPUTS)
+@torch.inference_mode()
+def test_the_published_widths_equal_the_reference_within_bfloat16_rounding(settings, stage, caplog, monkeypatch):
+    """Rounding is what the reference itself loses in bfloat16. Graphs are on, and then off."""
+    monkeypatch.setattr(RandomWeights, "take", quiet_take)
+    models = [
+        build_worker(stage, Source(settings), settings, Kernels(DEVICE, dtype))._model
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
+    for graphs in ("on", "off"):
+        models.append(load_worker(stage, settings.model_copy(update={"cuda_graphs": graphs}))[0]._model)
+    assert not [record.message for record in caplog.records if record.levelname == "ERROR"]
+    exact, *rounded = (OUTPUTS[stage](model).float() for model in models)
+    rounding, *errors = (float((own - exact).abs().quantile(0.5) / exact.std()) for own in rounded)
+    assert 0 < rounding < 0.1 and max(errors) <= 2 * rounding
+    if stage == "talker":
+        exact, *rounded = map(first_codes, models)
+        assert min((own == exact).mean() for own in rounded) > 0.7
+
+
+@pytest.mark.parametrize("graphs", ["on", "off"])
+@torch.inference_mode()
+def test_the_host_waits_only_for_the_result_of_a_step(settings, graphs):
+    settings = settings.model_copy(update={"cuda_graphs": graphs, "max_batch_rows": 4, "max_batch_tokens": 8})
+    thinker, talker, vocoder = (load_worker(stage, settings)[0]._model for stage in OUTPUTS)
+    rows, chunks = talker_rows(spans_of(STEPS[2])), vocoder_rows(vocoder, [2, 2, 1])[0]
+    choices = sampling_settings([SamplingParams(1, 20, 0.9)] * 9)
+    with never_waiting():
+        thinker.sampler(upload(choices, DEVICE))(thinker_logits(thinker), upload(np.arange(9), DEVICE))
+        states = talker_states(talker)
+        talker._codes(states[:3], *(upload(own, DEVICE) for own in talker._choices(rows)))
+        if graphs == "on":
+            for step, (spans, inputs) in [
+                (talker._frames, talker._frame_inputs(rows)),
+                (vocoder._steps[2], vocoder._chunk_inputs(2, chunks)),
+            ]:
+                download(step(spans, *inputs))
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            states.tolist()
+
+
+def test_copies_keep_their_values_while_the_host_runs_ahead():
+    source, waits = np.zeros(1 << 16, np.int64), []
+    torch.cuda._sleep(BUSY_CYCLES)
+    for value in range(20):
+        source[:] = value
+        waits.append(download(upload(source, DEVICE) * 2))
+    assert [set(wait().tolist()) for wait in waits] == [{2 * value} for value in range(20)]
+
+
+@torch.inference_mode()
+def test_replays_keep_their_inputs_while_the_host_runs_ahead(settings):
+    model = load_worker("thinker", settings)[0]._model
+    expected = thinker_logits(model).cpu()
+    torch.cuda._sleep(BUSY_CYCLES)
+    assert torch.equal(thinker_logits(model).cpu(), expected)
+
+
+def test_a_cache_that_cannot_fit_names_its_setting(settings):
+    with pytest.raises(StartupError, match=r"ran out of memory .* --kv-cache-tokens"):
+        load_worker("talker", settings.model_copy(update={"kv_cache_tokens": 2**32}))
+
+
+def devices_in(mesh):
+    def device(stage, replica):
+        with grpc.insecure_channel(replica.address) as channel:
+            return getattr(stages_pb2_grpc, f"{stage.title()}Stub")(channel).Describe(DescribeRequest()).device
+
+    return {device(*own) for own in stage_status(mesh).items()}
+
+
+def test_a_mesh_serves_qwen3_omni_with_media(tmp_path, capfd):
+    folder = write_omni(tmp_path, "a", endless=True)
+    _, messages = conversation(("user", sound(1.2), image(40, 30), text("what")))
+    with launch(model=str(folder), device=DEVICE.type) as mesh, Client(mesh.grpc_address) as client:
+        options = {"max_tokens": 12, "max_frames": 30, "ignore_eos": True, "talker": {"temperature": 0}}
+        audio = audio_of(client.chat(messages, **options))
+        assert devices_in(mesh) == {str(DEVICE)}
+        assert_idle(mesh)
+    assert len(audio) > 28 * 24 and audio.std() > 0.01
+    assert " ERROR " not in capfd.readouterr().err
+
+
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="needs the cascade's real weights")
+def test_a_mesh_serves_the_cascade(capfd):
+    with launch(device=DEVICE.type) as mesh, Client(mesh.grpc_address) as client:
+        events = list(client.chat(audio=QUESTION, max_tokens=20))
+        assert devices_in(mesh) == {str(DEVICE)}
+        assert_idle(mesh)
+    assert "Paris" in "".join(event.text for event in events) and audio_of(events).std() > 0.01
+    assert " ERROR " not in capfd.readouterr().err

@@ -1,0 +1,167 @@
+"""Each build of the C kernels that this CPU runs, against the PyTorch reference."""
+
+import os
+import platform
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import FLOAT32
+from tiny_omni import write_chat_model
+from voxmesh import kernels
+from voxmesh.engine.language_model import Prompt
+from voxmesh.kernels.native import GROUP, Native, usable_builds
+from voxmesh.models.causal_lm.loading import load_chat_model
+from voxmesh.scheduling.scheduler import Span
+
+pytestmark = pytest.mark.skipif(
+    (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="x86-64 Linux only"
+)
+SANITIZED = os.environ.get("SANITIZED_BUILD")
+each_build = pytest.mark.parametrize(
+    "build", [Path(SANITIZED)] if SANITIZED else usable_builds(), ids=lambda path: path.stem
+)
+
+
+@pytest.fixture(autouse=True)
+def three_threads(monkeypatch):
+    """For the C alone. Under the sanitizer each matrix gets an allocation of its own, so that its end is guarded."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    if SANITIZED:
+        monkeypatch.setattr(Native, "_allocate", lambda _, size: torch.empty(size, dtype=torch.uint8))
+
+
+def test_the_same_under_address_sanitizer(tmp_path):
+    best = usable_builds()[0]
+    flags = ["-O1", "-g", "-fsanitize=address", "-fopenmp", "-shared", "-fPIC", "-fno-strict-aliasing", "-march=native"]
+    subprocess.run(["cc", *flags, best.parent / "csrc/decoder.c", "-o", tmp_path / best.name, "-lm"], check=True)
+    runtimes = [
+        subprocess.check_output(["cc", f"-print-file-name=lib{name}.so"], text=True).strip()
+        for name in ("asan", "stdc++")
+    ]
+    env = {
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
+        "SANITIZED_BUILD": str(tmp_path / best.name),
+    }
+    command = [sys.executable, "-m", "pytest", "-qxs", __file__, "-k", best.stem, "--basetemp", tmp_path / "tmp"]
+    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+
+
+def test_the_install_built_them():
+    assert isinstance(kernels.choose_kernels("cpu", "auto"), Native)
+
+
+@each_build
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+def test_products_of_odd_shapes(build, precision):
+    native, rng = Native(build, precision, torch.float32), random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(100):
+        rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65, 130]), rng.randint(1, 70), rng.randint(1, 100)
+        x, weight = (torch.randn(size, inputs).bfloat16().float() for size in (rows, outputs))
+        bias = rng.choice([None, torch.randn(outputs)])
+        expected = FLOAT32.linear(weight, bias)(x)
+        torch.testing.assert_close(native.linear(weight, bias)(x), expected, atol=1e-4, rtol=1e-4)
+
+
+@each_build
+def test_int8_products_are_exact_for_weights_on_their_grid_and_close_for_others(build):
+    native, rng = Native(build, torch.int8, torch.float32), random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(100):
+        rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65]), rng.randint(1, 150), rng.randint(1, 100)
+        x, bias, weight = torch.randn(rows, inputs), torch.randn(outputs), torch.randn(outputs, inputs)
+        x[-1, :GROUP] = 0
+        torch.testing.assert_close(native.linear(weight)(x), x @ weight.T, atol=0.04 * inputs**0.5, rtol=0)
+        weight = torch.randint(-126, 127, (outputs, inputs)).float()
+        weight[:, ::GROUP] = 127
+        weight *= 2.0 ** torch.randint(-9, -5, (outputs, inputs)).T[::GROUP].T.repeat_interleave(GROUP, 1)[:, :inputs]
+        weight[0] = 0
+        # Only the rounding of x to 16-bit integers is left.
+        torch.testing.assert_close(native.linear(weight, bias)(x), x @ weight.T + bias, atol=3e-3, rtol=0)
+
+
+@each_build
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "width", "taps", "dilation"), [(60, 3, 7, 9), (9, 21, 2, 1), (5000, 17, 7, 3)])
+def test_convolution_and_snake(build, precision, rows, width, taps, dilation):
+    native = Native(build, precision, torch.float32)
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, width).bfloat16().float(), torch.randn(37, taps, width).bfloat16().float()
+    starts, bias = torch.randperm(rows - (taps - 1) * dilation), torch.randn(37)
+    frequency, gain = 9 * torch.rand(width), torch.rand(width)
+    ours, expected = (
+        (k.convolution(weight, bias, dilation)(x, starts), k.snake(frequency, gain)(x)) for k in (native, FLOAT32)
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@each_build
+@pytest.mark.parametrize("shape", [(1, 1), (3, 37), (2, 5, 130)])
+def test_norms(build, shape):
+    x, weight = torch.randn(shape), torch.randn(shape[-1])
+    torch.testing.assert_close(*(own.rms_norm(weight, 0.1)(x) for own in (Native(build, None, x.dtype), FLOAT32)))
+
+
+@each_build
+@pytest.mark.parametrize(
+    ("frames", "queries", "heads", "dim"), [(1, 1, 1, 32), (45, 131, 3, 64), (150, 1, 2, 96), (7, 3, 2, 5)]
+)
+def test_attention_over_a_memory(build, frames, queries, heads, dim):
+    torch.manual_seed(0)
+    keys, values = torch.randn(3, frames, 2, heads, dim).half().float().unbind(2)
+    q = torch.randn(2, queries, 3, heads, dim)[:, :, 1]
+    ours, expected = (own.memory(keys, values)(q, [0, 2]) for own in (Native(build, None, torch.float32), FLOAT32))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+def logits_of(model, texts, steps):
+    """Teacher-forced, with each text in scattered blocks and cut at its own places."""
+    for cache in model.decoder.caches:
+        cache.fill_(torch.nan)
+    logits = []
+    for step in range(steps):
+        cuts = [(len(text) * step // steps, len(text) * (step + 1) // steps) for text in texts]
+        spans = [
+            Span(None, a, text[a:b], range(i, 40, 5), True)
+            for i, (text, (a, b)) in enumerate(zip(texts, cuts, strict=True))
+        ]
+        logits.append(model.forward(spans, [Prompt(text) for text in texts]))
+    return torch.stack(logits, 1)
+
+
+@each_build
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("llama", {"head_dim": 32, "num_attention_heads": 1, "num_key_value_heads": 1, "intermediate_size": 37}),
+        ("qwen2", {"hidden_size": 112, "num_attention_heads": 7, "num_key_value_heads": 1}),
+        ("qwen3", {"hidden_size": 35}),
+        ("qwen3_moe", {"head_dim": 16}),
+        ("qwen3_moe", {"head_dim": 48, "norm_topk_prob": False, "moe_intermediate_size": 5}),
+        ("qwen3_moe", {"head_dim": 12}),
+    ],
+)
+def test_layers_equal_the_reference_and_ignore_their_neighbours(tmp_path, build, architecture, changes):
+    write_chat_model(tmp_path, architecture, **changes)
+    reference, native = (
+        load_chat_model(str(tmp_path), own, 640) for own in (FLOAT32, Native(build, None, torch.float32))
+    )
+    texts = [random.Random(length).choices(range(256), k=length) for length in (5, 16, 33, 120)]
+    together = logits_of(native, texts, 5)
+    torch.testing.assert_close(together, logits_of(reference, texts, 5), atol=0.03, rtol=0)
+    if changes.get("head_dim") != 12:
+        assert torch.equal(logits_of(native, texts[3:], 1)[0, -1], together[3, -1])
+
+
+def test_without_them_pytorch_serves_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "usable_builds", list)
+    weight, x = torch.randn(9, 5).half().float(), torch.randn(3, 5)
+    torch.testing.assert_close(kernels.choose_kernels("cpu", "auto").linear(weight)(x), x @ weight.T)
+    assert "C compiler" in caplog.text

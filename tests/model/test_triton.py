@@ -1,0 +1,162 @@
+"""Each Triton kernel against the reference: on the GPU if there is one, and otherwise interpreted."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from helpers import DEVICE, ROOT
+from voxmesh.core.draws import Stream, keys
+from voxmesh.core.sampling import SamplingParams, sampling_settings
+from voxmesh.kernels import Kernels
+from voxmesh.kernels.cuda import Cuda
+from voxmesh.kernels.fused import attention, experts, pointwise, sampling
+from voxmesh.kernels.layout import Layout, bare_span, cache_slots
+from voxmesh.kernels.reference import RmsNorm, gate
+from voxmesh.kernels.sampler import Sampler
+from voxmesh.layers.feed_forward import GatedMlp
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on the logarithm of no mass
+EXACT = Kernels(DEVICE, torch.float32)
+# The interpreter cannot multiply bfloat16.
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * (DEVICE.type == "cuda")]
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def assert_rounds_to(actual, exact):
+    tolerance = max(2 * torch.finfo(actual.dtype).eps, 1e-5) * float(exact.abs().max())
+    torch.testing.assert_close(actual.float(), exact, rtol=0, atol=tolerance)
+
+
+def scattered(shapes, first_key=0):
+    """A layout of spans, each given as (start, tokens), in blocks of no order."""
+    blocks = iter(np.random.default_rng(0).permutation(64).tolist())
+    tables = [[next(blocks) for _ in range(0, start + count, BLOCK_TOKENS)] for start, count in shapes]
+    spans = [bare_span(*shape, table) for shape, table in zip(shapes, tables, strict=True)]
+    return Layout(spans, DEVICE, first_key)
+
+
+@every_dtype
+def test_norms_and_activations(dtype):
+    x, change, weight = (noise(*shape, dtype=dtype) for shape in ((6, 72), (3, 72), (72,)))
+    fast, exact = pointwise.FusedNorm(weight, 0.1), RmsNorm(weight.float(), 0.1)
+    assert_rounds_to(fast(x[1::2]), exact(x[1::2].float()))
+    for pair in zip(fast.after(x[:3], change), exact.after(x[:3].float(), change.float()), strict=True):
+        assert_rounds_to(*pair)
+    wide = noise(2, 2 * (pointwise.BLOCK + 6), dtype=dtype)
+    assert_rounds_to(pointwise.gate(wide), gate(wide.float()))
+    x, gain = noise(31, 72, dtype=dtype), change[0]
+    assert_rounds_to(pointwise.snake(weight, gain, x), EXACT.snake(weight, gain)(x.float()))
+
+
+@every_dtype
+@pytest.mark.parametrize("normed", [False, True])
+def test_rotation_writes_its_own_slots_and_no_other(dtype, normed):
+    layout, weight = scattered([(15, 3), (40, 1)]), noise(3, 12, dtype=dtype)
+    qkv, cache, turns = noise(4, 4, 12, dtype=dtype), noise(1024, 2, 12, dtype=dtype), noise(4, 1, 12)
+    cos, sin = turns.cos().to(dtype), turns.sin().to(dtype)
+    fast_norm, norm = (RmsNorm(own, 0.1) if normed else None for own in (weight, weight.float()))
+    exact_qkv, exact_cache = (own.to(torch.float32, copy=True) for own in (qkv, cache))
+    q = EXACT.rotation(2, 1, 12, norm)(exact_qkv, (cos.float(), sin.float()), exact_cache, layout)
+    assert_rounds_to(attention.rotate(fast_norm, qkv, (cos, sin), cache, layout), q)
+    assert_rounds_to(cache, exact_cache)
+
+
+ATTENTION = {
+    "decode": ([(0, 1), (15, 1), (16, 1), (70, 1)], None, 0),
+    "verification": ([(14, 4), (60, 8)], None, 0),
+    "chunked prefill beside a decode": ([(0, 19), (33, 1), (61, 17)], None, 0),
+    "a window": ([(3, 12), (90, 9)], 6, 0),
+    "a drafter's first key": ([(1, 3), (20, 1)], None, 1),
+    "contexts cut into parts, some empty": ([(400, 2), (2, 1)], None, 0),
+}
+
+
+@every_dtype
+@pytest.mark.parametrize("case", ATTENTION)
+def test_paged_attention_reads_only_what_was_written(dtype, case):
+    shapes, window, first_key = ATTENTION[case]
+    layout, cache = scattered(shapes, first_key), noise(1024, 4, 12, dtype=dtype).fill_(torch.nan)
+    for span in layout.spans:
+        slots = cache_slots(span.blocks, np.arange(first_key, span.end))
+        cache[slots.tolist()] = noise(len(slots), 4, 12, dtype=dtype)
+    q = noise(layout.offsets[-1], 6, 12, dtype=dtype)
+    exact = EXACT.attention(6, 2, 12, window)(q.float(), cache.float(), layout)
+    assert_rounds_to(attention.attend(window, q, cache, layout), exact)
+
+
+@every_dtype
+@pytest.mark.parametrize(("tokens", "normalize"), [(1, True), (12, False), (131, True)])
+def test_mixture_of_experts(dtype, tokens, normalize):
+    def take(_, outputs, inputs):
+        return noise(outputs, inputs).mul(inputs**-0.5).to(dtype)
+
+    mlps = [GatedMlp(take, EXACT, 72, 40) for _ in range(3)]
+    weights = (torch.stack([getattr(mlp, name).weight for mlp in mlps]) for name in ("gate_up", "down"))
+    x, logits = noise(tokens, 72, dtype=dtype), (noise(tokens, 3).argsort(1) * 0.75).to(dtype)
+    exact = EXACT.mixture(mlps, 2, normalize)(x.float(), logits.float())
+    assert_rounds_to(experts.mix(*(own.to(dtype) for own in weights), 2, normalize, x, logits), exact)
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_sampling_makes_the_very_draws_of_the_reference(monkeypatch, ties):
+    monkeypatch.setattr(sampling, "MAX_BLOCK", 256)  # so that a row takes several blocks
+    kinds = [(0, 0, 1), (1.5, 0, 1), (3, 4, 1), (2, 0, 0.3), (2, 20, 0.5), (1, 999, 1), (1, 0, 0)]
+    params = [SamplingParams(*kind) for kind in kinds * 2]
+    logits = noise(len(params), 300).mul(2).round().div(2) if ties else noise(len(params), 300)
+    logits[:, 100:150] = -torch.inf
+    row_keys = keys(np.arange(len(params))[:, None] - 5, Stream.TALKER, np.arange(2))
+    settings, row_keys = (torch.from_numpy(own).to(DEVICE) for own in (sampling_settings(params), row_keys))
+    expected = Sampler(settings)(logits, row_keys[:, 1])
+    assert sampling.sample(settings, logits, row_keys[:, 1]).tolist() == expected.tolist()
+    assert (expected != logits.argmax(1)).sum() >= 6
+
+
+def test_even_nan_logits_give_a_token_that_can_be_embedded():
+    settings = torch.tensor([[0, 0, 1], [1, 0, 1]], dtype=torch.float32, device=DEVICE)
+    tokens = sampling.sample(settings, noise(2, 50).fill_(torch.nan), torch.arange(2, device=DEVICE))
+    assert all(0 <= token < 50 for token in tokens.tolist())
+
+
+def test_a_wrong_kernel_is_logged_and_it_alone_falls_back(monkeypatch, caplog):
+    kernels, right = Cuda(DEVICE, torch.float32), pointwise.gate
+    kernels.static_tokens = 8
+    assert kernels.activation(24) is right
+    assert not caplog.records
+    monkeypatch.setattr(pointwise, "gate", lambda x: right(x) * 1.001)
+    assert kernels.activation(40) is gate
+    assert isinstance(kernels.rms_norm(noise(24), 0.1), pointwise.FusedNorm)
+    [record] = caplog.records
+    assert record.levelname == "ERROR" and "the gate kernel for sizes [40] failed" in record.message
+    assert kernels.static_tokens == 8
+
+
+def test_a_kernel_that_raises_falls_back_and_stops_graphs_that_would_need_it(monkeypatch, caplog):
+    kernels = Cuda(DEVICE, torch.float32)
+    kernels.static_tokens = 8
+    monkeypatch.setattr(sampling, "sample", lambda *_: 1 / 0)
+    assert kernels.sampling(50) is Sampler
+    assert "ZeroDivisionError" in caplog.text and "no further graphs" in caplog.text
+    assert kernels.static_tokens == 0
+
+
+def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():
+    command = [sys.executable, ROOT / "tests/support/compile_ahead.py"]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    names = ["rotate", "attend", "merge", "route", "gather", "multiply", "norm", "gate", "snake", "sample"]
+    assert set(output.splitlines()) == {f"_{name} sm_{arch}" for name in names for arch in (80, 90)}

@@ -1,0 +1,381 @@
+"""The Helm chart: installed in a real API server, and its pods run as processes."""
+
+import base64
+import os
+import signal
+import ssl
+import subprocess
+import wave
+from contextlib import ExitStack
+from itertools import pairwise, product
+from unittest.mock import patch
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+from ruamel.yaml import YAML
+
+from cluster import Cluster, Pod, call, certificate, loopback_addresses, running, selects
+from helpers import ROOT, wait_for
+from voxmesh.core.settings import STAGES, load_settings
+from voxmesh.v1.stages_pb2 import DescribeRequest
+from voxmesh.v1.stages_pb2_grpc import ThinkerStub
+
+CHART = ROOT / "deploy/helm/voxmesh"
+PRESETS = {
+    "plain": [],
+    "cpu": ["cpu"],
+    "omni": ["qwen3-omni"],
+    "parallel": ["qwen3-omni", "tensor-parallel"],
+    "one-gpu": ["one-gpu"],
+}
+GROUPS = {
+    "deployments": "apis/apps/v1",
+    "horizontalpodautoscalers": "apis/autoscaling/v2",
+    "poddisruptionbudgets": "apis/policy/v1",
+    "networkpolicies": "apis/networking.k8s.io/v1",
+    "ingresses": "apis/networking.k8s.io/v1",
+    "servicemonitors": "apis/monitoring.coreos.com/v1",
+}
+SERVICE_MONITORS = """
+metadata: {name: servicemonitors.monitoring.coreos.com}
+spec:
+  group: monitoring.coreos.com
+  scope: Namespaced
+  names: {plural: servicemonitors, kind: ServiceMonitor}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
+"""
+EVERYTHING = """
+drainSeconds: 100
+defaults:
+  nodeSelector: {pool: speech}
+  options:
+    speculate: off
+    random_weights: true
+    kv_cache_tokens: 2000000
+    voice: [a, b]
+    batch_rows: {talker: 8, vocoder: 2}
+  disruptionBudget: {minAvailable: 50%}
+gateway:
+  image: {tag: small}
+  disruptionBudget: {enabled: false}
+stages:
+  encoder:
+    replicas: 3
+    resources: {limits: {cpu: 3}}
+  thinker:
+    autoscaling: {enabled: true, cpuPercent: 0, activeRequests: 8, queuedRequests: 0.5}
+  talker:
+    options: {threads: 5}
+    tolerations: [{key: gpu, operator: Exists}]
+  vocoder: {runsWith: talker}
+apiKey: {enabled: true}
+modelCache: {existingClaim: weights}
+networkPolicy:
+  clientsFrom: [{podSelector: {matchLabels: {role: client}}}]
+  metricsFrom: [{podSelector: {matchLabels: {role: prometheus}}}]
+ingress: {enabled: true, host: voice.example.com, tlsSecret: public}
+serviceMonitor: {enabled: true, labels: {release: prometheus}}
+"""
+yaml = YAML(typ="safe", pure=True)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start()
+        cluster.api("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", yaml.load(SERVICE_MONITORS))
+        yield cluster
+
+
+class Release:
+    """`voxmesh`, in a namespace of its own that enforces the restricted Pod Security Standard."""
+
+    def __init__(self, cluster, namespace):
+        self.cluster, self.namespace = cluster, namespace
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        cluster.api("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
+
+    def helm(self, *arguments):
+        result = self.cluster.helm(*arguments, "--namespace", self.namespace)
+        assert result.returncode == 0 and "warning" not in result.stderr.lower(), result.stdout + result.stderr
+        return result.stdout
+
+    def deploy(self, verb, *arguments):
+        """Installs or upgrades, and has the server admit each pod, as a controller would."""
+        self.helm(verb, "voxmesh", CHART, *arguments)
+        self.test_pod = yaml.load(self.helm("get", "hooks", "voxmesh"))
+        self.pods = {name: own["spec"]["template"] for name, own in self.all("deployments").items()}
+        for pod in [*self.pods.values(), self.test_pod]:
+            self.api("pods?dryRun=All&fieldValidation=Strict", {**pod, "metadata": {**pod["metadata"], "name": "pod"}})
+            assert container(pod)["securityContext"]["readOnlyRootFilesystem"]
+            assert pod["spec"]["enableServiceLinks"] is False
+
+    def api(self, path, body=None):
+        return self.cluster.api(f"/{GROUPS.get(path, 'api/v1')}/namespaces/{self.namespace}/{path}", body)
+
+    def all(self, kind):
+        return {item["metadata"]["name"].removeprefix("voxmesh-"): item for item in self.api(kind)["items"]}
+
+    def secret(self, name):
+        return self.api(f"secrets/{name}")["data"]
+
+    def selected(self, selector):
+        (name,) = (name for name, pod in self.pods.items() if selects(selector, pod["metadata"]["labels"]))
+        return name
+
+    def endpoints(self):
+        """For each Service's HOST:PORT: the port's name, and the pod and port that it leads to."""
+        found = {}
+        for service in self.all("services").values():
+            spec, host = service["spec"], f"{service['metadata']['name']}.{self.namespace}.svc"
+            pod = self.selected(spec["selector"])
+            numbers = {port["name"]: port["containerPort"] for port in container(self.pods[pod])["ports"]}
+            for port in spec["ports"]:
+                target = numbers[port["targetPort"]]
+                assert spec["clusterIP"] != "None" or port["port"] == target  # no proxy would translate it
+                found[f"{host}:{port['port']}"] = port["targetPort"], pod, target
+        return found
+
+    def settings(self, name):
+        """As the pod's process would read them, without those that only a kubelet can fill in."""
+        env = {variable["name"]: variable.get("value", "") for variable in container(self.pods[name])["env"]}
+        with patch.dict(os.environ, env, clear=True):
+            return load_settings()
+
+
+def container(pod):
+    return pod["spec"]["containers"][0]
+
+
+def source(pod, name):
+    return next((own.get("valueFrom") for own in container(pod)["env"] if own["name"] == name), None)
+
+
+def volumes(pod):
+    named = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+    return {mount["mountPath"]: named[mount["name"]] for mount in container(pod)["volumeMounts"]}
+
+
+@pytest.mark.parametrize(
+    ("preset", "gpus"),
+    [
+        ("plain", dict.fromkeys(STAGES, 0)),
+        ("cpu", dict.fromkeys(STAGES, 0)),
+        ("omni", dict.fromkeys(STAGES, 1)),
+        ("parallel", dict.fromkeys(STAGES, 1) | {"thinker": 2}),
+        ("one-gpu", {"thinker": 1}),
+    ],
+)
+def test_each_values_file_lints_and_installs(cluster, preset, gpus):
+    files = [f"--values={CHART}/values-{name}.yaml" for name in PRESETS[preset]]
+    release = Release(cluster, preset)
+    release.helm("lint", "--strict", CHART, *files)
+    release.deploy("install", *files)
+
+    assert set(release.pods) == {"gateway", *gpus}
+    claims = {claim["metadata"]["name"] for claim in release.all("persistentvolumeclaims").values()}
+    for name, deployment in release.all("deployments").items():
+        pod, settings, cards = release.pods[name], release.settings(name), gpus.get(name, 0)
+        assert int(container(pod)["resources"].get("limits", {}).get("nvidia.com/gpu", 0)) == cards
+        assert deployment["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == (0 if cards else 1)
+        assert settings.tensor_parallel == max(cards, 1)
+        assert ("/dev/shm" in volumes(pod)) == (cards > 1)
+        assert not cards or volumes(pod)["/models"]["persistentVolumeClaim"]["claimName"] in claims
+
+    endpoints, addresses = release.endpoints(), release.settings("gateway").stages
+    for stage in STAGES:
+        _, pod, port = endpoints[addresses[stage][0]]
+        names = container(release.pods[pod])["command"][-1].split(",")
+        assert port == release.settings(pod).grpc_port + names.index(stage)
+
+
+@pytest.fixture(scope="module")
+def upgraded(cluster):
+    """The default values, upgraded to most of the options."""
+    release, values = Release(cluster, "upgraded"), cluster.folder / "everything.yaml"
+    values.write_text(EVERYTHING)
+    release.deploy("install")
+    release.first_secrets = release.secret("voxmesh-secrets")
+    release.deploy("upgrade", "--values", values)
+    return release
+
+
+def test_an_upgrade_keeps_the_mesh_secret_and_each_install_has_its_own(cluster, upgraded):
+    secrets = upgraded.secret("voxmesh-secrets")
+    assert secrets["mesh-secret"] == upgraded.first_secrets["mesh-secret"] != secrets["api-key"]
+    other = cluster.helm("template", "voxmesh", CHART, "--show-only=templates/secret.yaml").stdout
+    assert yaml.load(other)["data"]["mesh-secret"] != secrets["mesh-secret"]
+    assert [name for name, pod in upgraded.pods.items() if source(pod, "VOXMESH_API_KEY")] == ["gateway"]
+
+
+def test_values_reach_their_pods(upgraded):
+    pods, settings = upgraded.pods, upgraded.settings("talker")
+    assert set(pods) == {"gateway", "encoder", "thinker", "talker"}
+    assert (settings.speculate, settings.random_weights, settings.kv_cache_tokens) == ("off", True, 2000000)
+    assert (settings.voice, settings.batch_rows) == (["a", "b"], {"talker": 8, "vocoder": 2})
+    assert settings.threads == 5 and not source(pods["talker"], "VOXMESH_THREADS")
+    assert source(pods["encoder"], "VOXMESH_THREADS")["resourceFieldRef"]["resource"] == "limits.cpu"
+    assert upgraded.all("deployments")["encoder"]["spec"]["replicas"] == 3
+    assert volumes(pods["thinker"])["/models"]["persistentVolumeClaim"]["claimName"] == "weights"
+    for name, pod in pods.items():
+        assert pod["spec"]["nodeSelector"] == {"pool": "speech"}
+        assert ("tolerations" in pod["spec"]) == (name == "talker")
+        assert (container(pod)["image"] == "voxmesh:small") == (name == "gateway")
+        pause = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][1]) if name == "gateway" else 0
+        assert upgraded.settings(name).drain_seconds == 100
+        assert pod["spec"]["terminationGracePeriodSeconds"] > pause + 100 + 5
+
+
+def test_autoscalers_budgets_ingress_and_monitor_find_their_targets(upgraded):
+    (scaler,) = (own["spec"] for own in upgraded.all("horizontalpodautoscalers").values())
+    assert "replicas" not in next(
+        document["spec"]
+        for document in yaml.load_all(upgraded.helm("get", "manifest", "voxmesh"))
+        if (document["kind"], document["metadata"]["name"]) == ("Deployment", scaler["scaleTargetRef"]["name"])
+    )
+    targets = {own["pods"]["metric"]["name"]: own["pods"]["target"]["averageValue"] for own in scaler["metrics"]}
+    assert targets == {"voxmesh_active_requests": "8", "voxmesh_queued_requests": "500m"}
+
+    budgets = [own["spec"] for own in upgraded.all("poddisruptionbudgets").values()]
+    floors = {upgraded.selected(own["selector"]["matchLabels"]): own["minAvailable"] for own in budgets}
+    assert floors == dict.fromkeys(["encoder", "thinker", "talker"], "50%")
+
+    def ports(service):
+        return {port["name"]: port["targetPort"] for port in service["spec"]["ports"]}
+
+    backend = upgraded.all("ingresses")["gateway"]["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]
+    public = ports(upgraded.api(f"services/{backend['name']}"))
+    assert public[backend["port"]["name"]] == "gateway-http" and "gateway-metrics" not in public.values()
+
+    (monitor,) = upgraded.all("servicemonitors").values()
+    assert monitor["metadata"]["labels"]["release"] == "prometheus"
+    scraped = {
+        ports(service).get(monitor["spec"]["endpoints"][0]["port"])
+        for service in upgraded.all("services").values()
+        if selects(monitor["spec"]["selector"]["matchLabels"], service["metadata"]["labels"])
+    }
+    assert scraped - {None} == {f"{name}-metrics" for name in ("gateway", *STAGES)}
+
+
+def test_the_network_policies_allow_the_mesh_and_nothing_else(upgraded):
+    callers = {name: pod["metadata"]["labels"] for name, pod in {**upgraded.pods, "test": upgraded.test_pod}.items()}
+    callers |= {role: {"role": role} for role in ("client", "prometheus", "stranger")}
+    rules = {
+        upgraded.selected(policy["spec"]["podSelector"]["matchLabels"]): policy["spec"]["ingress"]
+        for policy in upgraded.all("networkpolicies").values()
+    }
+    allowed = {
+        (caller, port_name)
+        for (port_name, pod, port), caller in product(upgraded.endpoints().values(), callers)
+        for rule in rules[pod]
+        if port in [own["port"] for own in rule["ports"]]
+        and any(selects(peer["podSelector"]["matchLabels"], callers[caller]) for peer in rule["from"])
+    }
+    assert allowed == {
+        *product(["client", "test"], ["gateway-http", "gateway-grpc"]),
+        *(("gateway", f"{stage}-{kind}") for stage in STAGES for kind in ("grpc", "stream")),
+        *((before, f"{stage}-stream") for before, stage in pairwise(STAGES)),
+        *(("prometheus", f"{name}-metrics") for name in ("gateway", *STAGES)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ("stages.talker.replica=2", "replica"),
+        ("stages.talker.gpus=-1", "gpus"),
+        ("defaults.options.api_key=plain", "api_key"),
+        ("gateway.runsWith=talker", "runsWith"),
+        ("stages.vocoder.runsWith=talker,stages.talker.runsWith=thinker", "the talker has no pods of its own"),
+        ("stages.vocoder.runsWith=talker,stages.vocoder.gpus=1", "set gpus under stages.talker"),
+        ("stages.thinker.gpus=1,stages.thinker.options.tensor_parallel=2", "stages.thinker.gpus is 1"),
+        ("gateway.autoscaling.enabled=true,gateway.autoscaling.cpuPercent=0", "autoscaling needs"),
+        ("ingress.enabled=true", "ingress.host"),
+    ],
+)
+def test_bad_values_are_refused(cluster, values, message):
+    result = cluster.helm("template", CHART, "--set", values)
+    assert result.returncode and message in result.stderr
+
+
+def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
+    """With the mesh secret, an API key and TLS, and with two stages in one pod."""
+    release = Release(cluster, "processes")
+    addresses = loopback_addresses(["gateway", "encoder", "thinker", "talker", "test"])
+    files = {file.name: file.read_bytes() for file in certificate(tmp_path, addresses["gateway"])}
+    data = {name: base64.b64encode(own).decode() for name, own in {**files, "key": b"sesame"}.items()}
+    release.api("secrets", {"metadata": {"name": "mine"}, "data": data})
+    values = "tls.existingSecret=mine,apiKey.existingSecret=mine,apiKey.key=key,service.grpcPort=443"
+    release.deploy("install", "--set", f"{values},stages.vocoder.runsWith=talker")
+    endpoints = release.endpoints()
+    routes = {service: f"{addresses[pod]}:{port}" for service, (_, pod, port) in endpoints.items()}
+    ports = {name: (addresses[pod], port) for name, pod, port in endpoints.values()}
+    pods = {
+        name: Pod(pod["spec"], addresses[name], tmp_path / name, release.secret, routes)
+        for name, pod in {**release.pods, "test": release.test_pod}.items()
+    }
+    test_pod, gateway, shared = pods.pop("test"), pods["gateway"], pods["talker"]
+    trust = ssl.create_default_context(cafile=tmp_path / "tls.crt")
+
+    with ExitStack() as stack:
+        processes = {}
+
+        def start(*names):
+            for name in names:
+                processes[name] = stack.enter_context(running(pods[name].container["command"], **pods[name].options))
+
+        def wait_until(pod, probe):
+            def passes():
+                assert {name: own.returncode for name, own in processes.items() if own.poll() is not None} == {}
+                return pod.passes(probe)
+
+            wait_for(passes, 240)
+
+        start("gateway", "encoder", "thinker")
+        wait_until(gateway, "livenessProbe")
+        assert not gateway.passes("startupProbe")  # two stages are missing,
+        assert gateway.passes("readinessProbe")  # which does not take a started gateway out of its Service
+        start("talker")
+        wait_until(gateway, "startupProbe")
+        for pod, probe in product(pods.values(), ["startupProbe", "readinessProbe", "livenessProbe"]):
+            wait_until(pod, probe)
+
+        test = subprocess.run(test_pod.container["command"], stderr=subprocess.PIPE, text=True, **test_pod.options)
+        assert test.returncode == 0, test.stderr
+        assert "heard: please tell me the capital of france" in test.stderr.lower(), test.stderr
+        with wave.open(f"{test_pod.options['cwd']}/reply.wav") as reply:
+            samples = np.frombuffer(reply.readframes(-1), "<i2")
+        assert len(samples) > 12000 and samples.max() > 3000
+
+        assert call(*ports["gateway-http"], "/v1/status", trust)[0] == 401
+        with (
+            grpc.insecure_channel("{}:{}".format(*ports["thinker-grpc"])) as channel,
+            pytest.raises(grpc.RpcError) as refusal,
+        ):
+            ThinkerStub(channel).Describe(DescribeRequest())
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        for name in ("gateway", *STAGES):
+            assert (
+                f'voxmesh_active_requests{{stage="{name}"}}' in call(*ports[f"{name}-metrics"], "/metrics")[1].decode()
+            )
+
+        vocoder = next(
+            child
+            for child in psutil.Process(processes["talker"].pid).children(recursive=True)
+            if ports["vocoder-grpc"][1] in [own.laddr.port for own in child.net_connections()]
+        )
+        vocoder.suspend()
+        stuck = not shared.passes("livenessProbe")
+        vocoder.resume()
+        assert stuck  # though it is not the first stage of its pod
+
+        for process in processes.values():
+            process.send_signal(signal.SIGTERM)
+        for name, process in processes.items():
+            assert process.wait(release.pods[name]["spec"]["terminationGracePeriodSeconds"]) == 0

@@ -1,0 +1,107 @@
+"""Compiles, without a GPU, the Triton kernels that the published Qwen3-Omni launches, and prints their names.
+
+It is a process of its own, run with TRITON_INTERPRET=0, because Triton either interprets or compiles. With
+`--all` it compiles every stage's sizes of a kernel, and otherwise those of the first stage that uses it.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tiny_omni import write_shallow
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.sampling import SamplingParams
+from voxmesh.core.settings import Settings
+from voxmesh.kernels import cuda, fused
+from voxmesh.models.qwen3_omni import talker_model
+from voxmesh.models.qwen3_omni.loading import build_worker
+from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.scheduling.scheduler import Span, TokenSequence
+from voxmesh.stages import thinker
+from voxmesh.v1.types_pb2 import Message, Part
+from voxmesh.weights.tensors import RandomWeights
+
+SHARED_BYTES = 99 * 1024  # what a block may use on the smallest card from Ampere on
+STEPS = [(1, 0, 1), (1, 900, 1), (3, 40, 5), (16, 300, 16), (1, 7, 255)]  # rows, their start, their tokens
+
+
+def spans(rows, start, tokens):
+    return [Span(TokenSequence([]), start, [1] * tokens, range(64), True)] * rows
+
+
+def think(worker, *step):
+    prompt = worker._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
+    prompt.tokens.clear()
+    worker.run([thinker.Row(span, prompt, SamplingParams(1)) for span in spans(*step)])
+
+
+def talk(worker, rows, start, tokens):
+    inputs, at = np.ones((tokens, 17), np.int64), np.ones((tokens, 3), np.float32)
+    row = talker_model.Row(*spans(1, start, tokens), inputs, at[:0], at, 0, SamplingParams(1), ())
+    worker.run([row] * rows)
+
+
+def decode(worker, rows, _, frames):
+    stream = worker._model.open("")
+    stream.push(Chunk("codes", tensors={"codes": np.zeros((frames, 16), np.int64)}))
+    worker._model.decode([stream.take(min(frames, 25))] * rows)
+
+
+def use_card(arch):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: arch,
+            get_current_stream=lambda _: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+    )
+
+
+def main(folder):
+    launches, latest = {}, []  # by Triton's own key for a variant
+
+    def note(key, **_):
+        launches.setdefault(key, latest[-1])
+        return True  # compile nothing yet
+
+    def launch(kernel, grid, *arguments, **options):
+        latest[:] = [(kernel, arguments, options)]
+        kernel.warmup(*arguments, grid=grid, **options)
+
+    # The tensors are on the meta device, so they have no values to compare or to read.
+    fused.launch, triton.knobs.runtime.jit_cache_hook = launch, note
+    cuda.agrees = lambda _, __, fast, ___: bool(fast())
+    RandomWeights.take = lambda _, __, *shape: torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    torch.Tensor.cpu = lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype)
+    torch.Tensor.tolist = lambda tensor: tensor.cpu().numpy().tolist()
+    use_card(80)
+    settings, chosen = Settings(model=str(write_shallow(folder, 1)), random_weights=True), []
+    for stage, serve in (("thinker", think), ("talker", talk), ("vocoder", decode)):
+        launches.clear()
+        kernels = cuda.Cuda(torch.device("meta"), torch.bfloat16)
+        worker = build_worker(stage, Source(settings), settings, kernels)
+        at_start = set(launches)
+        for step in STEPS:
+            serve(worker, *step)
+        assert set(launches) == at_start, f"the {stage} compiles while serving: {set(launches) - at_start}"
+        known = set() if "--all" in sys.argv else {kernel for kernel, *_ in chosen}
+        chosen += [own for own in launches.values() if own[0] not in known]
+    triton.knobs.runtime.jit_cache_hook = None
+    for arch in (80, 90):
+        use_card(arch)
+        for kernel, arguments, options in chosen:
+            binary = kernel.warmup(*arguments, grid=(1,), **options)
+            assert binary.asm["cubin"] and f".target sm_{arch}" in binary.asm["ptx"]
+            assert binary.metadata.shared <= SHARED_BYTES, (binary.name, binary.metadata.shared)
+            print(binary.name, f"sm_{arch}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name, torch.inference_mode():
+        main(Path(name))
