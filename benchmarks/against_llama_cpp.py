@@ -10,12 +10,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-import gguf
 import llama_cpp
 import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
-from transformers import AutoConfig, AutoTokenizer
 
 from common import (
     FILLER,
@@ -28,46 +24,12 @@ from common import (
     print_machine,
     print_row,
 )
+from smol_gguf import CONFIG, TENSORS, TOKENIZER, write_gguf
 from voxmesh import Client
 from voxmesh.core.settings import Settings
 from voxmesh.runtime.cores import available_cores
 from voxmesh_services.bench.listener import QUESTIONS
 from voxmesh_services.launch.launcher import Launcher
-
-MODEL = Settings().thinker
-CONFIG, TOKENIZER = AutoConfig.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
-TENSORS = load_file(hf_hub_download(MODEL, "model.safetensors"))
-
-
-def write_gguf(path: Path, kind: str) -> None:
-    writer, layers = gguf.GGUFWriter(path, "llama"), CONFIG.num_hidden_layers
-    for name, value in {
-        "tokenizer_model": "none",
-        "vocab_size": CONFIG.vocab_size,
-        "block_count": layers,
-        "context_length": CONFIG.max_position_embeddings,
-        "embedding_length": CONFIG.hidden_size,
-        "feed_forward_length": CONFIG.intermediate_size,
-        "head_count": CONFIG.num_attention_heads,
-        "head_count_kv": CONFIG.num_key_value_heads,
-        "layer_norm_rms_eps": CONFIG.rms_norm_eps,
-        "rope_freq_base": CONFIG.rope_parameters["rope_theta"],
-    }.items():
-        getattr(writer, f"add_{name}")(value)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    for name, tensor in TENSORS.items():
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers halves
-            tensor = tensor.unflatten(0, (-1, 2, CONFIG.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        stored = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
-        data = gguf.quants.quantize(tensor.float().numpy(), stored)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=stored)
-    for write in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        write()
 
 
 class Peer:

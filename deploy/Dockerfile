@@ -10,15 +10,14 @@ ARG PIP_EXTRA_INDEX_URL
 ARG PIP_INDEX_URL
 ENV PIP_NO_CACHE_DIR=1 PATH=/opt/voxmesh/bin:$PATH
 WORKDIR /source
-# torch has a layer of its own, so that a change of the code does not fetch it again. It picks its own Triton.
+# torch has a layer of its own, so that a change of the code does not fetch it again.
 COPY constraints.txt .
-RUN sed -i '/^triton==/d' constraints.txt \
-    && python -m venv /opt/voxmesh \
+RUN python -m venv /opt/voxmesh \
     && pip install -c constraints.txt torch
 COPY pyproject.toml hatch_build.py README.md ./
 COPY shared shared
 COPY services services
-RUN pip install -c constraints.txt .
+RUN pip install -c constraints.txt ".[otlp]"
 # An install only warns when the native kernels do not compile.
 RUN [ "$(uname -m)" != x86_64 ] || ls /opt/voxmesh/lib/python*/site-packages/voxmesh/kernels/libavx2.so
 

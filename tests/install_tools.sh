@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Installs the programs that the tests need and that are not on PATH: the chart's into .tools/, and Chromium.
+# Installs the programs that the tests need and that are not on PATH: Chromium, and the rest into .tools/.
 set -euo pipefail
 prefix="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 PATH="$PATH:$prefix/bin"
 
-if ! command -v chromium google-chrome >/dev/null; then
+if ! command -v chromium >/dev/null && ! command -v google-chrome >/dev/null; then
     if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
         echo "The playground's test needs chromium or google-chrome on PATH." >&2
         exit 1
@@ -13,13 +13,14 @@ if ! command -v chromium google-chrome >/dev/null; then
 fi
 
 programs=() packages=()
-for pair in helm:kubernetes-helm kube-apiserver:kubernetes-server etcd:etcd openssl:openssl; do
+for pair in helm:kubernetes-helm kube-apiserver:kubernetes-server etcd:etcd openssl:openssl \
+    buf:buf 'llama-server:llama.cpp=*=cpu*'; do
     command -v "${pair%:*}" >/dev/null || { programs+=("${pair%:*}"); packages+=("${pair#*:}"); }
 done
 [ ${#packages[@]} -gt 0 ] || exit 0
 
 if ! command -v micromamba >/dev/null; then
-    echo "The Helm chart's tests need: ${programs[*]}." >&2
+    echo "The tests need: ${programs[*]}." >&2
     echo "Put them on PATH, or install micromamba, which will fetch them from conda-forge." >&2
     exit 1
 fi

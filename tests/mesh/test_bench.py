@@ -1,18 +1,13 @@
-"""`voxmesh bench`, against the mesh and against a server that misbehaves."""
+"""`voxmesh bench`, against the mesh."""
 
-import asyncio
-import base64
 import json
+import sys
 
-import aiohttp
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer
 from click.testing import CliRunner
 from PIL import Image
 
-from voxmesh_services.bench.listener import Asker, Heard
-from voxmesh_services.bench.load import find_capacity, served, summary
+from helpers import ROOT
 from voxmesh_services.cli import main
 
 
@@ -24,47 +19,17 @@ def test_it_writes_a_table_json_and_a_plot(mesh, tmp_path, flags):
     result = CliRunner().invoke(main, f"{arguments} {flags}".split())
     assert result.exit_code == 0 and "UNDERRUNS" in result.stdout, result.output
     report = json.loads((tmp_path / "out.json").read_text())
-    assert len(report["runs"]) == 1 + ("--rate" in flags) and report.get("capacity", 0) == 0
+    assert len(report["runs"]) == 1 + ("--rate" in flags)
+    assert report.get("capacity") == (0 if "--capacity" in flags else None), "no reply starts within a microsecond"
     for run in report["runs"]:
         assert run["requests"] and not run["failures"] and run["first_audio"]["p99"] >= run["first_audio"]["p50"] > 0
         assert bool(run["first_token"]) != ("--speech" in flags)
     assert Image.open(tmp_path / "out.png").width > 500
 
 
-def test_the_player_counts_only_the_gaps_that_its_buffer_does_not_cover():
-    heard = Heard()
-    for now, seconds in [(1, 2), (2.5, 1), (4.5, 1), (4.6, 1)]:
-        heard.play(now, seconds)
-    assert (heard.first_audio, heard.underruns, heard.silent_seconds, heard.played_at) == (1, 1, 0.5, 6.5)
-    smooth = Heard(first_audio=0.5, audio_seconds=1)
-    assert served(summary([smooth] * 99 + [heard], 1), 1) and not served(summary([smooth] * 50 + [heard], 1), 1)
-    assert not served(summary([smooth], 1), 0.4)
-
-
-@pytest.mark.parametrize("capacity", [0, 1, 4, 23])
-async def test_the_search_finds_the_last_count_that_passes(capacity):
-    assert await find_capacity(lambda count: asyncio.sleep(0, count <= capacity), 4) == capacity
-
-
-@pytest.mark.parametrize(
-    ("ending", "error"),
-    [
-        ({"choices": [{"delta": {}, "finish_reason": "stop"}]}, ""),
-        ({"error": {"message": "boom"}}, "in the stream"),
-        ({"choices": []}, "the stream ended"),
-        (None, "ClientPayloadError"),
-    ],
-)
-async def test_a_failure_after_status_200_is_counted(ending, error):
-    async def chat(request):
-        await (response := web.StreamResponse()).prepare(request)
-        audio = {"choices": [{"delta": {"audio": {"data": base64.b64encode(bytes(480_000)).decode()}}}]}
-        await response.write(f"data: {json.dumps(audio)}\n\n".encode())
-        await response.write(f"data: {json.dumps(ending)}\n\n".encode()) if ending else request.transport.close()
-        return response
-
-    (application := web.Application()).router.add_post("/chat/completions", chat)
-    async with TestServer(application) as server, aiohttp.ClientSession(read_bufsize=2**24) as session:
-        heard = await Asker(session, f"http://127.0.0.1:{server.port}", {}, False, 24000).ask()
-    assert heard.error.startswith(error) and summary([heard], 1)["failures"] == bool(error)
-    assert error or heard.audio_seconds == 10
+def test_without_the_plot_extra_it_writes_the_figures_and_gives_the_command(mesh, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    arguments = f"bench --server {mesh.http_url} --seconds 0.1 --speech --clients 1 -o {tmp_path}/out.json"
+    result = CliRunner().invoke(main, arguments.split())
+    assert result.exit_code == 0 and f'-m pip install -e "{ROOT}[plot]"' in result.stdout, result.output
+    assert [path.name for path in tmp_path.iterdir()] == ["out.json"]

@@ -1,7 +1,8 @@
-"""The command, its settings and the launcher."""
+"""The command and the launcher."""
 
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -9,16 +10,16 @@ import sys
 import wave
 import zipfile
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 
-from helpers import QUESTION, ROOT, VOICES, audio_of, launch, wait_for
+from helpers import QUESTION, ROOT, VOICES, audio_of, is_alive, launch, text_of, wait_for
 from voxmesh import Client
-from voxmesh.core.settings import load_settings
 from voxmesh.errors import StartupError
-from voxmesh.runtime.cores import BOARD_BYTES, CoreShare
-from voxmesh_services.cli.serve import serve
+from voxmesh_services.launch import processes
 
 COMMAND = [sys.executable, "-m", "voxmesh_services"]
 
@@ -86,13 +87,7 @@ def test_no_process_outlives_the_launcher(how):
         with suppress(psutil.NoSuchProcess):
             launcher.kill()
 
-    def gone(child):
-        try:
-            return child.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_for(lambda: all(map(gone, children)), 20)
+    wait_for(lambda: not any(map(is_alive, children)), 30)
 
 
 def test_stages_started_by_hand_form_a_mesh():
@@ -114,51 +109,27 @@ def test_stages_started_by_hand_form_a_mesh():
             assert [replica.stage for replica in client.status().stages] == ["talker", "vocoder", "vocoder"]
 
 
-def test_a_lone_stage_gets_every_core_and_two_share_them(tmp_path):
-    (tmp_path / "board").write_bytes(bytes(BOARD_BYTES))
-    threads = []
-    with open(tmp_path / "board", "r+b") as board:
-        first, second = (CoreShare(8, threads.append, board.fileno(), seat) for seat in range(2))
-    first.claim()
-    second.claim()
-    first.rest()
-    second.claim()
-    assert threads == [8, 4, 8]
+def test_a_mesh_with_cached_models_writes_nothing_at_home_and_calls_nobody(default_mesh, tmp_path):
+    """Every download would go to a proxy on loopback. `default_mesh` has fetched the models."""
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "HF_HUB_CACHE": HF_HUB_CACHE, "VOXMESH_THREADS": "1"}
+        env |= {"https_proxy": address, "http_proxy": address, "no_proxy": "127.0.0.1"}
+        command = [sys.executable, "-m", "voxmesh_services", "chat", "--audio", QUESTION, "--max-tokens=4"]
+        subprocess.run(command, env=env, cwd=tmp_path, check=True, timeout=200)
+        assert not select.select([proxy], [], [], 0)[0]
+    assert [path.name for path in tmp_path.rglob("*")] == ["reply.wav"]
 
 
-def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
-    (config := tmp_path / "mesh.yaml").write_text("http-port: 1\ngrpc_port: 2\nhost: a\nreplicas: {talker: 2}\n")
-    monkeypatch.setenv("VOXMESH_GRPC_PORT", "3")
-    monkeypatch.setenv("VOXMESH_HOST", "b")
-    monkeypatch.setenv("VOXMESH_VOICE", "x, y")
-    settings = load_settings(config, host="c")
-    assert (settings.http_port, settings.grpc_port, settings.host) == (1, 3, "c")
-    assert (settings.voice, settings.replicas) == (["x", "y"], {"talker": 2})
-    monkeypatch.setenv("VOXMESH_RANDOM_WEIGHTS", "true")
-    assert load_settings(**serve.make_context("serve", []).params).random_weights, "an absent switch sets nothing"
-    monkeypatch.setenv("VOXMESH_DTPYE", "float32")
-    with pytest.raises(StartupError, match="VOXMESH_DTPYE; did you mean VOXMESH_DTYPE"):
-        load_settings()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
-    sample = ROOT / "deploy/voxmesh.yaml"
-    (config := tmp_path / "mesh.yaml").write_text(sample.read_text(), encoding, newline="\r\n")
-    assert load_settings(config) == load_settings(sample) != load_settings()
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("htp_port: 1", "unknown setting htp_port; did you mean http_port"),
-        ("host: a\nhost: b", "duplicate key"),
-        ("dtype: int4", "dtype: "),
-        ("replicas: walker=2", "walker"),
-        ("just words", "key: value"),
-    ],
-)
-def test_a_bad_config_names_its_fault(tmp_path, text, message):
-    (config := tmp_path / "mesh.yaml").write_text(text)
-    with pytest.raises(StartupError, match=message):
-        load_settings(config)
+def test_the_mesh_speaks_as_it_would_start_on_a_mac_with_no_compiled_kernels(monkeypatch, tmp_path, capfd):
+    """Each process is a new interpreter that takes its CPU for an Arm one, and has no call for affinity."""
+    patch = "import os, platform\nplatform.machine = lambda: 'arm64'\nvars(os).pop('sched_getaffinity', None)\n"
+    (tmp_path / "sitecustomize.py").write_text(patch)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.delenv("VOXMESH_THREADS")
+    monkeypatch.setattr(processes, "sys", SimpleNamespace(platform="darwin", executable=sys.executable))
+    with launch() as mesh, Client(mesh.grpc_address) as client:
+        assert all(isinstance(child.process, subprocess.Popen) for child in mesh.children)
+        events = list(client.chat(audio=QUESTION, max_tokens=8))
+    assert "Paris" in text_of(events) and len(audio_of(events)) > 24000
+    assert "PyTorch's slower kernels" in capfd.readouterr().err

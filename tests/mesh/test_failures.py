@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import threading
+from unittest.mock import patch
 
 import grpc
 import openai
@@ -11,7 +12,19 @@ import pytest
 import websockets
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from helpers import QUESTION, assert_idle, audio_of, eventually, fetch, launch, process_of, stage_status, wait_for
+from helpers import (
+    QUESTION,
+    assert_idle,
+    audio_of,
+    eventually,
+    fetch,
+    launch,
+    metric,
+    process_of,
+    stage_status,
+    wait_for,
+    wait_until_ready,
+)
 from realtime import call
 from voxmesh import AsyncClient, Client
 from voxmesh.core.settings import Settings
@@ -27,12 +40,21 @@ LONG_TEXT = "This sentence is here to take up time. " * 2000
 
 
 @pytest.fixture(scope="module")
-def mesh():
-    """Its tests run in order, and the last ones harm it. No request waits for a lost stage."""
+def small_mesh():
+    """No request waits for a lost stage."""
     with launch(
         **MINIMUM, max_chunk_frames=13, max_requests=3, max_conversations=1, idle_seconds=5, resume_seconds=0
     ) as mesh:
         yield mesh
+
+
+@pytest.fixture
+def mesh(small_mesh):
+    """Each test leaves it whole and empty."""
+    yield small_mesh
+    wait_until_ready(small_mesh)
+    assert_idle(small_mesh)
+    wait_for(lambda: not metric(small_mesh, "voxmesh_conversations"))
 
 
 def test_a_long_reply_finishes_with_every_limit_at_its_minimum(client):
@@ -116,13 +138,15 @@ def test_when_a_stage_dies_after_status_200_clients_raise_and_other_work_goes_on
         chat = api.chat.completions.create(
             model="", messages=messages, modalities=["audio"], stream=True, extra_body={"ignore_eos": True}
         )
-        process_of(mesh, "talker").kill()
-        with pytest.raises(openai.APIError, match="the talker"):
-            list(chat)
-        with pytest.raises(Exception, match=r"peer closed|reset"):
-            speech.read()
-    with Client(mesh.grpc_address) as client, pytest.raises(Unavailable, match="the talker is not serving"):
-        next(client.speak("Hello."))
+        [child] = (own for own in mesh.children if own.name == "talker")
+        with patch.object(child, "_starter", side_effect=OSError("no more processes")):  # its restarts fail meanwhile
+            child.process.kill()
+            with pytest.raises(openai.APIError, match="the talker"):
+                list(chat)
+            with pytest.raises(Exception, match=r"peer closed|reset"):
+                speech.read()
+            with Client(mesh.grpc_address) as client, pytest.raises(Unavailable, match="the talker is not serving"):
+                next(client.speak("Hello."))
     assert api.chat.completions.create(model="", messages=messages, max_tokens=3).choices[0].message.content
     assert_idle(mesh)
 

@@ -1,14 +1,17 @@
 """The HTTP API, with the openai package as the judge."""
 
 import base64
+import gzip
 import io
 import json
+import socket
+import time
 import wave
 
 import openai
 import pytest
 
-from helpers import QUESTION, VOICES, api_of, assert_idle, fetch, process_of
+from helpers import QUESTION, VOICES, api_of, assert_idle, fetch, launch, metric, process_of, wait_for
 from voxmesh.core.settings import STAGES
 from voxmesh.media.audio import decode_audio
 
@@ -181,3 +184,50 @@ def test_a_foreign_page_cannot_drive_a_local_mesh_even_under_a_name_that_points_
     ]:
         assert fetch(mesh, "POST", "/v1/chat/completions", body, headers)[0] == status
     assert fetch(mesh, "GET", "/v1/status", None, {"Host": "evil.example:8000"})[0] == 403
+
+
+def raw_post(mesh, path, headers, body):
+    connection = socket.create_connection(("127.0.0.1", int(mesh.http_url.rpartition(":")[2])))
+    head = "".join(f"{name}: {value}\r\n" for name, value in {"Content-Length": len(body), **headers}.items())
+    connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\n{head}\r\n".encode() + body)
+    return connection
+
+
+def test_a_hang_up_in_the_first_moments_of_a_whole_reply_still_cancels_it(mesh):
+    body = json.dumps({"messages": HELLO, "max_tokens": 8000, "ignore_eos": True}).encode()
+    for trial in range(150):
+        with raw_post(mesh, "/v1/chat/completions", {}, body):
+            time.sleep(trial % 10 / 5000)
+        time.sleep(0.01)
+    wait_for(lambda: metric(mesh, "voxmesh_active_requests") == 0, 20)
+
+
+def test_broken_uploads_get_a_400_and_neither_they_nor_a_hang_up_log_a_traceback(capfd):
+    chat, transcribe = "/v1/chat/completions", "/v1/audio/transcriptions"
+    form = {"Content-Type": "multipart/form-data; boundary=b"}
+    named = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n'
+    end = b"\r\nabc\r\n--b--\r\n"
+    with launch(only="text", thinker_url="http://127.0.0.1:1") as mesh:
+        for path, headers, body in [
+            (chat, {"Content-Encoding": "gzip"}, b"this is not gzip"),
+            (chat, {"Content-Encoding": "deflate"}, b"this is not deflate"),
+            (chat, {"Content-Encoding": "gzip"}, gzip.compress(b"{}" * 999)[:20]),
+            (transcribe, form | {"Content-Encoding": "gzip"}, named + end),
+            (transcribe, {"Content-Type": "multipart/form-data"}, named + end),
+            (transcribe, {"Content-Type": "application/x-www-form-urlencoded; charset=nope"}, b"a=1"),
+            (transcribe, form, b"--b\r\nno colon here\r\n" + end),
+            (transcribe, form, b"--b\r\nX: " + b"y" * 99999 + b"\r\n" + end),
+            (transcribe, form, b"--b\r\nContent-Type: text/plain\r\n" + end),
+            (transcribe, form, named + b"Content-Transfer-Encoding: nope\r\n" + end),
+            (transcribe, form, named + b"Content-Transfer-Encoding: base64\r\n" + end),
+            (transcribe, form, named + b"Content-Type: multipart/mixed; boundary=c\r\n" + end),
+            (transcribe, form, named + b"\r\nno closing boundary"),
+        ]:
+            with raw_post(mesh, path, headers, body) as connection:
+                assert connection.recv(12).endswith(b" 400"), (headers, body[:99])
+        for path, headers in ((chat, {}), (transcribe, form)):
+            for pause in (0, 0.001, 0.1):
+                with raw_post(mesh, path, headers | {"Content-Length": 10**6}, named + b"\r\n" + bytes(9999)):
+                    time.sleep(pause)
+        assert fetch(mesh, "GET", "/readyz")[0] == 200
+    assert "Traceback" not in capfd.readouterr().err

@@ -7,8 +7,9 @@ import json
 import numpy as np
 import pytest
 
-from helpers import assert_idle, metric, stage_status
+from helpers import assert_idle, audio_of, metric, stage_status
 from realtime import call, question
+from voxmesh import Client
 from voxmesh.errors import InvalidInput
 from voxmesh.media.formats import decode_g711, make_encoder
 from voxmesh.v1.live_pb2 import LiveRequest
@@ -86,8 +87,12 @@ async def test_manual_turns_in_g711(mesh, law):
         await line.speak(sound := make_encoder(law).encode(question(8000), last=True))
         await line.connection.input_audio_buffer.clear()
         assert await hear(sound) == HEARD and not line.all("input_audio_buffer.speech_started")
-        assert (await line.respond()).status in ("completed", "incomplete")
-        assert len(decode_g711(law, line.audio())) == 2 * len(line.audio()) and "Paris" in await hear(line.audio())
+        text = (await line.respond(seed=1)).output[0].content[0].transcript
+        with Client(mesh.grpc_address) as client:
+            expected = audio_of(client.speak(text, seed=1, sample_rate=8000))
+        decoded = np.frombuffer(decode_g711(law, line.audio()), "<i2") / 32767
+        assert len(decoded) == len(expected) and np.corrcoef(decoded, expected)[0, 1] > 0.99
+        assert "Paris" in await hear(line.audio())
 
 
 async def test_malformed_events_get_errors_and_the_conversation_goes_on(mesh):

@@ -76,6 +76,7 @@ def assert_equal(events, expected):
 async def codes_of(mesh, conversations):
     """Through a gateway of our own, which holds the codes behind its audio."""
     gateway = Mesh(Settings(stages={stage: [replica.address] for stage, replica in stage_status(mesh).items()}))
+    background = asyncio.create_task(gateway.run())
     await eventually(lambda: not gateway.replicas.waiting_for)
 
     async def ask(index, messages):
@@ -88,7 +89,7 @@ async def codes_of(mesh, conversations):
     try:
         return await asyncio.gather(*(ask(index, messages) for index, messages in enumerate(conversations)))
     finally:
-        gateway.close()
+        background.cancel()
 
 
 async def test_every_kind_of_input_equals_transformers_in_a_crowd_and_alone(mesh):

@@ -9,7 +9,7 @@ import ssl
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -68,10 +68,9 @@ def serve_site():
     return site
 
 
-@pytest.fixture(scope="module")
-def mesh(tmp_path_factory):
-    """Its tests run in order, and the last one stops it."""
-    folder = write_omni(tmp_path_factory.mktemp("omni"), "a")
+@contextmanager
+def serve(folder):
+    write_omni(folder, "a")
     (cert, key), site = certificate(folder, "127.0.0.1"), serve_site()
     flags = f"--http-port=0 --grpc-port=0 --api-key={KEY} --mesh-secret=hush --tls-cert={cert} --tls-key={key}"
     flags += f" --log-format=json --media-hosts={site.address} --allowed-origins=https://friend.example --device=cpu"
@@ -86,6 +85,12 @@ def mesh(tmp_path_factory):
         with Client(address, KEY, cert) as client:
             yield SimpleNamespace(**locals())
     site.shutdown()
+
+
+@pytest.fixture(scope="module")
+def mesh(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("omni")) as mesh:
+        yield mesh
 
 
 def get(mesh, path, **options):
@@ -107,6 +112,7 @@ def api(mesh, key=KEY):
 
 
 def test_the_key_guards_http_websockets_and_grpc_but_not_health(mesh):
+    before = [refused(mesh, port, "key") for port in ("http", "grpc")]
     assert [get(mesh, path)[0] for path in ("/healthz", "/readyz", "/", "/v1/status", "/metrics")] == [200] * 3 + [
         401
     ] * 2
@@ -124,7 +130,7 @@ def test_the_key_guards_http_websockets_and_grpc_but_not_health(mesh):
         client.status()
     with grpc.secure_channel(mesh.address, grpc.ssl_channel_credentials(mesh.cert.read_bytes())) as channel:
         assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
-    assert (refused(mesh, "http", "key"), refused(mesh, "grpc", "key")) == (4, 1)
+    assert [refused(mesh, port, "key") for port in ("http", "grpc")] == [before[0] + 4, before[1] + 1]
 
 
 def test_only_a_listed_site_may_call_from_a_page(mesh):
@@ -147,6 +153,7 @@ def test_media_comes_only_from_listed_hosts_and_never_through_a_redirect_or_a_pl
         )
 
     listed, other = mesh.site.address, serve_site()
+    mesh.site.paths.clear()
     assert ask(f"http://{listed}/picture").usage.completion_tokens == 1
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nhttp://{other.address}/a.ts\n#EXT-X-ENDLIST\n"
     for arguments, message in [
@@ -225,7 +232,7 @@ def test_a_request_leaves_one_trace_metrics_and_log_lines_without_its_content(me
     assert not any(secret in log + str(spans) for secret in (PRIVATE, KEY, "hush"))
     found = {(s.name.removeprefix("voxmesh_"), s.labels.get("stage")): s.value for s in samples(mesh)}
     assert all(found[name, stage] > 0 for name in ("batch_rows_sum", "step_seconds_sum") for stage in STAGES)
-    assert found["first_audio_seconds_count", "gateway"] > 0 and found["kv_cache_use_ratio", "talker"] >= 0
+    assert found["first_audio_seconds_count", "gateway"] > 0
     assert {("queued_requests", "vocoder"), ("draft_tokens_total", None), ("underruns_total", "gateway")} <= set(found)
 
 
@@ -233,17 +240,35 @@ def endless(mesh, frames):
     return mesh.client.chat("Hi", ignore_eos=True, max_tokens=frames, max_frames=frames)
 
 
+def test_kv_cache_use_rises_with_a_request_and_falls_back_to_zero(mesh):
+    def use():
+        return {s.labels["stage"]: s.value for s in samples(mesh) if s.name == "voxmesh_kv_cache_use_ratio"}
+
+    events = endless(mesh, 4000)
+    next(event for event in events if event.audio)
+    assert 0 < use()["talker"] < 1
+    events.close()
+    wait_for(lambda: use() == {"thinker": 0, "talker": 0})
+
+
 def test_a_dead_gateway_is_restarted_on_its_ports_and_the_stages_free_its_requests(mesh):
     next(events := endless(mesh, 4000))
-    next(child for child in psutil.Process(mesh.process.pid).children() if "gateway" in child.cmdline()).kill()
+    children = psutil.Process(mesh.process.pid).children(recursive=True)
+    next(child for child in children if "voxmesh stage gateway" in " ".join(child.cmdline())).kill()
     with pytest.raises(Unavailable):
         list(events)
     wait_for(lambda: get(mesh, "/readyz")[0] == 200)
     wait_for(lambda: not any(own["active"] for own in json.loads(get(mesh, "/v1/status", headers=BEARER)[1])["stages"]))
 
+    def reconnected():
+        with suppress(Unavailable):
+            return mesh.client.status()
 
-def test_sigterm_stops_admission_finishes_the_live_reply_and_exits_with_0(mesh):
-    with Client(mesh.address, KEY, mesh.cert) as client:
+    wait_for(reconnected)
+
+
+def test_sigterm_stops_admission_finishes_the_live_reply_and_exits_with_0(tmp_path):
+    with serve(tmp_path) as mesh, Client(mesh.address, KEY, mesh.cert) as client:
         go_on = threading.Event()
 
         def text():

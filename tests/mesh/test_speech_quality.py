@@ -9,7 +9,7 @@ import pytest
 import soxr
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from helpers import FLOAT32, QUESTION, VOICES, audio_of, encode_audio, stage_status
+from helpers import FLOAT32, QUESTION, VOICES, audio_of, encode_audio, metric
 from voxmesh import AsyncClient, Client
 from voxmesh.core.chunk import Chunk
 from voxmesh.media.audio import decode_audio
@@ -71,6 +71,10 @@ async def hear(mesh, files):
     return [reply.heard[0] for reply in replies]
 
 
+def encoder_rows_and_steps(mesh):
+    return [metric(mesh, f"voxmesh_batch_rows_{name}", stage="encoder") for name in ("sum", "count")]
+
+
 def test_in_float32_whispers_features_and_encoder_equal_transformers():
     ours, (processor, model) = Whisper("openai/whisper-tiny", FLOAT32), stock("openai/whisper-tiny")
     samples = decode_audio(QUESTION.read_bytes(), RATE)[:20_001]
@@ -93,11 +97,13 @@ async def test_hearing_is_within_a_point_of_stock_whisper(mesh, clips, condition
     noise = 10 ** (-10 / 20) if condition == "noisy" else 0  # 10 dB under the speech
     sounds = [clips[t] + noise * clips[t].std() * rng.standard_normal(len(clips[t]), np.float32) for t in texts]
     files = [encode_audio(sound, RATE, to_rate=8000 if condition == "8 kHz" else None) for sound in sounds]
+    before = encoder_rows_and_steps(mesh)
     ours = word_errors(texts, await hear(mesh, files))
     theirs = word_errors(texts, transcribe("openai/whisper-tiny", [decode_audio(file, RATE) for file in files]))
     print(f"{condition}: {ours:.1%} word errors, stock {theirs:.1%}")
     assert ours <= theirs + 0.01
-    assert stage_status(mesh)["encoder"].largest_batch > 1
+    rows, steps = np.subtract(encoder_rows_and_steps(mesh), before)
+    assert rows == len(files) > steps, "these clips shared steps"
 
 
 async def test_silence_is_heard_as_stock_whisper_hears_it(mesh):

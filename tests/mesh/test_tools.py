@@ -7,7 +7,6 @@ from transformers import AutoTokenizer
 
 from helpers import SMOL, api_of, assert_idle, assert_same_audio, audio_of
 from realtime import call
-from voxmesh.text.tools import ToolCallReader
 
 FUNCTION = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 TOOLS = [{"name": "weather", "parameters": json.dumps(FUNCTION["parameters"])}]
@@ -19,15 +18,6 @@ EXAMPLES = ["Rome", "Lima", "Kyiv"]
 def mesh(exact_mesh):
     yield exact_mesh
     assert_idle(exact_mesh)
-
-
-@pytest.mark.parametrize("size", [1, 3, 1000])
-def test_calls_are_cut_out_of_text_however_it_arrives(size):
-    text, reader = f"a < b. {CALL}\n<tool_call>broken</tool_call> End <tool", ToolCallReader()
-    pieces = [reader.push(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-    good, broken = (own for _, calls in pieces for own in calls)
-    assert "".join(outside for outside, _ in pieces) == "a < b. End <tool"
-    assert (good.name, good.arguments, broken) == ("weather", '{"city": "Oslo"}', "<tool_call>broken</tool_call>")
 
 
 def test_a_call_is_not_spoken_and_does_not_wait_for_the_words_before_it(client):

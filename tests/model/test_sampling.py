@@ -2,7 +2,8 @@ import random
 
 import pytest
 import torch
-from transformers import AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, TopKLogitsWarper, TopPLogitsWarper
 
 from helpers import SMOL
 from voxmesh.core.draws import Stream, keys
@@ -87,3 +88,15 @@ def test_users_text_never_becomes_a_control_token(template):
     ]
     assert controls[0] == controls[1]
     assert hostile[0]["content"] in tokenizer.decode(template.encode(hostile))
+
+
+def test_a_tokenizer_with_byte_fallback_streams_whole_characters_and_outlives_broken_ones(tmp_path):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁a": 256}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template="x").save_pretrained(tmp_path)
+    template = ChatTemplate(Checkpoint(str(tmp_path)))
+    assert pieces_of(template, [256, *"日".encode(), 256]) == ["a", "", "", "日", " a", ""]
+    broken = "".join(pieces_of(template, [256, ord("x"), 0xE6, 256, 256]))
+    assert broken.replace(" ", "") == "ax\ufffdaa"

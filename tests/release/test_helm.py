@@ -291,6 +291,8 @@ def test_the_network_policies_allow_the_mesh_and_nothing_else(upgraded):
         ("stages.talker.replica=2", "replica"),
         ("stages.talker.gpus=-1", "gpus"),
         ("defaults.options.api_key=plain", "api_key"),
+        ("defaults.options.thinker_key=plain", "thinker_key"),
+        ("only={singing}", "only"),
         ("gateway.runsWith=talker", "runsWith"),
         ("stages.vocoder.runsWith=talker,stages.talker.runsWith=thinker", "the talker has no pods of its own"),
         ("stages.vocoder.runsWith=talker,stages.vocoder.gpus=1", "set gpus under stages.talker"),
@@ -379,3 +381,15 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
             process.send_signal(signal.SIGTERM)
         for name, process in processes.items():
             assert process.wait(release.pods[name]["spec"]["terminationGracePeriodSeconds"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("only", "stages"), [("speech", {"talker", "vocoder"}), ("text,transcription", {"encoder", "thinker"})]
+)
+def test_only_deploys_just_those_stages_and_the_thinker_alone_gets_its_key(cluster, only, stages):
+    release = Release(cluster, only.replace(",", "-"))
+    release.deploy("install", "--set", f"only={{{only}}},thinkerKey.existingSecret=mine")
+    variables = {name: {own["name"]: own for own in container(pod)["env"]} for name, pod in release.pods.items()}
+    assert set(variables) == {"gateway", *stages}
+    assert {pair.partition("=")[0] for pair in variables["gateway"]["VOXMESH_STAGES"]["value"].split(",")} == stages
+    assert {name for name, own in variables.items() if "VOXMESH_THINKER_KEY" in own} == stages & {"thinker"}

@@ -14,6 +14,7 @@ from pathlib import Path
 import av
 import numpy as np
 import openai
+import psutil
 import soxr
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -163,3 +164,23 @@ def metric(mesh, name, **labels):
 
 def process_of(mesh, stage):
     return next(child.process for child in mesh.children if child.name == stage)
+
+
+def wait_until_ready(mesh):
+    """Asking for the status first makes the gateway look at each replica now."""
+    wait_for(lambda: all(replica.serving for replica in stage_status(mesh).values()), 200)
+
+
+def text_of(events):
+    return "".join(event.text for event in events)
+
+
+def libraries_of(pid):
+    return " ".join(region.path for region in psutil.Process(pid).memory_maps())
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

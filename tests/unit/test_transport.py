@@ -14,7 +14,7 @@ import zmq
 from helpers import chain, eventually
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Dim, Edge, Field, Schema
-from voxmesh.errors import InvalidInput, MeshError, Overloaded, TimedOut, Unavailable
+from voxmesh.errors import InvalidInput, MeshError, Overloaded, Reason, TimedOut, Unavailable
 from voxmesh.runtime.worker import Worker, fill_batch
 from voxmesh.transport.stream import Inlet, Key, Outlet
 from voxmesh.v1.stream_pb2 import Frame
@@ -239,3 +239,40 @@ def test_a_stream_has_one_terminal_event_which_an_error_sends_without_credit():
 def test_a_gap_in_a_stream_is_an_error():
     with pytest.raises(Unavailable, match="expected frame 0, got 1"):
         Inlet(Key("r", 0), 4).receive(Frame(sequence=1, data={}), [], print)
+
+
+async def test_a_worker_that_fails_to_choose_fails_those_requests_and_the_stage_goes_on():
+    class Fickle(Relay):
+        def choose(self, jobs):
+            if any(chunk.text == "odd" for job in jobs for chunk in job.state):
+                raise KeyError("odd")
+            return super().choose(jobs)
+
+    async with chain(Fickle()) as stages:
+        with pytest.raises(MeshError, match="stage0 failed: KeyError"):
+            await relay(stages, [0], "odd")
+        assert await relay(stages, [1]) == [1]
+        await stages.idle()
+
+
+async def test_an_errors_reason_crosses_the_wire_whatever_its_message():
+    class Full(Relay):
+        def accept(self, job, chunk):
+            raise InvalidInput("any words", reason=Reason.CONTEXT_FULL)
+
+    async with chain(Full(), Relay()) as stages:
+        with pytest.raises(InvalidInput) as refusal:
+            await relay(stages, [0])
+    assert refusal.value.reason == Reason.CONTEXT_FULL
+
+
+async def test_a_lost_replica_is_named_by_its_endpoint():
+    async with chain(Relay(), Relay()) as stages:
+        with stages.caller.open(stages.route, Options()) as call:
+            stream = call.exchange(each(numbered(itertools.count())))
+            await anext(stream)
+            stages.actors[1].listener.close()
+            with pytest.raises(Unavailable) as loss:
+                async for _ in stream:
+                    pass
+    assert (loss.value.reason, loss.value.endpoint) == (Reason.REPLICA_LOST, stages.route[1].endpoint)

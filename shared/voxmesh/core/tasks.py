@@ -19,7 +19,10 @@ async def run_together(*coroutines: Coroutine[Any, Any, None]) -> None:
             for coroutine in coroutines:
                 group.create_task(coroutine)
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        first = errors.exceptions[0]
+        while isinstance(first, ExceptionGroup):  # from a group inside one of the tasks
+            first = first.exceptions[0]
+        raise first from first.__cause__
 
 
 async def wait_until_set(event: asyncio.Event, timeout_seconds: float) -> None:

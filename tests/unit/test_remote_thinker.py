@@ -1,0 +1,166 @@
+"""The thinker of --thinker-url as one stage, against a server that misbehaves."""
+
+import asyncio
+import threading
+
+import pytest
+
+from cluster import free_port
+from helpers import chain, eventually, prompt, text_of
+from upstream import DONE, KEY, delta, ending, saying, serve_upstream
+from voxmesh.client import make_options
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.settings import Settings
+from voxmesh.errors import InvalidInput, Overloaded, Reason, TimedOut, UpstreamFailed
+from voxmesh.models.remote.thinker import RemoteThinker
+from voxmesh.v1.types_pb2 import Message
+
+NEVER = threading.Event()
+TOOLS = [{"name": "weather", "parameters": '{"type": "object"}'}, {"name": "time"}]
+
+
+@pytest.fixture
+def upstream():
+    with serve_upstream() as upstream:
+        yield upstream
+
+
+def stage_of(url, **settings):
+    return chain(RemoteThinker(Settings(**{"thinker_url": url, "thinker_key": KEY, **settings})))
+
+
+async def ask(upstream, chunks=None, **options):
+    async with stage_of(upstream.url, thinker="big") as stage:
+        return await stage.run(chunks or [prompt("Hi")], make_options(**options))
+
+
+def call_delta(index, arguments, name=None, id=None):
+    return delta(tool_calls=[{"index": index, "id": id, "function": {"name": name, "arguments": arguments}}])
+
+
+async def test_only_the_options_that_were_set_pass_through_and_usage_comes_back(upstream):
+    upstream.script = [b": keep-alive\r\n\r\n", delta(role="assistant"), delta(content="Hé "), *saying("there.")]
+    chunks, finish = await ask(upstream, temperature=0, top_p=0.5, seed=4, max_tokens=9, stop="x")
+    assert text_of(chunks) == "Hé there."
+    usage = finish.usage
+    assert (finish.reason, usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) == ("stop", 7, 5, 3)
+    await ask(upstream)
+    always = {"model": "big", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    always["stream_options"] = {"include_usage": True}
+    assert upstream.bodies == [
+        always | {"temperature": 0, "top_p": 0.5, "seed": 4, "max_tokens": 9, "stop": ["x"]},
+        always,
+    ]
+    assert upstream.keys == [f"Bearer {KEY}"] * 2
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1/", "/v1/chat/completions"])
+async def test_the_url_may_be_typed_in_any_usual_way_and_the_model_left_unnamed(upstream, path):
+    async with stage_of(upstream.url.removesuffix("/v1") + path) as stage:
+        chunks, _ = await stage.run([prompt("Hi")])
+    assert (text_of(chunks), upstream.bodies[0]["model"]) == ("Hello.", "listed-first")
+
+
+@pytest.mark.parametrize("reason", ["length", "content_filter"])
+async def test_reasoning_is_dropped_in_each_of_its_forms_and_the_finish_reason_kept(upstream, reason):
+    texts = ["<thi", "nk>Hm.</th", "ink>\n\nYes."]
+    upstream.script = [delta(reasoning_content="Hm."), delta(reasoning="Hm."), *(delta(content=t) for t in texts)]
+    upstream.script += ending(reason)
+    chunks, finish = await ask(upstream)
+    assert (text_of(chunks), finish.reason) == ("Yes.", reason)
+
+
+async def test_tools_calls_and_their_answers_pass_through(upstream):
+    upstream.script = [
+        call_delta(0, '{"city":', "weather", "a"),
+        call_delta(1, "", "time", "b"),
+        call_delta(0, '"Oslo"}'),
+        *ending("stop"),
+    ]
+    messages = [
+        Message(role="assistant", tool_calls=[{"id": "z", "name": "time"}]),
+        Message(role="tool", tool_call_id="z", parts=[{"text": "Noon"}]),
+    ]
+    chunks, finish = await ask(upstream, [Chunk("prompt", messages=messages)], tools=TOOLS, required_tool="weather")
+    calls = [(own.tool_call.id, own.tool_call.name, own.tool_call.arguments) for own in chunks if own.tool_call]
+    assert (calls, finish.reason) == ([("a", "weather", '{"city":"Oslo"}'), ("b", "time", "{}")], "tool_calls")
+    [body] = upstream.bodies
+    assert [tool["function"]["name"] for tool in body["tools"]] == ["weather"] and body["tool_choice"] == "required"
+    assert body["messages"][0]["tool_calls"][0]["id"] == body["messages"][1]["tool_call_id"] == "z"
+
+
+async def test_a_call_that_the_token_limit_cuts_off_is_not_made(upstream):
+    upstream.script = [call_delta(0, '{"ci', "weather", "a"), *ending("length")]
+    chunks, finish = await ask(upstream, tools=TOOLS)
+    assert not any(chunk.tool_call or chunk.text for chunk in chunks) and finish.reason == "length"
+
+
+async def test_a_server_that_renames_max_tokens_gets_its_own_name(upstream):
+    refusal = 400, {"error": {"code": "unsupported_parameter", "param": "max_tokens"}}
+    upstream.script = lambda body: [refusal] if "max_tokens" in body else saying("Fine.")
+    chunks, _ = await ask(upstream, max_tokens=3)
+    assert (text_of(chunks), upstream.bodies[-1]["max_completion_tokens"]) == ("Fine.", 3)
+
+
+@pytest.mark.parametrize(
+    ("script", "kind", "message"),
+    [
+        ([(401, {"error": {"message": f"Wrong key {KEY[:9]}***"}})], UpstreamFailed, "401; set VOXMESH_THINKER_KEY"),
+        ([(404, {"detail": "no such model"})], UpstreamFailed, "check --thinker-url and --thinker: no such model"),
+        ([(429, {"error": {"message": "slow down"}})], Overloaded, "rate limit.*slow down"),
+        ([(400, {"error": "top_k is unknown"})], InvalidInput, "refused the request: top_k is unknown"),
+        ([(503, f"down for\n{KEY}")], UpstreamFailed, r"status 503: .*\[hidden\]"),
+        ([(200, {"choices": []})], UpstreamFailed, "not a stream"),
+        ([delta(content="A"), {"error": {"message": "boom"}}], UpstreamFailed, "boom"),
+        ([delta(content="A"), b"data: {oops\n\n"], UpstreamFailed, "not a chat completion chunk"),
+        ([delta(content="A"), "cut"], UpstreamFailed, "broke off"),
+        ([delta(content="A")], UpstreamFailed, "broke off"),
+        ([delta(content="A"), DONE], UpstreamFailed, "broke off"),
+        ([NEVER], TimedOut, "sent nothing for 1 s"),
+        ([delta(content="A"), NEVER], TimedOut, "sent nothing for 1 s"),
+    ],
+)
+async def test_each_fault_is_a_clear_error_without_the_key_and_the_stage_goes_on(
+    upstream, caplog, script, kind, message
+):
+    async with stage_of(upstream.url, thinker_seconds=1 if kind is TimedOut else 60) as stage:
+        upstream.script = script
+        with pytest.raises(kind, match=message) as failure:
+            await stage.run([prompt("Hi")])
+        assert KEY[:9] not in str(failure.value) + caplog.text
+        upstream.script = saying("Fine.")
+        assert text_of((await stage.run([prompt("Hi")]))[0]) == "Fine."
+        await stage.idle()
+        await eventually(lambda: not upstream.num_open)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        {"error": {"code": "context_length_exceeded", "message": "Too long."}},
+        {"error": {"type": "exceed_context_size_error", "message": "Too long."}},
+        {"object": "error", "message": "This model's maximum context length is 8 tokens."},
+    ],
+)
+async def test_a_full_context_gets_its_typed_reason(upstream, error):
+    upstream.script = [(400, error)]
+    with pytest.raises(InvalidInput) as refusal:
+        await ask(upstream)
+    assert refusal.value.reason == Reason.CONTEXT_FULL
+
+
+async def test_a_server_that_is_down_is_named_without_the_secrets_in_its_url():
+    async with stage_of(f"http://me:hush@127.0.0.1:{free_port()}/v1?key=hush", thinker_key="") as stage:
+        with pytest.raises(UpstreamFailed, match=r"cannot connect to .* at http://127\.0\.0\.1") as failure:
+            await stage.run([prompt("Hi")])
+        assert "hush" not in str(failure.value) + stage.actors[0].worker.model_name
+
+
+async def test_a_hang_up_closes_the_servers_request(upstream):
+    upstream.script = [delta(content="A"), NEVER]
+    async with stage_of(upstream.url) as stage:
+        reply = asyncio.create_task(stage.run([prompt("Hi")]))
+        await eventually(lambda: upstream.num_open)
+        reply.cancel()
+        await eventually(lambda: not upstream.num_open, 20)
+        await stage.idle()
