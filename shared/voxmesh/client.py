@@ -101,7 +101,11 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise errors.from_code(error.code().name, error.details() or "") from None
+        translated = errors.from_code(error.code().name, error.details() or "")
+        for name, value in error.trailing_metadata() or ():
+            if name == errors.REASON_TRAILER:
+                translated.reason = errors.Reason.__members__.get(str(value), errors.Reason.UNSPECIFIED)
+        raise translated from None
 
 
 class Client:

@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from voxmesh.v1 import types_pb2
 
+REASON_TRAILER = "x-error-reason"  # in gRPC, the name of a `Reason`
+
 
 class Reason(IntEnum):
     """The causes that a caller may want to act on. A message is for people, and may change."""

@@ -1,6 +1,7 @@
 """The gateway's gRPC API through the clients, and each stage alone."""
 
 import asyncio
+import json
 import threading
 
 import grpc
@@ -10,11 +11,11 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from helpers import QUESTION, assert_idle, audio_of, encode_audio, prompt, stage_status
+from helpers import QUESTION, assert_idle, audio_of, encode_audio, fetch, prompt, stage_status
 from voxmesh import AsyncClient
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_REQUEST_BYTES
-from voxmesh.errors import InvalidInput, TooLarge
+from voxmesh.errors import InvalidInput, Reason, TooLarge
 from voxmesh.media.audio import decode_audio
 from voxmesh.v1 import stages_pb2_grpc
 from voxmesh.v1.stages_pb2 import DescribeRequest, StageRequest
@@ -179,3 +180,15 @@ def test_each_stage_works_alone(mesh):
     with pytest.raises(grpc.RpcError, match="expected rank 2") as refusal:
         call_alone(mesh, "vocoder", "Vocode", [Chunk("latents", tensors={"latents": np.zeros(3, "f4")})])
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+async def test_a_full_context_has_its_typed_reason_in_every_client(mesh, client):
+    text = "word " * 9000
+    with pytest.raises(InvalidInput) as refusal:
+        next(client.chat(text))
+    async with AsyncClient(mesh.grpc_address) as other:
+        with pytest.raises(InvalidInput) as async_refusal:
+            await anext(other.chat(text))
+    assert refusal.value.reason == async_refusal.value.reason == Reason.CONTEXT_FULL
+    body = json.dumps({"messages": [{"role": "user", "content": text}]})
+    assert fetch(mesh, "POST", "/v1/chat/completions", body)[1]["error"]["reason"] == "context_full"

@@ -71,3 +71,12 @@ async def test_a_live_conversation_calls_a_tool_and_takes_its_answer(mesh):
         await create(item={"type": "function_call_output", "call_id": made.call_id, "output": "It is snowing."})
         assert (await line.until("conversation.item.done")).previous_item_id == made.id
         assert (await line.respond(max_output_tokens=1)).usage.input_tokens > first.usage.total_tokens
+
+
+def test_the_template_gets_the_id_of_the_call_that_a_tool_answers(mesh):
+    def prompt_tokens(call_id):
+        messages = [{"role": "user", "content": "Hi"}, {"role": "tool", "tool_call_id": call_id, "content": "Snow."}]
+        request = {"model": "", "tools": [{"type": "function", "function": FUNCTION}], "max_tokens": 1}
+        return api_of(mesh).chat.completions.create(messages=messages, **request).usage.prompt_tokens
+
+    assert prompt_tokens("1234567") == prompt_tokens("1") + 6

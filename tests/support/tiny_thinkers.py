@@ -110,6 +110,7 @@ def write_smol_with_tools(folder):
     tokenizer.chat_template = (
         "{% if tools %}<|im_start|>system\nCall these as <tool_call>JSON</tool_call>: {{ tools | tojson }}<|im_end|>\n"
         "{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}\n{{ m.content }}"
+        "{% if m.tool_call_id %} #{{ m.tool_call_id }}{% endif %}"
         "{% for call in m.tool_calls %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n"
         "{% endfor %}<|im_start|>assistant{{ '\\n' }}{% else %}" + tokenizer.chat_template + "{% endif %}"
     )

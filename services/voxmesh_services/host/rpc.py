@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 
 from voxmesh.core.limits import GRPC_OPTIONS
 from voxmesh.core.metrics import REFUSED
-from voxmesh.errors import MeshError, StartupError, TimedOut
+from voxmesh.errors import REASON_TRAILER, MeshError, StartupError, TimedOut
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.host.addresses import join_address
 
@@ -95,6 +95,8 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except MeshError as error:
+        if error.reason:
+            context.set_trailing_metadata([*(context.trailing_metadata() or ()), (REASON_TRAILER, error.reason.name)])
         await context.abort(grpc.StatusCode[error.code], str(error)[:2000])  # it travels in a header
 
 

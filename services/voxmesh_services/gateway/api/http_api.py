@@ -66,7 +66,7 @@ class HttpApi:
                 web.post("/v1/chat/completions", self._chat),
                 web.post("/v1/audio/speech", self._speech),
                 web.post("/v1/audio/transcriptions", self._transcription),
-                web.get("/v1/realtime", lambda request: serve_realtime(request, self._mesh)),
+                web.get("/v1/realtime", self._realtime),
                 web.get("/v1/audio/voices", self._voices),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._models),
@@ -131,6 +131,9 @@ class HttpApi:
             seconds = len(await asyncio.to_thread(decode_audio, clip.file, MIN_RATE)) / MIN_RATE
             return web.json_response({"text": text, "language": heard.language, "duration": seconds})
         return web.Response(text=text) if body.response_format == "text" else web.json_response({"text": text})
+
+    async def _realtime(self, request: web.Request) -> web.WebSocketResponse:
+        return await serve_realtime(request, self._mesh)
 
     async def _models(self, request: web.Request) -> web.Response:
         model = {"id": self._mesh.model, "object": "model", "created": self._created, "owned_by": "voxmesh"}

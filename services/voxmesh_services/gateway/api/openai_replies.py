@@ -34,7 +34,10 @@ def to_base64(data: bytes) -> str:
 
 def error_body(error: MeshError) -> Json:
     kind = "server_error" if error.http_status >= 500 else "invalid_request_error"
-    return {"error": {"message": str(error), "type": kind, "param": None, "code": error.code.lower()}}
+    body = {"message": str(error), "type": kind, "param": None, "code": error.code.lower()}
+    if error.reason:
+        body["reason"] = error.reason.name.lower()
+    return {"error": body}
 
 
 def _usage(usage: Usage) -> Json:

@@ -20,6 +20,7 @@ from voxmesh.text.template import Template
 from voxmesh.weights.checkpoint import Checkpoint
 
 DEFAULT_CACHE_TOKENS = 8192
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by version and by architecture
 
 
 @dataclass
@@ -45,7 +46,7 @@ class TransformersModel(LanguageModel):
         super().__init__(checkpoint, template, config, kernels)
         self._model = model.to(kernels.device).eval()
         parameters = inspect.signature(model.forward).parameters
-        self._cache_name = "cache_params" if "cache_params" in parameters else "past_key_values"
+        self._cache_name = next((name for name in CACHE_NAMES if name in parameters), CACHE_NAMES[0])
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
         self._states: WeakKeyDictionary[TokenSequence, SequenceState] = WeakKeyDictionary()
         self.num_blocks = (cache_tokens or DEFAULT_CACHE_TOKENS) // BLOCK_TOKENS
@@ -66,11 +67,18 @@ class TransformersModel(LanguageModel):
             self._states[span.sequence] = SequenceState()
         state = self._states.setdefault(span.sequence, SequenceState())
         tokens = [*span.sequence.tokens[state.num_cached_tokens : span.start], *span.tokens]
-        # A recurrent model goes on from its state one token at a time.
-        one_by_one = state.cache is not None and self._model._is_stateful
+        one_by_one = state.cache is not None and not _holds_only_keys_and_values(state.cache)
         for piece in [[token] for token in tokens] if one_by_one else [tokens]:
             input_ids = torch.tensor([piece], device=self.kernels.device)
             output = self._model(input_ids, use_cache=True, **{self._cache_name: state.cache}, **self._options)
             state.cache = output.get(self._cache_name)
         state.num_cached_tokens = 0 if state.cache is None else span.end
         return output.logits[0, -1]
+
+
+def _holds_only_keys_and_values(cache: Any) -> bool:
+    """Only such a cache is sure to take several tokens at once. A recurrent state may take just the first."""
+    from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+    plain = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)

@@ -21,7 +21,7 @@ MAX_LINE_BYTES = 2**22
 MAX_ERROR_BYTES = 2**16
 MAX_ERROR_CHARACTERS = 500
 # OpenAI and llama.cpp give it a code. vLLM and SGLang say it only in words.
-CONTEXT_FULL = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
+CONTEXT_FULL = re.compile(r"context[ _](length|size|window|full)|maximum model length", re.IGNORECASE)
 
 
 class ParameterRenamed(Exception):
