@@ -14,11 +14,12 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from huggingface_hub.constants import HF_HUB_CACHE
 
-from helpers import QUESTION, ROOT, VOICES, audio_of, is_alive, launch, text_of, wait_for
+from helpers import QUESTION, ROOT, SMOL, VOICES, audio_of, is_alive, launch, text_of, wait_for
 from voxmesh import Client
 from voxmesh.errors import StartupError
+from voxmesh.models.piper.voice import locate
+from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh_services.launch import processes
 
 COMMAND = [sys.executable, "-m", "voxmesh_services"]
@@ -109,11 +110,19 @@ def test_stages_started_by_hand_form_a_mesh():
             assert [replica.stage for replica in client.status().stages] == ["talker", "vocoder", "vocoder"]
 
 
-def test_a_mesh_with_cached_models_writes_nothing_at_home_and_calls_nobody(default_mesh, tmp_path):
-    """Every download would go to a proxy on loopback. `default_mesh` has fetched the models."""
+def test_a_mesh_with_cached_models_writes_nothing_at_home_and_calls_nobody(tmp_path, tmp_path_factory):
+    """Any call would go to a proxy on loopback. The cache has refs of its own, which other tests cannot move."""
+    cache = tmp_path_factory.mktemp("cache")
+    snapshots = [Checkpoint(name).download_weights() for name in (SMOL, "openai/whisper-tiny")]
+    for snapshot in [*snapshots, locate(VOICES[0])[0].parents[4]]:
+        repository = snapshot.parent.parent
+        (refs := cache / repository.name / "refs").mkdir(parents=True)
+        (refs / "main").write_text(snapshot.name)
+        for path in set(repository.iterdir()) - {repository / "refs"}:
+            (refs.parent / path.name).symlink_to(path)
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-        env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "HF_HUB_CACHE": HF_HUB_CACHE, "VOXMESH_THREADS": "1"}
+        env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "HF_HUB_CACHE": str(cache), "VOXMESH_THREADS": "1"}
         env |= {"https_proxy": address, "http_proxy": address, "no_proxy": "127.0.0.1"}
         command = [sys.executable, "-m", "voxmesh_services", "chat", "--audio", QUESTION, "--max-tokens=4"]
         subprocess.run(command, env=env, cwd=tmp_path, check=True, timeout=200)

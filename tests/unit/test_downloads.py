@@ -25,11 +25,9 @@ class Hub(BaseHTTPRequestHandler):
         hub.paths.append(self.path)
         *_, revision, name = self.path.partition("?")[0].split("/")
         commit = hub.head if revision == "main" else revision
-        body = {"name": name, "commit": commit}
-        if self.path.startswith("/api/"):
-            body = {"id": "org/model", "siblings": [{"rfilename": own} for own in [*SMALL, "model.safetensors"]]}
-        data = json.dumps(body).encode()
-        self.send_response(403 if hub.refuses(self.path) else 200)
+        data = json.dumps({"name": name, "commit": commit}).encode()
+        status = 200 if name in (*SMALL, "model.safetensors") else 404
+        self.send_response(403 if hub.refuses(f"{self.command} {self.path}") else status)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(data).hexdigest())
         self.send_header("Content-Length", str(len(data)))
@@ -45,13 +43,14 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 64)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.paths, server.head, server.refuses = [], FIRST, lambda path: False
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     url = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, endpoint=url))
-    monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(endpoint=url).model_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_url", partial(huggingface_hub.hf_hub_url, endpoint=url))
     yield server
     server.shutdown()
 
@@ -61,7 +60,7 @@ def files_of(checkpoint):
 
 
 def test_an_interrupted_download_is_finished_at_its_own_commit_and_then_needs_no_hub(hub):
-    hub.refuses = lambda path: path.endswith("tokenizer.json")
+    hub.refuses = lambda path: path.startswith("GET") and path.endswith("tokenizer.json")
     with pytest.raises(StartupError, match=r"cannot download tokenizer\.json"):
         Checkpoint("org/model")
     hub.refuses, hub.head = lambda path: False, LATER
@@ -77,6 +76,6 @@ def test_a_cache_that_another_program_began_is_used_offline_and_completed_online
     huggingface_hub.hf_hub_download("org/model", "config.json")
     hub.refuses = lambda path: True
     assert files_of(Checkpoint("org/model")) == {"config.json"}
-    assert "those on disk are used" in caplog.text
+    assert "the files on disk are used" in caplog.text
     hub.refuses = lambda path: False
     assert files_of(Checkpoint("org/model")) == SMALL

@@ -15,8 +15,26 @@ from voxmesh.errors import StartupError
 log = logging.getLogger(__name__)
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-SMALL_SUFFIXES = (".json", ".txt", ".jinja", ".model")
-LISTING_TIMEOUT_SECONDS = 10
+# Asked for by name, since mirrors of the hub may not list a commit's files.
+SMALL_FILES = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "spiece.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    INDEX,
+)
+ASK_TIMEOUT_SECONDS = 10
 
 
 def hub_file(repository: str, name: str, revision: str | None = None) -> Path:
@@ -28,28 +46,39 @@ def hub_file(repository: str, name: str, revision: str | None = None) -> Path:
         raise StartupError(f"cannot download {name} from {repository}: {_first_line(error)}") from None
 
 
-def _list_small_files(repository: str, snapshot: Path) -> list[str]:
-    """The hub is asked once for each commit, and its answer is kept beside the snapshots."""
-    listing = snapshot.parent.parent / f"voxmesh-{snapshot.name}.json"
-    with suppress(OSError, ValueError):
-        return json.loads(listing.read_bytes())
+def _hub_has(repository: str, name: str, commit: str) -> bool:
+    from huggingface_hub.errors import HfHubHTTPError
+
     try:
-        files = hub.model_info(repository, revision=snapshot.name, timeout=LISTING_TIMEOUT_SECONDS).siblings or []
-    except Exception as error:
-        log.warning("cannot list the files of %s, so those on disk are used: %s", repository, _first_line(error))
-        return []
-    names = [file.rfilename for file in files if file.rfilename.endswith(SMALL_SUFFIXES) and "/" not in file.rfilename]
-    with suppress(OSError):  # a read-only cache
-        listing.write_text(json.dumps(names))
-    return names
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, name, revision=commit), timeout=ASK_TIMEOUT_SECONDS)
+    except HfHubHTTPError as error:
+        if error.response.status_code == 404:
+            return False
+        raise
+    return True
 
 
 def _download_small_files(repository: str) -> Path:
-    """Fetch those that are missing. The commit on disk is kept, so that a restart changes no model."""
+    """Fetch those that are neither on disk nor known to be absent. The commit stays, so no restart changes a model."""
     snapshot = hub_file(repository, "config.json").parent
-    missing = [name for name in _list_small_files(repository, snapshot) if not (snapshot / name).is_file()]
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda name: hub_file(repository, name, snapshot.name), missing))
+    commit = snapshot.name
+    absent_path = snapshot.parent.parent / f"voxmesh-absent-{commit}.txt"
+    absent = set(absent_path.read_text().split()) if absent_path.is_file() else set()
+    unknown = [name for name in SMALL_FILES if name not in absent and not (snapshot / name).is_file()]
+    if not unknown:
+        return snapshot
+    with ThreadPoolExecutor(len(unknown)) as pool:
+        try:
+            answers = list(pool.map(lambda name: _hub_has(repository, name, commit), unknown))
+        except Exception as error:
+            log.warning(
+                "cannot check that %s is whole, so the files on disk are used: %s", repository, _first_line(error)
+            )
+            return snapshot
+        missing = [name for name, exists in zip(unknown, answers, strict=True) if exists]
+        list(pool.map(lambda name: hub_file(repository, name, commit), missing))
+    with suppress(OSError):  # a read-only cache
+        absent_path.write_text("\n".join(sorted(absent | set(unknown) - set(missing))))
     return snapshot
 
 
