@@ -102,7 +102,8 @@ def _translated() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         translated = errors.from_code(error.code().name, error.details() or "")
-        for name, value in error.trailing_metadata() or ():
+        trailers: Any = error.trailing_metadata() or ()
+        for name, value in trailers:
             if name == errors.REASON_TRAILER:
                 translated.reason = errors.Reason.__members__.get(str(value), errors.Reason.UNSPECIFIED)
         raise translated from None
