@@ -55,7 +55,11 @@ class Asker:
     """A prompt is a text, or 16-bit PCM at `rate`. `body` holds the fields that every request has."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, body: Json, speech: bool, rate: int) -> None:
-        self._session, self._url, self._body, self._speech, self._rate = session, url, body, speech, rate
+        self._session = session
+        self._url = url
+        self._body = body
+        self._speech = speech
+        self._rate = rate
         self.prompts: Sequence[str | bytes] = QUESTIONS
         self._numbers = itertools.count()
 
@@ -90,7 +94,9 @@ class Asker:
         return "chat/completions", {"messages": messages, "modalities": ["text", "audio"], "stream": True, **self._body}
 
     async def ask(self) -> Heard:
-        (route, body), heard, started_at = self._request(), Heard(), time.perf_counter()
+        (route, body) = self._request()
+        heard = Heard()
+        started_at = time.perf_counter()
         try:
             async with self._session.post(f"{self._url}/{route}", json=body) as response:
                 if response.status != 200:
@@ -111,7 +117,8 @@ class Asker:
         async for line in response.content:
             if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                 continue
-            event, now = json.loads(line[5:]), time.perf_counter() - started_at
+            event = json.loads(line[5:])
+            now = time.perf_counter() - started_at
             if event.get("error"):
                 heard.error = f"in the stream: {event['error']!s:.200}"
                 return

@@ -40,7 +40,8 @@ class Load:
     """Each run starts requests for `seconds`, and then waits for those that are under way."""
 
     def __init__(self, ask: Ask, seconds: float) -> None:
-        self._ask, self._seconds = ask, seconds
+        self._ask = ask
+        self._seconds = seconds
 
     async def _run(self, callers: list[tuple[float, Callable[[Heard], Awaitable[None]] | None]], **load: Any) -> Json:
         """A caller is its first moment, and what it does before it asks again. With None it asks once."""
@@ -68,7 +69,8 @@ class Load:
         return await self._run([(0, lambda _: asyncio.sleep(0))] * clients, clients=clients)
 
     async def poisson(self, rate: float) -> Json:
-        rng, moments = random.Random(0), [0.0]
+        rng = random.Random(0)
+        moments = [0.0]
         while (moment := moments[-1] + rng.expovariate(rate)) < self._seconds:
             moments.append(moment)
         return await self._run([(moment, None) for moment in moments], rate=rate)
@@ -85,7 +87,8 @@ def served(run: Json, limit_seconds: float) -> bool:
 
 async def find_capacity(passes: Callable[[int], Awaitable[bool]], count: int) -> int:
     """Double from `count` until a run fails, and then halve the gap."""
-    good, bad = 0, 0
+    good = 0
+    bad = 0
     while not bad or bad - good > 1:
         good, bad = (count, bad) if await passes(count) else (good, count)
         count = (good + bad) // 2 if bad else 2 * count

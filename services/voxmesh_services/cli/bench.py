@@ -117,7 +117,8 @@ async def _benchmark(
                 model = (await response.json())["data"][0]["id"]
         audio = {"voice": options["voice"], "format": "pcm16"}
         body = {"model": model, "audio": audio, "max_tokens": options["max_tokens"], **options["extra"]}
-        asker, texts = (Asker(session, url, body, options["speech"], sample_rate), options["prompt"] or QUESTIONS)
+        asker = Asker(session, url, body, options["speech"], sample_rate)
+        texts = options["prompt"] or QUESTIONS
         clips = (decode_audio(file.read_bytes(), sample_rate) for file in options["audio"])
         asker.prompts = [PcmStream(sample_rate).push(clip, sample_rate) for clip in clips] or texts
         if options["spoken"]:

@@ -24,7 +24,8 @@ from voxmesh_services.launch.launcher import Launcher
 
 def connect(server: str, api_key: str | None, tls_ca: Path | None) -> Client:
     api_key = (api_key or os.environ.get("VOXMESH_API_KEY", "")).strip()
-    address, url = server, urllib.parse.urlsplit(server if "://" in server else "")
+    address = server
+    url = urllib.parse.urlsplit(server if "://" in server else "")
     try:
         if url.scheme in ("http", "https"):
             request = urllib.request.Request(
@@ -49,7 +50,8 @@ def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags
     if not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
     voice = Path(flags["voice"][0].partition(",")[0]).name.removesuffix(".onnx") if flags["voice"] else ""
-    api_key, tls_ca = flags.pop("api_key"), flags.pop("tls_ca")
+    api_key = flags.pop("api_key")
+    tls_ca = flags.pop("tls_ca")
     if server and (unused := [name for name, value in flags.items() if value and name not in ("voice", "config")]):
         raise click.UsageError(f"--{unused[0].replace('_', '-')} sets up a new mesh, so it cannot go with --server")
     with ExitStack() as stack:
@@ -64,7 +66,10 @@ def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags
 
 def show_reply(events: Iterator[Event], output: Path) -> None:
     """Print the text as it comes, and save the speech, even if an error cuts it short."""
-    started_at, first_audio_seconds, pcm, printed = time.monotonic(), 0.0, bytearray(), False
+    started_at = time.monotonic()
+    first_audio_seconds = 0.0
+    pcm = bytearray()
+    printed = False
     try:
         for event in events:
             if event.HasField("heard"):

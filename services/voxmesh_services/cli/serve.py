@@ -19,7 +19,8 @@ def serve(**flags: Any) -> None:
 
     MODEL is `cascade` (the default), a hub name or a folder.
     """
-    settings, started_at = load_settings(**flags), time.monotonic()
+    settings = load_settings(**flags)
+    started_at = time.monotonic()
 
     def announce(mesh: Launcher) -> None:
         click.echo(f"ready in {time.monotonic() - started_at:.1f} s: {mesh.http_url}, gRPC {mesh.grpc_address}")

@@ -31,7 +31,9 @@ class Field:
     """One tensor. Floats must be finite; `values` bounds integers."""
 
     def __init__(self, dtype: str, *dims: Dim, values: range | None = None) -> None:
-        self.dtype, self.dims, self.values = np.dtype(dtype), dims, values
+        self.dtype = np.dtype(dtype)
+        self.dims = dims
+        self.values = values
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.dims))}]"

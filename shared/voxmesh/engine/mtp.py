@@ -36,8 +36,11 @@ class MtpDrafter(Drafter):
     default_tokens = 2
 
     def __init__(self, model: ChatModel, take: Take, config: Any) -> None:
-        kernels, width, slots = model.kernels, config.hidden_size, model.decoder.blocks * BLOCK_TOKENS
-        self._model, self._device = model, kernels.device
+        kernels = model.kernels
+        width = config.hidden_size
+        slots = model.decoder.blocks * BLOCK_TOKENS
+        self._model = model
+        self._device = kernels.device
         self._token_norm, self._hidden_norm = (
             kernels.rms_norm(take(f"pre_fc_norm_{name}.weight", width), config.rms_norm_eps)
             for name in ("embedding", "hidden")
@@ -60,13 +63,16 @@ class MtpDrafter(Drafter):
 
     def propose(self, spans: Sequence[Span]) -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in spans]
-        rows, latest, hidden = list(range(len(spans))), list(spans), None
+        rows = list(range(len(spans)))
+        latest = list(spans)
+        hidden = None
         while rows:
             hidden = self._run(latest, hidden)
             for row, token in zip(rows, self._model.head(hidden).argmax(1).tolist(), strict=True):
                 drafts[row].append(token)
             going = [index for index, row in enumerate(rows) if len(drafts[row]) < spans[row].room]
-            rows, hidden = [rows[index] for index in going], hidden[going]
+            rows = [rows[index] for index in going]
+            hidden = hidden[going]
             latest = [
                 replace(spans[row], start=spans[row].start + len(drafts[row]), tokens=drafts[row][-1:]) for row in rows
             ]

@@ -99,13 +99,15 @@ class Cuda(Kernels):
     def mixture(self, mlps: Sequence[Any], top_k: int, normalize: bool) -> Mix:
         gate_up, down = (torch.stack([getattr(mlp, name).weight for mlp in mlps]) for name in ("gate_up", "down"))
         for index, mlp in enumerate(mlps):  # so that the weights are held once
-            mlp.gate_up.weight, mlp.down.weight = gate_up[index], down[index]
+            mlp.gate_up.weight = gate_up[index]
+            mlp.down.weight = down[index]
 
         def trial(mix: Mix) -> list[Tensor]:
             count = len(mlps)
             many = experts.FEW_PAIRS * count // top_k + 3
             order = np.random.default_rng(0).random((many, count)).argsort(1)  # a tie may go either way
-            x, logits = self._noise(many, down.shape[1]), self.place(torch.from_numpy(order - count // 2) / 8)
+            x = self._noise(many, down.shape[1])
+            logits = self.place(torch.from_numpy(order - count // 2) / 8)
             return [mix(x[:3], logits[:3]), mix(x, logits)]
 
         fast: Mix = partial(experts.mix, gate_up, down, top_k, normalize)
@@ -128,7 +130,8 @@ class Cuda(Kernels):
         return torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        (stream, pool), graph = self._capturing, torch.cuda.CUDAGraph()
+        (stream, pool) = self._capturing
+        graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
         torch.cuda.synchronize(self.device)
         with torch.cuda.stream(stream):  # a capture that fails does not restore the stream itself

@@ -57,7 +57,9 @@ class Layout:
     """What only some back ends need is computed on first use. Nothing attends below `first_key`."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device, first_key: int = 0) -> None:
-        self.spans, self._device, self.first_key = spans, device, first_key
+        self.spans = spans
+        self._device = device
+        self.first_key = first_key
 
     @cached_property
     def _positions(self) -> list[int]:
@@ -100,7 +102,8 @@ class Layout:
 
     def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
         """The same as [tokens, 3] and the tables. The third column is the size of the tile that a token starts."""
-        (positions, starts, blocks), counts = self.block_tables, np.diff(self.offsets)
+        (positions, starts, blocks) = self.block_tables
+        counts = np.diff(self.offsets)
         steps = np.arange(len(positions)) - np.repeat(self.offsets[:-1], counts)
         tiles = np.minimum(counts.repeat(counts) - steps, TILE_TOKENS) * (steps % TILE_TOKENS == 0)
         return np.stack([positions, starts, tiles.astype(np.int32)], 1), blocks
@@ -131,7 +134,10 @@ class BufferLayout(Layout):
     """The layout of whatever a static step's buffers hold when it runs."""
 
     def __init__(self, pages: Tensor, tables: Tensor, first_key: int, longest: int) -> None:
-        self.pages, self._device, self.first_key, self.longest = ((pages, tables), pages.device, first_key, longest)
+        self.pages = (pages, tables)
+        self._device = pages.device
+        self.first_key = first_key
+        self.longest = longest
 
     @cached_property
     def spans(self) -> Sequence[Span]:  # type: ignore[override]

@@ -68,12 +68,14 @@ class Step(ctypes.Structure):
 
 class PackedLinear:
     def __init__(self, library: ctypes.CDLL, packed: Tensor, bias: Tensor | None, outputs: int, inputs: int) -> None:
-        self._library, self._owned = library, (packed, bias)
+        self._library = library
+        self._owned = (packed, bias)
         bias_address = None if bias is None else bias.data_ptr()
         self.matrix = Matrix(packed.data_ptr(), bias_address, outputs, inputs, FORMATS.index(packed.dtype), 1, 1)
 
     def __call__(self, x: Tensor, starts: Tensor | None = None) -> Tensor:
-        matrix, rows = self.matrix, len(x if starts is None else starts)
+        matrix = self.matrix
+        rows = len(x if starts is None else starts)
         assert x.dtype == torch.float32 and x.shape[1:] == (matrix.inputs // matrix.taps,)
         x, y, starts = (x.contiguous(), x.new_empty(rows, matrix.outputs), None if starts is None else starts.int())
         index = None if starts is None else starts.data_ptr()
@@ -115,7 +117,8 @@ class Native(Kernels):
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> PackedLinear:
         dtype = self._precision or (torch.bfloat16 if weight.dtype == torch.bfloat16 else torch.float16)
-        (outputs, inputs), run = weight.shape, {torch.float16: 1, torch.bfloat16: 2, torch.int8: GROUP}[dtype]
+        (outputs, inputs) = weight.shape
+        run = {torch.float16: 1, torch.bfloat16: 2, torch.int8: GROUP}[dtype]
         if outputs % self._panel or inputs % run:
             weight = F.pad(weight, (0, -inputs % run, 0, -outputs % self._panel))
         panels = weight.reshape(-1, self._panel, weight.shape[1] // run, run).transpose(1, 2)
@@ -132,14 +135,16 @@ class Native(Kernels):
     def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
         assert self._precision != torch.int8
         packed = self.linear(weight.flatten(1), bias)
-        packed.matrix.taps, packed.matrix.dilation = weight.shape[1], dilation
+        packed.matrix.taps = weight.shape[1]
+        packed.matrix.dilation = dilation
         return packed
 
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         return NativeNorm(self.place(weight), eps, self._library) if weight.ndim == 1 else super().rms_norm(weight, eps)
 
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
-        frequency, gain = self.place(frequency), self.place(gain)
+        frequency = self.place(frequency)
+        gain = self.place(gain)
 
         def activate(x: Tensor) -> Tensor:
             assert x.dtype == torch.float32 and x.shape[1:] == gain.shape
@@ -151,7 +156,8 @@ class Native(Kernels):
         return activate
 
     def memory(self, keys: Tensor, values: Tensor) -> Memory:
-        (_, frames, heads, dim), library = keys.shape, self._library
+        (_, frames, heads, dim) = keys.shape
+        library = self._library
         if dim % self._panel:
             return super().memory(keys, values)
         assert keys.dtype == torch.float32 and keys.stride() == values.stride() and keys.stride()[2:] == (dim, 1)
@@ -177,7 +183,8 @@ class Native(Kernels):
             with suppress(OSError):  # a kernel without huge pages
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._arena = torch.frombuffer(memory, dtype=torch.uint8)
-        taken, self._arena = self._arena[:size], self._arena[size:]
+        taken = self._arena[:size]
+        self._arena = self._arena[size:]
         return taken
 
     def cache_dtype(self, head_dim: int) -> torch.dtype:
@@ -223,7 +230,8 @@ def _quantize(groups: Tensor) -> Tensor:
 
 
 def _describe(layer: Any, cache: Tensor) -> Layer:
-    attention, mlp = layer.attention, layer.mlp
+    attention = layer.attention
+    mlp = layer.mlp
     described = Layer(
         attention_norm=layer.before_attention.weight.data_ptr(),
         mlp_norm=layer.before_mlp.weight.data_ptr(),
@@ -239,9 +247,12 @@ def _describe(layer: Any, cache: Tensor) -> Layer:
     )
     if hasattr(mlp, "experts"):
         described.experts = (Mlp * len(mlp.experts))(*(Mlp(e.gate_up.matrix, e.down.matrix) for e in mlp.experts))
-        described.router, described.top_k, described.normalize = mlp.router.matrix, mlp.top_k, mlp.normalize
+        described.router = mlp.router.matrix
+        described.top_k = mlp.top_k
+        described.normalize = mlp.normalize
         if mlp.shared is None:
             return described
-        described.dense_gate, mlp = mlp.shared_gate.matrix, mlp.shared
+        described.dense_gate = mlp.shared_gate.matrix
+        mlp = mlp.shared
     described.dense = Mlp(mlp.gate_up.matrix, mlp.down.matrix)
     return described

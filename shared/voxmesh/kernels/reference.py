@@ -61,7 +61,9 @@ class Kernels:
     cache_plan: tuple[int, int] | None = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype, dense_dtype: torch.dtype | None = None) -> None:
-        self.device, self.dtype, self.dense_dtype = device, dtype, dense_dtype or dtype
+        self.device = device
+        self.dtype = dtype
+        self.dense_dtype = dense_dtype or dtype
 
     def place(self, weight: Tensor) -> Tensor:
         """A copy that no longer holds the checkpoint's file in memory."""
@@ -83,12 +85,14 @@ class Kernels:
 
     def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
         """weight is [outputs, taps, inputs]. Output row r reads the rows starts[r] + tap * dilation of x."""
-        linear, offsets = (self.linear(weight.flatten(1), bias), torch.arange(weight.shape[1], device=self.device))
+        linear = self.linear(weight.flatten(1), bias)
+        offsets = torch.arange(weight.shape[1], device=self.device)
         return lambda x, starts: linear(x[starts[:, None] + offsets * dilation].flatten(1))
 
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
         """x + gain * sin(frequency * x) ** 2, for each channel."""
-        frequency, gain = self.place(frequency), self.place(gain)
+        frequency = self.place(frequency)
+        gain = self.place(gain)
         return lambda x: torch.addcmul(x, (x * frequency).sin_().square_(), gain)
 
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
@@ -186,7 +190,8 @@ def _attend(window: int | None, q: Tensor, cache: Tensor, layout: Layout) -> Ten
 
 
 def _attend_group(q: Tensor, cache: Tensor, group: Group, window: int | None) -> Tensor:
-    (tokens, heads, dim), kv_heads = q.shape, cache.shape[1] // 2
+    (tokens, heads, dim) = q.shape
+    kv_heads = cache.shape[1] // 2
     context = cache.index_select(0, group.context).view(group.rows, -1, 2 * kv_heads, dim)
     k, v = context.transpose(1, 2).chunk(2, 1)
     mask = group.mask(window, q.dtype)

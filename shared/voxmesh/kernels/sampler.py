@@ -51,7 +51,8 @@ class Sampler:
         self._open_ended = any(top_p < 1 and not top_k for top_k, top_p in drawing)
         self._width = max(top_k or NUCLEUS_GUESS for top_k, _ in drawing)
         temperature, top_k, self._top_p = settings.split(1, 1)
-        self._greedy, self._top_k = temperature[:, 0] == 0, top_k.long()
+        self._greedy = temperature[:, 0] == 0
+        self._top_k = top_k.long()
         self._temperature = temperature.masked_fill(temperature == 0, 1)
 
     def __call__(self, logits: Tensor, keys: Tensor) -> Tensor:

@@ -29,15 +29,20 @@ def head_dim(config: Any) -> int:
 
 class Attention:
     def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int) -> None:
-        self.heads, kv_heads, self._dim = (config.num_attention_heads, config.num_key_value_heads, head_dim(config))
-        q, kv, hidden = self.heads * self._dim, kv_heads * self._dim, config.hidden_size
+        self.heads = config.num_attention_heads
+        kv_heads = config.num_key_value_heads
+        self._dim = head_dim(config)
+        q = self.heads * self._dim
+        kv = kv_heads * self._dim
+        hidden = config.hidden_size
         bias = getattr(config, "attention_bias", False)
         qkv_bias = bias or config.model_type == "qwen2"
         self.qkv = fused_linear(take, kernels, hidden, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
         self.out = fused_linear(take, kernels, q, bias, o_proj=hidden)
         self.qk_norm = None
         if config.model_type not in ("llama", "qwen2"):
-            q_norm, k_norm = take("q_norm.weight", self._dim), take("k_norm.weight", self._dim)
+            q_norm = take("q_norm.weight", self._dim)
+            k_norm = take("k_norm.weight", self._dim)
             per_head = torch.stack([q_norm] * self.heads + [k_norm] * kv_heads)
             self.qk_norm = kernels.rms_norm(per_head, config.rms_norm_eps)
         kinds = getattr(config, "layer_types", None)

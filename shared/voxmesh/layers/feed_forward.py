@@ -30,7 +30,8 @@ class GatedMlp:
 class MixtureOfExperts:
     def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
         hidden = config.hidden_size
-        self.top_k, self.normalize = config.num_experts_per_tok, config.norm_topk_prob
+        self.top_k = config.num_experts_per_tok
+        self.normalize = config.norm_topk_prob
         self.router = fused_linear(take, kernels, hidden, gate=config.num_experts)
         self.experts = [
             GatedMlp(under(take, f"experts.{index}."), kernels, hidden, config.moe_intermediate_size)

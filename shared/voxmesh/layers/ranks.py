@@ -28,11 +28,14 @@ class Ranks:
     decoder: "Decoder"
 
     def __init__(self, rank: int, size: int, store_fd: int) -> None:
-        self.rank, self.size, self._store_fd = rank, size, store_fd
+        self.rank = rank
+        self.size = size
+        self._store_fd = store_fd
 
     def split(self, take: Take, config: Any, head_dim: int) -> tuple[Take, Any]:
         """This rank's share of a decoder's tensors, and the config of that narrower decoder."""
-        share, kv_parts = copy.copy(config), min(self.size, config.num_key_value_heads)
+        share = copy.copy(config)
+        kv_parts = min(self.size, config.num_key_value_heads)
         share.head_dim = head_dim
         for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "moe_intermediate_size"):
             parts = kv_parts if name == "num_key_value_heads" else self.size  # ranks may share a key head
@@ -76,7 +79,8 @@ class Ranks:
 
     @torch.inference_mode()
     def follow(self, order: str) -> None:
-        kernels, (spans, first, last, widths) = self.decoder.kernels, json.loads(order)
+        kernels = self.decoder.kernels
+        (spans, first, last, widths) = json.loads(order)
         layout = Layout([bare_span(*span) for span in spans], kernels.device)
         joined = torch.empty(layout.offsets[-1], sum(widths), dtype=kernels.dtype, device=kernels.device)
         dist.broadcast(joined, 0)

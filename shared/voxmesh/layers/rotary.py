@@ -23,14 +23,16 @@ class Rotary:
         kind = parameters.get("rope_type", "default")
         if kind == "default":
             exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-            frequencies, self._scale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+            frequencies = 1.0 / parameters["rope_theta"] ** exponents
+            self._scale = 1.0
         elif kind in SCALED_TYPES:
             frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         else:
             raise UnsupportedArchitecture(
                 f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}"
             )
-        self._frequencies, self._dtype = frequencies.to(kernels.device), kernels.dtype
+        self._frequencies = frequencies.to(kernels.device)
+        self._dtype = kernels.dtype
         # M-RoPE: frequencies take turns between time, height and width, until the last two have their share.
         axes = torch.zeros(len(frequencies), dtype=torch.int64)
         for axis, share in enumerate(parameters.get("mrope_section", (24, 20, 20))[1:], start=1):
@@ -44,5 +46,6 @@ class Rotary:
         """
         positions = positions[:, None] if positions.ndim == 1 else positions[:, self._axes]
         angles = positions[:, None].float() * self._frequencies
-        cos, sin = (angles.cos() * self._scale).to(self._dtype), (angles.sin() * self._scale).to(self._dtype)
+        cos = (angles.cos() * self._scale).to(self._dtype)
+        sin = (angles.sin() * self._scale).to(self._dtype)
         return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)

@@ -46,8 +46,12 @@ class StaticStep:
         max_rows: int,
         row_tokens: int = 1,
     ) -> None:
-        self._decoder, self._step, self._device = decoder, step, decoder.kernels.device
-        self.name, self.max_rows, self._row_tokens = name, max_rows, row_tokens
+        self._decoder = decoder
+        self._step = step
+        self._device = decoder.kernels.device
+        self.name = name
+        self.max_rows = max_rows
+        self._row_tokens = row_tokens
         self._forms = [(own.shape[1:], own.dtype) for own in map(torch.as_tensor, example(1)[1])]
         # One buffer holds all the inputs, so one copy fills them. The block tables are last, and vary in length.
         capacity = self._offsets(max_rows)[-1] + 4 * max_rows * row_tokens * decoder.blocks
@@ -74,7 +78,8 @@ class StaticStep:
     def _load(self, rows: int, spans: Sequence[Span], inputs: Inputs) -> None:
         missing = rows * self._row_tokens - sum(len(span.tokens) for span in spans)
         pages, tables = Layout([*spans, *[self._decoder.padding] * missing], self._device).host_pages()
-        size, pinned = self._offsets(rows)[-1] + tables.nbytes, self._device.type == "cuda"
+        size = self._offsets(rows)[-1] + tables.nbytes
+        pinned = self._device.type == "cuda"
         staging = torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
         staging.numpy().fill(0)
         for view, values in zip(self._carve(staging, rows), [*inputs, pages, tables], strict=True):
@@ -92,7 +97,9 @@ class StaticStep:
 
     def _capture(self, rows: int, spans: Sequence[Span], inputs: Inputs) -> Callable[[], Tensor]:
         """It is captured on padding alone, so a value that was baked into the graph shows in the check."""
-        kernels, eager, replay = self._decoder.kernels, partial(self._run, rows), None
+        kernels = self._decoder.kernels
+        eager = partial(self._run, rows)
+        replay = None
         name = f"the graph of {self.name} for {rows} rows"
         self._load(rows, [], [own[:0] for own in inputs])
         try:

@@ -21,7 +21,8 @@ def open_media(data: bytes) -> av.container.InputContainer:
 
 def decode_audio(data: bytes, rate: int) -> np.ndarray:
     """The sound in a media file as mono float32 at `rate`."""
-    pieces, seconds = [], 0.0
+    pieces = []
+    seconds = 0.0
     # FFmpeg reads half a WAV without complaint. Streamed ones declare 2 GiB or more.
     declared = int.from_bytes(data[4:8], "little")
     if data.startswith(b"RIFF") and len(data) < declared < 0x7F000000:

@@ -55,7 +55,8 @@ class CodecEncoder(PcmEncoder):
         self._container = av.open(self, "w", format=container, options={"flush_packets": "1", **options})
         stream = self._container.add_stream(codec, rate, layout="mono")
         assert isinstance(stream, av.AudioStream)
-        self._stream, self._samples = stream, 0
+        self._stream = stream
+        self._samples = 0
 
     def write(self, data: bytes) -> None:
         """Makes this the container's file, and one that cannot seek."""
@@ -64,13 +65,15 @@ class CodecEncoder(PcmEncoder):
     def encode(self, pcm: bytes, last: bool = False) -> bytes:
         if pcm:
             frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], "s16", "mono")
-            frame.sample_rate, frame.pts = self.rate, self._samples
+            frame.sample_rate = self.rate
+            frame.pts = self._samples
             self._samples += frame.samples
             self._container.mux(self._stream.encode(frame))
         if last:
             self._container.mux(self._stream.encode(None))
             self._container.close()
-        data, self._written = self._written, bytearray()
+        data = self._written
+        self._written = bytearray()
         return bytes(data)
 
 
@@ -86,5 +89,6 @@ def make_encoder(name: Format, rate: int | None = None) -> PcmEncoder:
 def decode_g711(name: Format, data: bytes) -> bytes:
     decoder = av.CodecContext.create(CODECS[name][1], "r")
     assert isinstance(decoder, av.AudioCodecContext)
-    decoder.sample_rate, decoder.layout = G711_RATE, "mono"
+    decoder.sample_rate = G711_RATE
+    decoder.layout = "mono"
     return b"".join(frame.to_ndarray().tobytes() for frame in decoder.decode(av.Packet(data))) if data else b""

@@ -52,11 +52,14 @@ def video_seconds(data: bytes) -> float:
 
 def decode_video(data: bytes, fps: float) -> Iterator[Image.Image]:
     """The first frame at or after each multiple of 1 / fps, upright, all at the size of the first."""
-    taken, start, size = 0, 0.0, (0, 0)
+    taken = 0
+    start = 0.0
+    size = (0, 0)
     with _video(data) as container:
         for index, frame in enumerate(container.decode(video=0)):
             if index == 0:
-                start, size = frame.time or 0, (frame.width, frame.height)
+                start = frame.time or 0
+                size = (frame.width, frame.height)
             seconds = (frame.time or 0) - start
             check_size("the video", seconds, MAX_VIDEO_SECONDS, "seconds")
             check_size("the video", index + 1, MAX_VIDEO_FRAMES, "frames")

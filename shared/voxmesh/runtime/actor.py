@@ -51,9 +51,15 @@ class Actor:
         by_deadline: bool = True,
         urgent_seconds: float = math.inf,
     ) -> None:
-        self.stage, self.worker, self._compute = stage, worker, compute
-        self._max_jobs, self._lease_seconds, self._step_context = max_jobs, lease_seconds, step_context
-        self._on_idle, self._by_deadline, self._urgent_seconds = on_idle, by_deadline, urgent_seconds
+        self.stage = stage
+        self.worker = worker
+        self._compute = compute
+        self._max_jobs = max_jobs
+        self._lease_seconds = lease_seconds
+        self._step_context = step_context
+        self._on_idle = on_idle
+        self._by_deadline = by_deadline
+        self._urgent_seconds = urgent_seconds
         self.jobs: dict[Key, LiveJob] = {}
         self.listener = Listener(host, port, wire, self._receive)
         self.links = Links(wire, self._receive_from_next, self._lose_next)
@@ -64,7 +70,8 @@ class Actor:
         self._heard_from: dict[bytes, float] = {}
         self._wake = asyncio.Event()
         self._queued = QUEUED.labels(stage)
-        self._batch_rows, self._step_seconds = BATCH_ROWS.labels(stage), STEP_SECONDS.labels(stage)
+        self._batch_rows = BATCH_ROWS.labels(stage)
+        self._step_seconds = STEP_SECONDS.labels(stage)
 
     async def serve(self) -> None:
         try:
@@ -134,7 +141,8 @@ class Actor:
         planning = loop.call_later(PLAN_AFTER_SECONDS, self._plan_ahead)
         results, seconds = await loop.run_in_executor(self._compute, self._run, [row for _, row in batch], due)
         planning.cancel()
-        self.step_started_at, now = None, time.monotonic()
+        self.step_started_at = None
+        now = time.monotonic()
         self._batch_rows.observe(len(batch))
         self._step_seconds.observe(seconds)
         for job in jobs:
@@ -192,7 +200,8 @@ class Actor:
 
     def end(self, job: LiveJob, outcome: Outcome) -> None:
         """The one release path."""
-        first, job.outcome = not job.released, outcome
+        first = not job.released
+        job.outcome = outcome
         if first:
             job.inlet.decline()
             for future in job.deferred:
@@ -214,7 +223,8 @@ class Actor:
                 job.record.close(error, epoch=job.key.epoch, steps=job.steps, compute_seconds=job.compute_seconds)
 
     def _receive(self, peer: bytes, frame: Frame, buffers: list[bytes]) -> None:
-        body, key = frame.WhichOneof("body"), Key.of(frame)
+        body = frame.WhichOneof("body")
+        key = Key.of(frame)
         job = self.jobs.get(key)
         if body in ("open", "ping"):
             self._heard_from[peer] = time.monotonic()

@@ -37,7 +37,9 @@ class CoreShare:
     """
 
     def __init__(self, cores: int, set_threads: Callable[[int], None], board_fd: int = -1, seat: int = 0) -> None:
-        self._cores, self._set_threads, self._seat = cores, set_threads, seat
+        self._cores = cores
+        self._set_threads = set_threads
+        self._seat = seat
         self._board = memoryview(mmap.mmap(board_fd, BOARD_BYTES)).cast("d")
         self._threads = 0
 

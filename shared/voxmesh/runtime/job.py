@@ -29,16 +29,22 @@ class LiveJob:
     """A request's streams and state in this stage. It implements `worker.Job`."""
 
     def __init__(self, actor: "Actor", key: Key, owner: bytes, opening: Open) -> None:
-        self._actor, self.key, self.owner = actor, key, owner
-        self.options, self.next_endpoint = opening.options, opening.next_endpoint
+        self._actor = actor
+        self.key = key
+        self.owner = owner
+        self.options = opening.options
+        self.next_endpoint = opening.next_endpoint
         self.state: Any = None
         self.arrived_at = self.served_at = time.monotonic()
         self.deadline = self._hinted = self.arrived_at + opening.slack_seconds
         self.expires_at = self.arrived_at + (self.options.timeout_seconds or math.inf)
         self._replayed_seconds = opening.replayed_seconds
-        self.steps, self.compute_seconds = 0, 0.0
+        self.steps = 0
+        self.compute_seconds = 0.0
         self.answered = not self.next_endpoint  # the next stage wants no more: it has the end, or has ended itself
-        self.input_ended, self.paced, self.replay = False, True, opening.replay
+        self.input_ended = False
+        self.paced = True
+        self.replay = opening.replay
         self._unsent: dict[Outlet, Trail] = {}
         self._held: dict[Outlet, Chunk] = {}
         self._sent_at: dict[Outlet, float] = {}
@@ -68,7 +74,8 @@ class LiveJob:
         return not (self.released or (self.paced and self.output.blocked) or self.reports.blocked)
 
     def gained(self, seconds: float) -> None:
-        now, fresh = time.monotonic(), max(0, seconds - self._replayed_seconds)
+        now = time.monotonic()
+        fresh = max(0, seconds - self._replayed_seconds)
         self._replayed_seconds -= seconds - fresh
         self.deadline = max(self.deadline, now) + fresh
         if self.deadline > self._hinted + HINT_SECONDS and not self.last:

@@ -40,7 +40,9 @@ class Record:
     _tracer = trace.get_tracer("voxmesh")
 
     def __init__(self, stage: str, request_id: str, traceparent: str) -> None:
-        self._stage, self._request_id, self._started_at = stage, request_id, time.monotonic()
+        self._stage = stage
+        self._request_id = request_id
+        self._started_at = time.monotonic()
         self.span = self._tracer.start_span(stage, W3C.extract({"traceparent": traceparent}))
 
     @property
@@ -50,7 +52,8 @@ class Record:
         return carrier.get("traceparent", "")
 
     def close(self, error: MeshError | None, **facts: float) -> None:
-        code, seconds = error.code if error else "OK", round(time.monotonic() - self._started_at, 3)
+        code = error.code if error else "OK"
+        seconds = round(time.monotonic() - self._started_at, 3)
         fields = {"request_id": self._request_id, "code": code, "seconds": seconds, **facts}
         REQUESTS.labels(self._stage, code).inc()
         self.span.set_attributes({f"voxmesh.{name}": value for name, value in fields.items()})  # type: ignore[misc]

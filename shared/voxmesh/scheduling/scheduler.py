@@ -77,7 +77,9 @@ class Scheduler:
     ) -> None:
         self._enable_prefix_caching = enable_prefix_caching
         self.pool = BlockPool(blocks)
-        self._max_tokens, self._max_rows, self._policy = max_batch_tokens, max_batch_rows, policy
+        self._max_tokens = max_batch_tokens
+        self._max_rows = max_batch_rows
+        self._policy = policy
         self.slots: dict[TokenSequence, int] = {}  # each resident's index in the arrays, oldest first
         self._free_slots = list(range(blocks))
         self.computed = np.zeros(blocks, np.int64)
@@ -112,12 +114,14 @@ class Scheduler:
     def schedule(self, ready: Sequence[TokenSequence]) -> list[Span]:
         """The next step, at the true positions. What the plan leaves of the budget admits new sequences."""
         self.bound[:] = self.computed  # refreshed, never advanced, so rejected drafts cannot make it drift
-        plan, self._ahead = self._ahead, None
+        plan = self._ahead
+        self._ahead = None
         if plan and plan.shares and plan.covers == {sequence for sequence in ready if sequence.blocks}:
             self._counts["steps_planned_ahead"] += 1
         else:
             plan = self._plan(ready)
-        wanted, spans = set(ready), []
+        wanted = set(ready)
+        spans = []
         stalled = [sequence for sequence in self.slots if sequence not in wanted]
         unplaced = dict.fromkeys(ready)
         placed = []
@@ -180,7 +184,8 @@ class Scheduler:
 
     def complete(self, span: Span, accepted: int = 0) -> None:
         """Record that the span is computed, with `accepted` drafts, which must by now be among the tokens."""
-        sequence, end = span.sequence, span.end + accepted
+        sequence = span.sequence
+        end = span.end + accepted
         self.computed[self.slots[sequence]] = end
         if self._enable_prefix_caching:
             for index in range(span.start // BLOCK_TOKENS, end // BLOCK_TOKENS):

@@ -84,7 +84,8 @@ def _size(chunk: Chunk) -> int:
 
 class EncoderWorker(Worker[Encoding, Row]):
     def __init__(self, model: EncoderModel, max_rows: int) -> None:
-        self._model, self._max_rows = model, max_rows
+        self._model = model
+        self._max_rows = max_rows
         self._cache: LRUCache[bytes, Chunk] = LRUCache(CACHE_BYTES, _size)
         self._encoded = 0
         self.model_name = model.name
@@ -112,7 +113,8 @@ class EncoderWorker(Worker[Encoding, Row]):
         job.state.items.append(item)
 
         def look_up(digest: bytes) -> None:
-            item.digest, item.output = digest, self._cache.get(digest)
+            item.digest = digest
+            item.output = self._cache.get(digest)
             if item.output is None:
                 job.defer(lambda: self._model.prepare(chunk), item.pieces.extend)
             self._deliver(job)

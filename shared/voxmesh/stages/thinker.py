@@ -110,21 +110,25 @@ class ThinkerWorker(Worker[Thought, Row]):
         job.defer(lambda: self._model.prompt(messages, media, tools), lambda prompt: self._begin(job, prompt))
 
     def _begin(self, job: Job[Thought], prompt: Prompt) -> None:
-        thought, context = job.state, self._model.context_tokens
+        thought = job.state
+        context = self._model.context_tokens
         if len(prompt.tokens) >= context:
             raise InvalidInput(
                 f"the prompt has {len(prompt.tokens)} tokens, which leaves no room in the context of {context}",
                 reason=Reason.CONTEXT_FULL,
             )
-        options, length = job.options, len(prompt.tokens)
+        options = job.options
+        length = len(prompt.tokens)
         max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - length)
-        template, forced = self._model.template, list(options.forced_tokens)
+        template = self._model.template
+        forced = list(options.forced_tokens)
         thought.reply = Reply(template, options, self._model.eos_tokens, max_tokens)
         if not forced and (opening := required_opening(options)):
             forced = [*template.tool_call_tokens, *template.encode_text(opening)]
         forced = max(forced, list(job.replay.tokens), key=len)
         # A forced prefix is computed with the prompt, and its last token takes the place of the first draw.
-        thought.prompt, thought.forced = prompt, forced[:max_tokens]
+        thought.prompt = prompt
+        thought.forced = forced[:max_tokens]
         thought.sequence = TokenSequence([*prompt.tokens, *thought.forced[:-1]], length + max_tokens)
 
     def plan_ahead(self, jobs: Sequence[Job[Thought]]) -> None:
@@ -181,8 +185,11 @@ class ThinkerWorker(Worker[Thought, Row]):
     def record(self, job: Job[Thought], row: Row, result: Result | None) -> None:
         if result is None:
             return self._scheduler.complete(row.span)
-        thought, sequence, usage = job.state, job.state.sequence, job.state.usage
-        forced, thought.forced = thought.forced, ()
+        thought = job.state
+        sequence = job.state.sequence
+        usage = job.state.usage
+        forced = thought.forced
+        thought.forced = ()
         accepted = 0 if forced else len(result.tokens) - 1
         sequence.tokens += forced[-1:] or result.tokens
         sequence.acceptance.observe(result.drafted, accepted)

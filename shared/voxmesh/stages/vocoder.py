@@ -71,10 +71,13 @@ class VocoderWorker(Worker[Playback, Any]):
     outputs = Edge(audio=Schema(samples=Field("float32", Dim("samples", dynamic=True))))
 
     def __init__(self, model: VocoderModel, settings: Settings) -> None:
-        self._model, self._max_rows = model, settings.rows("vocoder")
+        self._model = model
+        self._max_rows = settings.rows("vocoder")
         self._max_chunk_frames = settings.max_chunk_frames or model.max_chunk_frames
         self._first_chunk_frames = min(settings.first_chunk_frames or model.first_chunk_frames, self._max_chunk_frames)
-        self.model_name, self.inputs, self.voices = model.name, model.inputs, model.voices
+        self.model_name = model.name
+        self.inputs = model.inputs
+        self.voices = model.voices
         self.limits = {"max_chunk_frames": self._max_chunk_frames}
 
     def warm_up(self) -> None:
@@ -106,7 +109,9 @@ class VocoderWorker(Worker[Playback, Any]):
         Long chunks cost less, and are safe while the listener has more audio in hand than they hold. One that has run
         dry after its first chunk is behind anyway, and gains most from whatever is ready.
         """
-        frames, most, seconds = self._first_chunk_frames, self._max_chunk_frames, job.state.frame_seconds
+        frames = self._first_chunk_frames
+        most = self._max_chunk_frames
+        seconds = job.state.frame_seconds
         if job.options.batch:
             return most, most
         slack = job.deadline - time.monotonic()
@@ -131,7 +136,8 @@ class VocoderWorker(Worker[Playback, Any]):
         return self._model.decode([row for _, row in rows])
 
     def record(self, job: Job[Playback], row: tuple[int, Any], result: np.ndarray) -> None:
-        playback, rate = job.state, job.state.frames.sample_rate
+        playback = job.state
+        rate = job.state.frames.sample_rate
         playback.in_step = False
         playback.frame_seconds = max(playback.frame_seconds, len(result) / rate / row[0])
         job.gained(len(result) / rate)

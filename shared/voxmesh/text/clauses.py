@@ -31,7 +31,8 @@ class ClauseCutter:
 
     def push(self, text: str) -> list[str]:
         self._unread += text
-        clauses, position = [], 0
+        clauses = []
+        position = 0
         while match := WORD.match(self._unread, position):
             word = match[0]
             if not (word[-1].isspace() or word[-1] in WIDE_STOPS or len(word) == MAX_WORD_CHARACTERS):
@@ -63,6 +64,7 @@ class ClauseCutter:
 
     def _cut(self) -> list[str]:
         self._words_before += self._words
-        clause, self._words = self._clause, 0
+        clause = self._clause
+        self._words = 0
         self._clause = "\n" if clause.endswith("\n") else ""
         return [clause] if clause.strip() else []

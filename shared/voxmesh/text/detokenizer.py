@@ -48,7 +48,8 @@ class Detokenizer:
     def _release(self, fresh: str, final: bool) -> str:
         text = self._held + fresh
         if hits := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
+            self.stopped = True
+            self._held = ""
             return text[: min(hits)]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         cut = len(text) if final or not self._stops else next(starts, len(text))

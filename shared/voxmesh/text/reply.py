@@ -23,7 +23,9 @@ class Reply:
     def __init__(
         self, template: Template, options: Options, eos_tokens: Collection[int | None], max_tokens: int
     ) -> None:
-        self._template, self._max_tokens, self._options = template, max_tokens, options
+        self._template = template
+        self._max_tokens = max_tokens
+        self._options = options
         self._eos_tokens = () if options.ignore_eos else eos_tokens
         self._detokenizer = Detokenizer(template, options.stop)
         self._reader = ToolCallReader()  # it is given text only if there are tools
@@ -35,7 +37,9 @@ class Reply:
 
     def extend(self, tokens: Sequence[int]) -> Update:
         """Take tokens up to the first that ends the reply."""
-        update, detokenizer, reader = Update(), self._detokenizer, self._reader
+        update = Update()
+        detokenizer = self._detokenizer
+        reader = self._reader
         for token in tokens:
             self.length += 1
             self._unshown.append(token)
@@ -50,14 +54,17 @@ class Reply:
             if not update.reason or (update.reason == "length" and self.length == 1):
                 self._unspoken.append(token)
             if detokenizer.stopped or reader.swallowed:
-                self._unspoken, reader.swallowed = self._template.encode_text(self._unspoken_text), False
+                self._unspoken = self._template.encode_text(self._unspoken_text)
+                reader.swallowed = False
             if not (detokenizer.holding or reader.holding):
                 update.spoken += self._unspoken
-                self._unspoken, self._unspoken_text = [], ""
+                self._unspoken = []
+                self._unspoken_text = ""
             if update.reason:
                 break
         if update.text or update.reason:
-            update.tokens, self._unshown = self._unshown, []
+            update.tokens = self._unshown
+            self._unshown = []
         return update
 
     def _show(self, piece: str, update: Update) -> str:

@@ -54,7 +54,10 @@ def _any_of(words: dict[str, str]) -> str:
 
 
 def _money(match: re.Match[str]) -> str:
-    (unit, cent, cents), whole, fraction, scale = (CURRENCIES[match[1]], match[2], match[3] or "", match[4] or "")
+    (unit, cent, cents) = CURRENCIES[match[1]]
+    whole = match[2]
+    fraction = match[3] or ""
+    scale = match[4] or ""
     if scale or len(fraction) not in (0, 3):
         scale = {"k": " thousand", "m": " million", "b": " billion"}.get(scale.lower(), scale)
         return f"{whole}{fraction}{scale} {unit}s"
@@ -69,12 +72,15 @@ def _unit(match: re.Match[str]) -> str:
 
 
 def _year(match: re.Match[str]) -> str:
-    century, rest = match[1], match[2]
+    century = match[1]
+    rest = match[2]
     return f"{century} " + ("hundred" if rest == "00" else f"oh {rest[1]}" if rest[0] == "0" else rest)
 
 
 def _time(match: re.Match[str]) -> str:
-    hour, minutes, half = int(match[1]), match[2], match[3] or ""
+    hour = int(match[1])
+    minutes = match[2]
+    half = match[3] or ""
     if minutes == "00":
         return f"{hour}{half}" if half else f"{hour} o'clock"
     return f"{hour} {'oh ' + minutes[1] if minutes[0] == '0' else minutes}{half}"

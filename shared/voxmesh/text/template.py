@@ -64,7 +64,8 @@ class ChatTemplate:
         self._full.no_truncation()
         self._full.no_padding()
         self._plain = Tokenizer(self._full.model)  # the same, but without added tokens
-        self._plain.normalizer, self._plain.pre_tokenizer = self._full.normalizer, self._full.pre_tokenizer
+        self._plain.normalizer = self._full.normalizer
+        self._plain.pre_tokenizer = self._full.pre_tokenizer
         added = self._full.get_added_tokens_decoder().values()
         self._controls = sorted((t.content for t in added if t.special or t.content[0] in "<["), key=len)[::-1]
         self._control = re.compile("|".join(map(re.escape, self._controls)) or "(?!)")

@@ -34,10 +34,12 @@ class ToolCallReader:
     def push(self, text: str, final: bool) -> tuple[str, list[ToolCall | str]]:
         """The text outside calls, and the calls that it completes. One that is malformed stays a string."""
         self._held += text
-        outside, calls = "", list[ToolCall | str]()
+        outside = ""
+        calls = list[ToolCall | str]()
         while True:
             if self._after_call:
-                self._held, self.swallowed = self._held.lstrip(), True
+                self._held = self._held.lstrip()
+                self.swallowed = True
                 self._after_call = not self._held
             before, opened, rest = self._held.partition(OPEN)
             if not opened:
@@ -45,12 +47,14 @@ class ToolCallReader:
                 cut = len(before) - (0 if final else kept)
                 self._held = before[cut:]
                 return outside + before[:cut], calls
-            outside, self._held = outside + before, opened + rest
+            outside = outside + before
+            self._held = opened + rest
             body, closed, after = rest.partition(CLOSE)
             if not (closed or final):
                 return outside, calls
             calls.append(_parse(body) or opened + body + closed)
-            self._held, self._after_call = after, True
+            self._held = after
+            self._after_call = True
 
 
 def _parse(body: str) -> ToolCall | None:

@@ -26,7 +26,9 @@ class Call:
     """One request. Use it as a context manager: leaving cancels whatever still runs."""
 
     def __init__(self, caller: "Caller", key: Key, route: Sequence[Hop], opening: Open) -> None:
-        self._caller, self.key, self.route = caller, key, route
+        self._caller = caller
+        self.key = key
+        self.route = route
         self._links = {hop.endpoint: caller.links[hop.endpoint] for hop in route}
         self.stages = {hop.endpoint: hop.stage for hop in route}
         self._reports = {hop.endpoint: Inlet(key, caller.window) for hop in route}
@@ -39,7 +41,8 @@ class Call:
         self.finishes: dict[str, Finish] = {}
         self.progressed_at = time.monotonic()
         for hop, following in zip(route, [*route[1:], Hop("", "")], strict=True):
-            opening.next_endpoint, opening.window = following.endpoint, caller.window
+            opening.next_endpoint = following.endpoint
+            opening.window = caller.window
             self._links[hop.endpoint].send(key.frame(open=opening))
 
     def __enter__(self) -> "Call":
@@ -121,7 +124,9 @@ class Caller:
     """Holds a process's calls. Its owner must keep `run` going, which renews their leases and ends those that stall."""
 
     def __init__(self, window: int, max_calls: int, stall_seconds: float, wire: Wire = Wire()) -> None:  # noqa: B008
-        self.window, self._max_calls, self._stall_seconds = window, max_calls, stall_seconds
+        self.window = window
+        self._max_calls = max_calls
+        self._stall_seconds = stall_seconds
         self.calls: dict[Key, Call] = {}
         self.links = Links(wire, self._receive, self._lose)
         self.on_lost: Callable[[str], None] = lambda endpoint: None

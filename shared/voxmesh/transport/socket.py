@@ -57,7 +57,8 @@ class Reader:
     """Hands every message to a callback. No receive is ever awaited, so none can be lost to a timeout."""
 
     def __init__(self, socket: Any, on_message: Callable[[list[bytes]], None]) -> None:
-        self._socket, self._on_message = socket, on_message
+        self._socket = socket
+        self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._scheduled = False
         self._loop.add_reader(socket.fileno(), self._drain)
@@ -90,7 +91,8 @@ class Socket:
 
     def __init__(self, kind: int, wire: Wire, handler: Handler, watched: int, on_event: Callable[[int], None]) -> None:
         self._socket: Any = zmq.Context.instance().socket(kind)
-        self._routed, self._handler = kind == zmq.ROUTER, handler
+        self._routed = kind == zmq.ROUTER
+        self._handler = handler
         # Credit bounds the queues. A high-water mark would drop frames of unrelated requests.
         self._socket.set(zmq.SNDHWM, 0)
         self._socket.set(zmq.LINGER, 0)
@@ -169,7 +171,9 @@ class Links:
     def __init__(
         self, wire: Wire, handler: Callable[[str, Frame, list[bytes]], None], on_lost: Callable[[str], None]
     ) -> None:
-        self._wire, self._handler, self._on_lost = wire, handler, on_lost
+        self._wire = wire
+        self._handler = handler
+        self._on_lost = on_lost
         self._links: dict[str, Link] = {}
 
     def __getitem__(self, endpoint: str) -> Link:

@@ -32,7 +32,9 @@ class Outlet:
     """The sending end. Its owner stops producing while it is `blocked`, which bounds the backlog."""
 
     def __init__(self, key: Key, send: Send, window: int) -> None:
-        self._key, self._send, self._credit = key, send, window
+        self._key = key
+        self._send = send
+        self._credit = window
         self._sequence = 0
         self._backlog: deque[Chunk] = deque()
         self._finish: Finish | None = None
@@ -84,7 +86,8 @@ class Inlet:
     """The receiving end. It checks order and credit; its owner calls `consumed` for each chunk it uses."""
 
     def __init__(self, key: Key, window: int) -> None:
-        self._key, self._window = key, window
+        self._key = key
+        self._window = window
         self._send: Send | None = None  # known once the sender has spoken
         self._sequence = 0
         self._credit = window

@@ -85,7 +85,8 @@ class RandomWeights:
         return
 
     def take(self, name: str, *shape: int) -> Tensor:
-        count, start = math.prod(shape), zlib.crc32(name.encode()) % self.POOL
+        count = math.prod(shape)
+        start = zlib.crc32(name.encode()) % self.POOL
         noise = self._pool[start : start + min(count, self.POOL - 1)]  # drawing billions would take minutes
         is_scale = name.endswith("weight")
         noise = noise * (shape[0] / count) ** 0.5 if len(shape) > 1 else noise * 0.1 + is_scale

@@ -23,7 +23,8 @@ class Fetcher:
     """For one request, whose downloads share its size limit. A host without a port means the scheme's own port."""
 
     def __init__(self, hosts: Collection[str] = ()) -> None:
-        self._hosts, self._fetched_bytes = {host.lower() for host in hosts}, 0
+        self._hosts = {host.lower() for host in hosts}
+        self._fetched_bytes = 0
 
     async def read(self, what: str, text: str) -> bytes:
         head, marked, data = text.partition(";base64,")
@@ -39,7 +40,8 @@ class Fetcher:
             raise InvalidInput(f"cannot fetch {what}: {type(error).__name__}") from None
 
     async def _download(self, what: str, url: URL) -> bytes:
-        timeout, body = aiohttp.ClientTimeout(FETCH_SECONDS), bytearray()
+        timeout = aiohttp.ClientTimeout(FETCH_SECONDS)
+        body = bytearray()
         async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
             if response.status != 200:
                 raise InvalidInput(f"cannot fetch {what}: status {response.status}; redirects are not followed")

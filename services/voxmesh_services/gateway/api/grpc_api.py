@@ -22,7 +22,8 @@ class GrpcApi:
     """Handlers write to the context and do not yield, so that a hang-up unwinds them at once."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._stall_seconds = mesh, mesh.settings.stall_seconds
+        self._mesh = mesh
+        self._stall_seconds = mesh.settings.stall_seconds
 
     @asynccontextmanager
     async def _serving(

@@ -32,7 +32,8 @@ class Guard:
         self._local = settings.host in ("localhost", "::1") or settings.host.startswith("127.")
 
     def check(self, request: web.Request) -> None:
-        origin, host = request.headers.get(hdrs.ORIGIN, ""), request.headers.get(hdrs.HOST, "").lower()
+        origin = request.headers.get(hdrs.ORIGIN, "")
+        host = request.headers.get(hdrs.HOST, "").lower()
         trusted_host = bool(self._key) or not host or host in self._hosts or _cannot_be_rebound(host)
         if origin:
             welcome = origin in self._origins or (trusted_host and origin.partition("://")[2] == host)

@@ -54,8 +54,11 @@ def server_log() -> logging.Logger:
 
 class HttpApi:
     def __init__(self, mesh: Mesh, grpc_port: int) -> None:
-        self._mesh, self._grpc_port, self._stall_seconds = mesh, grpc_port, mesh.settings.stall_seconds
-        self._guard, self._transcripts = Guard(mesh.settings), Transcripts()
+        self._mesh = mesh
+        self._grpc_port = grpc_port
+        self._stall_seconds = mesh.settings.stall_seconds
+        self._guard = Guard(mesh.settings)
+        self._transcripts = Transcripts()
         self._created = int(time.time())
 
     def application(self) -> web.Application:

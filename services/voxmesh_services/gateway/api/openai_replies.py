@@ -61,12 +61,17 @@ class Completion:
     """One chat completion, whole or as chunks. With speech, the text is the audio's transcript."""
 
     def __init__(self, body: ChatBody, model: str, transcripts: Transcripts) -> None:
-        self._body, self._speaks, self._transcripts = body, "audio" in body.modalities, transcripts
+        self._body = body
+        self._speaks = "audio" in body.modalities
+        self._transcripts = transcripts
         self._encoder = make_encoder(body.audio_format, body.audio.sample_rate)
         name = uuid.uuid4().hex
-        self._audio_id, self._created = f"audio_{name}", int(time.time())
+        self._audio_id = f"audio_{name}"
+        self._created = int(time.time())
         self._head = {"id": f"chatcmpl-{name}", "created": self._created, "model": model}
-        self._text, self._calls, self._unsent_id = "", 0, {"id": self._audio_id}
+        self._text = ""
+        self._calls = 0
+        self._unsent_id = {"id": self._audio_id}
 
     async def whole(self, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
@@ -110,7 +115,8 @@ class Completion:
 
     def _audio(self, **fields: object) -> Json:
         """The id goes once, since clients join the deltas' strings."""
-        audio, self._unsent_id = self._unsent_id | fields, {}
+        audio = self._unsent_id | fields
+        self._unsent_id = {}
         return self._chunk({"audio": audio})
 
     def _chunk(self, delta: Json, reason: str | None = None) -> Json:

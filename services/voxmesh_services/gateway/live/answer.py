@@ -30,14 +30,19 @@ class Answer:
         room: Callable[[], Awaitable[None]],
         question: Entry | None = None,
     ) -> None:
-        self.settings, self.entries, self.aside = settings, list(entries), False
+        self.settings = settings
+        self.entries = list(entries)
+        self.aside = False
         self.note: Any = None
         self.speech = Speech()
         self.entry = Entry(Message(role="assistant", parts=[Part(text="")]))
         self.entry.speech = None if settings.text_only else self.speech
         self.left_out: list[Entry] = []  # so that the prompt would fit
         self.announced = False
-        self._mesh, self._on_work, self._room, self._question = mesh, on_work, room, question
+        self._mesh = mesh
+        self._on_work = on_work
+        self._room = room
+        self._question = question
         self._held: list[Outcome] = []
         self._deliver: Callable[[Outcome], None] = self._held.append
         self._wanted = asyncio.Event()

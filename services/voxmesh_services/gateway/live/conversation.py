@@ -35,8 +35,12 @@ class Conversation:
     """A method that refuses a request raises, and changes nothing. Leaving the context cancels all its work."""
 
     def __init__(self, mesh: Mesh, emit: Callable[[LiveEvent], None], room: Callable[[], Awaitable[None]]) -> None:
-        self._mesh, self._emit, self._room = mesh, emit, room
-        self.settings, self.history, self._turns = LiveSettings(), History(), Turns()
+        self._mesh = mesh
+        self._emit = emit
+        self._room = room
+        self.settings = LiveSettings()
+        self.history = History()
+        self._turns = Turns()
         self.answer: Answer | None = None
         self._turn_id = ""
         self._early_turn: Entry | None = None  # the turn as it would be if this pause ended it
@@ -121,7 +125,8 @@ class Conversation:
             piece = turns.append(pcm[start : start + LISTEN_BYTES])
             for change in () if turns.rules.off else turns.changes(await asyncio.to_thread(turns.listen, piece)):
                 if change == "started":
-                    self._turn_id, self._quiet_at = new_id(), 0
+                    self._turn_id = new_id()
+                    self._quiet_at = 0
                     self._emit(LiveEvent(speech_started=Moment(item_id=self._turn_id, ms=int(turns.start_ms))))
                     if self.answer and not (turns.rules.uninterrupted or self.answer.aside):
                         self._stop("interrupted")
@@ -166,7 +171,8 @@ class Conversation:
         turn = self._commit()
         if self._early_answer and self._early_answer.failed:
             self._drop_early_answer()
-        early, self._early_answer = self._early_answer, None
+        early = self._early_answer
+        self._early_answer = None
         if self._turns.rules.manual_reply:
             return
         if self.answer:
@@ -175,7 +181,8 @@ class Conversation:
             self._announce(early or self._begin(self.settings, self.history.entries, turn))
 
     def _commit(self, whole: bool = False) -> Entry:
-        turn, self._early_turn = self._early_turn or self._spoken_turn(whole), None
+        turn = self._early_turn or self._spoken_turn(whole)
+        self._early_turn = None
         self._turns.clear(None if whole else self._turns.now_ms)
         self.history.insert(turn)
         self._emit(LiveEvent(committed=Item(id=turn.id, previous_id=self.history.before(turn.id))))
@@ -291,7 +298,8 @@ class Conversation:
         if not entries:
             to_messages(settings.instructions, entries)
         answer = self._begin(settings, entries)
-        answer.aside, answer.note = request.aside, note
+        answer.aside = request.aside
+        answer.note = note
         self._announce(answer)
 
     def _begin(self, settings: LiveSettings, entries: Sequence[Entry], question: Entry | None = None) -> Answer:
@@ -337,7 +345,8 @@ class Conversation:
             answer.entry.message.parts[0].text = speech.heard(
                 speech.seconds if reason == "failed" else speech.played_seconds
             )
-        self._queued, answer.speech.dry_at = None, 0
+        self._queued = None
+        answer.speech.dry_at = 0
         self._end(answer, Finish(reason=reason))
 
     def _end(self, answer: Answer, finish: Finish) -> None:

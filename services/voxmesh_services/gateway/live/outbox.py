@@ -15,9 +15,11 @@ class Outbox(Generic[T]):
     """`put` never waits, so events keep the order of their causes. Producers await `room`, which bounds it."""
 
     def __init__(self, write: Callable[[T], Awaitable[Any]], stall_seconds: float) -> None:
-        self._write, self._stall_seconds = write, stall_seconds
+        self._write = write
+        self._stall_seconds = stall_seconds
         self._events: deque[T] = deque()
-        self._filled, self._written = asyncio.Event(), asyncio.Event()
+        self._filled = asyncio.Event()
+        self._written = asyncio.Event()
         self._error: MeshError | None = None
 
     async def __aenter__(self) -> Self:

@@ -30,16 +30,19 @@ class Speech:
         """The words of which at least half was played."""
         if self.whole and seconds >= self.seconds:
             return self.text
-        characters, end = self._characters(min(seconds, self.seconds)), 0
+        characters = self._characters(min(seconds, self.seconds))
+        end = 0
         for word in WORD.finditer(self.text):
             if characters < (length := len(word[0].lstrip())) / 2:
                 break
-            characters, end = characters - length, word.end()
+            characters = characters - length
+            end = word.end()
         return self.text[:end]
 
     def _characters(self, seconds: float) -> float:
         if self.progress and self.progress.trail.utterances:
-            characters, samples = 0.0, seconds * self.progress.rate
+            characters = 0.0
+            samples = seconds * self.progress.rate
             for utterance in self.progress.trail.utterances:
                 if samples <= 0:
                     break

@@ -37,16 +37,19 @@ class Turns:
     """Times are milliseconds of input. Give each piece to `append` and `listen`, and the chances to `changes`."""
 
     def __init__(self) -> None:
-        self.rules, self.rate = DEFAULTS, 0
+        self.rules = DEFAULTS
+        self.rate = 0
         self._pcm, self._pcm_start_ms = bytearray(), 0.0  # what is not yet in a turn
         self.configure(TurnDetection(), OUTPUT_RATE)
 
     def configure(self, rules: TurnDetection, rate: int) -> None:
         if (rate, rules.off) != (self.rate, self.rules.off):
             self._pcm_start_ms = self.now_ms = self._end_ms if self.rate else 0.0
-            self._pcm, self.rate = bytearray(), rate
+            self._pcm = bytearray()
+            self.rate = rate
             self._resampler = soxr.ResampleStream(rate, RATE, 1, quality="QQ")  # the others hold samples back
-            self._samples, self._state = (np.zeros(CONTEXT_SAMPLES, np.float32), np.zeros((2, 1, 128), np.float32))
+            self._samples = np.zeros(CONTEXT_SAMPLES, np.float32)
+            self._state = np.zeros((2, 1, 128), np.float32)
             self._odd_byte = b""
             self.clear()
         self.rules = TurnDetection()
@@ -88,7 +91,8 @@ class Turns:
     def listen(self, pcm: bytes) -> list[float]:
         """The chance of speech in each new frame. It may run on another thread."""
         fresh = self._resampler.resample_chunk(np.frombuffer(pcm, "<i2").astype(np.float32) / 32768)
-        self._samples, chances = np.concatenate([self._samples, fresh]), []
+        self._samples = np.concatenate([self._samples, fresh])
+        chances = []
         while len(self._samples) >= (size := CONTEXT_SAMPLES + FRAME_SAMPLES):
             inputs = {"input": self._samples[None, :size], "state": self._state, "sr": np.array(RATE)}
             chance, self._state = silero().run(None, inputs)
@@ -106,7 +110,8 @@ class Turns:
                 self._run_ms = self._run_ms + FRAME_MS if speech else 0
                 if self._run_ms >= ONSET_MS:
                     self.start_ms = max(self._pcm_start_ms, self.now_ms - ONSET_MS - rules.prefix_padding_ms)
-                    self.speaking, self._run_ms = True, 0
+                    self.speaking = True
+                    self._run_ms = 0
                     yield "started"
                 continue
             if speech:

@@ -16,7 +16,9 @@ class Progress:
     """An attempt repeats its streams from the start, or its speech from an utterance. Only what is new comes out."""
 
     def __init__(self, options: Options, pcm: PcmStream) -> None:
-        self.trail, self._pcm, self._listening = Trail(), pcm, not options.batch
+        self.trail = Trail()
+        self._pcm = pcm
+        self._listening = not options.batch
         self.rate = 0  # the vocoder's
         self.started_at = time.monotonic()
         self._dry_at = 0.0
@@ -40,9 +42,12 @@ class Progress:
         for utterance in self.trail.utterances:
             if samples + utterance.samples > self._delivered["samples"]:
                 break
-            kept, samples = kept + 1, samples + utterance.samples
+            kept = kept + 1
+            samples = samples + utterance.samples
         del self.trail.utterances[kept:]
-        self._received, self._trails, self._skipped_utterances = Counter(samples=samples), {}, kept
+        self._received = Counter(samples=samples)
+        self._trails = {}
+        self._skipped_utterances = kept
         return {
             "replay": self.trail,
             "slack_seconds": max(0, self._dry_at - time.monotonic()),
@@ -67,7 +72,8 @@ class Progress:
             self._delivered["heard"] += 1
             yield Event(heard=heard, language=chunk.language)
         if chunk.kind == "text":
-            text, tokens = self._new("characters", chunk.text), self._new("tokens", chunk.tokens)
+            text = self._new("characters", chunk.text)
+            tokens = self._new("tokens", chunk.tokens)
             if text or tokens:
                 yield Event(text=text, tokens=tokens)
         elif chunk.tool_call:

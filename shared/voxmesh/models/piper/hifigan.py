@@ -22,10 +22,13 @@ SLOPE = 0.1
 
 class Conv:
     def __init__(self, voice: Voice, name: str, kernels: Kernels) -> None:
-        conv, place = voice.convolution(name), {"device": kernels.device, "dtype": kernels.dense_dtype}
+        conv = voice.convolution(name)
+        place = {"device": kernels.device, "dtype": kernels.dense_dtype}
         self.weight = conv.weight[:, :, None].to(**place, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.bias = None if conv.bias is None else conv.bias.to(self.weight)
-        self.stride, self.reach, self._dilation = conv.stride, conv.padding, conv.dilation
+        self.stride = conv.stride
+        self.reach = conv.padding
+        self._dilation = conv.dilation
 
     def __call__(self, x: Tensor, inside: Tensor | None, slope: float = SLOPE) -> Tensor:
         """Activate, zero what lies beyond the utterance as a whole decode's padding would, and convolve."""
@@ -55,7 +58,8 @@ class ResidualBlock:
 class HifiGan(TileDecoder):
     def __init__(self, voice: Voice, kernels: Kernels) -> None:
         self.sample_rate = voice.sample_rate
-        self._pre, self._post = Conv(voice, "dec.conv_pre", kernels), Conv(voice, "dec.conv_post", kernels)
+        self._pre = Conv(voice, "dec.conv_pre", kernels)
+        self._post = Conv(voice, "dec.conv_post", kernels)
         self._ups = [Conv(voice, name, kernels) for name in voice.numbered("dec.ups")]
         blocks = [ResidualBlock(voice, name, kernels) for name in voice.numbered("dec.resblocks")]
         count = len(blocks) // len(self._ups)

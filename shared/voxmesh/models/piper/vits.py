@@ -19,13 +19,15 @@ class Parts:
     """Builds a voice's layers. Matrix products use the kernels' precision, and all else float32."""
 
     def __init__(self, voice: Voice, kernels: Kernels) -> None:
-        self.voice, self._kernels = voice, kernels
+        self.voice = voice
+        self._kernels = kernels
 
     def tensor(self, name: str) -> Tensor:
         return self.voice.tensor(name).to(self._kernels.device)
 
     def norm(self, name: str) -> Linear:
-        gamma, beta = self.tensor(f"{name}.gamma"), self.tensor(f"{name}.beta")
+        gamma = self.tensor(f"{name}.gamma")
+        beta = self.tensor(f"{name}.beta")
         return lambda x: F.layer_norm(x, gamma.shape, gamma, beta)
 
     def conv(self, name: str, coarse: bool = False) -> Linear:
@@ -33,20 +35,24 @@ class Parts:
 
         A `coarse` one may round as the vocoder does. No duration may depend on it.
         """
-        conv, dtype = self.voice.convolution(name), self._kernels.dtype
+        conv = self.voice.convolution(name)
+        dtype = self._kernels.dtype
         weight = conv.weight.to(self._kernels.dense_dtype) if coarse else conv.weight
         if (taps := weight.shape[2]) == 1:
             linear = self._kernels.linear(weight[:, :, 0], conv.bias)
             return lambda x: linear(x.to(dtype)).float()
         assert conv.bias is not None
-        convolve, reach = self._kernels.convolution(weight.mT, conv.bias, conv.dilation), taps // 2 * conv.dilation
+        convolve = self._kernels.convolution(weight.mT, conv.bias, conv.dilation)
+        reach = taps // 2 * conv.dilation
         return lambda x: convolve(
             F.pad(x.to(dtype), (0, 0, reach, reach)), torch.arange(len(x), device=x.device)
         ).float()
 
     def depthwise(self, name: str) -> Linear:
-        conv, device = self.voice.convolution(name), self._kernels.device
-        weight, bias = conv.weight.permute(2, 1, 0).to(device), self.tensor(f"{name}.bias")
+        conv = self.voice.convolution(name)
+        device = self._kernels.device
+        weight = conv.weight.permute(2, 1, 0).to(device)
+        bias = self.tensor(f"{name}.bias")
         return lambda x: (torch.stack(_shifted(x, len(weight), conv.dilation)) * weight).sum(0) + bias
 
 
@@ -60,7 +66,8 @@ class TextLayer:
     """Self-attention with relative positions inside a small window, then a convolutional feed-forward."""
 
     def __init__(self, parts: Parts, index: int) -> None:
-        attention, prefix = f"enc_p.encoder.attn_layers.{index}", "enc_p.encoder"
+        attention = f"enc_p.encoder.attn_layers.{index}"
+        prefix = "enc_p.encoder"
         self._q, self._k, self._v, self._out = (parts.conv(f"{attention}.conv_{name}") for name in "qkvo")
         self._near_k, self._near_v = (parts.tensor(f"{attention}.emb_rel_{name}")[0] for name in "kv")
         self._up, self._down = (parts.conv(f"{prefix}.ffn_layers.{index}.conv_{n}") for n in (1, 2))
@@ -83,7 +90,8 @@ class DurationNet:
     """A projection, dilated separable convolutions, and another projection."""
 
     def __init__(self, parts: Parts, name: str) -> None:
-        self._pre, self._proj = parts.conv(f"{name}.pre"), parts.conv(f"{name}.proj")
+        self._pre = parts.conv(f"{name}.pre")
+        self._proj = parts.conv(f"{name}.proj")
         self._layers = [
             (
                 parts.depthwise(f"{name}.convs.convs_sep.{index}"),
@@ -110,13 +118,16 @@ def invert_spline(y: Tensor, shape: Tensor, channels: int) -> Tensor:
         inner = F.pad(sizes.cumsum(1)[:, :-1], (1, 0))
         return (2 * F.pad(inner, (0, 1), value=1.0) - 1) * SPLINE_BOUND
 
-    xs, ys = knots(shape[:, :bins]), knots(shape[:, bins : 2 * bins])
+    xs = knots(shape[:, :bins])
+    ys = knots(shape[:, bins : 2 * bins])
     slopes = F.pad(SPLINE_FLOOR + F.softplus(shape[:, 2 * bins :]), (1, 1), value=1.0)
     at = (y >= ys[:, 1:-1]).sum(1, keepdim=True)
     (x0, x1), (y0, y1), (d0, d1) = ((t.gather(1, at), t.gather(1, at + 1)) for t in (xs, ys, slopes))
     chord = (y1 - y0) / (x1 - x0)
     bend = (y - y0) * (d0 + d1 - 2 * chord)
-    a, b, c = bend + (y1 - y0) * (chord - d0), (y1 - y0) * d0 - bend, -chord * (y - y0)
+    a = bend + (y1 - y0) * (chord - d0)
+    b = (y1 - y0) * d0 - bend
+    c = -chord * (y - y0)
     fraction = 2 * c / (-b - (b * b - 4 * a * c).clamp(min=0).sqrt())
     return torch.where(y.abs() <= SPLINE_BOUND, x0 + fraction * (x1 - x0), y)
 
@@ -125,14 +136,16 @@ class Coupling:
     """One step of the flow, in reverse: a WaveNet over half of the channels shifts the other half."""
 
     def __init__(self, parts: Parts, name: str) -> None:
-        self._pre, self._post = parts.conv(f"{name}.pre"), parts.conv(f"{name}.post")
+        self._pre = parts.conv(f"{name}.pre")
+        self._post = parts.conv(f"{name}.post")
         self._gates = [parts.conv(layer, coarse=True) for layer in parts.voice.numbered(f"{name}.enc.in_layers")]
         self._mixes = [parts.conv(layer, coarse=True) for layer in parts.voice.numbered(f"{name}.enc.res_skip_layers")]
 
     def __call__(self, z: Tensor) -> Tensor:
         kept, moved = z.flip(1).chunk(2, 1)
         x = self._pre(kept)
-        skip, width = torch.zeros_like(x), x.shape[1]
+        skip = torch.zeros_like(x)
+        width = x.shape[1]
         for gate, mix in zip(self._gates, self._mixes, strict=True):
             signal, opening = gate(x).chunk(2, 1)
             mixed = mix((2 * (2 * signal).sigmoid_() - 1) * opening.sigmoid())  # tanh, which is slower
@@ -150,14 +163,17 @@ class Vits:
         self._prior = parts.conv("enc_p.proj")
         self._duration_condition = DurationNet(parts, "dp")
         self._duration_flows = [DurationNet(parts, name) for name in reversed(voice.numbered("dp.flows"))]
-        self._shift, self._log_scale = (parts.tensor("dp.flows.0.m")[0], parts.tensor("dp.flows.0.negated_logs")[0])
+        self._shift = parts.tensor("dp.flows.0.m")[0]
+        self._log_scale = parts.tensor("dp.flows.0.negated_logs")[0]
         self._flows = [Coupling(parts, name) for name in reversed(voice.numbered("flow.flows"))]
 
     def __call__(
         self, ids: list[int], duration_noise: Callable[..., Tensor], noise: Callable[..., Tensor], speed: float = 1.0
     ) -> Tensor:
         """Each noise function returns standard normal draws of the shape that it is given."""
-        device, width, scales = self._embeddings.device, self._embeddings.shape[1], self.config["inference"]
+        device = self._embeddings.device
+        width = self._embeddings.shape[1]
+        scales = self.config["inference"]
         x = self._embeddings[torch.tensor(ids, device=device)] * width**0.5
         for layer in self._text:
             reshare()

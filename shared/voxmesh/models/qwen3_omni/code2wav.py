@@ -48,9 +48,12 @@ class CodeStream(FrameStream):
     sample_rate = SAMPLE_RATE
 
     def __init__(self, free_rings: list[list[int]], window: int, codebooks: int) -> None:
-        self._free_rings, self._ring, self._window = free_rings, free_rings.pop(), window
+        self._free_rings = free_rings
+        self._ring = free_rings.pop()
+        self._window = window
         self._codes = np.zeros((0, codebooks), np.int64)
-        self._position, self._ended = 0, False
+        self._position = 0
+        self._ended = False
         self._tails: Tails = {}
 
     def push(self, chunk: Chunk) -> None:
@@ -65,7 +68,8 @@ class CodeStream(FrameStream):
     def take(self, frames: int) -> Row:
         dropped = max(0, self._position - self._window + 1) // BLOCK_TOKENS  # blocks that left the window
         turn = dropped % len(self._ring)
-        start, table = self._position - dropped * BLOCK_TOKENS, self._ring[turn:] + self._ring[:turn]
+        start = self._position - dropped * BLOCK_TOKENS
+        table = self._ring[turn:] + self._ring[:turn]
         row = Row(self._codes[:frames], self._position, bare_span(start, frames, table), self._tails)
         self._codes, self._position = self._codes[frames:], self._position + frames
         return row
@@ -94,8 +98,10 @@ class Code2Wav(VocoderModel):
 
     def __init__(self, source: Source, take: Take, kernels: Kernels, settings: Settings) -> None:
         config = self._config = source.config.code2wav_config
-        take, self._kernels = under(take, "code2wav."), kernels
-        self.name, self.inputs = source.checkpoint.name, Edge(**edges.codes(source.config))
+        take = under(take, "code2wav.")
+        self._kernels = kernels
+        self.name = source.checkpoint.name
+        self.inputs = Edge(**edges.codes(source.config))
         chunk_frames = settings.max_chunk_frames or self.max_chunk_frames
         step_cost = CPU_STEP_COST * (1 if kernels.device.type == "cpu" else 4)
         self.max_batch_frames = min(step_cost // config.decoder_dim**2, settings.rows("vocoder") * chunk_frames)
@@ -116,7 +122,8 @@ class Code2Wav(VocoderModel):
         sizes = {min(2**exponent, chunk_frames) for exponent in range(chunk_frames.bit_length() + 1)}
         for frames in sorted(sizes, reverse=True) if kernels.static_tokens else ():
             rows = min(max(1, REPLAY_FRAMES // frames), settings.rows("vocoder"), self._rings)
-            name, example = f"code2wav's chunks of {frames} frames", partial(self._example, frames)
+            name = f"code2wav's chunks of {frames} frames"
+            example = partial(self._example, frames)
             self._steps[frames] = StaticStep(name, self._decoder, self._chunks, example, rows, frames)
 
     def warm_up(self) -> None:
@@ -134,7 +141,8 @@ class Code2Wav(VocoderModel):
         return CodeStream(self._free_rings, self._config.sliding_window, self._config.num_quantizers)
 
     def _attend(self, codes: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        decoder, x = self._decoder, self._embeddings[codes + self._books].to(self._kernels.dtype).mean(1)
+        decoder = self._decoder
+        x = self._embeddings[codes + self._books].to(self._kernels.dtype).mean(1)
         return decoder.norm(decoder.stack(x, decoder.rotary(positions), layout, range(len(decoder.layers))))
 
     def _samples(self, signal: Signal | Grid) -> tuple[Tensor, Any]:
@@ -144,14 +152,16 @@ class Code2Wav(VocoderModel):
 
     def _chunks(self, layout: Layout, codes: Tensor, facts: Tensor) -> Tensor:
         """The static step: from codes [rows, frames, codebooks] to samples [rows, time]."""
-        (rows, frames, _), (slots, starts, lengths) = codes.shape, facts.split(1, 1)
+        (rows, frames, _) = codes.shape
+        (slots, starts, lengths) = facts.split(1, 1)
         positions = starts + torch.arange(frames, device=codes.device)
         x = self._attend(codes.flatten(0, 1), positions.flatten(), layout)
         grid = Grid(x, frames, slots[:, 0], starts, lengths, self._tails, 1 + self._rings)
         return self._samples(grid)[0].view(rows, -1)
 
     def _chunk_inputs(self, frames: int, rows: Sequence[Row]) -> tuple[list[Span], Inputs]:
-        codes, spans = np.zeros((len(rows), frames, self._config.num_quantizers), np.int64), []
+        codes = np.zeros((len(rows), frames, self._config.num_quantizers), np.int64)
+        spans = []
         for padded, row in zip(codes, rows, strict=True):
             padded[: len(row.codes)] = row.codes
             spans += [row.span, *[self._decoder.padding] * (frames - len(row.codes))]
@@ -167,7 +177,8 @@ class Code2Wav(VocoderModel):
     def _replay(self, rows: Sequence[Row]) -> list[np.ndarray]:
         """Chunks of like size share a replay, and its samples are copied out while the next one runs."""
         sizes = np.array([min(size for size in self._steps if size >= len(row.codes)) for row in rows])
-        started, results = [], {}
+        started = []
+        results = {}
         for frames, step in self._steps.items():
             alike = np.flatnonzero(sizes == frames).tolist()
             for members in (alike[at : at + step.max_rows] for at in range(0, len(alike), step.max_rows)):
@@ -175,7 +186,8 @@ class Code2Wav(VocoderModel):
                 started.append((frames, members, download(step(spans, *inputs))))
         for frames, members, wait in started:
             for index, samples in zip(members, wait(), strict=True):
-                row, frame_samples = rows[index], len(samples) // frames
+                row = rows[index]
+                frame_samples = len(samples) // frames
                 first = max(0, self._lead_samples - row.position * frame_samples)
                 results[index] = samples[first : len(row.codes) * frame_samples]
         return [results[index] for index in range(len(rows))]

@@ -9,8 +9,10 @@ MAX_CHUNK_FRAMES = 2**20
 
 def embeddings(config: Any) -> dict[str, Schema]:
     """Encoder to thinker. Clients may send the same."""
-    text, vision = config.thinker_config.text_config, config.thinker_config.vision_config
-    width, levels = Dim("width", text.hidden_size), Dim("levels", len(vision.deepstack_visual_indexes), min=0)
+    text = config.thinker_config.text_config
+    vision = config.thinker_config.vision_config
+    width = Dim("width", text.hidden_size)
+    levels = Dim("levels", len(vision.deepstack_visual_indexes), min=0)
     tokens, steps, rows, columns = (
         Dim(name, dynamic=True, max=text.max_position_embeddings) for name in ("tokens", "steps", "rows", "columns")
     )

@@ -49,7 +49,9 @@ class Towers(EncoderModel):
 
     def __init__(self, source: Source, take: Take, kernels: Kernels) -> None:
         thinker = source.config.thinker_config
-        self._audio, self._vision, self._kernels = thinker.audio_config, thinker.vision_config, kernels
+        self._audio = thinker.audio_config
+        self._vision = thinker.vision_config
+        self._kernels = kernels
         self._audio._attn_implementation = self._vision._attn_implementation = "sdpa"
         self._audio_tower = fill(
             lambda: modeling.Qwen3OmniMoeAudioEncoder(self._audio), under(take, "thinker.audio_tower."), kernels
@@ -60,7 +62,8 @@ class Towers(EncoderModel):
         self._mel = WhisperFeatureExtractor.from_dict(source.preprocessor())
         self._patcher = Qwen2VLImageProcessorPil.from_dict(source.preprocessor())
         self._chunk_frames = 2 * self._audio.n_window
-        self.name, self.sample_rate = source.checkpoint.name, self._mel.sampling_rate
+        self.name = source.checkpoint.name
+        self.sample_rate = self._mel.sampling_rate
         self.max_batch_cost = 512 if kernels.device.type == "cpu" else 2048  # output tokens
         self.outputs = edges.embeddings(source.config)
         files = dict.fromkeys(("audio", "image", "video", "video_with_audio"), FILE)
@@ -85,10 +88,8 @@ class Towers(EncoderModel):
         if len(samples) < self._mel.n_fft:
             raise InvalidInput(f"the audio is shorter than {1000 * self._mel.n_fft / self.sample_rate:g} ms")
         mel = self._mel(samples, sampling_rate=self.sample_rate, padding=True, truncation=False, return_tensors="np")
-        features, window = (
-            mel.input_features[0].T,
-            self._audio.n_window_infer // self._chunk_frames * self._chunk_frames,
-        )
+        features = mel.input_features[0].T
+        window = self._audio.n_window_infer // self._chunk_frames * self._chunk_frames
         if not np.isfinite(features).all():
             raise InvalidInput("the audio holds samples that are not finite or far out of range")
         starts = list(range(window, len(features), window))

@@ -30,10 +30,13 @@ def _decoder(config: Any) -> int:
 
 def parameters(stage: Stage, config: Any, ranks: int = 1) -> int:
     """The stage's large matrices, which at the published size are over 95% of it."""
-    thinker, talker, wav = config.thinker_config, config.talker_config, config.code2wav_config
+    thinker = config.thinker_config
+    talker = config.talker_config
+    wav = config.code2wav_config
     table = thinker.text_config.vocab_size * thinker.text_config.hidden_size
     if stage == "encoder":
-        audio, vision = thinker.audio_config, thinker.vision_config
+        audio = thinker.audio_config
+        vision = thinker.vision_config
         merged = vision.hidden_size * vision.spatial_merge_size**2
         return (
             audio.encoder_layers * audio.d_model * (4 * audio.d_model + 2 * audio.encoder_ffn_dim)

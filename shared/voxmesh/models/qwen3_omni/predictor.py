@@ -21,7 +21,8 @@ class CodePredictor:
 
     def __init__(self, take: Take, kernels: Kernels, config: Any, max_rows: int) -> None:
         self.groups: int = config.num_code_groups
-        self._device, self._row_blocks = kernels.device, blocks_for(self.groups)
+        self._device = kernels.device
+        self._row_blocks = blocks_for(self.groups)
         config.sliding_window = None
         self._decoder = Decoder(under(take, "model."), kernels, config, max_rows * self._row_blocks * BLOCK_TOKENS)
         books = range(self.groups - 1)
@@ -41,7 +42,9 @@ class CodePredictor:
 
     def __call__(self, hidden: Tensor, first: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         """Codes [rows, groups - 1] from the talker's hidden state and its code's embedding, both [rows, width]."""
-        decoder, rows, codes = self._decoder, len(hidden), []
+        decoder = self._decoder
+        rows = len(hidden)
+        codes = []
         draw = self._sampler(settings)
         x = torch.stack([hidden, first], 1).flatten(0, 1)
         for book, head in enumerate(self._heads):

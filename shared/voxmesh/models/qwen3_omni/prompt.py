@@ -47,7 +47,8 @@ def _text(tokens: list[int]) -> list[Run]:
 
 
 def _media(chunk: Chunk, config: Any) -> list[Run]:
-    tensors, depth = chunk.tensors, 1 + len(config.vision_config.deepstack_visual_indexes)
+    tensors = chunk.tensors
+    depth = 1 + len(config.vision_config.deepstack_visual_indexes)
     parts = []  # (offsets, features)
     if "deepstack" in tensors:
         levels = np.concatenate([tensors["embeddings"][None], tensors["deepstack"]])
@@ -63,7 +64,8 @@ def _media(chunk: Chunk, config: Any) -> list[Run]:
     if len(parts) == 2:  # picture and sound interleave by time; the one that lasts longer sets what follows
         order = np.argsort(offsets[:, 0], kind="stable")
         is_sound = order >= len(parts[0][0])
-        offsets, features = offsets[order], features[order]
+        offsets = offsets[order]
+        features = features[order]
         tail = offsets[np.flatnonzero(is_sound != is_sound[-1])[-1] + 1 :]
     digest = hashlib.blake2b(offsets.tobytes() + features.tobytes(), digest_size=7).digest()
     run = Run([-1 - int.from_bytes(digest)] * len(offsets), offsets, tail.max() + 1, features, len(parts) == 2)
@@ -81,7 +83,8 @@ def _positions(runs: Sequence[Run], kept: np.ndarray) -> np.ndarray:
 
 
 def _turns(messages: Sequence[Message], media: Sequence[Chunk]) -> list[Turn]:
-    kinds, turns = (chunk.kind.partition("_")[0] for chunk in media), []
+    kinds = (chunk.kind.partition("_")[0] for chunk in media)
+    turns = []
     for message in messages:
         parts: list[dict[str, str]] = []
         for is_media, group in groupby(message.parts, lambda part: part.HasField("media")):

@@ -40,8 +40,11 @@ class Reference:
     def inputs(self, turns: list[Turn]) -> dict[str, Any]:
         """A media part holds `audio` (samples), `image` (a picture) or `video` (pictures at 2 a second), or both
         `video` and `audio`."""
-        thinker, merge = self._thinker, self._thinker.vision_config.spatial_merge_size
-        mels, fills, inputs = [], [], dict[str, Any]()
+        thinker = self._thinker
+        merge = self._thinker.vision_config.spatial_merge_size
+        mels = []
+        fills = []
+        inputs = dict[str, Any]()
 
         def add(name: str, tensor: torch.Tensor) -> None:
             inputs[name] = torch.cat([inputs[name], tensor]) if name in inputs else tensor
@@ -56,10 +59,12 @@ class Reference:
                 add("image_grid_thw", output.image_grid_thw)
                 timed += [(0, thinker.image_token_id)] * (len(output.pixel_values) // merge**2)
             if "video" in part:
-                depth, area = thinker.vision_config.temporal_patch_size, thinker.vision_config.patch_size**2
+                depth = thinker.vision_config.temporal_patch_size
+                area = thinker.vision_config.patch_size**2
                 frames = part["video"] + part["video"][-1:] * (-len(part["video"]) % depth)
                 output = self._patcher(images=frames, return_tensors="pt", size=part["size"])
-                steps, (_, rows, columns) = len(frames) // depth, output.image_grid_thw[0].tolist()
+                steps = len(frames) // depth
+                (_, rows, columns) = output.image_grid_thw[0].tolist()
                 patches = output.pixel_values.view(steps, depth, rows * columns, 3, depth, area)[:, :, :, :, 0]
                 add("pixel_values_videos", patches.permute(0, 2, 3, 1, 4).reshape(steps * rows * columns, -1))
                 add("video_grid_thw", torch.tensor([[steps, rows, columns]]))
@@ -97,7 +102,8 @@ class Reference:
 
     @torch.no_grad()
     def reply(self, turns: list[Turn], max_tokens: int, max_frames: int, speaker: str | None = None) -> Expected:
-        model, inputs = self.model, self.inputs(turns)
+        model = self.model
+        inputs = self.inputs(turns)
         start = inputs["input_ids"].shape[1]
         thinker = {"max_new_tokens": max_tokens, "eos_token_id": model.config.im_end_token_id, "do_sample": False}
         inputs |= {f"thinker_{name}": value for name, value in (thinker | {"repetition_penalty": 1.0}).items()}

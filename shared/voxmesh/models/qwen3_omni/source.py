@@ -26,7 +26,8 @@ BYTES = 256
 
 class Source:
     def __init__(self, settings: Settings) -> None:
-        self.checkpoint, self._random = Checkpoint(settings.model), settings.random_weights
+        self.checkpoint = Checkpoint(settings.model)
+        self._random = settings.random_weights
         self.config = Qwen3OmniMoeConfig.from_dict(self.checkpoint.json("config.json"))
         self.checkpoint.refuse_quantized()
 
@@ -64,7 +65,8 @@ class ByteTemplate:
     tool_call_tokens: Sequence[int] = ()
 
     def __init__(self, config: Any) -> None:
-        self._config, self.eos_token = config, config.im_end_token_id
+        self._config = config
+        self.eos_token = config.im_end_token_id
         taken = {v for own in (config, config.thinker_config) for k, v in vars(own).items() if k.endswith("token_id")}
         free = (token for token in range(config.thinker_config.text_config.vocab_size) if token not in taken)
         self._tokens = list(itertools.islice(itertools.cycle(free), BYTES))
@@ -81,7 +83,9 @@ class ByteTemplate:
     def encode(self, turns: Sequence[Turn], tools: Sequence[Tool] = ()) -> list[int]:
         if tools or any(turn["role"] == "tool" for turn in turns):
             raise InvalidInput("tools are not supported without the checkpoint's tokenizer")
-        config, thinker, newline = self._config, self._config.thinker_config, self.encode_text("\n")
+        config = self._config
+        thinker = self._config.thinker_config
+        newline = self.encode_text("\n")
         tokens = []
         for turn in turns:
             tokens += [config.im_start_token_id, getattr(config, f"{turn['role']}_token_id"), *newline]

@@ -81,16 +81,19 @@ class OmniTalker(Worker[Speech, Row]):
         self._model = TalkerModel(config, take, kernels, settings.kv_cache_tokens, settings.rows("talker"))
         self._scheduler = Scheduler(self._model.decoder.blocks, settings.max_batch_tokens, settings.rows("talker"))
         self._speakers = config.talker_config.speaker_id
-        wav, width = config.code2wav_config, config.thinker_config.text_config.hidden_size
+        wav = config.code2wav_config
+        width = config.thinker_config.text_config.hidden_size
         self._frame_seconds = math.prod([*wav.upsample_rates, *wav.upsampling_ratios]) / SAMPLE_RATE
         self._say = talker_context(build_prompt(self._template, config, SAY, []), np.zeros((0, width), np.float32))
         self.model_name = source.checkpoint.name
         self.voices = sorted(self._speakers, key=lambda name: name != DEFAULT_SPEAKER)
-        self.inputs, self.outputs = Edge(text=NO_TENSORS, **edges.reply(config)), Edge(**edges.codes(config))
+        self.inputs = Edge(text=NO_TENSORS, **edges.reply(config))
+        self.outputs = Edge(**edges.codes(config))
         self.capabilities = Capabilities(replayable=True, context_tokens=self._model.decoder.context_tokens)
 
     def warm_up(self) -> None:
-        inputs, span = np.array([self._input(0)]), Span(TokenSequence([]), 0, [0], [0], True)
+        inputs = np.array([self._input(0)])
+        span = Span(TokenSequence([]), 0, [0], [0], True)
         self.run([Row(span, inputs, self._say.tensors["hidden"], np.zeros((1, 3), np.float32), 0, SAMPLING, ())])
 
     def gauges(self) -> Mapping[str, int]:
@@ -134,9 +137,12 @@ class OmniTalker(Worker[Speech, Row]):
         return [text, code] + [NONE] * (self._model.predictor.groups - 1)
 
     def _take_context(self, job: Job[Speech], chunk: Chunk) -> None:
-        speech, config, talker = job.state, self._config, self._config.talker_config
+        speech = job.state
+        config = self._config
+        talker = self._config.talker_config
         tokens, speech.hidden, speech.positions = (chunk.tensors[name] for name in ("tokens", "hidden", "positions"))
-        speech.opened, speech.media_rows = True, np.flatnonzero(tokens == NONE)
+        speech.opened = True
+        speech.media_rows = np.flatnonzero(tokens == NONE)
         if len(speech.media_rows) != len(speech.hidden):
             raise InvalidInput(
                 f"field 'hidden', dimension 'media_rows': expected {len(speech.media_rows)}, got {len(speech.hidden)}"
@@ -171,12 +177,14 @@ class OmniTalker(Worker[Speech, Row]):
 
     def _feed(self, job: Job[Speech]) -> None:
         """Give the blank rows their text. While there is none, the request waits, and it alone."""
-        speech, config = job.state, self._config
+        speech = job.state
+        config = self._config
         while speech.blanks and (speech.text or job.input_ended):
             if speech.text:
                 token = speech.text.popleft()
             else:
-                token, speech.closed = (config.tts_pad_token_id if speech.closed else config.tts_eos_token_id, True)
+                token = config.tts_pad_token_id if speech.closed else config.tts_eos_token_id
+                speech.closed = True
             speech.inputs[speech.blanks.popleft()][0] = token
 
     def _fed(self, jobs: Sequence[Job[Speech]]) -> dict[TokenSequence, Job[Speech]]:
@@ -191,7 +199,8 @@ class OmniTalker(Worker[Speech, Row]):
         for span in self._scheduler.schedule(list(owners)):
             speech = owners[span.sequence].state
             first, last = np.searchsorted(speech.media_rows, [span.start, span.end])
-            inputs, hidden = np.array(speech.inputs[span.start : span.end]), speech.hidden[first:last]
+            inputs = np.array(speech.inputs[span.start : span.end])
+            hidden = speech.hidden[first:last]
             positions = positions_between(speech.positions, span.start, span.end)
             row = Row(span, inputs, hidden, positions, speech.frames, speech.params, list(speech.seen))
             batch.append((owners[span.sequence], row))
@@ -206,7 +215,8 @@ class OmniTalker(Worker[Speech, Row]):
         self._scheduler.complete(row.span)
         if result is None:
             return
-        frames, speech.forced = speech.forced or [result], []
+        frames = speech.forced or [result]
+        speech.forced = []
         if frames[-1][0] == self._model.eos:
             return job.finish(Finish(reason="stop"))
         job.chose(Trail(codes=[code for frame in frames for code in frame]))

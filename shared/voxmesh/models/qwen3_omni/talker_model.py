@@ -55,13 +55,13 @@ def _projection(take: Take, kernels: Kernels, config: Any) -> Linear:
 
 class TalkerModel:
     def __init__(self, config: Any, take: Take, kernels: Kernels, cache_tokens: int | None, max_rows: int) -> None:
-        talker, text, thinker = (
-            config.talker_config,
-            config.talker_config.text_config,
-            config.thinker_config.text_config,
-        )
+        talker = config.talker_config
+        text = config.talker_config.text_config
+        thinker = config.thinker_config.text_config
         text.mlp_only_layers, text.decoder_sparse_step, text.sliding_window = ([], 1, None)  # as transformers builds it
-        self._device, self._dtype, self.eos = kernels.device, kernels.dtype, talker.codec_eos_token_id
+        self._device = kernels.device
+        self._dtype = kernels.dtype
+        self.eos = talker.codec_eos_token_id
         table = take("thinker.model.embed_tokens.weight", thinker.vocab_size, thinker.hidden_size)
         self._text_embeddings = table.to(kernels.device, copy=True)
         take = under(take, "talker.")
@@ -76,7 +76,8 @@ class TalkerModel:
         self._allowed[: min(codes, text.vocab_size - CONTROL_CODES) if text.vocab_size > CONTROL_CODES else codes] = 0
         self._allowed[self.eos] = 0
         self._books = torch.arange(self.predictor.groups - 1, device=kernels.device)
-        self._sampler, self._frames = kernels.sampling(text.vocab_size), None
+        self._sampler = kernels.sampling(text.vocab_size)
+        self._frames = None
         if kernels.static_tokens:
             self._frames = StaticStep("the talker's frame", self.decoder, self._frame, self._example, max_rows)
             self.decoder.capture("the talker's prefill")
@@ -90,7 +91,9 @@ class TalkerModel:
         return x + (codes * (inputs[:, 1:, None] != NONE)).sum(1)
 
     def _compute(self, rows: Sequence[Row], layout: Layout) -> Tensor:
-        decoder, device, media = self.decoder, self._device, None
+        decoder = self.decoder
+        device = self._device
+        media = None
         inputs = np.concatenate([row.inputs for row in rows])
         if len(places := np.flatnonzero(inputs[:, 0] == NONE)):
             media = upload(places, device), upload(np.concatenate([row.hidden for row in rows]), device)
@@ -100,7 +103,8 @@ class TalkerModel:
 
     def _choices(self, rows: Sequence[Row]) -> list[np.ndarray]:
         """What `_codes` needs of the rows that sample."""
-        params, groups = [row.params for row in rows], self.predictor.groups
+        params = [row.params for row in rows]
+        groups = self.predictor.groups
         seen = np.zeros((len(rows), len(self._allowed)), bool)
         for own, row in zip(seen, rows, strict=True):
             own[list(row.seen)] = True
@@ -111,7 +115,8 @@ class TalkerModel:
         return [seen, penalties, sampling_settings(params), sampling_settings(residual), keys]
 
     def _codes(self, x: Tensor, *choices: Tensor) -> Tensor:
-        (seen, penalties, settings, residual, keys), hidden = choices, self.decoder.norm(x)
+        (seen, penalties, settings, residual, keys) = choices
+        hidden = self.decoder.norm(x)
         logits = self._head(hidden).float() + self._allowed
         first = self._sampler(settings)(torch.where(seen, penalized(logits, penalties), logits), keys[:, 0])
         rest = self.predictor(hidden, self._embeddings[first], residual, keys[:, 1:])
@@ -124,13 +129,15 @@ class TalkerModel:
         return self._codes(x, *choices)
 
     def _frame_inputs(self, rows: Sequence[Row]) -> tuple[list[Span], Inputs]:
-        inputs, positions = (np.array([row.inputs[-1] for row in rows]), np.array([row.positions[-1] for row in rows]))
+        inputs = np.array([row.inputs[-1] for row in rows])
+        positions = np.array([row.positions[-1] for row in rows])
         spans = [bare_span(row.span.end - 1, 1, row.span.blocks) for row in rows]
         return spans, [inputs, positions, *self._choices(rows)]
 
     def _example(self, count: int) -> tuple[list[Span], Inputs]:
         def row(index: int) -> Row:
-            inputs, at = np.full((1, 1 + self.predictor.groups), 1 + index % 2), np.ones((1, 3), np.float32)
+            inputs = np.full((1, 1 + self.predictor.groups), 1 + index % 2)
+            at = np.ones((1, 3), np.float32)
             params = SamplingParams(1, 9, repetition_penalty=2, seed=index)
             return Row(bare_span(0, 1, [index]), inputs, at[:0], at, index, params, [1])
 

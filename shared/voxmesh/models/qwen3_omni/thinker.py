@@ -30,12 +30,14 @@ class OmniThinker(ChatModel):
     ) -> None:
         config = self._config = source.config
         text = config.thinker_config.text_config
-        text.tie_word_embeddings, text.sliding_window = config.thinker_config.tie_word_embeddings, None
+        text.tie_word_embeddings = config.thinker_config.tie_word_embeddings
+        text.sliding_window = None
         super().__init__(
             source.checkpoint, source.template, text, under(take, "thinker."), kernels, cache_tokens, ranks
         )
         self.eos_tokens.add(config.im_end_token_id)
-        self.inputs, self.outputs = edges.embeddings(config), edges.reply(config)
+        self.inputs = edges.embeddings(config)
+        self.outputs = edges.reply(config)
         self._levels = len(config.thinker_config.vision_config.deepstack_visual_indexes)
         self._accept_layer = config.talker_config.accept_hidden_layer if config.enable_audio_output else None
         # What the talker needs of a media row is paged like its keys, so a reused prefix brings it along.
@@ -46,8 +48,10 @@ class OmniThinker(ChatModel):
         return build_prompt(self.template, self._config, messages, media, tools)
 
     def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
-        decoder, device = self.decoder, self.kernels.device
-        positions, media = [], []
+        decoder = self.decoder
+        device = self.kernels.device
+        positions = []
+        media = []
         for span, prompt in zip(layout.spans, prompts, strict=True):
             assert isinstance(prompt, OmniPrompt)
             positions.append(positions_between(prompt.positions, span.start, span.end))

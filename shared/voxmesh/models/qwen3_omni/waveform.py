@@ -58,16 +58,21 @@ class Streamed:
     """A convolution that reaches back by `reach` rows, which each request keeps as its tail."""
 
     def __init__(self, convolve: Callable[[Tensor, Tensor], Tensor], reach: int, padded: bool, rate: int = 1) -> None:
-        self._convolve, self._reach, self._padded, self._rate = convolve, reach, padded, rate
+        self._convolve = convolve
+        self._reach = reach
+        self._padded = padded
+        self._rate = rate
 
     def _on_grid(self, grid: Grid) -> Grid:
-        reach, x = self._reach, grid.x.unflatten(0, (len(grid.slots), -1))
+        reach = self._reach
+        x = grid.x.unflatten(0, (len(grid.slots), -1))
         requests, time, channels = x.shape
         each, steps = (torch.arange(size, device=x.device) for size in (requests, reach + time))
         if reach:
             if self not in grid.tails:  # in the run before the first capture
                 grid.tails[self] = x.new_zeros(grid.slot_count, reach, channels)
-            tails, frame_rows = grid.tails[self], time // grid.chunk_frames
+            tails = grid.tails[self]
+            frame_rows = time // grid.chunk_frames
             early = grid.positions * frame_rows + steps < reach + grid.lead  # so no slot needs clearing
             x = torch.cat([tails[grid.slots], x], 1).masked_fill_(early[:, :, None], 0)
             tails[grid.slots] = x[each[:, None], grid.frames * frame_rows + steps[:reach]]
@@ -84,7 +89,8 @@ class Streamed:
             (tails.get(self, fresh), own) for tails, own in zip(signal.tails, x.split(signal.lengths), strict=True)
         ]
         joined = torch.cat([part for pair in pairs for part in pair])
-        starts, offset = [], 0
+        starts = []
+        offset = 0
         for tails, (tail, own) in zip(signal.tails, pairs, strict=True):
             end = offset + len(tail) + len(own)
             starts.append(np.arange(offset, end - self._reach))
@@ -95,7 +101,8 @@ class Streamed:
 
 
 def causal(take: Take, kernels: Kernels, inputs: int, outputs: int, dilation: int = 1) -> Streamed:
-    weight, bias = take("conv.weight", outputs, inputs, TAPS), take("conv.bias", outputs)
+    weight = take("conv.weight", outputs, inputs, TAPS)
+    bias = take("conv.bias", outputs)
     return Streamed(kernels.convolution(weight.transpose(1, 2), bias, dilation), (TAPS - 1) * dilation, padded=True)
 
 
@@ -104,7 +111,8 @@ def transposed(take: Take, kernels: Kernels, inputs: int, outputs: int, rate: in
 
     transformers trims both ends, which leaves the outputs that have all their inputs: nothing is padded.
     """
-    weight, bias = take("conv.weight", inputs, outputs, taps * rate), take("conv.bias", outputs)
+    weight = take("conv.weight", inputs, outputs, taps * rate)
+    bias = take("conv.bias", outputs)
     weight = weight.unflatten(2, (taps, rate)).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
     return Streamed(kernels.convolution(weight, bias.repeat(rate), 1), taps - 1, padded=False, rate=rate)
 
@@ -146,7 +154,8 @@ def waveform_layers(take: Take, kernels: Kernels, config: Any) -> list[Layer]:
         layers.append(transposed(under(take, f"upsample.{index}.0."), kernels, width, width, ratio, taps=1))
         layers.append(conv_next(under(take, f"upsample.{index}.1."), kernels, width))
     layers.append(causal(under(take, "decoder.0."), kernels, width, config.decoder_dim))
-    width, index = config.decoder_dim, 0
+    width = config.decoder_dim
+    index = 0
     for index, rate in enumerate(config.upsample_rates, start=1):
         block = under(take, f"decoder.{index}.block.")
         layers.append(snake(under(block, "0."), kernels, width))

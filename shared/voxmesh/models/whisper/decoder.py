@@ -16,7 +16,9 @@ from voxmesh.weights.tensors import Take, under
 
 class Layer:
     def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
-        self._kernels, self._heads, width = kernels, config.decoder_attention_heads, config.d_model
+        self._kernels = kernels
+        self._heads = config.decoder_attention_heads
+        width = config.d_model
         self._block = Block(take, kernels, width, config.decoder_ffn_dim)
         self._cross_norm = layer_norm(take, kernels, "encoder_attn_layer_norm", width)
         self._cross_q, self._cross_kv, self._cross_out = (
@@ -71,7 +73,8 @@ class WhisperDecoder:
         heard = [layer.listen(audio) for layer in self._layers]
         pasts: list[Any] = [None] * len(heard)
         texts: list[list[int]] = [[] for _ in max_tokens]
-        rows, spoken_in = list(range(len(texts))), ["en"] * len(texts)
+        rows = list(range(len(texts)))
+        spoken_in = ["en"] * len(texts)
         tokens = torch.full((len(rows),), int(self._prompt[0]), device=audio.device)
         for position, position_embedding in enumerate(self._positions[:-1], start=1):
             reshare()
@@ -97,6 +100,7 @@ class WhisperDecoder:
             if not going:
                 break
             if len(going) < len(rows):
-                rows, tokens = [rows[index] for index in going], tokens[going]
+                rows = [rows[index] for index in going]
+                tokens = tokens[going]
                 pasts = [keys[going] for keys in pasts]
         return texts, spoken_in

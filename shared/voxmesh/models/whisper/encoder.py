@@ -41,7 +41,9 @@ class Block:
 
 class WhisperEncoder:
     def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
-        self._kernels, self._heads, width = kernels, config.encoder_attention_heads, config.d_model
+        self._kernels = kernels
+        self._heads = config.encoder_attention_heads
+        width = config.d_model
         self._convolutions = [
             kernels.convolution(take(f"{name}.weight", width, inputs, 3).mT, take(f"{name}.bias", width), 1)
             for name, inputs in (("conv1", config.num_mel_bins), ("conv2", width))
@@ -55,7 +57,8 @@ class WhisperEncoder:
 
     def __call__(self, features: Tensor) -> Tensor:
         """From [rows, mels, 2 * frames] to [rows, frames, width]."""
-        x, rows = features.mT, len(features)
+        x = features.mT
+        rows = len(features)
         for stride, convolution in enumerate(self._convolutions, start=1):
             x = F.pad(x, (0, 0, 1, 1))
             starts = torch.arange(rows * x.shape[1], device=x.device).view(rows, -1)[:, :-2:stride].flatten()

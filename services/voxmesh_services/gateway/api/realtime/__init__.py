@@ -63,7 +63,8 @@ async def serve_realtime(request: web.Request, mesh: Mesh) -> web.WebSocketRespo
 
 class Link:
     def __init__(self, mesh: Mesh, outbox: Outbox[str]) -> None:
-        self._mesh, self._outbox = mesh, outbox
+        self._mesh = mesh
+        self._outbox = outbox
         self.conversation = Conversation(mesh, self._translate, outbox.room)
         self._history = self.conversation.history
         self._session = Session(id=new_id("sess"), model=mesh.model)
@@ -84,7 +85,8 @@ class Link:
     async def _configure(self, answer: str, changes: Json) -> None:
         session = self._session.updated(changes)
         await self.conversation.handle(LiveRequest(settings=session.to_settings()))
-        self._session, shown = session, session.model_dump(exclude={"talker"})
+        self._session = session
+        shown = session.model_dump(exclude={"talker"})
         if "talker" in self._mesh.settings.stages and not session.audio.output.voice:
             shown["audio"]["output"]["voice"] = self._mesh.replicas.describe("talker").voices[0]
         for audio in shown["audio"].values():
@@ -103,7 +105,8 @@ class Link:
             self.send_error(error)
 
     async def _request(self, event: ClientEvent) -> LiveRequest | None:
-        heard_as, fetcher = self._session.audio.input.format, Fetcher(self._mesh.settings.media_hosts)
+        heard_as = self._session.audio.input.format
+        fetcher = Fetcher(self._mesh.settings.media_hosts)
         match event.type:
             case "input_audio_buffer.append":
                 return LiveRequest(audio=heard_as.decode("audio", event.need("audio")))
@@ -124,7 +127,8 @@ class Link:
                 body = event.response
                 session = self._session.updated(body.model_extra or {})
                 items = [await item.to_item(heard_as, fetcher) for item in body.input or ()]
-                aside, own_input = body.conversation == "none", body.input is not None
+                aside = body.conversation == "none"
+                own_input = body.input is not None
                 respond = Respond(settings=session.to_settings(), aside=aside, own_input=own_input, input=items)
                 self.conversation.respond(respond, (session, body.metadata))
             case "response.cancel" if event.response_id and event.response_id != (self._response and self._response.id):
@@ -148,7 +152,8 @@ class Link:
                 moment = event.speech_stopped
                 self._send("input_audio_buffer.speech_stopped", item_id=moment.item_id, audio_end_ms=moment.ms)
             case "idle":
-                end_ms, quiet_ms = event.idle.ms, self.conversation.settings.turn_detection.idle_timeout_ms
+                end_ms = event.idle.ms
+                quiet_ms = self.conversation.settings.turn_detection.idle_timeout_ms
                 times = {"audio_start_ms": max(0, end_ms - quiet_ms), "audio_end_ms": end_ms}
                 self._send("input_audio_buffer.timeout_triggered", item_id=event.idle.item_id, **times)
             case "committed":
@@ -158,7 +163,8 @@ class Link:
             case "added":
                 self._announce(event.added)
             case "heard" if self.conversation.settings.transcribe:
-                text, place = (event.heard.message.parts[0].text, {"item_id": event.heard.id, "content_index": 0})
+                text = event.heard.message.parts[0].text
+                place = {"item_id": event.heard.id, "content_index": 0}
                 usage = {"type": "tokens", "input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
                 self._send("conversation.item.input_audio_transcription.delta", **place, delta=text)
                 self._send(

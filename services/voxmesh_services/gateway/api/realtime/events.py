@@ -21,7 +21,8 @@ ENDINGS = {
 
 
 def item_json(entry: Entry, status: str = "completed") -> Json:
-    message, head = entry.message, {"id": entry.id, "object": "realtime.item", "status": status}
+    message = entry.message
+    head = {"id": entry.id, "object": "realtime.item", "status": status}
     if message.tool_calls:
         call = message.tool_calls[0]
         return head | {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
@@ -45,7 +46,10 @@ class Response:
     """One reply. Its message opens with its first word, so a reply that only calls a tool has none."""
 
     def __init__(self, send: Send, entry: Entry, history: History, session: Session, metadata: Json | None) -> None:
-        self.id, self._send, self._entry, self._history = new_id("resp"), send, entry, history
+        self.id = new_id("resp")
+        self._send = send
+        self._entry = entry
+        self._history = history
         self.error: MeshError | None = None
         spoken = session.audio.output
         self._encoder = make_encoder(spoken.format.name, spoken.format.samples_per_second)
@@ -114,7 +118,8 @@ class Response:
             self._part(f"{self._words}.done", **{self._field: self._text})
             self._part("response.content_part.done", part=self._content(self._text))
             self._announce(self._entry, "done", output[self._output.index(self._entry)])
-        read, written = finish.usage.prompt_tokens, finish.usage.completion_tokens
+        read = finish.usage.prompt_tokens
+        written = finish.usage.completion_tokens
         usage = {
             "total_tokens": read + written,
             "input_tokens": read,

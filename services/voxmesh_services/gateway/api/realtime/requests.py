@@ -105,7 +105,8 @@ class Session(SamplingBody, Extensions):
         return Session.parse(json.dumps(_merged(self.model_dump(), changes)))
 
     def to_settings(self) -> LiveSettings:
-        heard, spoken = self.audio.input, self.audio.output
+        heard = self.audio.input
+        spoken = self.audio.output
         options = Options(
             thinker=self.to_sampling(),
             max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
