@@ -98,7 +98,9 @@ async def test_the_cascade_says_the_same_on_real_weights():
     misleading = {"forced_tokens": model.template.encode_text("Sure: one, two, three,"), "max_tokens": 12}
     requests.append(([prompt("Ann said: one, two, three, banana. Count properly to ten.")], base | misleading))
     plain = await replies([ThinkerWorker(model, Settings(speculate="off")), *speech], requests)
-    outcomes = watched(thinker := ThinkerWorker(model, Settings(speculate="ngram")))
+    thinker = ThinkerWorker(model, Settings(speculate="ngram"))
+    thinker._scheduler._policy.fixed_cost_tokens = 128  # or the drafts would depend on how the requests overlap
+    outcomes = watched(thinker)
     assert_same(await replies([thinker, *speech], requests), plain, outcomes)
     assert "hall" in plain[3][0][1] and "struck" not in plain[3][0][1]
 
