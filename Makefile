@@ -9,7 +9,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipro
 # Most installed modules are never imported, so each is compiled at its first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick unit pytest tools lint stubs bench gpu install
+.PHONY: demo test quick unit pytest tools lint stubs peers bench gpu install
 
 demo: $(READY)
 	$(BIN)/voxmesh chat --audio examples/question.wav -o reply.wav
@@ -41,8 +41,20 @@ lint: $(READY_FOR_TESTS)
 stubs: $(READY_FOR_TESTS)
 	$(call PROTOC,shared)
 
-bench: $(READY)
-	$(BIN)/python benchmarks/cascade.py
+# The benchmarks' peers. llama.cpp is compiled for this CPU, or with CPU_ISA=avx2 for AVX2 alone.
+LLAMA_avx2 := -DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON
+PEERS := .venv/.peers-$(CPU_ISA)
+
+peers: $(PEERS)
+
+$(PEERS): $(READY)
+	rm -f .venv/.peers-*
+	$(BIN)/pip uninstall --quiet --yes llama-cpp-python
+	CMAKE_ARGS="$(LLAMA_$(CPU_ISA))" $(BIN)/pip install --no-cache-dir -c constraints.txt llama-cpp-python faster-whisper gguf
+	touch $@
+
+bench: $(PEERS)
+	$(BIN)/python benchmarks/cascade.py $(if $(CPU_ISA),--cpu-isa $(CPU_ISA))
 
 gpu: $(READY_FOR_TESTS)
 	$(BIN)/python benchmarks/gpu.py

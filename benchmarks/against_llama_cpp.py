@@ -1,123 +1,110 @@
-"""SmolLM2's decode through the mesh, beside llama.cpp's own decode loop.
-
-It needs `pip install llama-cpp-python gguf`, which compiles llama.cpp for this CPU.
-"""
+"""SmolLM2 through the mesh, beside llama.cpp's own loop. `make peers` installs that."""
 
 import argparse
 import itertools
-import tempfile
+import random
 import time
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
-import llama_cpp
-import numpy as np
-
-from common import (
-    FILLER,
-    REPLY_TOKENS,
-    alternate,
-    ask,
-    bandwidth_meter,
-    decode_rate,
-    print_head,
-    print_machine,
-    print_row,
-)
-from smol_gguf import CONFIG, TENSORS, TOKENIZER, write_gguf
+from common import FILLER, REPLY_TOKENS, add_cpu_isa, alternate, ask, decode_rate, print_head, print_machine, print_row
+from llama_peer import Llama, chat_tokens, describe_llama
+from smol_gguf import TOKENIZER
 from voxmesh import Client
 from voxmesh.core.settings import Settings
-from voxmesh.runtime.cores import available_cores
 from voxmesh_services.bench.listener import QUESTIONS
 from voxmesh_services.launch.launcher import Launcher
 
+PEER_KINDS = {"16-bit": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
+PREFILL_TOKENS = 512
+LONG_CONTEXT_TOKENS = 4000
+RNG = random.Random(0)
 
-class Peer:
-    """Greedy, with no server, tokenizer or stream around it."""
 
-    def __init__(self, folder: Path, kind: str) -> None:
-        write_gguf(path := folder / kind, kind)
-        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        options = llama_cpp.llama_context_default_params()
-        options.n_threads = options.n_threads_batch = available_cores()
-        options.n_ctx, options.n_seq_max = 2048, 8
-        self._context, self._batch = (
-            llama_cpp.llama_init_from_model(model, options),
-            llama_cpp.llama_batch_init(2048, 0, 1),
-        )
+def new_prompt(num_tokens: int) -> str:
+    """One that no cache has seen, apart from the template's system prompt."""
+    text = " ".join(RNG.choices(QUESTIONS, k=num_tokens))
+    return TOKENIZER.decode(TOKENIZER.encode(text)[:num_tokens])
 
-    def _step(self, texts: list[list[int]], computed: list[int]) -> None:
-        batch, sampled = self._batch, []
-        batch.n_tokens = 0
-        for row, text in enumerate(texts):
-            for position in range(computed[row], len(text)):
-                at, batch.n_tokens = batch.n_tokens, batch.n_tokens + 1
-                batch.token[at], batch.pos[at], batch.n_seq_id[at], batch.seq_id[at][0] = (
-                    text[position],
-                    position,
-                    1,
-                    row,
-                )
-                batch.logits[at] = position == len(text) - 1
-            sampled.append(batch.n_tokens - 1)
-            computed[row] = len(text)
-        assert llama_cpp.llama_decode(self._context, batch) == 0
-        for text, at in zip(texts, sampled, strict=True):
-            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, at), [CONFIG.vocab_size])
-            text.append(int(logits.argmax()))
 
-    def rate(self, questions: list[str]) -> float:
-        chats = [[{"role": "user", "content": question}] for question in questions]
-        texts, computed = (TOKENIZER.apply_chat_template(chats, add_generation_prompt=True).input_ids, [0] * len(chats))
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
-        self._step(texts, computed)
-        started_at = time.perf_counter()
-        for _ in range(REPLY_TOKENS - 1):
-            self._step(texts, computed)
-        self.reply = TOKENIZER.decode(texts[0][-REPLY_TOKENS:])
-        return len(texts) * (REPLY_TOKENS - 1) / (time.perf_counter() - started_at)
+def our_decode(address: str, questions: list[str]) -> float:
+    return decode_rate(ask(address, [{"messages": text, "text_only": True} for text in questions]))
+
+
+def their_decode(peer: Llama, questions: list[str]) -> float:
+    times = peer.step_times(questions, REPLY_TOKENS)
+    return len(questions) * (len(times) - 1) / (times[-1] - times[0])
+
+
+def our_prefill(address: str, questions: list[str]) -> float:
+    [timing] = ask(address, [{"messages": questions[0], "text_only": True}], max_tokens=1)
+    return PREFILL_TOKENS / timing.token_times[0]
+
+
+def their_prefill(peer: Llama, questions: list[str]) -> float:
+    return PREFILL_TOKENS / peer.step_times(questions, 1)[0]
+
+
+def compare(work: str, rounds: int, make_input: Callable[[], list[str]], runs: dict[str, Callable[..., float]]) -> None:
+    """The first of `runs` is ours. Those of a round get the same input."""
+    feeds = itertools.tee(iter(make_input, None), len(runs))
+
+    def timed(run: Callable[..., float], feed) -> float:
+        questions = next(feed)
+        time.sleep(0.05)  # for the other's threads to stop spinning
+        return run(questions)
+
+    ours, *theirs = alternate(rounds, *map(partial, itertools.repeat(timed), runs.values(), feeds))
+    best, name = max(zip(theirs, list(runs)[1:], strict=True))
+    print_row(work, ours, f"{best:.1f} ({name})", ours / best)
+
+
+def check_same_model(address: str, peer: Llama) -> None:
+    question = "What is the capital of France?"
+    with Client(address) as client:
+        ours = [token for event in client.chat(question, text_only=True, max_tokens=5) for token in event.tokens]
+    assert ours == [token for [token] in peer.generate([question], 5)], "the peer does not run the same model"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=11)
-    rounds = parser.parse_args().rounds
-    quiet = llama_cpp.llama_log_callback(lambda *_: None)
-    llama_cpp.llama_log_set(quiet, None)
-    print_machine()
-    meter, weights = bandwidth_meter(), sum(tensor.numel() for tensor in TENSORS.values())
-    print(f"llama-cpp-python {llama_cpp.__version__}")
-    print(llama_cpp.llama_print_system_info().decode(), end="\n\n")
-    print_head("Tokens/s", "voxmesh", "llama.cpp", "gain", "our share of the bandwidth")
+    parser.add_argument("--weights", nargs="*", choices=PEER_KINDS, default=list(PEER_KINDS))
+    parser.add_argument("--short", action="store_true", help="leave out the prefill and the long context")
+    add_cpu_isa(parser)
+    arguments = parser.parse_args()
+    print_machine(arguments.cpu_isa)
+    print(describe_llama(), end="\n\n")
+    print_head("Tokens/s", "voxmesh", "llama.cpp at its best", "ratio")
     questions = itertools.cycle(f"{question} {FILLER}" for question in QUESTIONS)
+    for weights in arguments.weights:
+        quantize = None if weights == "16-bit" else weights
+        options = {"speculate": "off", "quantize": quantize, "cpu_isa": arguments.cpu_isa, "log_level": "warning"}
+        with Launcher(Settings(http_port=0, grpc_port=0, **options), ["thinker"]) as mesh:
+            variants = list(itertools.product(PEER_KINDS[weights], [True, False]))
 
-    def timed(run, rows: int) -> float:
-        time.sleep(0.05)  # for the other's threads to stop spinning
-        return run(list(itertools.islice(questions, rows)))
+            def runs(
+                ours: Callable, theirs: Callable, peers: list[Llama], mesh: Launcher = mesh
+            ) -> dict[str, Callable]:
+                return {"": partial(ours, mesh.grpc_address)} | {peer.name: partial(theirs, peer) for peer in peers}
 
-    for quantize, kinds, weight_bytes in ((None, ["F16", "BF16"], 2), ("int8", ["Q8_0"], 34 / 32)):
-        settings = Settings(http_port=0, grpc_port=0, speculate="off", quantize=quantize, log_level="warning")
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            Launcher(settings, ["thinker"]) as mesh,
-            Client(mesh.grpc_address) as client,
-        ):
-            peers = [Peer(Path(folder), kind) for kind in kinds]
-            ours = "".join(event.text for event in client.chat("What is the capital of France?", text_only=True))
-            for peer in peers:
-                peer.rate(["What is the capital of France?"])
-                assert peer.reply[:30] == ours[:30], "the peer does not run the same model"
-
-            def our_rate(batch: list[str], address: str = mesh.grpc_address) -> float:
-                return decode_rate(ask(address, [{"messages": text, "text_only": True} for text in batch]))
-
+            peers = [Llama(kind, flash_attention=flash) for kind, flash in variants]
+            check_same_model(mesh.grpc_address, peers[0])
             for rows in (1, 8):
-                bandwidth, mine, *theirs = alternate(
-                    rounds, meter, *(partial(timed, run, rows) for run in [our_rate, *(p.rate for p in peers)])
+                batch = partial(lambda count: list(itertools.islice(questions, count)), rows)
+                compare(
+                    f"decode, {weights}, batch {rows}", arguments.rounds, batch, runs(our_decode, their_decode, peers)
                 )
-                shown = ", ".join(f"{rate:.1f} ({kind})" for rate, kind in zip(theirs, kinds, strict=True))
-                share = f"{mine / rows * weights * weight_bytes / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
-                print_row(f"{quantize or '16-bit'}, batch {rows}", mine, shown, mine / max(theirs), share)
+            if quantize or arguments.short:
+                continue
+            long_prompt = new_prompt(LONG_CONTEXT_TOKENS)  # both keep it, so only its last words are new each time
+            room = len(chat_tokens(long_prompt)) + 256
+            peers = [Llama(kind, 1, room, flash) for kind, flash in variants]
+            prefills = runs(our_prefill, their_prefill, peers)
+            compare(f"prefill of {PREFILL_TOKENS}", arguments.rounds, lambda: [new_prompt(PREFILL_TOKENS)], prefills)
+            long_question = partial(lambda start: [f"{start} {next(questions)}"], long_prompt)
+            decodes = runs(our_decode, their_decode, peers)
+            compare(f"decode after {LONG_CONTEXT_TOKENS}", arguments.rounds, long_question, decodes)
 
 
 if __name__ == "__main__":

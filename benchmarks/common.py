@@ -1,5 +1,6 @@
 """What the benchmarks share: timing of a stream, alternated rounds, and the table."""
 
+import argparse
 import asyncio
 import platform
 import statistics
@@ -57,11 +58,26 @@ def alternate(rounds: int, *contestants: Callable[[], float]) -> list[float]:
     return [statistics.median(own) for own in zip(*results, strict=True)]
 
 
-def print_machine() -> None:
+def add_cpu_isa(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cpu-isa",
+        choices=["avx2", "avx512"],
+        help="caps the mesh and faster-whisper; build llama.cpp alike with `make peers CPU_ISA=avx2`",
+    )
+
+
+def print_machine(cpu_isa: str | None = None) -> None:
+    from voxmesh.kernels.library import usable_builds
+
     info = Path("/proc/cpuinfo")
-    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
-    cpu = names[0].partition(": ")[2] if names else platform.processor()
-    print(f"{cpu}, {available_cores()} cores, torch {version('torch')}, transformers {version('transformers')}\n")
+    lines = info.read_text().splitlines() if info.exists() else []
+    facts = {name.strip(): value for name, _, value in (line.partition(": ") for line in lines)}
+    cpu = platform.processor()
+    if "model name" in facts:
+        cpu = f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
+    kernels = next((build.stem.removeprefix("lib") for build in usable_builds(cpu_isa)), "PyTorch's")
+    print(f"{cpu}, {available_cores()} cores, {kernels} kernels")
+    print(f"torch {version('torch')}, transformers {version('transformers')}\n")
 
 
 def print_row(*cells: object) -> None:
@@ -73,11 +89,11 @@ def print_head(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
-def ask(address: str, requests: list[dict[str, Any]]) -> list[Timing]:
+def ask(address: str, requests: list[dict[str, Any]], max_tokens: int = REPLY_TOKENS) -> list[Timing]:
     async def run() -> list[Timing]:
         async with AsyncClient(address) as client:
             await client.status()
-            streams = (client.chat(**r, max_tokens=REPLY_TOKENS, ignore_eos=True) for r in requests)
+            streams = (client.chat(**r, max_tokens=max_tokens, ignore_eos=True) for r in requests)
             return await asyncio.gather(*map(time_stream, streams))
 
     return asyncio.run(run())

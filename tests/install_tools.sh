@@ -1,15 +1,22 @@
 #!/usr/bin/env bash
-# Installs the programs that the tests need and that are not on PATH: Chromium, and the rest into .tools/.
+# Installs the programs that the tests need and that are not on PATH: from Debian, and into .tools/.
 set -euo pipefail
 prefix="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 PATH="$PATH:$prefix/bin"
 
-if ! command -v chromium >/dev/null && ! command -v google-chrome >/dev/null; then
+debs=()
+command -v chromium >/dev/null || command -v google-chrome >/dev/null || debs+=(chromium)
+if [ "$(uname -sm)" = "Linux x86_64" ]; then # for the kernels of other CPUs
+    command -v aarch64-linux-gnu-gcc >/dev/null || debs+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+    command -v qemu-aarch64 >/dev/null || debs+=(qemu-user)
+    [ -d /usr/include/simde ] || debs+=(libsimde-dev)
+fi
+if [ ${#debs[@]} -gt 0 ]; then
     if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
-        echo "The playground's test needs chromium or google-chrome on PATH." >&2
+        echo "The tests need these Debian packages, or their like: ${debs[*]}." >&2
         exit 1
     fi
-    apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null
+    apt-get update -qq && apt-get install -qq --no-install-recommends "${debs[@]}" >/dev/null
 fi
 
 programs=() packages=()

@@ -8,14 +8,13 @@ from voxmesh.stages.clause_talker import Clause, ClauseTalker, ClauseVoice
 from voxmesh.stages.declaration import LoadContext, Model, StageSpec
 from voxmesh.stages.encoder import EncoderWorker
 from voxmesh.stages.listener import Transcript, WindowedListener
-from voxmesh.stages.tiled_vocoder import TILE_FRAMES, TileDecoder, TiledVocoder
+from voxmesh.stages.span_vocoder import SpanDecoder, SpanVocoder
 from voxmesh.stages.vocoder import VocoderWorker
 from voxmesh.v1.types_pb2 import Capabilities
 from voxmesh.weights.checkpoint import Checkpoint
 
 __all__ = [
     "NO_TENSORS",
-    "TILE_FRAMES",
     "Capabilities",
     "Checkpoint",
     "Chunk",
@@ -30,10 +29,10 @@ __all__ = [
     "LoadContext",
     "Model",
     "Schema",
+    "SpanDecoder",
+    "SpanVocoder",
     "StageSpec",
     "Stream",
-    "TileDecoder",
-    "TiledVocoder",
     "Transcript",
     "VocoderWorker",
     "WindowedListener",

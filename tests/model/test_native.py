@@ -1,30 +1,48 @@
 """Each build of the C kernels that this CPU runs, against the PyTorch reference."""
 
+import ctypes
 import os
 import platform
 import random
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import gguf
 import pytest
 import torch
+import torch.nn.functional as F
 
 from helpers import FLOAT32
 from tiny_omni import write_chat_model
 from voxmesh import kernels
+from voxmesh.core.draws import Stream, keys
+from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.engine.language_model import Prompt
-from voxmesh.kernels.native import GROUP, Native, usable_builds
+from voxmesh.kernels.library import Format, usable_builds
+from voxmesh.kernels.native import Native
+from voxmesh.kernels.packed import Arena
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.scheduling.scheduler import Span
 
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="x86-64 Linux only"
 )
+GROUP = 32
 SANITIZED = os.environ.get("SANITIZED_BUILD")
 each_build = pytest.mark.parametrize(
     "build", [Path(SANITIZED)] if SANITIZED else usable_builds(), ids=lambda path: path.stem
 )
+each_16_bit_format = pytest.mark.parametrize(
+    "form", [Format.FLOAT16, Format.BFLOAT16, Format.INT16], ids=lambda f: f.name
+)
+
+
+def assert_within_rounding(packed, actual, expected):
+    """The inputs are exact in both 16-bit floats. INT16 rounds each to its row's scale."""
+    tolerance = 1e-4 * (packed.matrix.inputs if packed.matrix.format == Format.INT16 else 0) + 2e-4
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=1e-4)
 
 
 @pytest.fixture(autouse=True)
@@ -32,13 +50,13 @@ def three_threads(monkeypatch):
     """For the C alone. Under the sanitizer each matrix gets an allocation of its own, so that its end is guarded."""
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     if SANITIZED:
-        monkeypatch.setattr(Native, "_allocate", lambda _, size: torch.empty(size, dtype=torch.uint8))
+        monkeypatch.setattr(Arena, "allocate", lambda _, size: torch.empty(size, dtype=torch.uint8))
 
 
 def test_the_same_under_address_sanitizer(tmp_path):
     best = usable_builds()[0]
     flags = ["-O1", "-g", "-fsanitize=address", "-fopenmp", "-shared", "-fPIC", "-fno-strict-aliasing", "-march=native"]
-    subprocess.run(["cc", *flags, best.parent / "csrc/decoder.c", "-o", tmp_path / best.name, "-lm"], check=True)
+    subprocess.run(["cc", *flags, best.parent / "csrc/library.c", "-o", tmp_path / best.name, "-lm"], check=True)
     runtimes = [
         subprocess.check_output(["cc", f"-print-file-name=lib{name}.so"], text=True).strip()
         for name in ("asan", "stdc++")
@@ -58,21 +76,52 @@ def test_the_install_built_them():
 
 
 @each_build
-@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
-def test_products_of_odd_shapes(build, precision):
-    native, rng = Native(build, precision, torch.float32), random.Random(0)
+@each_16_bit_format
+def test_products_of_odd_shapes(build, form):
+    native, rng = Native(build, form, torch.float32), random.Random(0)
     torch.manual_seed(0)
     for _ in range(100):
         rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65, 130]), rng.randint(1, 70), rng.randint(1, 100)
         x, weight = (torch.randn(size, inputs).bfloat16().float() for size in (rows, outputs))
         bias = rng.choice([None, torch.randn(outputs)])
         expected = FLOAT32.linear(weight, bias)(x)
-        torch.testing.assert_close(native.linear(weight, bias)(x), expected, atol=1e-4, rtol=1e-4)
+        packed = native.linear(weight, bias)
+        assert_within_rounding(packed, packed(x), expected)
+        some = torch.randint(outputs, (3,))
+        assert_within_rounding(packed, native.embedding(weight, packed)(some), weight[some])
+
+
+@each_build
+@pytest.mark.parametrize("inputs", [1, 2, 576, 20_000])
+def test_int16_sums_do_not_overflow_for_the_worst_rows(build, inputs):
+    """A row that is parallel to an output's weights gives the largest sum that there can be."""
+    torch.manual_seed(0)
+    rows = torch.stack([torch.ones(inputs), -torch.ones(inputs), torch.randn(inputs), torch.eye(1, inputs)[0]])
+    for scale in (1e-12, 1, 1e12):
+        product = Native(build, Format.INT16, torch.float32).linear(rows)(torch.cat([rows * scale, 0 * rows[:1]]))
+        torch.testing.assert_close(product[:4].diag() / scale, rows.square().sum(1), atol=0, rtol=5e-3)
+        assert not product[4].any()
+
+
+@each_build
+def test_int4_is_exact_on_its_grid_and_closer_than_q4_0_off_it(build):
+    native, rng = Native(build, Format.INT4, torch.float32), random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(50):
+        rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65]), rng.randint(1, 150), rng.randint(1, 100)
+        x, weight = torch.randint(-127, 128, (rows, inputs)).float(), torch.randint(-8, 8, (outputs, inputs)).float()
+        x[:, ::GROUP], weight[:, ::GROUP], weight[0], bias = 127, -8, 0, torch.randn(outputs)
+        torch.testing.assert_close(native.linear(weight / 64, bias)(x), x @ weight.T / 64 + bias, atol=0.02, rtol=0)
+    weight, kind = torch.randn(256, 256), gguf.GGMLQuantizationType.Q4_0
+    theirs = torch.from_numpy(gguf.quants.dequantize(gguf.quants.quantize(weight.numpy(), kind), kind))
+    ours = native.linear(weight)(torch.eye(256)).T
+    assert (ours - weight).square().sum() < 0.92 * (theirs - weight).square().sum()
+    assert native.head(weight).matrix.format == Format.INT8
 
 
 @each_build
 def test_int8_products_are_exact_for_weights_on_their_grid_and_close_for_others(build):
-    native, rng = Native(build, torch.int8, torch.float32), random.Random(0)
+    native, rng = Native(build, Format.INT8, torch.float32), random.Random(0)
     torch.manual_seed(0)
     for _ in range(100):
         rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65]), rng.randint(1, 150), rng.randint(1, 100)
@@ -88,18 +137,61 @@ def test_int8_products_are_exact_for_weights_on_their_grid_and_close_for_others(
 
 
 @each_build
-@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+@each_16_bit_format
 @pytest.mark.parametrize(("rows", "width", "taps", "dilation"), [(60, 3, 7, 9), (9, 21, 2, 1), (5000, 17, 7, 3)])
-def test_convolution_and_snake(build, precision, rows, width, taps, dilation):
-    native = Native(build, precision, torch.float32)
+def test_convolution_and_snake(build, form, rows, width, taps, dilation):
+    native = Native(build, form, torch.float32)
     torch.manual_seed(0)
     x, weight = torch.randn(rows, width).bfloat16().float(), torch.randn(37, taps, width).bfloat16().float()
     starts, bias = torch.randperm(rows - (taps - 1) * dilation), torch.randn(37)
     frequency, gain = 9 * torch.rand(width), torch.rand(width)
+    packed = native.convolution(weight, bias, dilation)
+    assert_within_rounding(packed, packed(x, starts), FLOAT32.convolution(weight, bias, dilation)(x, starts))
+    torch.testing.assert_close(*(own.snake(frequency, gain)(x) for own in (native, FLOAT32)), atol=1e-4, rtol=1e-4)
+
+
+@each_build
+@each_16_bit_format
+def test_signal_convolutions_equal_torchs_over_any_span(build, form):
+    native, rng = Native(build, form, torch.float32), random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(60):
+        length, width, outputs = rng.choice([1, 5, 97, 1300]), rng.choice([1, 2, 7, 32, 34]), rng.randint(1, 40)
+        taps, dilation, slope = rng.randint(1, 7), rng.randint(1, 12), rng.choice([0.1, 1])
+        first, rows = rng.randint(-100, length), rng.randint(1, length + 100)
+        x, weight, bias = (
+            torch.randn(length, width),
+            torch.randn(outputs, taps, width).half().float(),
+            torch.randn(outputs),
+        )
+        addends = list(torch.randn(rng.randint(0, 2), rows, outputs))
+        padded = F.pad(F.leaky_relu(x, slope).T, (100, length + 200))
+        whole = F.conv1d(padded, weight.mT, bias, dilation=dilation).T
+        expected = whole[100 + first :][:rows] + sum(addends)
+        for own in (FLOAT32, native):
+            convolved = own.signal_convolution(weight, bias, dilation, slope)(x, first, rows, addends)
+            torch.testing.assert_close(convolved, expected, atol=1e-3 * (taps * width) ** 0.5 * 2, rtol=0)
+
+
+@each_build
+@pytest.mark.parametrize("vocabulary", [1, 2, 30, 2048, 49152])
+def test_draws_equal_the_references(build, vocabulary):
+    rng, rows = random.Random(0), 100
+    logits = 3 * torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(0))
+    logits[::3, 1::2] = -torch.inf
+    choices = [0, 0.01, 0.7, 1.5], [0, 0, 1, 3, 900], [0, 0.5, 0.95, 1, 1]
+    settings = torch.from_numpy(sampling_settings([SamplingParams(*map(rng.choice, choices)) for _ in range(rows)]))
+    row_keys = torch.from_numpy(keys(range(rows), Stream.THINKER, [7]))
     ours, expected = (
-        (k.convolution(weight, bias, dilation)(x, starts), k.snake(frequency, gain)(x)) for k in (native, FLOAT32)
+        own.sampling(vocabulary)(settings)(logits, row_keys) for own in (Native(build, None, torch.float32), FLOAT32)
     )
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(ours, expected)
+
+
+def test_cpu_isa_caps_the_build(monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(runs_here=lambda: 1))
+    best = [usable_builds(cap)[0].stem for cap in (None, "avx512", "avx2")]
+    assert best == ["libavx512bf16", "libavx512vnni", "libavx2"]
 
 
 @each_build
@@ -113,12 +205,13 @@ def test_norms(build, shape):
 @pytest.mark.parametrize(
     ("frames", "queries", "heads", "dim"), [(1, 1, 1, 32), (45, 131, 3, 64), (150, 1, 2, 96), (7, 3, 2, 5)]
 )
-def test_attention_over_a_memory(build, frames, queries, heads, dim):
+@pytest.mark.parametrize(("form", "tolerance"), [(Format.FLOAT16, 1e-4), (Format.INT16, 1e-3)])
+def test_attention_over_a_memory(build, form, tolerance, frames, queries, heads, dim):
     torch.manual_seed(0)
-    keys, values = torch.randn(3, frames, 2, heads, dim).half().float().unbind(2)
-    q = torch.randn(2, queries, 3, heads, dim)[:, :, 1]
-    ours, expected = (own.memory(keys, values)(q, [0, 2]) for own in (Native(build, None, torch.float32), FLOAT32))
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    keys, values = torch.randn(frames, 2, heads, dim).half().float().unbind(1)
+    q = torch.randn(queries, 3, heads, dim)[:, 1]
+    ours, expected = (own.memory(keys, values)(q) for own in (Native(build, form, torch.float32), FLOAT32))
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=1e-4)
 
 
 def logits_of(model, texts, steps):
@@ -161,7 +254,7 @@ def test_layers_equal_the_reference_and_ignore_their_neighbours(tmp_path, build,
 
 
 def test_without_them_pytorch_serves_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(kernels, "usable_builds", list)
+    monkeypatch.setattr(kernels, "usable_builds", lambda cpu_isa: [])
     weight, x = torch.randn(9, 5).half().float(), torch.randn(3, 5)
     torch.testing.assert_close(kernels.choose_kernels("cpu", "auto").linear(weight)(x), x @ weight.T)
     assert "C compiler" in caplog.text

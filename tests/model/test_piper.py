@@ -16,10 +16,12 @@ from voxmesh.errors import InvalidInput
 from voxmesh.kernels import choose_kernels
 from voxmesh.models.piper.hifigan import HifiGan
 from voxmesh.models.piper.phonemes import phoneme_ids
-from voxmesh.models.piper.talker import PiperTalker
+from voxmesh.models.piper.talker import PiperTalker, PiperVoice
 from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.vocoder import PiperVocoder
 from voxmesh.models.piper.voice import Voice, locate
+from voxmesh.runtime.resumable import run_to_end
+from voxmesh.stages.clause_talker import Clause
 from voxmesh.stages.vocoder import VocoderWorker
 from voxmesh.v1.types_pb2 import Options
 
@@ -78,7 +80,7 @@ def test_the_talker_equals_the_graph_given_the_same_noise(name):
         noises.append(torch.randn(shape, generator=torch.Generator().manual_seed(1)))
         return noises[-1]
 
-    latents = Vits(voice, FLOAT32)(ids, noise, noise).numpy()
+    latents = run_to_end(Vits(voice, FLOAT32)(ids, noise, noise)).numpy()
     session, names = session_of(name, lambda _, node: node.op_type == "RandomNormalLike")
     scales = np.array([voice.config["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")], "f4")
     feeds = {name: values.T[None].numpy() for name, values in zip(names, noises, strict=True)}
@@ -122,7 +124,19 @@ async def test_a_high_quality_voice_with_its_deeper_blocks():
 
 def test_the_vocoder_runs_on_the_chosen_device():
     model = HifiGan(Voice(VOICES[0]), choose_kernels("meta", "auto"))
-    assert model(torch.zeros(1, 32 + 2 * model.context_frames, 192), [(0, 9)]).is_meta
+    assert model(random_latents(40), range(9)).is_meta
+
+
+@pytest.mark.parametrize("name", [VOICES[0], "en_GB-cori-high"])
+def test_the_native_kernels_keep_the_error_50_db_under_the_speech(name):
+    voice, kernels = Voice(name), choose_kernels("cpu", "auto")
+    exact, rounded = (
+        run_to_end(Clause(PiperVoice(voice, own), "Good morning.", 0, 0).latents()) for own in (FLOAT32, kernels)
+    )
+    decoder, frames = HifiGan(voice, kernels), len(rounded)
+    samples = np.concatenate([decoder.decode(exact, range(at, min(at + 32, frames))) for at in range(0, frames, 32)])
+    for actual, expected in ((rounded, exact), (samples, whole_decode(name, exact))):
+        assert 10 * np.log10(expected.var() / np.square(actual - expected).mean()) > 50
 
 
 async def test_slow_text_gives_the_same_audio_and_holds_nobody_up(vocoder):

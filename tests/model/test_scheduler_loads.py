@@ -3,9 +3,8 @@
 import random
 from collections import Counter
 
-import numpy as np
-
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.budget import Budget
 from voxmesh.scheduling.scheduler import Scheduler, TokenSequence, blocks_for
 from voxmesh.scheduling.speculation import DraftPolicy
 
@@ -24,7 +23,7 @@ def compute(cache, states, span):
 
 class Erratic(DraftPolicy):
     def lengths(self, rows):
-        return np.array([self.rng.randint(0, self.max_drafts) for _ in rows], int)
+        return [self.rng.randint(0, self.max_drafts) for _ in rows]
 
 
 def simulate(seed):
@@ -32,7 +31,8 @@ def simulate(seed):
     blocks, budget, rows = (rng.randint(7, 24), rng.choice([3, 9, 16, 64] * 4 + [1]), rng.choice([1, 3, 64, 64]))
     if policy := rng.choice([None, DraftPolicy(7, 8), Erratic(rng.choice([2, 20]), 0)]):
         policy.rng = rng
-    scheduler, live, cache = (Scheduler(blocks, budget, rows, policy), {}, [[0] * BLOCK_TOKENS for _ in range(blocks)])
+    scheduler = Scheduler(blocks, Budget(budget, rows, rng.choice([0, 2, 64]), rng.choice([20, 1e9])), policy)
+    live, cache, shuffles = {}, [[0] * BLOCK_TOKENS for _ in range(blocks)], rng.choice([0, 0.05])
     stems = [[rng.randrange(2) for _ in range(70)] for _ in range(2)]
     arrivals, skill, stalls = rng.randint(1, 7), rng.random(), rng.choice([0, 0.1])
     for _ in range(5000):
@@ -41,7 +41,10 @@ def simulate(seed):
             tokens = [*rng.choice(stems)[: rng.randint(0, 70)], rng.randrange(2)]
             live[TokenSequence(tokens, len(tokens) + rng.randint(1, 30))] = [0]
         ready = [sequence for sequence in live if rng.random() >= stalls]
-        spans = scheduler.schedule(ready)
+        if rng.random() < shuffles:
+            rng.shuffle(ready)
+        num_leaders = rng.choice([1, 2, None, None])
+        spans = scheduler.schedule(ready, num_leaders)
         assert sum(len(span.tokens) + span.room for span in spans) <= budget and len(spans) <= rows
         assert all(span.tokens and span.sequence in ready for span in spans)
         assert all(span.end + span.room < span.sequence.max_tokens for span in spans)
@@ -51,7 +54,7 @@ def simulate(seed):
         for span, own in zip(spans, drafts, strict=True):
             compute(cache, live[span.sequence], span.with_drafts(own))
         if rng.random() < 0.8:
-            scheduler.plan_ahead(ready)
+            scheduler.plan_ahead(ready, num_leaders)
         if live and rng.random() < 0.01:  # a hang-up while the step runs
             scheduler.release(gone := rng.choice(list(live)))
             del live[gone]
@@ -59,7 +62,9 @@ def simulate(seed):
             if (sequence := span.sequence) in live:
                 accepted = next((n for n in range(len(own)) if rng.random() > skill), len(own))
                 seen.update(
-                    accepted=accepted, rejected=len(own) - accepted, mixed=bool(own) and len(spans[-1].tokens) > 1
+                    accepted=accepted,
+                    rejected=len(own) - accepted,
+                    mixed=bool(own) and any(len(other.tokens) > 1 for other in spans),
                 )
                 sequence.tokens += own[:accepted] + [rng.randrange(2)] * span.samples
                 sequence.acceptance.observe(len(own), accepted)
@@ -69,9 +74,7 @@ def simulate(seed):
                     seen["reuse"] += bool(sequence.reused_tokens)
                     scheduler.release(sequence)
                     del live[sequence]
-        in_flight = {span.sequence: span.room for span in spans}
-        for sequence, slot in scheduler.slots.items():
-            assert 0 <= scheduler.bound[slot] - scheduler.computed[slot] <= in_flight.get(sequence, 0)
+        assert all(own.num_running_tokens == 0 and own.num_computed_tokens < len(own.tokens) for own in live)
         if not live and not arrivals:
             assert sorted(scheduler.pool.allocate() for _ in range(blocks)) == list(range(blocks))
             return seen + Counter(scheduler.gauges())

@@ -3,6 +3,7 @@
 import random
 
 from voxmesh.scheduling.blocks import BlockPool
+from voxmesh.scheduling.budget import Budget
 from voxmesh.scheduling.scheduler import Scheduler, TokenSequence
 from voxmesh.scheduling.speculation import Acceptance, DraftPolicy
 
@@ -17,7 +18,7 @@ def decoding(scheduler, count):
 
 def test_drafts_are_reserved_before_a_prompt_is_cut_and_leave_it_a_share():
     for budget, rooms, chunk in ((32, [3, 3], 24), (8, [3, 0], 3)):
-        scheduler = Scheduler(64, budget, 8, DraftPolicy(3, 1000))
+        scheduler = Scheduler(64, Budget(budget, 8), DraftPolicy(3, 1000))
         *decodes, prefill = scheduler.schedule([*decoding(scheduler, 2), TokenSequence([7] * 500)])
         assert ([span.room for span in decodes], len(prefill.tokens)) == (rooms, chunk)
 
@@ -36,7 +37,7 @@ def test_draft_length_follows_acceptance_and_load():
 
 
 def test_a_stalled_sequence_is_preempted_before_a_running_one():
-    scheduler = Scheduler(2, 64, 8)
+    scheduler = Scheduler(2, Budget(64, 8))
     stalled, running, new = (TokenSequence([i] * 5) for i in range(3))
     for span in scheduler.schedule([stalled, running]):
         scheduler.complete(span)

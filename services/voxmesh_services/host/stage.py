@@ -19,7 +19,6 @@ from voxmesh.core.settings import Settings, Stage
 from voxmesh.core.tasks import run_together, wait_until_set
 from voxmesh.errors import InvalidInput, StartupError, Unavailable
 from voxmesh.runtime.actor import Actor
-from voxmesh.runtime.cores import URGENT_SECONDS
 from voxmesh.runtime.worker import Worker
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.transport.socket import Wire
@@ -87,12 +86,12 @@ class StageService:
                 compute,
                 settings.host,
                 settings.stream_port,
-                max_jobs=2 * settings.max_requests,
+                max_jobs=2 * settings.max_requests_with_turns,
                 step_context=loaded.step_context,
                 on_idle=loaded.cores.rest,
                 wire=wire,
                 by_deadline=settings.scheduling == "deadline",
-                urgent_seconds=URGENT_SECONDS if loaded.device == "cpu" else math.inf,
+                others_are_urgent=loaded.cores.others_are_urgent if loaded.device == "cpu" else None,
             )
         except zmq.ZMQError as error:
             raise StartupError(f"cannot listen on --stream-port {settings.stream_port}: {error}") from None

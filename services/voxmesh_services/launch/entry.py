@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from setproctitle import setproctitle
 
 from voxmesh.core.settings import Settings
+from voxmesh.runtime.isa import isa_environment
 from voxmesh_services.host.supervision import Supervisor, run_service
 
 
@@ -57,6 +58,7 @@ def _import_service(name: str) -> Any:
 
 
 def run_alone(name: str, settings: Settings) -> NoReturn:
+    os.environ.update(isa_environment(settings.cpu_isa))
     supervisor = Supervisor()
     service = _import_service(name)(settings, supervisor)
     run_service(name, service, settings, supervisor)

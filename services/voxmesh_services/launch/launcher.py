@@ -43,7 +43,8 @@ class Launcher:
         if len(self._together) >= SEATS:
             raise StartupError(f"--replicas asks for more than {SEATS - 1} processes")
         self.children: list[Child] = []
-        self._forker = Forker()
+        self._forker = Forker(settings)
+        self._spawn = partial(spawn, settings)
         self._changed = threading.Event()
         self._stopping = False
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
@@ -95,7 +96,7 @@ class Launcher:
     def _start_mesh(self) -> None:
         # It goes first, so it shares the fork server's pages from before torch was imported.
         any_forked = any(self._is_forked(stage) for stage in self._plan)
-        gateway = self._add_child("gateway", partial(self._forker.fork, []) if any_forked else spawn)
+        gateway = self._add_child("gateway", partial(self._forker.fork, []) if any_forked else self._spawn)
         stages = self._start_stages()
         self._wait_for_all(lambda status: bool(status.ports), stages)
         addresses: dict[str, list[str]] = {stage: [] for stage in self._together}
@@ -113,7 +114,7 @@ class Launcher:
 
     def _starter(self, stage: Stage) -> Starter:
         if not self._is_forked(stage):
-            return spawn
+            return self._spawn
         loader_module = self._plan[stage].spec.loader.partition(":")[0]
         return partial(self._forker.fork, ["torch", loader_module])
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from voxmesh.core.settings import Settings, Stage
+from voxmesh.runtime.isa import isa_environment
 
 ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # numpy and the tokenizer do small work; the cores are for torch
@@ -36,18 +37,18 @@ def can_fork(stage: Stage, settings: Settings) -> bool:
     return sys.platform == "linux" and on_cpu
 
 
-def _run_module(module: str, *arguments: object, fds: Sequence[int]) -> "subprocess.Popen[bytes]":
+def _run_module(module: str, *arguments: object, fds: Sequence[int], settings: Settings) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.{module}", *map(str, [*arguments, *fds])],
         stdin=subprocess.DEVNULL,
         pass_fds=fds,
-        env=ENVIRONMENT | dict(os.environ),
+        env=ENVIRONMENT | dict(os.environ) | isa_environment(settings.cpu_isa),
         process_group=0,  # Ctrl-C reaches the launcher alone, which stops the mesh in order
     )
 
 
-def spawn(name: str, channel_fd: int, board_fd: int) -> "subprocess.Popen[bytes]":
-    return _run_module("entry", name, fds=[channel_fd, board_fd])
+def spawn(settings: Settings, name: str, channel_fd: int, board_fd: int) -> "subprocess.Popen[bytes]":
+    return _run_module("entry", name, fds=[channel_fd, board_fd], settings=settings)
 
 
 class ForkedProcess:
@@ -106,7 +107,8 @@ Process = subprocess.Popen[bytes] | ForkedProcess
 class Forker:
     """The launcher's end of the fork server, which it starts at the first need and again if that has died."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._server: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -114,7 +116,7 @@ class Forker:
             self.close()
             self._control, theirs = socket.socketpair()
             with theirs:
-                self._server = _run_module("fork_server", fds=[theirs.fileno()])
+                self._server = _run_module("fork_server", fds=[theirs.fileno()], settings=self._settings)
 
     def fork(self, modules: Sequence[str], name: str, channel_fd: int, board_fd: int) -> ForkedProcess:
         """It waits while the server imports `modules`."""

@@ -20,3 +20,5 @@ FIRST_AUDIO = Histogram("voxmesh_first_audio_seconds", "From a request to its fi
 UNDERRUNS = Counter("voxmesh_underruns", "Times that a stream's listener would have run dry", ["stage"])
 RESUMES = Counter("voxmesh_resumes", "Times that a request was reopened after losing a replica", ["stage"])
 CONVERSATIONS = Gauge("voxmesh_conversations", "Open live conversations", ["stage"])
+SPEED = Gauge("voxmesh_speed_listeners", "Seconds of audio that the mesh delivers in a second, flat out", ["stage"])
+SLACK_USED = Gauge("voxmesh_slack_used_ratio", "Listeners, against the most that can be served without gaps", ["stage"])

@@ -1,6 +1,7 @@
 """A request's sampling parameters."""
 
 import secrets
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -25,6 +26,24 @@ class SamplingParams:
     @property
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW
+
+
+class SeenTokens:
+    """The distinct tokens of a growing sequence, for the repetition penalty. Media rows are negative, and left out."""
+
+    def __init__(self) -> None:
+        self._known: set[int] = set()
+        self._distinct = array("q")
+        self._num_read = 0
+
+    def among(self, tokens: Sequence[int]) -> "array[int]":
+        """It reads only the tokens that are new since the last call, and returns a copy."""
+        for token in tokens[self._num_read :]:
+            if token >= 0 and token not in self._known:
+                self._known.add(token)
+                self._distinct.append(token)
+        self._num_read = len(tokens)
+        return self._distinct[:]
 
 
 def seed_of(options: Options) -> int:

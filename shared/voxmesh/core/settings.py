@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import platform
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -22,6 +23,8 @@ JOB_STAGES: dict[Job, tuple[Stage, ...]] = {
     "text": ("thinker",),
 }
 PREFIX = "VOXMESH_"
+REQUESTS_PER_CONVERSATION = 2  # that are kept free for it: a reply, and a turn that is being heard
+DEFAULT_BATCH_TOKENS = 256
 
 
 def _items(value: Any) -> Any:
@@ -94,16 +97,18 @@ class Settings(BaseSettings):
     """GPUs across which the thinker is split, counted from its device."""
     cuda_graphs: Literal["on", "off"] = "on"
     """Whether a GPU replays captured steps."""
-    quantize: Literal["int8"] | None = None
-    """int8 halves the weights of the thinker and of Qwen3-Omni's talker, on the native CPU kernels."""
+    quantize: Literal["int8", "int4"] | None = None
+    """Store the weights of the thinker and of Qwen3-Omni's talker in 8 or 4 bits, on the native CPU kernels."""
+    cpu_isa: Literal["avx2", "avx512"] | None = None
+    """Use no newer x86 instructions than these, in our kernels, torch and oneDNN alike. avx512 is without bf16."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Precision of the weights."""
     random_weights: bool = False
     """Start Qwen3-Omni from its config alone, for timing. The output is noise."""
     threads: PositiveInt | None = None
     """Cores to compute on; by default all that the process may use, within its container's quota."""
-    max_batch_tokens: PositiveInt = 256
-    """Tokens in one step of the engine; longer prompts are cut into chunks."""
+    max_batch_tokens: PositiveInt | None = None
+    """Tokens in one step of the engine; longer prompts are cut into chunks. By default 256, or 64 on a CPU."""
     speculate: Literal["off", "ngram", "mtp"] | None = None
     """How the thinker drafts tokens: off, ngram (the default) or mtp."""
     draft_tokens: Annotated[int, Field(ge=1, le=64)] | None = None
@@ -119,11 +124,13 @@ class Settings(BaseSettings):
     kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
     """Size of the KV cache, which also caps the context; by default sized from the device."""
     max_requests: PositiveInt = 128
-    """Requests held at once; more are refused."""
+    """Requests held at once, apart from those of live conversations; more are refused."""
     stream_window: PositiveInt = 16
     """Chunks that a stream may have in flight."""
     scheduling: Literal["deadline", "fcfs"] = "deadline"
     """Serve the listener who is nearest to running dry, or first come, first served."""
+    admission: Literal["slack", "off"] = "slack"
+    """Admit a listener only while those who are playing have audio to spare, or admit all up to --max-requests."""
     max_conversations: PositiveInt = 64
     """Live conversations held at once; more are refused."""
     idle_seconds: PositiveFloat = 600
@@ -160,11 +167,18 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _drafts_fit(self) -> Self:
         asked = self.speculate != "off" and (self.speculate or self.draft_tokens)
-        if asked and self.max_batch_tokens < (needed := 1 + (self.draft_tokens or 1)):
+        needed = 1 + (self.draft_tokens or 1)
+        if asked and self.max_batch_tokens and self.max_batch_tokens < needed:
             raise StartupError(
                 f"--max-batch-tokens {self.max_batch_tokens} is too small for one request's drafts: "
                 f"its token and {needed - 1} --draft-tokens need {needed}"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _cpu_isa_fits(self) -> Self:
+        if self.cpu_isa and platform.machine() != "x86_64":
+            raise StartupError(f"--cpu-isa is for x86-64, and this machine is {platform.machine()}")
         return self
 
     @model_validator(mode="after")
@@ -187,6 +201,10 @@ class Settings(BaseSettings):
         """Without its user, path and query, any of which may hold a secret."""
         url = urlsplit(self.thinker_url)
         return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
+
+    @property
+    def max_requests_with_turns(self) -> int:
+        return self.max_requests + REQUESTS_PER_CONVERSATION * self.max_conversations
 
     def device_of(self, stage: Stage) -> str:
         return self.devices.get(stage, self.device)

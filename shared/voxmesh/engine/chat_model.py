@@ -11,7 +11,7 @@ from voxmesh.engine.language_model import LanguageModel, Prompt
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import upload
-from voxmesh.layers.decoder import Decoder
+from voxmesh.layers.decoder import Decoder, attention_tokens
 from voxmesh.layers.ranks import Ranks
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.text.template import Template
@@ -36,10 +36,11 @@ class ChatModel(LanguageModel):
     ) -> None:
         super().__init__(checkpoint, template, config, kernels)
         self.has_experts = getattr(config, "num_experts", 0) > 0
+        self.attention_tokens = attention_tokens(config)
         shape = (config.vocab_size, config.hidden_size)
         embeddings = take("model.embed_tokens.weight", *shape)
         tied = config.tie_word_embeddings
-        self.head = kernels.linear(embeddings if tied else take("lm_head.weight", *shape))
+        self.head = kernels.head(embeddings if tied else take("lm_head.weight", *shape))
         self._embed = kernels.embedding(embeddings, self.head if tied else None)
         self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens, ranks)
         self.decoder.capture("the thinker's step")

@@ -1,5 +1,6 @@
 """What the thinker asks of any language model: prompts in, logits out."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class LanguageModel(ABC):
     context_tokens: int
     paged: bool  # its state lives in the scheduler's blocks, which prefix caching and drafts need
     has_experts = False
+    attention_tokens = math.inf  # see `Budget`
     speaks_tokens = False  # the talker takes `context` and then tokens, in place of text
 
     def __init__(self, checkpoint: Checkpoint, template: Template, config: Any, kernels: Kernels) -> None:

@@ -6,7 +6,8 @@ import torch
 
 from voxmesh.errors import StartupError
 from voxmesh.kernels.cpu import PackedFloat16, has_bfloat16, has_fbgemm
-from voxmesh.kernels.native import Native, usable_builds
+from voxmesh.kernels.library import Format, usable_builds
+from voxmesh.kernels.native import Native
 from voxmesh.kernels.reference import Kernels
 
 __all__ = ["GPU_ADVICE", "Kernels", "choose_kernels"]
@@ -14,10 +15,13 @@ log = logging.getLogger(__name__)
 GPU_ADVICE = "Use a 16-bit --dtype, give stages other cards with --devices, or split the thinker with --tensor-parallel"
 
 
-def choose_kernels(device_name: str, dtype_name: str, int8: bool = False) -> Kernels:
+def choose_kernels(
+    device_name: str, dtype_name: str, quantize: str | None = None, cpu_isa: str | None = None
+) -> Kernels:
     device = _device(device_name)
-    if int8 and (device.type != "cpu" or dtype_name == "float32" or not usable_builds()):
-        raise StartupError("--quantize int8 needs the native CPU kernels, and a --dtype other than float32")
+    builds = usable_builds(cpu_isa)
+    if quantize and (device.type != "cpu" or dtype_name == "float32" or not builds):
+        raise StartupError(f"--quantize {quantize} needs the native CPU kernels, and a --dtype other than float32")
     if device.type != "cpu":
         if dtype_name == "auto":
             bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -26,10 +30,11 @@ def choose_kernels(device_name: str, dtype_name: str, int8: bool = False) -> Ker
     if dtype_name == "float32":
         return Kernels(device, torch.float32)
     precision = None if dtype_name == "auto" else getattr(torch, dtype_name)
-    dense_dtype = torch.bfloat16 if has_bfloat16() and precision != torch.float16 else torch.float32
-    if builds := usable_builds():
-        return Native(builds[0], torch.int8 if int8 else precision, dense_dtype)
-    log.warning("running on PyTorch's slower kernels: the native ones need x86-64 Linux and a C compiler at install")
+    dense_dtype = torch.bfloat16 if has_bfloat16() and not cpu_isa and precision != torch.float16 else torch.float32
+    if builds:
+        form = quantize or dtype_name
+        return Native(builds[0], None if form == "auto" else Format[form.upper()], dense_dtype)
+    log.warning("running on PyTorch's slower kernels: the native ones need AVX2 or NEON, and a C compiler at install")
     if has_fbgemm() and precision != torch.bfloat16:
         return PackedFloat16(dense_dtype)
     return Kernels(device, precision or torch.float32)

@@ -1,5 +1,6 @@
 """Where a step's tokens, packed end to end, live in the paged KV cache."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -94,10 +95,10 @@ class Layout:
     def block_tables(self) -> list[np.ndarray]:
         """In int32: each token's position, where its block table starts, and all the tables end to end."""
         starts: list[int] = []
-        blocks: list[int] = []
+        blocks = array("i")
         for span in self.spans:
             starts += [len(blocks)] * len(span.tokens)
-            blocks += span.blocks
+            blocks.extend(span.blocks)  # from the scheduler, one copy of memory
         return [np.array(own, np.int32) for own in (self._positions, starts, blocks)]
 
     def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +111,7 @@ class Layout:
 
     @cached_property
     def pages(self) -> tuple[Tensor, ...]:
-        return tuple(upload(array, self._device) for array in self.host_pages())
+        return tuple(upload(own, self._device) for own in self.host_pages())
 
     @cached_property
     def groups(self) -> list[Group]:

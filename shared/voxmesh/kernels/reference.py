@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from voxmesh.kernels.layout import Group, Layout
 from voxmesh.kernels.sampler import Sampler
 
 Linear = Callable[[Tensor], Tensor]
-Memory = Callable[[Tensor, Sequence[int]], Tensor]
+Memory = Callable[[Tensor], Tensor]
 Convolution = Callable[[Tensor, Tensor], Tensor]
 Angles = tuple[Tensor, Tensor]
 Stack = Callable[[Tensor, Angles, Layout, range], Tensor]
@@ -23,6 +24,14 @@ Attend = Callable[[Tensor, Tensor, Layout], Tensor]
 Mix = Callable[[Tensor, Tensor], Tensor]
 Draw = Callable[[Tensor, Tensor], Tensor]
 Sampling = Callable[[Tensor], Draw]
+
+
+class SignalConvolution(Protocol):
+    def __call__(self, x: Tensor, first: int, rows: int, addends: Sequence[Tensor] = ()) -> Tensor:
+        """[rows, outputs], plus up to two addends. Output row r reads the rows first + r + tap * dilation of x.
+
+        x is [time, inputs], and counts as zero before its start and after its end.
+        """
 
 
 @dataclass
@@ -53,7 +62,7 @@ class RmsNorm:
 class Kernels:
     """`dtype` is that of a decoder's activations and KV cache.
 
-    `dense_dtype` is that of a model which runs on PyTorch's own convolutions.
+    `dense_dtype` is that of a model which runs on PyTorch's own modules.
     """
 
     static_tokens = 0  # steps of up to this many tokens run over fixed buffers, which a GPU replays as graphs
@@ -72,8 +81,12 @@ class Kernels:
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return Dense(self.place(weight), None if bias is None else self.place(bias))
 
+    def head(self, weight: Tensor) -> Linear:
+        """A product whose outputs decide a choice: logits, or a router's scores. It keeps at least 8 bits."""
+        return self.linear(weight)
+
     def embedding(self, table: Tensor, tied_head: Linear | None = None) -> Callable[[Tensor], Tensor]:
-        """From tokens to their rows. `tied_head` is `linear(table)`, whose copy then serves both."""
+        """From tokens to their rows. `tied_head` is `head(table)`, whose copy then serves both."""
         # Only rows are read, so a copy is not widened.
         table = tied_head.weight if isinstance(tied_head, Dense) else table.to(self.device, copy=True)
         return lambda tokens: table.index_select(0, tokens).to(self.dtype)
@@ -89,6 +102,29 @@ class Kernels:
         offsets = torch.arange(weight.shape[1], device=self.device)
         return lambda x, starts: linear(x[starts[:, None] + offsets * dilation].flatten(1))
 
+    def signal_convolution(self, weight: Tensor, bias: Tensor | None, dilation: int, slope: float) -> SignalConvolution:
+        """A leaky ReLU of `slope`, then a convolution. weight is [outputs, taps, inputs].
+
+        It is a product for each tap, which unlike a library's convolution needs no set-up for each length.
+        """
+        taps = self.place(weight.permute(1, 2, 0)).contiguous()
+        start = self.place(torch.zeros(len(weight)) if bias is None else bias)
+
+        def convolve(x: Tensor, first: int, rows: int, addends: Sequence[Tensor] = ()) -> Tensor:
+            x = F.leaky_relu(x, slope)
+            y = start.repeat(rows, 1)
+            for index, tap in enumerate(taps):
+                offset = first + index * dilation
+                begin = max(0, -offset)
+                end = min(rows, len(x) - offset)
+                if begin < end:
+                    y[begin:end].addmm_(x[begin + offset : end + offset], tap)
+            for addend in addends:
+                y += addend
+            return y
+
+        return convolve
+
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
         """x + gain * sin(frequency * x) ** 2, for each channel."""
         frequency = self.place(frequency)
@@ -98,19 +134,17 @@ class Kernels:
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         return RmsNorm(self.place(weight), eps)
 
-    def memory(self, keys: Tensor, values: Tensor) -> Memory:
-        """Unmasked attention over keys and values [rows, frames, heads, dim].
+    def memory(self, keys: Tensor, values: Tensor, score_bias: Tensor | None = None) -> Memory:
+        """Unmasked attention over keys and values [frames, heads, dim], with a bias [frames] on its scores.
 
-        It takes queries [len(some), count, heads, dim] for some of the rows, in order, and joins their heads.
+        It takes queries [count, heads, dim], and joins their heads.
         """
+        k = keys.transpose(0, 1)[None]
+        v = values.transpose(0, 1)[None]
+        mask = None if score_bias is None else score_bias[None]
 
-        @lru_cache(1)
-        def of(some: tuple[int, ...]) -> list[Tensor]:
-            return [(own if len(some) == len(own) else own[list(some)]).transpose(1, 2) for own in (keys, values)]
-
-        def attend(q: Tensor, some: Sequence[int]) -> Tensor:
-            k, v = of(tuple(some))
-            return F.scaled_dot_product_attention(q.transpose(1, 2), k, v).transpose(1, 2).flatten(2)
+        def attend(q: Tensor) -> Tensor:
+            return F.scaled_dot_product_attention(q.transpose(0, 1)[None], k, v, mask)[0].transpose(0, 1).flatten(1)
 
         return attend
 

@@ -21,7 +21,7 @@ def penalize(logits: Tensor, params: Sequence[SamplingParams], seen: Sequence[Se
     if not any(counts):
         return
     rows = upload(np.repeat(np.arange(len(seen)), counts), logits.device)
-    tokens = upload(np.array([token for row in seen for token in row]), logits.device)
+    tokens = upload(np.concatenate([np.asarray(row, np.int64) for row in seen]), logits.device)
     penalty = upload(np.array([row.repetition_penalty for row in params], np.float32), logits.device)
     logits[rows, tokens] = penalized(logits[rows, tokens], penalty[rows])
 

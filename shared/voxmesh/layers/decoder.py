@@ -21,10 +21,22 @@ from voxmesh.weights.tensors import Take, under
 MIN_CACHE_TOKENS = 8192
 MAX_CACHE_TOKENS = 131_072  # or a small stage that loads first would take the memory of a large one
 CPU_CACHE_BYTES = 384 * 2**20
+ATTENTION_EFFICIENCY = 0.4  # its multiplications a second, against those of a matrix product
+MIN_ATTENTION_TOKENS = 1024  # in a narrower model, the fixed costs of a step outweigh both
 
 
 def head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def attention_tokens(config: Any) -> float:
+    """The length of context at which a token's attention takes as long as the rest of its layer."""
+    queries = config.num_attention_heads * head_dim(config)
+    inner = config.intermediate_size
+    if getattr(config, "num_experts", 0):
+        inner = config.num_experts_per_tok * config.moe_intermediate_size
+    products = config.hidden_size * (2 * queries + 2 * config.num_key_value_heads * head_dim(config) + 3 * inner)
+    return max(MIN_ATTENTION_TOKENS, ATTENTION_EFFICIENCY * products / (2 * queries))
 
 
 class Attention:

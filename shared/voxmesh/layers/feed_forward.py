@@ -32,7 +32,7 @@ class MixtureOfExperts:
         hidden = config.hidden_size
         self.top_k = config.num_experts_per_tok
         self.normalize = config.norm_topk_prob
-        self.router = fused_linear(take, kernels, hidden, gate=config.num_experts)
+        self.router = kernels.head(take("gate.weight", config.num_experts, hidden))
         self.experts = [
             GatedMlp(under(take, f"experts.{index}."), kernels, hidden, config.moe_intermediate_size)
             for index in range(config.num_experts)
@@ -41,7 +41,7 @@ class MixtureOfExperts:
         self.shared = None  # an expert that every token visits, behind a gate of its own
         if config.model_type == "qwen3_omni_moe_talker_text" and (inner := config.shared_expert_intermediate_size):
             self.shared = GatedMlp(under(take, "shared_expert."), kernels, hidden, inner)
-            self.shared_gate = fused_linear(take, kernels, hidden, shared_expert_gate=1)
+            self.shared_gate = kernels.head(take("shared_expert_gate.weight", 1, hidden))
 
     def __call__(self, x: Tensor) -> Tensor:
         mixed = self._mix(x, self.router(x))

@@ -16,6 +16,7 @@ from voxmesh.core.limits import check_options
 from voxmesh.core.metrics import BATCH_ROWS, QUEUED, STEP_SECONDS
 from voxmesh.core.tasks import internal_error, run_together
 from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, Unavailable
+from voxmesh.runtime.deadline import URGENT_SECONDS, StandAside
 from voxmesh.runtime.job import LiveJob
 from voxmesh.runtime.worker import Worker
 from voxmesh.transport.socket import Links, Listener, Wire
@@ -25,6 +26,8 @@ from voxmesh.v1.types_pb2 import Finish, Signal, Work
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as torch says it of a GPU, and of a CPU
 RECHECK_SECONDS = 0.05
+ASIDE_RECHECK_SECONDS = 0.01
+TEXT_SECONDS = 0.05  # between the sendings of held text
 PLAN_AFTER_SECONDS = 0.001  # by then the step is inside its kernels, and no longer wants the GIL
 
 
@@ -32,8 +35,12 @@ class Actor:
     """Runs one worker behind one ZeroMQ socket, which is its mailbox.
 
     `compute` has one thread, and each step runs there inside `step_context`, which is given the moment at which the
-    step is due. A job whose caller has been silent for `lease_seconds` is cancelled. While a job that is due within
-    `urgent_seconds` has work, a step leaves out those that are not. Without `by_deadline`, jobs go by arrival.
+    step is due. A job whose caller has been silent for `lease_seconds` is cancelled. Without `by_deadline`, jobs go
+    by arrival.
+
+    `others_are_urgent` is given on a CPU, which the stages share and on which more rows make a step longer. There a
+    step serves the urgent jobs first, and without any it stands aside for other stages' urgent work. Elsewhere the
+    CPU is free during a step, and plans the next.
     """
 
     def __init__(
@@ -49,7 +56,8 @@ class Actor:
         on_idle: Callable[[], None] = lambda: None,
         wire: Wire = Wire(),  # noqa: B008
         by_deadline: bool = True,
-        urgent_seconds: float = math.inf,
+        others_are_urgent: Callable[[float], bool] | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.stage = stage
         self.worker = worker
@@ -59,7 +67,10 @@ class Actor:
         self._step_context = step_context
         self._on_idle = on_idle
         self._by_deadline = by_deadline
-        self._urgent_seconds = urgent_seconds
+        self._on_cpu = others_are_urgent is not None
+        self._stand_aside = StandAside(others_are_urgent or (lambda now: False))
+        self.clock = clock
+        self._text_due_at = 0.0
         self.jobs: dict[Key, LiveJob] = {}
         self.listener = Listener(host, port, wire, self._receive)
         self.links = Links(wire, self._receive_from_next, self._lose_next)
@@ -87,10 +98,12 @@ class Actor:
     async def _step_forever(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            # A worker may be holding back work that falls due with time alone.
-            alarm = loop.call_later(RECHECK_SECONDS if self.jobs else 3600, self._wake.set)
-            await self._wake.wait()
-            alarm.cancel()
+            if not self._wake.is_set():
+                # A worker may be holding back work that falls due with time alone.
+                seconds = RECHECK_SECONDS if self._stand_aside.since is None else ASIDE_RECHECK_SECONDS
+                alarm = loop.call_later(seconds if self.jobs else 3600, self._wake.set)
+                await self._wake.wait()
+                alarm.cancel()
             self._wake.clear()
             await self._step()
 
@@ -108,45 +121,49 @@ class Actor:
 
     def _plan_ahead(self) -> None:
         try:
-            self.worker.plan_ahead(self._ready()[0])
+            self.worker.plan_ahead(self._ready(self.clock()))
         except Exception as error:
             self._internal(error)  # it is logged, and the next `choose` plans for itself
 
-    def _ready(self) -> tuple[list[LiveJob], list[LiveJob]]:
-        """The jobs that may run, in order: the urgent ones, and all."""
-        jobs = [job for job in self.jobs.values() if job.runnable]
-        if not self._by_deadline:
-            return jobs, jobs
-        jobs.sort(key=lambda job: job.due)
-        soon = time.monotonic() + self._urgent_seconds
-        return [job for job in jobs if job.due < soon] or jobs, jobs
+    def _ready(self, now: float) -> list[LiveJob]:
+        """The jobs that may run, in order."""
+        jobs = [job for job in self.jobs.values() if job.runnable and self.worker.has_work(job)]
+        if self._by_deadline:
+            for job in jobs:
+                job.due_in_seconds = job.deadline.due(now) - now
+            jobs.sort(key=lambda job: (job.due_in_seconds, job.deadline.served_at))
+        return jobs
+
+    def _next_batch(self, ready: list[LiveJob], now: float) -> list[tuple[Any, Any]]:
+        urgent = [job for job in ready if job.due_in_seconds < URGENT_SECONDS or not self._on_cpu]
+        batch = self._choose(ready if self.worker.takes_all_jobs else urgent) if urgent else []
+        if batch or len(urgent) == len(ready):
+            self._stand_aside.since = None
+            return batch
+        return [] if self._stand_aside.should(now) else self._choose([job for job in ready if not job.released])
 
     async def _step(self) -> None:
         self._expire()
-        now = time.monotonic()
-        for job in self.jobs.values():
-            job.send_held_text(now)
-        urgent, ready = self._ready()
-        batch = self._choose(urgent)
-        if not batch and len(urgent) < len(ready):
-            batch = self._choose([job for job in ready if not job.released])
+        now = self.clock()
+        if now >= self._text_due_at:
+            self._text_due_at = now + TEXT_SECONDS
+            for job in self.jobs.values():
+                job.send_held_text()
+        ready = self._ready(now)
+        batch = self._next_batch(ready, now)
         jobs: set[LiveJob] = {job for job, _ in batch}
         self._queued.set(len(ready) - len(jobs) if batch else 0)
         if not batch:
             return self._on_idle()
         self.largest_batch = max(self.largest_batch, len(batch))
-        self.step_started_at = time.monotonic()
-        due = min(job.due for job in jobs) if self._by_deadline else 0
-        loop = asyncio.get_running_loop()
-        planning = loop.call_later(PLAN_AFTER_SECONDS, self._plan_ahead)
-        results, seconds = await loop.run_in_executor(self._compute, self._run, [row for _, row in batch], due)
-        planning.cancel()
-        self.step_started_at = None
-        now = time.monotonic()
+        due = now + min(job.due_in_seconds for job in jobs)
+        results, seconds = await self._run_on_compute_thread([row for _, row in batch], due)
         self._batch_rows.observe(len(batch))
         self._step_seconds.observe(seconds)
+        self._charge(batch, started_at=now)
         for job in jobs:
-            job.served_at, job.steps, job.compute_seconds = now, job.steps + 1, job.compute_seconds + seconds
+            job.steps += 1
+            job.compute_seconds += seconds
             if job.options.timeline:
                 job.report(Chunk("work", work=Work(stage=self.stage, seconds=seconds, batch_rows=len(batch))))
         for (job, row), result in zip(batch, results, strict=True):
@@ -156,6 +173,24 @@ class Actor:
                         raise result
                     self.worker.record(job, row, result)
         self._wake.set()
+
+    async def _run_on_compute_thread(self, rows: Sequence[Any], due: float) -> tuple[Sequence[Any], float]:
+        """Meanwhile the event loop sends the last step's output."""
+        loop = asyncio.get_running_loop()
+        self.step_started_at = time.monotonic()
+        planning = None if self._on_cpu else loop.call_later(PLAN_AFTER_SECONDS, self._plan_ahead)
+        outcome = await loop.run_in_executor(self._compute, self._run, rows, due)
+        if planning:
+            planning.cancel()
+        self.step_started_at = None
+        return outcome
+
+    def _charge(self, batch: Sequence[tuple[LiveJob, Any]], started_at: float) -> None:
+        now = self.clock()
+        costs = [self.worker.cost(row) for _, row in batch]
+        seconds_per_cost = (now - started_at) / sum(costs)
+        for (job, _), cost in zip(batch, costs, strict=True):
+            job.deadline.charge(now, cost * seconds_per_cost)
 
     def _run(self, rows: Sequence[Any], due: float) -> tuple[Sequence[Any], float]:
         try:
@@ -265,7 +300,7 @@ class Actor:
         if job := self.jobs.get(Key.of(frame)):
             with self.attending(job):
                 if frame.HasField("slack_seconds"):
-                    job.deadline = max(job.deadline, time.monotonic() + frame.slack_seconds)
+                    job.deadline.postpone(self.clock() + frame.slack_seconds)
                 else:
                     job.answered |= frame.HasField("decline")
                     job.output.receive(frame)
@@ -276,7 +311,7 @@ class Actor:
             self.end(job, Unavailable(message, reason=Reason.REPLICA_LOST, endpoint=endpoint))
 
     def _expire(self) -> None:
-        now = time.monotonic()
+        now = self.clock()
         for job in [job for job in self.jobs.values() if job.expires_at < now]:
             self.end(job, TimedOut(f"the request's deadline passed in the {self.stage}"))
 

@@ -2,15 +2,13 @@
 
 import mmap
 import threading
-import time
 from collections.abc import Callable
+
+from voxmesh.runtime.deadline import URGENT_SECONDS
 
 SEATS = 64  # one for each process
 SEAT_BYTES = 8
 BOARD_BYTES = SEATS * SEAT_BYTES
-URGENT_SECONDS = 1.0  # a step that is due later than this can wait
-YIELD_SECONDS = 0.25  # the longest that it does, since the stage that it waits for may be stuck
-POLL_SECONDS = 0.002
 _claimed = threading.local()
 
 
@@ -43,17 +41,13 @@ class CoreShare:
         self._board = memoryview(mmap.mmap(board_fd, BOARD_BYTES)).cast("d")
         self._threads = 0
 
-    def claim(self, due: float = 0) -> None:
-        """Call before each step. The mark stays between steps, since that is just when the next stage starts.
+    def others_are_urgent(self, now: float) -> bool:
+        dues = self._board.tolist()
+        del dues[self._seat]
+        return any(due < now + URGENT_SECONDS for due in filter(None, dues))
 
-        A step that can wait stands aside while another stage has urgent work.
-        """
-        give_up_at = time.monotonic() + YIELD_SECONDS
-        self.rest()
-        while (now := time.monotonic()) < min(give_up_at, due - URGENT_SECONDS) and any(
-            0 < other < now + URGENT_SECONDS for other in self._board
-        ):
-            time.sleep(POLL_SECONDS)
+    def claim(self, due: float = 0) -> None:
+        """Call before each step. The mark stays between steps, since that is just when the next stage starts."""
         self._board[self._seat] = max(due, 1.0)
         _claimed.share = self
         self.divide()

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.errors import InvalidInput, MeshError
+from voxmesh.runtime.deadline import Deadline
 from voxmesh.runtime.tracing import Record
 from voxmesh.transport.stream import Inlet, Key, Outcome, Outlet
 from voxmesh.v1.stream_pb2 import Open
@@ -19,10 +19,8 @@ if TYPE_CHECKING:
     from voxmesh.runtime.actor import Actor
 
 T = TypeVar("T")
-BATCH_PATIENCE_SECONDS = 3.0  # a request that nobody listens to is due this long after its last step
 HINT_SECONDS = 0.25  # the stage before is told when the deadline has moved this far
-TEXT_SECONDS = 0.05  # text that follows other text this closely is sent with what comes next
-EASY_SECONDS = 0.5  # with this much audio in hand, so is text for the talker
+EASY_SECONDS = 0.5  # with this much audio in hand, text for the talker may be held
 
 
 class LiveJob:
@@ -35,9 +33,11 @@ class LiveJob:
         self.options = opening.options
         self.next_endpoint = opening.next_endpoint
         self.state: Any = None
-        self.arrived_at = self.served_at = time.monotonic()
-        self.deadline = self._hinted = self.arrived_at + opening.slack_seconds
-        self.expires_at = self.arrived_at + (self.options.timeout_seconds or math.inf)
+        now = actor.clock()
+        self.deadline = Deadline(now, opening.slack_seconds, self.options.batch)
+        self.due_in_seconds = 0.0
+        self._hinted = self.deadline.dry_at
+        self.expires_at = now + (self.options.timeout_seconds or math.inf)
         self._replayed_seconds = opening.replayed_seconds
         self.steps = 0
         self.compute_seconds = 0.0
@@ -47,7 +47,7 @@ class LiveJob:
         self.replay = opening.replay
         self._unsent: dict[Outlet, Trail] = {}
         self._held: dict[Outlet, Chunk] = {}
-        self._sent_at: dict[Outlet, float] = {}
+        self._began_text: set[Outlet] = set()
         self.outcome: Outcome | None = None
         self.inbox: deque[Chunk | Finish] = deque()  # bounded by the credit window
         self.inlet = Inlet(key, opening.window)
@@ -66,21 +66,21 @@ class LiveJob:
         return not self.next_endpoint
 
     @property
-    def due(self) -> float:
-        return self.served_at + BATCH_PATIENCE_SECONDS if self.options.batch else self.deadline
+    def slack_seconds(self) -> float:
+        return self.deadline.dry_at - self._actor.clock()
 
     @property
     def runnable(self) -> bool:
         return not (self.released or (self.paced and self.output.blocked) or self.reports.blocked)
 
-    def gained(self, seconds: float) -> None:
-        now = time.monotonic()
+    def gained(self, seconds: float, lead_seconds: float = 0) -> None:
+        now = self._actor.clock()
         fresh = max(0, seconds - self._replayed_seconds)
         self._replayed_seconds -= seconds - fresh
-        self.deadline = max(self.deadline, now) + fresh
-        if self.deadline > self._hinted + HINT_SECONDS and not self.last:
-            self._hinted = self.deadline
-            self.inlet.needed_in(self.deadline - now)
+        self.deadline.extend(now, fresh)
+        if self.deadline.dry_at > self._hinted + HINT_SECONDS and not self.last:
+            self._hinted = self.deadline.dry_at
+            self.inlet.needed_in(self._hinted - now - lead_seconds)
 
     def emit(self, chunk: Chunk) -> None:
         if self.last:  # any other edge is checked by the stage that receives it
@@ -88,31 +88,34 @@ class LiveJob:
                 self._actor.worker.outputs.validate(chunk.kind, chunk.tensors)
             except InvalidInput as error:
                 raise MeshError(f"the {self._actor.stage} made bad output: {error}") from None
-        self._put(self.output, chunk, self.deadline > time.monotonic() + EASY_SECONDS)
+        self._put(self.output, chunk, self.slack_seconds > EASY_SECONDS)
 
     def report(self, chunk: Chunk) -> None:
         self._put(self.reports, chunk, not chunk.text.rstrip(" ").endswith((*".!?\n。！？",)))
 
     def _put(self, outlet: Outlet, chunk: Chunk, may_wait: bool) -> None:
-        """A message wakes three processes, which on few cores costs a good part of a decode step."""
+        """A message wakes three processes, which on few cores costs a good part of a decode step.
+
+        So text after the first is held until the actor sends that of all its jobs together.
+        """
         if held := self._held.pop(outlet, None):
             if chunk.kind == "text":
                 chunk = Chunk("text", held.text + chunk.text, [*held.tokens, *chunk.tokens])
             else:
                 self._send(outlet, held)
-        if may_wait and chunk.kind == "text" and time.monotonic() < self._sent_at.get(outlet, 0) + TEXT_SECONDS:
+        if may_wait and chunk.kind == "text" and outlet in self._began_text:
             self._held[outlet] = chunk
         else:
             self._send(outlet, chunk)
 
     def _send(self, outlet: Outlet, chunk: Chunk) -> None:
         if chunk.kind == "text":
-            self._sent_at[outlet] = time.monotonic()
+            self._began_text.add(outlet)
         outlet.put(replace(chunk, trail=self._unsent.pop(outlet, None)))
 
-    def send_held_text(self, now: float = math.inf) -> None:
-        for outlet in [outlet for outlet in self._held if now >= self._sent_at[outlet] + TEXT_SECONDS]:
-            self._send(outlet, self._held.pop(outlet))
+    def send_held_text(self) -> None:
+        while self._held:
+            self._send(*self._held.popitem())
 
     def chose(self, trail: Trail) -> None:
         for outlet in {self.output, self.reports}:

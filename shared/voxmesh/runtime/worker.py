@@ -20,7 +20,7 @@ class Job(Protocol[State]):
     options: Options
     state: State
     input_ended: bool
-    deadline: float  # when the listener runs out of audio, on the monotonic clock
+    due_in_seconds: float  # from the start of the `choose` that is given it
     paced: bool  # it waits while the next stage has no room; a worker that clears this bounds its own output
     replay: Trail  # the choices of an earlier attempt, which the worker makes again
 
@@ -28,14 +28,21 @@ class Job(Protocol[State]):
     def last(self) -> bool:
         """No stage follows: output goes to the caller."""
 
+    @property
+    def slack_seconds(self) -> float:
+        """Of audio that the listener has in hand. It is negative once they have run dry."""
+
     def emit(self, chunk: Chunk) -> None:
         """Send output to the next stage, or to the caller from the last one."""
 
     def report(self, chunk: Chunk) -> None:
         """Send something to the caller."""
 
-    def gained(self, seconds: float) -> None:
-        """The listener will have this much more audio. It moves the deadline, here and in the stage before."""
+    def gained(self, seconds: float, lead_seconds: float = 0) -> None:
+        """The listener will have this much more audio, which moves the deadline.
+
+        The stage before is told, and is due `lead_seconds` sooner.
+        """
 
     def chose(self, trail: Trail) -> None:
         """Note choices before emitting or reporting anything that depends on them."""
@@ -63,6 +70,8 @@ class Worker(ABC, Generic[State, Work]):
     voices: Sequence[str] = ()
     limits: Mapping[str, int] = {}
     capabilities = Capabilities(replayable=True)
+    # `choose` is given the jobs that can wait along with the urgent ones, since some may join a step at little cost.
+    takes_all_jobs = False
 
     @abstractmethod
     def open(self, options: Options) -> State:
@@ -79,6 +88,10 @@ class Worker(ABC, Generic[State, Work]):
     @abstractmethod
     def end_input(self, job: Job[State]) -> None: ...
 
+    def has_work(self, job: Job[State]) -> bool:
+        """If not, `choose` is not given it."""
+        return True
+
     @abstractmethod
     def choose(self, jobs: Sequence[Job[State]]) -> list[tuple[Job[State], Work]]:
         """Pick the next step's rows from the jobs that may emit, given nearest deadline first."""
@@ -86,6 +99,10 @@ class Worker(ABC, Generic[State, Work]):
     def plan_ahead(self, jobs: Sequence[Job[State]]) -> None:
         """Prepare the next `choose` while a step runs."""
         return
+
+    def cost(self, row: Work) -> float:
+        """A step's time is charged to its rows' jobs in proportion to this."""
+        return 1
 
     @abstractmethod
     def run(self, rows: Sequence[Work]) -> Sequence[Any | MeshError]:

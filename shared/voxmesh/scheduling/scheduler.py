@@ -1,11 +1,11 @@
 """Which tokens the next step computes. The one source of truth for how far each sequence has come."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from voxmesh.scheduling.blocks import BLOCK_TOKENS, BlockPool, block_digest
+from voxmesh.scheduling.budget import Budget, Share, divide
 from voxmesh.scheduling.speculation import Acceptance, DraftPolicy
 
 
@@ -15,7 +15,10 @@ class TokenSequence:
 
     tokens: list[int]
     max_tokens: int = 0  # the length at which it ends, which drafts must not pass
-    blocks: list[int] = field(default_factory=list)
+    # The scheduler alone writes the next three.
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    num_computed_tokens: int = 0
+    num_running_tokens: int = 0  # in the step that is under way, with the room for its drafts
     digests: list[bytes] = field(default_factory=list)  # of its leading full blocks
     reused_tokens: int | None = None  # found in the prefix cache when it was first admitted
     acceptance: Acceptance = field(default_factory=Acceptance)
@@ -53,8 +56,8 @@ class Span:
 class Plan:
     """The budget shared among resident sequences. It holds no positions, since those may still change."""
 
-    covers: set[TokenSequence]
-    shares: list[tuple[TokenSequence, int, int]]  # known tokens, and drafts
+    leaders: set[TokenSequence]
+    shares: dict[TokenSequence, Share]
 
 
 def blocks_for(tokens: int) -> int:
@@ -64,129 +67,155 @@ def blocks_for(tokens: int) -> int:
 class Scheduler:
     """A step is `schedule`, then `complete` for each span. Between them, `plan_ahead` may plan the next.
 
-    Sequences come most urgent first. One that holds blocks is resident, and if it is not ready it is stalled.
+    Sequences come most urgent first, and the first `num_leaders` lead (see `Budget`); by default all do. One that holds
+    blocks is resident, and if it is not ready it is stalled.
     """
 
     def __init__(
-        self,
-        blocks: int,
-        max_batch_tokens: int,
-        max_batch_rows: int,
-        policy: DraftPolicy | None = None,
-        enable_prefix_caching: bool = True,
+        self, blocks: int, budget: Budget, policy: DraftPolicy | None = None, enable_prefix_caching: bool = True
     ) -> None:
-        self._enable_prefix_caching = enable_prefix_caching
+        self.budget = budget
         self.pool = BlockPool(blocks)
-        self._max_tokens = max_batch_tokens
-        self._max_rows = max_batch_rows
         self._policy = policy
-        self.slots: dict[TokenSequence, int] = {}  # each resident's index in the arrays, oldest first
-        self._free_slots = list(range(blocks))
-        self.computed = np.zeros(blocks, np.int64)
-        # What `computed` becomes if the running step's drafts are all accepted. It is only an upper bound.
-        self.bound = np.zeros(blocks, np.int64)
+        self._enable_prefix_caching = enable_prefix_caching
+        self._residents: dict[TokenSequence, None] = {}  # oldest first
         self._ahead: Plan | None = None
         self._counts = dict.fromkeys(("preemptions", "steps_planned_ahead", "largest_step_tokens"), 0)
 
-    def plan_ahead(self, ready: Sequence[TokenSequence]) -> None:
-        self._ahead = self._plan(ready)
+    def plan_ahead(self, ready: Sequence[TokenSequence], num_leaders: int | None = None) -> None:
+        self._ahead = self._plan([sequence for sequence in ready if sequence.blocks], set(ready[:num_leaders]))
 
-    def _plan(self, ready: Sequence[TokenSequence]) -> Plan:
-        """The one place that divides the budget: a token for each decode, then their drafts, then prefills."""
-        resident = [sequence for sequence in ready if sequence.blocks]
-        facts = np.array([(self.slots[s], len(s.tokens), s.max_tokens) for s in resident], np.int64).reshape(-1, 3)
-        slots, known, limits = facts.T
-        bound = self.bound[slots]
-        pending = np.maximum(known - bound, 1)  # a sequence that is sampling now will have one new token
-        decodes = np.flatnonzero(pending == 1)[: min(self._max_rows, self._max_tokens)]
-        prefills = np.flatnonzero(pending > 1)[: self._max_rows - len(decodes)]
-        left = self._max_tokens - len(decodes)
-        drafts = np.zeros(len(decodes), np.int64)
-        if self._policy:
-            wanted = self._policy.lengths([resident[index].acceptance for index in decodes])
-            wanted = wanted.clip(0, np.maximum(limits[decodes] - bound[decodes] - 2, 0))
-            drafts = _in_turn(wanted, left if len(decodes) == len(ready) else left // 2)  # prompts keep a share
-        chunks = _in_turn(pending[prefills], left - drafts.sum())
-        shares = [(resident[index], 1, count) for index, count in zip(decodes, drafts.tolist(), strict=True)]
-        shares += [(resident[index], count, 0) for index, count in zip(prefills, chunks.tolist(), strict=True) if count]
-        return Plan(set(resident), shares)
+    def _plan(self, residents: Sequence[TokenSequence], leaders: set[TokenSequence]) -> Plan:
+        shares = {}
+        for sequence in residents:
+            # Only an upper bound while a step runs, since its drafts may be rejected.
+            position = sequence.num_computed_tokens + sequence.num_running_tokens
+            shares[sequence] = Share(
+                position,
+                num_pending_tokens=max(len(sequence.tokens) - position, 1),  # one that is sampling will have a new one
+                max_drafts=max(sequence.max_tokens - position - 2, 0),
+                acceptance=sequence.acceptance,
+                leads=sequence in leaders,
+            )
+        divide(self.budget, list(shares.values()), self._policy)
+        return Plan(leaders, shares)
 
-    def schedule(self, ready: Sequence[TokenSequence]) -> list[Span]:
-        """The next step, at the true positions. What the plan leaves of the budget admits new sequences."""
-        self.bound[:] = self.computed  # refreshed, never advanced, so rejected drafts cannot make it drift
+    def schedule(self, ready: Sequence[TokenSequence], num_leaders: int | None = None) -> list[Span]:
+        """The next step, at the true positions."""
+        self._admit(ready, ready[:num_leaders])
+        residents = [sequence for sequence in ready if sequence.blocks]
+        leaders = set(ready[:num_leaders])
+        if leaders.isdisjoint(residents):  # they wait for blocks, which only the others can free
+            leaders = set(ready)
+        for sequence in residents:
+            sequence.num_running_tokens = 0
         plan = self._ahead
         self._ahead = None
-        if plan and plan.shares and plan.covers == {sequence for sequence in ready if sequence.blocks}:
+        if plan and plan.leaders == leaders and plan.shares.keys() == set(residents):
             self._counts["steps_planned_ahead"] += 1
         else:
-            plan = self._plan(ready)
-        wanted = set(ready)
-        spans = []
-        stalled = [sequence for sequence in self.slots if sequence not in wanted]
-        unplaced = dict.fromkeys(ready)
-        placed = []
-        for sequence, count, drafts in plan.shares:
-            del unplaced[sequence]
-            if sequence.blocks and self._reserve(sequence, stalled, unplaced):
-                placed.append((sequence, count, drafts))
-        for sequence, count, drafts in placed:  # drafts take only blocks that are spare
-            length = len(sequence.tokens)
-            drafts = min(drafts, (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS - length)
-            sequence.blocks += [self.pool.allocate() for _ in range(blocks_for(length + drafts) - len(sequence.blocks))]
-            spans.append(self._span(sequence, count, drafts))
-        budget = self._max_tokens - sum(len(span.tokens) + span.room for span in spans)
-        for sequence in (sequence for sequence in ready if not sequence.blocks):
-            # The first that does not fit stops the rest, or short prompts would overtake a long one for ever.
-            if budget == 0 or len(spans) == self._max_rows or not self._reserve(sequence, stalled, {}):
-                break
-            spans.append(self._span(sequence, budget))
-            budget -= len(spans[-1].tokens)
-        self.bound[[self.slots[span.sequence] for span in spans]] = [span.end + span.room for span in spans]
-        self._counts["largest_step_tokens"] = max(self._counts["largest_step_tokens"], self._max_tokens - budget)
+            plan = self._plan(residents, leaders)
+        chosen = [sequence for sequence in residents if plan.shares[sequence].num_tokens]
+        for sequence in chosen:
+            if sequence.blocks and len(sequence.blocks) < blocks_for(len(sequence.tokens)):
+                self._grow(sequence, ready)
+        spans = [self._span(sequence, plan.shares[sequence]) for sequence in chosen if sequence.blocks]
+        if chosen and not spans:  # each gave up its blocks
+            return self.schedule(ready, num_leaders)
+        num_tokens = sum(span.sequence.num_running_tokens for span in spans)
+        self._counts["largest_step_tokens"] = max(self._counts["largest_step_tokens"], num_tokens)
         return spans
 
-    def _span(self, sequence: TokenSequence, count: int, room: int = 0) -> Span:
-        start = int(self.computed[self.slots[sequence]])
-        samples = start + count >= len(sequence.tokens)
-        return Span(sequence, start, sequence.tokens[start : start + count], list(sequence.blocks), samples, room)
+    def _admit(self, ready: Sequence[TokenSequence], leaders: Sequence[TokenSequence]) -> None:
+        """Give leaders blocks for all their known tokens.
 
-    def _reserve(
-        self, sequence: TokenSequence, stalled: list[TokenSequence], others: dict[TokenSequence, None]
-    ) -> bool:
-        """Give the sequence blocks for all its known tokens, preempting `stalled` and then `others`."""
-        if len(sequence.blocks) >= blocks_for(len(sequence.tokens)):
-            return True
-        reused = [] if sequence.blocks else self._cached_prefix(sequence)
-        missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks) - len(reused)
-        while self.pool.free - self.pool.count_free(reused) < missing:
-            victim = stalled.pop() if stalled else next((other for other in reversed(others) if other.blocks), None)
-            if victim is None:
+        Only a new sequence may take them from one that is ready. Or two long ones could evict each other for ever.
+        """
+        for sequence in leaders[: self.budget.max_rows]:
+            if sequence.blocks:
+                continue
+            is_new = sequence.reused_tokens is None
+            victims = self._stalled(ready) + (list(reversed(ready[len(leaders) :])) if is_new else [])
+            reused = self._cached_blocks(sequence, 0)
+            missing = blocks_for(len(sequence.tokens)) - len(reused)
+            within_reach = self.pool.free + sum(len(victim.blocks) for victim in victims) >= missing
+            # The first that does not fit stops the rest, or short prompts would overtake a long one for ever.
+            if not (within_reach and self._make_room(missing, victims, reused)):
+                return
+            for block in reused:
+                self.pool.share(block)
+            sequence.blocks.extend(reused + [self.pool.allocate() for _ in range(missing)])
+            sequence.num_computed_tokens = len(reused) * BLOCK_TOKENS
+            if is_new:
+                sequence.reused_tokens = sequence.num_computed_tokens
+            self._residents[sequence] = None
+
+    def _grow(self, sequence: TokenSequence, ready: Sequence[TokenSequence]) -> None:
+        """Give a resident its next block, from those that are stalled or less urgent. Failing that, it is preempted."""
+        missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+        if self.pool.free < missing:
+            less_urgent = ready[ready.index(sequence) + 1 :]
+            if not self._make_room(missing, [*self._stalled(ready), *reversed(less_urgent)]):
+                return self._preempt(sequence)
+        sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
+
+    def _stalled(self, ready: Sequence[TokenSequence]) -> list[TokenSequence]:
+        """Newest first."""
+        running = set(ready)
+        return [sequence for sequence in reversed(self._residents) if sequence not in running]
+
+    def _make_room(self, num_blocks: int, victims: Sequence[TokenSequence], kept: Sequence[int] = ()) -> bool:
+        """Preempt the victims in turn, until that many blocks are free apart from `kept`."""
+        holders = (victim for victim in victims if victim.blocks)
+        while self.pool.free - self.pool.count_free(kept) < num_blocks:
+            if (victim := next(holders, None)) is None:
                 return False
-            self.release(victim)
-            self._counts["preemptions"] += 1
-        if not sequence.blocks:
-            slot = self.slots[sequence] = self._free_slots.pop()
-            self.computed[slot] = len(reused) * BLOCK_TOKENS
-            if sequence.reused_tokens is None:
-                sequence.reused_tokens = len(reused) * BLOCK_TOKENS
-        for block in reused:
-            self.pool.share(block)
-        sequence.blocks += reused + [self.pool.allocate() for _ in range(missing)]
+            self._preempt(victim)
         return True
 
-    def _cached_prefix(self, sequence: TokenSequence) -> list[int]:
+    def _preempt(self, sequence: TokenSequence) -> None:
+        self.release(sequence)
+        self._counts["preemptions"] += 1
+
+    def _cached_blocks(self, sequence: TokenSequence, first: int) -> list[int]:
+        """Those that hold the sequence's blocks from number `first` on, up to the first that is missing."""
         blocks = []
-        for index in range((len(sequence.tokens) - 1) // BLOCK_TOKENS):  # the last token must run, for its logits
+        for index in range(first, (len(sequence.tokens) - 1) // BLOCK_TOKENS):  # the last token must run, for logits
             if (block := self.pool.find(sequence.digest(index))) is None:
                 break
             blocks.append(block)
         return blocks
 
+    def _catch_up(self, sequence: TokenSequence) -> None:
+        """Take over what another sequence has computed of its prompt since it was admitted."""
+        first = sequence.num_computed_tokens // BLOCK_TOKENS
+        if cached := self._cached_blocks(sequence, first):
+            end = first + len(cached)
+            for block in cached:
+                self.pool.share(block)
+            self.pool.release(sequence.blocks[first:end])
+            sequence.blocks[first:end] = array("i", cached)
+            if sequence.reused_tokens == sequence.num_computed_tokens:
+                sequence.reused_tokens = end * BLOCK_TOKENS
+            sequence.num_computed_tokens = end * BLOCK_TOKENS
+
+    def _span(self, sequence: TokenSequence, share: Share) -> Span:
+        self._catch_up(sequence)
+        length = len(sequence.tokens)
+        spare_tokens = (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS - length
+        room = min(share.num_drafts, spare_tokens)  # drafts take only blocks that are spare
+        sequence.blocks.extend(self.pool.allocate() for _ in range(blocks_for(length + room) - len(sequence.blocks)))
+        start = sequence.num_computed_tokens
+        tokens = sequence.tokens[start : start + share.num_tokens]
+        sequence.num_running_tokens = len(tokens) + room
+        return Span(sequence, start, tokens, sequence.blocks[:], start + len(tokens) == length, room)
+
     def complete(self, span: Span, accepted: int = 0) -> None:
         """Record that the span is computed, with `accepted` drafts, which must by now be among the tokens."""
         sequence = span.sequence
         end = span.end + accepted
-        self.computed[self.slots[sequence]] = end
+        sequence.num_computed_tokens = end
+        sequence.num_running_tokens = 0
         if self._enable_prefix_caching:
             for index in range(span.start // BLOCK_TOKENS, end // BLOCK_TOKENS):
                 self.pool.publish(sequence.blocks[index], sequence.digest(index))
@@ -198,13 +227,8 @@ class Scheduler:
         """Free its blocks. If it is scheduled again, it is recomputed from what the cache still has."""
         if sequence.blocks:
             self.pool.release(sequence.blocks)
-            self._free_slots.append(self.slots.pop(sequence))
-            sequence.blocks = []
+            del sequence.blocks[:]
+            del self._residents[sequence]
 
     def gauges(self) -> dict[str, int]:
         return {"kv_blocks": self.pool.size, "kv_blocks_held": self.pool.size - self.pool.free, **self._counts}
-
-
-def _in_turn(wanted: np.ndarray, budget: int) -> np.ndarray:
-    """Each gets what it wants until the budget is spent."""
-    return np.diff(np.minimum(wanted.cumsum(), budget), prepend=0)

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 MEMORY = 0.85  # the weight that the past keeps at each verification
 PROBE_STEPS = 16  # a request that has stopped drafting tries one token again after this many
 
@@ -31,9 +29,14 @@ class DraftPolicy:
     max_drafts: int
     fixed_cost_tokens: float
 
-    def lengths(self, rows: Sequence[Acceptance]) -> np.ndarray:
-        hits, trials, idle = np.array([(row.hits, row.trials, row.idle_steps) for row in rows]).reshape(-1, 3).T
-        # The nth draft is kept with chance rate ** n. It pays if that beats the tokens a plain step makes per cost.
-        break_even = len(rows) / (len(rows) + self.fixed_cost_tokens)
-        kept = (hits / (trials + 0.25))[:, None] ** np.arange(1, self.max_drafts + 1)
-        return np.maximum((kept > break_even).sum(1), idle >= PROBE_STEPS)
+    def lengths(self, rows: Sequence[Acceptance]) -> list[int]:
+        break_even = len(rows) / (len(rows) + self.fixed_cost_tokens) if rows else 0
+        return [self._length(row, break_even) for row in rows]
+
+    def _length(self, row: Acceptance, break_even: float) -> int:
+        """The nth draft is kept with chance rate ** n. It pays if that beats the tokens a plain step makes per cost."""
+        rate = row.hits / (row.trials + 0.25)
+        length = 0
+        while length < self.max_drafts and rate ** (length + 1) > break_even:
+            length += 1
+        return max(length, int(row.idle_steps >= PROBE_STEPS))

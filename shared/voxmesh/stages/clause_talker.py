@@ -13,13 +13,17 @@ from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
 from voxmesh.core.sampling import seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.errors import InvalidInput
+from voxmesh.runtime.resumable import Parts, Resumable, run_to_end
 from voxmesh.runtime.worker import Job, Worker
-from voxmesh.stages.tiled_vocoder import LATENTS_EDGE
+from voxmesh.stages.span_vocoder import LATENTS_EDGE
 from voxmesh.text.clauses import ClauseCutter
 from voxmesh.text.spoken import spoken
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail, Utterance
 
 MAX_WAITING_CLAUSES = 2
+STEP_SECONDS = 0.04
+THINKER_LEAD_SECONDS = 1.5  # a whole clause must be written before any of it is spoken
+CUT_CHARACTERS = 500  # of one request's text at a time, since the event loop does it
 
 
 class ClauseVoice(ABC):
@@ -30,8 +34,11 @@ class ClauseVoice(ABC):
     frame_samples: int
 
     @abstractmethod
-    def speak(self, text: str, clause: "Clause") -> np.ndarray | None:
-        """float32 [frames, channels], or None for nothing to pronounce. `text` is the clause as it is read aloud."""
+    def speak(self, text: str, clause: "Clause") -> Parts[np.ndarray | None]:
+        """Return float32 [frames, channels], or None for nothing to pronounce. `text` is the clause as it is read.
+
+        It is a generator. Yield between layers, so that a long clause can give way to other requests.
+        """
 
 
 @dataclass
@@ -46,6 +53,12 @@ class Clause:
         """Standard normal draws that depend on the seed and the clause's place alone, so that a reply can resume."""
         return draws.normal(self.seed, stream, self.index, *shape)
 
+    def latents(self) -> Parts[np.ndarray | None]:
+        return (yield from self.voice.speak(spoken(self.text, self.voice.language.startswith("en")), self))
+
+
+Row = Resumable[np.ndarray | None] | None  # None is a step that only cuts more of the text
+
 
 @dataclass
 class Speech:
@@ -55,17 +68,20 @@ class Speech:
     speed: float
     cutter: ClauseCutter = field(default_factory=ClauseCutter)
     clauses: deque[str] = field(default_factory=deque)
+    uncut: str = ""
     num_spoken_clauses: int = 0
+    speaking: Row = None  # the first of `clauses`, once it is begun
 
     def advance(self, frames: int) -> None:
+        self.speaking = None
         self.clauses.popleft()
         self.num_spoken_clauses += 1
         if self.frames_left is not None:
             self.frames_left -= frames
 
 
-class ClauseTalker(Worker[Speech, Clause]):
-    """A step is one clause: a padded batch of them saves almost nothing, and would delay the most urgent."""
+class ClauseTalker(Worker[Speech, Row]):
+    """A step is one clause, or STEP_SECONDS of it. A padded batch saves almost nothing, and delays the most urgent."""
 
     inputs = Edge(text=NO_TENSORS)
     outputs = LATENTS_EDGE
@@ -77,7 +93,8 @@ class ClauseTalker(Worker[Speech, Clause]):
         self.capabilities = Capabilities(replayable=True, takes_speed=takes_speed)
 
     def warm_up(self) -> None:
-        self.run([Clause(voice, "Hello.", seed=0, index=0) for voice in self._voices.values()])
+        for voice in self._voices.values():
+            run_to_end(Clause(voice, "Hello.", seed=0, index=0).latents())
 
     def open(self, options: Options) -> Speech:
         if unused := [option.name for option, _ in options.talker.ListFields()]:
@@ -86,47 +103,62 @@ class ClauseTalker(Worker[Speech, Clause]):
         return Speech(voice, seed_of(options), options.max_frames or None, options.speed or 1.0)
 
     def has_room(self, job: Job[Speech]) -> bool:
-        return len(job.state.clauses) < MAX_WAITING_CLAUSES
+        return not job.state.uncut and len(job.state.clauses) < MAX_WAITING_CLAUSES
 
     def accept(self, job: Job[Speech], chunk: Chunk) -> None:
         check_size("the text", len(chunk.text), MAX_SPEECH_CHARACTERS, "characters")
-        self._enqueue(job, job.state.cutter.push(chunk.text))
+        job.state.uncut = chunk.text
+        self._cut(job)
 
     def end_input(self, job: Job[Speech]) -> None:
-        self._enqueue(job, job.state.cutter.flush())
+        self._cut(job)
 
-    def _enqueue(self, job: Job[Speech], clauses: Sequence[str]) -> None:
+    def _cut(self, job: Job[Speech]) -> None:
         speech = job.state
-        speech.clauses += clauses
+        if len(speech.clauses) < MAX_WAITING_CLAUSES:
+            speech.clauses += speech.cutter.push(speech.uncut[:CUT_CHARACTERS])
+            speech.uncut = speech.uncut[CUT_CHARACTERS:]
+        if job.input_ended and not speech.uncut:
+            speech.clauses += speech.cutter.flush()
         delivered = job.replay.utterances  # by an earlier attempt
         while speech.clauses and speech.num_spoken_clauses < len(delivered):
             speech.advance(delivered[speech.num_spoken_clauses].samples // speech.voice.frame_samples)
         self._finish_if_done(job)
 
-    def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Clause]]:
-        for job in jobs:
-            speech = job.state
-            if speech.clauses:
-                clause = Clause(speech.voice, speech.clauses[0], speech.seed, speech.num_spoken_clauses, speech.speed)
-                return [(job, clause)]
-        return []
+    def has_work(self, job: Job[Speech]) -> bool:
+        return bool(job.state.clauses or job.state.uncut)
 
-    def run(self, rows: Sequence[Clause]) -> list[np.ndarray | None]:
-        return [row.voice.speak(spoken(row.text, row.voice.language.startswith("en")), row) for row in rows]
+    def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
+        if not jobs:
+            return []
+        speech = jobs[0].state
+        if speech.clauses and speech.speaking is None:
+            clause = Clause(speech.voice, speech.clauses[0], speech.seed, speech.num_spoken_clauses, speech.speed)
+            speech.speaking = Resumable(clause.latents())
+        return [(jobs[0], speech.speaking)]
 
-    def record(self, job: Job[Speech], row: Clause, result: np.ndarray | None) -> None:
+    def run(self, rows: Sequence[Row]) -> list[None]:
+        for row in filter(None, rows):
+            row.advance(STEP_SECONDS)
+        return [None] * len(rows)
+
+    def record(self, job: Job[Speech], row: Row, result: None) -> None:
+        if row and row.done:
+            self._send(job, row.result)
+        self._cut(job)
+
+    def _send(self, job: Job[Speech], result: np.ndarray | None) -> None:
         speech = job.state
         latents = np.zeros(0) if result is None else result[: speech.frames_left]
         samples = len(latents) * speech.voice.frame_samples
-        job.chose(Trail(utterances=[Utterance(characters=len("".join(row.text.split())), samples=samples)]))
+        job.chose(Trail(utterances=[Utterance(characters=len("".join(speech.clauses[0].split())), samples=samples)]))
         speech.advance(len(latents))
         if samples:
-            job.gained(samples / speech.voice.sample_rate)
+            job.gained(samples / speech.voice.sample_rate, THINKER_LEAD_SECONDS)
             job.emit(Chunk("latents", tensors={"latents": latents}, boundary=True))
-        self._finish_if_done(job)
 
     def _finish_if_done(self, job: Job[Speech]) -> None:
         if job.state.frames_left == 0:
             job.finish(Finish(reason="length"))
-        elif job.input_ended and not job.state.clauses:
+        elif job.input_ended and not (job.state.clauses or job.state.uncut):
             job.finish(Finish(reason="stop"))

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 from cachetools import LRUCache
 
@@ -16,6 +17,7 @@ from voxmesh.runtime.worker import Job, Worker, fill_batch
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 
 ITEMS_HELD = 4  # of one request, decoded and waiting
+BATCHES_BEGUN = 3  # the pieces that are begun and unfinished cost at most this many batches
 CACHE_BYTES = 256 * 2**20
 FILE = Schema(file=Field("uint8", Dim("bytes", dynamic=True, max=MAX_REQUEST_BYTES)))
 
@@ -24,12 +26,13 @@ def samples_schema(rate: int) -> Schema:
     return Schema(samples=Field("float32", Dim("samples", dynamic=True, max=MAX_AUDIO_SECONDS * rate)))
 
 
-@dataclass
+@dataclass(eq=False)
 class Piece:
     """A row of a batch: a whole media item, or one window of it."""
 
     data: Any
     cost: int
+    result: Any = None
 
 
 class EncoderModel(ABC):
@@ -45,7 +48,7 @@ class EncoderModel(ABC):
 
     @abstractmethod
     def encode(self, pieces: Sequence[Any]) -> Sequence[Any]:
-        """One result for the data of each piece."""
+        """One result for the data of each piece, or None for one that needs more steps."""
 
     @abstractmethod
     def assemble(self, kind: str, results: Sequence[Any]) -> Chunk:
@@ -59,9 +62,12 @@ class EncoderModel(ABC):
 class Item:
     kind: str
     digest: bytes = b""
-    pieces: deque[Piece] = field(default_factory=deque)
-    results: list[Any] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     output: Chunk | None = None
+
+    @property
+    def unfinished(self) -> list[Piece]:
+        return [piece for piece in self.pieces if piece.result is None]
 
 
 @dataclass
@@ -88,6 +94,7 @@ class EncoderWorker(Worker[Encoding, Row]):
         self._max_rows = max_rows
         self._cache: LRUCache[bytes, Chunk] = LRUCache(CACHE_BYTES, _size)
         self._encoded = 0
+        self._begun: WeakSet[Piece] = WeakSet()  # their data holds a model's state
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs | model.outputs)
         self.outputs = Edge(prompt=NO_TENSORS, **model.outputs)
@@ -132,15 +139,19 @@ class EncoderWorker(Worker[Encoding, Row]):
         if made := [(job, item) for job, item in waiting if item.digest in self._cache]:
             return [(job, (item, self._cache[item.digest])) for job, item in made[: self._max_rows]]
         # Of equal items, the one that has come furthest is encoded for all.
-        leaders = {item.digest: item for _, item in sorted(waiting[::-1], key=lambda pair: len(pair[1].results))}
+        leaders = {item.digest: item for _, item in sorted(waiting[::-1], key=lambda pair: -len(pair[1].unfinished))}
         # Every item's first piece goes before any item's second, so a long clip cannot hold up a short one.
         turns = [
             (turn, job, item, piece)
             for job, item in waiting
             if leaders[item.digest] is item
-            for turn, piece in enumerate(item.pieces)
+            for turn, piece in enumerate(item.unfinished)
         ]
         turns.sort(key=lambda entry: entry[0])
+        held = sum(piece.cost for piece in self._begun)
+        resumable = [turn for turn in turns if turn[3] in self._begun]
+        if resumable and held >= BATCHES_BEGUN * self._model.max_batch_cost:
+            turns = resumable
         candidates = (((job, (item, piece)), piece.cost) for _, job, item, piece in turns)
         return fill_batch(candidates, self._max_rows, self._model.max_batch_cost)
 
@@ -153,11 +164,15 @@ class EncoderWorker(Worker[Encoding, Row]):
         if isinstance(work, Chunk):
             item.pieces.clear()
             item.output = work
+        elif result is None:
+            self._begun.add(work)
         else:
-            item.pieces.popleft()
-            item.results.append(result)
-            if not item.pieces:
-                item.output = self._model.assemble(item.kind, item.results)
+            self._begun.discard(work)
+            work.data = None
+            work.result = result
+            if not item.unfinished:
+                item.output = self._model.assemble(item.kind, [piece.result for piece in item.pieces])
+                item.pieces.clear()
                 self._encoded += 1
                 if _size(item.output) <= CACHE_BYTES:
                     self._cache[item.digest] = item.output

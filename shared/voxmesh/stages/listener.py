@@ -51,11 +51,16 @@ class WindowedListener(EncoderModel):
         return samples
 
     @abstractmethod
-    def transcribe(self, windows: Sequence[Any]) -> Sequence[Transcript]:
-        """One transcript for each window."""
+    def transcribe(self, windows: Sequence[Any]) -> Sequence[Transcript | None]:
+        """One transcript for each window, given most urgent first.
+
+        A step should be short. Give None for a window that is not finished, and it comes again in a later step.
+        """
 
     def warm_up(self) -> None:
-        self.transcribe([self.preprocess(np.zeros(1, np.float32), "")])
+        window = self.preprocess(np.zeros(1, np.float32), "")
+        while self.transcribe([window])[0] is None:
+            pass
 
     def prepare(self, item: Chunk) -> list[Piece]:
         if item.language and item.language not in self._languages:
@@ -67,7 +72,7 @@ class WindowedListener(EncoderModel):
         windows = cut_at_pauses(samples, self._window_samples, int(PAUSE_SECONDS * self.sample_rate))
         return [Piece(self.preprocess(window, item.language), cost=1) for window in windows]
 
-    def encode(self, pieces: Sequence[Any]) -> Sequence[Transcript]:
+    def encode(self, pieces: Sequence[Any]) -> Sequence[Transcript | None]:
         return self.transcribe(pieces)
 
     def assemble(self, kind: str, results: Sequence[Transcript]) -> Chunk:

@@ -1,5 +1,6 @@
 """The thinker's worker: a conversation in, a stream of tokens and text out."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -8,11 +9,12 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.draws import Stream, keys
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, check_size
 from voxmesh.core.metrics import DRAFTS
-from voxmesh.core.sampling import SamplingParams, sampling_settings, seed_of
+from voxmesh.core.sampling import SamplingParams, SeenTokens, sampling_settings, seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
 from voxmesh.engine.drafters import Drafter, NgramDrafter
 from voxmesh.engine.language_model import LanguageModel, Prompt
+from voxmesh.engine.steps import count_leaders, step_budget
 from voxmesh.errors import InvalidInput, Reason
 from voxmesh.kernels.sampler import likeliest, penalize
 from voxmesh.kernels.transfer import upload
@@ -44,6 +46,7 @@ class Thought:
     prompt: Prompt = field(init=False)
     reply: Reply = field(init=False)
     forced: Sequence[int] = ()
+    seen: SeenTokens = field(default_factory=SeenTokens)
 
 
 @dataclass
@@ -51,7 +54,7 @@ class Row:
     span: Span
     prompt: Prompt
     params: SamplingParams
-    seen: Sequence[int] = ()  # for the repetition penalty
+    seen: "array[int] | None" = None  # for the repetition penalty
     wants_context: bool = False
 
 
@@ -63,6 +66,8 @@ class Result:
 
 
 class ThinkerWorker(Worker[Thought, Row]):
+    takes_all_jobs = True
+
     def __init__(self, model: LanguageModel, settings: Settings) -> None:
         self._model = model
         self._drafter: Drafter | None = None
@@ -70,17 +75,14 @@ class ThinkerWorker(Worker[Thought, Row]):
         if model.paged and settings.speculate != "off":
             self._drafter = model.mtp or NgramDrafter()
             policy = DraftPolicy(settings.draft_tokens or self._drafter.default_tokens, _fixed_cost_tokens(model))
-        self._scheduler = Scheduler(
-            model.num_blocks,
-            settings.max_batch_tokens,
-            settings.rows("thinker"),
-            policy,
-            enable_prefix_caching=model.paged,
-        )
+        budget = step_budget(settings, "thinker", model.kernels, model.has_experts, model.attention_tokens)
+        self._scheduler = Scheduler(model.num_blocks, budget, policy, enable_prefix_caching=model.paged)
+        self._accepted_drafts = DRAFTS.labels("accepted")
+        self._rejected_drafts = DRAFTS.labels("rejected")
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
         self.outputs = Edge(text=NO_TENSORS, **model.outputs)
-        self.limits = {"max_batch_tokens": settings.max_batch_tokens}
+        self.limits = {"max_batch_tokens": budget.max_tokens}
         self.capabilities = Capabilities(
             replayable=True, takes_tools=bool(model.template.tool_call_tokens), context_tokens=model.context_tokens
         )
@@ -131,19 +133,25 @@ class ThinkerWorker(Worker[Thought, Row]):
         thought.forced = forced[:max_tokens]
         thought.sequence = TokenSequence([*prompt.tokens, *thought.forced[:-1]], length + max_tokens)
 
+    def has_work(self, job: Job[Thought]) -> bool:
+        return bool(job.state.sequence.tokens)
+
     def plan_ahead(self, jobs: Sequence[Job[Thought]]) -> None:
-        self._scheduler.plan_ahead([job.state.sequence for job in jobs if job.state.sequence.tokens])
+        self._scheduler.plan_ahead([job.state.sequence for job in jobs], count_leaders(jobs))
 
     def choose(self, jobs: Sequence[Job[Thought]]) -> list[tuple[Job[Thought], Row]]:
-        owners = {job.state.sequence: job for job in jobs if job.state.sequence.tokens}
+        owners = {job.state.sequence: job for job in jobs}
         batch = []
-        for span in self._scheduler.schedule(list(owners)):
+        for span in self._scheduler.schedule(list(owners), count_leaders(jobs)):
             job = owners[span.sequence]
             thought = job.state
             penalized = span.samples and thought.params.repetition_penalty != 1
-            seen = [token for token in set(span.sequence.tokens) if token >= 0] if penalized else []
+            seen = thought.seen.among(span.sequence.tokens) if penalized else None
             batch.append((job, Row(span, thought.prompt, thought.params, seen, not (job.last or thought.reply.length))))
         return batch
+
+    def cost(self, row: Row) -> float:
+        return len(row.span.tokens)
 
     def run(self, rows: Sequence[Row]) -> list[Result | None]:
         drafting = [row.span for row in rows if row.span.room]
@@ -161,11 +169,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         if not draws:
             return [None] * len(rows)
         params = [row.params for row, _ in draws]
-        penalize(
-            logits,
-            params,
-            [[*row.seen, *before] if row.params.repetition_penalty != 1 else () for row, before in draws],
-        )
+        penalize(logits, params, [row.seen + array("q", before) if row.seen else () for row, before in draws])
         if all(own.greedy for own in params):
             chosen = likeliest(logits)
         else:
@@ -198,13 +202,14 @@ class ThinkerWorker(Worker[Thought, Row]):
         kept = (forced or result.tokens)[: thought.reply.length - usage.completion_tokens]  # up to the reply's end
         job.chose(Trail(tokens=kept))
         accepted = min(accepted, len(kept))
-        DRAFTS.labels("accepted").inc(accepted)
-        DRAFTS.labels("rejected").inc(result.drafted - accepted)
+        if result.drafted:
+            self._accepted_drafts.inc(accepted)
+            self._rejected_drafts.inc(result.drafted - accepted)
+            usage.accepted_prediction_tokens += accepted
+            usage.rejected_prediction_tokens += result.drafted - accepted
         if job.last:  # otherwise the talker says when more is needed
-            job.deadline += READING_SECONDS_PER_TOKEN * len(kept)
+            job.gained(READING_SECONDS_PER_TOKEN * len(kept))
         usage.completion_tokens = thought.reply.length
-        usage.accepted_prediction_tokens += accepted
-        usage.rejected_prediction_tokens += result.drafted - accepted
         if result.context:
             job.emit(result.context)
         if update.spoken and self._model.speaks_tokens and not job.last:

@@ -1,6 +1,5 @@
 """The vocoder's worker: frames in, samples out, in chunks that follow each listener's buffer."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -114,10 +113,13 @@ class VocoderWorker(Worker[Playback, Any]):
         seconds = job.state.frame_seconds
         if job.options.batch:
             return most, most
-        slack = job.deadline - time.monotonic()
+        slack = job.slack_seconds
         while seconds and frames < most and 2 * frames * seconds < slack:
             frames = min(2 * frames, most)
         return frames, most if seconds and slack < 0 else min(2 * frames, most) if seconds else frames
+
+    def has_work(self, job: Job[Playback]) -> bool:
+        return job.state.frames.ready()[0] > 0
 
     def choose(self, jobs: Sequence[Job[Playback]]) -> list[tuple[Job[Playback], tuple[int, Any]]]:
         due = []
@@ -131,6 +133,9 @@ class VocoderWorker(Worker[Playback, Any]):
         for job, _ in batch:
             job.state.in_step = True
         return [(job, (frames, job.state.frames.take(frames))) for job, frames in batch]
+
+    def cost(self, row: tuple[int, Any]) -> float:
+        return row[0]
 
     def run(self, rows: Sequence[tuple[int, Any]]) -> Sequence[np.ndarray]:
         return self._model.decode([row for _, row in rows])

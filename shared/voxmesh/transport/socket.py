@@ -6,16 +6,20 @@ import logging
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import zmq
+from cachetools import LRUCache
 from google.protobuf.message import DecodeError
 from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
 from voxmesh.core.limits import MAX_REQUEST_BYTES
 from voxmesh.core.metrics import REFUSED
-from voxmesh.v1.stream_pb2 import Frame
+from voxmesh.v1.stream_pb2 import Batch, Frame
+from voxmesh.v1.types_pb2 import Signal
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +27,8 @@ Send = Callable[[Frame, Sequence[bytes]], None]
 Handler = Callable[[bytes, Frame, list[bytes]], None]  # peer (empty on a dealer), header, tensor bytes
 
 MESSAGES_PER_TURN = 64  # then other callbacks of the loop get their turn
+MAX_PEERS = 4096
+HELLO = Frame(ping=Signal(), reads_batches=True)
 # As plain numbers: arithmetic on pyzmq's enums costs more than a send.
 EVENTS, RCVMORE, POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 NOBLOCK, SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
@@ -87,12 +93,17 @@ class Reader:
 
 
 class Socket:
-    """`on_event` is called for each of ZeroMQ's events in the mask `watched`."""
+    """`on_event` is called for each of ZeroMQ's events in the mask `watched`.
+
+    The frames for a peer from one turn of the event loop, such as a step's output, leave as one message.
+    """
 
     def __init__(self, kind: int, wire: Wire, handler: Handler, watched: int, on_event: Callable[[int], None]) -> None:
         self._socket: Any = zmq.Context.instance().socket(kind)
         self._routed = kind == zmq.ROUTER
         self._handler = handler
+        self._outbox: dict[bytes, list[tuple[Frame, Sequence[bytes]]]] = {}  # by peer
+        self._batch_readers: LRUCache[bytes, bool] = LRUCache(MAX_PEERS)  # the first release's processes are not
         # Credit bounds the queues. A high-water mark would drop frames of unrelated requests.
         self._socket.set(zmq.SNDHWM, 0)
         self._socket.set(zmq.LINGER, 0)
@@ -102,21 +113,51 @@ class Socket:
         events: Any = self._socket.get_monitor_socket(watched, f"inproc://{uuid.uuid4()}")
         self._monitor = Reader(events, lambda parts: on_event(parse_monitor_message(parts)["event"]))
 
-    def _send(self, *parts: bytes) -> None:
+    def _send(self, peer: bytes, frame: Frame, buffers: Sequence[bytes]) -> None:
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.setdefault(peer, []).append((frame, buffers))
+
+    def _flush(self) -> None:
+        outbox = self._outbox
+        self._outbox = {}
         if self._socket.closed:
             return
-        for part in parts[:-1]:
-            self._socket.send(part, NOBLOCK | SNDMORE)
-        self._socket.send(parts[-1], NOBLOCK)
+        for peer, messages in outbox.items():
+            if len(messages) > 1 and peer in self._batch_readers:
+                batch = Frame(batch=Batch(frames=[frame for frame, _ in messages]))
+                messages = [(batch, [buffer for _, buffers in messages for buffer in buffers])]
+            for frame, buffers in messages:
+                parts = [frame.SerializeToString(), *buffers]
+                if self._routed:
+                    parts.insert(0, peer)
+                for part in parts[:-1]:
+                    self._socket.send(part, NOBLOCK | SNDMORE)
+                self._socket.send(parts[-1], NOBLOCK)
         self._reader.drain_soon()  # the descriptor is edge-triggered, and a send can swallow the edge
 
     def _receive(self, parts: list[bytes]) -> None:
         peer = parts.pop(0) if self._routed else b""
         try:
-            frame = Frame.FromString(parts[0])
-            if frame.WhichOneof("body") is None:
+            message = Frame.FromString(parts.pop(0))
+        except DecodeError:
+            return REFUSED.labels("stream", "malformed").inc()
+        if message.reads_batches:
+            self._batch_readers[peer] = True
+            if self._routed:
+                self._send(peer, HELLO, ())
+        elif message.HasField("batch"):
+            buffers = iter(parts)
+            for frame in message.batch.frames:
+                self._handle(peer, frame, list(islice(buffers, len(frame.data.tensors))))
+        else:
+            self._handle(peer, message, parts)
+
+    def _handle(self, peer: bytes, frame: Frame, buffers: list[bytes]) -> None:
+        try:
+            if frame.WhichOneof("body") in (None, "batch"):
                 raise DecodeError
-            self._handler(peer, frame, parts[1:])
+            self._handler(peer, frame, buffers)
         except DecodeError:
             REFUSED.labels("stream", "malformed").inc()
         except Exception:
@@ -124,6 +165,7 @@ class Socket:
 
     def close(self) -> None:
         if not self._socket.closed:
+            self._flush()
             self._socket.disable_monitor()
             self._monitor.close()
             self._reader.close()
@@ -146,7 +188,7 @@ class Listener(Socket):
         self._greeting = max(0, self._greeting + (1 if event == zmq.EVENT_ACCEPTED else -1))
 
     def sender(self, peer: bytes) -> Send:
-        return lambda frame, buffers: self._send(peer, frame.SerializeToString(), *buffers)
+        return partial(self._send, peer)
 
 
 class Link(Socket):
@@ -160,9 +202,10 @@ class Link(Socket):
         except zmq.ZMQError:
             self.close()
             raise
+        self.send(HELLO)
 
     def send(self, frame: Frame, buffers: Sequence[bytes] = ()) -> None:
-        self._send(frame.SerializeToString(), *buffers)
+        self._send(b"", frame, buffers)
 
 
 class Links:

@@ -3,8 +3,10 @@
 isort:skip_file
 The header of a ZeroMQ message. The bytes of each tensor follow as one part, in name order."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 from voxmesh.v1 import stages_pb2 as _stages_pb2
 from voxmesh.v1 import types_pb2 as _types_pb2
 import builtins as _builtins
@@ -34,6 +36,8 @@ class Frame(_message.Message):
     CREDIT_FIELD_NUMBER: _builtins.int
     DECLINE_FIELD_NUMBER: _builtins.int
     SLACK_SECONDS_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    READS_BATCHES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     epoch: _builtins.int
     """a frame of another epoch belongs to another attempt"""
@@ -43,6 +47,8 @@ class Frame(_message.Message):
     """receiver to sender"""
     slack_seconds: _builtins.float
     """receiver to sender: the listener runs dry this long from now"""
+    reads_batches: _builtins.bool
+    """in a `ping`: the first frame from a link, and the listener's answer to it"""
     @_builtins.property
     def open(self) -> Global___Open:
         """caller to stage"""
@@ -71,6 +77,10 @@ class Frame(_message.Message):
     def decline(self) -> _types_pb2.Signal:
         """receiver to sender: no more is wanted; it also answers a stage's `end`"""
 
+    @_builtins.property
+    def batch(self) -> Global___Batch:
+        """either way, to a peer that has said `reads_batches`"""
+
     def __init__(
         self,
         *,
@@ -86,16 +96,40 @@ class Frame(_message.Message):
         credit: _builtins.int = ...,
         decline: _types_pb2.Signal | None = ...,
         slack_seconds: _builtins.float = ...,
+        batch: Global___Batch | None = ...,
+        reads_batches: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "open", b"open", "opened", b"opened", "ping", b"ping", "slack_seconds", b"slack_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "open", b"open", "opened", b"opened", "ping", b"ping", "slack_seconds", b"slack_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "epoch", b"epoch", "open", b"open", "opened", b"opened", "ping", b"ping", "request_id", b"request_id", "sequence", b"sequence", "slack_seconds", b"slack_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "epoch", b"epoch", "open", b"open", "opened", b"opened", "ping", b"ping", "reads_batches", b"reads_batches", "request_id", b"request_id", "sequence", b"sequence", "slack_seconds", b"slack_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["open", "opened", "cancel", "ping", "data", "end", "credit", "decline", "slack_seconds"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["open", "opened", "cancel", "ping", "data", "end", "credit", "decline", "slack_seconds", "batch"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
+
+@_typing.final
+class Batch(_message.Message):
+    """The frames that were ready at once. Their tensors' parts follow in the same order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FRAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def frames(self) -> _containers.RepeatedCompositeFieldContainer[Global___Frame]: ...
+    def __init__(
+        self,
+        *,
+        frames: _abc.Iterable[Global___Frame] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Batch: _TypeAlias = Batch  # noqa: Y015
 
 @_typing.final
 class Open(_message.Message):

@@ -9,7 +9,7 @@ import numpy as np
 
 from voxmesh.core.chunk import Chunk, tensor_from_proto
 from voxmesh.core.limits import MAX_REQUEST_BYTES, check_messages, check_options, check_size, choose_voice
-from voxmesh.core.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, UNDERRUNS
+from voxmesh.core.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, SLACK_USED, SPEED, UNDERRUNS
 from voxmesh.core.settings import Settings
 from voxmesh.core.tasks import run_together
 from voxmesh.errors import InvalidInput, Overloaded, Unavailable
@@ -17,11 +17,12 @@ from voxmesh.transport.call import Caller
 from voxmesh.transport.socket import Wire
 from voxmesh.v1.gateway_pb2 import ChatRequest, Reply
 from voxmesh.v1.types_pb2 import Event, Media, Message, Options, Part, Sampling
+from voxmesh_services.gateway.routing.admission import Admission
 from voxmesh_services.gateway.routing.hooks import Hooks
 from voxmesh_services.gateway.routing.leg import SPEECH, Events, chat_plan, each
 from voxmesh_services.gateway.routing.relay import RelayedChat
 from voxmesh_services.gateway.routing.replicas import Replicas
-from voxmesh_services.gateway.routing.request import Request
+from voxmesh_services.gateway.routing.request import IN_CONVERSATION, Request
 from voxmesh_services.gateway.routing.script import Script
 
 TRANSCRIBE = "Transcribe the audio into text."
@@ -37,15 +38,24 @@ class Mesh:
         self.hooks = Hooks(settings)
         wire = Wire(settings.mesh_secret, settings.silence_seconds)
         # `admit` holds the limit. A request has at most two legs at once, and one more may be closing.
-        self.caller = Caller(settings.stream_window, 3 * settings.max_requests, settings.stall_seconds, wire)
+        self.caller = Caller(settings.stream_window, 3 * settings.max_requests_with_turns, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
         self.probation = asyncio.Lock()
         self.draining = self.closed = False
-        # A call is an API's handler, from before it reads its input. It or a conversation makes requests.
-        self.held = dict.fromkeys(("calls", "conversations", "requests"), 0)
+        # A call is an API's handler, from before it reads its input. It makes requests, and a conversation turns.
+        self._limits = {
+            "calls": settings.max_requests,
+            "requests": settings.max_requests,
+            "conversations": settings.max_conversations,
+            "turns": settings.max_requests_with_turns - settings.max_requests,
+        }
+        self.held = dict.fromkeys(self._limits, 0)
+        self.admission = Admission(settings.admission == "slack", self._count_requests)
         for counter in (RESUMES, UNDERRUNS):  # a rate needs the zero before the first
             counter.labels("gateway")
-        ACTIVE.labels("gateway").set_function(lambda: self.held["requests"])
+        ACTIVE.labels("gateway").set_function(self._count_requests)
+        SLACK_USED.labels("gateway").set_function(self.admission.used_share)
+        SPEED.labels("gateway").set_function(lambda: self.admission.slack.speed)
         CONVERSATIONS.labels("gateway").set_function(lambda: self.held["conversations"])
 
     async def run(self) -> None:
@@ -56,16 +66,21 @@ class Mesh:
             self.closed = True
             self.caller.close(Unavailable("the gateway is shutting down"))
 
+    def _count_requests(self) -> int:
+        return self.held["requests"] + self.held["turns"]
+
     @contextmanager
-    def admit(self, what: Literal["calls", "conversations", "requests"]) -> Iterator[None]:
-        if self.draining and what != "requests":
+    def admit(self, what: Literal["calls", "conversations", "requests", "turns"]) -> Iterator[None]:
+        """The requests that a conversation's task makes from here on are its turns."""
+        if self.draining and what in ("calls", "conversations"):
             raise Unavailable("the gateway is shutting down")
-        live = what == "conversations"
-        if self.held[what] >= (limit := self.settings.max_conversations if live else self.settings.max_requests):
+        if self.held[what] >= (limit := self._limits[what]):
             REFUSED.labels("gateway", "overload").inc()
-            raise Overloaded(
-                f"the limit of {limit} {what if live else 'requests'} at once is reached; try again shortly"
-            )
+            things = "conversations" if what == "conversations" else "requests"
+            raise Overloaded(f"the limit of {limit} {things} at once is reached; try again shortly")
+        if what == "conversations":
+            self.admission.check_open_to_newcomers()
+            IN_CONVERSATION.set(True)
         self.held[what] += 1
         try:
             yield
@@ -102,7 +117,7 @@ class Mesh:
         if (with_hooks and self.settings.hooks) or (speaks and not thinker.capabilities.replayable):
             return RelayedChat(self, request, media)
         plan = chat_plan(request.messages, media, SPEECH if speaks else ())
-        return Request(self, request.options, plan, request.messages)
+        return Request(self, request.options, plan, request.messages, speaks)
 
     async def speak(self, options: Options, texts: AsyncIterable[str]) -> Events:
         self.check(options, speaks=True)
@@ -110,7 +125,8 @@ class Mesh:
         receiver = asyncio.create_task(script.receive(texts))
         silent = True
         try:
-            async with aclosing(Request(self, options, lambda _: (SPEECH, script.read())).events()) as events:
+            request = Request(self, options, lambda _: (SPEECH, script.read()), speaks=True, script=script)
+            async with aclosing(request.events()) as events:
                 async for event in events:
                     silent = silent and not event.audio
                     if silent and event.HasField("finish"):

@@ -29,7 +29,9 @@ class RelayedChat(Request):
         self._markup = ToolCallReader()  # a malformed call is shown, but never spoken
         self._thinker_finish = Finish()
         self._speech_finish = Finish()
-        super().__init__(mesh, chat.options, lambda _: (SPEECH, self._script.read()))
+        super().__init__(
+            mesh, chat.options, lambda _: (SPEECH, self._script.read()), speaks=not chat.text_only, script=self._script
+        )
 
     async def _run(self) -> Events:
         messages: Sequence[Message] = self._chat.messages

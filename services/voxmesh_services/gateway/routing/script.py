@@ -13,7 +13,7 @@ class Script:
 
     def __init__(self) -> None:
         self._text = ""
-        self._ended = False
+        self.ended = False
         self._error: Exception | None = None
         self._changed = asyncio.Event()
 
@@ -23,7 +23,7 @@ class Script:
         self._changed.set()
 
     def end(self) -> None:
-        self._ended = True
+        self.ended = True
         self._changed.set()
 
     async def receive(self, texts: AsyncIterable[str]) -> None:
@@ -40,7 +40,7 @@ class Script:
 
     async def wait_for_words(self) -> bool:
         """False if the text ended without any."""
-        while not (self._ended or self._text.strip()):
+        while not (self.ended or self._text.strip()):
             self._changed.clear()
             await self._changed.wait()
         return bool(self._text.strip())
@@ -51,7 +51,7 @@ class Script:
             self._changed.clear()
             if self._error:
                 raise self._error
-            ended = self._ended
+            ended = self.ended
             if fresh := self._text[num_sent:]:
                 num_sent += len(fresh)
                 yield Chunk("text", fresh)

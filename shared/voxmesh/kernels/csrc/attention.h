@@ -1,33 +1,7 @@
 // Paged attention. For each block and key head the cache holds float16 keys as [dim][BLOCK], so that a vector
 // scores several positions at once, and then values as [BLOCK][dim]. dim is a multiple of 16.
 
-enum { BLOCK = 16, TILE_HEADS = 4, TILE_VECTORS = LANES / 4 };
-
-INLINE vec select_lanes(ivec take_first, vec first, vec second) {
-    return (vec)((take_first & (ivec)first) | (~take_first & (ivec)second));
-}
-
-// e^x = 2^n e^r with |r| <= ln(2) / 2, to about 2e-7. Zero below -87.
-INLINE vec exp_lanes(vec x) {
-    const vec zero = {0};
-    const ivec vanishes = x < -87.0f;
-    x = select_lanes(x > 88.0f, zero + 88.0f, select_lanes(vanishes, zero, x));
-    vec n = (x * 1.44269504f + 12582912.0f) - 12582912.0f;  // adding 1.5 * 2^23 rounds to an integer
-    vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    vec e = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-    return select_lanes(vanishes, zero, e * (vec)((__builtin_convertvector(n, ivec) + 127) << 23));
-}
-
-// In place, over a multiple of LANES. Returns the sum, by which the caller divides.
-static float exponentiate(float *scores, int count) {
-    vec tops = *(vec *)scores, sums = {0};
-    for (int i = 0; i < count; i += LANES) tops = select_lanes(*(vec *)(scores + i) > tops, *(vec *)(scores + i), tops);
-    float top = tops[0], sum = 0;
-    for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
-    for (int i = 0; i < count; i += LANES) sums += *(vec *)(scores + i) = exp_lanes(*(vec *)(scores + i) - top);
-    for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-    return sum;
-}
+enum { BLOCK = 16, TILE_HEADS = 4 };
 
 // One key head of one sequence, seen from a query that attends to positions from `first` up to `end`.
 typedef struct {
@@ -48,12 +22,12 @@ INLINE uint16_t *values_at(const Context *c, int position) {
 // Sums `vectors` vectors of the values, from dimension d on. Several at once keep the multipliers busy.
 INLINE void mix_values(const Context *c, const float *weights, int stride, const float *totals, float *out, int d,
                        const int heads, const int vectors) {
-    vec sums[TILE_HEADS][TILE_VECTORS] = {0};
+    vec sums[TILE_HEADS][VALUE_VECTORS] = {0};
     for (int at = c->first; at < c->end;) {
         const uint16_t *values = values_at(c, at) + d;
         for (int stop = MIN(c->end, (at / BLOCK + 1) * BLOCK); at < stop; at++, values += c->dim)
             UNROLL for (int v = 0; v < vectors; v++) {
-                const vec value = WIDEN(values + v * LANES);
+                const vec value = widen_halves(values + v * LANES);
                 UNROLL for (int h = 0; h < heads; h++) sums[h][v] += weights[h * stride + at - c->first] * value;
             }
     }
@@ -63,7 +37,7 @@ INLINE void mix_values(const Context *c, const float *weights, int stride, const
 
 INLINE void attend_heads(const Context *c, const float *q, float *out, const int heads) {
     const int dim = c->dim, base = c->first / LANES * LANES, count = (c->end - base + LANES - 1) / LANES * LANES;
-    float *scores = scratch(sizeof(float) * TILE_HEADS * count), totals[TILE_HEADS];
+    float *scores = scratch(SCORES, sizeof(float) * TILE_HEADS * count), totals[TILE_HEADS];
     const float scale = 1 / sqrtf(dim);
     for (int at = 0; at < count; at += LANES) {
         const uint16_t *keys = keys_at(c, base + at), *next = keys_at(c, base + MIN(at + BLOCK, count - LANES));
@@ -71,7 +45,7 @@ INLINE void attend_heads(const Context *c, const float *q, float *out, const int
         for (int d = 0; d < dim; d += 2) {
             __builtin_prefetch(next + d * BLOCK);
             __builtin_prefetch(keys + (dim + d) * BLOCK, 0, 2);  // this block's values
-            const vec first = WIDEN(keys + d * BLOCK), second = WIDEN(keys + (d + 1) * BLOCK);
+            const vec first = widen_halves(keys + d * BLOCK), second = widen_halves(keys + (d + 1) * BLOCK);
             UNROLL for (int h = 0; h < heads; h++) even[h] += q[h * dim + d] * first, odd[h] += q[h * dim + d + 1] * second;
         }
         UNROLL for (int h = 0; h < heads; h++) *(vec *)(scores + h * count + at) = (even[h] + odd[h]) * scale;
@@ -80,12 +54,12 @@ INLINE void attend_heads(const Context *c, const float *q, float *out, const int
         float *own = scores + h * count;  // the lanes outside the range were scored on stale keys
         for (int at = 0; at < c->first - base; at++) own[at] = -INFINITY;
         for (int at = c->end - base; at < count; at++) own[at] = -INFINITY;
-        totals[h] = exponentiate(own, count);
+        totals[h] = exponentiate(own, count, largest(own, count));
     }
     const float *weights = scores + c->first - base;
     int d = 0;
-    for (; d + TILE_VECTORS * LANES <= dim; d += TILE_VECTORS * LANES)
-        mix_values(c, weights, count, totals, out, d, heads, TILE_VECTORS);
+    for (; d + VALUE_VECTORS * LANES <= dim; d += VALUE_VECTORS * LANES)
+        mix_values(c, weights, count, totals, out, d, heads, VALUE_VECTORS);
     for (; d < dim; d += LANES) mix_values(c, weights, count, totals, out, d, heads, 1);
 }
 

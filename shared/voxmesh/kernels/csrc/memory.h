@@ -1,51 +1,93 @@
 // Attention over a fixed memory, such as a clip, in which every query sees every frame. For each head its keys
-// and its values are packed as two float16 matrices, so both products are `multiply`. dim is a multiple of PANEL.
+// and its values are packed as two matrices, so both products are `multiply`.
 
-static size_t padded(int frames) { return (frames + PANEL - 1) / PANEL * PANEL; }
+enum { MEMORY_BLOCK_QUERIES = 24 };  // their scores stay in the second-level cache, beside the keys and values
 
-// keys and values are [frames][heads][dim], with `stride` floats between frames. packed starts as zeros.
-void pack_memory(const float *keys, const float *values, int stride, int frames, int heads, int dim, uint16_t *packed,
-                 int threads) {
-#pragma omp parallel for num_threads(threads)
-    for (int h = 0; h < heads; h++) {
-        uint16_t *k = packed + 2 * h * padded(frames) * dim, *v = k + padded(frames) * dim, some[8];
-        for (size_t f = 0; f < (size_t)frames; f++)
-            for (int d = 0; d < dim; d += 8) {
-                narrow(keys + f * stride + h * dim + d, some);
-                for (int i = 0; i < 8; i++) k[(f / PANEL * dim + d + i) * PANEL + f % PANEL] = some[i];
-                narrow(values + f * stride + h * dim + d, v + (d / PANEL * padded(frames) + f) * PANEL + d % PANEL);
-            }
+typedef struct {
+    char *packed;
+    const float *score_bias;  // for each frame; may be null
+    int frames, heads, dim, format;
+} Memory;
+
+static void matrices_of(const Memory *memory, size_t head, Matrix *keys, Matrix *values) {
+    *keys = (Matrix){0, memory->score_bias, memory->frames, memory->dim, memory->format, 1, 1};
+    *values = (Matrix){0, 0, memory->dim, memory->frames, memory->format, 1, 1};
+    keys->weights = memory->packed + head * (matrix_bytes(keys) + matrix_bytes(values));
+    values->weights = keys->weights + matrix_bytes(keys);
+}
+
+size_t memory_bytes(const Memory *memory) {
+    Matrix keys, values;
+    matrices_of(memory, 0, &keys, &values);
+    return memory->heads * (matrix_bytes(&keys) + matrix_bytes(&values));
+}
+
+typedef struct {
+    const Memory *memory;
+    const float *keys, *values;
+    size_t stride;
+} Memorizing;
+
+static void pack_memory_task(Team *team, const void *arguments) {
+    const Memorizing *m = arguments;
+    EACH(head, m->memory->heads) {
+        const size_t offset = head * m->memory->dim;
+        Matrix keys, values;
+        matrices_of(m->memory, head, &keys, &values);
+        for (int frame = 0; frame < keys.outputs; frame += PANEL)
+            pack_panel(&keys, frame / PANEL, (Source){m->keys + frame * m->stride + offset, m->stride, 1});
+        for (int d = 0; d < values.outputs; d += PANEL)
+            pack_panel(&values, d / PANEL, (Source){m->values + offset + d, 1, m->stride});
+    }
+}
+
+// keys and values are [frames][heads][dim], with `stride` floats between frames.
+void pack_memory(const Memory *memory, const float *keys, const float *values, int stride, int threads) {
+    run_team(threads, pack_memory_task, &(Memorizing){memory, keys, values, stride});
+}
+
+// In place. Returns their sum.
+static float exponentiate_any(float *scores, int count) {
+    const int whole = count / LANES * LANES;
+    float top = whole ? largest(scores, whole) : -INFINITY;
+    for (int i = whole; i < count; i++) top = MAX(top, scores[i]);
+    float sum = exponentiate(scores, whole, top);
+    for (int i = whole; i < count; i++) sum += scores[i] = expf(MAX(MIN_EXPONENT, scores[i] - top));
+    return sum;
+}
+
+typedef struct {
+    const Memory *memory;
+    const float *q;
+    size_t stride;
+    int queries;
+    float *out;
+} Recalling;
+
+static void attend_memory_task(Team *team, const void *arguments) {
+    const Recalling *a = arguments;
+    const size_t frames = a->memory->frames, heads = a->memory->heads, dim = a->memory->dim;
+    const int blocks = CEIL_DIV(a->queries, MEMORY_BLOCK_QUERIES);
+    float *scores = scratch(SCORES, sizeof(float) * MEMORY_BLOCK_QUERIES * frames);
+    float *x = scratch(MIXED_VALUES, sizeof(float) * MEMORY_BLOCK_QUERIES * dim);
+    float totals[MEMORY_BLOCK_QUERIES];
+    const float scale = 1 / sqrtf(dim);
+    EACH_CLAIMED(item, heads * blocks) {
+        const size_t head = item / blocks, first = item % blocks * MEMORY_BLOCK_QUERIES;
+        const size_t rows = MIN(MEMORY_BLOCK_QUERIES, a->queries - first);
+        Matrix keys, values;
+        matrices_of(a->memory, head, &keys, &values);
+        for (size_t r = 0; r < rows; r++)
+            for (size_t d = 0; d < dim; d++) x[r * dim + d] = a->q[(first + r) * a->stride + head * dim + d] * scale;
+        multiply(ALONE, &keys, x, 0, rows, (Output){scores});
+        for (size_t r = 0; r < rows; r++) totals[r] = exponentiate_any(scores + r * frames, frames);
+        multiply(ALONE, &values, scores, 0, rows, (Output){x});
+        for (size_t r = 0; r < rows; r++)
+            for (size_t d = 0; d < dim; d++) a->out[((first + r) * heads + head) * dim + d] = x[r * dim + d] / totals[r];
     }
 }
 
 // q is [queries][heads][dim] with `stride` floats between queries, and out the same without gaps.
-// Returns 0, or 1 if memory ran out.
-int attend_memory(const uint16_t *packed, int frames, int heads, int dim, const float *q, int stride, int queries,
-                  float *out, int threads) {
-    const int width = padded(frames), most = MIN(BLOCK_ROWS, queries), blocks = (queries + most - 1) / most;
-    const size_t own_floats = (size_t)most * (width + dim);
-    float *buffers = malloc(sizeof(float) * threads * own_floats);
-    if (!buffers) return 1;
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (int item = 0; item < heads * blocks; item++) {
-        const size_t h = item / blocks, first = item % blocks * most, rows = MIN(most, queries - first);
-        const uint16_t *own = packed + 2 * h * width * dim;
-        const Matrix keys = {own, 0, width, dim, FLOAT16, 1, 1}, values = {own + width * dim, 0, dim, width, FLOAT16, 1, 1};
-        float *scores = buffers + omp_get_thread_num() * own_floats, *x = scores + most * width, totals[BLOCK_ROWS];
-        for (size_t r = 0; r < rows; r++)
-            for (int d = 0; d < dim; d++) x[r * dim + d] = q[(first + r) * stride + h * dim + d] * (1 / sqrtf(dim));
-#pragma omp parallel num_threads(1)
-        {
-            multiply(&keys, x, 0, rows, scores, 0);
-            for (size_t r = 0; r < rows; r++) {
-                for (int f = frames; f < width; f++) scores[r * width + f] = -INFINITY;
-                totals[r] = exponentiate(scores + r * width, width);
-            }
-            multiply(&values, scores, 0, rows, x, 0);
-        }
-        for (size_t r = 0; r < rows; r++)
-            for (int d = 0; d < dim; d++) out[((first + r) * heads + h) * dim + d] = x[r * dim + d] / totals[r];
-    }
-    free(buffers);
-    return 0;
+void attend_memory(const Memory *memory, const float *q, int stride, int queries, float *out, int threads) {
+    run_team(threads, attend_memory_task, &(Recalling){memory, q, stride, queries, out});
 }

@@ -11,6 +11,7 @@ from voxmesh.kernels import Kernels
 from voxmesh.models.piper.phonemes import phoneme_ids
 from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.voice import Voice, load_voices
+from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.clause_talker import Clause, ClauseTalker, ClauseVoice
 from voxmesh.stages.declaration import LoadContext
 
@@ -25,7 +26,7 @@ class PiperVoice(ClauseVoice):
         self.sample_rate = voice.sample_rate
         self.frame_samples = math.prod(voice.convolution(name).stride for name in voice.numbered("dec.ups"))
 
-    def speak(self, text: str, clause: Clause) -> np.ndarray | None:
+    def speak(self, text: str, clause: Clause) -> Parts[np.ndarray | None]:
         def duration_noise(*shape: int) -> torch.Tensor:
             return torch.from_numpy(clause.noise(Stream.DURATIONS, *shape))
 
@@ -33,10 +34,11 @@ class PiperVoice(ClauseVoice):
             return torch.from_numpy(clause.noise(Stream.LATENTS, *shape))
 
         ids = phoneme_ids(text, self._config)
-        passes = [
-            self._network(ids[start : start + MAX_PHONEME_IDS], duration_noise, latent_noise, clause.speed)
-            for start in range(0, len(ids), MAX_PHONEME_IDS)
-        ]
+        passes = []
+        for start in range(0, len(ids), MAX_PHONEME_IDS):
+            some = ids[start : start + MAX_PHONEME_IDS]
+            latents = yield from self._network(some, duration_noise, latent_noise, clause.speed)
+            passes.append(latents)
         return torch.cat(passes).cpu().numpy() if passes else None
 
 

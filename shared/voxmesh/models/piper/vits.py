@@ -9,13 +9,13 @@ from torch import Tensor
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.models.piper.voice import Voice
-from voxmesh.runtime.cores import reshare
+from voxmesh.runtime.resumable import Parts
 
 SPLINE_BOUND = 5.0
 SPLINE_FLOOR = 1e-3  # the least width, height and slope of a bin
 
 
-class Parts:
+class Builder:
     """Builds a voice's layers. Matrix products use the kernels' precision, and all else float32."""
 
     def __init__(self, voice: Voice, kernels: Kernels) -> None:
@@ -30,23 +30,15 @@ class Parts:
         beta = self.tensor(f"{name}.beta")
         return lambda x: F.layer_norm(x, gamma.shape, gamma, beta)
 
-    def conv(self, name: str, coarse: bool = False) -> Linear:
-        """A convolution as one matrix product, which unlike a library's needs no set-up for each length.
-
-        A `coarse` one may round as the vocoder does. No duration may depend on it.
-        """
+    def conv(self, name: str) -> Linear:
         conv = self.voice.convolution(name)
         dtype = self._kernels.dtype
-        weight = conv.weight.to(self._kernels.dense_dtype) if coarse else conv.weight
-        if (taps := weight.shape[2]) == 1:
-            linear = self._kernels.linear(weight[:, :, 0], conv.bias)
+        if (taps := conv.weight.shape[2]) == 1:
+            linear = self._kernels.linear(conv.weight[:, :, 0], conv.bias)
             return lambda x: linear(x.to(dtype)).float()
-        assert conv.bias is not None
-        convolve = self._kernels.convolution(weight.mT, conv.bias, conv.dilation)
+        convolve = self._kernels.signal_convolution(conv.weight.mT, conv.bias, conv.dilation, slope=1)
         reach = taps // 2 * conv.dilation
-        return lambda x: convolve(
-            F.pad(x.to(dtype), (0, 0, reach, reach)), torch.arange(len(x), device=x.device)
-        ).float()
+        return lambda x: convolve(x.to(dtype), -reach, len(x)).float()
 
     def depthwise(self, name: str) -> Linear:
         conv = self.voice.convolution(name)
@@ -65,13 +57,13 @@ def _shifted(x: Tensor, taps: int, dilation: int) -> list[Tensor]:
 class TextLayer:
     """Self-attention with relative positions inside a small window, then a convolutional feed-forward."""
 
-    def __init__(self, parts: Parts, index: int) -> None:
+    def __init__(self, build: Builder, index: int) -> None:
         attention = f"enc_p.encoder.attn_layers.{index}"
         prefix = "enc_p.encoder"
-        self._q, self._k, self._v, self._out = (parts.conv(f"{attention}.conv_{name}") for name in "qkvo")
-        self._near_k, self._near_v = (parts.tensor(f"{attention}.emb_rel_{name}")[0] for name in "kv")
-        self._up, self._down = (parts.conv(f"{prefix}.ffn_layers.{index}.conv_{n}") for n in (1, 2))
-        self._norms = [parts.norm(f"{prefix}.norm_layers_{n}.{index}") for n in (1, 2)]
+        self._q, self._k, self._v, self._out = (build.conv(f"{attention}.conv_{name}") for name in "qkvo")
+        self._near_k, self._near_v = (build.tensor(f"{attention}.emb_rel_{name}")[0] for name in "kv")
+        self._up, self._down = (build.conv(f"{prefix}.ffn_layers.{index}.conv_{n}") for n in (1, 2))
+        self._norms = [build.norm(f"{prefix}.norm_layers_{n}.{index}") for n in (1, 2)]
 
     def __call__(self, x: Tensor) -> Tensor:
         span, dim = self._near_k.shape
@@ -89,17 +81,17 @@ class TextLayer:
 class DurationNet:
     """A projection, dilated separable convolutions, and another projection."""
 
-    def __init__(self, parts: Parts, name: str) -> None:
-        self._pre = parts.conv(f"{name}.pre")
-        self._proj = parts.conv(f"{name}.proj")
+    def __init__(self, build: Builder, name: str) -> None:
+        self._pre = build.conv(f"{name}.pre")
+        self._proj = build.conv(f"{name}.proj")
         self._layers = [
             (
-                parts.depthwise(f"{name}.convs.convs_sep.{index}"),
-                parts.norm(f"{name}.convs.norms_1.{index}"),
-                parts.conv(f"{name}.convs.convs_1x1.{index}"),
-                parts.norm(f"{name}.convs.norms_2.{index}"),
+                build.depthwise(f"{name}.convs.convs_sep.{index}"),
+                build.norm(f"{name}.convs.norms_1.{index}"),
+                build.conv(f"{name}.convs.convs_1x1.{index}"),
+                build.norm(f"{name}.convs.norms_2.{index}"),
             )
-            for index in range(len(parts.voice.numbered(f"{name}.convs.convs_sep")))
+            for index in range(len(build.voice.numbered(f"{name}.convs.convs_sep")))
         ]
 
     def __call__(self, x: Tensor, condition: Tensor | float = 0.0) -> Tensor:
@@ -135,13 +127,13 @@ def invert_spline(y: Tensor, shape: Tensor, channels: int) -> Tensor:
 class Coupling:
     """One step of the flow, in reverse: a WaveNet over half of the channels shifts the other half."""
 
-    def __init__(self, parts: Parts, name: str) -> None:
-        self._pre = parts.conv(f"{name}.pre")
-        self._post = parts.conv(f"{name}.post")
-        self._gates = [parts.conv(layer, coarse=True) for layer in parts.voice.numbered(f"{name}.enc.in_layers")]
-        self._mixes = [parts.conv(layer, coarse=True) for layer in parts.voice.numbered(f"{name}.enc.res_skip_layers")]
+    def __init__(self, build: Builder, name: str) -> None:
+        self._pre = build.conv(f"{name}.pre")
+        self._post = build.conv(f"{name}.post")
+        self._gates = [build.conv(layer) for layer in build.voice.numbered(f"{name}.enc.in_layers")]
+        self._mixes = [build.conv(layer) for layer in build.voice.numbered(f"{name}.enc.res_skip_layers")]
 
-    def __call__(self, z: Tensor) -> Tensor:
+    def __call__(self, z: Tensor) -> Parts[Tensor]:
         kept, moved = z.flip(1).chunk(2, 1)
         x = self._pre(kept)
         skip = torch.zeros_like(x)
@@ -151,43 +143,44 @@ class Coupling:
             mixed = mix((2 * (2 * signal).sigmoid_() - 1) * opening.sigmoid())  # tanh, which is slower
             x = x + mixed[:, :width]  # the last layer has only a skip half, and its x is not used
             skip += mixed[:, -width:]
+            yield
         return torch.cat([kept, moved - self._post(skip)], 1)
 
 
 class Vits:
     def __init__(self, voice: Voice, kernels: Kernels) -> None:
-        parts = Parts(voice, kernels)
+        build = Builder(voice, kernels)
         self.config = voice.config
-        self._embeddings = parts.tensor("enc_p.emb.weight")
-        self._text = [TextLayer(parts, i) for i in range(len(voice.numbered("enc_p.encoder.attn_layers")))]
-        self._prior = parts.conv("enc_p.proj")
-        self._duration_condition = DurationNet(parts, "dp")
-        self._duration_flows = [DurationNet(parts, name) for name in reversed(voice.numbered("dp.flows"))]
-        self._shift = parts.tensor("dp.flows.0.m")[0]
-        self._log_scale = parts.tensor("dp.flows.0.negated_logs")[0]
-        self._flows = [Coupling(parts, name) for name in reversed(voice.numbered("flow.flows"))]
+        self._embeddings = build.tensor("enc_p.emb.weight")
+        self._text = [TextLayer(build, i) for i in range(len(voice.numbered("enc_p.encoder.attn_layers")))]
+        self._prior = build.conv("enc_p.proj")
+        self._duration_condition = DurationNet(build, "dp")
+        self._duration_flows = [DurationNet(build, name) for name in reversed(voice.numbered("dp.flows"))]
+        self._shift = build.tensor("dp.flows.0.m")[0]
+        self._log_scale = build.tensor("dp.flows.0.negated_logs")[0]
+        self._flows = [Coupling(build, name) for name in reversed(voice.numbered("flow.flows"))]
 
     def __call__(
         self, ids: list[int], duration_noise: Callable[..., Tensor], noise: Callable[..., Tensor], speed: float = 1.0
-    ) -> Tensor:
+    ) -> Parts[Tensor]:
         """Each noise function returns standard normal draws of the shape that it is given."""
         device = self._embeddings.device
         width = self._embeddings.shape[1]
         scales = self.config["inference"]
         x = self._embeddings[torch.tensor(ids, device=device)] * width**0.5
         for layer in self._text:
-            reshare()
             x = layer(x)
+            yield
         condition = self._duration_condition(x)
         first, second = (duration_noise(len(ids), 2).to(device) * scales["noise_w"]).chunk(2, 1)
         for flow in self._duration_flows:  # each swaps the two channels, then transforms the second
             first, second = second, invert_spline(first, flow(second, condition), width)
+            yield
         frames = (
             ((second[:, 0] - self._shift) * self._log_scale.exp()).exp() * (scales["length_scale"] / speed)
         ).ceil()
         mean, log_spread = self._prior(x).repeat_interleave(frames.long(), 0).chunk(2, 1)
         z = mean + noise(*mean.shape).to(device) * log_spread.exp() * scales["noise_scale"]
         for coupling in self._flows:
-            reshare()
-            z = coupling(z)
+            z = yield from coupling(z)
         return z

@@ -17,8 +17,9 @@ def load(context: LoadContext) -> Worker[Any, Any]:
     source = Source(settings)
     if context.stage == "thinker" and settings.speculate == "mtp":  # its talker's code predictor is no drafter
         raise no_mtp_head(context.source)
-    int8 = settings.quantize is not None
-    check_fit(context.stage, context.colocated, source.config, context.kernels, settings.tensor_parallel, int8)
+    check_fit(
+        context.stage, context.colocated, source.config, context.kernels, settings.tensor_parallel, settings.quantize
+    )
     return build_worker(context.stage, source, settings, context.kernels, context.ranks)
 
 

@@ -16,8 +16,9 @@ GIB = 2**30
 PROCESS_BYTES = 2 * GIB  # on a GPU, beyond weights and cache: a process's context, graphs and activations
 WORKING_BYTES = GIB  # the part of that which it may not have taken yet when a cache is sized
 CACHE_SHARES = {"thinker": 4, "talker": 1}  # about the ratio of their bytes for a token
+QUANTIZED_BYTES = {"int8": 1.1, "int4": 0.62}  # for a weight, with the scales and the tables that keep more bits
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-CPU_ADVICE = "Use a 16-bit --dtype or --quantize int8, or run the stages on separate devices with `voxmesh stage`"
+CPU_ADVICE = "Use a 16-bit --dtype or --quantize, or run the stages on separate devices with `voxmesh stage`"
 
 
 def _decoder(config: Any) -> int:
@@ -57,7 +58,7 @@ def parameters(stage: Stage, config: Any, ranks: int = 1) -> int:
 
 
 def check_fit(
-    stage: Stage, together: Sequence[Stage], config: Any, kernels: Kernels, ranks: int = 1, int8: bool = False
+    stage: Stage, together: Sequence[Stage], config: Any, kernels: Kernels, ranks: int = 1, quantize: str | None = None
 ) -> None:
     """`together` lists the processes that share the device, this one included. On a GPU it plans the cache."""
     if on_gpu := kernels.device.type == "cuda":
@@ -66,7 +67,7 @@ def check_fit(
         limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
         memory = psutil.virtual_memory()
         free, total = (size if limit == "max" else min(size, int(limit)) for size in (memory.available, memory.total))
-    sizes = dict.fromkeys(CACHE_SHARES, 1.1) if int8 else {}  # with its scales
+    sizes = dict.fromkeys(CACHE_SHARES, QUANTIZED_BYTES[quantize]) if quantize else {}
     needs = {
         own: int(parameters(own, config, ranks) * sizes.get(own, kernels.weight_bytes)) + on_gpu * PROCESS_BYTES
         for own in {stage, *together}

@@ -10,7 +10,6 @@ from torch import Tensor
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.layers.decoder import Decoder
-from voxmesh.layers.feed_forward import fused_linear
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import blocks_for
 from voxmesh.weights.tensors import Take, under
@@ -26,10 +25,8 @@ class CodePredictor:
         config.sliding_window = None
         self._decoder = Decoder(under(take, "model."), kernels, config, max_rows * self._row_blocks * BLOCK_TOKENS)
         books = range(self.groups - 1)
-        self._heads = [
-            fused_linear(take, kernels, config.hidden_size, **{f"lm_head.{book}": config.vocab_size}) for book in books
-        ]
         shape = (config.vocab_size, config.hidden_size)
+        self._heads = [kernels.head(take(f"lm_head.{book}.weight", *shape)) for book in books]
         self.embeddings = torch.stack([take(f"model.codec_embedding.{book}.weight", *shape) for book in books])
         self.embeddings = self.embeddings.to(kernels.device)
         self._sampler = kernels.sampling(config.vocab_size)

@@ -15,8 +15,10 @@ from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
 from voxmesh.core.sampling import SamplingParams, seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
+from voxmesh.engine.steps import count_leaders, step_budget
 from voxmesh.errors import InvalidInput, Reason
 from voxmesh.kernels import Kernels
+from voxmesh.layers.decoder import attention_tokens
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.code2wav import SAMPLE_RATE
 from voxmesh.models.qwen3_omni.prompt import build_prompt, positions_between, talker_context
@@ -75,11 +77,14 @@ def _append(speech: Speech, frame: list[int]) -> None:
 
 
 class OmniTalker(Worker[Speech, Row]):
+    takes_all_jobs = True
+
     def __init__(self, source: Source, take: Take, kernels: Kernels, settings: Settings) -> None:
         config = self._config = source.config
         self._template = source.template
         self._model = TalkerModel(config, take, kernels, settings.kv_cache_tokens, settings.rows("talker"))
-        self._scheduler = Scheduler(self._model.decoder.blocks, settings.max_batch_tokens, settings.rows("talker"))
+        budget = step_budget(settings, "talker", kernels, True, attention_tokens(config.talker_config.text_config))
+        self._scheduler = Scheduler(self._model.decoder.blocks, budget)
         self._speakers = config.talker_config.speaker_id
         wav = config.code2wav_config
         width = config.thinker_config.text_config.hidden_size
@@ -187,16 +192,16 @@ class OmniTalker(Worker[Speech, Row]):
                 speech.closed = True
             speech.inputs[speech.blanks.popleft()][0] = token
 
-    def _fed(self, jobs: Sequence[Job[Speech]]) -> dict[TokenSequence, Job[Speech]]:
-        return {job.state.sequence: job for job in jobs if job.state.sequence.tokens and not job.state.blanks}
+    def has_work(self, job: Job[Speech]) -> bool:
+        return bool(job.state.sequence.tokens) and not job.state.blanks
 
     def plan_ahead(self, jobs: Sequence[Job[Speech]]) -> None:
-        self._scheduler.plan_ahead(list(self._fed(jobs)))
+        self._scheduler.plan_ahead([job.state.sequence for job in jobs], count_leaders(jobs))
 
     def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
-        owners = self._fed(jobs)
+        owners = {job.state.sequence: job for job in jobs}
         batch = []
-        for span in self._scheduler.schedule(list(owners)):
+        for span in self._scheduler.schedule(list(owners), count_leaders(jobs)):
             speech = owners[span.sequence].state
             first, last = np.searchsorted(speech.media_rows, [span.start, span.end])
             inputs = np.array(speech.inputs[span.start : span.end])
@@ -205,6 +210,9 @@ class OmniTalker(Worker[Speech, Row]):
             row = Row(span, inputs, hidden, positions, speech.frames, speech.params, list(speech.seen))
             batch.append((owners[span.sequence], row))
         return batch
+
+    def cost(self, row: Row) -> float:
+        return len(row.span.tokens)
 
     def run(self, rows: Sequence[Row]) -> list[list[int] | None]:
         frames = iter(self._model.step(rows))

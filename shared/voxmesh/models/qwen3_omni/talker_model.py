@@ -68,7 +68,7 @@ class TalkerModel:
         self._project_text = _projection(under(take, "text_projection."), kernels, talker)
         self._project_hidden = _projection(under(take, "hidden_projection."), kernels, talker)
         self._embeddings = kernels.place(take("model.codec_embedding.weight", text.vocab_size, text.hidden_size))
-        self._head = fused_linear(take, kernels, text.hidden_size, codec_head=text.vocab_size)
+        self._head = kernels.head(take("codec_head.weight", text.vocab_size, text.hidden_size))
         self.predictor = CodePredictor(under(take, "code_predictor."), kernels, talker.code_predictor_config, max_rows)
         self.decoder = Decoder(under(take, "model."), kernels, text, cache_tokens)
         codes = config.code2wav_config.codebook_size

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
+from voxmesh.models.whisper.padding import Frames
 from voxmesh.runtime.cores import reshare
 from voxmesh.weights.tensors import Take, under
 
@@ -55,19 +56,17 @@ class WhisperEncoder:
         ]
         self._norm = layer_norm(take, kernels, "layer_norm", width)
 
-    def __call__(self, features: Tensor) -> Tensor:
-        """From [rows, mels, 2 * frames] to [rows, frames, width]."""
-        x = features.mT
-        rows = len(features)
-        for stride, convolution in enumerate(self._convolutions, start=1):
-            x = F.pad(x, (0, 0, 1, 1))
-            starts = torch.arange(rows * x.shape[1], device=x.device).view(rows, -1)[:, :-2:stride].flatten()
-            x = F.gelu(convolution(x.flatten(0, 1), starts)).unflatten(0, (rows, -1))
-        x = (x + self._positions).flatten(0, 1)
+    def __call__(self, features: Tensor, frames: Frames) -> Tensor:
+        """From [mels, 2 * the window's frames] to [those in `frames`, width]."""
+        first, second = self._convolutions
+        x = features.T
+        x = F.gelu(first(F.pad(x, (0, 0, 1, 1)), torch.arange(len(x), device=x.device)))
+        x = F.gelu(second(F.pad(x, (0, 0, 1, 1)), 2 * frames.indices.to(x.device)))
+        x += self._positions[frames.indices]
         for block in self._blocks:
             reshare()
-            q, k, v = block.qkv(block.norm(x)).view(rows, len(self._positions), 3, self._heads, -1).unbind(2)
-            x = block.out(self._kernels.memory(k, v)(q, range(rows)).flatten(0, 1)).add_(x)
+            q, k, v = block.qkv(block.norm(x)).view(len(x), 3, self._heads, -1).unbind(1)
+            x = block.out(self._kernels.memory(k, v, frames.log_counts)(q)).add_(x)
             reshare()
             x = block.feed_forward(x)
-        return self._norm(x).unflatten(0, (rows, -1))
+        return self._norm(x)

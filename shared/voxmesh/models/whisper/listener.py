@@ -1,7 +1,8 @@
 """Whisper as the encoder stage."""
 
+import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,8 +11,10 @@ from transformers import WhisperConfig, WhisperFeatureExtractor
 
 from voxmesh.core.schema import Dim, Field, Schema
 from voxmesh.kernels import Kernels
-from voxmesh.models.whisper.decoder import WhisperDecoder
+from voxmesh.models.whisper.decoder import Decoding, WhisperDecoder
 from voxmesh.models.whisper.encoder import WhisperEncoder
+from voxmesh.models.whisper.padding import Frames, all_frames, thin_padding
+from voxmesh.runtime.cores import reshare
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.encoder import EncoderWorker
 from voxmesh.stages.listener import Transcript, WindowedListener
@@ -19,30 +22,40 @@ from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Weights, under
 
 TOKENS_PER_SECOND = 30  # far above any speech; it ends the loops that noise can start
+DECODE_SECONDS = 0.08  # of one step
+SHORT_TURN_TOKENS = 32
 
 
-class Window(NamedTuple):
+@dataclass
+class Window:
     features: np.ndarray  # log-mel
+    frames: Frames
     max_tokens: int
     language: str
+    decoding: Decoding | None = None  # once it has been through the encoder
 
 
 class Whisper(WindowedListener):
-    """Two ways to go faster cost words: a shorter window makes it repeat itself, and bfloat16 mishears in noise."""
+    """A step runs the encoder on new windows, and then decodes all that are begun. Windows join and leave at any step.
 
-    def __init__(self, name: str, kernels: Kernels) -> None:
+    `thins_padding` is for a CPU. It changes some words, so without it the transcript is that of transformers.
+    """
+
+    def __init__(self, name: str, kernels: Kernels, thins_padding: bool = False) -> None:
         checkpoint = Checkpoint(name)
         config = WhisperConfig.from_pretrained(checkpoint.folder)
         self._features = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         self._kernels = kernels
+        self._thins_padding = thins_padding
+        self._window_frames = config.max_source_positions
         with Weights(checkpoint) as weights:
             weights.skip("proj_out.weight")  # tied to the embeddings
             self._tower = WhisperEncoder(under(weights.take, "model.encoder."), kernels, config)
             generation = checkpoint.json("generation_config.json")
             self._decoder = WhisperDecoder(under(weights.take, "model.decoder."), kernels, config, generation)
         on_cpu = kernels.device.type == "cpu"
-        self._tower_rows = 1 if on_cpu else 32  # a second window would push the first out of a CPU's cache
+        self._windows_begun_per_step = 1 if on_cpu else 8
         mels = Dim("mels", config.num_mel_bins)
         frames = Dim("frames", self._features.nb_max_frames)
         self._schema = Schema(features=Field("float32", mels, frames))
@@ -62,18 +75,36 @@ class Whisper(WindowedListener):
         [features] = output.input_features
         features = np.pad(features, ((0, 0), (0, extractor.nb_max_frames - features.shape[1])), "edge")
         self._schema.validate({"features": features})
-        return Window(features, TOKENS_PER_SECOND * (1 + len(samples) // self.sample_rate), language)
+        frames = all_frames(self._window_frames)
+        if self._thins_padding:
+            frames = thin_padding(len(samples) * self._window_frames // extractor.n_samples, self._window_frames)
+        return Window(features, frames, TOKENS_PER_SECOND * (1 + len(samples) // self.sample_rate), language)
 
-    def transcribe(self, windows: Sequence[Window]) -> list[Transcript]:
-        batch, _ = self._schema.collate([{"features": window.features} for window in windows])
-        features = torch.from_numpy(batch["features"]).to(self._kernels.device, self._kernels.dtype)
-        audio = torch.cat([self._tower(rows) for rows in features.split(self._tower_rows)])
-        tokens, languages = self._decoder.transcribe(
-            audio, [window.max_tokens for window in windows], [window.language for window in windows]
-        )
-        texts = map(self._tokenizer.decode, tokens)
-        return [Transcript(text, language) for text, language in zip(texts, languages, strict=True)]
+    def transcribe(self, windows: Sequence[Window]) -> list[Transcript | None]:
+        for window in self._choose_new(windows):
+            features = torch.from_numpy(window.features).to(self._kernels.device, self._kernels.dtype)
+            audio = self._tower(features, window.frames)
+            window.decoding = self._decoder.begin(audio, window.frames, window.max_tokens, window.language)
+        rows = [window.decoding for window in windows if window.decoding]
+        stop_at = time.monotonic() + DECODE_SECONDS
+        while time.monotonic() < stop_at and not any(row.done for row in rows):
+            reshare()
+            self._decoder.step(rows)
+        return [self._transcript(window.decoding) for window in windows]
+
+    def _choose_new(self, windows: Sequence[Window]) -> list[Window]:
+        """The encoder takes as long as a short turn's whole text, so such a turn is not made to wait for it."""
+        first = windows[0].decoding
+        if first and first.position < SHORT_TURN_TOKENS and self._windows_begun_per_step == 1:
+            return []
+        return [window for window in windows if window.decoding is None][: self._windows_begun_per_step]
+
+    def _transcript(self, row: Decoding | None) -> Transcript | None:
+        if row is None or not row.done:
+            return None
+        return Transcript(self._tokenizer.decode(row.text), self._decoder.language_of(row))
 
 
 def load(context: LoadContext) -> EncoderWorker:
-    return EncoderWorker(Whisper(context.source, context.kernels), context.max_batch_rows)
+    thins_padding = context.kernels.device.type == "cpu" and context.settings.dtype == "auto"
+    return EncoderWorker(Whisper(context.source, context.kernels, thins_padding), context.max_batch_rows)

@@ -1,0 +1,104 @@
+"""The queue in which a listener waits, briefly, until the mesh has slack for it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from voxmesh.core.metrics import REFUSED
+from voxmesh.errors import Overloaded
+from voxmesh_services.gateway.routing.leg import Events
+from voxmesh_services.gateway.routing.slack import Listener, Slack
+
+NEWCOMER_WAIT_SECONDS = 5.0
+TURN_WAIT_SECONDS = 15.0
+STANDING_SECONDS = 1.0  # once someone has waited this long, a newcomer is refused at once
+RECHECK_SECONDS = 0.02
+
+
+@dataclass(eq=False)
+class Waiter:
+    since: float
+    awaits_text: Callable[[], bool]
+    admitted: asyncio.Future[Listener]
+
+
+class Admission:
+    """A turn of an open conversation goes before any newcomer. If not `enforced`, it only measures."""
+
+    def __init__(
+        self, enforced: bool, count_requests: Callable[[], int], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._enforced = enforced
+        self._clock = clock
+        self._turns: deque[Waiter] = deque()
+        self._newcomers: deque[Waiter] = deque()
+        self._recheck: asyncio.TimerHandle | None = None
+        self.slack = Slack(clock(), lambda: count_requests() - self.num_waiting)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._turns) + len(self._newcomers)
+
+    def used_share(self) -> float:
+        return self.slack.used_share(self._clock(), self.num_waiting)
+
+    def check_open_to_newcomers(self) -> None:
+        now = self._clock()
+        if any(queue and now - queue[0].since > STANDING_SECONDS for queue in (self._turns, self._newcomers)):
+            raise _refusal()
+
+    async def listen(self, events: Events, sample_rate: int, is_turn: bool, awaits_text: Callable[[], bool]) -> Events:
+        """The events of a spoken reply, which starts once it is admitted."""
+        listener = await self._wait(is_turn, awaits_text)
+        finished = False
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    if audio := event.audio:
+                        self.slack.deliver(self._clock(), listener, len(audio) / 2 / sample_rate)
+                    finished = event.HasField("finish")
+                    listener.holding = True
+                    yield event
+                    if audio:
+                        self.slack.measure(self._clock())
+                    listener.holding = False
+        finally:
+            self.slack.remove(self._clock(), listener, plays_on=finished)
+
+    async def _wait(self, is_turn: bool, awaits_text: Callable[[], bool]) -> Listener:
+        if not is_turn:
+            self.check_open_to_newcomers()
+        queue = self._turns if is_turn else self._newcomers
+        waiter = Waiter(self._clock(), awaits_text, asyncio.get_running_loop().create_future())
+        queue.append(waiter)
+        self._serve_queues()
+        try:
+            return await asyncio.shield(waiter.admitted)
+        except asyncio.CancelledError:
+            if not waiter.admitted.done():
+                queue.remove(waiter)
+            elif not waiter.admitted.exception():
+                self.slack.remove(self._clock(), waiter.admitted.result(), plays_on=False)
+            raise
+
+    def _serve_queues(self) -> None:
+        now = self._clock()
+        self.slack.measure(now)
+        for queue, wait_seconds in ((self._turns, TURN_WAIT_SECONDS), (self._newcomers, NEWCOMER_WAIT_SECONDS)):
+            while queue and (not self._enforced or self.slack.has_room(now)):
+                waiter = queue.popleft()
+                waiter.admitted.set_result(self.slack.add(now, waiter.awaits_text))
+            while queue and now - queue[0].since > wait_seconds:
+                queue.popleft().admitted.set_exception(_refusal())
+        if self._recheck:
+            self._recheck.cancel()
+        if self.num_waiting:
+            self._recheck = asyncio.get_running_loop().call_later(RECHECK_SECONDS, self._serve_queues)
+
+
+def _refusal() -> Overloaded:
+    REFUSED.labels("gateway", "no_slack").inc()
+    return Overloaded("the mesh is speaking to as many listeners as it can without gaps; try again shortly")

@@ -1,0 +1,113 @@
+"""How many more listeners the mesh can take, from the audio that it delivers. Pure policy: the time is given.
+
+Stages never idle while there is work, so the audio that they deliver each second, while someone is waiting for it, is
+their `speed`: the number of listeners that they can keep playing.
+"""
+
+import heapq
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+COMFORT_SECONDS = 1.5  # a listener with less audio in hand is short of it
+SHORT_LOAD = 3  # in listeners: such a one needs its audio faster than it plays
+USABLE_SHARE = 0.9  # of the speed
+# One that has been dry for this long, or has waited this long to start, is held up by something other than load.
+LOST_SECONDS = 2.0
+START_SECONDS = 5.0
+MEMORY_SECONDS = 8.0  # of measured time
+FIRST_SPEED = 16.0  # the guess before any audio
+FIRST_GUESS_SECONDS = 0.5  # what it is worth in measured time
+
+
+@dataclass(eq=False)
+class Listener:
+    admitted_at: float
+    awaits_text: Callable[[], bool]  # its text is still arriving from outside the mesh
+    dry_at: float | None = None  # from its first audio on
+    holding: bool = False  # its client has yet to take the last event
+
+    def is_playing(self, now: float) -> bool:
+        return self.dry_at is not None and self.dry_at > now - LOST_SECONDS
+
+    def awaits_audio(self, now: float) -> bool:
+        """It is playing, and nothing but the mesh keeps it from getting more."""
+        return self.is_playing(now) and not (self.holding or self.awaits_text())
+
+    def is_short(self, now: float) -> bool:
+        if self.dry_at is None:
+            return now - self.admitted_at < START_SECONDS
+        return self.dry_at < now + COMFORT_SECONDS and self.awaits_audio(now)
+
+    def load(self, now: float) -> int:
+        return SHORT_LOAD if self.is_short(now) else int(self.is_playing(now))
+
+
+class Slack:
+    """`count_requests` gives the number of all the requests under way, listeners or not."""
+
+    def __init__(self, now: float, count_requests: Callable[[], int]) -> None:
+        self._count_requests = count_requests
+        self._listeners: set[Listener] = set()
+        self._finished: list[float] = []  # a heap of the moments at which whole replies will have played
+        self._audio_seconds = FIRST_SPEED * FIRST_GUESS_SECONDS
+        self._measured_seconds = FIRST_GUESS_SECONDS
+        self._measured_at = now
+
+    @property
+    def speed(self) -> float:
+        return self._audio_seconds / self._measured_seconds
+
+    def add(self, now: float, awaits_text: Callable[[], bool] = lambda: False) -> Listener:
+        self.measure(now)
+        listener = Listener(now, awaits_text)
+        self._listeners.add(listener)
+        return listener
+
+    def deliver(self, now: float, listener: Listener, seconds: float) -> None:
+        if self.measure(now):
+            self._audio_seconds += seconds
+        listener.dry_at = max(listener.dry_at or now, now) + seconds
+
+    def remove(self, now: float, listener: Listener, plays_on: bool) -> None:
+        self.measure(now)
+        self._listeners.remove(listener)
+        if plays_on and listener.dry_at:
+            heapq.heappush(self._finished, listener.dry_at)
+        self._forget_played(now)
+
+    def measure(self, now: float) -> bool:
+        """Count the time since the last call, if the stages spent it on listeners. Returns whether they did.
+
+        Batch jobs and long prompts take the time that listeners can spare. So beside those, it counts only while a
+        listener is short.
+        """
+        seconds = now - self._measured_at
+        self._measured_at = now
+        waiting = [listener for listener in self._listeners if listener.awaits_audio(now)]
+        if not waiting:
+            return False
+        is_shared = self._count_requests() > sum(listener.load(now) > 0 for listener in self._listeners)
+        if is_shared and not any(listener.is_short(now) for listener in waiting):
+            return False
+        kept = math.exp(-seconds / MEMORY_SECONDS)
+        self._audio_seconds *= kept
+        self._measured_seconds = self._measured_seconds * kept + seconds
+        return True
+
+    def has_room(self, now: float) -> bool:
+        if self.speed < 1:  # even a lone listener hears gaps, so refusing one would help nobody
+            return True
+        load = sum(listener.load(now) for listener in self._listeners)
+        anyone_short = any(listener.is_short(now) for listener in self._listeners)
+        return load == 0 or load + (SHORT_LOAD if anyone_short else 1) <= USABLE_SHARE * self.speed
+
+    def used_share(self, now: float, num_waiting: int) -> float:
+        """The listeners, with those whose replies are whole and still playing, against the most that can be served."""
+        self._forget_played(now)
+        count = sum(listener.load(now) > 0 for listener in self._listeners) + len(self._finished) + num_waiting
+        return count / max(USABLE_SHARE * self.speed, 1)
+
+    def _forget_played(self, now: float) -> None:
+        while self._finished and self._finished[0] < now:
+            heapq.heappop(self._finished)

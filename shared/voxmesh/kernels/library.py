@@ -1,0 +1,89 @@
+"""The C in csrc/, through ctypes: its builds, its structs and its functions. It knows nothing of torch."""
+
+import ctypes
+from ctypes import POINTER, c_float, c_int, c_size_t, c_void_p
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+# It is built at install, once for each instruction set. These are best first.
+BUILDS = ("avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neon")
+BEST_BUILD_WITHIN = {"avx2": "avx2", "avx512": "avx512vnni"}  # for --cpu-isa
+
+
+class Format(IntEnum):
+    """Of a packed matrix. matrix.h describes each."""
+
+    FLOAT16 = 0
+    BFLOAT16 = 1
+    INT16 = 2
+    INT8 = 3
+    INT4 = 4
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "weights bias"), (c_int, "outputs inputs format taps dilation"))
+
+
+class PackedMemory(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "packed score_bias"), (c_int, "frames heads dim format"))
+
+
+class Mlp(ctypes.Structure):
+    _fields_ = _fields((Matrix, "gate_up down"))
+
+
+class Layer(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "attention_norm mlp_norm qk_norm cache"),
+        (POINTER(Mlp), "experts"),
+        (Matrix, "qkv out router dense_gate"),
+        (Mlp, "dense"),
+        (c_int, "heads kv_heads dim window top_k normalize"),
+        (c_float, "eps"),
+    )
+
+
+class Step(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "x cos sin positions tables blocks"), (c_int, "rows first_key"))
+
+
+MATRIX = POINTER(Matrix)
+MEMORY = POINTER(PackedMemory)
+ARRAY = c_void_p
+SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # the result, and the arguments
+    "panel_outputs": (c_int, []),
+    "matrix_bytes": (c_size_t, [MATRIX]),
+    "pack": (None, [MATRIX, ARRAY, c_int, c_int, c_int]),
+    "unpack": (None, [MATRIX, ARRAY, c_int, ARRAY]),
+    "linear": (None, [MATRIX, ARRAY, ARRAY, c_int, ARRAY, c_int]),
+    "convolve": (None, [MATRIX, ARRAY, c_int, c_int, c_int, c_float, ARRAY, ARRAY, ARRAY, c_int]),
+    "normalize": (None, [ARRAY, ARRAY, c_float, c_int, c_int, ARRAY]),
+    "snake": (None, [ARRAY, ARRAY, ARRAY, c_int, c_int, ARRAY, c_int]),
+    "memory_bytes": (c_size_t, [MEMORY]),
+    "pack_memory": (None, [MEMORY, ARRAY, ARRAY, c_int, c_int]),
+    "attend_memory": (None, [MEMORY, ARRAY, c_int, c_int, ARRAY, c_int]),
+    "run_layers": (c_int, [POINTER(Layer), c_int, POINTER(Step), c_int]),
+    "sample": (None, [ARRAY, c_int, c_int, ARRAY, ARRAY, ARRAY, c_int]),
+}
+
+
+def load_library(build: Path) -> ctypes.CDLL:
+    """Its calls release the GIL."""
+    library = ctypes.CDLL(str(build))
+    for name, (result, arguments) in SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype = result
+        function.argtypes = arguments
+    return library
+
+
+def usable_builds(cpu_isa: str | None = None) -> list[Path]:
+    """The libraries that were built, that this CPU can run, and that --cpu-isa allows, best first."""
+    allowed = BUILDS[BUILDS.index(BEST_BUILD_WITHIN[cpu_isa]) :] if cpu_isa else BUILDS
+    paths = [Path(__file__).with_name(f"lib{name}.so") for name in allowed]
+    return [path for path in paths if path.exists() and ctypes.CDLL(str(path)).runs_here()]

@@ -1,0 +1,36 @@
+"""Work that may be too long for one step of a stage."""
+
+import time
+from collections.abc import Generator
+from typing import Generic, TypeVar
+
+from voxmesh.runtime.cores import reshare
+
+T = TypeVar("T")
+Parts = Generator[None, None, T]  # it yields wherever it can be put aside, and returns its result
+
+
+class Resumable(Generic[T]):
+    result: T  # once it is done
+
+    def __init__(self, parts: Parts[T]) -> None:
+        self._parts = parts
+        self.done = False
+
+    def advance(self, seconds: float) -> None:
+        """Run at least one part, and more until `seconds` have passed."""
+        stop_at = time.monotonic() + seconds
+        try:
+            next(self._parts)
+            while time.monotonic() < stop_at:
+                reshare()
+                next(self._parts)
+        except StopIteration as stop:
+            self.result = stop.value
+            self.done = True
+
+
+def run_to_end(parts: Parts[T]) -> T:
+    work = Resumable(parts)
+    work.advance(float("inf"))
+    return work.result

@@ -1,0 +1,113 @@
+// Runs every native kernel on fixed pseudo-random inputs, and prints a line of results for each. It needs no Python,
+// so a build for another CPU can run under an emulator.
+#include <stdio.h>
+
+#include "library.c"
+
+enum { THREADS = 3 };
+static const char *const FORMAT_NAMES[] = {"float16", "bfloat16", "int16", "int8", "int4"};
+
+static float *randoms(size_t count, float scale) {
+    static uint32_t state = 1;
+    float *values = malloc(count * sizeof(float));
+    for (size_t i = 0; i < count; i++) {
+        state = state * 1664525 + 1013904223;
+        values[i] = ((int)(state >> 24) - 128) / 128.0f * scale;  // exact in every 16-bit format
+    }
+    return values;
+}
+
+static void show(const char *kernel, int format, const float *values, size_t count) {
+    printf("%s-%s", kernel, FORMAT_NAMES[format]);
+    for (size_t i = 0; i < count; i++) printf(" %.7g", values[i]);
+    printf("\n");
+}
+
+static Matrix random_matrix(int outputs, int inputs, int format, int taps, int dilation) {
+    Matrix m = {0, randoms(outputs, 0.125f), outputs, inputs, format, taps, dilation};
+    m.weights = malloc(matrix_bytes(&m));
+    pack(&m, randoms((size_t)outputs * inputs, 0.25f), 0, outputs, THREADS);
+    return m;
+}
+
+static void products(int format) {
+    for (int rows = 1; rows < 900; rows = 3 * rows + 1) {
+        const Matrix m = random_matrix(37, 75, format, 1, 1);
+        float *y = randoms(rows * 37, 1);
+        linear(&m, randoms(rows * 75, 1), 0, rows, y, THREADS);
+        show("linear", format, y, rows * 37);
+    }
+}
+
+static void signals(int format) {
+    enum { ROWS = 1200, FRAMES = 45, QUERIES = 31, HEADS = 2, DIM = 20 };
+    const Matrix m = random_matrix(33, 3 * 10, format, 3, 4);
+    float *y = randoms(ROWS * 33, 1);
+    convolve(&m, randoms(ROWS * 10, 1), ROWS, -4, ROWS, 0.1f, y, 0, y, THREADS);
+    show("convolve", format, y, ROWS * 33);
+    unpack(&m, (int64_t[]){32, 5}, 2, y);
+    show("unpack", format, y, 2 * 30);
+    Memory memory = {0, randoms(FRAMES, 1), FRAMES, HEADS, DIM, format};
+    memory.packed = malloc(memory_bytes(&memory));
+    const float *keys = randoms(FRAMES * HEADS * DIM, 2), *values = randoms(FRAMES * HEADS * DIM, 1);
+    pack_memory(&memory, keys, values, HEADS * DIM, THREADS);
+    attend_memory(&memory, randoms(QUERIES * HEADS * DIM, 2), HEADS * DIM, QUERIES, y, THREADS);
+    show("attend_memory", format, y, QUERIES * HEADS * DIM);
+}
+
+static Mlp random_mlp(int hidden, int inner) {
+    const Matrix gate_up = random_matrix(2 * inner, hidden, FLOAT16, 1, 1);
+    return (Mlp){gate_up, random_matrix(hidden, inner, FLOAT16, 1, 1)};
+}
+
+static void layers(void) {
+    enum { ROWS = 37, HIDDEN = 40, HEADS = 6, KV_HEADS = 2, DIM = 80, EXPERTS = 3 };
+    Layer stack[2];
+    Mlp experts[EXPERTS];
+    for (int e = 0; e < EXPERTS; e++) experts[e] = random_mlp(HIDDEN, 11);
+    for (int i = 0; i < 2; i++) {
+        Layer *l = memset(stack + i, 0, sizeof(Layer));
+        l->attention_norm = randoms(HIDDEN, 1);
+        l->mlp_norm = randoms(HIDDEN, 1);
+        l->cache = calloc(3 * KV_HEADS * 2 * BLOCK * DIM, 2);
+        l->qkv = random_matrix((HEADS + 2 * KV_HEADS) * DIM, HIDDEN, FLOAT16, 1, 1);
+        l->out = random_matrix(HIDDEN, HEADS * DIM, FLOAT16, 1, 1);
+        l->dense = random_mlp(HIDDEN, 21);
+        l->heads = HEADS, l->kv_heads = KV_HEADS, l->dim = DIM, l->eps = 1e-5f;
+    }
+    stack[1].experts = experts;
+    stack[1].top_k = 2;
+    stack[1].router = random_matrix(EXPERTS, HIDDEN, FLOAT16, 1, 1);
+    stack[1].dense_gate = random_matrix(1, HIDDEN, FLOAT16, 1, 1);
+    int positions[ROWS], tables[ROWS] = {0};
+    for (int r = 0; r < ROWS; r++) positions[r] = r;
+    float *x = randoms(ROWS * HIDDEN, 1), *cos = randoms(ROWS * DIM, 1), *sin = randoms(ROWS * DIM, 1);
+    if (run_layers(stack, 2, &(Step){x, cos, sin, positions, tables, (int[]){2, 0, 1}, ROWS, 0}, THREADS)) abort();
+    show("run_layers", FLOAT16, x, ROWS * HIDDEN);
+}
+
+static void draws(void) {
+    enum { ROWS = 40, VOCABULARY = 1001 };
+    SamplingParams params[ROWS];
+    uint64_t keys[ROWS];
+    int64_t tokens[ROWS];
+    float shown[ROWS];
+    for (int r = 0; r < ROWS; r++) {
+        params[r] = (SamplingParams){r % 4 * 0.5f, r % 3 * 20, r % 5 ? 1 : 0.8f};
+        keys[r] = r;
+    }
+    sample(randoms(ROWS * VOCABULARY, 4), ROWS, VOCABULARY, params, keys, tokens, THREADS);
+    for (int r = 0; r < ROWS; r++) shown[r] = tokens[r];
+    show("sample", FLOAT16, shown, ROWS);
+}
+
+int main(void) {
+    products(FLOAT16);
+    products(INT16);
+    products(INT8);
+    products(INT4);
+    signals(FLOAT16);
+    signals(INT16);
+    layers();
+    draws();
+}
