@@ -3,15 +3,18 @@
 import argparse
 import asyncio
 import platform
+import re
 import statistics
+import subprocess
 import time
 import timeit
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from voxmesh import AsyncClient
 from voxmesh.core.limits import OUTPUT_RATE
@@ -87,6 +90,23 @@ def print_row(*cells: object) -> None:
 def print_head(*cells: str) -> None:
     print_row(*cells)
     print("|---" * len(cells) + "|")
+
+
+class Server(NamedTuple):
+    pid: int
+    http_url: str
+    grpc_address: str
+
+
+@contextmanager
+def serve(python: str, *options: str) -> Iterator[Server]:
+    """`voxmesh serve` from any install."""
+    command = [python, "-P", "-m", "voxmesh_services", "serve", "--http-port=0", "--grpc-port=0", "--log-level=warning"]
+    with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield Server(process.pid, *re.search(r"(http\S+), gRPC (\S+)", process.stdout.readline()).groups())
+        finally:
+            process.terminate()
 
 
 def ask(address: str, requests: list[dict[str, Any]], max_tokens: int = REPLY_TOKENS) -> list[Timing]:

@@ -1,9 +1,7 @@
 """Time to ready, memory, and CPU at rest, of `voxmesh serve` and all of its processes. Memory needs Linux, for PSS."""
 
 import argparse
-import re
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from common import print_head, print_machine, print_row
+from common import print_head, print_machine, print_row, serve
 from voxmesh import Client
 
 QUESTION = Path(__file__).parent.parent / "examples/question.wav"
@@ -33,36 +31,29 @@ def use(client: Client, only: str) -> None:
 
 
 def measure(python: str, only: str, idle_seconds: float) -> Footprint:
-    command = [python, "-P", "-m", "voxmesh_services", "serve", "--http-port=0", "--grpc-port=0", "--log-level=warning"]
-    if only:
-        command += ["--only", only]
     started_at = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            address = re.search(r"gRPC (\S+)", server.stdout.readline())[1]
-            ready_seconds = time.perf_counter() - started_at
-            launcher = psutil.Process(server.pid)
-            processes = [launcher, *launcher.children(recursive=True)]
+    with serve(python, *(["--only", only] if only else [])) as server:
+        ready_seconds = time.perf_counter() - started_at
+        launcher = psutil.Process(server.pid)
+        processes = [launcher, *launcher.children(recursive=True)]
 
-            def pss_mib() -> float:
-                return sum(process.memory_full_info().pss for process in processes) / 2**20
+        def pss_mib() -> float:
+            return sum(process.memory_full_info().pss for process in processes) / 2**20
 
-            def cpu_seconds() -> float:
-                """From the scheduler, since the usual counters tick too coarsely for this."""
-                threads = [path for p in processes for path in Path(f"/proc/{p.pid}/task").glob("*/schedstat")]
-                return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+        def cpu_seconds() -> float:
+            """From the scheduler, since the usual counters tick too coarsely for this."""
+            threads = [path for p in processes for path in Path(f"/proc/{p.pid}/task").glob("*/schedstat")]
+            return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
-            ready_mib = pss_mib()
-            with Client(address) as client:
-                for _ in range(3):
-                    use(client, only)
-            used_mib = pss_mib()
-            time.sleep(SETTLE_SECONDS)
-            before = cpu_seconds()
-            time.sleep(idle_seconds)
-            return Footprint(ready_seconds, ready_mib, used_mib, 100 * (cpu_seconds() - before) / idle_seconds)
-        finally:
-            server.terminate()
+        ready_mib = pss_mib()
+        with Client(server.grpc_address) as client:
+            for _ in range(3):
+                use(client, only)
+        used_mib = pss_mib()
+        time.sleep(SETTLE_SECONDS)
+        before = cpu_seconds()
+        time.sleep(idle_seconds)
+        return Footprint(ready_seconds, ready_mib, used_mib, 100 * (cpu_seconds() - before) / idle_seconds)
 
 
 def main() -> None:

@@ -139,7 +139,7 @@ def test_int8_products_are_exact_for_weights_on_their_grid_and_close_for_others(
 @each_build
 @each_16_bit_format
 @pytest.mark.parametrize(("rows", "width", "taps", "dilation"), [(60, 3, 7, 9), (9, 21, 2, 1), (5000, 17, 7, 3)])
-def test_convolution_and_snake(build, form, rows, width, taps, dilation):
+def test_convolution_and_activations(build, form, rows, width, taps, dilation):
     native = Native(build, form, torch.float32)
     torch.manual_seed(0)
     x, weight = torch.randn(rows, width).bfloat16().float(), torch.randn(37, taps, width).bfloat16().float()
@@ -147,6 +147,8 @@ def test_convolution_and_snake(build, form, rows, width, taps, dilation):
     frequency, gain = 9 * torch.rand(width), torch.rand(width)
     packed = native.convolution(weight, bias, dilation)
     assert_within_rounding(packed, packed(x, starts), FLOAT32.convolution(weight, bias, dilation)(x, starts))
+    gates = 30 * torch.cat([x, x.flip(0)], 1) * gain.repeat(2)
+    torch.testing.assert_close(native.gated_tanh(gates), FLOAT32.gated_tanh(gates))
     torch.testing.assert_close(*(own.snake(frequency, gain)(x) for own in (native, FLOAT32)), atol=1e-4, rtol=1e-4)
 
 

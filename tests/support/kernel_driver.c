@@ -55,6 +55,15 @@ static void signals(int format) {
     show("attend_memory", format, y, QUERIES * HEADS * DIM);
 }
 
+static void activations(void) {
+    float y[5 * 19];
+    gated_tanh(randoms(2 * 5 * 19, 4), 5, 19, y, THREADS);
+    show("gated_tanh", FLOAT16, y, 5 * 19);
+    const float *x = randoms(5 * 19, 4), *frequency = randoms(19, 4), *gain = randoms(19, 1);
+    snake(x, frequency, gain, 5, 19, y, THREADS);
+    show("snake", FLOAT16, y, 5 * 19);
+}
+
 static Mlp random_mlp(int hidden, int inner) {
     const Matrix gate_up = random_matrix(2 * inner, hidden, FLOAT16, 1, 1);
     return (Mlp){gate_up, random_matrix(hidden, inner, FLOAT16, 1, 1)};
@@ -108,6 +117,7 @@ int main(void) {
     products(INT4);
     signals(FLOAT16);
     signals(INT16);
+    activations();
     layers();
     draws();
 }

@@ -91,7 +91,7 @@ class StageService:
                 on_idle=loaded.cores.rest,
                 wire=wire,
                 by_deadline=settings.scheduling == "deadline",
-                others_are_urgent=loaded.cores.others_are_urgent if loaded.device == "cpu" else None,
+                neighbours=loaded.cores if loaded.device == "cpu" else None,
             )
         except zmq.ZMQError as error:
             raise StartupError(f"cannot listen on --stream-port {settings.stream_port}: {error}") from None

@@ -22,7 +22,8 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     # Keep a step's buffers between steps: mapping them anew costs a page fault for every 4 KiB.
     "GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=16777216:glibc.malloc.trim_threshold=33554432",
-    "GOMP_SPINCOUNT": "20000",  # long enough for a barrier; the default also spins through other stages' turns
+    # A compute thread stays awake from one decode to the next. The default also spins through other stages' turns.
+    "GOMP_SPINCOUNT": "150000",
     "GRPC_VERBOSITY": "NONE",
     "SPT_NOENV": "1",  # setproctitle leaves the environment as it is
 }

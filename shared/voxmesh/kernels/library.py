@@ -63,6 +63,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # the result, and the argument
     "linear": (None, [MATRIX, ARRAY, ARRAY, c_int, ARRAY, c_int]),
     "convolve": (None, [MATRIX, ARRAY, c_int, c_int, c_int, c_float, ARRAY, ARRAY, ARRAY, c_int]),
     "normalize": (None, [ARRAY, ARRAY, c_float, c_int, c_int, ARRAY]),
+    "gated_tanh": (None, [ARRAY, c_int, c_int, ARRAY, c_int]),
     "snake": (None, [ARRAY, ARRAY, ARRAY, c_int, c_int, ARRAY, c_int]),
     "memory_bytes": (c_size_t, [MEMORY]),
     "pack_memory": (None, [MEMORY, ARRAY, ARRAY, c_int, c_int]),

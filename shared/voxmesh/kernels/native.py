@@ -80,6 +80,13 @@ class Native(Kernels):
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         return NativeNorm(self.place(weight), eps, self._library) if weight.ndim == 1 else super().rms_norm(weight, eps)
 
+    def gated_tanh(self, x: Tensor) -> Tensor:
+        assert x.dtype == torch.float32 and x.shape[1] % 2 == 0
+        x = x.contiguous()
+        y = x.new_empty(x.shape[0], x.shape[1] // 2)
+        self._library.gated_tanh(x.data_ptr(), *y.shape, y.data_ptr(), torch.get_num_threads())
+        return y
+
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
         frequency = self.place(frequency)
         gain = self.place(gain)

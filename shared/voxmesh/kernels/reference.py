@@ -125,6 +125,11 @@ class Kernels:
 
         return convolve
 
+    def gated_tanh(self, x: Tensor) -> Tensor:
+        """From [rows, 2 * width] to tanh(the first half) * sigmoid(the second)."""
+        signal, opening = x.chunk(2, 1)
+        return signal.tanh() * opening.sigmoid()
+
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
         """x + gain * sin(frequency * x) ** 2, for each channel."""
         frequency = self.place(frequency)

@@ -16,7 +16,7 @@ from voxmesh.core.limits import check_options
 from voxmesh.core.metrics import BATCH_ROWS, QUEUED, STEP_SECONDS
 from voxmesh.core.tasks import internal_error, run_together
 from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, Unavailable
-from voxmesh.runtime.deadline import URGENT_SECONDS, StandAside
+from voxmesh.runtime.deadline import FIRST_AUDIO_DUE, URGENT_SECONDS, Neighbours, StandAside
 from voxmesh.runtime.job import LiveJob
 from voxmesh.runtime.worker import Worker
 from voxmesh.transport.socket import Links, Listener, Wire
@@ -38,9 +38,8 @@ class Actor:
     step is due. A job whose caller has been silent for `lease_seconds` is cancelled. Without `by_deadline`, jobs go
     by arrival.
 
-    `others_are_urgent` is given on a CPU, which the stages share and on which more rows make a step longer. There a
-    step serves the urgent jobs first, and without any it stands aside for other stages' urgent work. Elsewhere the
-    CPU is free during a step, and plans the next.
+    `neighbours` is given on a CPU, which the stages share and on which more rows make a step longer. There a step
+    is for the urgent jobs, and may stand aside. Elsewhere the CPU is free during a step, and plans the next.
     """
 
     def __init__(
@@ -56,7 +55,7 @@ class Actor:
         on_idle: Callable[[], None] = lambda: None,
         wire: Wire = Wire(),  # noqa: B008
         by_deadline: bool = True,
-        others_are_urgent: Callable[[float], bool] | None = None,
+        neighbours: Neighbours | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.stage = stage
@@ -67,8 +66,7 @@ class Actor:
         self._step_context = step_context
         self._on_idle = on_idle
         self._by_deadline = by_deadline
-        self._on_cpu = others_are_urgent is not None
-        self._stand_aside = StandAside(others_are_urgent or (lambda now: False))
+        self._stand_aside = StandAside(neighbours, worker.makes_speech) if neighbours else None
         self.clock = clock
         self._text_due_at = 0.0
         self.jobs: dict[Key, LiveJob] = {}
@@ -100,7 +98,7 @@ class Actor:
         while True:
             if not self._wake.is_set():
                 # A worker may be holding back work that falls due with time alone.
-                seconds = RECHECK_SECONDS if self._stand_aside.since is None else ASIDE_RECHECK_SECONDS
+                seconds = ASIDE_RECHECK_SECONDS if self._stand_aside and self._stand_aside.since else RECHECK_SECONDS
                 alarm = loop.call_later(seconds if self.jobs else 3600, self._wake.set)
                 await self._wake.wait()
                 alarm.cancel()
@@ -110,10 +108,8 @@ class Actor:
     def _choose(self, jobs: list[LiveJob]) -> list[tuple[Any, Any]]:
         """If the worker fails, it may have changed any of the jobs that it was given, so they all end."""
         try:
-            return self.worker.choose(jobs)
+            return self.worker.choose(jobs) if jobs else []
         except Exception as error:
-            if not jobs:
-                raise
             failure = self._internal(error)
             for job in jobs:
                 self.end(job, failure)
@@ -135,12 +131,18 @@ class Actor:
         return jobs
 
     def _next_batch(self, ready: list[LiveJob], now: float) -> list[tuple[Any, Any]]:
-        urgent = [job for job in ready if job.due_in_seconds < URGENT_SECONDS or not self._on_cpu]
-        batch = self._choose(ready if self.worker.takes_all_jobs else urgent) if urgent else []
-        if batch or len(urgent) == len(ready):
-            self._stand_aside.since = None
-            return batch
-        return [] if self._stand_aside.should(now) else self._choose([job for job in ready if not job.released])
+        aside = self._stand_aside
+        if aside is None:
+            return self._choose(ready)
+        if urgent := [job for job in ready if job.due_in_seconds < URGENT_SECONDS]:
+            if aside.should(now, is_urgent=True):
+                return []
+            if batch := self._choose(ready if self.worker.takes_all_jobs else urgent):
+                return batch
+        if len(urgent) == len(ready):
+            aside.since = None
+            return []
+        return [] if aside.should(now, is_urgent=False) else self._choose([job for job in ready if not job.released])
 
     async def _step(self) -> None:
         self._expire()
@@ -156,7 +158,7 @@ class Actor:
         if not batch:
             return self._on_idle()
         self.largest_batch = max(self.largest_batch, len(batch))
-        due = now + min(job.due_in_seconds for job in jobs)
+        due = self._due(min(jobs, key=lambda job: job.due_in_seconds), now)
         results, seconds = await self._run_on_compute_thread([row for _, row in batch], due)
         self._batch_rows.observe(len(batch))
         self._step_seconds.observe(seconds)
@@ -174,11 +176,17 @@ class Actor:
                     self.worker.record(job, row, result)
         self._wake.set()
 
+    def _due(self, job: LiveJob, now: float) -> float:
+        is_urgent = self._by_deadline and job.due_in_seconds < URGENT_SECONDS
+        if is_urgent and self.worker.makes_speech and job.deadline.awaits_first_audio:
+            return FIRST_AUDIO_DUE
+        return now + job.due_in_seconds
+
     async def _run_on_compute_thread(self, rows: Sequence[Any], due: float) -> tuple[Sequence[Any], float]:
         """Meanwhile the event loop sends the last step's output."""
         loop = asyncio.get_running_loop()
         self.step_started_at = time.monotonic()
-        planning = None if self._on_cpu else loop.call_later(PLAN_AFTER_SECONDS, self._plan_ahead)
+        planning = None if self._stand_aside else loop.call_later(PLAN_AFTER_SECONDS, self._plan_ahead)
         outcome = await loop.run_in_executor(self._compute, self._run, rows, due)
         if planning:
             planning.cancel()

@@ -1,10 +1,9 @@
 """Sharing the cores among the stages of one machine."""
 
+import math
 import mmap
 import threading
 from collections.abc import Callable
-
-from voxmesh.runtime.deadline import URGENT_SECONDS
 
 SEATS = 64  # one for each process
 SEAT_BYTES = 8
@@ -41,14 +40,15 @@ class CoreShare:
         self._board = memoryview(mmap.mmap(board_fd, BOARD_BYTES)).cast("d")
         self._threads = 0
 
-    def others_are_urgent(self, now: float) -> bool:
+    def earliest_due(self) -> float:
+        """Of the other stages' steps."""
         dues = self._board.tolist()
         del dues[self._seat]
-        return any(due < now + URGENT_SECONDS for due in filter(None, dues))
+        return min(filter(None, dues), default=math.inf)
 
     def claim(self, due: float = 0) -> None:
         """Call before each step. The mark stays between steps, since that is just when the next stage starts."""
-        self._board[self._seat] = max(due, 1.0)
+        self._board[self._seat] = due or 1.0
         _claimed.share = self
         self.divide()
 

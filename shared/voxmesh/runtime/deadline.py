@@ -1,6 +1,6 @@
 """When a request's next step is due. Pure policy: the time is given, so tests can simulate it."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 URGENT_SECONDS = 1.0  # a step that is due later than this can wait
 # Whoever has no audio in hand is always due this long from now. So a listener who is nearer than START_SECONDS to
@@ -11,6 +11,7 @@ LATEST_SECONDS = 4.0  # the same, for one that is charged to the full
 CHARGE = 2  # work that yields no audio puts a request back by this many times its length
 STARVED_SECONDS = 30  # a batch job that has waited this long gets one step as a newcomer
 STAND_ASIDE_SECONDS = 0.25  # the longest at a time, since the stage that is waited for may be stuck
+FIRST_AUDIO_DUE = -1.0  # in place of a time, for a step that makes a reply's first audio
 
 
 class Deadline:
@@ -22,6 +23,10 @@ class Deadline:
         self._is_batch = is_batch
         self._playing = slack_seconds > 0
         self._charged_until = 0.0
+
+    @property
+    def awaits_first_audio(self) -> bool:
+        return not (self._playing or self._is_batch)
 
     def due(self, now: float) -> float:
         if self._is_batch and now - self.served_at > STARVED_SECONDS:
@@ -42,21 +47,34 @@ class Deadline:
 
     def postpone(self, dry_at: float) -> None:
         self.dry_at = max(self.dry_at, dry_at)
-        if not (self._playing or self._is_batch):
+        if self.awaits_first_audio:
             self._playing = True
             self._charged_until = 0
 
 
-class StandAside:
-    """Whether a stage whose work can wait leaves the cores to another stage's urgent work."""
+class Neighbours(Protocol):
+    def earliest_due(self) -> float:
+        """Of the steps that the other stages on these cores are running. It is infinite if they all rest."""
 
-    def __init__(self, others_are_urgent: Callable[[float], bool]) -> None:
-        self._others_are_urgent = others_are_urgent
+
+class StandAside:
+    """Whether a stage leaves the cores to its neighbours.
+
+    Work that can wait stands aside for urgent work. The stages before the speech also stand aside for a reply's first
+    audio, which then has every core.
+    """
+
+    def __init__(self, neighbours: Neighbours, makes_speech: bool) -> None:
+        self._neighbours = neighbours
+        self._makes_speech = makes_speech
         self.since: float | None = None
 
-    def should(self, now: float) -> bool:
+    def should(self, now: float, is_urgent: bool) -> bool:
+        due = self._neighbours.earliest_due()
+        for_first_audio = due == FIRST_AUDIO_DUE and not self._makes_speech
+        is_needed = for_first_audio if is_urgent else due < now + URGENT_SECONDS
         if self.since is None:
             self.since = now
-        if now - self.since >= STAND_ASIDE_SECONDS or not self._others_are_urgent(now):
+        if now - self.since >= STAND_ASIDE_SECONDS or not is_needed:
             self.since = None
         return self.since is not None

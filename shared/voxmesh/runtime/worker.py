@@ -72,6 +72,7 @@ class Worker(ABC, Generic[State, Work]):
     capabilities = Capabilities(replayable=True)
     # `choose` is given the jobs that can wait along with the urgent ones, since some may join a step at little cost.
     takes_all_jobs = False
+    makes_speech = False  # it is a talker or a vocoder
 
     @abstractmethod
     def open(self, options: Options) -> State:
@@ -94,7 +95,7 @@ class Worker(ABC, Generic[State, Work]):
 
     @abstractmethod
     def choose(self, jobs: Sequence[Job[State]]) -> list[tuple[Job[State], Work]]:
-        """Pick the next step's rows from the jobs that may emit, given nearest deadline first."""
+        """Pick the next step's rows from one or more jobs that may emit, given nearest deadline first."""
 
     def plan_ahead(self, jobs: Sequence[Job[State]]) -> None:
         """Prepare the next `choose` while a step runs."""

@@ -85,6 +85,7 @@ class ClauseTalker(Worker[Speech, Row]):
 
     inputs = Edge(text=NO_TENSORS)
     outputs = LATENTS_EDGE
+    makes_speech = True
 
     def __init__(self, name: str, voices: Mapping[str, ClauseVoice], takes_speed: bool) -> None:
         self._voices = voices
@@ -129,8 +130,6 @@ class ClauseTalker(Worker[Speech, Row]):
         return bool(job.state.clauses or job.state.uncut)
 
     def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
-        if not jobs:
-            return []
         speech = jobs[0].state
         if speech.clauses and speech.speaking is None:
             clause = Clause(speech.voice, speech.clauses[0], speech.seed, speech.num_spoken_clauses, speech.speed)

@@ -68,6 +68,7 @@ class Playback:
 
 class VocoderWorker(Worker[Playback, Any]):
     outputs = Edge(audio=Schema(samples=Field("float32", Dim("samples", dynamic=True))))
+    makes_speech = True
 
     def __init__(self, model: VocoderModel, settings: Settings) -> None:
         self._model = model

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 COMFORT_SECONDS = 1.5  # a listener with less audio in hand is short of it
-SHORT_LOAD = 3  # in listeners: such a one needs its audio faster than it plays
-USABLE_SHARE = 0.9  # of the speed
+USABLE_SHARE = 0.95  # of the speed, for all the listeners
+SHORT_SHARE = 0.3  # for those who are short, and so need their audio faster than it plays
 # One that has been dry for this long, or has waited this long to start, is held up by something other than load.
 LOST_SECONDS = 2.0
 START_SECONDS = 5.0
-MEMORY_SECONDS = 8.0  # of measured time
+MEMORY_SECONDS = 20.0  # of measured time
 FIRST_SPEED = 16.0  # the guess before any audio
-FIRST_GUESS_SECONDS = 0.5  # what it is worth in measured time
+FIRST_GUESS_SECONDS = 2.0  # what it is worth in measured time
 
 
 @dataclass(eq=False)
@@ -39,8 +39,8 @@ class Listener:
             return now - self.admitted_at < START_SECONDS
         return self.dry_at < now + COMFORT_SECONDS and self.awaits_audio(now)
 
-    def load(self, now: float) -> int:
-        return SHORT_LOAD if self.is_short(now) else int(self.is_playing(now))
+    def counts(self, now: float) -> bool:
+        return self.is_short(now) or self.is_playing(now)
 
 
 class Slack:
@@ -57,6 +57,10 @@ class Slack:
     @property
     def speed(self) -> float:
         return self._audio_seconds / self._measured_seconds
+
+    @property
+    def capacity(self) -> int:
+        return max(1, int(USABLE_SHARE * self.speed))
 
     def add(self, now: float, awaits_text: Callable[[], bool] = lambda: False) -> Listener:
         self.measure(now)
@@ -87,7 +91,7 @@ class Slack:
         waiting = [listener for listener in self._listeners if listener.awaits_audio(now)]
         if not waiting:
             return False
-        is_shared = self._count_requests() > sum(listener.load(now) > 0 for listener in self._listeners)
+        is_shared = self._count_requests() > self._count(now)
         if is_shared and not any(listener.is_short(now) for listener in waiting):
             return False
         kept = math.exp(-seconds / MEMORY_SECONDS)
@@ -98,15 +102,17 @@ class Slack:
     def has_room(self, now: float) -> bool:
         if self.speed < 1:  # even a lone listener hears gaps, so refusing one would help nobody
             return True
-        load = sum(listener.load(now) for listener in self._listeners)
-        anyone_short = any(listener.is_short(now) for listener in self._listeners)
-        return load == 0 or load + (SHORT_LOAD if anyone_short else 1) <= USABLE_SHARE * self.speed
+        num_short = sum(listener.is_short(now) for listener in self._listeners)
+        return self._count(now) < self.capacity and num_short < SHORT_SHARE * self.speed
 
     def used_share(self, now: float, num_waiting: int) -> float:
         """The listeners, with those whose replies are whole and still playing, against the most that can be served."""
         self._forget_played(now)
-        count = sum(listener.load(now) > 0 for listener in self._listeners) + len(self._finished) + num_waiting
-        return count / max(USABLE_SHARE * self.speed, 1)
+        count = self._count(now) + len(self._finished) + num_waiting
+        return count / self.capacity
+
+    def _count(self, now: float) -> int:
+        return sum(listener.counts(now) for listener in self._listeners)
 
     def _forget_played(self, now: float) -> None:
         while self._finished and self._finished[0] < now:

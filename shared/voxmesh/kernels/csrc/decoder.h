@@ -63,12 +63,12 @@ static void attention(Team *team, const Layer *l, const Step *s, const Buffers *
     EACH(r, s->rows) rotate_and_store(l, s, r, b->wide + r * l->qkv.outputs);
     barrier(team);
     const int group = l->heads / l->kv_heads;
-    EACH_CLAIMED(item, s->rows * l->kv_heads) {
+    EACH_SHARED(item, s->rows * l->kv_heads) {
         const size_t r = item % s->rows, h = item / s->rows, offset = h * group * l->dim;
         const Context c = context_of(l, s, r, h);
         attend(&c, b->wide + r * l->qkv.outputs + offset, b->narrow + r * l->out.inputs + offset, group);
     }
-    barrier(team);
+    barrier_before(team, &l->out);
     multiply(team, &l->out, b->narrow, 0, s->rows, (Output){s->x, {s->x}});
     barrier(team);
 }
@@ -77,7 +77,7 @@ static void dense_mlp(Team *team, const Mlp *mlp, int rows, const Buffers *b, Ou
     multiply(team, &mlp->gate_up, b->normed, 0, rows, (Output){b->wide});
     barrier(team);
     EACH(r, rows) gate(b->wide + r * mlp->gate_up.outputs, mlp->down.inputs, b->narrow + r * mlp->down.inputs);
-    barrier(team);
+    barrier_before(team, &mlp->down);
     multiply(team, &mlp->down, b->narrow, 0, rows, out);
     barrier(team);
 }
@@ -156,10 +156,10 @@ static void layers_task(Team *team, const void *arguments) {
     const size_t hidden = stack->layers->qkv.inputs;
     for (const Layer *l = stack->layers; l < stack->layers + stack->count; l++) {
         EACH(r, s->rows) rms_norm(s->x + r * hidden, l->attention_norm, l->eps, hidden, b->normed + r * hidden);
-        barrier(team);
+        barrier_before(team, &l->qkv);
         attention(team, l, s, b);
         EACH(r, s->rows) rms_norm(s->x + r * hidden, l->mlp_norm, l->eps, hidden, b->normed + r * hidden);
-        barrier(team);
+        barrier_before(team, l->experts ? &l->router : &l->dense.gate_up);
         if (l->experts) mixture(team, l, s, b);
         else dense_mlp(team, &l->dense, s->rows, b, (Output){s->x, {s->x}});
     }

@@ -72,7 +72,7 @@ static void attend_memory_task(Team *team, const void *arguments) {
     float *x = scratch(MIXED_VALUES, sizeof(float) * MEMORY_BLOCK_QUERIES * dim);
     float totals[MEMORY_BLOCK_QUERIES];
     const float scale = 1 / sqrtf(dim);
-    EACH_CLAIMED(item, heads * blocks) {
+    EACH_SHARED(item, heads * blocks) {
         const size_t head = item / blocks, first = item % blocks * MEMORY_BLOCK_QUERIES;
         const size_t rows = MIN(MEMORY_BLOCK_QUERIES, a->queries - first);
         Matrix keys, values;

@@ -20,10 +20,10 @@ class Builder:
 
     def __init__(self, voice: Voice, kernels: Kernels) -> None:
         self.voice = voice
-        self._kernels = kernels
+        self.kernels = kernels
 
     def tensor(self, name: str) -> Tensor:
-        return self.voice.tensor(name).to(self._kernels.device)
+        return self.voice.tensor(name).to(self.kernels.device)
 
     def norm(self, name: str) -> Linear:
         gamma = self.tensor(f"{name}.gamma")
@@ -32,17 +32,17 @@ class Builder:
 
     def conv(self, name: str) -> Linear:
         conv = self.voice.convolution(name)
-        dtype = self._kernels.dtype
+        dtype = self.kernels.dtype
         if (taps := conv.weight.shape[2]) == 1:
-            linear = self._kernels.linear(conv.weight[:, :, 0], conv.bias)
+            linear = self.kernels.linear(conv.weight[:, :, 0], conv.bias)
             return lambda x: linear(x.to(dtype)).float()
-        convolve = self._kernels.signal_convolution(conv.weight.mT, conv.bias, conv.dilation, slope=1)
+        convolve = self.kernels.signal_convolution(conv.weight.mT, conv.bias, conv.dilation, slope=1)
         reach = taps // 2 * conv.dilation
         return lambda x: convolve(x.to(dtype), -reach, len(x)).float()
 
     def depthwise(self, name: str) -> Linear:
         conv = self.voice.convolution(name)
-        device = self._kernels.device
+        device = self.kernels.device
         weight = conv.weight.permute(2, 1, 0).to(device)
         bias = self.tensor(f"{name}.bias")
         return lambda x: (torch.stack(_shifted(x, len(weight), conv.dilation)) * weight).sum(0) + bias
@@ -130,6 +130,7 @@ class Coupling:
     def __init__(self, build: Builder, name: str) -> None:
         self._pre = build.conv(f"{name}.pre")
         self._post = build.conv(f"{name}.post")
+        self._activate = build.kernels.gated_tanh
         self._gates = [build.conv(layer) for layer in build.voice.numbered(f"{name}.enc.in_layers")]
         self._mixes = [build.conv(layer) for layer in build.voice.numbered(f"{name}.enc.res_skip_layers")]
 
@@ -139,9 +140,8 @@ class Coupling:
         skip = torch.zeros_like(x)
         width = x.shape[1]
         for gate, mix in zip(self._gates, self._mixes, strict=True):
-            signal, opening = gate(x).chunk(2, 1)
-            mixed = mix((2 * (2 * signal).sigmoid_() - 1) * opening.sigmoid())  # tanh, which is slower
-            x = x + mixed[:, :width]  # the last layer has only a skip half, and its x is not used
+            mixed = mix(self._activate(gate(x)))
+            x += mixed[:, :width]  # the last layer has only a skip half, and its x is not used
             skip += mixed[:, -width:]
             yield
         return torch.cat([kept, moved - self._post(skip)], 1)

@@ -78,6 +78,7 @@ def _append(speech: Speech, frame: list[int]) -> None:
 
 class OmniTalker(Worker[Speech, Row]):
     takes_all_jobs = True
+    makes_speech = True
 
     def __init__(self, source: Source, take: Take, kernels: Kernels, settings: Settings) -> None:
         config = self._config = source.config
