@@ -23,7 +23,7 @@ RNG = random.Random(0)
 
 def new_prompt(num_tokens: int) -> str:
     """One that no cache has seen, apart from the template's system prompt."""
-    text = " ".join(RNG.choices(QUESTIONS, k=num_tokens))
+    text = " ".join(RNG.choices(QUESTIONS, k=num_tokens // 5))
     return TOKENIZER.decode(TOKENIZER.encode(text)[:num_tokens])
 
 

@@ -35,7 +35,9 @@ class Stack:
         self._voice = PiperVoice.load(locate(settings.voice[0])[0])
 
     def _hear(self, clip: bytes) -> str:
-        segments, _ = self._whisper.transcribe(io.BytesIO(clip), beam_size=1, temperature=0, without_timestamps=True)
+        """It is told the language, which the mesh detects. Detecting it would double its time."""
+        options = {"language": "en", "beam_size": 1, "temperature": 0, "without_timestamps": True}
+        segments, _ = self._whisper.transcribe(io.BytesIO(clip), **options)
         return "".join(segment.text for segment in segments).strip()
 
     def speak(self, text: str) -> float:

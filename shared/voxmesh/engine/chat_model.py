@@ -55,10 +55,12 @@ class ChatModel(LanguageModel):
         hidden = self.hidden_states(layout, prompts)
         if drafter:
             drafter.observe(layout, hidden)
+        if all(span.samples and len(span.tokens) == 1 + span.drafts for span in spans):  # a step of decodes
+            return self.logits(hidden)
         return self.logits(hidden.index_select(0, layout.sampled))
 
     def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
         return self.decoder(self.embed([token for span in layout.spans for token in span.tokens]), layout)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.decoder.norm(hidden)).float() if len(hidden) else hidden.float()
+        return self.head(self.decoder.norm(hidden)).float() if hidden.shape[0] else hidden.float()

@@ -175,7 +175,7 @@ class Decoder:
 
     def __call__(self, x: Tensor, layout: Layout) -> Tensor:
         """x is [tokens, hidden]. The result lacks the final norm, which only sampled rows need."""
-        angles = {kind: rotary(layout.positions) for kind, rotary in self._rotaries.items()}
+        angles = {kind: rotary.look_up(layout) for kind, rotary in self._rotaries.items()}
         for which, kind in self._runs.items():
             x = self.run_layers(x, angles[kind], layout, which)
         return x

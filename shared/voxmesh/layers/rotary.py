@@ -8,9 +8,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.layout import Layout
 
 # The other types change with the sequence's length, which would invalidate cached keys.
 SCALED_TYPES = ("linear", "llama3", "yarn")
+TABLE_GROWTH_TOKENS = 1024
 
 
 class UnsupportedArchitecture(StartupError):
@@ -38,6 +40,17 @@ class Rotary:
         for axis, share in enumerate(parameters.get("mrope_section", (24, 20, 20))[1:], start=1):
             axes[axis : 3 * share : 3] = axis
         self._axes = axes.to(kernels.device)
+        self._table = self(torch.arange(0, device=kernels.device))
+
+    def look_up(self, layout: Layout) -> tuple[Tensor, Tensor]:
+        """The same as a call for the layout's positions, in two operations in place of a dozen."""
+        if layout.longest > self._table[0].shape[0]:
+            self._table = self(torch.arange(layout.longest + TABLE_GROWTH_TOKENS, device=self._frequencies.device))
+        cos, sin = self._table
+        if len(layout.spans) == 1:
+            own = slice(layout.spans[0].start, layout.longest)
+            return cos[own], sin[own]
+        return cos.index_select(0, layout.positions), sin.index_select(0, layout.positions)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin, [tokens, 1, head_dim], in the form that `Kernels.rotation` takes.
