@@ -80,7 +80,7 @@ async def reply(address: str, streams: int, load: Load) -> list[Timing]:
 
 
 def measure_mesh(settings: Settings, load: Load, crowd: int, rounds: int) -> None:
-    with Launcher(settings) as mesh:
+    with Launcher(settings.model_copy(update={"admission": "off"})) as mesh:
         for streams in (1, crowd):
             asyncio.run(reply(mesh.grpc_address, streams, WARM_UP))
             timings = [asyncio.run(reply(mesh.grpc_address, streams, load)) for _ in range(rounds)]

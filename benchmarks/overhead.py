@@ -16,6 +16,7 @@ from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.core.settings import Settings
 from voxmesh.runtime.actor import Actor
 from voxmesh.runtime.worker import Worker
+from voxmesh.scheduling.budget import Budget
 from voxmesh.scheduling.scheduler import Scheduler, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
 from voxmesh.transport.call import Caller, Hop
@@ -99,7 +100,7 @@ def hops() -> None:
 
 
 def scheduler_microseconds(streams: int) -> float:
-    scheduler = Scheduler(4096, 256, 128, DraftPolicy(7, 8))
+    scheduler = Scheduler(4096, Budget(256, 128), DraftPolicy(7, 8))
     sequences, times = [TokenSequence([index] * 64, 1000) for index in range(streams)], []
     for _ in range(300):
         started_at = time.perf_counter()
@@ -112,7 +113,10 @@ def scheduler_microseconds(streams: int) -> float:
 
 def scaling() -> None:
     print_head("Streams at once", "scheduler, µs a request and step", "peak memory over idle, MiB", "a stream, MiB")
-    with Launcher(Settings(http_port=0, grpc_port=0, log_level="warning")) as mesh, ThreadPoolExecutor(1) as pool:
+    with (
+        Launcher(Settings(http_port=0, grpc_port=0, log_level="warning", admission="off")) as mesh,
+        ThreadPoolExecutor(1) as pool,
+    ):
         processes, questions = [psutil.Process(child.process.pid) for child in mesh.children], iter(QUESTIONS)
 
         def resident() -> float:

@@ -1,26 +1,36 @@
-"""How far the 16-bit and int8 kernels are from float32."""
+"""How far the 16-bit, int8 and int4 kernels are from float32. `make peers` installs llama.cpp."""
 
+import argparse
+import json
 from pathlib import Path
 
+import jiwer
 import numpy as np
 import torch
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from common import print_head, print_machine, print_row
+from llama_peer import Llama
 from speculation import ORDINARY, PASSAGES
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.kernels import choose_kernels
 from voxmesh.kernels.layout import Layout
+from voxmesh.media.audio import decode_audio
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.models.piper.talker import PiperTalker
 from voxmesh.models.piper.vocoder import PiperVocoder
 from voxmesh.models.qwen3_omni.code2wav import Code2Wav
 from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.models.whisper.listener import Whisper
+from voxmesh.runtime.resumable import run_to_end
 from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.stages.clause_talker import Clause
 from voxmesh.stages.vocoder import VocoderModel
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import RandomWeights
+
+CONTEXT_TOKENS = 1024
 
 
 def decode(model: VocoderModel, chunk: Chunk) -> np.ndarray:
@@ -34,36 +44,62 @@ def print_snr(work: str, exact: np.ndarray, rounded: np.ndarray) -> None:
     print_row(work, f"signal to noise {10 * np.log10(exact.var() / np.square(exact - rounded).mean()):.0f} dB")
 
 
+def word_errors(whisper: Whisper, folder: Path, entries: list[dict]) -> float:
+    normalize, heard = EnglishTextNormalizer({}), []
+    for entry in entries:
+        window = whisper.preprocess(decode_audio((folder / entry["file"]).read_bytes(), whisper.sample_rate), "")
+        while (transcript := whisper.transcribe([window])[0]) is None:
+            pass
+        heard.append(normalize(transcript.text))
+    return jiwer.wer([normalize(entry["text"]) for entry in entries], heard)
+
+
 @torch.inference_mode()
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--manifest", type=Path, help="JSON lines of recordings: file, text, language and seconds")
+    manifest = parser.parse_args().manifest
+    entries = [json.loads(line) for line in manifest.read_text().splitlines()] if manifest else []
+    entries = [entry for entry in entries if entry["text"] and entry["language"] == "en" and entry["seconds"] <= 30]
     settings, both = Settings(), [choose_kernels("cpu", dtype) for dtype in ("float32", "auto")]
     print_machine()
     print_head("Model", "against `float32`")
+    text = " ".join(ORDINARY + PASSAGES + [entry["text"] for entry in entries])
     log_probabilities = []
-    for kernels in [*both, choose_kernels("cpu", "auto", int8=True)]:
-        model = load_chat_model(settings.thinker, kernels, 512)
-        tokens = model.template.encode([{"role": "user", "content": " ".join(ORDINARY + PASSAGES)}])
-        layout = Layout([Span(TokenSequence([]), 0, tokens, range(32), True)], kernels.device)
+    for kernels in [*both, *(choose_kernels("cpu", "auto", quantize) for quantize in ("int8", "int4"))]:
+        model = load_chat_model(settings.thinker, kernels, CONTEXT_TOKENS)
+        tokens = model.template.encode([{"role": "user", "content": text}])[:CONTEXT_TOKENS]
+        layout = Layout([Span(TokenSequence([]), 0, tokens, range(CONTEXT_TOKENS // 16), True)], kernels.device)
         log_probabilities.append(model.logits(model.hidden_states(layout, [])).log_softmax(1))
+    for kind in ("Q8_0", "Q4_0"):
+        logits = Llama(kind, 1, CONTEXT_TOKENS).teacher_forced_logits(tokens)
+        log_probabilities.append(torch.from_numpy(logits).log_softmax(1))
     exact, *others = log_probabilities
-    for name, rounded in zip(("16-bit", "int8"), others, strict=True):
+    for name, rounded in zip(("16-bit", "int8", "int4", "llama.cpp q8_0", "llama.cpp q4_0"), others, strict=True):
         divergence, same = (
             (exact.exp() * (exact - rounded)).sum(1).mean(),
             (exact.argmax(1) == rounded.argmax(1)).sum(),
         )
         print_row(
             f"SmolLM2, {name}, teacher-forced",
-            f"mean KL {divergence:.1e}; the same best token at {same} of {len(exact)}",
+            f"mean KL {divergence:.2e}; the same best token at {same} of {len(exact)}",
         )
 
     talkers = [PiperTalker(settings.voice, kernels) for kernels in both]
     clause = PASSAGES[0].partition(". ")[0]
-    latents = [own.run([Clause(own.open(Options()).voice, clause, 0, 0)])[0] for own in talkers]
+    latents = [run_to_end(Clause(own.open(Options()).voice, clause, 0, 0).latents()) for own in talkers]
     chunks = [Chunk("latents", tensors={"latents": own}) for own in latents]
     vocoders = [PiperVocoder(settings.voice, kernels) for kernels in both]
     print_snr("Piper's talker, its latents", *latents)
     print_snr("Piper's vocoder", *(decode(own, chunks[0]) for own in vocoders))
     print_snr("Piper's talker and vocoder", *map(decode, vocoders, chunks))
+
+    if entries:
+        exact, fast = (
+            word_errors(Whisper(settings.ears, kernels, thins), manifest.parent, entries)
+            for kernels, thins in zip(both, (False, True), strict=True)
+        )
+        print_row(f"Whisper, on {len(entries)} recordings", f"{fast:.1%} word errors, against {exact:.1%}")
 
     omni = Settings(model=str(Path(__file__).with_name("qwen3-omni-30b")), random_weights=True)
     vocoders = [Code2Wav(Source(omni), RandomWeights().take, kernels, omni) for kernels in both]

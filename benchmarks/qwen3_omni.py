@@ -43,6 +43,7 @@ def settings_for(folder: Path = PUBLISHED, **changes: Any) -> Settings:
         http_port=0,
         grpc_port=0,
         log_level="warning",
+        admission="off",
         **changes,
     )
 
@@ -82,7 +83,7 @@ def stage_times(mesh: Launcher, stage: Any, inputs: list[list[Chunk]], options: 
     return asyncio.run(run())
 
 
-def against_transformers(rounds: int) -> None:
+def against_transformers(rounds: int, batches: list[int], with_vocoder: bool) -> None:
     config, rng = Qwen3OmniMoeConfig.from_pretrained(PUBLISHED), np.random.default_rng(0)
     talker = random_module(modeling.Qwen3OmniMoeTalkerForConditionalGeneration, config.talker_config)
     wav = random_module(modeling.Qwen3OmniMoeCode2Wav, config.code2wav_config)
@@ -124,7 +125,7 @@ def against_transformers(rounds: int) -> None:
         wav(codes)
         return CHUNK_FRAMES / (time.perf_counter() - started_at)
 
-    def our_vocoder() -> float:
+    def our_vocoder(mesh: Launcher) -> float:
         codes = Chunk("codes", tensors={"codes": rng.integers(2048, size=(3 * CHUNK_FRAMES, 16))})
         [times] = stage_times(mesh, "vocoder", [[codes]], Options())
         return 2 * CHUNK_FRAMES / (times[-1] - times[0])
@@ -149,22 +150,18 @@ def against_transformers(rounds: int) -> None:
         return f"{rate / rows * weights * weight_bytes / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
 
     print_head("Frames/s", "voxmesh", "transformers, bf16", "gain", "our share of the bandwidth")
-    chunks = {"first_chunk_frames": CHUNK_FRAMES, "max_chunk_frames": CHUNK_FRAMES}
-    with (
-        Launcher(settings_for(**chunks), ["talker", "vocoder"]) as mesh,
-        Launcher(settings_for(quantize="int8"), ["talker"]) as small,
-    ):
-        for rows in (1, 8):
-            contestants = (
-                partial(our_talker, mesh, rows),
-                partial(our_talker, small, rows),
-                partial(their_talker, rows),
-            )
-            bandwidth, *ours, peer = alternate(rounds, meter, *contestants)
-            for name, mine, weight_bytes in zip(("bf16", "int8"), ours, (2, 34 / 32), strict=True):
+    for quantize, weight_bytes in ((None, 2), ("int8", 34 / 32), ("int4", 18 / 32)):
+        with Launcher(settings_for(quantize=quantize), ["talker"]) as mesh:
+            for rows in batches:
+                contestants = partial(our_talker, mesh, rows), partial(their_talker, rows)
+                bandwidth, mine, peer = alternate(rounds, meter, *contestants)
                 used = share(mine, rows, weight_bytes, bandwidth)
-                print_row(f"talker, {name}, batch {rows}", mine, peer, mine / peer, used)
-        mine, peer = alternate(rounds, our_vocoder, their_vocoder)
+                print_row(f"talker, {quantize or '16-bit'}, batch {rows}", mine, peer, mine / peer, used)
+    if with_vocoder:
+        with Launcher(
+            settings_for(first_chunk_frames=CHUNK_FRAMES, max_chunk_frames=CHUNK_FRAMES), ["vocoder"]
+        ) as mesh:
+            mine, peer = alternate(rounds, partial(our_vocoder, mesh), their_vocoder)
         print_row("code2wav, 25-frame chunks", mine, peer, mine / peer, "")
 
 
@@ -216,12 +213,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--frames", type=int, default=16)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--no-vocoder", action="store_true", help="leave it out of the comparison with the peer")
     parser.add_argument("--only", choices=["long", "peer", "ablations"])
     arguments = parser.parse_args()
     print_machine()
     parts = {
         "long": long_reply,
-        "peer": lambda: against_transformers(arguments.rounds),
+        "peer": lambda: against_transformers(arguments.rounds, arguments.batches, not arguments.no_vocoder),
         "ablations": lambda: ablations(arguments.frames),
     }
     for name, part in parts.items():

@@ -73,6 +73,19 @@ async def test_overload_is_refused_and_those_admitted_finish(mesh):
     assert [own[-1].finish.reason for own in outcomes if isinstance(own, list)] == ["length"] * 3
 
 
+async def test_an_open_conversation_is_answered_while_others_fill_every_place(mesh):
+    async with call(mesh) as session, AsyncClient(mesh.grpc_address) as client:
+        fillers = [client.speak(LONG_TEXT) for _ in range(3)]
+        for events in fillers:
+            await anext(events)
+        with pytest.raises(Overloaded):
+            await anext(client.speak("Hi"))
+        await session.add("Hi")
+        assert (await session.respond(max_output_tokens=3)).status != "failed" and session.audio()
+        for events in fillers:
+            await events.aclose()
+
+
 def test_http_clients_that_stop_reading_harm_nobody_and_fill_only_their_places(mesh, client):
     body = f'{{"input": "{LONG_TEXT}", "response_format": "pcm"}}'
     request = f"POST /v1/audio/speech HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()

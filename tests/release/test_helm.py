@@ -69,7 +69,7 @@ stages:
     replicas: 3
     resources: {limits: {cpu: 3}}
   thinker:
-    autoscaling: {enabled: true, cpuPercent: 0, activeRequests: 8, queuedRequests: 0.5}
+    autoscaling: {enabled: true, cpuPercent: 0, slackUsedPercent: 70, activeRequests: 8, queuedRequests: 0.5}
   talker:
     options: {threads: 5}
     tolerations: [{key: gpu, operator: Exists}]
@@ -239,7 +239,11 @@ def test_autoscalers_budgets_ingress_and_monitor_find_their_targets(upgraded):
         for document in yaml.load_all(upgraded.helm("get", "manifest", "voxmesh"))
         if (document["kind"], document["metadata"]["name"]) == ("Deployment", scaler["scaleTargetRef"]["name"])
     )
-    targets = {own["pods"]["metric"]["name"]: own["pods"]["target"]["averageValue"] for own in scaler["metrics"]}
+    slack, *by_pod = scaler["metrics"]
+    selector = {"matchLabels": {"app_kubernetes_io_instance": "voxmesh"}}
+    assert slack["external"]["metric"] == {"name": "voxmesh_slack_used_ratio", "selector": selector}
+    assert slack["external"]["target"] == {"type": "Value", "value": "700m"}
+    targets = {own["pods"]["metric"]["name"]: own["pods"]["target"]["averageValue"] for own in by_pod}
     assert targets == {"voxmesh_active_requests": "8", "voxmesh_queued_requests": "500m"}
 
     budgets = [own["spec"] for own in upgraded.all("poddisruptionbudgets").values()]

@@ -41,7 +41,9 @@ if DEVICE.type == "cpu":
 
 
 def launch(*stages, **settings):
-    settings = Settings(**{"http_port": 0, "grpc_port": 0, "device": "cpu", "log_level": "warning", **settings})
+    """Admission is off unless asked for, since it follows the machine's speed."""
+    defaults = {"http_port": 0, "grpc_port": 0, "device": "cpu", "log_level": "warning", "admission": "off"}
+    settings = Settings(**defaults | settings)
     return Launcher(settings, stages) if stages else Launcher(settings)
 
 

@@ -10,12 +10,14 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import zmq
+import zmq.asyncio
 
 from helpers import chain, eventually
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.errors import InvalidInput, MeshError, Overloaded, Reason, TimedOut, Unavailable
 from voxmesh.runtime.worker import Worker, fill_batch
+from voxmesh.transport.socket import HELLO
 from voxmesh.transport.stream import Inlet, Key, Outlet
 from voxmesh.v1.stream_pb2 import Frame
 from voxmesh.v1.types_pb2 import Finish, Options, Signal
@@ -276,3 +278,19 @@ async def test_a_lost_replica_is_named_by_its_endpoint():
                 async for _ in stream:
                     pass
     assert (loss.value.reason, loss.value.endpoint) == (Reason.REPLICA_LOST, stages.route[1].endpoint)
+
+
+@pytest.mark.parametrize("reads_batches", [True, False], ids=["today's peer", "one of the first release"])
+async def test_frames_that_are_ready_together_are_one_message_for_a_peer_that_reads_batches(reads_batches):
+    async with chain(Relay()) as stages:
+        with zmq.asyncio.Context.instance().socket(zmq.DEALER) as socket:
+            socket.linger = 0
+            socket.connect(stages.route[0].endpoint)
+            if reads_batches:
+                await socket.send(HELLO.SerializeToString())
+                assert Frame.FromString(await socket.recv()).reads_batches
+            openings = [Key(str(index), 0).frame(open={"window": 1}) for index in range(5)]
+            await socket.send(Frame(batch={"frames": openings}).SerializeToString())
+            messages = [Frame.FromString(await socket.recv()) for _ in range(1 if reads_batches else 5)]
+    frames = messages[0].batch.frames if reads_batches else messages
+    assert [(frame.request_id, frame.WhichOneof("body")) for frame in frames] == [(str(i), "opened") for i in range(5)]

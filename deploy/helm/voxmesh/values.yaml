@@ -36,6 +36,8 @@ defaults:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
+    # The share of the mesh's measured slack that listeners may use; 0 is off. It needs an external metrics adapter.
+    slackUsedPercent: 0
     # Targets for the average pod; 0 turns one off. The last two need a custom metrics adapter.
     cpuPercent: 70
     activeRequests: 0

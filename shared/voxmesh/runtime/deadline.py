@@ -39,7 +39,8 @@ class Deadline:
         """It has just had `seconds` of a step. That is free while its listener has audio in hand."""
         self.served_at = now
         if self._is_batch or self.dry_at <= now:
-            self._charged_until = min(self.due(now) + CHARGE * seconds, now + LATEST_SECONDS)
+            due = max(self.due(now), now + START_SECONDS)
+            self._charged_until = min(due + CHARGE * seconds, now + LATEST_SECONDS)
 
     def extend(self, now: float, seconds: float) -> None:
         """The listener gets this much more audio."""

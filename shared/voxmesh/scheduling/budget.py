@@ -55,14 +55,17 @@ class _Purse:
 
 
 def divide(budget: Budget, shares: Sequence[Share], policy: DraftPolicy | None) -> None:
-    """Fill in the shares, given most urgent first: the leaders' decodes, riders, drafts, then the leaders' prefills."""
+    """Fill in the shares, given most urgent first: the leaders' decodes, riders, drafts, then the leaders' prefills.
+
+    While there are prefills, each of the others leaves them half of what there is.
+    """
     purse = _Purse(budget)
     decodes = [share for share in shares if share.num_pending_tokens == 1]
     prefills = [share for share in shares if share.num_pending_tokens > 1 and share.leads]
-    purse.serve([share for share in decodes if share.leads])
-    prefill_rows = min(len(prefills), purse.rows)
-    prefill_tokens = math.ceil(purse.tokens / 2) if prefills else 0
+    prefill_rows = min(len(prefills), budget.max_rows // 2)
     purse.rows -= prefill_rows
+    purse.serve([share for share in decodes if share.leads], keep=budget.max_tokens // 2 if prefills else 0)
+    prefill_tokens = math.ceil(purse.tokens / 2) if prefills else 0
     rider_floor = max(prefill_tokens, purse.tokens - budget.rider_tokens)
     purse.serve([share for share in decodes if not share.leads], keep=rider_floor)
     purse.rows += prefill_rows

@@ -1,8 +1,8 @@
 {{- range $name, $pod := include "voxmesh.pods" . | fromJson }}
 {{- with $pod.autoscaling }}
 {{- if .enabled }}
-{{- if not (or .cpuPercent .activeRequests .queuedRequests) }}
-  {{- fail (printf "the %s's autoscaling needs cpuPercent, activeRequests or queuedRequests" $name) }}
+{{- if not (or .cpuPercent .activeRequests .queuedRequests .slackUsedPercent) }}
+  {{- fail (printf "the %s's autoscaling needs slackUsedPercent, cpuPercent, activeRequests or queuedRequests" $name) }}
 {{- end }}
 ---
 apiVersion: autoscaling/v2
@@ -14,6 +14,15 @@ spec:
   minReplicas: {{ .minReplicas }}
   maxReplicas: {{ .maxReplicas }}
   metrics:
+    {{- with .slackUsedPercent }}
+    - type: External
+      external:
+        metric:
+          name: voxmesh_slack_used_ratio
+          selector:
+            matchLabels: {app_kubernetes_io_instance: {{ quote $.Release.Name }}}
+        target: {type: Value, value: {{ mul . 10 }}m}
+    {{- end }}
     {{- with .cpuPercent }}
     - type: Resource
       resource: {name: cpu, target: {type: Utilization, averageUtilization: {{ . }}}}

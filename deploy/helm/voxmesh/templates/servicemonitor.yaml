@@ -8,6 +8,7 @@ spec:
   selector:
     matchLabels:
       {{- include "voxmesh.selector" (list $) | nindent 6 }}
+  targetLabels: [app.kubernetes.io/instance] # by which an autoscaler finds this release's slack
   endpoints:
     - {port: metrics, interval: {{ .interval }}}
 {{- end }}

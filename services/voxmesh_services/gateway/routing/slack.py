@@ -16,6 +16,9 @@ SHORT_SHARE = 0.3  # for those who are short, and so need their audio faster tha
 LOST_SECONDS = 2.0
 START_SECONDS = 5.0
 MEMORY_SECONDS = 20.0  # of measured time
+# Batching makes a mesh faster with more listeners, on a GPU many times. So a part of the latest rate counts at once.
+RECENT_SECONDS = 1.0
+RECENT_SHARE = 0.5
 FIRST_SPEED = 16.0  # the guess before any audio
 FIRST_GUESS_SECONDS = 2.0  # what it is worth in measured time
 
@@ -43,6 +46,24 @@ class Listener:
         return self.is_short(now) or self.is_playing(now)
 
 
+@dataclass
+class Rate:
+    """Seconds of audio a second, with the past fading over `memory_seconds`."""
+
+    memory_seconds: float
+    audio_seconds: float = FIRST_SPEED * FIRST_GUESS_SECONDS
+    seconds: float = FIRST_GUESS_SECONDS
+
+    @property
+    def value(self) -> float:
+        return self.audio_seconds / self.seconds
+
+    def pass_time(self, seconds: float) -> None:
+        kept = math.exp(-seconds / self.memory_seconds)
+        self.audio_seconds *= kept
+        self.seconds = self.seconds * kept + seconds
+
+
 class Slack:
     """`count_requests` gives the number of all the requests under way, listeners or not."""
 
@@ -50,13 +71,13 @@ class Slack:
         self._count_requests = count_requests
         self._listeners: set[Listener] = set()
         self._finished: list[float] = []  # a heap of the moments at which whole replies will have played
-        self._audio_seconds = FIRST_SPEED * FIRST_GUESS_SECONDS
-        self._measured_seconds = FIRST_GUESS_SECONDS
+        self._steady = Rate(MEMORY_SECONDS)
+        self._recent = Rate(RECENT_SECONDS)
         self._measured_at = now
 
     @property
     def speed(self) -> float:
-        return self._audio_seconds / self._measured_seconds
+        return max(self._steady.value, RECENT_SHARE * self._recent.value)
 
     @property
     def capacity(self) -> int:
@@ -70,7 +91,8 @@ class Slack:
 
     def deliver(self, now: float, listener: Listener, seconds: float) -> None:
         if self.measure(now):
-            self._audio_seconds += seconds
+            self._steady.audio_seconds += seconds
+            self._recent.audio_seconds += seconds
         listener.dry_at = max(listener.dry_at or now, now) + seconds
 
     def remove(self, now: float, listener: Listener, plays_on: bool) -> None:
@@ -94,9 +116,8 @@ class Slack:
         is_shared = self._count_requests() > self._count(now)
         if is_shared and not any(listener.is_short(now) for listener in waiting):
             return False
-        kept = math.exp(-seconds / MEMORY_SECONDS)
-        self._audio_seconds *= kept
-        self._measured_seconds = self._measured_seconds * kept + seconds
+        self._steady.pass_time(seconds)
+        self._recent.pass_time(seconds)
         return True
 
     def has_room(self, now: float) -> bool:
