@@ -133,6 +133,7 @@ def test_a_mesh_with_cached_models_writes_nothing_at_home_and_calls_nobody(tmp_p
 def test_the_mesh_speaks_as_it_would_start_on_a_mac_with_no_compiled_kernels(monkeypatch, tmp_path, capfd):
     """Each process is a new interpreter that takes its CPU for an Arm one, and has no call for affinity."""
     patch = "import os, platform\nplatform.machine = lambda: 'arm64'\nvars(os).pop('sched_getaffinity', None)\n"
+    patch += "import pathlib\npathlib.Path.exists = lambda path: os.path.exists(path) and path.suffix != '.so'\n"
     (tmp_path / "sitecustomize.py").write_text(patch)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.delenv("VOXMESH_THREADS")

@@ -13,7 +13,7 @@ from tiny_thinkers import write_thinker
 from voxmesh.client import make_options, make_request
 from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded, TimedOut, Unavailable
-from voxmesh.models.piper.talker import PiperTalker
+from voxmesh.models.piper.talker import PiperTalker, PiperVoice
 from voxmesh_services.gateway.routing.leg import each
 from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
 from voxmesh_services.host.supervision import Supervisor
@@ -103,17 +103,21 @@ async def test_a_request_that_keeps_losing_replicas_a_deadline_and_a_step_out_of
 ):
     await pods.start("talker", "127.0.0.2")
     await pods.start("vocoder", "127.0.0.2")
-    mesh, run, tries = await pods.gateway(), PiperTalker.run, []
+    mesh, record, speak_clause, tries = await pods.gateway(), PiperTalker.record, PiperVoice.speak, []
 
-    def treacherous(self, rows):
-        if "Poison" in rows[0].text:
+    def dying(self, job, row, result):
+        if any("Poison" in clause for clause in job.state.clauses):
             tries.append(1)
-            return [Unavailable("the talker died")]
-        if "Huge" in rows[0].text:
-            torch.empty(2**50)
-        return run(self, rows)
+            raise Unavailable("the talker died")
+        record(self, job, row, result)
 
-    monkeypatch.setattr(PiperTalker, "run", treacherous)
+    def greedy(self, text, clause):
+        if "Huge" in text:
+            torch.empty(2**50)
+        return speak_clause(self, text, clause)
+
+    monkeypatch.setattr(PiperTalker, "record", dying)
+    monkeypatch.setattr(PiperVoice, "speak", greedy)
     streams = (speak(mesh), speak(mesh, "Poison."), speak(mesh, "Huge."), speak(mesh, TEXT * 99, timeout_seconds=1))
     good, poison, huge, late = await asyncio.gather(*map(gather_reply, streams), return_exceptions=True)
     assert isinstance(poison, Unavailable) and "given up after 4" in str(poison) and len(tries) == 4

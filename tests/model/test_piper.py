@@ -139,6 +139,15 @@ def test_the_native_kernels_keep_the_error_50_db_under_the_speech(name):
         assert 10 * np.log10(expected.var() / np.square(actual - expected).mean()) > 50
 
 
+async def test_on_the_native_kernels_the_samples_are_the_same_bytes_however_they_are_asked_for():
+    latents = random_latents(300)
+    async with chain(VocoderWorker(PiperVocoder(VOICES[:1], choose_kernels("cpu", "auto")), Settings())) as stage:
+        ways = [(300, Options()), (7, Options()), (50, Options(batch=True))]
+        first, *others = await asyncio.gather(*(stage.run(pieces(latents, size), options) for size, options in ways))
+    for chunks, _ in others:
+        assert np.array_equal(samples_of(chunks), samples_of(first[0]))
+
+
 async def test_slow_text_gives_the_same_audio_and_holds_nobody_up(vocoder):
     options, resume = Options(seed=3), asyncio.Event()
 

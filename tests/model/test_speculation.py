@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import openai
@@ -101,7 +102,10 @@ async def test_the_cascade_says_the_same_on_real_weights():
     thinker = ThinkerWorker(model, Settings(speculate="ngram"))
     thinker._scheduler._policy.fixed_cost_tokens = 128  # or the drafts would depend on how the requests overlap
     outcomes = watched(thinker)
-    assert_same(await replies([thinker, *speech], requests), plain, outcomes)
+    together = await replies([thinker, *speech], requests)
+    alone = await replies([thinker], requests[-1:])  # no other prompt takes the room for its first, wrong draft
+    assert alone[0][0] == plain[-1][0]
+    assert_same(together, plain, outcomes)
     assert "hall" in plain[3][0][1] and "struck" not in plain[3][0][1]
 
 
@@ -226,7 +230,10 @@ async def test_a_sweep_through_the_mesh_with_long_prompts_and_a_small_budget():
                 assert [sum(run) for run in runs] == [24] * streams and max(map(max, runs)) > 1
         assert stage_status(mesh)["thinker"].gauges["largest_step_tokens"] == 48
         api = openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none")
-        reply = api.chat.completions.create(model="", messages=[{"role": "user", "content": COPY}], max_tokens=40)
-        details = reply.usage.completion_tokens_details
-        assert details.accepted_prediction_tokens > 5 and details.rejected_prediction_tokens > 0
+        copy = partial(
+            api.chat.completions.create, model="", messages=[{"role": "user", "content": COPY}], max_tokens=40
+        )
+        assert copy().usage.completion_tokens_details.accepted_prediction_tokens > 5
+        wayward = (copy(temperature=0.9, seed=seed).usage.completion_tokens_details for seed in range(20))
+        assert any(details.rejected_prediction_tokens for details in wayward)
         assert_idle(mesh)

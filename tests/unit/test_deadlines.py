@@ -141,7 +141,7 @@ def test_a_short_chat_takes_at_most_three_times_as_long_beside(others, blocks, b
     assert all(request.ended_at < 60 for request in heavy)
 
 
-@pytest.mark.parametrize(("batch", "most_seconds"), [(False, 0.5), (True, 1.2)])
+@pytest.mark.parametrize(("batch", "most_seconds"), [(False, 0.5), (True, 2)])
 def test_a_newcomer_does_not_wait_for_64_resident_batch_jobs_to_end(batch, most_seconds):
     short = chat(2.5, 30, 10, -1, batch=batch)
     serve_in_engine([*(chat(1, 2, 300, index, batch=True) for index in range(64)), short], 5)

@@ -24,7 +24,6 @@ JOB_STAGES: dict[Job, tuple[Stage, ...]] = {
 }
 PREFIX = "VOXMESH_"
 REQUESTS_PER_CONVERSATION = 2  # that are kept free for it: a reply, and a turn that is being heard
-DEFAULT_BATCH_TOKENS = 256
 
 
 def _items(value: Any) -> Any:
@@ -107,8 +106,8 @@ class Settings(BaseSettings):
     """Start Qwen3-Omni from its config alone, for timing. The output is noise."""
     threads: PositiveInt | None = None
     """Cores to compute on; by default all that the process may use, within its container's quota."""
-    max_batch_tokens: PositiveInt | None = None
-    """Tokens in one step of the engine; longer prompts are cut into chunks. By default 256, or 64 on a CPU."""
+    max_batch_tokens: PositiveInt = 256
+    """The most tokens in one step of the engine; longer prompts are cut into chunks. A small CPU takes fewer."""
     speculate: Literal["off", "ngram", "mtp"] | None = None
     """How the thinker drafts tokens: off, ngram (the default) or mtp."""
     draft_tokens: Annotated[int, Field(ge=1, le=64)] | None = None
@@ -168,7 +167,7 @@ class Settings(BaseSettings):
     def _drafts_fit(self) -> Self:
         asked = self.speculate != "off" and (self.speculate or self.draft_tokens)
         needed = 1 + (self.draft_tokens or 1)
-        if asked and self.max_batch_tokens and self.max_batch_tokens < needed:
+        if asked and self.max_batch_tokens < needed:
             raise StartupError(
                 f"--max-batch-tokens {self.max_batch_tokens} is too small for one request's drafts: "
                 f"its token and {needed - 1} --draft-tokens need {needed}"

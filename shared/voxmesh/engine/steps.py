@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from voxmesh.core.settings import DEFAULT_BATCH_TOKENS, Settings, Stage
+from voxmesh.core.settings import Settings, Stage
 from voxmesh.kernels import Kernels
+from voxmesh.runtime.cores import available_cores
 from voxmesh.runtime.deadline import START_SECONDS
 from voxmesh.runtime.worker import Job
 from voxmesh.scheduling.budget import Budget
 
-# On a CPU this many keep the multipliers busy, and take as long as about five decodes. A mixture of experts needs the
-# full default for that, since each token reads other weights.
-CPU_BATCH_TOKENS = 64
+# On a CPU these keep the multipliers busy, and take as long as about five decodes. A mixture of experts needs more for
+# that, since each token reads other weights.
+MIN_CPU_TOKENS = 64
+CPU_TOKENS_PER_CORE = 32
 CPU_RIDER_TOKENS = 16
 LEADING_SECONDS = 0.15
 
@@ -19,9 +21,13 @@ LEADING_SECONDS = 0.15
 def step_budget(
     settings: Settings, stage: Stage, kernels: Kernels, has_experts: bool, attention_tokens: float
 ) -> Budget:
-    on_cpu = kernels.device.type == "cpu"
-    max_tokens = settings.max_batch_tokens or (CPU_BATCH_TOKENS if on_cpu and not has_experts else DEFAULT_BATCH_TOKENS)
-    return Budget(max_tokens, settings.rows(stage), CPU_RIDER_TOKENS if on_cpu else max_tokens, attention_tokens)
+    max_tokens = settings.max_batch_tokens
+    if kernels.device.type != "cpu":
+        return Budget(max_tokens, settings.rows(stage), max_tokens, attention_tokens)
+    if not has_experts:
+        cores = settings.threads or available_cores()
+        max_tokens = min(max_tokens, max(MIN_CPU_TOKENS, CPU_TOKENS_PER_CORE * cores))
+    return Budget(max_tokens, settings.rows(stage), CPU_RIDER_TOKENS, attention_tokens)
 
 
 def count_leaders(jobs: Sequence[Job[Any]]) -> int:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from voxmesh.core.settings import DEFAULT_BATCH_TOKENS, Settings, Stage
+from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import StartupError
 from voxmesh.registry import Choice, plan_mesh
 from voxmesh.runtime.worker import Worker
@@ -77,7 +77,7 @@ def _kernels(spec: StageSpec, settings: Settings, device: str) -> "Kernels":
     quantize = settings.quantize if spec.supports_quantization else None
     kernels = choose_kernels(device, dtype, quantize, settings.cpu_isa)
     if on_gpu and settings.cuda_graphs == "on" and type(kernels) is not Kernels:
-        kernels.static_tokens = min(settings.max_batch_tokens or DEFAULT_BATCH_TOKENS, MAX_STATIC_TOKENS)
+        kernels.static_tokens = min(settings.max_batch_tokens, MAX_STATIC_TOKENS)
     return kernels
 
 

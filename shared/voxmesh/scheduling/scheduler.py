@@ -225,6 +225,7 @@ class Scheduler:
 
     def release(self, sequence: TokenSequence) -> None:
         """Free its blocks. If it is scheduled again, it is recomputed from what the cache still has."""
+        self._ahead = None
         if sequence.blocks:
             self.pool.release(sequence.blocks)
             del sequence.blocks[:]

@@ -13,7 +13,7 @@ from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
 from voxmesh.core.sampling import seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.errors import InvalidInput
-from voxmesh.runtime.resumable import Parts, Resumable, run_to_end
+from voxmesh.runtime.resumable import Parts, Resumable
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.span_vocoder import LATENTS_EDGE
 from voxmesh.text.clauses import ClauseCutter
@@ -95,7 +95,9 @@ class ClauseTalker(Worker[Speech, Row]):
 
     def warm_up(self) -> None:
         for voice in self._voices.values():
-            run_to_end(Clause(voice, "Hello.", seed=0, index=0).latents())
+            row = Resumable(Clause(voice, "Hello.", seed=0, index=0).latents())
+            while not row.done:
+                self.run([row])
 
     def open(self, options: Options) -> Speech:
         if unused := [option.name for option, _ in options.talker.ListFields()]:

@@ -82,6 +82,7 @@ class SpanVocoder(VocoderModel):
     inputs = LATENTS_EDGE
     first_chunk_frames = 32
     max_chunk_frames = 128
+    fixed_chunks = True
 
     def __init__(self, name: str, decoders: Mapping[str, SpanDecoder], max_batch_frames: int) -> None:
         self._decoders = decoders

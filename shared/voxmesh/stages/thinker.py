@@ -82,7 +82,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
         self.outputs = Edge(text=NO_TENSORS, **model.outputs)
-        self.limits = {"max_batch_tokens": budget.max_tokens}
+        self.limits = {"max_batch_tokens": settings.max_batch_tokens}
         self.capabilities = Capabilities(
             replayable=True, takes_tools=bool(model.template.tool_call_tokens), context_tokens=model.context_tokens
         )

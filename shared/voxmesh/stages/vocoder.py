@@ -45,6 +45,8 @@ class VocoderModel(ABC):
     first_chunk_frames: int
     max_chunk_frames: int
     max_batch_frames: int
+    # Its rounding depends on where chunks end. They then grow on a fixed schedule, so that a seed gives the same bytes.
+    fixed_chunks = False
 
     @abstractmethod
     def open(self, voice: str) -> FrameStream: ...
@@ -64,6 +66,7 @@ class Playback:
     frames: FrameStream
     frame_seconds: float = 0  # known from its first samples
     in_step: bool = False
+    last_chunk_frames: int = 0  # that were asked for
 
 
 class VocoderWorker(Worker[Playback, Any]):
@@ -112,6 +115,9 @@ class VocoderWorker(Worker[Playback, Any]):
         frames = self._first_chunk_frames
         most = self._max_chunk_frames
         seconds = job.state.frame_seconds
+        if self._model.fixed_chunks:
+            frames = min(max(frames, 2 * job.state.last_chunk_frames), most)
+            return frames, frames
         if job.options.batch:
             return most, most
         slack = job.slack_seconds
@@ -133,6 +139,7 @@ class VocoderWorker(Worker[Playback, Any]):
         batch = fill_batch(due, self._max_rows, self._model.max_batch_frames)
         for job, _ in batch:
             job.state.in_step = True
+            job.state.last_chunk_frames = self._chunk_frames(job)[1]
         return [(job, (frames, job.state.frames.take(frames))) for job, frames in batch]
 
     def cost(self, row: tuple[int, Any]) -> float:

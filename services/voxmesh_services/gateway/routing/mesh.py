@@ -80,12 +80,14 @@ class Mesh:
             raise Overloaded(f"the limit of {limit} {things} at once is reached; try again shortly")
         if what == "conversations":
             self.admission.check_open_to_newcomers()
-            IN_CONVERSATION.set(True)
+            token = IN_CONVERSATION.set(True)
         self.held[what] += 1
         try:
             yield
         finally:
             self.held[what] -= 1
+            if what == "conversations":
+                IN_CONVERSATION.reset(token)
 
     def check(self, options: Options, speaks: bool) -> None:
         check_options(options)
