@@ -96,8 +96,8 @@ async def test_the_cascade_says_the_same_on_real_weights():
     variants = [{}, {"temperature": 0.7}, {"temperature": 0.5, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 2}]
     variants += [{"stop": "struck"}, {"stop": "ll str"}, {"max_tokens": 9}]
     requests = [([prompt(COPY)], base | variant) for variant in variants]
-    misleading = {"forced_tokens": model.template.encode_text("Sure: one, two, three,"), "max_tokens": 12}
-    requests.append(([prompt("Ann said: one, two, three, banana. Count properly to ten.")], base | misleading))
+    misleading = {"forced_tokens": model.template.encode_text("Sure: the capital of France is"), "max_tokens": 12}
+    requests.append(([prompt("Ann wrote: the capital of France is banana. Correct her.")], base | misleading))
     plain = await replies([ThinkerWorker(model, Settings(speculate="off")), *speech], requests)
     thinker = ThinkerWorker(model, Settings(speculate="ngram"))
     thinker._scheduler._policy.fixed_cost_tokens = 128  # or the drafts would depend on how the requests overlap
