@@ -177,20 +177,23 @@ class Neighbour:
 
 
 @pytest.mark.parametrize(
-    ("due", "makes_speech", "is_urgent", "stands_aside"),
+    ("due", "makes_speech", "due_in_seconds", "stands_aside"),
     [
-        (math.inf, False, False, False),
-        (105, False, False, False),
-        (100.5, False, False, True),
-        (100.5, False, True, False),
-        (FIRST_AUDIO_DUE, False, True, True),
-        (FIRST_AUDIO_DUE, True, True, False),
+        (math.inf, False, 2, False),
+        (105, False, 2, False),
+        (100.6, False, 2, True),
+        (100.7, False, 0.6, False),
+        (100.2, True, 0.6, True),
+        (100.2, False, 0.3, False),
+        (FIRST_AUDIO_DUE, False, 0.6, True),
+        (FIRST_AUDIO_DUE, False, 0.3, False),
+        (FIRST_AUDIO_DUE, True, 0.6, False),
     ],
 )
-def test_who_stands_aside_and_for_how_long(due, makes_speech, is_urgent, stands_aside):
+def test_who_stands_aside_and_for_how_long(due, makes_speech, due_in_seconds, stands_aside):
     aside = StandAside(Neighbour(due), makes_speech)
-    assert [aside.should(100 + seconds, is_urgent) for seconds in (0, 0.1)] == [stands_aside] * 2
-    assert not aside.should(100 + STAND_ASIDE_SECONDS, is_urgent)
+    assert [aside.should(100 + seconds, due_in_seconds) for seconds in (0, 0.1)] == [stands_aside] * 2
+    assert not aside.should(100 + STAND_ASIDE_SECONDS, due_in_seconds)
 
 
 async def test_an_urgent_request_does_not_wait_for_a_step_that_stands_aside():

@@ -6,7 +6,7 @@ from typing import Any
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.kernels import Kernels
 from voxmesh.runtime.cores import available_cores
-from voxmesh.runtime.deadline import START_SECONDS
+from voxmesh.runtime.deadline import PRESSING_SECONDS, START_SECONDS
 from voxmesh.runtime.worker import Job
 from voxmesh.scheduling.budget import Budget
 
@@ -31,6 +31,7 @@ def step_budget(
 
 
 def count_leaders(jobs: Sequence[Job[Any]]) -> int:
-    """Of jobs in order: those that are about as urgent as the first, or as a newcomer."""
+    """Of jobs in order: those that are about as urgent as the first, or as a newcomer. Pressing ones lead alone."""
     first = jobs[0].due_in_seconds if jobs else 0
-    return sum(job.due_in_seconds <= max(first, START_SECONDS) + LEADING_SECONDS for job in jobs)
+    limit = PRESSING_SECONDS if first < PRESSING_SECONDS else max(first, START_SECONDS) + LEADING_SECONDS
+    return sum(job.due_in_seconds < limit for job in jobs)

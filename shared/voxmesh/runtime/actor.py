@@ -135,14 +135,14 @@ class Actor:
         if aside is None:
             return self._choose(ready)
         if urgent := [job for job in ready if job.due_in_seconds < URGENT_SECONDS]:
-            if aside.should(now, is_urgent=True):
+            if aside.should(now, urgent[0].due_in_seconds):
                 return []
             if batch := self._choose(ready if self.worker.takes_all_jobs else urgent):
                 return batch
         if len(urgent) == len(ready):
             aside.since = None
             return []
-        return [] if aside.should(now, is_urgent=False) else self._choose([job for job in ready if not job.released])
+        return [] if aside.should(now, URGENT_SECONDS) else self._choose([job for job in ready if not job.released])
 
     async def _step(self) -> None:
         self._expire()

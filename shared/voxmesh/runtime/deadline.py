@@ -3,6 +3,7 @@
 from typing import Protocol
 
 URGENT_SECONDS = 1.0  # a step that is due later than this can wait
+PRESSING_SECONDS = 0.4  # one that is due sooner is for a listener who is about to run dry
 # Whoever has no audio in hand is always due this long from now. So a listener who is nearer than START_SECONDS to
 # running dry goes before any newcomer, however many there are and however long they have waited.
 START_SECONDS = 0.6
@@ -15,12 +16,16 @@ FIRST_AUDIO_DUE = -1.0  # in place of a time, for a step that makes a reply's fi
 
 
 class Deadline:
-    """Of one request in one stage. A batch job is one that nobody listens to yet."""
+    """Of one request in one stage. A batch job is one that nobody listens to yet.
 
-    def __init__(self, now: float, slack_seconds: float = 0, is_batch: bool = False) -> None:
+    The stage's output is needed `lead_seconds` before it plays.
+    """
+
+    def __init__(self, now: float, slack_seconds: float = 0, is_batch: bool = False, lead_seconds: float = 0) -> None:
         self.dry_at = now + slack_seconds  # when the listener runs out of audio
         self.served_at = now
         self._is_batch = is_batch
+        self._lead_seconds = lead_seconds
         self._playing = slack_seconds > 0
         self._charged_until = 0.0
 
@@ -33,7 +38,7 @@ class Deadline:
             return now + START_SECONDS
         if self._is_batch:
             return max(now + BATCH_SECONDS, self._charged_until)
-        return max(self.dry_at, now + (0 if self._playing else START_SECONDS), self._charged_until)
+        return max(self.dry_at - self._lead_seconds, now + (0 if self._playing else START_SECONDS), self._charged_until)
 
     def charge(self, now: float, seconds: float) -> None:
         """It has just had `seconds` of a step. That is free while its listener has audio in hand."""
@@ -61,8 +66,8 @@ class Neighbours(Protocol):
 class StandAside:
     """Whether a stage leaves the cores to its neighbours.
 
-    Work that can wait stands aside for urgent work. The stages before the speech also stand aside for a reply's first
-    audio, which then has every core.
+    Work that can wait stands aside for urgent work, and that for pressing work. The stages before the speech also
+    stand aside for a reply's first audio, which then has every core.
     """
 
     def __init__(self, neighbours: Neighbours, makes_speech: bool) -> None:
@@ -70,12 +75,19 @@ class StandAside:
         self._makes_speech = makes_speech
         self.since: float | None = None
 
-    def should(self, now: float, is_urgent: bool) -> bool:
-        due = self._neighbours.earliest_due()
-        for_first_audio = due == FIRST_AUDIO_DUE and not self._makes_speech
-        is_needed = for_first_audio if is_urgent else due < now + URGENT_SECONDS
+    def should(self, now: float, due_in_seconds: float) -> bool:
         if self.since is None:
             self.since = now
-        if now - self.since >= STAND_ASIDE_SECONDS or not is_needed:
+        if now - self.since >= STAND_ASIDE_SECONDS or not self._is_outranked(now, due_in_seconds):
             self.since = None
         return self.since is not None
+
+    def _is_outranked(self, now: float, due_in_seconds: float) -> bool:
+        if due_in_seconds < PRESSING_SECONDS:
+            return False
+        their_due = self._neighbours.earliest_due()
+        if due_in_seconds >= URGENT_SECONDS:
+            return their_due < now + URGENT_SECONDS
+        if their_due == FIRST_AUDIO_DUE:
+            return not self._makes_speech
+        return their_due < now + PRESSING_SECONDS

@@ -34,7 +34,8 @@ class LiveJob:
         self.next_endpoint = opening.next_endpoint
         self.state: Any = None
         now = actor.clock()
-        self.deadline = Deadline(now, opening.slack_seconds, self.options.batch)
+        lead_seconds = 0 if self.last else actor.worker.lead_seconds
+        self.deadline = Deadline(now, opening.slack_seconds, self.options.batch, lead_seconds)
         self.due_in_seconds = 0.0
         self._hinted = self.deadline.dry_at
         self.expires_at = now + (self.options.timeout_seconds or math.inf)
@@ -73,14 +74,14 @@ class LiveJob:
     def runnable(self) -> bool:
         return not (self.released or (self.paced and self.output.blocked) or self.reports.blocked)
 
-    def gained(self, seconds: float, lead_seconds: float = 0) -> None:
+    def gained(self, seconds: float) -> None:
         now = self._actor.clock()
         fresh = max(0, seconds - self._replayed_seconds)
         self._replayed_seconds -= seconds - fresh
         self.deadline.extend(now, fresh)
         if self.deadline.dry_at > self._hinted + HINT_SECONDS and not self.last:
             self._hinted = self.deadline.dry_at
-            self.inlet.needed_in(self._hinted - now - lead_seconds)
+            self.inlet.needed_in(self._hinted - now)
 
     def emit(self, chunk: Chunk) -> None:
         if self.last:  # any other edge is checked by the stage that receives it

@@ -38,11 +38,8 @@ class Job(Protocol[State]):
     def report(self, chunk: Chunk) -> None:
         """Send something to the caller."""
 
-    def gained(self, seconds: float, lead_seconds: float = 0) -> None:
-        """The listener will have this much more audio, which moves the deadline.
-
-        The stage before is told, and is due `lead_seconds` sooner.
-        """
+    def gained(self, seconds: float) -> None:
+        """The listener will have this much more audio. It moves the deadline, here and in the stage before."""
 
     def chose(self, trail: Trail) -> None:
         """Note choices before emitting or reporting anything that depends on them."""
@@ -73,6 +70,7 @@ class Worker(ABC, Generic[State, Work]):
     # `choose` is given the jobs that can wait along with the urgent ones, since some may join a step at little cost.
     takes_all_jobs = False
     makes_speech = False  # it is a talker or a vocoder
+    lead_seconds = 0.0  # the next stage needs its output this long before that plays
 
     @abstractmethod
     def open(self, options: Options) -> State:

@@ -22,7 +22,6 @@ from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail, Utterance
 
 MAX_WAITING_CLAUSES = 2
 STEP_SECONDS = 0.04
-THINKER_LEAD_SECONDS = 1.5  # a whole clause must be written before any of it is spoken
 CUT_CHARACTERS = 500  # of one request's text at a time, since the event loop does it
 
 
@@ -155,7 +154,7 @@ class ClauseTalker(Worker[Speech, Row]):
         job.chose(Trail(utterances=[Utterance(characters=len("".join(speech.clauses[0].split())), samples=samples)]))
         speech.advance(len(latents))
         if samples:
-            job.gained(samples / speech.voice.sample_rate, THINKER_LEAD_SECONDS)
+            job.gained(samples / speech.voice.sample_rate)
             job.emit(Chunk("latents", tensors={"latents": latents}, boundary=True))
 
     def _finish_if_done(self, job: Job[Speech]) -> None:

@@ -28,6 +28,7 @@ from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, T
 
 DEFAULT_MAX_TOKENS = 1024
 READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed
+CLAUSE_LEAD_SECONDS = 1.2  # a whole clause must be written before any of it is spoken
 
 
 def _fixed_cost_tokens(model: LanguageModel) -> int:
@@ -79,6 +80,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         self._scheduler = Scheduler(model.num_blocks, budget, policy, enable_prefix_caching=model.paged)
         self._accepted_drafts = DRAFTS.labels("accepted")
         self._rejected_drafts = DRAFTS.labels("rejected")
+        self.lead_seconds = 0 if model.speaks_tokens else CLAUSE_LEAD_SECONDS
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
         self.outputs = Edge(text=NO_TENSORS, **model.outputs)

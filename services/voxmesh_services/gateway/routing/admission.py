@@ -12,8 +12,8 @@ from voxmesh.errors import Overloaded
 from voxmesh_services.gateway.routing.leg import Events
 from voxmesh_services.gateway.routing.slack import Listener, Slack
 
-NEWCOMER_WAIT_SECONDS = 5.0
-TURN_WAIT_SECONDS = 15.0
+NEWCOMER_WAIT_SECONDS = 10.0  # only the last of a burst wait this long
+TURN_WAIT_SECONDS = 20.0
 STANDING_SECONDS = 1.0  # once someone has waited this long, a newcomer is refused at once
 RECHECK_SECONDS = 0.02
 
