@@ -53,8 +53,7 @@ def random_module(kind: type, config: Any, device: str = "cpu") -> Any:
     with no_init_weights(), torch.device(device):
         module = kind._from_config(config).eval().to(device)
     torch.set_default_dtype(torch.float32)
-    weights = RandomWeights()
-    weights._pool = weights._pool.to(device)
+    weights = RandomWeights(device)
     for name, parameter in module.named_parameters():
         fused = parameter.ndim == 3 and "experts" in name
         parameter.copy_(weights.take(name, *(parameter.flatten(0, 1) if fused else parameter).shape).view_as(parameter))

@@ -107,6 +107,7 @@ def never_waiting():
 def test_the_published_widths_equal_the_reference_within_bfloat16_rounding(settings, stage, caplog, monkeypatch):
     """Rounding is what the reference itself loses in bfloat16. Graphs are on, and then off."""
     monkeypatch.setattr(RandomWeights, "take", quiet_take)
+    monkeypatch.setattr(RandomWeights, "EMBEDDING_SCALE", 0.03)  # or they would outweigh what the layers add
     models = [
         build_worker(stage, Source(settings), settings, Kernels(DEVICE, dtype))._model
         for dtype in (torch.float32, torch.bfloat16)

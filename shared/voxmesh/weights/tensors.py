@@ -74,9 +74,13 @@ class RandomWeights:
     """Stands in for `Weights` when only speed matters. A tensor's values follow from its name."""
 
     POOL = 2**22
+    # Were embeddings as small as other weights, attention would make all tokens alike within a few layers. A batch
+    # would then visit a quarter of a mixture's experts, and be timed far too fast.
+    EMBEDDING_SCALE = 8.0
 
-    def __init__(self) -> None:
-        self._pool = torch.randn(2 * self.POOL, generator=torch.Generator().manual_seed(0)).bfloat16()
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        pool = torch.randn(2 * self.POOL, generator=torch.Generator().manual_seed(0))
+        self._pool = pool.to(device, torch.bfloat16)
 
     def __enter__(self) -> "RandomWeights":
         return self
@@ -88,8 +92,13 @@ class RandomWeights:
         count = math.prod(shape)
         start = zlib.crc32(name.encode()) % self.POOL
         noise = self._pool[start : start + min(count, self.POOL - 1)]  # drawing billions would take minutes
-        is_scale = name.endswith("weight")
-        noise = noise * (shape[0] / count) ** 0.5 if len(shape) > 1 else noise * 0.1 + is_scale
+        if "embed_tokens" in name or "codec_embedding" in name:
+            noise = noise * self.EMBEDDING_SCALE
+        elif len(shape) > 1:
+            noise = noise * (shape[0] / count) ** 0.5
+        else:
+            is_scale = name.endswith("weight")
+            noise = noise * 0.1 + is_scale
         return noise.repeat(-(-count // len(noise)))[:count].view(shape)
 
 

@@ -26,7 +26,7 @@ def load(context: LoadContext) -> Worker[Any, Any]:
 def build_worker(
     stage: Stage, source: Source, settings: Settings, kernels: Kernels, ranks: Ranks | None = None
 ) -> Worker[Any, Any]:
-    with source.weights(stage) as weights:
+    with source.weights(stage, kernels.device) as weights:
         if stage == "encoder":
             from voxmesh.models.qwen3_omni.encoder import Towers
             from voxmesh.stages.encoder import EncoderWorker

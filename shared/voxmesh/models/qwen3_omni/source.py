@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+import torch
 from transformers import Qwen3OmniMoeConfig
 
 from voxmesh.core.settings import Settings, Stage
@@ -31,11 +32,12 @@ class Source:
         self.config = Qwen3OmniMoeConfig.from_dict(self.checkpoint.json("config.json"))
         self.checkpoint.refuse_quantized()
 
-    def weights(self, stage: Stage) -> Weights | RandomWeights:
+    def weights(self, stage: Stage, device: torch.device | str = "cpu") -> Weights | RandomWeights:
+        """Random ones are made on `device`."""
         if stage in ("talker", "vocoder") and not self.config.enable_audio_output:
             raise StartupError(f"{self.checkpoint.name} has no talker, so it serves text only")
         if self._random:
-            return RandomWeights()
+            return RandomWeights(device)
         weights = Weights(self.checkpoint, *PREFIXES[stage])
         weights.refuse_outside(*itertools.chain(*PREFIXES.values()))
         return weights
