@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from helpers import eventually
-from voxmesh.errors import Overloaded
+from voxmesh.errors import Overloaded, TimedOut
 from voxmesh.v1.types_pb2 import Event, Finish
 from voxmesh_services.gateway.routing.admission import NEWCOMER_WAIT_SECONDS, STANDING_SECONDS, Admission
 from voxmesh_services.gateway.routing.slack import LOST_SECONDS, START_SECONDS, Listener, Slack
@@ -108,13 +108,13 @@ class Gateway:
     def make_room(self):
         self.admission.slack.remove(self.now, self._listeners.pop(), plays_on=False)
 
-    async def call(self, name, is_turn=False):
+    async def call(self, name, is_turn=False, expires_at=None):
         async def events():
             self.started.append(name)
             yield Event(finish=Finish())
 
         async def listen():
-            return [event async for event in self.admission.listen(events(), 24000, is_turn, lambda: False)]
+            return [event async for event in self.admission.listen(events(), 24000, is_turn, lambda: False, expires_at)]
 
         task = asyncio.create_task(listen())
         await asyncio.sleep(0)
@@ -129,6 +129,13 @@ async def test_a_turn_goes_before_newcomers_who_came_first():
     gateway.make_room()
     await asyncio.gather(*calls)
     assert gateway.started == ["turn", "first", "second"]
+
+
+async def test_a_deadline_that_passes_in_the_queue_ends_the_request_and_frees_its_place():
+    gateway = Gateway()
+    with pytest.raises(TimedOut, match="admitted"):
+        await (await gateway.call("hasty", expires_at=asyncio.get_running_loop().time() + 0.01))
+    assert not gateway.started and gateway.admission.num_waiting == 0
 
 
 async def test_a_newcomer_waits_briefly_and_behind_a_standing_queue_not_at_all():

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from voxmesh.core.metrics import REFUSED
-from voxmesh.errors import Overloaded
+from voxmesh.errors import Overloaded, TimedOut
 from voxmesh_services.gateway.routing.leg import Events
 from voxmesh_services.gateway.routing.slack import Listener, Slack
 
@@ -50,9 +50,20 @@ class Admission:
         if any(queue and now - queue[0].since > STANDING_SECONDS for queue in (self._turns, self._newcomers)):
             raise _refusal()
 
-    async def listen(self, events: Events, sample_rate: int, is_turn: bool, awaits_text: Callable[[], bool]) -> Events:
+    async def listen(
+        self,
+        events: Events,
+        sample_rate: int,
+        is_turn: bool,
+        awaits_text: Callable[[], bool],
+        expires_at: float | None = None,
+    ) -> Events:
         """The events of a spoken reply, which starts once it is admitted."""
-        listener = await self._wait(is_turn, awaits_text)
+        try:
+            async with asyncio.timeout_at(expires_at):
+                listener = await self._wait(is_turn, awaits_text)
+        except TimeoutError:
+            raise TimedOut("the request's deadline passed while it waited to be admitted") from None
         finished = False
         try:
             async with aclosing(events):

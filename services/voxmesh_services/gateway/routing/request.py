@@ -54,7 +54,8 @@ class Request:
             outcome: MeshError | None = Cancelled()
             events = self._run()
             if self._has_listener:
-                events = self.mesh.admission.listen(events, self._sample_rate, is_turn, self._awaits_text)
+                admission = self.mesh.admission
+                events = admission.listen(events, self._sample_rate, is_turn, self._awaits_text, self.expires_at)
             try:
                 async with aclosing(events):
                     async for event in events:

@@ -14,7 +14,7 @@ USABLE_SHARE = 0.95  # of the speed, for all the listeners
 SHORT_SHARE = 0.3  # for those who are short, and so need their audio faster than it plays
 # One that has been dry for this long, or has waited this long to start, is held up by something other than load.
 LOST_SECONDS = 2.0
-START_SECONDS = 5.0
+LATE_START_SECONDS = 5.0
 MEMORY_SECONDS = 20.0  # of measured time
 # Batching makes a mesh faster with more listeners, on a GPU many times. So a part of the latest rate counts at once.
 RECENT_SECONDS = 1.0
@@ -39,7 +39,7 @@ class Listener:
 
     def is_short(self, now: float) -> bool:
         if self.dry_at is None:
-            return now - self.admitted_at < START_SECONDS
+            return now - self.admitted_at < LATE_START_SECONDS
         return self.dry_at < now + COMFORT_SECONDS and self.awaits_audio(now)
 
     def counts(self, now: float) -> bool:
