@@ -14,6 +14,7 @@ from smol_gguf import TOKENIZER
 from voxmesh.core.settings import Settings
 from voxmesh.models.piper.voice import locate
 from voxmesh.runtime.cores import available_cores
+from voxmesh.runtime.isa import isa_environment
 
 SENTENCE_END = re.compile(r"[.!?]$|\n")
 
@@ -24,7 +25,7 @@ class Stack:
     def __init__(self, settings: Settings) -> None:
         if settings.cpu_isa:
             os.environ["CT2_FORCE_CPU_ISA"] = settings.cpu_isa.upper()
-            os.environ["ONEDNN_MAX_CPU_ISA"] = {"avx2": "AVX2", "avx512": "AVX512_CORE_VNNI"}[settings.cpu_isa]
+            os.environ["ONEDNN_MAX_CPU_ISA"] = isa_environment(settings.cpu_isa)["ONEDNN_MAX_CPU_ISA"]
         from ctranslate2.converters import TransformersConverter
         from faster_whisper import WhisperModel
 

@@ -67,6 +67,7 @@ class Actor:
         self._on_idle = on_idle
         self._by_deadline = by_deadline
         self._stand_aside = StandAside(neighbours, worker.makes_speech) if neighbours else None
+        self._runs_on_cpu = neighbours is not None
         self.clock = clock
         self._text_due_at = 0.0
         self.jobs: dict[Key, LiveJob] = {}
@@ -98,7 +99,8 @@ class Actor:
         while True:
             if not self._wake.is_set():
                 # A worker may be holding back work that falls due with time alone.
-                seconds = ASIDE_RECHECK_SECONDS if self._stand_aside and self._stand_aside.since else RECHECK_SECONDS
+                is_aside = self._stand_aside and self._stand_aside.is_waiting
+                seconds = ASIDE_RECHECK_SECONDS if is_aside else RECHECK_SECONDS
                 alarm = loop.call_later(seconds if self.jobs else 3600, self._wake.set)
                 await self._wake.wait()
                 alarm.cancel()
@@ -140,7 +142,7 @@ class Actor:
             if batch := self._choose(ready if self.worker.takes_all_jobs else urgent):
                 return batch
         if len(urgent) == len(ready):
-            aside.since = None
+            aside.stop_waiting()
             return []
         return [] if aside.should(now, URGENT_SECONDS) else self._choose([job for job in ready if not job.released])
 
@@ -186,7 +188,7 @@ class Actor:
         """Meanwhile the event loop sends the last step's output."""
         loop = asyncio.get_running_loop()
         self.step_started_at = time.monotonic()
-        planning = None if self._stand_aside else loop.call_later(PLAN_AFTER_SECONDS, self._plan_ahead)
+        planning = None if self._runs_on_cpu else loop.call_later(PLAN_AFTER_SECONDS, self._plan_ahead)
         outcome = await loop.run_in_executor(self._compute, self._run, rows, due)
         if planning:
             planning.cancel()

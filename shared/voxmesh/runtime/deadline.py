@@ -73,14 +73,21 @@ class StandAside:
     def __init__(self, neighbours: Neighbours, makes_speech: bool) -> None:
         self._neighbours = neighbours
         self._makes_speech = makes_speech
-        self.since: float | None = None
+        self._since: float | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._since is not None
+
+    def stop_waiting(self) -> None:
+        self._since = None
 
     def should(self, now: float, due_in_seconds: float) -> bool:
-        if self.since is None:
-            self.since = now
-        if now - self.since >= STAND_ASIDE_SECONDS or not self._is_outranked(now, due_in_seconds):
-            self.since = None
-        return self.since is not None
+        if self._since is None:
+            self._since = now
+        if now - self._since >= STAND_ASIDE_SECONDS or not self._is_outranked(now, due_in_seconds):
+            self.stop_waiting()
+        return self.is_waiting
 
     def _is_outranked(self, now: float, due_in_seconds: float) -> bool:
         if due_in_seconds < PRESSING_SECONDS:
