@@ -10,7 +10,7 @@ from helpers import eventually
 from voxmesh.errors import Overloaded, TimedOut
 from voxmesh.v1.types_pb2 import Event, Finish
 from voxmesh_services.gateway.routing.admission import NEWCOMER_WAIT_SECONDS, STANDING_SECONDS, Admission
-from voxmesh_services.gateway.routing.slack import LOST_SECONDS, START_SECONDS, Listener, Slack
+from voxmesh_services.gateway.routing.slack import LATE_START_SECONDS, LOST_SECONDS, Listener, Slack
 
 CHUNK_SECONDS = 0.5
 
@@ -90,7 +90,7 @@ def test_requests_that_wait_for_something_else_do_not_lock_others_out(audio_seco
         slack.deliver(1, listener, audio_seconds)
     speed = slack.speed
     assert not slack.has_room(1)
-    later = 1 + max(START_SECONDS, audio_seconds + LOST_SECONDS)
+    later = 1 + max(LATE_START_SECONDS, audio_seconds + LOST_SECONDS)
     slack.measure(later)
     assert slack.has_room(later) and slack.speed == speed
 
