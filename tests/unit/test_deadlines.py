@@ -24,13 +24,14 @@ class Request:
     step_seconds: float = 0.04
     audio_seconds: float = 0
     batch: bool = False
+    lead_seconds: float = 0
     gaps: int = 0
     ended_at: float = math.inf
     due_in_seconds: float = 0
     deadline: Deadline = field(init=False)
 
     def __post_init__(self):
-        self.deadline = Deadline(self.arrival, is_batch=self.batch)
+        self.deadline = Deadline(self.arrival, is_batch=self.batch, lead_seconds=self.lead_seconds)
 
     def gain(self, now, seconds):
         self.gaps += not self.deadline.awaits_first_audio and self.deadline.dry_at < now
@@ -152,6 +153,14 @@ def test_a_playing_listener_has_no_gap_beside_a_long_prompt():
     listener, heavy = chat(1, 30, 200, -1, audio_seconds=0.25), chat(1.5, 8000, 1)
     serve_in_engine([listener, heavy], 60)
     assert listener.gaps == 0 and listener.ended_at < 60 and heavy.ended_at < 60
+
+
+@pytest.mark.parametrize(("slack_seconds", "leaders"), [(1.4, 2), (0.9, 2), (0.6, 1)])
+def test_a_newcomer_shares_the_steps_that_write_a_second_clause_unless_that_is_late(slack_seconds, leaders):
+    listener, newcomer = Request(0, 1, lead_seconds=1.2), Request(1, 1, lead_seconds=1.2)
+    listener.gain(1, slack_seconds)
+    assert count_leaders(in_order([newcomer, listener], 1)) == leaders
+    assert listener.due_in_seconds <= newcomer.due_in_seconds
 
 
 def test_two_long_prompts_that_do_not_fit_together_both_finish():

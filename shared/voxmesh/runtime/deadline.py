@@ -12,13 +12,15 @@ LATEST_SECONDS = 4.0  # the same, for one that is charged to the full
 CHARGE = 2  # work that yields no audio puts a request back by this many times its length
 STARVED_SECONDS = 30  # a batch job that has waited this long gets one step as a newcomer
 STAND_ASIDE_SECONDS = 0.25  # the longest at a time, since the stage that is waited for may be stuck
+LEAST_LEAD_SHARE = 0.3
 FIRST_AUDIO_DUE = -1.0  # in place of a time, for a step that makes a reply's first audio
 
 
 class Deadline:
     """Of one request in one stage. A batch job is one that nobody listens to yet.
 
-    The stage's output is needed `lead_seconds` before it plays.
+    The stage's output is needed `lead_seconds` before it plays. Most of that lead only brings it level with the
+    newcomers: if it put it before them, replies would be written one by one and never share a step.
     """
 
     def __init__(self, now: float, slack_seconds: float = 0, is_batch: bool = False, lead_seconds: float = 0) -> None:
@@ -38,7 +40,12 @@ class Deadline:
             return now + START_SECONDS
         if self._is_batch:
             return max(now + BATCH_SECONDS, self._charged_until)
-        return max(self.dry_at - self._lead_seconds, now + (0 if self._playing else START_SECONDS), self._charged_until)
+        if not self._playing:
+            return max(now + START_SECONDS, self._charged_until)
+        with_whole_lead = self.dry_at - self._lead_seconds
+        with_least_lead = self.dry_at - LEAST_LEAD_SHARE * self._lead_seconds
+        as_newcomer = min(now + START_SECONDS, with_least_lead)
+        return max(with_whole_lead, as_newcomer, now, self._charged_until)
 
     def charge(self, now: float, seconds: float) -> None:
         """It has just had `seconds` of a step. That is free while its listener has audio in hand."""
