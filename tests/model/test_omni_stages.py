@@ -17,7 +17,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import STAGES, Settings
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
-from voxmesh.models.qwen3_omni import code2wav, memory, talker, thinker, waveform
+from voxmesh.models.qwen3_omni import code2wav, encoder, memory, talker, thinker, vision, waveform
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.predictor import CodePredictor
 from voxmesh.models.qwen3_omni.reference import Reference
@@ -195,6 +195,42 @@ async def test_the_comparison_with_transformers_notices_a_fault(folder, referenc
         )
     samples = samples_of(chunks)
     assert (len(samples) == len(expected) and np.abs(samples - expected).max() <= 1e-4) == (fault == "nothing")
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("auto", 0.05)])
+async def test_a_large_picture_gives_way_to_a_clip_and_equals_transformers(
+    folder, reference, monkeypatch, dtype, tolerance
+):
+    monkeypatch.setattr(vision, "CPU_SLAB_PATCHES", 9)
+    monkeypatch.setattr(encoder, "PICTURE_STEP_SECONDS", 0)
+    [worker] = workers(folder, "encoder", dtype=dtype)
+    worker._model.max_batch_cost = 2  # the picture alone is more than may be begun
+    picture, clip = (
+        Chunk(part.media.kind, tensors={"file": np.frombuffer(part.media.file, np.uint8)})
+        for _, part in (image(300, 200), sound(0.5))
+    )
+    encode, clip_may_come = worker._model.encode, asyncio.Event()
+    loop = asyncio.get_running_loop()
+
+    def hold_back_the_picture(pieces):
+        """From its first slab until the clip is done, it uses its steps and gets no further."""
+        is_begun = getattr(pieces[0], "work", None)
+        loop.call_soon_threadsafe(clip_may_come.set)
+        return [None] if is_begun and not worker.gauges()["items_encoded"] else encode(pieces)
+
+    worker._model.encode = hold_back_the_picture
+    async with chain(worker) as stage, asyncio.timeout(30):
+        seeing = asyncio.create_task(stage.run([picture]))
+        await clip_may_come.wait()
+        await stage.run([clip])
+        [seen], _ = await seeing
+    [piece] = worker._model.prepare(picture)
+    grid = torch.tensor([[1, piece.data.rows, piece.data.columns]])
+    [tower] = [module for module in reference.model.modules() if type(module).__name__.endswith("VisionEncoder")]
+    output = tower(torch.from_numpy(piece.data.patches), grid)
+    for name, levels in (("embeddings", [output.pooler_output]), ("deepstack", output.deepstack_features)):
+        expected = torch.stack(list(levels)).numpy().ravel()
+        np.testing.assert_allclose(seen.tensors[name].ravel(), expected, atol=tolerance * np.abs(expected).max())
 
 
 async def test_a_bfloat16_checkpoint_is_exact_in_float32(tmp_path):

@@ -17,7 +17,7 @@ from voxmesh.runtime.worker import Job, Worker, fill_batch
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 
 ITEMS_HELD = 4  # of one request, decoded and waiting
-BATCHES_BEGUN = 3  # the pieces that are begun and unfinished cost at most this many batches
+BATCHES_BEGUN = 3  # the pieces that are begun and unfinished fill at most this many batches
 CACHE_BYTES = 256 * 2**20
 FILE = Schema(file=Field("uint8", Dim("bytes", dynamic=True, max=MAX_REQUEST_BYTES)))
 
@@ -148,7 +148,7 @@ class EncoderWorker(Worker[Encoding, Row]):
             for turn, piece in enumerate(item.unfinished)
         ]
         turns.sort(key=lambda entry: entry[0])
-        held = sum(piece.cost for piece in self._begun)
+        held = sum(min(piece.cost, self._model.max_batch_cost) for piece in self._begun)
         resumable = [turn for turn in turns if turn[3] in self._begun]
         if resumable and held >= BATCHES_BEGUN * self._model.max_batch_cost:
             turns = resumable

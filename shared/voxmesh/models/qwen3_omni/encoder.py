@@ -1,5 +1,6 @@
 """The audio and vision towers: media files to the thinker's embeddings."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,15 +21,18 @@ from voxmesh.media.audio import decode_audio
 from voxmesh.media.pictures import decode_image, decode_video, video_seconds
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.models.qwen3_omni.vision import VisionTower
+from voxmesh.runtime.resumable import Resumable, run_to_end
 from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
 from voxmesh.weights.tensors import Take, under
 
 VIDEO_FPS = 2
 STEP_TOKENS = (128, 768)  # the least and most in one step of a video, as in transformers' processor
 MEL_FRAMES_PER_TOKEN = 8
+PICTURE_STEP_SECONDS = 0.08
 
 
-@dataclass
+@dataclass(eq=False)
 class Sound:
     """One attention window of a clip, [mel frames, bins]."""
 
@@ -42,6 +46,11 @@ class Picture:
     patches: np.ndarray
     rows: int
     columns: int
+    work: Resumable[np.ndarray] | None = None  # once it is begun
+
+    @property
+    def result(self) -> np.ndarray | None:
+        return self.work.result if self.work and self.work.done else None
 
 
 class Towers(EncoderModel):
@@ -52,26 +61,25 @@ class Towers(EncoderModel):
         self._audio = thinker.audio_config
         self._vision = thinker.vision_config
         self._kernels = kernels
-        self._audio._attn_implementation = self._vision._attn_implementation = "sdpa"
+        self._audio._attn_implementation = "sdpa"
         self._audio_tower = fill(
             lambda: modeling.Qwen3OmniMoeAudioEncoder(self._audio), under(take, "thinker.audio_tower."), kernels
         )
-        self._vision_tower = fill(
-            lambda: modeling.Qwen3OmniMoeVisionEncoder(self._vision), under(take, "thinker.visual."), kernels
-        )
+        self._vision_tower = VisionTower(under(take, "thinker.visual."), kernels, self._vision)
         self._mel = WhisperFeatureExtractor.from_dict(source.preprocessor())
         self._patcher = Qwen2VLImageProcessorPil.from_dict(source.preprocessor())
         self._chunk_frames = 2 * self._audio.n_window
         self.name = source.checkpoint.name
         self.sample_rate = self._mel.sampling_rate
-        self.max_batch_cost = 512 if kernels.device.type == "cpu" else 2048  # output tokens
+        self.max_batch_cost = 128 if kernels.device.type == "cpu" else 2048  # output tokens
         self.outputs = edges.embeddings(source.config)
         files = dict.fromkeys(("audio", "image", "video", "video_with_audio"), FILE)
         self.inputs = files | {"audio_samples": samples_schema(self.sample_rate)} | self.outputs
 
     def warm_up(self) -> None:
-        pieces = [*self._sounds(np.zeros(self.sample_rate, np.float32)), self._image(Image.new("RGB", (64, 64)))]
-        self.encode([piece.data for piece in pieces])
+        self.encode([piece.data for piece in self._sounds(np.zeros(self.sample_rate, np.float32))])
+        picture = self._patches(Image.new("RGB", (64, 64)))
+        run_to_end(self._vision_tower(picture.patches, picture.rows, picture.columns))
 
     def prepare(self, item: Chunk) -> list[Piece]:
         if item.kind == "audio_samples":
@@ -131,33 +139,34 @@ class Towers(EncoderModel):
                 pieces[-1].data.patches.reshape(shape)[:, :, index % depth :] = picture.patches.reshape(shape)[:, :, :1]
         return pieces
 
-    def encode(self, pieces: Sequence[Sound | Picture]) -> list[np.ndarray]:
+    def encode(self, pieces: Sequence[Sound | Picture]) -> list[np.ndarray | None]:
         # The tower pads clips to the longest, which changes those shorter than one chunk. They go by length.
-        groups: dict[int, list[Any]] = defaultdict(list)
-        keys = [min(len(p.features), self._chunk_frames) if isinstance(p, Sound) else 0 for p in pieces]
-        for key, piece in zip(keys, pieces, strict=True):
-            groups[key].append(piece)
-        results = {key: iter(self._hear(own) if key else self._see(own)) for key, own in groups.items()}
-        return [next(results[key]) for key in keys]
-
-    def _place(self, arrays: Sequence[np.ndarray]) -> torch.Tensor:
-        return torch.from_numpy(np.concatenate(arrays)).to(self._kernels.device, self._kernels.dtype)
+        groups: dict[int, list[Sound]] = defaultdict(list)
+        for piece in pieces:
+            if isinstance(piece, Sound):
+                groups[min(len(piece.features), self._chunk_frames)].append(piece)
+        heard: dict[Sound, np.ndarray] = {}
+        for sounds in groups.values():
+            heard.update(zip(sounds, self._hear(sounds), strict=True))
+        self._see([piece for piece in pieces if isinstance(piece, Picture)])
+        return [heard[piece] if isinstance(piece, Sound) else piece.result for piece in pieces]
 
     def _hear(self, sounds: Sequence[Sound]) -> list[np.ndarray]:
         """Each result is [tokens, width]."""
         lengths = torch.tensor([len(sound.features) for sound in sounds], device=self._kernels.device)
-        output = self._audio_tower(self._place([sound.features for sound in sounds]).T, feature_lens=lengths)
+        features = torch.from_numpy(np.concatenate([sound.features for sound in sounds]))
+        output = self._audio_tower(features.to(self._kernels.device, self._kernels.dtype).T, feature_lens=lengths)
         tokens = modeling._get_feat_extract_output_lengths(lengths, self._audio.n_window).tolist()
         return [part.numpy() for part in output.last_hidden_state.float().cpu().split(tokens)]
 
-    def _see(self, pictures: Sequence[Picture]) -> list[np.ndarray]:
-        """Each result is [1 + deepstack levels, rows, columns, width]."""
-        merge = self._vision.spatial_merge_size
-        grids = torch.tensor([[1, picture.rows, picture.columns] for picture in pictures], device=self._kernels.device)
-        output = self._vision_tower(self._place([picture.patches for picture in pictures]), grids)
-        levels = torch.stack([output.pooler_output, *output.deepstack_features]).float().cpu()
-        parts = levels.split([len(picture.patches) // merge**2 for picture in pictures], 1)
-        return [part.unflatten(1, (p.rows // merge, -1)).numpy() for part, p in zip(parts, pictures, strict=True)]
+    def _see(self, pictures: Sequence[Picture]) -> None:
+        """Take the pictures further, in their order, for the time of one step."""
+        stop_at = time.monotonic() + PICTURE_STEP_SECONDS
+        for picture in pictures:
+            picture.work = picture.work or Resumable(self._vision_tower(picture.patches, picture.rows, picture.columns))
+            picture.work.advance(stop_at - time.monotonic())
+            if time.monotonic() >= stop_at:
+                break
 
     def assemble(self, kind: str, results: Sequence[np.ndarray]) -> Chunk:
         sounds, pictures = ([result for result in results if result.ndim == rank] for rank in (2, 4))
