@@ -11,6 +11,7 @@ from transformers.activations import ACT2FN
 
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Angles, Linear
+from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.runtime.resumable import Parts
 from voxmesh.weights.tensors import Take, under
 
@@ -23,20 +24,14 @@ def _linear(take: Take, kernels: Kernels, name: str, inputs: int, outputs: int) 
     return kernels.linear(take(f"{name}.weight", outputs, inputs), take(f"{name}.bias", outputs))
 
 
-def _layer_norm(take: Take, kernels: Kernels, name: str, width: int) -> Linear:
-    """Over each `width` values in turn."""
-    weight = kernels.place(take(f"{name}.weight", width))
-    bias = kernels.place(take(f"{name}.bias", width))
-    return lambda x: F.layer_norm(x.view(-1, width), (width,), weight, bias, NORM_EPS)
-
-
 def _merger(take: Take, kernels: Kernels, config: Any, norms_each_patch: bool) -> Linear:
     """From patches to tokens: each square of neighbouring patches makes one."""
     width = config.hidden_size * config.spatial_merge_size**2
-    norm = _layer_norm(take, kernels, "ln_q", config.hidden_size if norms_each_patch else width)
+    norm_width = config.hidden_size if norms_each_patch else width
+    norm = layer_norm(take, kernels, "ln_q", norm_width, NORM_EPS)
     up = _linear(take, kernels, "mlp.0", width, width)
     down = _linear(take, kernels, "mlp.2", width, config.out_hidden_size)
-    return lambda x: down(F.gelu(up(norm(x).view(-1, width))))
+    return lambda x: down(F.gelu(up(norm(x.view(-1, norm_width)).view(-1, width))))
 
 
 class Block:
@@ -44,10 +39,10 @@ class Block:
         width = config.hidden_size
         self._kernels = kernels
         self._heads = config.num_heads
-        self._before_attention = _layer_norm(take, kernels, "norm1", width)
+        self._before_attention = layer_norm(take, kernels, "norm1", width, NORM_EPS)
         self._qkv = _linear(take, kernels, "attn.qkv", width, 3 * width)
         self._out = _linear(take, kernels, "attn.proj", width, width)
-        self._before_mlp = _layer_norm(take, kernels, "norm2", width)
+        self._before_mlp = layer_norm(take, kernels, "norm2", width, NORM_EPS)
         self._up = _linear(take, kernels, "mlp.linear_fc1", width, config.intermediate_size)
         self._activation = ACT2FN[config.hidden_act]
         self._down = _linear(take, kernels, "mlp.linear_fc2", config.intermediate_size, width)

@@ -11,7 +11,8 @@ from torch import Tensor
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Memory
 from voxmesh.kernels.sampler import likeliest
-from voxmesh.models.whisper.encoder import Block, layer_norm, projections
+from voxmesh.layers.layer_norm import layer_norm
+from voxmesh.models.whisper.encoder import Block, projections
 from voxmesh.models.whisper.padding import Frames
 from voxmesh.weights.tensors import Take, under
 

@@ -8,14 +8,10 @@ from torch import Tensor
 
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
+from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.models.whisper.padding import Frames
 from voxmesh.runtime.cores import reshare
 from voxmesh.weights.tensors import Take, under
-
-
-def layer_norm(take: Take, kernels: Kernels, name: str, width: int) -> Linear:
-    weight, bias = (kernels.place(take(f"{name}.{part}", width)) for part in ("weight", "bias"))
-    return lambda x: F.layer_norm(x, (width,), weight, bias)
 
 
 def projections(take: Take, kernels: Kernels, outputs: int, inputs: int, *names: str) -> Linear:
