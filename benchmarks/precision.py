@@ -4,10 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-import jiwer
 import numpy as np
 import torch
-from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from common import print_head, print_machine, print_row
 from llama_peer import Llama
@@ -16,13 +14,11 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.kernels import choose_kernels
 from voxmesh.kernels.layout import Layout
-from voxmesh.media.audio import decode_audio
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.models.piper.talker import PiperTalker
 from voxmesh.models.piper.vocoder import PiperVocoder
 from voxmesh.models.qwen3_omni.code2wav import Code2Wav
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.models.whisper.listener import Whisper
 from voxmesh.runtime.resumable import run_to_end
 from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.stages.clause_talker import Clause
@@ -44,20 +40,10 @@ def print_snr(work: str, exact: np.ndarray, rounded: np.ndarray) -> None:
     print_row(work, f"signal to noise {10 * np.log10(exact.var() / np.square(exact - rounded).mean()):.0f} dB")
 
 
-def word_errors(whisper: Whisper, folder: Path, entries: list[dict]) -> float:
-    normalize, heard = EnglishTextNormalizer({}), []
-    for entry in entries:
-        window = whisper.preprocess(decode_audio((folder / entry["file"]).read_bytes(), whisper.sample_rate), "")
-        while (transcript := whisper.transcribe([window])[0]) is None:
-            pass
-        heard.append(normalize(transcript.text))
-    return jiwer.wer([normalize(entry["text"]) for entry in entries], heard)
-
-
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--manifest", type=Path, help="JSON lines of recordings: file, text, language and seconds")
+    parser.add_argument("--manifest", type=Path, help="JSON lines of recordings, whose transcripts add to the text")
     manifest = parser.parse_args().manifest
     entries = [json.loads(line) for line in manifest.read_text().splitlines()] if manifest else []
     entries = [entry for entry in entries if entry["text"] and entry["language"] == "en" and entry["seconds"] <= 30]
@@ -93,13 +79,6 @@ def main() -> None:
     print_snr("Piper's talker, its latents", *latents)
     print_snr("Piper's vocoder", *(decode(own, chunks[0]) for own in vocoders))
     print_snr("Piper's talker and vocoder", *map(decode, vocoders, chunks))
-
-    if entries:
-        exact, fast = (
-            word_errors(Whisper(settings.ears, kernels, thins), manifest.parent, entries)
-            for kernels, thins in zip(both, (False, True), strict=True)
-        )
-        print_row(f"Whisper, on {len(entries)} recordings", f"{fast:.1%} word errors, against {exact:.1%}")
 
     omni = Settings(model=str(Path(__file__).with_name("qwen3-omni-30b")), random_weights=True)
     vocoders = [Code2Wav(Source(omni), RandomWeights().take, kernels, omni) for kernels in both]

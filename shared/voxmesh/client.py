@@ -1,26 +1,37 @@
 """Clients of the gateway's gRPC API. A failed call raises a subclass of `MeshError`."""
 
+import io
 import os
 import wave
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import grpc
 
 from voxmesh import errors
-from voxmesh.core.limits import OUTPUT_RATE
-from voxmesh.v1.gateway_pb2 import ChatRequest, MeshStatus, Reply, SpeakRequest, StatusRequest, UploadRequest
+from voxmesh.core.limits import MAX_RECORDING_BYTES, OUTPUT_RATE, check_size
+from voxmesh.v1.gateway_pb2 import (
+    ChatRequest,
+    MeshStatus,
+    Reply,
+    SpeakRequest,
+    StatusRequest,
+    TranscribeRequest,
+    Transcription,
+    UploadRequest,
+)
 from voxmesh.v1.gateway_pb2_grpc import GatewayStub
 from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest, LiveSettings
-from voxmesh.v1.types_pb2 import Event, Media, Message, Options, Part, Sampling
+from voxmesh.v1.types_pb2 import Event, Hearing, Media, Message, Options, Part, Sampling
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+UPLOAD_PIECE_BYTES = 2**20
 
 File = bytes | str | os.PathLike[str]
 Tls = bool | str | os.PathLike[str]
@@ -74,6 +85,37 @@ def make_request(
             data = file if isinstance(file, bytes) else Path(file).read_bytes()
             request.messages[-1].parts.insert(0, Part(media=Media(kind=kind, file=data)))
     return request
+
+
+def join_transcription(parts: Sequence[Transcription]) -> Transcription:
+    """The whole, from all the parts that `transcribe_stream` gave."""
+    whole = Transcription()
+    whole.CopyFrom(parts[-1])
+    whole.text = "".join(part.text for part in parts)
+    del whole.segments[:]
+    whole.segments.extend(segment for part in parts for segment in part.segments)
+    return whole
+
+
+def _transcribe_request(timestamps: str = "segment", **options: Any) -> TranscribeRequest:
+    hearing = {name: options.pop(name) for name in Hearing.DESCRIPTOR.fields_by_name if name in options}
+    if isinstance(hearing.get("keywords"), str):
+        hearing["keywords"] = [hearing["keywords"]]
+    return TranscribeRequest(options=Options(hearing=Hearing(timestamps=timestamps, **hearing), **options))
+
+
+def _open_recording(file: File) -> IO[bytes]:
+    if isinstance(file, bytes):
+        return io.BytesIO(file)
+    check_size("the file", Path(file).stat().st_size, MAX_RECORDING_BYTES, "bytes")
+    return open(file, "rb")
+
+
+def _pieces(file: IO[bytes]) -> Iterator[bytes]:
+    """A refused call closes the file while gRPC may still be reading it."""
+    with suppress(ValueError):
+        while piece := file.read(UPLOAD_PIECE_BYTES):
+            yield piece
 
 
 def _connect(flavour: Any, address: str, api_key: str, tls: Tls) -> tuple[Any, Any]:
@@ -152,6 +194,20 @@ class Client:
 
         return self._events(self._stub.Speak(requests()))
 
+    def transcribe(self, file: File, **options: Any) -> Transcription:
+        """The transcript of an audio or video file, given as bytes or a path.
+
+        `options` holds fields of `Hearing` and of `Options`, such as `language`. `timestamps` is "segment" by default.
+        """
+        return join_transcription(list(self.transcribe_stream(file, **options)))
+
+    def transcribe_stream(self, file: File, **options: Any) -> Iterator[Transcription]:
+        """The same in parts, each as soon as it is heard."""
+        first = _transcribe_request(**options)
+        with _open_recording(file) as opened:
+            requests = (TranscribeRequest(audio=piece) for piece in _pieces(opened))
+            yield from self._events(self._stub.Transcribe(chain([first], requests)))
+
     def converse(self, inputs: Iterable[LiveInput], **settings: Any) -> Iterator[LiveEvent]:
         """Talk live. An input is a piece of 16-bit PCM or a `LiveRequest`; the last reply follows the last input.
 
@@ -201,6 +257,17 @@ class AsyncClient:
         first = SpeakRequest(options=make_options(**options))
         return self._events(self._stub.Speak(_requests(first, "text", [text] if isinstance(text, str) else text)))
 
+    async def transcribe(self, file: File, **options: Any) -> Transcription:
+        return join_transcription([part async for part in self.transcribe_stream(file, **options)])
+
+    async def transcribe_stream(self, file: File, **options: Any) -> AsyncIterator[Transcription]:
+        first = _transcribe_request(**options)
+        with _open_recording(file) as opened:
+            call = self._stub.Transcribe(_requests(first, "audio", _pieces(opened)))
+            async with aclosing(self._events(call)) as parts:
+                async for part in parts:
+                    yield part
+
     def converse(
         self, inputs: Iterable[LiveInput] | AsyncIterable[LiveInput], **settings: Any
     ) -> AsyncIterator[LiveEvent]:
@@ -210,7 +277,7 @@ class AsyncClient:
         with _translated():
             return await self._stub.Status(StatusRequest(), timeout=timeout)
 
-    async def _events(self, call: Any) -> AsyncIterator[Any]:
+    async def _events(self, call: Any) -> AsyncGenerator[Any, None]:
         try:
             with _translated():
                 async for event in call:

@@ -7,9 +7,10 @@ from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.clause_talker import Clause, ClauseTalker, ClauseVoice
 from voxmesh.stages.declaration import LoadContext, Model, StageSpec
 from voxmesh.stages.encoder import EncoderWorker
-from voxmesh.stages.listener import Transcript, WindowedListener
+from voxmesh.stages.listener import Clip, Transcript, WindowedListener
 from voxmesh.stages.span_vocoder import SpanDecoder, SpanVocoder
 from voxmesh.stages.vocoder import VocoderWorker
+from voxmesh.text.segments import Token
 from voxmesh.v1.types_pb2 import Capabilities
 from voxmesh.weights.checkpoint import Checkpoint
 
@@ -21,6 +22,7 @@ __all__ = [
     "Clause",
     "ClauseTalker",
     "ClauseVoice",
+    "Clip",
     "Dim",
     "Edge",
     "EncoderWorker",
@@ -33,6 +35,7 @@ __all__ = [
     "SpanVocoder",
     "StageSpec",
     "Stream",
+    "Token",
     "Transcript",
     "VocoderWorker",
     "WindowedListener",

@@ -91,18 +91,6 @@ def test_an_earlier_spoken_reply_comes_back_by_its_id_or_whole(api):
     assert len(lengths) == 1
 
 
-def test_transcription(api):
-    verbose = api.audio.transcriptions.create(model="whisper-1", file=QUESTION, response_format="verbose_json")
-    assert (verbose.language, round(verbose.duration, 1)) == ("en", 1.9)
-    *_, done = api.audio.transcriptions.create(model="gpt-transcribe", file=QUESTION, languages=["en"], stream=True)
-    assert done.text == verbose.text
-    with pytest.raises(openai.BadRequestError, match="does not know 'xx'"):
-        api.audio.transcriptions.create(model="whisper-1", file=QUESTION, language="xx")
-    assert api.audio.transcriptions.create(model="whisper-1", file=QUESTION).text == "What is the capital of France?"
-    with pytest.raises(openai.BadRequestError, match="response_format"):
-        api.audio.transcriptions.create(model="whisper-1", file=QUESTION, response_format="srt")
-
-
 def test_models_health_and_status(mesh, api):
     assert [model.id for model in api.models.list()] == ["cascade"]
     assert fetch(mesh, "GET", "/healthz")[0] == fetch(mesh, "GET", "/readyz")[0] == 200

@@ -179,10 +179,11 @@ def test_http_speaks_transcribes_and_watches_videos(mesh, client):
     assert_same_audio(np.frombuffer(speech.content, "<i2") / 32767, audio_of(trickled))
 
     clip = sound(1.2)
-    transcript = api.audio.transcriptions.create(model="", file=clip[1].media.file).text
+    transcript = api.audio.transcriptions.create(model="", file=clip[1].media.file, extra_body={"skip_vad": True}).text
     turns, _ = conversation(("user", clip, text("Transcribe the audio into text.")))
     start = mesh.reference.tokenizer.decode(mesh.reference.reply(turns, TOKENS, 1).tokens, skip_special_tokens=True)
     assert transcript.startswith(start.rstrip("\ufffd").strip())
+    assert client.transcribe(clip[1].media.file).text == "", "nobody speaks in it"
 
     movie = video(mesh.geometry, 6, sound_seconds=1.5)
     url = "data:video/x-matroska;base64," + base64.b64encode(movie[1].media.file).decode()

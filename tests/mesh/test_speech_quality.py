@@ -9,13 +9,9 @@ import pytest
 import soxr
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from helpers import FLOAT32, QUESTION, VOICES, audio_of, encode_audio, metric
+from helpers import QUESTION, VOICES, audio_of, encode_audio, metric
 from voxmesh import AsyncClient, Client
-from voxmesh.core.chunk import Chunk
 from voxmesh.media.audio import decode_audio
-from voxmesh.models.whisper import listener
-from voxmesh.models.whisper.listener import Whisper
-from voxmesh.models.whisper.padding import thin_padding
 
 SENTENCES = [
     "The weather will be sunny tomorrow, with a light wind from the west.",
@@ -77,37 +73,6 @@ def encoder_rows_and_steps(mesh):
     return [metric(mesh, f"voxmesh_batch_rows_{name}", stage="encoder") for name in ("sum", "count")]
 
 
-def test_in_float32_whispers_features_and_encoder_equal_transformers():
-    ours, (processor, model) = Whisper("openai/whisper-tiny", FLOAT32), stock("openai/whisper-tiny")
-    samples = decode_audio(QUESTION.read_bytes(), RATE)[:20_001]
-    [piece] = ours.prepare(Chunk("audio_samples", tensors={"samples": samples}))
-    features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
-    np.testing.assert_allclose(piece.data.features, features[0], atol=1e-5)
-    expected = model.get_encoder()(features).last_hidden_state[0]
-    np.testing.assert_allclose(ours._tower(features[0], piece.data.frames), expected, atol=5e-3)
-
-
-def test_in_float32_windows_that_join_and_leave_at_any_step_get_the_text_of_transformers(clips, monkeypatch):
-    monkeypatch.setattr(listener, "DECODE_SECONDS", 0.01)
-    monkeypatch.setattr(listener, "SHORT_TURN_TOKENS", 0)
-    ours, sounds = Whisper("openai/whisper-tiny", FLOAT32), [clips[text] for text in [*SENTENCES[:2], WORDS[0]]]
-    windows, texts = dict(enumerate(ours.preprocess(sound, "") for sound in sounds)), {}
-    while windows:
-        for index, transcript in zip(list(windows), ours.transcribe(list(windows.values())), strict=True):
-            if transcript:
-                texts[index] = transcript.text
-                del windows[index]
-    assert texts == dict(enumerate(transcribe("openai/whisper-tiny", sounds)))
-
-
-@pytest.mark.parametrize("sound_frames", [0, 1, 150, 1410, 1417, 1418, 1500])
-def test_thinned_padding_keeps_the_sound_and_counts_every_frame_once(sound_frames):
-    indices, log_counts = thin_padding(sound_frames, 1500)
-    assert indices[:sound_frames].tolist() == list(range(sound_frames))
-    assert indices.diff().min() > 0 and indices[-1] == 1499
-    assert (len(indices) if log_counts is None else log_counts.exp().round().sum()) == 1500
-
-
 def test_twenty_sentences_are_understood_by_whisper_base(clips):
     errors = word_errors(SENTENCES, transcribe("openai/whisper-base", [clips[text] for text in SENTENCES]))
     print(f"speech: {errors:.1%} word errors")
@@ -128,13 +93,6 @@ async def test_hearing_is_within_a_point_of_stock_whisper(mesh, clips, condition
     assert ours <= theirs + 0.01
     rows, steps = np.subtract(encoder_rows_and_steps(mesh), before)
     assert rows > steps, "these clips shared steps"
-
-
-async def test_silence_is_heard_as_stock_whisper_hears_it(mesh):
-    hiss = np.random.default_rng(0).standard_normal(3 * RATE, np.float32) / 3000
-    sounds = [np.zeros(RATE // 2, np.float32), np.zeros(5 * RATE, np.float32), hiss]
-    ours = await hear(mesh, [encode_audio(sound, RATE, codec="pcm_f32le") for sound in sounds])
-    assert ours == [text.strip() for text in transcribe("openai/whisper-tiny", sounds)]
 
 
 async def test_short_and_long_clips_at_once_equal_their_solo_answers(mesh, clips):

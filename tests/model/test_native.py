@@ -23,6 +23,7 @@ from voxmesh.engine.language_model import Prompt
 from voxmesh.kernels.library import Format, usable_builds
 from voxmesh.kernels.native import Native
 from voxmesh.kernels.packed import Arena
+from voxmesh.kernels.reference import LayerNorm
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.scheduling.scheduler import Span
 
@@ -101,6 +102,36 @@ def test_int16_sums_do_not_overflow_for_the_worst_rows(build, inputs):
         product = Native(build, Format.INT16, torch.float32).linear(rows)(torch.cat([rows * scale, 0 * rows[:1]]))
         torch.testing.assert_close(product[:4].diag() / scale, rows.square().sum(1), atol=0, rtol=5e-3)
         assert not product[4].any()
+
+
+@each_build
+def test_w8a8_is_exact_for_the_largest_values_and_close_for_others(build):
+    native, rng = Native(build, None, torch.float32).eight_bit(), random.Random(0)
+    torch.manual_seed(0)
+    signs = torch.cat([torch.ones(1, 200), -torch.ones(1, 200), torch.randn(9, 200).sign(), torch.zeros(1, 200)])
+    assert native.linear(signs).matrix.format == Format.W8A8
+    torch.testing.assert_close(native.linear(signs)(signs), signs @ signs.T, atol=1e-3, rtol=0)
+    for _ in range(60):
+        rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65]), rng.randint(1, 200), rng.randint(1, 100)
+        x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+        product = native.linear(weight, bias)
+        torch.testing.assert_close(product(x), x @ weight.T + bias, atol=0.08 * inputs**0.5, rtol=0)
+        assert torch.equal(product(x)[-1:], product(x[-1:])), "a row ignores its neighbours"
+    q, k, v = torch.randn(3, 70, 2, 24)
+    torch.testing.assert_close(native.memory(k, v)(q), FLOAT32.memory(k, v)(q), atol=0.06, rtol=0)
+
+
+@each_build
+@pytest.mark.parametrize("activation", [None, "gelu", "silu"])
+def test_projections_with_a_norm_an_activation_and_a_residual(build, activation):
+    native = Native(build, Format.FLOAT16, torch.float32)
+    torch.manual_seed(0)
+    for rows, inputs, normed in [(1, 3, True), (70, 37, False), (800, 64, True)]:
+        x, weight, residual = 3 * torch.randn(rows, inputs) + 1, torch.randn(21, inputs).half(), torch.randn(rows, 21)
+        norm = LayerNorm(torch.randn(inputs), torch.randn(inputs), 1e-5) if normed else None
+        ours, exact = (own.projection(own.linear(weight), norm, activation) for own in (native, FLOAT32))
+        torch.testing.assert_close(ours(x, residual), exact(x, residual), atol=1e-3, rtol=0)
+        torch.testing.assert_close(ours(x), exact(x), atol=1e-3, rtol=0)
 
 
 @each_build

@@ -45,6 +45,8 @@ def test_every_kernel_gives_the_same_results(tmp_path, expected, build):
     assert [name for name, _ in results] == [name for name, _ in expected]
     for (name, values), (_, wanted) in zip(results, expected, strict=True):
         # Sums of other lane counts can round a 16-bit value the other way.
-        tolerance = 2e-3 if name.startswith("run_layers") else 3e-4
+        tolerance = 2e-3 if name.startswith("run_") else 3e-4
+        if name.endswith("w8a8"):  # its rows have 7 bits on some CPUs, and 8 on others
+            tolerance = 0.03
         assert np.abs(wanted).max() > 0.1
         np.testing.assert_allclose(values, wanted, atol=tolerance, rtol=0, err_msg=name)

@@ -186,3 +186,14 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def transcribe_all(listener, windows):
+    """Each window's transcript, from a recogniser that gets those that are left at every step."""
+    left, transcripts = dict(enumerate(windows)), {}
+    while left:
+        for index, transcript in zip(list(left), listener.transcribe(list(left.values())), strict=True):
+            if transcript:
+                transcripts[index] = transcript
+                del left[index]
+    return [transcripts[index] for index in range(len(windows))]

@@ -5,7 +5,7 @@
 #include "library.c"
 
 enum { THREADS = 3 };
-static const char *const FORMAT_NAMES[] = {"float16", "bfloat16", "int16", "int8", "int4"};
+static const char *const FORMAT_NAMES[] = {"float16", "bfloat16", "int16", "int8", "int4", "w8a8"};
 
 static float *randoms(size_t count, float scale) {
     static uint32_t state = 1;
@@ -95,6 +95,33 @@ static void layers(void) {
     show("run_layers", FLOAT16, x, ROWS * HIDDEN);
 }
 
+static LayerNorm random_norm(int width) {
+    const float *weight = randoms(width, 1);
+    return (LayerNorm){weight, randoms(width, 0.25f), 1e-5f};
+}
+
+static void cross_layers(void) {
+    enum { ROWS = 27, HEADS = 2, DIM = 16, WIDTH = HEADS * DIM, INNER = 21, FRAMES = 19, POSITIONS = 32 };
+    CrossLayer l;
+    l.self_norm = random_norm(WIDTH);
+    l.cross_norm = random_norm(WIDTH);
+    l.mlp_norm = random_norm(WIDTH);
+    l.qkv = random_matrix(3 * WIDTH, WIDTH, FLOAT16, 1, 1);
+    l.out = l.cross_q = l.cross_out = random_matrix(WIDTH, WIDTH, FLOAT16, 1, 1);
+    l.up = random_matrix(INNER, WIDTH, FLOAT16, 1, 1);
+    l.down = random_matrix(WIDTH, INNER, FLOAT16, 1, 1);
+    Memory memory = {0, 0, FRAMES, HEADS, DIM, FLOAT16};
+    memory.packed = malloc(memory_bytes(&memory));
+    const float *keys = randoms(FRAMES * WIDTH, 2);
+    pack_memory(&memory, keys, randoms(FRAMES * WIDTH, 1), WIDTH, THREADS);
+    const Feed feed = {&memory, calloc(2 * POSITIONS * WIDTH, 2), calloc(POSITIONS * WIDTH, 4), 0, ROWS};
+    float *x = randoms(ROWS * WIDTH, 1), y[ROWS * INNER];
+    fused_linear(&l.up, &l.mlp_norm, SILU, x, ROWS, 0, y, THREADS);
+    show("fused_linear", FLOAT16, y, ROWS * INNER);
+    if (run_cross_layers(&l, 1, &feed, 1, POSITIONS, x, THREADS)) abort();
+    show("run_cross_layers", FLOAT16, x, ROWS * WIDTH);
+}
+
 static void draws(void) {
     enum { ROWS = 40, VOCABULARY = 1001 };
     SamplingParams params[ROWS];
@@ -115,9 +142,11 @@ int main(void) {
     products(INT16);
     products(INT8);
     products(INT4);
+    products(W8A8);
     signals(FLOAT16);
     signals(INT16);
     activations();
     layers();
+    cross_layers();
     draws();
 }

@@ -48,13 +48,22 @@ def access_options(command: Command) -> Command:
     )(command)
 
 
+def mesh_options(*left_out: str) -> Callable[[Command], Command]:
+    """For a command that starts a mesh of its own, or uses --server."""
+
+    def decorate(command: Command) -> Command:
+        command = access_options(settings_options(*left_out)(command))
+        server = click.option("--server", envvar="VOXMESH_SERVER", help=f"{SERVER_HELP} By default a mesh is started.")
+        return server(command)
+
+    return decorate
+
+
 def reply_options(command: Command) -> Command:
     output = click.Path(dir_okay=False, writable=True, path_type=Path)
     for option in (
-        settings_options(*SERVING.split(), *STAGE_ONLY),
-        access_options,
+        mesh_options(*SERVING.split(), *STAGE_ONLY),
         click.option("--seed", type=click.IntRange(-(2**63), 2**63 - 1), help="Makes the reply repeatable."),
-        click.option("--server", envvar="VOXMESH_SERVER", help=f"{SERVER_HELP} By default a mesh is started."),
         click.option(
             "-o", "--output", type=output, default="reply.wav", show_default=True, help="Where speech is saved."
         ),

@@ -17,6 +17,7 @@ from voxmesh.client import Client, save_wav
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Stage, load_settings
 from voxmesh.errors import MeshError, Unauthenticated, Unavailable
+from voxmesh.registry import plan_mesh
 from voxmesh.v1.types_pb2 import Event
 from voxmesh_services.host.addresses import join_address
 from voxmesh_services.launch.launcher import Launcher
@@ -50,6 +51,13 @@ def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags
     if not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
     voice = Path(flags["voice"][0].partition(",")[0]).name.removesuffix(".onnx") if flags["voice"] else ""
+    with open_mesh(server, stages, flags) as client:
+        yield client, voice
+
+
+@contextmanager
+def open_mesh(server: str | None, stages: Sequence[Stage] | None, flags: Any, **fixed: Any) -> Iterator[Client]:
+    """Without `stages`, a new mesh has those that its settings ask for. `fixed` are settings that have no flag."""
     api_key = flags.pop("api_key")
     tls_ca = flags.pop("tls_ca")
     if server and (unused := [name for name, value in flags.items() if value and name not in ("voice", "config")]):
@@ -57,11 +65,12 @@ def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags
     with ExitStack() as stack:
         if server is None:
             private: Any = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0, "tls_cert": "", "tls_key": ""}
-            settings = load_settings(**flags, **private)
+            settings = load_settings(**flags, **private, **fixed)
             settings.log_level, api_key, tls_ca = settings.log_level or "warning", settings.api_key, None
+            stages = stages or list(plan_mesh(settings))
             note(f"starting the gateway, {', '.join(stages)} ...")
             server = stack.enter_context(Launcher(settings, stages)).grpc_address
-        yield stack.enter_context(connect(server, api_key, tls_ca)), voice
+        yield stack.enter_context(connect(server, api_key, tls_ca))
 
 
 def show_reply(events: Iterator[Event], output: Path) -> None:

@@ -10,10 +10,10 @@ from aiohttp import web
 from voxmesh.core.settings import Settings
 from voxmesh.core.tasks import run_together, wait_until_set
 from voxmesh.errors import StartupError
+from voxmesh.media.vad import silero
 from voxmesh.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from voxmesh_services.gateway.api.grpc_api import GrpcApi
 from voxmesh_services.gateway.api.http_api import HttpApi, server_log
-from voxmesh_services.gateway.live.turns import silero
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.addresses import join_address
 from voxmesh_services.host.rpc import RpcServer

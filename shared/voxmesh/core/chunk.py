@@ -8,7 +8,7 @@ import numpy as np
 
 from voxmesh.errors import InvalidInput
 from voxmesh.v1 import stages_pb2
-from voxmesh.v1.types_pb2 import Message, Tensor, ToolCall, Trail, Work
+from voxmesh.v1.types_pb2 import Message, Segment, Tensor, ToolCall, Trail, Work
 
 DTYPES = ("float32", "int64", "int32", "uint8")
 
@@ -28,6 +28,7 @@ class Chunk:
     trail: Trail | None = None
     tool_call: ToolCall | None = None
     work: Work | None = None
+    segments: Sequence[Segment] = ()
 
     def to_proto(self, with_data: bool = True) -> stages_pb2.Chunk:
         return stages_pb2.Chunk(
@@ -42,6 +43,7 @@ class Chunk:
             trail=self.trail,
             tool_call=self.tool_call,
             work=self.work,
+            segments=self.segments,
         )
 
     @classmethod
@@ -55,7 +57,6 @@ class Chunk:
         tensors = {
             name: tensor_from_proto(name, proto.tensors[name], data) for name, data in zip(names, buffers, strict=True)
         }
-        extras = (getattr(proto, name) if proto.HasField(name) else None for name in ("trail", "tool_call", "work"))
         return cls(
             proto.kind,
             proto.text,
@@ -65,7 +66,10 @@ class Chunk:
             proto.boundary,
             proto.sample_rate,
             proto.language,
-            *extras,
+            proto.trail if proto.HasField("trail") else None,
+            proto.tool_call if proto.HasField("tool_call") else None,
+            proto.work if proto.HasField("work") else None,
+            proto.segments,
         )
 
 

@@ -14,6 +14,7 @@ class Stream(IntEnum):
     TALKER = 2
     DURATIONS = 3
     LATENTS = 4
+    TRANSCRIPT = 5
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

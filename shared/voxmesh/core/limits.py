@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from voxmesh.errors import InvalidInput, TooLarge
-from voxmesh.v1.types_pb2 import Message, Options
+from voxmesh.v1.types_pb2 import Capabilities, Hearing, Message, Options
 
 OUTPUT_RATE = 24_000
 MAX_REQUEST_BYTES = 64 * 2**20
@@ -13,7 +13,10 @@ MAX_PROMPT_CHARACTERS = 1_000_000
 MAX_SPEECH_CHARACTERS = 100_000
 MAX_MESSAGES = 2048
 MAX_MEDIA_ITEMS = 32
-MAX_AUDIO_SECONDS = 600
+MAX_AUDIO_SECONDS = 600  # of a clip in a prompt
+MAX_RECORDING_SECONDS = 4 * 3600  # of a file that is only transcribed
+MAX_RECORDING_BYTES = 2 * 2**30
+MAX_HINT_CHARACTERS = 20_000
 MAX_IMAGE_PIXELS = 50_000_000
 MAX_VIDEO_SECONDS = 120
 MAX_VIDEO_FRAMES = 240 * MAX_VIDEO_SECONDS
@@ -67,6 +70,7 @@ def check_options(options: Options) -> None:
             raise InvalidInput(f"{name} must be from {least} to {most:.0f}")
     if not re.fullmatch("([a-z]{2,3})?", options.language):
         raise InvalidInput(f"language must be an ISO 639-1 code such as en, got {options.language!r:.40}")
+    _check_hearing(options.hearing)
     check_size("tools", len(options.tools), MAX_TOOLS, "tools")
     check_size("tools", sum(tool.ByteSize() for tool in options.tools), MAX_PROMPT_CHARACTERS, "bytes")
     for tool in options.tools:
@@ -76,6 +80,29 @@ def check_options(options: Options) -> None:
     names = [tool.name for tool in options.tools]
     if (options.tool_required and not names) or options.required_tool not in ("", *names):
         raise InvalidInput("tool_choice asks for a tool that is not among the tools")
+
+
+def _check_hearing(hearing: Hearing) -> None:
+    if not 0 <= hearing.temperature <= 1:
+        raise InvalidInput("a transcription's temperature must be from 0 to 1")
+    if hearing.timestamps not in ("", "segment", "word"):
+        raise InvalidInput(f"timestamps must be segment or word, got {hearing.timestamps!r:.40}")
+    num_characters = len(hearing.prompt) + sum(1 + len(keyword) for keyword in hearing.keywords)
+    check_size("the prompt with its keywords", num_characters, MAX_HINT_CHARACTERS, "characters")
+
+
+def check_hearing_fits(hearing: Hearing, model: str, capabilities: Capabilities) -> None:
+    """A prompt is only a hint, which some clients always send, so it is never refused."""
+    if hearing.translate and not capabilities.translates:
+        raise InvalidInput(f"{model} cannot translate; a multilingual Whisper can")
+    if hearing.keywords and not capabilities.takes_prompt:
+        raise InvalidInput(f"keywords: {model} cannot be guided by text")
+    if hearing.temperature and not capabilities.takes_temperature:
+        raise InvalidInput(f"temperature must be 0: {model} does not sample")
+    if hearing.timestamps == "word" and not capabilities.gives_tokens:
+        raise InvalidInput(f"{model} gives no word timestamps")
+    if hearing.logprobs and not capabilities.gives_tokens:
+        raise InvalidInput(f"{model} gives no logprobs")
 
 
 def _check_json(what: str, text: str) -> None:

@@ -19,6 +19,10 @@ class Format(IntEnum):
     INT16 = 2
     INT8 = 3
     INT4 = 4
+    W8A8 = 5
+
+
+ACTIVATIONS = {None: 0, "gelu": 1, "silu": 2}
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -52,6 +56,18 @@ class Step(ctypes.Structure):
     _fields_ = _fields((c_void_p, "x cos sin positions tables blocks"), (c_int, "rows first_key"))
 
 
+class Norm(ctypes.Structure):
+    _fields_ = _fields((c_void_p, "weight bias"), (c_float, "eps"))
+
+
+class CrossLayer(ctypes.Structure):
+    _fields_ = _fields((Norm, "self_norm cross_norm mlp_norm"), (Matrix, "qkv out cross_q cross_out up down"))
+
+
+class Feed(ctypes.Structure):
+    _fields_ = _fields((POINTER(PackedMemory), "memories"), (c_void_p, "cache queries"), (c_int, "position rows"))
+
+
 MATRIX = POINTER(Matrix)
 MEMORY = POINTER(PackedMemory)
 ARRAY = c_void_p
@@ -61,6 +77,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # the result, and the argument
     "pack": (None, [MATRIX, ARRAY, c_int, c_int, c_int]),
     "unpack": (None, [MATRIX, ARRAY, c_int, ARRAY]),
     "linear": (None, [MATRIX, ARRAY, ARRAY, c_int, ARRAY, c_int]),
+    "fused_linear": (None, [MATRIX, POINTER(Norm), c_int, ARRAY, c_int, ARRAY, ARRAY, c_int]),
     "convolve": (None, [MATRIX, ARRAY, c_int, c_int, c_int, c_float, ARRAY, ARRAY, ARRAY, c_int]),
     "normalize": (None, [ARRAY, ARRAY, c_float, c_int, c_int, ARRAY]),
     "gated_tanh": (None, [ARRAY, c_int, c_int, ARRAY, c_int]),
@@ -69,6 +86,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # the result, and the argument
     "pack_memory": (None, [MEMORY, ARRAY, ARRAY, c_int, c_int]),
     "attend_memory": (None, [MEMORY, ARRAY, c_int, c_int, ARRAY, c_int]),
     "run_layers": (c_int, [POINTER(Layer), c_int, POINTER(Step), c_int]),
+    "run_cross_layers": (c_int, [POINTER(CrossLayer), c_int, POINTER(Feed), c_int, c_int, ARRAY, c_int]),
     "sample": (None, [ARRAY, c_int, c_int, ARRAY, ARRAY, ARRAY, c_int]),
 }
 

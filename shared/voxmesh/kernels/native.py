@@ -1,5 +1,6 @@
 """The native CPU back end: packed weights, float32 activations, and whole layers in one C call."""
 
+import copy
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,15 +12,20 @@ import torch
 from torch import Tensor
 
 from voxmesh.kernels.layout import Layout
-from voxmesh.kernels.library import Format, Layer, Mlp, PackedMemory, Step, load_library
-from voxmesh.kernels.packed import Arena, PackedMatrix
+from voxmesh.kernels.library import Format, Layer, Mlp, Step, load_library
+from voxmesh.kernels.native_cross import NativeCrossStack
+from voxmesh.kernels.packed import Arena, PackedAttention, PackedMatrix, PackedProjection
 from voxmesh.kernels.reference import (
+    Activation,
     Angles,
     Convolution,
+    CrossStack,
     DecoderLayer,
     Kernels,
+    LayerNorm,
     Linear,
     Memory,
+    Projection,
     RmsNorm,
     Sampling,
     SignalConvolution,
@@ -50,6 +56,7 @@ class Native(Kernels):
         self._library = load_library(build)
         self._arena = Arena()
         self._has_bfloat16 = "bf16" in build.name
+        self._is_auto = form is None
         self._form = None if form == Format.BFLOAT16 and not self._has_bfloat16 else form
         # The fastest format that is as fine as float16. NEON multiplies 16-bit integers no faster than floats.
         self._fine_form = Format.FLOAT16 if form == Format.FLOAT16 or "neon" in build.name else Format.INT16
@@ -62,11 +69,23 @@ class Native(Kernels):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return self._pack(self._form, weight, bias)
 
+    def projection(
+        self, linear: Linear, norm: LayerNorm | None = None, activation: Activation | None = None
+    ) -> Projection:
+        assert isinstance(linear, PackedMatrix)
+        return PackedProjection(linear, norm, activation)
+
+    def eight_bit(self) -> Kernels:
+        kernels = copy.copy(self)
+        if self._is_auto:
+            kernels._form = Format.W8A8
+        return kernels
+
     def head(self, weight: Tensor) -> Linear:
         return self._pack(Format.INT8 if self._form == Format.INT4 else self._form, weight, None)
 
     def embedding(self, table: Tensor, tied_head: Linear | None = None) -> Callable[[Tensor], Tensor]:
-        if isinstance(tied_head, PackedMatrix) and self._form not in (Format.INT8, Format.INT4):
+        if isinstance(tied_head, PackedMatrix) and self._form not in (Format.INT8, Format.INT4, Format.W8A8):
             return tied_head.rows
         return super().embedding(table)
 
@@ -102,25 +121,8 @@ class Native(Kernels):
         return activate
 
     def memory(self, keys: Tensor, values: Tensor, score_bias: Tensor | None = None) -> Memory:
-        frames, heads, dim = keys.shape
-        assert keys.dtype == torch.float32 and keys.stride() == values.stride() and keys.stride()[1:] == (dim, 1)
-        library = self._library
-        memory = PackedMemory(None, None, frames, heads, dim, self._fine_form)
-        packed = torch.empty(library.memory_bytes(memory), dtype=torch.uint8)
-        memory.packed = packed.data_ptr()
-        if score_bias is not None:
-            assert score_bias.dtype == torch.float32 and score_bias.shape == (frames,) and score_bias.is_contiguous()
-            memory.score_bias = score_bias.data_ptr()
-        memory.owned = packed, score_bias
-        library.pack_memory(memory, keys.data_ptr(), values.data_ptr(), keys.stride(0), torch.get_num_threads())
-
-        def attend(q: Tensor) -> Tensor:
-            assert q.dtype == torch.float32 and q.shape[1:] == (heads, dim) and q[0].is_contiguous()
-            out = q.new_empty(len(q), heads * dim)
-            library.attend_memory(memory, q.data_ptr(), q.stride(0), len(q), out.data_ptr(), torch.get_num_threads())
-            return out
-
-        return attend
+        form = Format.W8A8 if self._form == Format.W8A8 else self._fine_form
+        return PackedAttention(self._library, form, keys, values, score_bias)
 
     def sampling(self, vocabulary: int) -> Sampling:
         def draw(settings: Tensor, logits: Tensor, keys: Tensor) -> Tensor:
@@ -158,6 +160,11 @@ class Native(Kernels):
             return x
 
         return run
+
+    def cross_stack(self, layers: Sequence[Any], head_dim: int) -> CrossStack:
+        if self.cache_dtype(head_dim) != torch.float16:
+            return super().cross_stack(layers, head_dim)
+        return NativeCrossStack(self._library, layers)
 
 
 def _describe(layer: Any, cache: Tensor) -> Layer:

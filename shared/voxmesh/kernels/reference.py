@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,13 @@ Attend = Callable[[Tensor, Tensor, Layout], Tensor]
 Mix = Callable[[Tensor, Tensor], Tensor]
 Draw = Callable[[Tensor, Tensor], Tensor]
 Sampling = Callable[[Tensor], Draw]
+Activation = Literal["gelu", "silu"]
+CrossStack = Callable[[Tensor, Sequence[Any]], Tensor]
+
+
+class Projection(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """linear(activation(norm(x))) + residual, for x of [rows, inputs]."""
 
 
 class SignalConvolution(Protocol):
@@ -41,6 +48,16 @@ class Dense:
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+
+@dataclass
+class LayerNorm:
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
 @dataclass
@@ -80,6 +97,22 @@ class Kernels:
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         return Dense(self.place(weight), None if bias is None else self.place(bias))
+
+    def projection(
+        self, linear: Linear, norm: LayerNorm | None = None, activation: Activation | None = None
+    ) -> Projection:
+        """One of this back end's products, fused with what comes before it and after."""
+
+        def project(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            x = x if norm is None else norm(x)
+            y = linear(x if activation is None else getattr(F, activation)(x))
+            return y if residual is None else y.add_(residual)
+
+        return project
+
+    def eight_bit(self) -> "Kernels":
+        """This back end with weights and inputs in 8 bits, if it can, and no other precision was asked for."""
+        return self
 
     def head(self, weight: Tensor) -> Linear:
         """A product whose outputs decide a choice: logits, or a router's scores. It keeps at least 8 bits."""
@@ -165,6 +198,16 @@ class Kernels:
             for index in which:
                 x, change = layers[index](x, change, angles, caches[index], layout)
             return x if change is None else change.add_(x)
+
+        return run
+
+    def cross_stack(self, layers: Sequence[Any], head_dim: int) -> CrossStack:
+        """A function of (x, feeds) that runs the text layers of an encoder-decoder model."""
+
+        def run(x: Tensor, feeds: Sequence[Any]) -> Tensor:
+            for layer in layers:
+                x = layer(x, feeds)
+            return x
 
         return run
 

@@ -1,6 +1,10 @@
 """Audio files in, PCM out."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import IO, Self
 
 import av
 import numpy as np
@@ -10,44 +14,119 @@ from voxmesh.core.limits import MAX_AUDIO_SECONDS, OUTPUT_RATE, check_size
 from voxmesh.errors import InvalidInput
 
 # Playlist and script formats are left out, since they make the demuxer open other files and hosts.
-CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,matroska,webm,mov,mp4,m4a,amr,asf,avi"
+CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,matroska,webm,mov,mp4,m4a,amr,asf,avi,mpeg,mpegts,flv"
+# Files of these may be joined end to end or cut anywhere, which leaves packets that are not audio.
+JOINABLE = ("mp3", "aac", "ogg", "mpeg", "mpegts")
+STATE_EXACT_LENGTH = ("flac", "mov", "matroska")  # a cut leaves any other a valid shorter file
+MAX_BAD_PACKETS = 64  # in a row
+BLOCK_SECONDS = 2
 
 
-def open_media(data: bytes) -> av.container.InputContainer:
+def open_media(file: IO[bytes]) -> av.container.InputContainer:
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
     options["max_probe_packets"] = "1"  # or it spends 6 ms looking for compressed sound inside PCM
-    return av.open(io.BytesIO(data), "r", options=options, metadata_errors="ignore")
+    file.seek(0)
+    return av.open(file, "r", options=options, metadata_errors="ignore")
+
+
+class AudioFile:
+    """The sound in a media file, decoded as it is read. Opening it refuses what its header already shows to be bad."""
+
+    def __init__(self, file: IO[bytes], max_seconds: int) -> None:
+        self._max_seconds = max_seconds
+        self.decoded_seconds = 0.0
+        _check_wav_is_whole(file)
+        with _as_invalid_input():
+            self._container = open_media(file)
+            if not self._container.streams.audio:
+                raise InvalidInput("the file has no audio track")
+            self.stated_seconds = (self._container.duration or 0) / av.time_base
+            if self.stated_seconds > max_seconds:  # which may be a wild estimate
+                self.stated_seconds = self._count_seconds()
+                self._container.close()
+                self._container = open_media(file)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._container.close()
+
+    def blocks(self, rate: int) -> Iterator[np.ndarray]:
+        """Mono float32 at `rate`."""
+        with _as_invalid_input():
+            for frame in self._resampled_frames(rate):
+                samples = frame.to_ndarray().mean(0)
+                if not np.isfinite(samples).all():
+                    raise InvalidInput("the audio holds NaN or infinity")
+                yield samples
+        container = self._container
+        is_exact = len(container.streams) == 1 and container.format.name.startswith(STATE_EXACT_LENGTH)
+        if is_exact and self.decoded_seconds < 0.9 * self.stated_seconds - 0.2:
+            lengths = f"{self.decoded_seconds:.1f} of {self.stated_seconds:.1f}"
+            raise InvalidInput(f"the audio file is truncated: it has {lengths} seconds")
+        if not self.decoded_seconds:
+            raise InvalidInput("the audio is empty")
+
+    def _count_seconds(self) -> float:
+        """From the packets, without decoding them."""
+        seconds = 0.0
+        for packet in self._container.demux(audio=0):
+            seconds += (packet.duration or 0) * float(packet.time_base or 0)
+            check_size("the audio", int(seconds), self._max_seconds, "seconds")
+        return seconds
+
+    def _resampled_frames(self, rate: int) -> Iterator[av.AudioFrame]:
+        """The parts of a joined file may differ in rate and channels."""
+        for _, frames in groupby(self._frames(), lambda frame: (frame.sample_rate, frame.layout, frame.format.name)):
+            resampler = av.AudioResampler("fltp", rate=rate, frame_size=BLOCK_SECONDS * rate)
+            for frame in frames:
+                yield from resampler.resample(frame)
+            yield from resampler.resample(None)
+
+    def _frames(self) -> Iterator[av.AudioFrame]:
+        max_bad_packets = MAX_BAD_PACKETS if self._container.format.name in JOINABLE else 0
+        num_bad_packets = 0
+        for packet in self._container.demux(self._container.streams.audio[0]):
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:
+                num_bad_packets += 1
+                if num_bad_packets > max_bad_packets:
+                    raise
+                continue
+            num_bad_packets = 0
+            for frame in frames:
+                self.decoded_seconds += frame.samples / frame.sample_rate
+                check_size("the audio", round(self.decoded_seconds, 1), self._max_seconds, "seconds")
+                yield frame
 
 
 def decode_audio(data: bytes, rate: int) -> np.ndarray:
     """The sound in a media file as mono float32 at `rate`."""
-    pieces = []
-    seconds = 0.0
-    # FFmpeg reads half a WAV without complaint. Streamed ones declare 2 GiB or more.
-    declared = int.from_bytes(data[4:8], "little")
-    if data.startswith(b"RIFF") and len(data) < declared < 0x7F000000:
-        raise InvalidInput(f"the audio file is truncated: it has {len(data)} of {declared + 8} bytes")
+    with AudioFile(io.BytesIO(data), MAX_AUDIO_SECONDS) as audio:
+        return np.concatenate(list(audio.blocks(rate)))
+
+
+def _check_wav_is_whole(file: IO[bytes]) -> None:
+    """FFmpeg reads half a WAV without complaint. Streamed ones declare 2 GiB or more."""
+    size = file.seek(0, io.SEEK_END)
+    if not size:
+        raise InvalidInput("the audio is empty")
+    file.seek(0)
+    header = file.read(8)
+    declared = int.from_bytes(header[4:], "little")
+    if header.startswith(b"RIFF") and size < declared < 0x7F000000:
+        raise InvalidInput(f"the audio file is truncated: it has {size} of {declared + 8} bytes")
+
+
+@contextmanager
+def _as_invalid_input() -> Iterator[None]:
     try:
-        with open_media(data) as container:
-            if not container.streams.audio:
-                raise InvalidInput("the file has no audio track")
-            resampler = av.AudioResampler("fltp", rate=rate)
-            for frame in container.decode(audio=0):
-                pieces += resampler.resample(frame)
-                seconds += frame.samples / frame.sample_rate
-                check_size("the audio", seconds, MAX_AUDIO_SECONDS, "seconds")
-            pieces += resampler.resample(None)
-            # Other formats only estimate their length, and a cut leaves them a valid shorter file.
-            if len(container.streams) == 1 and container.format.name.startswith(("flac", "mov", "matroska")):
-                stated = (container.duration or 0) / av.time_base
-                if seconds < 0.9 * stated - 0.2:
-                    raise InvalidInput(f"the audio file is truncated: it has {seconds:.1f} of {stated:.1f} seconds")
+        yield
     except (av.FFmpegError, ValueError, OSError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InvalidInput(f"cannot decode the audio: it is damaged or not an audio file ({reason})") from None
-    if not pieces:
-        raise InvalidInput("the audio is empty")
-    return np.concatenate([piece.to_ndarray().mean(0) for piece in pieces])
 
 
 class PcmStream:

@@ -29,7 +29,7 @@ def decode_image(data: bytes) -> Image.Image:
 @contextmanager
 def _video(data: bytes) -> Iterator[av.container.InputContainer]:
     try:
-        with open_media(data) as container:
+        with open_media(io.BytesIO(data)) as container:
             if not container.streams.video:
                 raise InvalidInput("the file has no video track")
             codec = container.streams.video[0].codec_context

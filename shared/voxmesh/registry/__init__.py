@@ -7,12 +7,18 @@ from itertools import pairwise
 
 from voxmesh.core.settings import JOB_STAGES, STAGES, Settings, Stage
 from voxmesh.errors import StartupError
-from voxmesh.models import causal_lm, piper, qwen3_omni, remote, whisper
+from voxmesh.models import causal_lm, parakeet, piper, qwen3_omni, remote, whisper
 from voxmesh.stages.declaration import Model, StageSpec
 from voxmesh.weights.checkpoint import Checkpoint
 
 ENTRY_POINT_GROUP = "voxmesh.models"
-BY_MODEL_TYPE = {"whisper": whisper.MODEL, "piper": piper.MODEL, "qwen3_omni_moe": qwen3_omni.MODEL}
+BY_MODEL_TYPE = {
+    "whisper": whisper.MODEL,
+    "parakeet_ctc": parakeet.MODEL,
+    "parakeet_tdt": parakeet.MODEL,
+    "piper": piper.MODEL,
+    "qwen3_omni_moe": qwen3_omni.MODEL,
+}
 ANY_OTHER_TYPE = causal_lm.MODEL
 
 

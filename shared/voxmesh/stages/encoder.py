@@ -19,6 +19,7 @@ from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 ITEMS_HELD = 4  # of one request, decoded and waiting
 BATCHES_BEGUN = 3  # the pieces that are begun and unfinished fill at most this many batches
 CACHE_BYTES = 256 * 2**20
+SEGMENT_BLOAT = 4  # a message in memory, against its bytes on the wire
 FILE = Schema(file=Field("uint8", Dim("bytes", dynamic=True, max=MAX_REQUEST_BYTES)))
 
 
@@ -41,10 +42,16 @@ class EncoderModel(ABC):
     outputs: dict[str, Schema]
     sample_rate: int
     max_batch_cost: int
+    limits: Mapping[str, int] = {}
+    capabilities = Capabilities()
+
+    def check(self, options: Options) -> None:
+        """Refuse the options that it cannot honour."""
+        return
 
     @abstractmethod
-    def prepare(self, item: Chunk) -> list[Piece]:
-        """Decode an item and extract its features. Called on a helper thread."""
+    def prepare(self, item: Chunk, options: Options) -> list[Piece]:
+        """Decode an item and extract its features, on a helper thread. An item with nothing to encode has no piece."""
 
     @abstractmethod
     def encode(self, pieces: Sequence[Any]) -> Sequence[Any]:
@@ -79,13 +86,17 @@ class Encoding:
 Row = tuple[Item, Piece | Chunk]  # a chunk is the item's output, which another request has made meanwhile
 
 
-def _digest(chunk: Chunk) -> bytes:
+def _digest(chunk: Chunk, options: Options) -> bytes:
+    """Of all that an item's output depends on."""
     [tensor] = chunk.tensors.values()
-    return f"{chunk.kind} {chunk.language}".encode() + hashlib.sha256(tensor.data).digest()
+    seed = options.seed if options.hearing.temperature else 0
+    settings = f"{chunk.kind} {options.language} {seed} ".encode() + options.hearing.SerializeToString()
+    return hashlib.sha256(settings).digest() + hashlib.sha256(tensor.data).digest()
 
 
 def _size(chunk: Chunk) -> int:
-    return 4096 + len(chunk.text) + sum(tensor.nbytes for tensor in chunk.tensors.values())
+    segment_bytes = sum(SEGMENT_BLOAT * segment.ByteSize() for segment in chunk.segments)
+    return 4096 + len(chunk.text) + segment_bytes + sum(tensor.nbytes for tensor in chunk.tensors.values())
 
 
 class EncoderWorker(Worker[Encoding, Row]):
@@ -98,8 +109,9 @@ class EncoderWorker(Worker[Encoding, Row]):
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs | model.outputs)
         self.outputs = Edge(prompt=NO_TENSORS, **model.outputs)
-        self.limits = {"sample_rate": model.sample_rate, "max_audio_seconds": MAX_AUDIO_SECONDS}
+        self.limits = {"sample_rate": model.sample_rate, "max_audio_seconds": MAX_AUDIO_SECONDS, **model.limits}
         self.capabilities = Capabilities(replayable=True, takes_images="image" in model.inputs)
+        self.capabilities.MergeFrom(model.capabilities)
 
     def warm_up(self) -> None:
         self._model.warm_up()
@@ -108,6 +120,7 @@ class EncoderWorker(Worker[Encoding, Row]):
         return {"items_encoded": self._encoded}
 
     def open(self, options: Options) -> Encoding:
+        self._model.check(options)
         return Encoding()
 
     def has_room(self, job: Job[Encoding]) -> bool:
@@ -123,12 +136,17 @@ class EncoderWorker(Worker[Encoding, Row]):
             item.digest = digest
             item.output = self._cache.get(digest)
             if item.output is None:
-                job.defer(lambda: self._model.prepare(chunk), item.pieces.extend)
+                job.defer(lambda: self._model.prepare(chunk, job.options), take_pieces)
             self._deliver(job)
 
+        def take_pieces(pieces: list[Piece]) -> None:
+            item.pieces = pieces
+            if not pieces:
+                self._assemble(item)
+                self._deliver(job)
+
         if item.output is None:
-            chunk.language = job.options.language
-            job.defer(lambda: _digest(chunk), look_up)
+            job.defer(lambda: _digest(chunk, job.options), look_up)
         self._deliver(job)
 
     def end_input(self, job: Job[Encoding]) -> None:
@@ -171,12 +189,15 @@ class EncoderWorker(Worker[Encoding, Row]):
             work.data = None
             work.result = result
             if not item.unfinished:
-                item.output = self._model.assemble(item.kind, [piece.result for piece in item.pieces])
-                item.pieces.clear()
-                self._encoded += 1
-                if _size(item.output) <= CACHE_BYTES:
-                    self._cache[item.digest] = item.output
+                self._assemble(item)
         self._deliver(job)
+
+    def _assemble(self, item: Item) -> None:
+        item.output = self._model.assemble(item.kind, [piece.result for piece in item.pieces])
+        item.pieces.clear()
+        self._encoded += 1
+        if _size(item.output) <= CACHE_BYTES:
+            self._cache[item.digest] = item.output
 
     def _deliver(self, job: Job[Encoding]) -> None:
         items = job.state.items

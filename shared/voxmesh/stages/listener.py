@@ -1,35 +1,51 @@
-"""What every speech recogniser shares: a clip is decoded, cut into windows, and joined into one transcript."""
+"""What every speech recogniser shares: a clip is decoded, cut into windows of speech, and joined as one transcript."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from voxmesh.core.chunk import Chunk
+from voxmesh.core.limits import check_hearing_fits
 from voxmesh.core.schema import NO_TENSORS
 from voxmesh.errors import InvalidInput
 from voxmesh.media.audio import decode_audio
+from voxmesh.media.speech_windows import MIN_SPEECH_FRAMES, SpeechWindow, speech_windows
+from voxmesh.media.vad import silero
 from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
+from voxmesh.text.segments import Token, words_of
+from voxmesh.v1.types_pb2 import HeardToken, Hearing, Options, Segment
 
-PAUSE_SECONDS = 0.3
+# For a window in which the detector is not sure of a voice.
+DOUBTFUL_NO_SPEECH_PROB = 0.3
+DOUBTFUL_LOGPROB = -0.3  # in its place, for a recogniser that has no such probability
+INVENTED_LOGPROB = -1.3
 
 
 class Transcript(NamedTuple):
     text: str  # the texts of a clip's windows are joined as they are, so start with a space between words
     language: str
+    tokens: Sequence[Token] = ()  # from a recogniser that declares `gives_tokens`
+    temperature: float = 0
+    no_speech_prob: float | None = None
 
 
-def cut_at_pauses(samples: np.ndarray, window_samples: int, pause_samples: int) -> list[np.ndarray]:
-    """Windows that fit the model, each ending at the quietest moment of its second half."""
-    windows = []
-    while len(samples) > window_samples:
-        start = window_samples // 2
-        energy = np.cumsum(np.square(samples[start:window_samples], dtype=np.float64))
-        quietest = int(np.argmin(energy[pause_samples:] - energy[:-pause_samples]))
-        window, samples = np.split(samples, [start + quietest + pause_samples // 2])
-        windows.append(window)
-    return [*windows, samples]
+@dataclass
+class Clip:
+    """What the windows of one clip share. A recogniser that detects the language sets it here, once."""
+
+    language: str = ""
+    hearing: Hearing = field(default_factory=Hearing)
+    seed: int = 0
+
+
+class Window(NamedTuple):
+    clip: Clip
+    speech: SpeechWindow
+    state: Any  # the recogniser's
 
 
 class WindowedListener(EncoderModel):
@@ -43,12 +59,17 @@ class WindowedListener(EncoderModel):
         self.max_batch_cost = max_batch_windows
         self.inputs = {"audio": FILE, "audio_samples": samples_schema(sample_rate)}
         self.outputs = {"transcript": NO_TENSORS}
-        self._window_samples = int(window_seconds * sample_rate)
+        self.limits = {"window_seconds": int(window_seconds), "batch_windows": max_batch_windows}
+        self._window_seconds = window_seconds
         self._languages = languages
 
     def preprocess(self, samples: np.ndarray, language: str) -> Any:
         """What `transcribe` gets for one window, of at least one sample. Called on a helper thread."""
         return samples
+
+    def open_window(self, samples: np.ndarray, clip: Clip) -> Any:
+        """In place of `preprocess`, for a recogniser that takes more options than the language."""
+        return self.preprocess(samples, clip.language)
 
     @abstractmethod
     def transcribe(self, windows: Sequence[Any]) -> Sequence[Transcript | None]:
@@ -58,23 +79,67 @@ class WindowedListener(EncoderModel):
         """
 
     def warm_up(self) -> None:
-        window = self.preprocess(np.zeros(1, np.float32), "")
+        silero()
+        window = self.open_window(np.zeros(1, np.float32), Clip())
         while self.transcribe([window])[0] is None:
             pass
 
-    def prepare(self, item: Chunk) -> list[Piece]:
-        if item.language and item.language not in self._languages:
-            raise InvalidInput(f"language: {self.name} does not know {item.language!r}")
+    def check(self, options: Options) -> None:
+        if options.language and options.language not in self._languages:
+            raise InvalidInput(f"language: {self.name} does not know {options.language!r}")
+        check_hearing_fits(options.hearing, self.name, self.capabilities)
+
+    def prepare(self, item: Chunk, options: Options) -> list[Piece]:
         if item.kind == "audio":
             samples = decode_audio(item.tensors["file"].tobytes(), self.sample_rate)
         else:
             samples = item.tensors["samples"]
-        windows = cut_at_pauses(samples, self._window_samples, int(PAUSE_SECONDS * self.sample_rate))
-        return [Piece(self.preprocess(window, item.language), cost=1) for window in windows]
+        clip = Clip(options.language, options.hearing, options.seed if options.hearing.temperature else 0)
+        windows = speech_windows([samples], self.sample_rate, self._window_seconds, options.hearing.skip_vad)
+        return [Piece(Window(clip, speech, self.open_window(speech.samples, clip)), cost=1) for speech in windows]
 
-    def encode(self, pieces: Sequence[Any]) -> Sequence[Transcript | None]:
-        return self.transcribe(pieces)
+    def encode(self, pieces: Sequence[Window]) -> Sequence[Chunk | None]:
+        transcripts = self.transcribe([window.state for window in pieces])
+        return [
+            None if transcript is None else _to_chunk(window, transcript)
+            for window, transcript in zip(pieces, transcripts, strict=True)
+        ]
 
-    def assemble(self, kind: str, results: Sequence[Transcript]) -> Chunk:
-        text = "".join(result.text for result in results).strip()
-        return Chunk("transcript", text, language=results[0].language)
+    def assemble(self, kind: str, results: Sequence[Chunk]) -> Chunk:
+        heard = [result for result in results if result.text.strip()]
+        return Chunk(
+            "transcript",
+            "".join(result.text for result in heard).strip(),
+            language=heard[0].language if heard else "",
+            segments=[segment for result in heard for segment in result.segments],
+        )
+
+
+def _is_invented(speech: SpeechWindow, transcript: Transcript) -> bool:
+    """A bark or a cello can get past the detector, and past the recogniser, but seldom convinces both."""
+    if not (speech.is_doubtful and transcript.tokens):
+        return False
+    avg_logprob = fmean(token.logprob for token in transcript.tokens)
+    if transcript.no_speech_prob is None:
+        has_doubts = avg_logprob < DOUBTFUL_LOGPROB
+    else:
+        has_doubts = transcript.no_speech_prob > DOUBTFUL_NO_SPEECH_PROB
+    return has_doubts and (speech.num_sure_frames < MIN_SPEECH_FRAMES or avg_logprob < INVENTED_LOGPROB)
+
+
+def _to_chunk(window: Window, transcript: Transcript) -> Chunk:
+    if _is_invented(window.speech, transcript):
+        return Chunk("transcript")
+    hearing = window.clip.hearing
+    chunk = Chunk("transcript", transcript.text, language=transcript.language)
+    if hearing.timestamps or hearing.logprobs:
+        segment = Segment(
+            text=transcript.text,
+            words=words_of(transcript.tokens) if hearing.timestamps else [],
+            tokens=[HeardToken(id=token.id, text=token.text, logprob=token.logprob) for token in transcript.tokens],
+            temperature=transcript.temperature,
+            no_speech_prob=transcript.no_speech_prob or 0,
+        )
+        window.speech.place(segment)
+        chunk.segments = [segment]
+    return chunk

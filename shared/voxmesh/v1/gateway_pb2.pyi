@@ -97,6 +97,75 @@ class SpeakRequest(_message.Message):
 Global___SpeakRequest: _TypeAlias = SpeakRequest  # noqa: Y015
 
 @_typing.final
+class TranscribeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    AUDIO_FIELD_NUMBER: _builtins.int
+    audio: _builtins.bytes
+    @_builtins.property
+    def options(self) -> _types_pb2.Options:
+        """read from the first message only: language, hearing, seed, batch and timeout_seconds"""
+
+    def __init__(
+        self,
+        *,
+        options: _types_pb2.Options | None = ...,
+        audio: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TranscribeRequest: _TypeAlias = TranscribeRequest  # noqa: Y015
+
+@_typing.final
+class Transcription(_message.Message):
+    """A whole transcript, or the next part of one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    SEGMENTS_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    HEARD_SECONDS_FIELD_NUMBER: _builtins.int
+    TOTAL_SECONDS_FIELD_NUMBER: _builtins.int
+    IGNORED_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """the parts' texts join as they are"""
+    language: _builtins.str
+    """that is spoken, as an ISO 639-1 code; empty until it is known"""
+    heard_seconds: _builtins.float
+    """of the recording so far"""
+    total_seconds: _builtins.float
+    """exact in the last part; before that as the file states it, or 0"""
+    @_builtins.property
+    def segments(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Segment]: ...
+    @_builtins.property
+    def ignored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """the hints that this recogniser cannot take, such as "prompt" """
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        segments: _abc.Iterable[_types_pb2.Segment] | None = ...,
+        language: _builtins.str = ...,
+        heard_seconds: _builtins.float = ...,
+        total_seconds: _builtins.float = ...,
+        ignored: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heard_seconds", b"heard_seconds", "ignored", b"ignored", "language", b"language", "segments", b"segments", "text", b"text", "total_seconds", b"total_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Transcription: _TypeAlias = Transcription  # noqa: Y015
+
+@_typing.final
 class Reply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -51,6 +51,11 @@ class GatewayStub:
                 request_serializer=voxmesh_dot_v1_dot_gateway__pb2.SpeakRequest.SerializeToString,
                 response_deserializer=voxmesh_dot_v1_dot_types__pb2.Event.FromString,
                 _registered_method=True)
+        self.Transcribe = channel.stream_stream(
+                '/voxmesh.v1.Gateway/Transcribe',
+                request_serializer=voxmesh_dot_v1_dot_gateway__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=voxmesh_dot_v1_dot_gateway__pb2.Transcription.FromString,
+                _registered_method=True)
         self.Converse = channel.stream_stream(
                 '/voxmesh.v1.Gateway/Converse',
                 request_serializer=voxmesh_dot_v1_dot_live__pb2.LiveRequest.SerializeToString,
@@ -87,6 +92,13 @@ class GatewayServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Transcribe(self, request_iterator, context):
+        """An audio or video file arrives piece by piece; its transcript streams back, a window of speech at a time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Converse(self, request_iterator, context):
         """A live conversation: audio streams in, and a reply streams out at the end of each turn.
         """
@@ -117,6 +129,11 @@ def add_GatewayServicer_to_server(servicer, server):
                     servicer.Speak,
                     request_deserializer=voxmesh_dot_v1_dot_gateway__pb2.SpeakRequest.FromString,
                     response_serializer=voxmesh_dot_v1_dot_types__pb2.Event.SerializeToString,
+            ),
+            'Transcribe': grpc.stream_stream_rpc_method_handler(
+                    servicer.Transcribe,
+                    request_deserializer=voxmesh_dot_v1_dot_gateway__pb2.TranscribeRequest.FromString,
+                    response_serializer=voxmesh_dot_v1_dot_gateway__pb2.Transcription.SerializeToString,
             ),
             'Converse': grpc.stream_stream_rpc_method_handler(
                     servicer.Converse,
@@ -210,6 +227,33 @@ class Gateway:
             '/voxmesh.v1.Gateway/Speak',
             voxmesh_dot_v1_dot_gateway__pb2.SpeakRequest.SerializeToString,
             voxmesh_dot_v1_dot_types__pb2.Event.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transcribe(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/voxmesh.v1.Gateway/Transcribe',
+            voxmesh_dot_v1_dot_gateway__pb2.TranscribeRequest.SerializeToString,
+            voxmesh_dot_v1_dot_gateway__pb2.Transcription.FromString,
             options,
             channel_credentials,
             insecure,

@@ -57,6 +57,7 @@ class Chunk(_message.Message):
     TOOL_CALL_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
+    SEGMENTS_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """selects the schema of `tensors`"""
     text: _builtins.str
@@ -81,6 +82,10 @@ class Chunk(_message.Message):
     def tool_call(self) -> _types_pb2.ToolCall: ...
     @_builtins.property
     def work(self) -> _types_pb2.Work: ...
+    @_builtins.property
+    def segments(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Segment]:
+        """of a transcript"""
+
     def __init__(
         self,
         *,
@@ -95,10 +100,11 @@ class Chunk(_message.Message):
         tool_call: _types_pb2.ToolCall | None = ...,
         work: _types_pb2.Work | None = ...,
         language: _builtins.str = ...,
+        segments: _abc.Iterable[_types_pb2.Segment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "language", b"language", "messages", b"messages", "sample_rate", b"sample_rate", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "language", b"language", "messages", b"messages", "sample_rate", b"sample_rate", "segments", b"segments", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -310,6 +310,7 @@ class Options(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
+    HEARING_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     max_tokens: _builtins.int
     ignore_eos: _builtins.bool
@@ -347,6 +348,8 @@ class Options(_message.Message):
     def talker(self) -> Global___Sampling: ...
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]: ...
+    @_builtins.property
+    def hearing(self) -> Global___Hearing: ...
     def __init__(
         self,
         *,
@@ -369,10 +372,11 @@ class Options(_message.Message):
         timeout_seconds: _builtins.float | None = ...,
         batch: _builtins.bool = ...,
         timeline: _builtins.bool = ...,
+        hearing: Global___Hearing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "talker", b"talker", "thinker", b"thinker", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "hearing", b"hearing", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "talker", b"talker", "thinker", b"thinker", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "forced_tokens", b"forced_tokens", "ignore_eos", b"ignore_eos", "language", b"language", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "required_tool", b"required_tool", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "voice", b"voice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "language", b"language", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "required_tool", b"required_tool", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "voice", b"voice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_frames: _TypeAlias = _typing.Literal["max_frames"]  # noqa: Y015
     _WhichOneofArgType__max_frames: _TypeAlias = _typing.Literal["_max_frames", b"_max_frames"]  # noqa: Y015
@@ -400,6 +404,152 @@ class Options(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
 Global___Options: _TypeAlias = Options  # noqa: Y015
+
+@_typing.final
+class Hearing(_message.Message):
+    """How a recogniser turns audio into text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    KEYWORDS_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    TRANSLATE_FIELD_NUMBER: _builtins.int
+    TIMESTAMPS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    SKIP_VAD_FIELD_NUMBER: _builtins.int
+    prompt: _builtins.str
+    """text that might have come before the audio, as a hint for style and spelling"""
+    temperature: _builtins.float
+    """from 0 to 1; at 0 it is raised only for a window that fails"""
+    translate: _builtins.bool
+    """into English"""
+    timestamps: _builtins.str
+    """"segment" or "word"; without them a segment is a whole window of up to 30 s"""
+    logprobs: _builtins.bool
+    """give each segment's tokens"""
+    skip_vad: _builtins.bool
+    """all the audio goes to the recogniser, whether or not a voice is detected in it"""
+    @_builtins.property
+    def keywords(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """names and terms that the audio may hold"""
+
+    def __init__(
+        self,
+        *,
+        prompt: _builtins.str = ...,
+        keywords: _abc.Iterable[_builtins.str] | None = ...,
+        temperature: _builtins.float = ...,
+        translate: _builtins.bool = ...,
+        timestamps: _builtins.str = ...,
+        logprobs: _builtins.bool = ...,
+        skip_vad: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keywords", b"keywords", "logprobs", b"logprobs", "prompt", b"prompt", "skip_vad", b"skip_vad", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Hearing: _TypeAlias = Hearing  # noqa: Y015
+
+@_typing.final
+class Segment(_message.Message):
+    """A stretch of a transcript, such as a sentence. Times count from the start of the audio."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    END_SECONDS_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    NO_SPEECH_PROB_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """with the space before it"""
+    start_seconds: _builtins.float
+    end_seconds: _builtins.float
+    temperature: _builtins.float
+    no_speech_prob: _builtins.float
+    """Whisper's, of the segment's window"""
+    @_builtins.property
+    def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]: ...
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeardToken]: ...
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        start_seconds: _builtins.float = ...,
+        end_seconds: _builtins.float = ...,
+        words: _abc.Iterable[Global___Word] | None = ...,
+        tokens: _abc.Iterable[Global___HeardToken] | None = ...,
+        temperature: _builtins.float = ...,
+        no_speech_prob: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "no_speech_prob", b"no_speech_prob", "start_seconds", b"start_seconds", "temperature", b"temperature", "text", b"text", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Segment: _TypeAlias = Segment  # noqa: Y015
+
+@_typing.final
+class Word(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    END_SECONDS_FIELD_NUMBER: _builtins.int
+    NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """with the space before it, and its punctuation"""
+    start_seconds: _builtins.float
+    end_seconds: _builtins.float
+    num_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        start_seconds: _builtins.float = ...,
+        end_seconds: _builtins.float = ...,
+        num_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "num_tokens", b"num_tokens", "start_seconds", b"start_seconds", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Word: _TypeAlias = Word  # noqa: Y015
+
+@_typing.final
+class HeardToken(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    LOGPROB_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    text: _builtins.str
+    """a character that takes several tokens is in the last of them"""
+    logprob: _builtins.float
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        text: _builtins.str = ...,
+        logprob: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "logprob", b"logprob", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HeardToken: _TypeAlias = HeardToken  # noqa: Y015
 
 @_typing.final
 class Trail(_message.Message):
@@ -564,6 +714,7 @@ class Event(_message.Message):
     WORK_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
+    SEGMENTS_FIELD_NUMBER: _builtins.int
     heard: _builtins.str
     """the transcript of one clip in the prompt"""
     text: _builtins.str
@@ -583,6 +734,10 @@ class Event(_message.Message):
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """with `text`: the tokens sampled since the last such event"""
 
+    @_builtins.property
+    def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
+        """with `heard`, if `Hearing` asks for timestamps or logprobs"""
+
     def __init__(
         self,
         *,
@@ -594,10 +749,11 @@ class Event(_message.Message):
         work: Global___Work | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         language: _builtins.str = ...,
+        segments: _abc.Iterable[Global___Segment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "text", b"text", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "language", b"language", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "language", b"language", "segments", b"segments", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["heard", "text", "audio", "finish", "tool_call", "work"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
@@ -646,6 +802,10 @@ class Capabilities(_message.Message):
     TAKES_IMAGES_FIELD_NUMBER: _builtins.int
     TAKES_TOOLS_FIELD_NUMBER: _builtins.int
     CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    TRANSLATES_FIELD_NUMBER: _builtins.int
+    TAKES_PROMPT_FIELD_NUMBER: _builtins.int
+    TAKES_TEMPERATURE_FIELD_NUMBER: _builtins.int
+    GIVES_TOKENS_FIELD_NUMBER: _builtins.int
     replayable: _builtins.bool
     """given the same input and seed it repeats its output, so a request can resume on it"""
     takes_speed: _builtins.bool
@@ -653,6 +813,13 @@ class Capabilities(_message.Message):
     takes_tools: _builtins.bool
     context_tokens: _builtins.int
     """unset if the model does not report its context size"""
+    translates: _builtins.bool
+    takes_prompt: _builtins.bool
+    """and keywords, of `Hearing`"""
+    takes_temperature: _builtins.bool
+    """of `Hearing`"""
+    gives_tokens: _builtins.bool
+    """of a transcript, with their log probabilities and times"""
     def __init__(
         self,
         *,
@@ -661,10 +828,14 @@ class Capabilities(_message.Message):
         takes_images: _builtins.bool = ...,
         takes_tools: _builtins.bool = ...,
         context_tokens: _builtins.int | None = ...,
+        translates: _builtins.bool = ...,
+        takes_prompt: _builtins.bool = ...,
+        takes_temperature: _builtins.bool = ...,
+        gives_tokens: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens", "replayable", b"replayable", "takes_images", b"takes_images", "takes_speed", b"takes_speed", "takes_tools", b"takes_tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens", "gives_tokens", b"gives_tokens", "replayable", b"replayable", "takes_images", b"takes_images", "takes_prompt", b"takes_prompt", "takes_speed", b"takes_speed", "takes_temperature", b"takes_temperature", "takes_tools", b"takes_tools", "translates", b"translates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_tokens: _TypeAlias = _typing.Literal["context_tokens"]  # noqa: Y015
     _WhichOneofArgType__context_tokens: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens"]  # noqa: Y015

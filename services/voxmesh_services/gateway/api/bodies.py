@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from voxmesh.errors import InvalidInput
+from voxmesh.v1 import types_pb2
 from voxmesh.v1.types_pb2 import Sampling, Tool
 
 STOCK_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
@@ -81,7 +82,11 @@ class Hearing(Body):
     model: str = ""
     language: Language = ""
     languages: list[Language] = []  # with several, it is detected
-    prompt: Literal[""] = ""
+    prompt: str = ""
+    keywords: list[str] = []
+
+    def to_hearing(self) -> types_pb2.Hearing:
+        return types_pb2.Hearing(prompt=self.prompt, keywords=self.keywords)
 
     @property
     def spoken_in(self) -> str:

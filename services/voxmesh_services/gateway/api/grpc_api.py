@@ -7,13 +7,23 @@ from typing import Literal
 
 from voxmesh.core.limits import MAX_REQUEST_BYTES, check_size
 from voxmesh.errors import MeshError
-from voxmesh.v1.gateway_pb2 import ChatRequest, MeshStatus, Reply, SpeakRequest, StatusRequest, UploadRequest
+from voxmesh.v1.gateway_pb2 import (
+    ChatRequest,
+    MeshStatus,
+    Reply,
+    SpeakRequest,
+    StatusRequest,
+    TranscribeRequest,
+    UploadRequest,
+)
 from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest
 from voxmesh.v1.types_pb2 import Media, Part
+from voxmesh_services.gateway.api.spool import Spool
 from voxmesh_services.gateway.live.conversation import Conversation
 from voxmesh_services.gateway.live.outbox import Outbox
 from voxmesh_services.gateway.routing.leg import Events
 from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
+from voxmesh_services.gateway.routing.recording import Parts, Recording
 from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT
 from voxmesh_services.host.rpc import Context, apply_deadline, errors_as_status, with_idle_timeout, write
 
@@ -65,6 +75,17 @@ class GrpcApi:
 
             await self._write_all(self._mesh.speak(apply_deadline(first.options, context), texts()), context)
 
+    async def Transcribe(self, requests: AsyncIterator[TranscribeRequest], context: Context) -> None:
+        async with self._serving(context):
+            requests = with_idle_timeout(requests, self._stall_seconds)
+            first = await anext(requests, TranscribeRequest())
+            recording = Recording(self._mesh, apply_deadline(first.options, context))
+            with Spool() as spool:
+                await spool.write(first.audio)
+                async for request in requests:
+                    await spool.write(request.audio)
+                await self._write_all(recording.parts(spool.file), context)
+
     async def Converse(self, requests: AsyncIterator[LiveRequest], context: Context) -> None:
         async with self._serving(context, "conversations"):
             outbox = Outbox[LiveEvent](context.write, self._stall_seconds)
@@ -82,7 +103,7 @@ class GrpcApi:
     async def Status(self, request: StatusRequest, context: Context) -> MeshStatus:
         return await self._mesh.replicas.status()
 
-    async def _write_all(self, events: Events, context: Context) -> None:
+    async def _write_all(self, events: Events | Parts, context: Context) -> None:
         async with aclosing(events):
             async for event in events:
                 await write(context, event, self._stall_seconds)

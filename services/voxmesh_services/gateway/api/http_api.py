@@ -16,25 +16,27 @@ from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 from google.protobuf.json_format import MessageToDict
 
-from voxmesh.core.limits import MAX_REQUEST_BYTES, MIN_RATE, check_size
+from voxmesh.core.limits import MAX_RECORDING_BYTES, MAX_REQUEST_BYTES, check_size
 from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import Cancelled, InvalidInput, MeshError, NotFound, TimedOut, TooLarge
-from voxmesh.media.audio import decode_audio
 from voxmesh.media.formats import PcmEncoder, make_encoder
-from voxmesh.v1.types_pb2 import Media
 from voxmesh_services.gateway.api.fetch import Fetcher
 from voxmesh_services.gateway.api.guard import Guard
 from voxmesh_services.gateway.api.openai_replies import Completion, Json, Transcripts, error_body, speech_events
-from voxmesh_services.gateway.api.openai_requests import ChatBody, SpeechBody, TranscriptionBody
+from voxmesh_services.gateway.api.openai_requests import ChatBody, SpeechBody
+from voxmesh_services.gateway.api.openai_transcriptions import MAX_FIELD_BYTES, read_form
 from voxmesh_services.gateway.api.realtime import serve_realtime
+from voxmesh_services.gateway.api.spool import Spool
 from voxmesh_services.gateway.routing.leg import Events, each
 from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
+from voxmesh_services.gateway.routing.recording import Recording
 from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT
 from voxmesh_services.host.monitoring import merged_metrics
 
 T = TypeVar("T")
 Pieces = AsyncGenerator[bytes, None]
 PLAYGROUND = Path(__file__).with_name("playground")
+IGNORED = "voxmesh.ignored"  # in a request: the hints that its recogniser cannot take
 EVENT_STREAM = "text/event-stream"
 
 
@@ -63,12 +65,13 @@ class HttpApi:
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._receive_request], client_max_size=MAX_REQUEST_BYTES)
-        application.on_response_prepare.extend([self._guard.add_headers, _add_request_id])
+        application.on_response_prepare.extend([self._guard.add_headers, _add_headers])
         application.add_routes(
             [
                 web.post("/v1/chat/completions", self._chat),
                 web.post("/v1/audio/speech", self._speech),
                 web.post("/v1/audio/transcriptions", self._transcription),
+                web.post("/v1/audio/translations", self._transcription),
                 web.get("/v1/realtime", self._realtime),
                 web.get("/v1/audio/voices", self._voices),
                 web.get("/v1/models", self._models),
@@ -103,7 +106,7 @@ class HttpApi:
             return web.json_response(error_body(problem), status=error.status)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = await ChatBody.parse_aside(await self._receive(request, request.read))
+        body = await ChatBody.parse_aside(await self._read_body(request))
         completion = Completion(body, self._mesh.model, self._transcripts)
         events = self._mesh.chat(await body.to_request(Fetcher(self._mesh.settings.media_hosts), self._transcripts))
         if body.stream:
@@ -111,29 +114,24 @@ class HttpApi:
         return web.json_response(await completion.whole(await gather_reply(events)))
 
     async def _speech(self, request: web.Request) -> web.StreamResponse:
-        body = await SpeechBody.parse_aside(await self._receive(request, request.read))
+        body = await SpeechBody.parse_aside(await self._read_body(request))
         encoder = make_encoder(body.response_format, body.sample_rate)
         events = self._mesh.speak(body.to_options(), each([body.input]))
         if body.stream_format == "sse":
             return await self._stream(request, EVENT_STREAM, _server_sent(speech_events(_encoded(encoder, events))))
         return await self._stream(request, encoder.content_type, _encoded(encoder, events))
 
-    async def _transcription(self, request: web.Request) -> web.Response:
-        form = (await self._receive(request, request.post)).copy()
-        if not isinstance(file := form.pop("file", None), web.FileField):
-            raise InvalidInput("send a multipart form with the audio as its file field")
-        fields = {name.removesuffix("[]"): form.getall(name) if name.endswith("[]") else form[name] for name in form}
-        body = TranscriptionBody.parse(json.dumps(fields, default=str).encode())
-        clip = Media(kind="audio", file=await asyncio.to_thread(file.file.read))
-        heard = await self._mesh.transcribe(clip, body.spoken_in)
-        text = heard.heard
-        if body.stream:
-            events = ({"type": "transcript.text.delta", "delta": text}, {"type": "transcript.text.done", "text": text})
-            return web.Response(body=b"".join(map(_event, events)), content_type=EVENT_STREAM)
-        if body.response_format == "verbose_json":
-            seconds = len(await asyncio.to_thread(decode_audio, clip.file, MIN_RATE)) / MIN_RATE
-            return web.json_response({"text": text, "language": heard.language, "duration": seconds})
-        return web.Response(text=text) if body.response_format == "text" else web.json_response({"text": text})
+    async def _transcription(self, request: web.Request) -> web.StreamResponse:
+        translate = request.path.endswith("/translations")
+        check_size("the file", request.content_length or 0, MAX_RECORDING_BYTES + MAX_FIELD_BYTES, "bytes")
+        with Spool() as spool:
+            body = await read_form(request, self._receive, spool)
+            recording = Recording(self._mesh, body.to_options(translate))
+            request[IGNORED] = recording.ignored
+            if body.stream:
+                return await self._stream(request, EVENT_STREAM, _server_sent(body.events(recording.parts(spool.file))))
+            whole = await recording.whole(spool.file)
+        return await asyncio.to_thread(body.respond, whole, translate)
 
     async def _realtime(self, request: web.Request) -> web.WebSocketResponse:
         return await serve_realtime(request, self._mesh)
@@ -167,8 +165,11 @@ class HttpApi:
         text = await asyncio.to_thread(merged_metrics, {replica.address: page for replica, page in pages.items()})
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
-    async def _receive(self, request: web.Request, read: Callable[[], Awaitable[T]]) -> T:
+    async def _read_body(self, request: web.Request) -> bytes:
         check_size("the request", request.content_length or 0, MAX_REQUEST_BYTES, "bytes")
+        return await self._receive(request.read)
+
+    async def _receive(self, read: Callable[[], Awaitable[T]]) -> T:
         try:
             async with asyncio.timeout(self._stall_seconds):
                 return await read()
@@ -205,9 +206,11 @@ async def _playground(_: web.Request) -> web.FileResponse:
     return web.FileResponse(PLAYGROUND / "index.html")
 
 
-async def _add_request_id(_: web.Request, response: web.StreamResponse) -> None:
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     if request_id := REQUEST_ID.get():
         response.headers["X-Request-Id"] = request_id
+    if ignored := request.get(IGNORED):
+        response.headers["X-Ignored-Options"] = ", ".join(ignored)
 
 
 def _event(data: Json) -> bytes:

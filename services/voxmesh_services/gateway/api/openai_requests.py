@@ -14,7 +14,6 @@ from voxmesh_services.gateway.api.bodies import (
     Body,
     Extensions,
     Function,
-    Hearing,
     Int32,
     SamplingBody,
     ToolMode,
@@ -215,12 +214,3 @@ class SpeechBody(Extensions):
     def to_options(self) -> Options:
         rate = rate_of(self.response_format, self.sample_rate)
         return Options(voice=self.voice, speed=self.speed, sample_rate=rate, **self.extensions())
-
-
-class TranscriptionBody(Hearing):
-    """The form's fields beside `file`."""
-
-    response_format: Literal["json", "text", "verbose_json"] = "json"
-    stream: bool = False
-    temperature: Zero = 0
-    chunking_strategy: Literal["auto"] = "auto"

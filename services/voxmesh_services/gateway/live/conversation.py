@@ -1,6 +1,7 @@
 """The rules of a live conversation: turns, replies, interruptions and what is remembered."""
 
 import asyncio
+import io
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing
@@ -25,6 +26,7 @@ from voxmesh_services.gateway.live.answer import Answer, Outcome
 from voxmesh_services.gateway.live.history import Entry, History, new_id, older_half, over_limits, to_messages
 from voxmesh_services.gateway.live.turns import Turns
 from voxmesh_services.gateway.routing.mesh import Mesh
+from voxmesh_services.gateway.routing.recording import Recording
 
 LISTEN_BYTES = 32_000  # of a long piece at a time
 FULL_CONTEXT = 0.75  # past this share, the next reply might have no room
@@ -241,14 +243,16 @@ class Conversation:
         entry.hearing = self._spawn(self._encode(entry)) if entry.media else None
         return entry
 
+    def _hearing_options(self) -> Options:
+        own = self.settings.options
+        return Options(language=own.language, hearing=own.hearing, timeline=own.timeline)
+
     async def _encode(self, entry: Entry) -> None:
         """Media that the encoder refuses is taken out, or it would fail every later reply."""
-        own = self.settings.options
+        options = self._hearing_options()
         try:
             for part in [part for part in entry.message.parts if part.HasField("media")]:
-                async with aclosing(
-                    self._mesh.encode(part.media, Options(language=own.language, timeline=own.timeline))
-                ) as events:
+                async with aclosing(self._mesh.encode(part.media, options)) as events:
                     async for event in events:
                         if event.HasField("work"):
                             self._work(event)
@@ -264,8 +268,7 @@ class Conversation:
             await hearing
             clips = [part.media for part in entry.message.parts if part.media.kind == "audio"]
             if clips and self.settings.transcribe:
-                heard = [await self._mesh.transcribe(clip, self.settings.options.language) for clip in clips]
-                entry.transcript = " ".join(event.heard for event in heard)
+                entry.transcript = " ".join([await self._transcribe(clip) for clip in clips])
         except MeshError as error:
             self.report(error)
             if entry.blank:
@@ -275,6 +278,10 @@ class Conversation:
             self._emit(
                 LiveEvent(heard=Item(id=entry.id, message=Message(role="user", parts=[Part(text=entry.transcript)])))
             )
+
+    async def _transcribe(self, clip: Media) -> str:
+        recording = Recording(self._mesh, self._hearing_options())
+        return (await recording.whole(io.BytesIO(clip.file))).text
 
     def _work(self, event: Event) -> None:
         self._emit(LiveEvent(reply=event))

@@ -1,18 +1,16 @@
 """Finding turns in a stream of audio, with the Silero voice-activity model."""
 
-import importlib.metadata
 from collections.abc import Iterator
-from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import soxr
 
 from voxmesh.core.limits import MAX_TURN_SECONDS, OUTPUT_RATE, check_size
 from voxmesh.media.formats import make_encoder
+from voxmesh.media.vad import FRAME_MS, FRAME_SAMPLES, RATE, Vad
 from voxmesh.v1.live_pb2 import TurnDetection
 
-RATE, FRAME_SAMPLES, CONTEXT_SAMPLES, FRAME_MS = 16_000, 512, 64, 32
 DEFAULTS = TurnDetection(threshold=0.5, prefix_padding_ms=300, silence_duration_ms=500)
 ONSET_MS = 64  # of speech, so that a click starts no turn
 PAUSE_MS = 96  # of silence, after which the turn may be over. Its clip ends here.
@@ -20,17 +18,6 @@ SILENCE_SHARE = 0.7  # of the threshold, under which a frame is silent
 KEPT_SILENCE_MS = 30_000  # for a client that commits although turns are detected
 
 Change = Literal["started", "paused", "resumed", "stopped"]
-
-
-@cache
-def silero() -> Any:
-    """Its package is not imported, since that would load torch."""
-    import onnxruntime
-
-    path = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_op15.onnx")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
 
 class Turns:
@@ -48,8 +35,8 @@ class Turns:
             self._pcm = bytearray()
             self.rate = rate
             self._resampler = soxr.ResampleStream(rate, RATE, 1, quality="QQ")  # the others hold samples back
-            self._samples = np.zeros(CONTEXT_SAMPLES, np.float32)
-            self._state = np.zeros((2, 1, 128), np.float32)
+            self._samples = np.zeros(0, np.float32)
+            self._vad = Vad()
             self._odd_byte = b""
             self.clear()
         self.rules = TurnDetection()
@@ -91,14 +78,10 @@ class Turns:
     def listen(self, pcm: bytes) -> list[float]:
         """The chance of speech in each new frame. It may run on another thread."""
         fresh = self._resampler.resample_chunk(np.frombuffer(pcm, "<i2").astype(np.float32) / 32768)
-        self._samples = np.concatenate([self._samples, fresh])
-        chances = []
-        while len(self._samples) >= (size := CONTEXT_SAMPLES + FRAME_SAMPLES):
-            inputs = {"input": self._samples[None, :size], "state": self._state, "sr": np.array(RATE)}
-            chance, self._state = silero().run(None, inputs)
-            chances.append(chance.item())
-            self._samples = self._samples[FRAME_SAMPLES:]
-        return chances
+        samples = np.concatenate([self._samples, fresh])
+        whole = len(samples) // FRAME_SAMPLES * FRAME_SAMPLES
+        self._samples = samples[whole:]
+        return self._vad.speech_probs(samples[:whole]).tolist()
 
     def changes(self, chances: list[float]) -> Iterator[Change]:
         """After "stopped", the caller takes the clip and clears up to `now_ms`."""

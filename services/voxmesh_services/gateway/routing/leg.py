@@ -21,7 +21,7 @@ from voxmesh.v1.types_pb2 import Event, Finish, Media, Message, Options, Part, T
 from voxmesh_services.gateway.routing.progress import Progress
 
 if TYPE_CHECKING:
-    from voxmesh_services.gateway.routing.request import Request
+    from voxmesh_services.gateway.routing.request import Admitted
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -62,7 +62,7 @@ def final_event(thinker: Finish, finishes: Iterable[Finish]) -> Event:
 
 
 class Leg:
-    def __init__(self, request: "Request", options: Options, plan: Plan, messages: Sequence[Message] = ()) -> None:
+    def __init__(self, request: "Admitted", options: Options, plan: Plan, messages: Sequence[Message] = ()) -> None:
         self._request = request
         self._mesh = request.mesh
         self._plan = plan

@@ -16,7 +16,7 @@ from voxmesh.errors import InvalidInput, Overloaded, Unavailable
 from voxmesh.transport.call import Caller
 from voxmesh.transport.socket import Wire
 from voxmesh.v1.gateway_pb2 import ChatRequest, Reply
-from voxmesh.v1.types_pb2 import Event, Media, Message, Options, Part, Sampling
+from voxmesh.v1.types_pb2 import Media, Message, Options
 from voxmesh_services.gateway.routing.admission import Admission
 from voxmesh_services.gateway.routing.hooks import Hooks
 from voxmesh_services.gateway.routing.leg import SPEECH, Events, chat_plan, each
@@ -25,8 +25,7 @@ from voxmesh_services.gateway.routing.replicas import Replicas
 from voxmesh_services.gateway.routing.request import IN_CONVERSATION, Request
 from voxmesh_services.gateway.routing.script import Script
 
-TRANSCRIBE = "Transcribe the audio into text."
-MAX_TRANSCRIPT_TOKENS = 4096
+MAX_LATER_WINDOWS = 64  # that are being heard, of all recordings
 
 
 class Mesh:
@@ -41,6 +40,7 @@ class Mesh:
         self.caller = Caller(settings.stream_window, 3 * settings.max_requests_with_turns, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
         self.probation = asyncio.Lock()
+        self.later_windows = asyncio.Semaphore(MAX_LATER_WINDOWS)
         self.draining = self.closed = False
         # A call is an API's handler, from before it reads its input. It makes requests, and a conversation turns.
         self._limits = {
@@ -142,18 +142,6 @@ class Mesh:
         check_options(options)
         chunk = self.chunk(clip)
         return Request(self, options, lambda _: (["encoder"], each([chunk]))).events()
-
-    async def transcribe(self, clip: Media, language: str = "") -> Event:
-        """By the encoder alone if it writes transcripts, and otherwise by asking the thinker."""
-        if self.hears_as_text:
-            heard, _ = [event async for event in self.encode(clip, Options(language=language))]
-            return heard
-        hint = f" Its language code is {language}." if language else ""
-        turn = Message(role="user", parts=[Part(media=clip), Part(text=TRANSCRIBE + hint)])
-        options = Options(thinker=Sampling(temperature=0), max_tokens=MAX_TRANSCRIPT_TOKENS, language=language)
-        request = self.prepare_chat(ChatRequest(messages=[turn], options=options, text_only=True), with_hooks=False)
-        reply = await gather_reply(request.events())
-        return Event(heard=reply.text.strip(), language=language)
 
     def media_chunks(self, messages: Sequence[Message]) -> list[Chunk]:
         return [self.chunk(part.media) for message in messages for part in message.parts if part.HasField("media")]

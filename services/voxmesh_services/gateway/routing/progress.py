@@ -70,7 +70,7 @@ class Progress:
         # A transcript may come by way of a later stage, if the encoder died as it reported it.
         for heard in self.trail.heard[self._delivered["heard"] :]:
             self._delivered["heard"] += 1
-            yield Event(heard=heard, language=chunk.language)
+            yield Event(heard=heard, language=chunk.language, segments=chunk.segments)
         if chunk.kind == "text":
             text = self._new("characters", chunk.text)
             tokens = self._new("tokens", chunk.tokens)

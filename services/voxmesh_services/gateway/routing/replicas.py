@@ -94,6 +94,10 @@ class Replicas:
             raise Unavailable(f"the {stage} is not serving yet")
         return self._descriptions[stage]
 
+    def count(self, stage: Stage) -> int:
+        """Of the stage's replicas, serving or not."""
+        return len(self._by_stage[stage])
+
     def check_fit(self) -> None:
         """Stages that were started apart may run models that do not fit each other."""
         for before, after in pairwise(STAGES):

@@ -19,6 +19,16 @@ INLINE uint16_t *values_at(const Context *c, int position) {
     return c->cache + c->blocks[position / BLOCK] * c->block_halves + (BLOCK + position % BLOCK) * c->dim;
 }
 
+// Caches the key and the value of the context's last position.
+static void store_last(const Context *c, const float *key, const float *value) {
+    uint16_t *keys = keys_at(c, c->end - 1), *values = values_at(c, c->end - 1), some[LANES];
+    for (int d = 0; d < c->dim; d += LANES) {
+        narrow_halves(*(const vec *)(key + d), some);
+        for (int i = 0; i < LANES; i++) keys[(d + i) * BLOCK] = some[i];
+        narrow_halves(*(const vec *)(value + d), values + d);
+    }
+}
+
 // Sums `vectors` vectors of the values, from dimension d on. Several at once keep the multipliers busy.
 INLINE void mix_values(const Context *c, const float *weights, int stride, const float *totals, float *out, int d,
                        const int heads, const int vectors) {

@@ -48,12 +48,7 @@ static void rotate_and_store(const Layer *l, const Step *s, int row, float *qkv)
     }
     for (int h = 0; h < l->kv_heads; h++) {
         const Context c = context_of(l, s, row, h);
-        uint16_t *keys = keys_at(&c, c.end - 1), *values = values_at(&c, c.end - 1), some[LANES];
-        for (int d = 0; d < dim; d += LANES) {
-            narrow_halves(*(vec *)(qkv + (l->heads + h) * dim + d), some);
-            for (int i = 0; i < LANES; i++) keys[(d + i) * BLOCK] = some[i];
-            narrow_halves(*(vec *)(qkv + (l->heads + l->kv_heads + h) * dim + d), values + d);
-        }
+        store_last(&c, qkv + (l->heads + h) * dim, qkv + (l->heads + l->kv_heads + h) * dim);
     }
 }
 

@@ -18,6 +18,11 @@ INLINE void store_shorts(ivec x, void *shorts) {
     _mm_storeu_si128(shorts, _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
 }
 
+INLINE void store_bytes(const ivec *x, void *bytes) {
+    const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]), _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
+    *(ivec *)bytes = (ivec)_mm256_permutevar8x32_epi32(mixed, (__m256i)(ivec){0, 4, 1, 5, 2, 6, 3, 7});
+}
+
 INLINE vec max_lanes(vec a, vec b) { return _mm256_max_ps(a, b); }
 
 INLINE vec min_lanes(vec a, vec b) { return _mm256_min_ps(a, b); }
@@ -32,6 +37,10 @@ INLINE ivec add_quad_products(ivec sums, ivec nibbles, ivec bytes) {
 }
 
 INLINE ivec finish_quads(ivec sums) { return sums; }
+
+enum { BYTE_ZERO = 128, BYTE_ROW_LEVELS = 127 };
+
+INLINE ivec add_byte_products(ivec sums, ivec weights, ivec bytes) { return add_quad_products(sums, weights, bytes); }
 #else
 // The empty asm keeps the compiler from putting off the additions, for which there are too few registers.
 INLINE ivec add_pair_products(ivec sums, ivec a, ivec b) {
@@ -48,4 +57,11 @@ INLINE ivec add_quad_products(ivec sums, ivec nibbles, ivec bytes) {
 }
 
 INLINE ivec finish_quads(ivec sums) { return (ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+
+// Two products are summed in int16, which would saturate with more levels: 2 * 255 * 63 fits.
+enum { BYTE_ZERO = 128, BYTE_ROW_LEVELS = 63 };
+
+INLINE ivec add_byte_products(ivec sums, ivec weights, ivec bytes) {
+    return add_pair_products(sums, (ivec)_mm256_maddubs_epi16((__m256i)weights, (__m256i)bytes), (ivec)_mm256_set1_epi16(1));
+}
 #endif

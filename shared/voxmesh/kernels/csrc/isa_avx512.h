@@ -16,6 +16,12 @@ INLINE ivec round_lanes(vec x) { return (ivec)_mm512_cvtps_epi32(x); }
 
 INLINE void store_shorts(ivec x, void *shorts) { _mm256_storeu_si256(shorts, _mm512_cvtsepi32_epi16((__m512i)x)); }
 
+INLINE void store_bytes(const ivec *x, void *bytes) {
+    const __m512i mixed = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]), _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]));
+    const ivec order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    *(ivec *)bytes = (ivec)_mm512_permutexvar_epi32((__m512i)order, mixed);
+}
+
 INLINE vec max_lanes(vec a, vec b) { return _mm512_max_ps(a, b); }
 
 INLINE vec min_lanes(vec a, vec b) { return _mm512_min_ps(a, b); }
@@ -30,6 +36,10 @@ INLINE ivec add_quad_products(ivec sums, ivec nibbles, ivec bytes) {
 }
 
 INLINE ivec finish_quads(ivec sums) { return sums; }
+
+enum { BYTE_ZERO = 128, BYTE_ROW_LEVELS = 127 };
+
+INLINE ivec add_byte_products(ivec sums, ivec weights, ivec bytes) { return add_quad_products(sums, weights, bytes); }
 #else
 INLINE ivec add_pair_products(ivec sums, ivec a, ivec b) {
     return sums + (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
@@ -41,6 +51,13 @@ INLINE ivec add_quad_products(ivec sums, ivec nibbles, ivec bytes) {
 }
 
 INLINE ivec finish_quads(ivec sums) { return (ivec)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
+
+// Two products are summed in int16, which would saturate with more levels: 2 * 255 * 63 fits.
+enum { BYTE_ZERO = 128, BYTE_ROW_LEVELS = 63 };
+
+INLINE ivec add_byte_products(ivec sums, ivec weights, ivec bytes) {
+    return add_pair_products(sums, (ivec)_mm512_maddubs_epi16((__m512i)weights, (__m512i)bytes), (ivec)_mm512_set1_epi16(1));
+}
 #endif
 
 #ifdef __AVX512BF16__

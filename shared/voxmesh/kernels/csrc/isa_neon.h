@@ -14,6 +14,12 @@ INLINE ivec round_lanes(vec x) { return (ivec)vcvtnq_s32_f32((float32x4_t)x); }
 
 INLINE void store_shorts(ivec x, void *shorts) { vst1_s16(shorts, vqmovn_s32((int32x4_t)x)); }
 
+INLINE void store_bytes(const ivec *x, void *bytes) {
+    const int16x8_t low = vcombine_s16(vqmovn_s32((int32x4_t)x[0]), vqmovn_s32((int32x4_t)x[1]));
+    const int16x8_t high = vcombine_s16(vqmovn_s32((int32x4_t)x[2]), vqmovn_s32((int32x4_t)x[3]));
+    vst1q_s8(bytes, vcombine_s8(vqmovn_s16(low), vqmovn_s16(high)));
+}
+
 INLINE vec max_lanes(vec a, vec b) { return (vec)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
 
 INLINE vec min_lanes(vec a, vec b) { return (vec)vminq_f32((float32x4_t)a, (float32x4_t)b); }
@@ -35,3 +41,7 @@ INLINE ivec add_quad_products(ivec sums, ivec nibbles, ivec bytes) {
 }
 
 INLINE ivec finish_quads(ivec sums) { return sums; }
+
+enum { BYTE_ZERO = 0, BYTE_ROW_LEVELS = 127 };
+
+INLINE ivec add_byte_products(ivec sums, ivec weights, ivec bytes) { return add_quad_products(sums, weights, bytes); }

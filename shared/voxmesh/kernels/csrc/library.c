@@ -19,9 +19,11 @@
 #include "product.h"
 #include "convolution.h"
 #include "pointwise.h"
+#include "fused_linear.h"
 #include "attention.h"
 #include "memory.h"
 #include "decoder.h"
+#include "cross_decoder.h"
 #include "sampling.h"
 
 // Whether this CPU has the instructions that the library was built with. It uses none of them itself.

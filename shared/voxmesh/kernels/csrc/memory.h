@@ -64,27 +64,29 @@ typedef struct {
     float *out;
 } Recalling;
 
-static void attend_memory_task(Team *team, const void *arguments) {
-    const Recalling *a = arguments;
+// One head of the block of queries that starts at `first`.
+static void attend_memory_block(const Recalling *a, size_t head, size_t first) {
     const size_t frames = a->memory->frames, heads = a->memory->heads, dim = a->memory->dim;
-    const int blocks = CEIL_DIV(a->queries, MEMORY_BLOCK_QUERIES);
-    float *scores = scratch(SCORES, sizeof(float) * MEMORY_BLOCK_QUERIES * frames);
-    float *x = scratch(MIXED_VALUES, sizeof(float) * MEMORY_BLOCK_QUERIES * dim);
+    const size_t rows = MIN(MEMORY_BLOCK_QUERIES, a->queries - first);
+    float *scores = scratch(SCORES, sizeof(float) * rows * frames);
+    float *x = scratch(MIXED_VALUES, sizeof(float) * rows * dim);
     float totals[MEMORY_BLOCK_QUERIES];
     const float scale = 1 / sqrtf(dim);
-    EACH_SHARED(item, heads * blocks) {
-        const size_t head = item / blocks, first = item % blocks * MEMORY_BLOCK_QUERIES;
-        const size_t rows = MIN(MEMORY_BLOCK_QUERIES, a->queries - first);
-        Matrix keys, values;
-        matrices_of(a->memory, head, &keys, &values);
-        for (size_t r = 0; r < rows; r++)
-            for (size_t d = 0; d < dim; d++) x[r * dim + d] = a->q[(first + r) * a->stride + head * dim + d] * scale;
-        multiply(ALONE, &keys, x, 0, rows, (Output){scores});
-        for (size_t r = 0; r < rows; r++) totals[r] = exponentiate_any(scores + r * frames, frames);
-        multiply(ALONE, &values, scores, 0, rows, (Output){x});
-        for (size_t r = 0; r < rows; r++)
-            for (size_t d = 0; d < dim; d++) a->out[((first + r) * heads + head) * dim + d] = x[r * dim + d] / totals[r];
-    }
+    Matrix keys, values;
+    matrices_of(a->memory, head, &keys, &values);
+    for (size_t r = 0; r < rows; r++)
+        for (size_t d = 0; d < dim; d++) x[r * dim + d] = a->q[(first + r) * a->stride + head * dim + d] * scale;
+    multiply(ALONE, &keys, x, 0, rows, (Output){scores});
+    for (size_t r = 0; r < rows; r++) totals[r] = exponentiate_any(scores + r * frames, frames);
+    multiply(ALONE, &values, scores, 0, rows, (Output){x});
+    for (size_t r = 0; r < rows; r++)
+        for (size_t d = 0; d < dim; d++) a->out[((first + r) * heads + head) * dim + d] = x[r * dim + d] / totals[r];
+}
+
+static void attend_memory_task(Team *team, const void *arguments) {
+    const Recalling *a = arguments;
+    const int blocks = CEIL_DIV(a->queries, MEMORY_BLOCK_QUERIES);
+    EACH_SHARED(item, a->memory->heads * blocks) attend_memory_block(a, item / blocks, item % blocks * MEMORY_BLOCK_QUERIES);
 }
 
 // q is [queries][heads][dim] with `stride` floats between queries, and out the same without gaps.

@@ -43,6 +43,18 @@ static void pack_int8_group(const vec *columns, uint16_t *packed) {
     }
 }
 
+static void pack_w8a8(const vec *columns, int inputs, ivec *packed) {
+    vec top = splat(TINY);
+    for (int k = 0; k < inputs; k++) top = max_lanes(top, abs_lanes(columns[2 * k]));
+    packed[0] = (ivec)(top / INT8_MAX);
+    const vec gain = INT8_MAX / top;
+    for (int k = 0; k < inputs; k += 4) {
+        ivec word = {0};
+        UNROLL for (int i = 0; i < 4; i++) word |= ((round_lanes(columns[2 * (k + i)] * gain) + BYTE_ZERO) & 0xff) << 8 * i;
+        packed[2 + k / 2] = word;
+    }
+}
+
 // Tries several places on the grid for the group's largest weight, and keeps the one with the least squared error.
 static void pack_int4_group(const vec *columns, uint16_t *scales, ivec *nibbles) {
     vec extreme = splat(TINY), best_fit = {0}, best_gain = {0}, best_scale = {0};
@@ -79,7 +91,8 @@ typedef struct {
 
 static void pack_panel(const Matrix *m, size_t panel, Source source) {
     const int width = MIN(PANEL, m->outputs - panel * PANEL), groups = CEIL_DIV(m->inputs, GROUP);
-    const size_t bytes = sizeof(float) * groups * GROUP * PANEL;
+    const int padded = CEIL_DIV(m->inputs, WIDE_GROUP) * WIDE_GROUP;
+    const size_t bytes = sizeof(float) * padded * PANEL;
     float *transposed = memset(scratch(STAGED_ROWS, bytes), 0, bytes);
     for (int k = 0; k < m->inputs; k++)
         for (int c = 0; c < width; c++)
@@ -90,6 +103,7 @@ static void pack_panel(const Matrix *m, size_t panel, Source source) {
         if (m->format == FLOAT16) pack_float16(columns, m->inputs, (uint16_t *)packed + side * LANES);
         if (m->format == BFLOAT16) pack_bfloat16(columns, m->inputs, (ivec *)packed + side);
         if (m->format == INT16) pack_int16(columns, m->inputs, (ivec *)packed + side);
+        if (m->format == W8A8) pack_w8a8(columns, padded, (ivec *)packed + side);
         for (int g = 0; g < groups && (m->format == INT8 || m->format == INT4); g++) {
             uint16_t *group = (uint16_t *)(packed + g * (panel_bytes(m) / groups));
             if (m->format == INT8) pack_int8_group(columns + 2 * g * GROUP, group + side * LANES);

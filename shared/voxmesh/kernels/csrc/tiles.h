@@ -1,8 +1,8 @@
 // The inner loops: up to TILE_ROWS staged rows times one panel. Each is inlined with a constant number of rows, so
 // that its sums stay in registers. A row's sums have one order, so its result ignores its neighbours.
 
-// Rows in the form that a format multiplies, as 4-byte words: floats, or pairs of bfloat16 or int16. For INT8 and INT4
-// they are the groups below. A row is `taps` runs of `tap_words`.
+// Rows in the form that a format multiplies, as 4-byte words: floats, or pairs of bfloat16 or int16. For the other
+// formats they are the groups below. A row is `taps` runs of `tap_words`.
 typedef struct {
     const int *words;
     const float *scales;  // of each row, for INT16
@@ -20,6 +20,12 @@ typedef struct {
     float scale;
     int correction;  // for the weights' NIBBLE_ZERO
 } ByteGroup;
+
+typedef struct {
+    int quads[WIDE_GROUP / 4];
+    float scale;
+    int correction;  // for the weights' BYTE_ZERO
+} WideGroup;
 
 // The weights to ask memory for. `step` is in bytes for each cache line that a tile reads.
 typedef struct {
@@ -147,6 +153,31 @@ INLINE void int4_tile(const char *w, Staged x, const int rows, Lookahead ahead, 
     }
 }
 
+INLINE void w8a8_tile(const char *panel, Staged x, const int rows, Lookahead ahead, Sums sums) {
+    const vec *scales = (const vec *)panel;
+    const ivec *w = (const ivec *)panel + 2;
+    const WideGroup *first = (const WideGroup *)x.words;
+    const size_t groups = x.row_stride * 4 / sizeof(WideGroup);
+    for (const WideGroup *group = first; group < first + groups; group++) {
+        ivec totals[8][2];
+        EACH_ROW totals[r][0] = totals[r][1] = splat_int(group[r * groups].correction);
+        _Pragma("GCC unroll 16") for (int k = 0; k < WIDE_GROUP / 4; k++, w += 2) {
+            read_ahead(&ahead, 4 * PANEL, rows);
+            const ivec left = w[0], right = w[1];
+            EACH_ROW {
+                const ivec quad = splat_int(group[r * groups].quads[k]);
+                totals[r][0] = add_byte_products(totals[r][0], left, quad);
+                totals[r][1] = add_byte_products(totals[r][1], right, quad);
+            }
+        }
+        EACH_ROW {
+            sums[r][0] += to_floats(totals[r][0]) * group[r * groups].scale;
+            sums[r][1] += to_floats(totals[r][1]) * group[r * groups].scale;
+        }
+    }
+    EACH_ROW sums[r][0] *= scales[0], sums[r][1] *= scales[1];
+}
+
 // y = the product + the bias + the addends, which are laid out as y is, and may be y itself or null.
 typedef struct {
     float *y;
@@ -206,6 +237,7 @@ DEFINE_RUN_TILE(int4)
 #ifdef HAS_BFLOAT16
 DEFINE_RUN_TILE(bfloat16)
 #endif
+DEFINE_RUN_TILE(w8a8)
 
 static void (*const RUN_TILE[])(const Matrix *, const char *, const Staged *, int, Lookahead, int, const Output *) = {
     [FLOAT16] = run_float16_tile,
@@ -215,4 +247,5 @@ static void (*const RUN_TILE[])(const Matrix *, const char *, const Staged *, in
 #ifdef HAS_BFLOAT16
     [BFLOAT16] = run_bfloat16_tile,
 #endif
+    [W8A8] = run_w8a8_tile,
 };

@@ -8,6 +8,8 @@
 //   max_lanes, min_lanes
 //   add_pair_products                 in each lane, sums += the dot product of two int16 pairs
 //   add_quad_products, finish_quads   the same for four nibbles and four int8, up to 8 times before finishing
+//   add_byte_products                 the same for four int8 plus BYTE_ZERO, and four int8 up to BYTE_ROW_LEVELS
+//   store_bytes                       four vectors of integers to 4 * LANES int8
 #define VECTOR_TYPES                                                          \
     typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias)); \
     typedef int ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -62,7 +64,7 @@ INLINE vec exp_lanes(vec x) {
 }
 
 // Each thread has a buffer for each use, which is valid until it next asks for that one.
-enum Scratch { STAGED_ROWS, GATHERED_ROW, SCORES, MIXED_VALUES, SCRATCH_USES };
+enum Scratch { STAGED_ROWS, GATHERED_ROW, PREPARED_ROWS, SCORES, MIXED_VALUES, SCRATCH_USES };
 
 static void *scratch(enum Scratch use, size_t bytes) {
     static _Thread_local struct { void *memory; size_t bytes; } buffers[SCRATCH_USES];

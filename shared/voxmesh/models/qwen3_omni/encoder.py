@@ -24,6 +24,7 @@ from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.vision import VisionTower
 from voxmesh.runtime.resumable import Resumable, run_to_end
 from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
+from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import Take, under
 
 VIDEO_FPS = 2
@@ -81,7 +82,7 @@ class Towers(EncoderModel):
         picture = self._patches(Image.new("RGB", (64, 64)))
         run_to_end(self._vision_tower(picture.patches, picture.rows, picture.columns))
 
-    def prepare(self, item: Chunk) -> list[Piece]:
+    def prepare(self, item: Chunk, options: Options) -> list[Piece]:
         if item.kind == "audio_samples":
             return self._sounds(item.tensors["samples"])
         file = item.tensors["file"].tobytes()

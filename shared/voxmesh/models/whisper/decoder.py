@@ -1,8 +1,9 @@
-"""Whisper's text decoder: greedy, a token at a time for any windows, each at its own position."""
+"""Whisper's text decoder: one step takes some tokens of each window, each at its own position."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,127 +11,119 @@ from torch import Tensor
 
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Memory
-from voxmesh.kernels.sampler import likeliest
 from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.models.whisper.encoder import Block, projections
 from voxmesh.models.whisper.padding import Frames
+from voxmesh.runtime.resumable import Parts
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.scheduler import blocks_for
 from voxmesh.weights.tensors import Take, under
 
 
 @dataclass
-class Decoding:
-    """One window's state."""
+class DecoderState:
+    """Of one window."""
 
-    heard: list[Memory]  # for each layer
-    cache: Tensor  # [layers, keys and values, heads, positions, dim]
-    prompt: list[int | None]  # None is a language that is yet to be detected
-    max_tokens: int
-    position: int = 0  # of the token that the next step takes
-    text: list[int] = field(default_factory=list)
-    done: bool = False
+    memories: list[Memory]  # the audio, for each layer
+    cache: Tensor  # [layers, keys and values, heads, positions, dim], or as the back end arranges it
+    queries: Tensor  # [layers, positions, heads, dim], with which each position attended to the audio
+    alignment_keys: Tensor  # [alignment heads, frames of sound, dim]
+    described: Any = None  # for the back end's own use
+
+
+class Feed(NamedTuple):
+    """The cache is written by position, so to take tokens back is to feed at an earlier one."""
+
+    state: DecoderState
+    position: int
+    tokens: Sequence[int]
 
     @property
-    def token(self) -> int | None:
-        return self.text[-1] if self.text else self.prompt[self.position]
+    def positions(self) -> slice:
+        return slice(self.position, self.position + len(self.tokens))
 
 
 class Layer:
     def __init__(self, take: Take, kernels: Kernels, config: Any, index: int) -> None:
-        self._kernels = kernels
         self._index = index
         self._heads = config.decoder_attention_heads
         width = config.d_model
-        self._block = Block(take, kernels, width, config.decoder_ffn_dim)
-        self._cross_norm = layer_norm(take, kernels, "encoder_attn_layer_norm", width)
-        self._cross_q, self._cross_kv, self._cross_out = (
-            projections(under(take, "encoder_attn."), kernels, width, width, *names)
-            for names in (["q_proj"], ["k_proj", "v_proj"], ["out_proj"])
-        )
+        cross = under(take, "encoder_attn.")
+        self.block = Block(take, kernels, width, config.decoder_ffn_dim)
+        cross_norm = layer_norm(take, kernels, "encoder_attn_layer_norm", width)
+        self.cross_q = kernels.projection(projections(cross, kernels, width, width, "q_proj"), cross_norm)
+        self.cross_kv = projections(cross, kernels, width, width, "k_proj", "v_proj")
+        self.cross_out = kernels.projection(projections(cross, kernels, width, width, "out_proj"))
 
-    def listen(self, audio: Tensor, frames: Frames) -> Memory:
-        keys, values = self._cross_kv(audio).view(len(audio), 2, self._heads, -1).unbind(1)
-        return self._kernels.memory(keys, values, frames.log_counts)
+    def __call__(self, x: Tensor, feeds: Sequence[Feed]) -> Tensor:
+        """x is [the feeds' tokens, width]."""
+        block = self.block
+        counts = [len(feed.tokens) for feed in feeds]
+        qkv = block.qkv(x).view(len(x), 3, self._heads, -1)
+        x = block.out(torch.cat(list(map(self._attend_to_text, qkv.split(counts), feeds))), residual=x)
+        q = self.cross_q(x).view(len(x), self._heads, -1)
+        x = self.cross_out(torch.cat(list(map(self._attend_to_audio, q.split(counts), feeds))), residual=x)
+        return block.feed_forward(x)
 
-    def __call__(self, x: Tensor, rows: Sequence[Decoding]) -> Tensor:
-        """x is [rows, width]."""
-        block = self._block
-        qkv = block.qkv(block.norm(x)).view(len(rows), 3, self._heads, 1, -1)
-        mixed = [self._attend_to_text(own, row) for own, row in zip(qkv, rows, strict=True)]
-        x = block.out(torch.cat(mixed)).add_(x)
-        q = self._cross_q(self._cross_norm(x)).view(len(rows), 1, self._heads, -1)
-        mixed = [row.heard[self._index](own) for own, row in zip(q, rows, strict=True)]
-        return block.feed_forward(self._cross_out(torch.cat(mixed)).add_(x))
+    def _attend_to_text(self, qkv: Tensor, feed: Feed) -> Tensor:
+        qkv = qkv.permute(1, 2, 0, 3)
+        past = feed.state.cache[self._index, :, :, : feed.positions.stop]
+        past[:, :, feed.positions] = qkv[1:]
+        mask = None
+        if len(feed.tokens) > 1:
+            mask = qkv.new_ones(len(feed.tokens), feed.positions.stop, dtype=torch.bool).tril(feed.position)
+        return F.scaled_dot_product_attention(qkv[:1], past[:1], past[1:], mask)[0].transpose(0, 1).flatten(1)
 
-    def _attend_to_text(self, qkv: Tensor, row: Decoding) -> Tensor:
-        past = row.cache[self._index, :, :, : row.position + 1]
-        past[:, :, -1:] = qkv[1:]
-        return F.scaled_dot_product_attention(qkv[:1], past[:1], past[1:]).flatten(1)
+    def _attend_to_audio(self, q: Tensor, feed: Feed) -> Tensor:
+        feed.state.queries[self._index, feed.positions] = q
+        return feed.state.memories[self._index](q)
 
 
 class WhisperDecoder:
-    def __init__(self, take: Take, kernels: Kernels, config: Any, generation: dict[str, Any]) -> None:
+    """`alignment_heads` are the (layer, head) pairs whose attention follows the speech."""
+
+    def __init__(self, take: Take, kernels: Kernels, config: Any, alignment_heads: Sequence[Sequence[int]]) -> None:
         width = config.d_model
-        self._heads = config.decoder_attention_heads
-        embeddings = take("embed_tokens.weight", config.vocab_size, width)
-        self._head = kernels.head(embeddings)
-        self._embed = kernels.embedding(embeddings, self._head)
-        self._positions = kernels.place(take("embed_positions.weight", config.max_target_positions, width))
+        self.max_positions = config.max_target_positions
+        kernels = self._kernels = kernels.eight_bit()
         self._layers = [Layer(under(take, f"layers.{i}."), kernels, config, i) for i in range(config.decoder_layers)]
-        self._norm = layer_norm(take, kernels, "layer_norm", width)
-        self._generation = generation
-        self._eos = generation["eos_token_id"]
+        self._heads = config.decoder_attention_heads
+        self._alignment_heads = sorted(map(tuple, alignment_heads))
+        embeddings = take("embed_tokens.weight", config.vocab_size, width)
+        head = kernels.head(embeddings)
+        self._head = kernels.projection(head, layer_norm(take, kernels, "layer_norm", width))
+        self._embed = kernels.embedding(embeddings, head)
+        self._positions = kernels.place(take("embed_positions.weight", self.max_positions, width))
+        self._stack = kernels.cross_stack(self._layers, width // self._heads)
 
-        def only(allowed: set[int]) -> Tensor:
-            mask = torch.full((config.vocab_size,), -torch.inf)
-            return mask.index_fill(0, torch.tensor(sorted(allowed)), 0).to(kernels.device)
-
-        self.languages = {name[2:-2]: token for name, token in generation.get("lang_to_id", {"<|en|>": 0}).items()}
-        self._language_names = {token: name for name, token in self.languages.items()}
-        text = set(range(self._eos + 1)) - set(generation.get("suppress_tokens") or ())
-        self._language_mask = only(set(self.languages.values()))
-        self._text_mask = only(text)
-        self._first_text_mask = only(text - set(generation.get("begin_suppress_tokens") or ()))
-
-    def begin(self, audio: Tensor, frames: Frames, max_tokens: int, language: str) -> Decoding:
-        """`audio` is the encoder's output. An empty language is detected."""
-        generation = self._generation
-        prompt = [generation["decoder_start_token_id"]]
-        if generation.get("is_multilingual"):
-            prompt += [self.languages.get(language), generation["task_to_id"]["transcribe"]]
-        prompt.append(generation["no_timestamps_token_id"])
-        max_tokens = min(max_tokens, len(self._positions) - len(prompt))
+    def begin(self, audio: Tensor, frames: Frames, sound_frames: int) -> Parts[DecoderState]:
+        """`audio` is the encoder's output."""
+        memories = []
+        alignment_keys = []
+        for index, layer in enumerate(self._layers):
+            yield
+            keys, values = layer.cross_kv(audio).view(len(audio), 2, self._heads, -1).unbind(1)
+            memories.append(self._kernels.memory(keys, values, frames.log_counts))
+            heads = [head for own, head in self._alignment_heads if own == index]
+            alignment_keys.append(keys[:sound_frames, heads].transpose(0, 1))
         dim = audio.shape[1] // self._heads
-        cache = audio.new_empty(len(self._layers), 2, self._heads, len(prompt) + max_tokens, dim)
-        return Decoding([layer.listen(audio, frames) for layer in self._layers], cache, prompt, max_tokens)
+        positions = blocks_for(self.max_positions) * BLOCK_TOKENS
+        cache = audio.new_empty(len(self._layers), 2, self._heads, positions, dim, dtype=self._kernels.cache_dtype(dim))
+        queries = audio.new_empty(len(self._layers), positions, self._heads, dim)
+        return DecoderState(memories, cache, queries, torch.cat(alignment_keys))
 
-    def language_of(self, row: Decoding) -> str:
-        return self._language_names[row.prompt[1]] if self._generation.get("is_multilingual") else "en"
+    def step(self, feeds: Sequence[Feed]) -> Tensor:
+        """The logits after each feed's last token, in float32 on the CPU."""
+        tokens = [token for feed in feeds for token in feed.tokens]
+        positions = [feed.position + offset for feed in feeds for offset in range(len(feed.tokens))]
+        x = self._embed(torch.tensor(tokens, device=self._positions.device)) + self._positions[positions]
+        x = self._stack(x, feeds)
+        if len(x) > len(feeds):
+            x = x[[end - 1 for end in accumulate(len(feed.tokens) for feed in feeds)]]
+        return self._head(x).float().cpu()
 
-    def step(self, rows: Sequence[Decoding]) -> None:
-        device = self._positions.device
-        x = self._embed(torch.tensor([row.token for row in rows], device=device))
-        x = x + self._positions[[row.position for row in rows]]
-        for layer in self._layers:
-            x = layer(x, rows)
-        for row in rows:
-            row.position += 1
-        masks = {index: mask for index, row in enumerate(rows) if (mask := self._mask(row)) is not None}
-        if masks:
-            logits = self._head(self._norm(x[list(masks)])) + torch.stack(list(masks.values()))
-            for index, token in zip(masks, likeliest(logits).tolist(), strict=True):
-                self._take(rows[index], token)
-
-    def _mask(self, row: Decoding) -> Tensor | None:
-        """The tokens among which the model chooses the row's next, or None if the prompt gives it."""
-        if row.position < len(row.prompt):
-            return self._language_mask if row.prompt[row.position] is None else None
-        return self._text_mask if row.text else self._first_text_mask
-
-    def _take(self, row: Decoding, token: int) -> None:
-        if row.position < len(row.prompt):
-            row.prompt[row.position] = token
-        elif token == self._eos:
-            row.done = True
-        else:
-            row.text.append(token)
-            row.done = len(row.text) == row.max_tokens
+    def attention(self, state: DecoderState, positions: slice) -> Tensor:
+        """[alignment heads, positions, frames of sound]: where each of these positions listened."""
+        queries = torch.stack([state.queries[layer, positions, head] for layer, head in self._alignment_heads])
+        scores = queries.float() @ state.alignment_keys.float().mT
+        return (scores * queries.shape[-1] ** -0.5).softmax(-1)

@@ -114,6 +114,7 @@ class Session(SamplingBody, Extensions):
             speed=spoken.speed,
             sample_rate=spoken.format.samples_per_second,
             language=heard.transcription.spoken_in if heard.transcription else "",
+            hearing=heard.transcription.to_hearing() if heard.transcription else None,
             ignore_eos=self.ignore_eos,
             timeline=self.timeline,
             **tool_options(self.tools, self.tool_choice, self.parallel_tool_calls),

@@ -1,0 +1,141 @@
+"""OpenAI's transcriptions and translations: the form that asks for one, and the shapes of the answer."""
+
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Literal, Self
+
+from aiohttp import BodyPartReader, web
+from pydantic import model_validator
+
+from voxmesh.client import join_transcription
+from voxmesh.core.limits import check_size
+from voxmesh.errors import InvalidInput
+from voxmesh.text.subtitles import to_srt, to_vtt
+from voxmesh.text.verbose_json import verbose_json
+from voxmesh.v1.gateway_pb2 import Transcription
+from voxmesh.v1.types_pb2 import Options
+from voxmesh_services.gateway.api.bodies import Hearing, Seed
+from voxmesh_services.gateway.api.openai_replies import Json
+from voxmesh_services.gateway.api.spool import Spool
+from voxmesh_services.gateway.routing.recording import Parts
+
+Receive = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]  # runs one read of the body
+MAX_FIELDS = 2048
+MAX_FIELD_BYTES = 2**20  # of all but the file
+READ_BYTES = 2**20
+LIST_FIELDS = ("include", "keywords", "languages", "timestamp_granularities")
+NO_FILE = "send a multipart form with the audio as its file field"
+
+
+class TranscriptionBody(Hearing):
+    """The form's fields beside `file`."""
+
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    stream: bool = False
+    temperature: float = 0
+    include: list[Literal["logprobs"]] = []
+    timestamp_granularities: list[Literal["word", "segment"]] = ["segment"]
+    chunking_strategy: Literal["auto"] = "auto"
+    # Ours.
+    seed: Seed | None = None
+    skip_vad: bool = False
+    timeout_seconds: float | None = None
+
+    @model_validator(mode="after")
+    def _format_can_hold_the_answer(self) -> Self:
+        if "word" in self.timestamp_granularities and (self.stream or self.response_format != "verbose_json"):
+            raise InvalidInput("timestamp_granularities needs the response_format verbose_json, and no stream")
+        if self.include and not (self.stream or self.response_format.endswith("json")):
+            raise InvalidInput("include needs the response_format json or verbose_json")
+        return self
+
+    def to_options(self, translate: bool) -> Options:
+        hearing = self.to_hearing()
+        hearing.temperature = self.temperature
+        hearing.translate = translate
+        hearing.logprobs = bool(self.include)
+        hearing.skip_vad = self.skip_vad
+        if self.response_format not in ("json", "text") and not self.stream:
+            hearing.timestamps = "word" if "word" in self.timestamp_granularities else "segment"
+        return Options(language=self.spoken_in, hearing=hearing, seed=self.seed, timeout_seconds=self.timeout_seconds)
+
+    def respond(self, whole: Transcription, translate: bool) -> web.Response:
+        match self.response_format:
+            case "text":
+                return web.Response(text=whole.text)
+            case "srt":
+                return web.Response(text=to_srt(whole.segments))
+            case "vtt":
+                return web.Response(text=to_vtt(whole.segments), content_type="text/vtt")
+            case "verbose_json":
+                body = verbose_json(whole, self.timestamp_granularities, translate)
+            case "json":
+                body = {"text": whole.text}
+        usage = {"type": "duration", "seconds": whole.total_seconds}
+        return web.json_response(body | self._logprobs(whole) | {"usage": usage})
+
+    async def events(self, parts: Parts) -> AsyncGenerator[Json, None]:
+        received = []
+        async with aclosing(parts):
+            async for part in parts:
+                received.append(part)
+                if part.text:
+                    yield {"type": "transcript.text.delta", "delta": part.text} | self._logprobs(part)
+        whole = join_transcription(received)
+        yield {"type": "transcript.text.done", "text": whole.text} | self._logprobs(whole)
+
+    def _logprobs(self, part: Transcription) -> Json:
+        if not self.include:
+            return {}
+        tokens = (token for segment in part.segments for token in segment.tokens)
+        return {"logprobs": [{"token": t.text, "logprob": t.logprob, "bytes": list(t.text.encode())} for t in tokens]}
+
+
+async def read_form(request: web.Request, receive: Receive, spool: Spool) -> TranscriptionBody:
+    """The file goes to `spool` as it arrives."""
+    if request.content_type != "multipart/form-data":
+        raise InvalidInput(NO_FILE)
+    reader = await receive(request.multipart)
+    fields: dict[str, Any] = {}
+    has_file = False
+    num_fields = 0
+    num_field_bytes = 0
+    while (part := await receive(reader.next)) is not None:
+        num_fields += 1
+        check_size("the form", num_fields, MAX_FIELDS, "fields")
+        if not isinstance(part, BodyPartReader) or not part.name:
+            raise InvalidInput("the form is malformed: each part must be a field with a name")
+        if part.name == "file" and part.filename is not None:
+            if has_file:
+                raise InvalidInput("the form holds more than one file")
+            has_file = True
+            while not part.at_eof():
+                await spool.write(await receive(partial(_read_piece, part)))
+            continue
+        value = b""
+        while not part.at_eof():
+            value += await receive(partial(_read_piece, part))
+            check_size("the form beside its file", num_field_bytes + len(value), MAX_FIELD_BYTES, "bytes")
+        num_field_bytes += len(value)
+        _add_field(fields, part.name, value)
+    if not has_file:
+        raise InvalidInput(NO_FILE)
+    return TranscriptionBody.parse(json.dumps(fields))
+
+
+async def _read_piece(part: BodyPartReader) -> bytes:
+    return part.decode(await part.read_chunk(READ_BYTES))
+
+
+def _add_field(fields: dict[str, Any], name: str, value: bytes) -> None:
+    name = name.removesuffix("[]")
+    try:
+        text = value.decode()
+    except UnicodeDecodeError:
+        raise InvalidInput(f"the form's field {name!r:.60} is not UTF-8") from None
+    if name in LIST_FIELDS:
+        fields.setdefault(name, []).append(text)
+    else:
+        fields[name] = text

@@ -1,0 +1,28 @@
+"""Telling a decoder that repeats itself from a speaker who does. The speaker's repeats move on through the audio."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+MIN_REPEATED_TOKENS = 8
+MIN_FRAMES_PER_TOKEN = 3.0  # 17 tokens a second
+
+
+def repeated_tail(tokens: Sequence[int]) -> tuple[int, int]:
+    """The period and the length of a suspect repetition that ends the tokens, or zeros."""
+    for period in range(1, len(tokens) // 2 + 1):
+        if tokens[-1] != tokens[-1 - period]:
+            continue
+        repeats = max(2, math.ceil(MIN_REPEATED_TOKENS / period))
+        length = period * repeats
+        if length <= len(tokens) and tokens[-length:-period] == tokens[period - length :]:
+            return period, length
+    return 0, 0
+
+
+def moves_on(attention: Tensor, period: int) -> bool:
+    """Whether each token is heard well after the one a `period` before it. attention is [heads, tokens, frames]."""
+    frames = attention.mean(0).argmax(1).float()
+    advance = (frames[period:] - frames[:-period]).median()
+    return bool(advance >= period * MIN_FRAMES_PER_TOKEN)

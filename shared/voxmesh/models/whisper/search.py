@@ -1,0 +1,162 @@
+"""From an encoded window to its text, with Whisper's safeguards against silence, loops and poor guesses."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal, TypeVar
+
+import numpy as np
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+
+from voxmesh.core import draws
+from voxmesh.models.whisper import alignment, loops
+from voxmesh.models.whisper.decoder import DecoderState, Feed, WhisperDecoder
+from voxmesh.models.whisper.vocabulary import Vocabulary
+from voxmesh.stages.listener import DOUBTFUL_NO_SPEECH_PROB, Clip, Transcript
+from voxmesh.text.segments import Token, compression_ratio
+
+T = TypeVar("T")
+# It yields a feed and is sent the logits after that, or yields None to say that it may be put aside.
+Steps = Generator[Feed | None, Tensor, T]
+
+FALLBACK_TEMPERATURES = (0.2, 0.5)
+MIN_AVG_LOGPROB = -1.0
+MAX_NO_SPEECH_PROB = 0.6
+MAX_COMPRESSION_RATIO = 2.4
+COMPRESSION_TOKENS = 24  # its ratio is checked once in this many
+MIN_REPEATED_LOGPROB = -0.7  # text that is less sure than this is not believed to be said twice
+TOKENS_PER_SECOND = 40  # above any speech, in any script
+
+
+@dataclass
+class Attempt:
+    temperature: float
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # with that of the token that ended it
+    ending: Literal["eos", "loop", "full"] = "eos"
+    starts: np.ndarray | None = None  # each token's first frame, and the end of the last
+
+    @property
+    def avg_logprob(self) -> float:
+        return fmean(self.logprobs)
+
+
+class Search:
+    """For one window."""
+
+    def __init__(
+        self, decoder: WhisperDecoder, vocabulary: Vocabulary, state: DecoderState, clip: Clip, seconds: float
+    ) -> None:
+        self._decoder = decoder
+        self._vocabulary = vocabulary
+        self._state = state
+        self._clip = clip
+        self._max_tokens = int(TOKENS_PER_SECOND * (1 + seconds))
+        self._first_position = 0  # whose logits give the first token of the text
+        self.is_cut_short = False  # by a loop, or by the end of the decoder's positions
+
+    def run(self) -> Steps[Transcript]:
+        vocabulary = self._vocabulary
+        clip = self._clip
+        logits = yield Feed(self._state, 0, [vocabulary.start])
+        no_speech_prob = float(logits.softmax(0)[vocabulary.no_speech])
+        language = clip.language or self._likeliest_language(logits)
+        if no_speech_prob <= DOUBTFUL_NO_SPEECH_PROB:
+            clip.language = language
+        first_logits = yield from self._prefill(language)
+        attempts = []
+        asked = clip.hearing.temperature
+        for temperature in (asked, *(own for own in FALLBACK_TEMPERATURES if own > asked)):
+            attempt = yield from self._attempt(first_logits.clone(), temperature)
+            is_unsure = attempt.avg_logprob < MIN_AVG_LOGPROB
+            if no_speech_prob > MAX_NO_SPEECH_PROB and (is_unsure or attempt.ending == "loop"):
+                return Transcript("", language)
+            attempts.append(attempt)
+            if attempt.ending != "loop" and not is_unsure:
+                break
+        best = max(attempts, key=lambda attempt: (attempt.ending != "loop", attempt.avg_logprob))
+        self.is_cut_short = best.ending != "eos"
+        tokens = self._tokens(best)
+        return Transcript("".join(token.text for token in tokens), language, tokens, best.temperature, no_speech_prob)
+
+    def _likeliest_language(self, logits: Tensor) -> str:
+        languages = self._vocabulary.languages
+        return list(languages)[int(logits[list(languages.values())].argmax())]
+
+    def _prefill(self, language: str) -> Steps[Tensor]:
+        vocabulary = self._vocabulary
+        hearing = self._clip.hearing
+        context = vocabulary.context(hearing, self._decoder.max_positions // 2)
+        prefix = [*context, vocabulary.start, *vocabulary.task(language, hearing.translate)]
+        self._first_position = len(prefix) - 1
+        num_cached = 0 if context else 1
+        return (yield Feed(self._state, num_cached, prefix[num_cached:]))
+
+    def _attempt(self, logits: Tensor, temperature: float) -> Steps[Attempt]:
+        attempt = Attempt(temperature)
+        tokens = attempt.tokens
+        while True:
+            token, logprob = self._choose(logits, attempt)
+            attempt.logprobs.append(logprob)
+            if token == self._vocabulary.eos:
+                break
+            position = self._first_position + len(tokens) + 1
+            if position == self._decoder.max_positions:
+                attempt.ending = "full"
+                break
+            tokens.append(token)
+            if num_looped := self._num_looped_tokens(attempt):
+                del tokens[-num_looped:]
+                del attempt.logprobs[-num_looped:]
+                attempt.ending = "loop"
+                break
+            logits = yield Feed(self._state, position, [token])
+        if self._clip.hearing.timestamps:  # now, since the next attempt overwrites the queries
+            attempt.starts = alignment.token_starts(self._attention(-1, len(tokens) + 1))
+        return attempt
+
+    def _choose(self, logits: Tensor, attempt: Attempt) -> tuple[int, float]:
+        vocabulary = self._vocabulary
+        logits = logits[: vocabulary.eos + 1]
+        scores = logits.numpy()
+        scores[vocabulary.suppressed] = -np.inf
+        if not attempt.tokens:
+            scores[vocabulary.suppressed_at_first] = -np.inf
+        if attempt.temperature:
+            position = round(1000 * attempt.temperature) * self._decoder.max_positions + len(attempt.tokens)
+            key = draws.keys([self._clip.seed], draws.Stream.TRANSCRIPT, [position])
+            token = int((scores / attempt.temperature + draws.gumbel(key, len(scores))[0]).argmax())
+        else:
+            token = int(scores.argmax())
+        return token, float(torch.log_softmax(logits, 0)[token])
+
+    def _attention(self, first: int, end: int) -> Tensor:
+        """As it wrote the text's tokens from `first` up to `end`."""
+        return self._decoder.attention(self._state, slice(self._first_position + first, self._first_position + end))
+
+    def _num_looped_tokens(self, attempt: Attempt) -> int:
+        """Of the last ones, if they are a loop's."""
+        tokens = attempt.tokens
+        count = len(tokens)
+        period, length = loops.repeated_tail(tokens)
+        if period:
+            is_sure = fmean(attempt.logprobs[: count - length + period]) > MIN_REPEATED_LOGPROB
+            if not (is_sure and loops.moves_on(self._attention(count - length, count), period)):
+                return length - period
+        if count % COMPRESSION_TOKENS == 0:
+            is_repetitive = compression_ratio(self._vocabulary.tokenizer.decode(tokens)) > MAX_COMPRESSION_RATIO
+            half = COMPRESSION_TOKENS // 2
+            if is_repetitive and not loops.moves_on(self._attention(count - 2 * half, count), half):
+                return half
+        return int(count > self._max_tokens)
+
+    def _tokens(self, attempt: Attempt) -> list[Token]:
+        stream = DecodeStream(skip_special_tokens=True)
+        starts = np.zeros(len(attempt.tokens) + 2) if attempt.starts is None else attempt.starts
+        seconds = (starts[1:] * alignment.FRAME_SECONDS).tolist()  # the first row takes the silence before the text
+        return [
+            Token(token, stream.step(self._vocabulary.tokenizer, token) or "", logprob, start, end)
+            for token, logprob, start, end in zip(attempt.tokens, attempt.logprobs, seconds, seconds[1:], strict=False)
+        ]
