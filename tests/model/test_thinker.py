@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,11 +14,14 @@ from tiny_thinkers import ARCHITECTURES, reference_tokens, write_thinker
 from voxmesh.client import make_options
 from voxmesh.core.settings import Settings
 from voxmesh.engine.language_model import Prompt
+from voxmesh.engine.steps import count_leaders
 from voxmesh.errors import StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.models.causal_lm.loading import load_chat_model
+from voxmesh.runtime.deadline import Deadline
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.stages.thinker import ThinkerWorker
+from voxmesh.v1.types_pb2 import Trail
 
 TEXTS = [f"Question {i}: " + "why so? " * (i * i) for i in range(9)]
 
@@ -57,6 +62,19 @@ async def test_seeds_prefix_reuse_and_forced_prefixes(tmp_path):
         assert crowd[0][1].usage.cached_tokens == (first.usage.prompt_tokens - 1) // 16 * 16
         assert (await think(stage, TEXTS[4], temperature=1, seed=5, forced_tokens=alone[:11]))[0] == alone
         assert (await think(stage, TEXTS[4], temperature=1))[0] != (await think(stage, TEXTS[4], temperature=1))[0]
+
+
+def test_a_text_reply_that_has_just_begun_shuts_no_newcomer_out(tmp_path):
+    write_thinker(tmp_path, "qwen3")
+    worker, deadline, options = worker_for(tmp_path), Deadline(now=0), make_options(max_tokens=9, ignore_eos=True)
+    job = Mock(options=options, state=worker.open(options), last=True, due_in_seconds=0.6, replay=Trail())
+    job.gained, job.defer = partial(deadline.extend, 0), lambda work, then: then(work())
+    worker.accept(job, prompt("Hi"))
+    worker.end_input(job)
+    [(_, row)] = worker.choose([job])
+    worker.record(job, row, worker.run([row])[0])
+    dues = sorted([deadline.due(0), Deadline(now=0).due(0)])
+    assert deadline.dry_at > 0 and count_leaders([Mock(due_in_seconds=due) for due in dues]) == 2
 
 
 async def test_a_reply_ends_with_the_context(tmp_path):

@@ -18,6 +18,7 @@ from voxmesh.engine.steps import count_leaders, step_budget
 from voxmesh.errors import InvalidInput, Reason
 from voxmesh.kernels.sampler import likeliest, penalize
 from voxmesh.kernels.transfer import upload
+from voxmesh.runtime.deadline import START_SECONDS
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
@@ -209,8 +210,9 @@ class ThinkerWorker(Worker[Thought, Row]):
             self._rejected_drafts.inc(result.drafted - accepted)
             usage.accepted_prediction_tokens += accepted
             usage.rejected_prediction_tokens += result.drafted - accepted
-        if job.last:  # otherwise the talker says when more is needed
-            job.gained(READING_SECONDS_PER_TOKEN * len(kept))
+        # The talker says when it needs more. A reader starts level with newcomers, or would shut them out of its steps.
+        if job.last:
+            job.gained(READING_SECONDS_PER_TOKEN * len(kept) + (0 if usage.completion_tokens else START_SECONDS))
         usage.completion_tokens = thought.reply.length
         if result.context:
             job.emit(result.context)
