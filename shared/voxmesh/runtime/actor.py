@@ -16,6 +16,7 @@ from voxmesh.core.limits import check_options
 from voxmesh.core.metrics import BATCH_ROWS, QUEUED, STEP_SECONDS
 from voxmesh.core.tasks import internal_error, run_together
 from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, Unavailable
+from voxmesh.runtime.cores import lower_priority
 from voxmesh.runtime.deadline import FIRST_AUDIO_DUE, URGENT_SECONDS, Neighbours, StandAside
 from voxmesh.runtime.job import LiveJob
 from voxmesh.runtime.worker import Worker
@@ -74,6 +75,7 @@ class Actor:
         self.listener = Listener(host, port, wire, self._receive)
         self.links = Links(wire, self._receive_from_next, self._lose_next)
         self.helpers = ThreadPoolExecutor(4, "prepare")
+        self.background = ThreadPoolExecutor(2, "background", lower_priority)
         self.largest_batch = 0
         self.step_started_at: float | None = None
         self.draining = False
@@ -92,6 +94,7 @@ class Actor:
             self.listener.close()
             self.links.close()
             self.helpers.shutdown(wait=False, cancel_futures=True)
+            self.background.shutdown(wait=False, cancel_futures=True)
             await self.worker.close()
 
     async def _step_forever(self) -> None:

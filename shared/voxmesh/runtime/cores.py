@@ -2,12 +2,15 @@
 
 import math
 import mmap
+import os
+import sys
 import threading
 from collections.abc import Callable
 
 SEATS = 64  # one for each process
 SEAT_BYTES = 8
 BOARD_BYTES = SEATS * SEAT_BYTES
+BACKGROUND_NICENESS = 10
 _claimed = threading.local()
 
 
@@ -15,6 +18,12 @@ def reshare() -> None:
     """For a long step to call between its parts, since other stages may have started or stopped meanwhile."""
     if share := getattr(_claimed, "share", None):
         share.divide()
+
+
+def lower_priority() -> None:
+    """For a thread of long work that the board does not know of, so that it stalls no stage's step. It is for good."""
+    if sys.platform == "linux":  # elsewhere the threads of a process have one priority
+        os.nice(BACKGROUND_NICENESS)
 
 
 def available_cores() -> int:

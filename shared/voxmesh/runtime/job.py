@@ -126,8 +126,9 @@ class LiveJob:
         self.send_held_text()
         self._actor.end(self, finish)
 
-    def defer(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        self._own(asyncio.get_running_loop().run_in_executor(self._actor.helpers, work), then)
+    def defer(self, work: Callable[[], T], then: Callable[[T], None], is_long: bool = False) -> None:
+        threads = self._actor.background if is_long else self._actor.helpers
+        self._own(asyncio.get_running_loop().run_in_executor(threads, work), then)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._own(asyncio.create_task(work), lambda _: None)

@@ -46,8 +46,11 @@ class Job(Protocol[State]):
 
     def finish(self, finish: Finish) -> None: ...
 
-    def defer(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        """Run slow preparation off the event loop, then call `then` on it unless the job has ended."""
+    def defer(self, work: Callable[[], T], then: Callable[[T], None], is_long: bool = False) -> None:
+        """Run slow preparation off the event loop, then call `then` on it unless the job has ended.
+
+        What `is_long` runs at a low priority, and holds up no other job's preparation.
+        """
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run a coroutine on the event loop. It is cancelled when the job ends, and its error ends the job."""
@@ -65,6 +68,8 @@ class Worker(ABC, Generic[State, Work]):
     inputs: Edge
     outputs: Edge
     voices: Sequence[str] = ()
+    voice_languages: Mapping[str, str] = {}
+    refused_voices: Mapping[str, str] = {}  # those of its model that it cannot serve, and why
     limits: Mapping[str, int] = {}
     capabilities = Capabilities(replayable=True)
     # `choose` is given the jobs that can wait along with the urgent ones, since some may join a step at little cost.

@@ -18,6 +18,7 @@ from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 
 ITEMS_HELD = 4  # of one request, decoded and waiting
 BATCHES_BEGUN = 3  # the pieces that are begun and unfinished fill at most this many batches
+LONG_FILE_BYTES = 2 * 2**20
 CACHE_BYTES = 256 * 2**20
 SEGMENT_BLOAT = 4  # a message in memory, against its bytes on the wire
 FILE = Schema(file=Field("uint8", Dim("bytes", dynamic=True, max=MAX_REQUEST_BYTES)))
@@ -136,7 +137,8 @@ class EncoderWorker(Worker[Encoding, Row]):
             item.digest = digest
             item.output = self._cache.get(digest)
             if item.output is None:
-                job.defer(lambda: self._model.prepare(chunk, job.options), take_pieces)
+                is_long = "file" in chunk.tensors and chunk.tensors["file"].nbytes > LONG_FILE_BYTES
+                job.defer(lambda: self._model.prepare(chunk, job.options), take_pieces, is_long)
             self._deliver(job)
 
         def take_pieces(pieces: list[Piece]) -> None:

@@ -12,6 +12,9 @@ from voxmesh.core.limits import MAX_RECORDING_SECONDS
 from voxmesh.errors import Cancelled, TimedOut
 from voxmesh.media.audio import AudioFile
 from voxmesh.media.speech_windows import SpeechWindow, speech_windows
+from voxmesh.runtime.cores import lower_priority
+
+PROMPT_BLOCKS = 20  # the first window lies within these; the rest is decoded at a low priority
 
 
 class WindowReader:
@@ -45,7 +48,9 @@ class WindowReader:
     def _decode(self, file: IO[bytes], rate: int) -> Generator[np.ndarray, None, None]:
         """Hours of silence may lie between two windows, so each block checks that it is still wanted."""
         with AudioFile(file, MAX_RECORDING_SECONDS) as audio:
-            for block in audio.blocks(rate):
+            for index, block in enumerate(audio.blocks(rate)):
+                if index == PROMPT_BLOCKS:
+                    lower_priority()
                 if self._stopped:
                     raise Cancelled("the request was cancelled")
                 if self._expires_at and time.monotonic() > self._expires_at:
