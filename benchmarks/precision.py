@@ -21,9 +21,8 @@ from voxmesh.models.qwen3_omni.code2wav import Code2Wav
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.runtime.resumable import run_to_end
 from voxmesh.scheduling.scheduler import Span, TokenSequence
-from voxmesh.stages.clause_talker import Clause
+from voxmesh.stages.clause_voice import Clause
 from voxmesh.stages.vocoder import VocoderModel
-from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import RandomWeights
 
 CONTEXT_TOKENS = 1024
@@ -73,7 +72,8 @@ def main() -> None:
 
     talkers = [PiperTalker(settings.voice, kernels) for kernels in both]
     clause = PASSAGES[0].partition(". ")[0]
-    latents = [run_to_end(Clause(own.open(Options()).voice, clause, 0, 0).latents()) for own in talkers]
+    voices = [own.load_voice(own.voices[0]) for own in talkers]
+    latents = [run_to_end(own.speak(clause, Clause(own, clause, 0, 0))) for own in voices]
     chunks = [Chunk("latents", tensors={"latents": own}) for own in latents]
     vocoders = [PiperVocoder(settings.voice, kernels) for kernels in both]
     print_snr("Piper's talker, its latents", *latents)

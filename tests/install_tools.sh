@@ -19,6 +19,13 @@ if [ ${#debs[@]} -gt 0 ]; then
     apt-get update -qq && apt-get install -qq --no-install-recommends "${debs[@]}" >/dev/null
 fi
 
+# Users get Kokoro's voices from the hub. Not every mirror of it has them, so tests take its makers' npm package.
+if [ ! -d "$prefix-kokoro/voices" ]; then
+    command -v npm >/dev/null || { echo "The tests need npm, to fetch Kokoro's voices." >&2; exit 1; }
+    mkdir -p "$prefix-kokoro"
+    (cd "$prefix-kokoro" && tar xzf "$(npm pack --silent kokoro-js@1.2.1)" --strip-components=1 package/voices && rm ./*.tgz)
+fi
+
 programs=() packages=()
 for pair in helm:kubernetes-helm kube-apiserver:kubernetes-server etcd:etcd openssl:openssl \
     buf:buf 'llama-server:llama.cpp=*=cpu*'; do

@@ -4,7 +4,8 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.draws import Stream
 from voxmesh.core.schema import NO_TENSORS, Dim, Edge, Field, Schema
 from voxmesh.runtime.worker import Job, Worker
-from voxmesh.stages.clause_talker import Clause, ClauseTalker, ClauseVoice
+from voxmesh.stages.clause_talker import ClauseTalker
+from voxmesh.stages.clause_voice import Clause, ClauseVoice
 from voxmesh.stages.declaration import LoadContext, Model, StageSpec
 from voxmesh.stages.encoder import EncoderWorker
 from voxmesh.stages.listener import Clip, Transcript, WindowedListener

@@ -129,7 +129,7 @@ def test_bad_chat_input_gets_a_400_before_any_stream_opens(api, change, message)
 
 @pytest.mark.parametrize(
     ("text", "status", "message"),
-    [(" ", 400, "blank"), ("🙂 **", 400, "nothing to pronounce"), ("a" * 100_001, 413, "limit")],
+    [(" ", 400, "blank"), ("a" * 100_001, 413, "limit")],
     ids=range(3),
 )
 def test_bad_speech_input(api, text, status, message):

@@ -135,6 +135,19 @@ def test_projections_with_a_norm_an_activation_and_a_residual(build, activation)
 
 
 @each_build
+def test_instance_norms_with_and_without_a_snake(build):
+    native = Native(build, None, torch.float32)
+    torch.manual_seed(0)
+    for rows, width in [(1, 3), (257, 37), (1000, 128)]:
+        x, (gain, shift, alpha) = torch.randn(rows, width) + 50, torch.rand(3, width) + 0.1
+        for vectors in ((gain, shift), (gain, shift, alpha)):
+            exact = FLOAT32.instance_norm(x.double(), *vectors).float()
+            torch.testing.assert_close(
+                native.instance_norm(x, *vectors), exact, atol=5e-3 if rows == 1 else 1e-4, rtol=0
+            )
+
+
+@each_build
 def test_int4_is_exact_on_its_grid_and_closer_than_q4_0_off_it(build):
     native, rng = Native(build, Format.INT4, torch.float32), random.Random(0)
     torch.manual_seed(0)

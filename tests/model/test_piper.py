@@ -1,18 +1,21 @@
 """Piper's talker and vocoder against onnxruntime, on real weights."""
 
 import asyncio
+import json
 from functools import cache
 
 import numpy as np
 import onnx
 import onnxruntime
+import piper
 import pytest
 import torch
+from piper.train.vits.models import SynthesizerTrn
 
 from helpers import FLOAT32, VOICES, assert_same_audio, chain, samples_of
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
-from voxmesh.errors import InvalidInput
+from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.models.piper.hifigan import HifiGan
 from voxmesh.models.piper.phonemes import phoneme_ids
@@ -21,7 +24,7 @@ from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.vocoder import PiperVocoder
 from voxmesh.models.piper.voice import Voice, locate
 from voxmesh.runtime.resumable import run_to_end
-from voxmesh.stages.clause_talker import Clause
+from voxmesh.stages.clause_voice import Clause
 from voxmesh.stages.vocoder import VocoderWorker
 from voxmesh.v1.types_pb2 import Options
 
@@ -131,7 +134,8 @@ def test_the_vocoder_runs_on_the_chosen_device():
 def test_the_native_kernels_keep_the_error_50_db_under_the_speech(name):
     voice, kernels = Voice(name), choose_kernels("cpu", "auto")
     exact, rounded = (
-        run_to_end(Clause(PiperVoice(voice, own), "Good morning.", 0, 0).latents()) for own in (FLOAT32, kernels)
+        run_to_end(own.speak("Good morning.", Clause(own, "", 0, 0)))
+        for own in (PiperVoice(voice, FLOAT32), PiperVoice(voice, kernels))
     )
     decoder, frames = HifiGan(voice, kernels), len(rounded)
     samples = np.concatenate([decoder.decode(exact, range(at, min(at + 32, frames))) for at in range(0, frames, 32)])
@@ -165,3 +169,63 @@ async def test_slow_text_gives_the_same_audio_and_holds_nobody_up(vocoder):
         capped, _ = await stages.run([Chunk("text", TEXT)] * 40, Options(seed=3, max_frames=50))
         assert len(samples_of(capped)) == 50 * 256
         await stages.idle()
+
+
+async def test_speed_pauses_and_unreadable_scripts(vocoder):
+    async with chain(PiperTalker(VOICES[:1], FLOAT32), vocoder) as stages:
+
+        async def say(text, **options):
+            return samples_of((await stages.run([Chunk("text", text)], Options(seed=0, **options)))[0])
+
+        plain = await say("Good morning to you.")
+        for speed in (0.5, 2, 4):
+            assert len(await say("Good morning to you.", speed=speed)) == pytest.approx(len(plain) / speed, rel=0.03)
+        paused = await say('Good morning to you.<break time="2s"/>')
+        assert_same_audio(paused, np.pad(plain, (0, round(2 * 22050 / 256) * 256)))
+        assert_same_audio(await say("Good morning to you. 你好，世界。"), plain)
+        await stages.idle()
+
+
+@pytest.mark.parametrize("name", VOICES)
+def test_each_voice_is_brought_to_one_level_and_never_clips(name):
+    voice = PiperTalker([name], FLOAT32).load_voice(name)
+    latents = run_to_end(voice.speak(TEXT, Clause(voice, "", 0, 0)))
+    decoder = PiperVocoder([name], FLOAT32, levelled=True)._decoders[name]
+    assert 0.5 < np.abs(decoder.decode(latents, range(len(latents)))).max() <= 1
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_voice_with_several_speakers_equals_pipers_own_network(tmp_path):
+    """Random weights, exported as Piper exports them."""
+    torch.manual_seed(0)
+    sizes = (256, 9, 8, 16, 16, 32, 2, 1, 3, 0, "2", (3,), ((1, 2),), (4, 4), 16, (8, 8))
+    network = SynthesizerTrn(*sizes, n_speakers=3, gin_channels=8).eval()
+    network.dec.remove_weight_norm()
+    for name, parameter in network.named_parameters():
+        parameter.add_(torch.randn_like(parameter) * (0.05 if name.startswith("dp.") else 0.15))
+    network.forward = lambda ids, lengths, scales, sid: network.infer(ids, lengths, sid, *scales)[0]
+    config = Voice(VOICES[0]).config | {"num_speakers": 3, "speaker_id_map": {"ann": 0, "bob": 1, "cy": 2}}
+    config["inference"] = {"noise_scale": 0, "length_scale": 1, "noise_w": 0}
+    ids = torch.tensor([phoneme_ids("Hello.", config)])
+    inputs = (ids, torch.tensor([ids.shape[1]]), torch.tensor([0.0, 1.0, 0.0]))
+    path, names = tmp_path / "many.onnx", ["input", "input_lengths", "scales", "sid"]
+    torch.onnx.export(network, (*inputs, torch.tensor([0])), path, input_names=names, opset_version=15, dynamo=False)
+    (tmp_path / "many.onnx.json").write_text(json.dumps(config))
+    talker, decoders = PiperTalker([f"{path}#cy"], FLOAT32), PiperVocoder([f"{path}#cy"], FLOAT32)._decoders
+    assert talker.voices == ["many#cy", "many", "many#ann", "many#bob"]
+    for name, speaker in (("many#cy", 2), ("many", 0), ("many#bob", 1)):
+        voice = talker.load_voice(name)
+        latents = run_to_end(voice.speak("Hello.", Clause(voice, "", 0, 0)))
+        expected = network.eval()(*inputs, torch.tensor([speaker])).flatten().numpy()
+        assert_same_audio(decoders[name].decode(latents, range(len(latents))), expected)
+    with pytest.raises(StartupError, match="did you mean many#bob"):
+        PiperTalker([f"{path}#bop"], FLOAT32)
+
+
+def test_vowel_clusters_and_arabic_give_the_phonemes_of_pipers_own_runtime():
+    for changes, text in [({"vowel_clusters": [["a", "ɪ"]]}, "My time."), ({"espeak": {"voice": "ar"}}, "ذهب الولد")]:
+        config = Voice(VOICES[0]).config
+        config["phoneme_id_map"]["aɪ"] = [200]
+        stock = piper.PiperVoice(None, piper.PiperConfig.from_dict(config | changes))
+        [sentence] = stock.phonemize(text)
+        assert phoneme_ids(text, config | changes) == stock.phonemes_to_ids(sentence) != phoneme_ids(text, config)

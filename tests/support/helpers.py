@@ -34,6 +34,7 @@ ROOT = Path(__file__).parents[2]
 QUESTION = ROOT / "examples/question.wav"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
+KOKORO_VOICES = ROOT / ".tools-kokoro/voices"  # from install_tools.sh
 FLOAT32 = choose_kernels("cpu", "float32")
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # for the CUDA back end's tests
 if DEVICE.type == "cpu":

@@ -62,6 +62,10 @@ static void activations(void) {
     const float *x = randoms(5 * 19, 4), *frequency = randoms(19, 4), *gain = randoms(19, 1);
     snake(x, frequency, gain, 5, 19, y, THREADS);
     show("snake", FLOAT16, y, 5 * 19);
+    float *vectors = randoms(3 * 19, 0.5f);
+    for (int c = 0; c < 19; c++) vectors[2 * 19 + c] += 1;  // alpha divides
+    if (instance_norm(x, vectors, 1, 1e-5f, 5, 19, y, THREADS)) abort();
+    show("instance_norm", FLOAT16, y, 5 * 19);
 }
 
 static Mlp random_mlp(int hidden, int inner) {

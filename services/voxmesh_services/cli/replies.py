@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import ssl
 import time
 import urllib.parse
@@ -13,14 +14,27 @@ from typing import Any
 
 import click
 
-from voxmesh.client import Client, save_wav
+from voxmesh.client import Client
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Stage, load_settings
 from voxmesh.errors import MeshError, Unauthenticated, Unavailable
+from voxmesh.media.formats import Format, encode_file
 from voxmesh.registry import plan_mesh
 from voxmesh.v1.types_pb2 import Event
 from voxmesh_services.host.addresses import join_address
 from voxmesh_services.launch.launcher import Launcher
+
+EXTENSIONS: dict[str, Format] = {
+    "": "wav",  # such as /dev/stdout
+    ".wav": "wav",
+    ".mp3": "mp3",
+    ".flac": "flac",
+    ".ogg": "opus",
+    ".opus": "opus",
+    ".aac": "aac",
+    ".m4a": "aac",
+    ".pcm": "pcm",
+}
 
 
 def connect(server: str, api_key: str | None, tls_ca: Path | None) -> Client:
@@ -50,7 +64,8 @@ def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags
     """A client of `server` or of a mesh of just these stages, and the voice that --voice asks for."""
     if not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
-    voice = Path(flags["voice"][0].partition(",")[0]).name.removesuffix(".onnx") if flags["voice"] else ""
+    _format_of(output)
+    voice = re.sub(r"\.(onnx|bin)\b", "", Path(flags["voice"][0].partition(",")[0]).name) if flags["voice"] else ""
     with open_mesh(server, stages, flags) as client:
         yield client, voice
 
@@ -93,9 +108,19 @@ def show_reply(events: Iterator[Event], output: Path) -> None:
         if printed:
             click.echo()
         if pcm:
-            save_wav(output, bytes(pcm))
+            _save(output, bytes(pcm))
             seconds = len(pcm) / 2 / OUTPUT_RATE
             note(f"first audio after {first_audio_seconds * 1000:.0f} ms; {seconds:.1f} s of speech in {output}")
+
+
+def _format_of(output: Path) -> Format:
+    if (name := EXTENSIONS.get(output.suffix.lower())) is None:
+        raise click.UsageError(f"cannot write {output}: its extension must be one of {' '.join(EXTENSIONS).strip()}")
+    return name
+
+
+def _save(output: Path, pcm: bytes) -> None:
+    output.write_bytes(encode_file(_format_of(output), pcm, output.suffix.lower() == ".m4a"))
 
 
 def note(text: str) -> None:

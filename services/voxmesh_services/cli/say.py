@@ -1,21 +1,58 @@
 """`voxmesh say`"""
 
+import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import click
+from charset_normalizer import from_bytes
+from tqdm import tqdm
 
+from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, OUTPUT_RATE, check_size
 from voxmesh.errors import InvalidInput
+from voxmesh.v1.types_pb2 import Event
 from voxmesh_services.cli.options import reply_options
 from voxmesh_services.cli.replies import open_client, show_reply
 
+MAX_BYTES = 4 * MAX_SPEECH_CHARACTERS
+CHARACTERS_PER_SECOND = 15
+PROGRESS_DELAY_SECONDS = 1
+BAR = "{n:.0f} of about {total:.0f} s of speech |{bar}| [{elapsed}<{remaining}]"
+
 
 @click.command()
-@click.argument("text")
+@click.argument("text", required=False)
+@click.option("--file", type=click.File("rb"), help="A text or Markdown file to speak.")
+@click.option("--speed", type=click.FloatRange(0.25, 4), help="2 takes half as long.")
 @reply_options
-def say(text: str, output: Path, server: str | None, seed: int | None, **flags: Any) -> None:
-    """Speak a text."""
+def say(text: str | None, file: IO[bytes] | None, output: Path, server: str | None, **flags: Any) -> None:
+    """Speak a text, a --file, or with neither, standard input."""
+    options = {name: flags.pop(name) for name in ("seed", "speed")}
+    if text is not None and file:
+        raise click.UsageError("give a text or --file, and not both")
+    if text is None or text == "-":
+        text = _read_text(file or sys.stdin.buffer)
     if not text.strip():
         raise InvalidInput("the text is blank")
+    check_size("the text", len(text), MAX_SPEECH_CHARACTERS, "characters")
     with open_client(server, ("talker", "vocoder"), output, flags) as (client, voice):
-        show_reply(client.speak(text, voice=voice, seed=seed), output)
+        seconds = len(text) / CHARACTERS_PER_SECOND / (options["speed"] or 1)
+        show_reply(_with_progress(client.speak(text, voice=voice, **options), seconds), output)
+
+
+def _read_text(file: IO[bytes]) -> str:
+    data = file.read(MAX_BYTES + 1)
+    check_size("the text", len(data), MAX_BYTES, "bytes")
+    if (text := from_bytes(data).best()) is None:
+        raise InvalidInput("the file is not plain text")
+    return str(text)
+
+
+def _with_progress(events: Iterator[Event], expected_seconds: float) -> Iterator[Event]:
+    with tqdm(total=expected_seconds, bar_format=BAR, delay=PROGRESS_DELAY_SECONDS, disable=None, leave=False) as bar:
+        for event in events:
+            seconds = len(event.audio) / 2 / OUTPUT_RATE
+            bar.total = max(bar.total, bar.n + seconds + 0.01)
+            bar.update(seconds)
+            yield event

@@ -130,6 +130,8 @@ class StageService:
                     inputs=worker.inputs.describe(),
                     outputs=worker.outputs.describe(),
                     voices=worker.voices,
+                    voice_languages=worker.voice_languages,
+                    refused_voices=worker.refused_voices,
                     limits=_limits(self.stage, worker),
                     capabilities=worker.capabilities,
                     active=len(actor.jobs),

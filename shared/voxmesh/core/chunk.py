@@ -29,6 +29,8 @@ class Chunk:
     tool_call: ToolCall | None = None
     work: Work | None = None
     segments: Sequence[Segment] = ()
+    pause_frames: int = 0
+    voice: str = ""
 
     def to_proto(self, with_data: bool = True) -> stages_pb2.Chunk:
         return stages_pb2.Chunk(
@@ -44,6 +46,8 @@ class Chunk:
             tool_call=self.tool_call,
             work=self.work,
             segments=self.segments,
+            pause_frames=self.pause_frames,
+            voice=self.voice,
         )
 
     @classmethod
@@ -70,6 +74,8 @@ class Chunk:
             proto.tool_call if proto.HasField("tool_call") else None,
             proto.work if proto.HasField("work") else None,
             proto.segments,
+            proto.pause_frames,
+            proto.voice,
         )
 
 

@@ -11,6 +11,7 @@ OUTPUT_RATE = 24_000
 MAX_REQUEST_BYTES = 64 * 2**20
 MAX_PROMPT_CHARACTERS = 1_000_000
 MAX_SPEECH_CHARACTERS = 100_000
+MAX_PAUSE_SECONDS = 10
 MAX_MESSAGES = 2048
 MAX_MEDIA_ITEMS = 32
 MAX_AUDIO_SECONDS = 600  # of a clip in a prompt
@@ -145,8 +146,5 @@ def check_messages(messages: Sequence[Message]) -> int:
     return media
 
 
-def choose_voice(wanted: str, voices: Sequence[str]) -> str:
-    for voice in voices:
-        if wanted.casefold() in ("", voice.casefold()):
-            return voice
-    raise InvalidInput(f"unknown voice {wanted!r:.60}; the voices are {', '.join(voices)}")
+def check_pause(seconds: float) -> None:
+    check_size("a pause", int(seconds), MAX_PAUSE_SECONDS, "seconds")

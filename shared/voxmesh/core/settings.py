@@ -87,7 +87,9 @@ class Settings(BaseSettings):
     ears: str = "openai/whisper-tiny"
     """The cascade's speech recogniser: a hub name or a folder."""
     voice: Annotated[Names, Field(min_length=1)] = ["en_US-ljspeech-medium"]
-    """A Piper voice for the cascade: its name or .onnx file. Repeatable; the first is the default."""
+    """A Piper or Kokoro voice for the cascade: its name or its file. Repeatable; the first is the default."""
+    lexicon: str = ""
+    """A YAML file of pronunciations for those voices, as `word: spelling` or `word: /phonemes/`."""
     device: str = "auto"
     """A torch device; auto is cuda where there is one, else cpu."""
     devices: Annotated[dict[Stage, str], NoDecode, BeforeValidator(_pairs)] = {}

@@ -82,6 +82,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # the result, and the argument
     "normalize": (None, [ARRAY, ARRAY, c_float, c_int, c_int, ARRAY]),
     "gated_tanh": (None, [ARRAY, c_int, c_int, ARRAY, c_int]),
     "snake": (None, [ARRAY, ARRAY, ARRAY, c_int, c_int, ARRAY, c_int]),
+    "instance_norm": (c_int, [ARRAY, ARRAY, c_int, c_float, c_int, c_int, ARRAY, c_int]),
     "memory_bytes": (c_size_t, [MEMORY]),
     "pack_memory": (None, [MEMORY, ARRAY, ARRAY, c_int, c_int]),
     "attend_memory": (None, [MEMORY, ARRAY, c_int, c_int, ARRAY, c_int]),

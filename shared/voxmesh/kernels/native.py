@@ -16,6 +16,7 @@ from voxmesh.kernels.library import Format, Layer, Mlp, Step, load_library
 from voxmesh.kernels.native_cross import NativeCrossStack
 from voxmesh.kernels.packed import Arena, PackedAttention, PackedMatrix, PackedProjection
 from voxmesh.kernels.reference import (
+    INSTANCE_NORM_EPS,
     Activation,
     Angles,
     Convolution,
@@ -119,6 +120,17 @@ class Native(Kernels):
             return y
 
         return activate
+
+    def instance_norm(self, x: Tensor, gain: Tensor, shift: Tensor, alpha: Tensor | None = None) -> Tensor:
+        vectors = [gain, shift] if alpha is None else [gain, shift, alpha]
+        assert all(own.dtype == x.dtype == torch.float32 and own.shape == x.shape[1:] for own in vectors)
+        x = x.contiguous()
+        y = torch.empty_like(x)
+        stacked = torch.stack(vectors)
+        arguments = (stacked.data_ptr(), alpha is not None, INSTANCE_NORM_EPS, *x.shape, y.data_ptr())
+        if self._library.instance_norm(x.data_ptr(), *arguments, torch.get_num_threads()):
+            raise MemoryError("no memory for a norm's statistics")
+        return y
 
     def memory(self, keys: Tensor, values: Tensor, score_bias: Tensor | None = None) -> Memory:
         form = Format.W8A8 if self._form == Format.W8A8 else self._fine_form

@@ -12,6 +12,8 @@ from torch import Tensor
 from voxmesh.kernels.layout import Group, Layout
 from voxmesh.kernels.sampler import Sampler
 
+INSTANCE_NORM_EPS = 1e-5
+
 Linear = Callable[[Tensor], Tensor]
 Memory = Callable[[Tensor], Tensor]
 Convolution = Callable[[Tensor, Tensor], Tensor]
@@ -168,6 +170,12 @@ class Kernels:
         frequency = self.place(frequency)
         gain = self.place(gain)
         return lambda x: torch.addcmul(x, (x * frequency).sin_().square_(), gain)
+
+    def instance_norm(self, x: Tensor, gain: Tensor, shift: Tensor, alpha: Tensor | None = None) -> Tensor:
+        """Each channel of [time, channels] over time. With `alpha`, it gives y + sin(alpha * y) ** 2 / alpha."""
+        variance, mean = torch.var_mean(x, 0, correction=0)
+        y = torch.addcmul(shift, x - mean, gain * (variance + INSTANCE_NORM_EPS).rsqrt())
+        return y if alpha is None else y.addcdiv_((y * alpha).sin_().square_(), alpha)
 
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         return RmsNorm(self.place(weight), eps)

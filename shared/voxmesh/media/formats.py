@@ -1,5 +1,6 @@
 """The audio formats of the HTTP API, as encoders of a PCM stream."""
 
+import io
 import struct
 from typing import Literal
 
@@ -11,6 +12,8 @@ from voxmesh.errors import InvalidInput
 
 Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "pcm16", "pcmu", "pcma"]
 CONTENT_TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg", "pcm16": "audio/pcm"}
+BITS_PER_SAMPLE = {"mp3": 4, "aac": 4, "opus": 2}  # 96, 96 and 48 kbit/s at 24 kHz
+MAX_BIT_RATE = 128_000
 G711_RATE = 8000
 G711 = ("pcmu", "pcma")
 CODECS = {
@@ -53,9 +56,7 @@ class CodecEncoder(PcmEncoder):
             raise InvalidInput(f"sample_rate: {name} takes {', '.join(map(str, sorted(rates)))}")
         self._written = bytearray()
         self._container = av.open(self, "w", format=container, options={"flush_packets": "1", **options})
-        stream = self._container.add_stream(codec, rate, layout="mono")
-        assert isinstance(stream, av.AudioStream)
-        self._stream = stream
+        self._stream = _add_stream(self._container, name, rate)
         self._samples = 0
 
     def write(self, data: bytes) -> None:
@@ -64,9 +65,7 @@ class CodecEncoder(PcmEncoder):
 
     def encode(self, pcm: bytes, last: bool = False) -> bytes:
         if pcm:
-            frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], "s16", "mono")
-            frame.sample_rate = self.rate
-            frame.pts = self._samples
+            frame = _frame_of(pcm, self.rate, self._samples)
             self._samples += frame.samples
             self._container.mux(self._stream.encode(frame))
         if last:
@@ -75,6 +74,32 @@ class CodecEncoder(PcmEncoder):
         data = self._written
         self._written = bytearray()
         return bytes(data)
+
+
+def _add_stream(container: av.container.OutputContainer, name: Format, rate: int) -> av.AudioStream:
+    stream = container.add_stream(CODECS[name][1], rate, layout="mono")
+    assert isinstance(stream, av.AudioStream)
+    if name in BITS_PER_SAMPLE:
+        stream.bit_rate = min(BITS_PER_SAMPLE[name] * rate, MAX_BIT_RATE)
+    return stream
+
+
+def _frame_of(pcm: bytes, rate: int, start_samples: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], "s16", "mono")
+    frame.sample_rate = rate
+    frame.pts = start_samples
+    return frame
+
+
+def encode_file(name: Format, pcm: bytes, in_mp4: bool = False) -> bytes:
+    """Unlike a stream, a whole file states its length."""
+    if name not in CODECS:
+        return make_encoder(name).encode(pcm, last=True)
+    file = io.BytesIO()
+    with av.open(file, "w", format="ipod" if in_mp4 else CODECS[name][0]) as container:
+        stream = _add_stream(container, name, OUTPUT_RATE)
+        container.mux(stream.encode(_frame_of(pcm, OUTPUT_RATE, 0)) + stream.encode(None))
+    return file.getvalue()
 
 
 def rate_of(name: Format, rate: int | None) -> int:

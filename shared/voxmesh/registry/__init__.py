@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from voxmesh.core.settings import JOB_STAGES, STAGES, Settings, Stage
 from voxmesh.errors import StartupError
-from voxmesh.models import causal_lm, parakeet, piper, qwen3_omni, remote, whisper
+from voxmesh.models import causal_lm, kokoro, parakeet, piper, qwen3_omni, remote, whisper
 from voxmesh.stages.declaration import Model, StageSpec
 from voxmesh.weights.checkpoint import Checkpoint
 
@@ -16,6 +16,7 @@ BY_MODEL_TYPE = {
     "whisper": whisper.MODEL,
     "parakeet_ctc": parakeet.MODEL,
     "parakeet_tdt": parakeet.MODEL,
+    "style_text_to_speech_2": kokoro.MODEL,  # before Piper, which claims any other voice
     "piper": piper.MODEL,
     "qwen3_omni_moe": qwen3_omni.MODEL,
 }

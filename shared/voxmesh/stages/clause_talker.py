@@ -1,23 +1,24 @@
-"""The talker of every voice that speaks a clause at a time: streamed text in, latent frames out."""
+"""The talker of every voice that speaks a clause at a time: streamed text in, frames out."""
 
-from abc import ABC, abstractmethod
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from voxmesh.core import draws
 from voxmesh.core.chunk import Chunk
-from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
+from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size
 from voxmesh.core.sampling import seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
+from voxmesh.core.voices import resolve_voice
 from voxmesh.errors import InvalidInput
-from voxmesh.runtime.resumable import Parts, Resumable
+from voxmesh.runtime.resumable import Parts, Resumable, run_to_end
 from voxmesh.runtime.worker import Job, Worker
+from voxmesh.stages.clause_voice import Clause, Piece, Voice
 from voxmesh.stages.span_vocoder import LATENTS_EDGE
-from voxmesh.text.clauses import ClauseCutter
-from voxmesh.text.spoken import spoken
+from voxmesh.text.clauses import ClauseCutter, Pace
+from voxmesh.text.lexicon import Lexicon
+from voxmesh.text.scripts import can_read, script_runs
+from voxmesh.text.spoken import Reader
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail, Utterance
 
 MAX_WAITING_CLAUSES = 2
@@ -25,55 +26,27 @@ STEP_SECONDS = 0.04
 CUT_CHARACTERS = 500  # of one request's text at a time, since the event loop does it
 
 
-class ClauseVoice(ABC):
-    """The network of one voice, up to its latent frames."""
-
-    language: str  # such as en or en-us; English gets its numbers and abbreviations spelled out
-    sample_rate: int
-    frame_samples: int
-
-    @abstractmethod
-    def speak(self, text: str, clause: "Clause") -> Parts[np.ndarray | None]:
-        """Return float32 [frames, channels], or None for nothing to pronounce. `text` is the clause as it is read.
-
-        It is a generator. Yield between layers, so that a long clause can give way to other requests.
-        """
-
-
-@dataclass
-class Clause:
-    voice: ClauseVoice
-    text: str
-    seed: int
-    index: int  # in its reply
-    speed: float = 1.0
-
-    def noise(self, stream: draws.Stream, *shape: int) -> np.ndarray:
-        """Standard normal draws that depend on the seed and the clause's place alone, so that a reply can resume."""
-        return draws.normal(self.seed, stream, self.index, *shape)
-
-    def latents(self) -> Parts[np.ndarray | None]:
-        return (yield from self.voice.speak(spoken(self.text, self.voice.language.startswith("en")), self))
-
-
-Row = Resumable[np.ndarray | None] | None  # None is a step that only cuts more of the text
+Row = Resumable[list[Piece]] | None  # None is a step that only cuts more of the text
 
 
 @dataclass
 class Speech:
-    voice: ClauseVoice
+    voice_name: str
     seed: int
     frames_left: int | None
     speed: float
-    cutter: ClauseCutter = field(default_factory=ClauseCutter)
+    cutter: ClauseCutter
+    voices: dict[str, Voice | None] = field(default_factory=dict)  # by script, where "" is Latin; None reads nothing
+    is_loading: bool = False
     clauses: deque[str] = field(default_factory=deque)
+    last_clause: str = ""
     uncut: str = ""
     num_spoken_clauses: int = 0
     speaking: Row = None  # the first of `clauses`, once it is begun
 
     def advance(self, frames: int) -> None:
         self.speaking = None
-        self.clauses.popleft()
+        self.last_clause = self.clauses.popleft()
         self.num_spoken_clauses += 1
         if self.frames_left is not None:
             self.frames_left -= frames
@@ -85,24 +58,33 @@ class ClauseTalker(Worker[Speech, Row]):
     inputs = Edge(text=NO_TENSORS)
     outputs = LATENTS_EDGE
     makes_speech = True
+    pace = Pace()
 
-    def __init__(self, name: str, voices: Mapping[str, ClauseVoice], takes_speed: bool) -> None:
-        self._voices = voices
+    def __init__(
+        self, name: str, voices: Mapping[str, Voice], takes_speed: bool, lexicon: Lexicon | None = None
+    ) -> None:
+        self._loaded = voices
+        self._lexicon = lexicon
         self.model_name = name
         self.voices = list(voices)
+        self.voice_languages = {name: voice.language for name, voice in voices.items()}
         self.capabilities = Capabilities(replayable=True, takes_speed=takes_speed)
 
+    def load_voice(self, name: str) -> Voice:
+        """For a talker that lists more `voices` than it was given. Called on a helper thread."""
+        return self._loaded[name]
+
     def warm_up(self) -> None:
-        for voice in self._voices.values():
-            row = Resumable(Clause(voice, "Hello.", seed=0, index=0).latents())
-            while not row.done:
-                self.run([row])
+        for voice in {voice.language: voice for voice in self._loaded.values()}.values():
+            [text] = Reader(voice.language).read("\nHello, 1.")  # which compiles the rules
+            run_to_end(voice.pieces(str(text), Clause(voice, "", seed=0, index=0)))
 
     def open(self, options: Options) -> Speech:
         if unused := [option.name for option, _ in options.talker.ListFields()]:
             raise InvalidInput(f"talker.{unused[0]} does not apply to {self.model_name} voices, which sample no tokens")
-        voice = self._voices[choose_voice(options.voice, self.voices)]
-        return Speech(voice, seed_of(options), options.max_frames or None, options.speed or 1.0)
+        blends = self.capabilities.blends_voices
+        name = resolve_voice(options.voice, self.voices, self.voice_languages, self.refused_voices, blends)
+        return Speech(name, seed_of(options), options.max_frames or None, options.speed or 1.0, ClauseCutter(self.pace))
 
     def has_room(self, job: Job[Speech]) -> bool:
         return not job.state.uncut and len(job.state.clauses) < MAX_WAITING_CLAUSES
@@ -122,20 +104,74 @@ class ClauseTalker(Worker[Speech, Row]):
             speech.uncut = speech.uncut[CUT_CHARACTERS:]
         if job.input_ended and not speech.uncut:
             speech.clauses += speech.cutter.flush()
+        self._load_voices(job)
         delivered = job.replay.utterances  # by an earlier attempt
-        while speech.clauses and speech.num_spoken_clauses < len(delivered):
-            speech.advance(delivered[speech.num_spoken_clauses].samples // speech.voice.frame_samples)
+        while speech.clauses and (voice := speech.voices.get("")) and speech.num_spoken_clauses < len(delivered):
+            speech.advance(delivered[speech.num_spoken_clauses].samples // voice.frame_samples)
         self._finish_if_done(job)
 
+    def _load_voices(self, job: Job[Speech]) -> None:
+        """The request's own, and then one for each other script in its waiting clauses."""
+        speech = job.state
+        scripts = (script for clause in speech.clauses if not clause.isascii() for script, _ in script_runs(clause))
+        for script in ("", *scripts):
+            if speech.is_loading:
+                return
+            if script in speech.voices:
+                continue
+            name = self._reader_of(script, speech)
+            if name is None or name in self._loaded:
+                speech.voices[script] = self._loaded.get(name or "")
+            else:
+                self._load_aside(job, script, name)
+
+    def _load_aside(self, job: Job[Speech], script: str, name: str) -> None:
+        def take(voice: Voice) -> None:
+            job.state.voices[script] = voice
+            job.state.is_loading = False
+            self._cut(job)
+
+        job.state.is_loading = True
+        job.defer(lambda: self.load_voice(name), take)
+
+    def _reader_of(self, script: str, speech: Speech) -> str | None:
+        """A reply has one sample rate, so only a voice with the same can take over."""
+        own = speech.voices.get("")
+        if own is None or can_read(own.language, script):
+            return speech.voice_name
+        for name in self.voices:
+            other = self._loaded.get(name, own)
+            fits = (other.sample_rate, other.frame_samples) == (own.sample_rate, own.frame_samples)
+            if fits and can_read(self.voice_languages[name], script):
+                return name
+        return None
+
     def has_work(self, job: Job[Speech]) -> bool:
-        return bool(job.state.clauses or job.state.uncut)
+        return bool(job.state.clauses or job.state.uncut) and not job.state.is_loading
 
     def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
         speech = jobs[0].state
         if speech.clauses and speech.speaking is None:
-            clause = Clause(speech.voice, speech.clauses[0], speech.seed, speech.num_spoken_clauses, speech.speed)
-            speech.speaking = Resumable(clause.latents())
+            speech.speaking = Resumable(self._speak(speech, speech.clauses[0]))
         return [(jobs[0], speech.speaking)]
+
+    def _speak(self, speech: Speech, written: str) -> Parts[list[Piece]]:
+        own = speech.voices[""]
+        assert own is not None
+        pieces = []
+        reader = Reader(own.language, own.takes_phonemes, self._lexicon)
+        for item in reader.read(written, speech.last_clause, speech.speed):
+            if not isinstance(item, str):
+                pause_frames = round(item * own.sample_rate / own.frame_samples)
+                pieces.append(Piece(replace(own.silence(), pause_frames=pause_frames), 0))
+                continue
+            for script, text in script_runs(item):
+                if voice := speech.voices.get(script):
+                    clause = Clause(voice, written, speech.seed, speech.num_spoken_clauses, speech.speed)
+                    for piece in (yield from voice.pieces(text, clause)):
+                        piece.chunk.voice = "" if voice is own else self._reader_of(script, speech) or ""
+                        pieces.append(piece)
+        return pieces
 
     def run(self, rows: Sequence[Row]) -> list[None]:
         for row in filter(None, rows):
@@ -147,15 +183,27 @@ class ClauseTalker(Worker[Speech, Row]):
             self._send(job, row.result)
         self._cut(job)
 
-    def _send(self, job: Job[Speech], result: np.ndarray | None) -> None:
+    def _send(self, job: Job[Speech], pieces: Sequence[Piece]) -> None:
         speech = job.state
-        latents = np.zeros(0) if result is None else result[: speech.frames_left]
-        samples = len(latents) * speech.voice.frame_samples
+        voice = speech.voices[""]
+        assert voice is not None
+        chunks = []
+        frames = 0
+        for piece in pieces:
+            room = math.inf if speech.frames_left is None else speech.frames_left - frames
+            length = int(min(room, piece.frames + piece.chunk.pause_frames))
+            if length >= piece.frames and length:
+                chunks.append(replace(piece.chunk, pause_frames=length - piece.frames))
+            elif length:
+                chunks.append(voice.shortened(piece, length))
+            frames += length
+        samples = frames * voice.frame_samples
         job.chose(Trail(utterances=[Utterance(characters=len("".join(speech.clauses[0].split())), samples=samples)]))
-        speech.advance(len(latents))
+        speech.advance(frames)
         if samples:
-            job.gained(samples / speech.voice.sample_rate)
-            job.emit(Chunk("latents", tensors={"latents": latents}, boundary=True))
+            job.gained(samples / voice.sample_rate)
+        for chunk in chunks:
+            job.emit(chunk)
 
     def _finish_if_done(self, job: Job[Speech]) -> None:
         if job.state.frames_left == 0:

@@ -33,6 +33,7 @@ class Model:
     missing_stages: Callable[[Checkpoint], Collection[Stage]] = lambda checkpoint: ()
     # Whether a --voice is one of this model's. Most voices have no config.json, and so no model_type.
     claims_voice: Callable[[str], bool] = lambda voice: False
+    list_voices: Callable[[], Mapping[str, str]] = dict  # the published ones, with their languages
     supports_random_weights: bool = False
 
 

@@ -58,6 +58,8 @@ class Chunk(_message.Message):
     WORK_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
     SEGMENTS_FIELD_NUMBER: _builtins.int
+    PAUSE_FRAMES_FIELD_NUMBER: _builtins.int
+    VOICE_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """selects the schema of `tensors`"""
     text: _builtins.str
@@ -66,6 +68,10 @@ class Chunk(_message.Message):
     sample_rate: _builtins.int
     language: _builtins.str
     """of audio or its transcript"""
+    pause_frames: _builtins.int
+    """of silence after this utterance"""
+    voice: _builtins.str
+    """that speaks this utterance, if not the request's"""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -101,10 +107,12 @@ class Chunk(_message.Message):
         work: _types_pb2.Work | None = ...,
         language: _builtins.str = ...,
         segments: _abc.Iterable[_types_pb2.Segment] | None = ...,
+        pause_frames: _builtins.int = ...,
+        voice: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "language", b"language", "messages", b"messages", "sample_rate", b"sample_rate", "segments", b"segments", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "language", b"language", "messages", b"messages", "pause_frames", b"pause_frames", "sample_rate", b"sample_rate", "segments", b"segments", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "voice", b"voice", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -267,6 +275,46 @@ class Description(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class VoiceLanguagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class RefusedVoicesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STAGE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
@@ -284,6 +332,8 @@ class Description(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
+    VOICE_LANGUAGES_FIELD_NUMBER: _builtins.int
+    REFUSED_VOICES_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     model: _builtins.str
     device: _builtins.str
@@ -316,6 +366,12 @@ class Description(_message.Message):
 
     @_builtins.property
     def capabilities(self) -> _types_pb2.Capabilities: ...
+    @_builtins.property
+    def voice_languages(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def refused_voices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """those of its model that it cannot serve, and why"""
+
     def __init__(
         self,
         *,
@@ -336,10 +392,12 @@ class Description(_message.Message):
         draining: _builtins.bool = ...,
         metrics: _builtins.str = ...,
         capabilities: _types_pb2.Capabilities | None = ...,
+        voice_languages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        refused_voices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "largest_batch", b"largest_batch", "limits", b"limits", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "largest_batch", b"largest_batch", "limits", b"limits", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "refused_voices", b"refused_voices", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voice_languages", b"voice_languages", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

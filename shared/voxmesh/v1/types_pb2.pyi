@@ -806,6 +806,7 @@ class Capabilities(_message.Message):
     TAKES_PROMPT_FIELD_NUMBER: _builtins.int
     TAKES_TEMPERATURE_FIELD_NUMBER: _builtins.int
     GIVES_TOKENS_FIELD_NUMBER: _builtins.int
+    BLENDS_VOICES_FIELD_NUMBER: _builtins.int
     replayable: _builtins.bool
     """given the same input and seed it repeats its output, so a request can resume on it"""
     takes_speed: _builtins.bool
@@ -820,6 +821,8 @@ class Capabilities(_message.Message):
     """of `Hearing`"""
     gives_tokens: _builtins.bool
     """of a transcript, with their log probabilities and times"""
+    blends_voices: _builtins.bool
+    """as af_heart(2)+af_sky(1)"""
     def __init__(
         self,
         *,
@@ -832,10 +835,11 @@ class Capabilities(_message.Message):
         takes_prompt: _builtins.bool = ...,
         takes_temperature: _builtins.bool = ...,
         gives_tokens: _builtins.bool = ...,
+        blends_voices: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens", "gives_tokens", b"gives_tokens", "replayable", b"replayable", "takes_images", b"takes_images", "takes_prompt", b"takes_prompt", "takes_speed", b"takes_speed", "takes_temperature", b"takes_temperature", "takes_tools", b"takes_tools", "translates", b"translates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "blends_voices", b"blends_voices", "context_tokens", b"context_tokens", "gives_tokens", b"gives_tokens", "replayable", b"replayable", "takes_images", b"takes_images", "takes_prompt", b"takes_prompt", "takes_speed", b"takes_speed", "takes_temperature", b"takes_temperature", "takes_tools", b"takes_tools", "translates", b"translates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_tokens: _TypeAlias = _typing.Literal["context_tokens"]  # noqa: Y015
     _WhichOneofArgType__context_tokens: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens"]  # noqa: Y015

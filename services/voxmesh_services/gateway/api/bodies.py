@@ -11,13 +11,11 @@ from voxmesh.errors import InvalidInput
 from voxmesh.v1 import types_pb2
 from voxmesh.v1.types_pb2 import Sampling, Tool
 
-STOCK_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage shimmer verse".split()  # noqa: SIM905
 LARGE_BYTES = 2**18
 
 
 def _voice(voice: Any) -> Any:
-    name = voice.get("id") if isinstance(voice, dict) else voice
-    return "" if name in STOCK_VOICES else name
+    return voice.get("id") if isinstance(voice, dict) else voice
 
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]

@@ -141,10 +141,12 @@ class HttpApi:
         return web.json_response(model if request.match_info else {"object": "list", "data": [model]})
 
     async def _voices(self, _: web.Request) -> web.Response:
-        names = self._mesh.replicas.describe("talker").voices
-        return web.json_response(
-            {"object": "list", "data": [{"id": n, "name": n, "object": "audio.voice"} for n in names]}
-        )
+        talker = self._mesh.replicas.describe("talker")
+        data = [
+            {"id": name, "name": name, "object": "audio.voice", "language": talker.voice_languages.get(name)}
+            for name in talker.voices
+        ]
+        return web.json_response({"object": "list", "data": data, "voices": data})
 
     async def _status(self, _: web.Request) -> web.Response:
         status = await self._mesh.replicas.status()

@@ -8,15 +8,16 @@ from typing import Literal
 import numpy as np
 
 from voxmesh.core.chunk import Chunk, tensor_from_proto
-from voxmesh.core.limits import MAX_REQUEST_BYTES, check_messages, check_options, check_size, choose_voice
+from voxmesh.core.limits import MAX_REQUEST_BYTES, OUTPUT_RATE, check_messages, check_options, check_size
 from voxmesh.core.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, SLACK_USED, SPEED, UNDERRUNS
 from voxmesh.core.settings import Settings
 from voxmesh.core.tasks import run_together
+from voxmesh.core.voices import resolve_voice
 from voxmesh.errors import InvalidInput, Overloaded, Unavailable
 from voxmesh.transport.call import Caller
 from voxmesh.transport.socket import Wire
 from voxmesh.v1.gateway_pb2 import ChatRequest, Reply
-from voxmesh.v1.types_pb2 import Media, Message, Options
+from voxmesh.v1.types_pb2 import Event, Media, Message, Options
 from voxmesh_services.gateway.routing.admission import Admission
 from voxmesh_services.gateway.routing.hooks import Hooks
 from voxmesh_services.gateway.routing.leg import SPEECH, Events, chat_plan, each
@@ -25,6 +26,7 @@ from voxmesh_services.gateway.routing.replicas import Replicas
 from voxmesh_services.gateway.routing.request import IN_CONVERSATION, Request
 from voxmesh_services.gateway.routing.script import Script
 
+EMPTY_SPEECH_SECONDS = 0.2  # of silence, for a text with nothing to pronounce
 MAX_LATER_WINDOWS = 64  # that are being heard, of all recordings
 
 
@@ -90,14 +92,20 @@ class Mesh:
                 IN_CONVERSATION.reset(token)
 
     def check(self, options: Options, speaks: bool) -> None:
+        """It also gives the options the talker's own name for their voice."""
         check_options(options)
         if options.tools:
             self.check_tools()
         if speaks:
             talker = self.replicas.describe("talker")
-            choose_voice(options.voice, talker.voices)
+            options.voice = self.resolve_voice(options.voice)
             if options.speed not in (0, 1) and not talker.capabilities.takes_speed:
                 raise InvalidInput("speed must be 1: this model's talker has no control of its pace")
+
+    def resolve_voice(self, wanted: str) -> str:
+        talker = self.replicas.describe("talker")
+        blends = talker.capabilities.blends_voices
+        return resolve_voice(wanted, talker.voices, talker.voice_languages, talker.refused_voices, blends)
 
     def check_tools(self) -> None:
         if not self.replicas.describe("thinker").capabilities.takes_tools:
@@ -132,7 +140,7 @@ class Mesh:
                 async for event in events:
                     silent = silent and not event.audio
                     if silent and event.HasField("finish"):
-                        raise InvalidInput("the text has nothing to pronounce")
+                        yield Event(audio=bytes(2 * int(EMPTY_SPEECH_SECONDS * (options.sample_rate or OUTPUT_RATE))))
                     yield event
         finally:
             receiver.cancel()

@@ -157,6 +157,7 @@ class Replicas:
                 status.stages.append(ReplicaStatus(stage=stage, address=replica.address, **facts))
         with suppress(InvalidInput, Unavailable):
             status.voices.extend(self.describe("talker").voices)
+            status.voice_languages.update(self.describe("talker").voice_languages)
         return status
 
 

@@ -19,6 +19,7 @@
 #include "product.h"
 #include "convolution.h"
 #include "pointwise.h"
+#include "instance_norm.h"
 #include "fused_linear.h"
 #include "attention.h"
 #include "memory.h"

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from voxmesh.models.piper.catalogue import list_voices
 from voxmesh.stages.declaration import Model, StageSpec
 
 
 def _claims_voice(voice: str) -> bool:
     """Anything but a checkpoint's folder or hub name."""
+    voice = voice.partition("#")[0]
     path = Path(voice).expanduser()
     return not path.is_dir() and (path.is_file() or voice.endswith(".onnx") or voice.count("/") != 1)
 
@@ -19,4 +21,5 @@ MODEL = Model(
         "vocoder": StageSpec(f"{__name__}.vocoder:load", takes=["latents"], gives=["audio"], gpu_dtype="float32"),
     },
     claims_voice=_claims_voice,
+    list_voices=list_voices,
 )

@@ -4,6 +4,7 @@ Each layer computes just the span of its signal that the wanted samples depend o
 decode, and little context is computed twice.
 """
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.kernels import Kernels
+from voxmesh.models.piper.level import amplify
 from voxmesh.models.piper.voice import Voice
 from voxmesh.runtime.cores import reshare
 from voxmesh.stages.span_vocoder import SpanDecoder
@@ -129,6 +131,10 @@ class HifiGan(SpanDecoder):
         self._kernels = kernels
         self.sample_rate = voice.sample_rate
         self._pre = Conv(voice, "dec.conv_pre", kernels, slope=1)
+        speakers = voice.by_speaker("dec.cond")
+        self._speakers = None if speakers is None else kernels.place(speakers)
+        self.speaker = 0
+        self.gain: float | None = None
         self.channels = self._pre.inputs
         upsample_names = voice.numbered("dec.ups")
         block_names = voice.numbered("dec.resblocks")
@@ -144,6 +150,12 @@ class HifiGan(SpanDecoder):
         needed = self._spans(range(FAR_FRAMES, FAR_FRAMES + 1), 2 * FAR_FRAMES)[0]
         self.context_frames = self._pre.reach + max(FAR_FRAMES - needed.start, needed.stop - FAR_FRAMES - 1)
 
+    def of_speaker(self, speaker: int) -> "HifiGan":
+        """It shares the weights."""
+        decoder = copy.copy(self)
+        decoder.speaker = speaker
+        return decoder
+
     def _spans(self, wanted: range, frames: int) -> list[range]:
         """What the first convolution, each level and the last convolution must make of an utterance of `frames`."""
         samples = range(wanted.start * self.frame_samples, wanted.stop * self.frame_samples)
@@ -153,7 +165,8 @@ class HifiGan(SpanDecoder):
         return spans
 
     def decode(self, latents: np.ndarray, wanted: range) -> np.ndarray:
-        return self(latents, wanted).cpu().numpy()
+        samples = self(latents, wanted).cpu().numpy()
+        return samples if self.gain is None else amplify(samples, self.gain)
 
     def __call__(self, latents: np.ndarray, wanted: range) -> Tensor:
         frames = len(latents)
@@ -161,6 +174,8 @@ class HifiGan(SpanDecoder):
         read = widen(first, self._pre.reach, frames)
         values = torch.tensor(latents[read.start : read.stop], dtype=self._kernels.dtype, device=self._kernels.device)
         x = self._pre(Signal(values, read.start), first)
+        if self._speakers is not None:
+            x.values.add_(self._speakers[self.speaker])
         for level, span in zip(self._levels, middle, strict=True):
             x = level(x, span, frames)
         return self._post(x, last).values.float().tanh().flatten()

@@ -1,20 +1,25 @@
-"""Text to phoneme ids. The only module that imports piper-tts, which is GPL-3.0, as espeak-ng is."""
+"""Text to a Piper voice's phoneme ids."""
 
-from functools import cache
+import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
-from piper.phoneme_ids import phonemes_to_ids
-from piper.phonemize_espeak import EspeakPhonemizer
+from voxmesh.text.espeak import phonemize
 
-
-@cache
-def _espeak() -> EspeakPhonemizer:
-    return EspeakPhonemizer()
+START, BLANK, END = "^_$"
 
 
 def phoneme_ids(text: str, config: dict[str, Any]) -> list[int]:
-    """Empty if the text has nothing to pronounce. espeak-ng has global state: call this from one thread."""
+    """Empty if the text has nothing to pronounce."""
+    if config.get("phoneme_type") == "text":
+        return ids_of(unicodedata.normalize("NFD", text), config)
+    sentences = phonemize(text, config["espeak"]["voice"], config.get("vowel_clusters") or ())
+    return ids_of([phoneme for sentence in sentences for phoneme in (" ", *sentence)][1:], config)
+
+
+def ids_of(phonemes: Iterable[str], config: dict[str, Any]) -> list[int]:
     known = config["phoneme_id_map"]
-    sentences = _espeak().phonemize(config["espeak"]["voice"], text)
-    phonemes = [phoneme for sentence in sentences for phoneme in (" ", *sentence) if phoneme in known][1:]
-    return phonemes_to_ids(phonemes, known) if any(map(str.isalpha, phonemes)) else []
+    kept = [phoneme for phoneme in phonemes if phoneme in known]
+    if not any(map(str.isalpha, kept)):
+        return []
+    return [index for phoneme in (START, *kept) for index in known[phoneme] + known[BLANK]] + known[END]

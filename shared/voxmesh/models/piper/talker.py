@@ -1,5 +1,6 @@
 """Piper as the talker stage."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -12,8 +13,10 @@ from voxmesh.models.piper.phonemes import phoneme_ids
 from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.voice import Voice, load_voices
 from voxmesh.runtime.resumable import Parts
-from voxmesh.stages.clause_talker import Clause, ClauseTalker, ClauseVoice
+from voxmesh.stages.clause_talker import ClauseTalker
+from voxmesh.stages.clause_voice import Clause, ClauseVoice
 from voxmesh.stages.declaration import LoadContext
+from voxmesh.text.lexicon import Lexicon, load_lexicon
 
 MAX_PHONEME_IDS = 1024  # in one pass, since attention is quadratic and a short text can spell a long number
 
@@ -22,9 +25,17 @@ class PiperVoice(ClauseVoice):
     def __init__(self, voice: Voice, kernels: Kernels) -> None:
         self._config = voice.config
         self._network = Vits(voice, kernels)
+        self._speaker = 0
+        self.takes_phonemes = voice.config.get("phoneme_type") != "text"
         self.language = voice.config["espeak"]["voice"]
         self.sample_rate = voice.sample_rate
         self.frame_samples = math.prod(voice.convolution(name).stride for name in voice.numbered("dec.ups"))
+
+    def of_speaker(self, speaker: int) -> "PiperVoice":
+        """It shares the weights."""
+        voice = copy.copy(self)
+        voice._speaker = speaker
+        return voice
 
     def speak(self, text: str, clause: Clause) -> Parts[np.ndarray | None]:
         def duration_noise(*shape: int) -> torch.Tensor:
@@ -37,15 +48,16 @@ class PiperVoice(ClauseVoice):
         passes = []
         for start in range(0, len(ids), MAX_PHONEME_IDS):
             some = ids[start : start + MAX_PHONEME_IDS]
-            latents = yield from self._network(some, duration_noise, latent_noise, clause.speed)
+            latents = yield from self._network(some, duration_noise, latent_noise, clause.speed, self._speaker)
             passes.append(latents)
         return torch.cat(passes).cpu().numpy() if passes else None
 
 
 class PiperTalker(ClauseTalker):
-    def __init__(self, sources: Sequence[str], kernels: Kernels) -> None:
-        super().__init__("piper", load_voices(sources, lambda voice: PiperVoice(voice, kernels)), takes_speed=True)
+    def __init__(self, sources: Sequence[str], kernels: Kernels, lexicon: Lexicon | None = None) -> None:
+        voices = load_voices(sources, lambda voice, _: PiperVoice(voice, kernels).of_speaker)
+        super().__init__("piper", voices, takes_speed=True, lexicon=lexicon)
 
 
 def load(context: LoadContext) -> PiperTalker:
-    return PiperTalker(context.sources, context.kernels)
+    return PiperTalker(context.sources, context.kernels, load_lexicon(context.settings.lexicon))

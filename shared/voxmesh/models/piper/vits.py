@@ -8,6 +8,7 @@ from torch import Tensor
 
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
+from voxmesh.layers.durations import at_speed
 from voxmesh.models.piper.voice import Voice
 from voxmesh.runtime.resumable import Parts
 
@@ -24,6 +25,10 @@ class Builder:
 
     def tensor(self, name: str) -> Tensor:
         return self.voice.tensor(name).to(self.kernels.device)
+
+    def by_speaker(self, name: str) -> Tensor | None:
+        table = self.voice.by_speaker(name)
+        return None if table is None else table.to(self.kernels.device)
 
     def norm(self, name: str) -> Linear:
         gamma = self.tensor(f"{name}.gamma")
@@ -133,14 +138,18 @@ class Coupling:
         self._activate = build.kernels.gated_tanh
         self._gates = [build.conv(layer) for layer in build.voice.numbered(f"{name}.enc.in_layers")]
         self._mixes = [build.conv(layer) for layer in build.voice.numbered(f"{name}.enc.res_skip_layers")]
+        self._speakers = build.by_speaker(f"{name}.enc.cond_layer")
 
-    def __call__(self, z: Tensor) -> Parts[Tensor]:
+    def __call__(self, z: Tensor, speaker: int) -> Parts[Tensor]:
         kept, moved = z.flip(1).chunk(2, 1)
         x = self._pre(kept)
         skip = torch.zeros_like(x)
         width = x.shape[1]
-        for gate, mix in zip(self._gates, self._mixes, strict=True):
-            mixed = mix(self._activate(gate(x)))
+        for index, (gate, mix) in enumerate(zip(self._gates, self._mixes, strict=True)):
+            opening = gate(x)
+            if self._speakers is not None:
+                opening += self._speakers[speaker].chunk(len(self._gates))[index]
+            mixed = mix(self._activate(opening))
             x += mixed[:, :width]  # the last layer has only a skip half, and its x is not used
             skip += mixed[:, -width:]
             yield
@@ -155,13 +164,19 @@ class Vits:
         self._text = [TextLayer(build, i) for i in range(len(voice.numbered("enc_p.encoder.attn_layers")))]
         self._prior = build.conv("enc_p.proj")
         self._duration_condition = DurationNet(build, "dp")
+        self._speakers = build.by_speaker("dp.cond")
         self._duration_flows = [DurationNet(build, name) for name in reversed(voice.numbered("dp.flows"))]
         self._shift = build.tensor("dp.flows.0.m")[0]
         self._log_scale = build.tensor("dp.flows.0.negated_logs")[0]
         self._flows = [Coupling(build, name) for name in reversed(voice.numbered("flow.flows"))]
 
     def __call__(
-        self, ids: list[int], duration_noise: Callable[..., Tensor], noise: Callable[..., Tensor], speed: float = 1.0
+        self,
+        ids: list[int],
+        duration_noise: Callable[..., Tensor],
+        noise: Callable[..., Tensor],
+        speed: float = 1.0,
+        speaker: int = 0,
     ) -> Parts[Tensor]:
         """Each noise function returns standard normal draws of the shape that it is given."""
         device = self._embeddings.device
@@ -171,16 +186,14 @@ class Vits:
         for layer in self._text:
             x = layer(x)
             yield
-        condition = self._duration_condition(x)
+        condition = self._duration_condition(x, 0.0 if self._speakers is None else self._speakers[speaker])
         first, second = (duration_noise(len(ids), 2).to(device) * scales["noise_w"]).chunk(2, 1)
         for flow in self._duration_flows:  # each swaps the two channels, then transforms the second
             first, second = second, invert_spline(first, flow(second, condition), width)
             yield
-        frames = (
-            ((second[:, 0] - self._shift) * self._log_scale.exp()).exp() * (scales["length_scale"] / speed)
-        ).ceil()
-        mean, log_spread = self._prior(x).repeat_interleave(frames.long(), 0).chunk(2, 1)
+        frames = (((second[:, 0] - self._shift) * self._log_scale.exp()).exp() * scales["length_scale"]).ceil()
+        mean, log_spread = self._prior(x).repeat_interleave(at_speed(frames, speed), 0).chunk(2, 1)
         z = mean + noise(*mean.shape).to(device) * log_spread.exp() * scales["noise_scale"]
         for coupling in self._flows:
-            z = yield from coupling(z)
+            z = yield from coupling(z, speaker)
         return z

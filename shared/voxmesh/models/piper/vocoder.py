@@ -1,20 +1,28 @@
 """Piper as the vocoder stage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from voxmesh.kernels import Kernels
 from voxmesh.models.piper.hifigan import HifiGan
-from voxmesh.models.piper.voice import load_voices
+from voxmesh.models.piper.level import measure_gain
+from voxmesh.models.piper.vits import Vits
+from voxmesh.models.piper.voice import Voice, load_voices
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.span_vocoder import SpanVocoder
 from voxmesh.stages.vocoder import VocoderWorker
 
 
 class PiperVocoder(SpanVocoder):
-    def __init__(self, sources: Sequence[str], kernels: Kernels) -> None:
-        decoders = load_voices(sources, lambda voice: HifiGan(voice, kernels))
+    def __init__(self, sources: Sequence[str], kernels: Kernels, levelled: bool = False) -> None:
+        def build(voice: Voice, first_speaker: int) -> Callable[[int], HifiGan]:
+            decoder = HifiGan(voice, kernels)
+            if levelled:
+                decoder.gain = measure_gain(Vits(voice, kernels), decoder.of_speaker(first_speaker), first_speaker)
+            return decoder.of_speaker
+
+        decoders = load_voices(sources, build)
         super().__init__("piper", decoders, max_batch_frames=128 if kernels.device.type == "cpu" else 2048)
 
 
 def load(context: LoadContext) -> VocoderWorker:
-    return VocoderWorker(PiperVocoder(context.sources, context.kernels), context.settings)
+    return VocoderWorker(PiperVocoder(context.sources, context.kernels, levelled=True), context.settings)

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size, choose_voice
+from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size
 from voxmesh.core.sampling import SamplingParams, seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
+from voxmesh.core.voices import choose_voice
 from voxmesh.engine.steps import count_leaders, step_budget
 from voxmesh.errors import InvalidInput, Reason
 from voxmesh.kernels import Kernels

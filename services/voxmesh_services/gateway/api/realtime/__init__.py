@@ -8,6 +8,7 @@ from typing import Any
 from aiohttp import WSMsgType, web
 
 from voxmesh.core.limits import MAX_REQUEST_BYTES
+from voxmesh.core.voices import OPENAI_VOICES
 from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, from_proto
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, Moment, Respond
 from voxmesh.v1.types_pb2 import Signal
@@ -87,8 +88,8 @@ class Link:
         await self.conversation.handle(LiveRequest(settings=session.to_settings()))
         self._session = session
         shown = session.model_dump(exclude={"talker"})
-        if "talker" in self._mesh.settings.stages and not session.audio.output.voice:
-            shown["audio"]["output"]["voice"] = self._mesh.replicas.describe("talker").voices[0]
+        if "talker" in self._mesh.settings.stages and session.audio.output.voice in ("", *OPENAI_VOICES):
+            shown["audio"]["output"]["voice"] = self._mesh.resolve_voice(session.audio.output.voice)
         for audio in shown["audio"].values():
             audio["format"] = {name: value for name, value in audio["format"].items() if value}
         self._send(answer, session=shown)

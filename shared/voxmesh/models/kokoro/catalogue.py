@@ -1,0 +1,36 @@
+"""Kokoro's published voices."""
+
+import re
+
+_BY_KIND = {
+    "af": "heart alloy aoede bella jessica kore nicole nova river sarah sky",
+    "am": "adam echo eric fenrir liam michael onyx puck santa",
+    "bf": "alice emma isabella lily",
+    "bm": "daniel fable george lewis",
+    "ef": "dora",
+    "em": "alex santa",
+    "ff": "siwis",
+    "hf": "alpha beta",
+    "hm": "omega psi",
+    "if": "sara",
+    "im": "nicola",
+    "jf": "alpha gongitsune nezumi tebukuro",
+    "jm": "kumo",
+    "pf": "dora",
+    "pm": "alex santa",
+    "zf": "xiaobei xiaoni xiaoxiao xiaoyi",
+    "zm": "yunjian yunxi yunxia yunyang",
+}
+PUBLISHED = [f"{kind}_{name}" for kind, names in _BY_KIND.items() for name in names.split()]
+# By a name's first letter, as espeak-ng calls them.
+LANGUAGES = {"a": "en-us", "b": "en-gb-x-rp", "e": "es", "f": "fr", "h": "hi", "i": "it", "p": "pt-br"}
+UNSUPPORTED_LANGUAGES = {"j": "Japanese", "z": "Mandarin"}  # the model learnt these from other phonemizers
+
+
+def language_letter(name: str) -> str:
+    """A voice of another name is American."""
+    return name[0] if re.match(r"[a-z][fm]_", name) else "a"
+
+
+def list_voices() -> dict[str, str]:
+    return {name: LANGUAGES[name[0]] for name in PUBLISHED if name[0] in LANGUAGES}

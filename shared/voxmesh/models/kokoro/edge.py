@@ -1,0 +1,13 @@
+"""What Kokoro's talker sends its vocoder. Each chunk is one whole utterance, or only a pause."""
+
+from voxmesh.core.schema import NO_TENSORS, Dim, Edge, Field, Schema
+
+MAX_FRAMES = 8000
+FRAMES = Dim("frames", dynamic=True, max=MAX_FRAMES)
+PROSODY = Schema(
+    frames=Field("float32", FRAMES, Dim("channels", 512)),
+    curves=Field("float32", FRAMES, Dim("pitch_and_energy", 2), Dim("half_frames", 2)),
+    style=Field("float32", Dim("style", 128)),
+    kept=Field("int64", Dim("start_and_end", 2), values=range(MAX_FRAMES + 1)),  # the rest is silence, and is cut off
+)
+PROSODY_EDGE = Edge(prosody=PROSODY, pause=NO_TENSORS)

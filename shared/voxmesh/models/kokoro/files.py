@@ -1,0 +1,61 @@
+"""Kokoro's graph, vocabulary and voices: from the hub, or from a folder that is laid out as its repository is."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from voxmesh.core.voices import parse_blend, unknown_voice
+from voxmesh.errors import StartupError
+from voxmesh.models.kokoro.catalogue import LANGUAGES, PUBLISHED, UNSUPPORTED_LANGUAGES, language_letter
+from voxmesh.weights.checkpoint import hub_file
+
+REPOSITORY = "onnx-community/Kokoro-82M-v1.0-ONNX"
+STYLE_WIDTH = 256
+
+
+class Files:
+    """`sources` are the --voice values. They come first, and then the other voices from the same place."""
+
+    def __init__(self, sources: Sequence[str]) -> None:
+        paths = [Path(source).expanduser() for source in sources if source.endswith(".bin")]
+        for path in paths:
+            if not path.is_file():
+                raise StartupError(f"no file {path}")
+        self._root = paths[0].absolute().parent.parent if paths else None
+        self._paths: dict[str, Path | None] = {}
+        if len(paths) < len(sources):
+            self._paths |= dict.fromkeys(PUBLISHED)
+        siblings = sorted(sibling for path in paths for sibling in path.parent.glob("*.bin"))
+        self._paths |= {path.stem: path for path in (*siblings, *paths)}
+        defaults = [Path(source).stem if source.endswith(".bin") else source for source in sources]
+        self.named = [
+            name for default in defaults for name in ([default] if default in self._paths else parse_blend(default))
+        ]
+        self.refusals = {
+            name: f"the voice {name} speaks {language}, for which voxmesh has no good phonemizer"
+            for name in self._paths
+            if (language := UNSUPPORTED_LANGUAGES.get(language_letter(name)))
+        }
+        usable = [name for name in self._paths if name not in self.refusals]
+        for name in self.named:
+            if name not in usable:
+                raise StartupError(self.refusals.get(name) or unknown_voice(name, usable))
+        self.languages = {name: LANGUAGES.get(language_letter(name), "en-us") for name in (*defaults, *usable)}
+
+    def file(self, name: str) -> Path:
+        if self._root and (self._root / name).is_file():
+            return self._root / name
+        return hub_file(REPOSITORY, name)
+
+    def vocabulary(self) -> dict[str, int]:
+        return json.loads(self.file("tokenizer.json").read_bytes())["model"]["vocab"]
+
+    def styles(self, name: str) -> np.ndarray:
+        """[phonemes, STYLE_WIDTH]: a voice has a style for each length of utterance."""
+        path = self._paths[name] or hub_file(REPOSITORY, f"voices/{name}.bin")
+        values = np.fromfile(path, "<f4")
+        if not values.size or values.size % STYLE_WIDTH or not (np.abs(values) < 100).all():
+            raise StartupError(f"{path.name} is not a Kokoro voice, which is raw float32 in rows of {STYLE_WIDTH}")
+        return values.reshape(-1, STYLE_WIDTH)
