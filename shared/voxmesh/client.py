@@ -1,10 +1,20 @@
 """Clients of the gateway's gRPC API. A failed call raises a subclass of `MeshError`."""
 
+import asyncio
 import io
 import os
 import wave
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -32,6 +42,7 @@ from voxmesh.v1.types_pb2 import Event, Hearing, Media, Message, Options, Part, 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 UPLOAD_PIECE_BYTES = 2**20
+LATE_STATUS_SECONDS = 0.02
 
 File = bytes | str | os.PathLike[str]
 Tls = bool | str | os.PathLike[str]
@@ -151,6 +162,37 @@ def _translated() -> Iterator[None]:
         raise translated from None
 
 
+def _result_of_ready(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        return finished.value
+    raise AssertionError("the call is done, so its status needs no wait")
+
+
+@asynccontextmanager
+async def _translated_async(call: Any) -> AsyncIterator[None]:
+    """If a refusal crosses one of our writes, grpc.aio sets INTERNAL too, just before or after the true status.
+
+    So each status is noted at the moment that it is set.
+    """
+    refusals = []
+
+    def note_status(done: Any) -> None:
+        code, trailers, details = map(_result_of_ready, (done.code(), done.trailing_metadata(), done.details()))
+        if code not in (grpc.StatusCode.OK, grpc.StatusCode.INTERNAL):
+            refusals.append(grpc.aio.AioRpcError(code, grpc.aio.Metadata(), trailers, details))
+
+    call.add_done_callback(note_status)
+    with _translated():
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.INTERNAL:
+                await asyncio.sleep(LATE_STATUS_SECONDS)
+            raise refusals[0] if refusals else error from None
+
+
 class Client:
     """Closing one of its iterators early cancels that request in every stage.
 
@@ -250,8 +292,9 @@ class AsyncClient:
         self, pieces: Iterable[bytes] | AsyncIterable[bytes], messages: Conversation = (), **arguments: Any
     ) -> Reply:
         first = UploadRequest(chat=make_request(messages, **arguments))
-        with _translated():
-            return await self._stub.Upload(_requests(first, "audio", pieces))
+        call = self._stub.Upload(_requests(first, "audio", pieces))
+        async with _translated_async(call):
+            return await call
 
     def speak(self, text: str | Iterable[str] | AsyncIterable[str], **options: Any) -> AsyncIterator[Event]:
         first = SpeakRequest(options=make_options(**options))
@@ -279,7 +322,7 @@ class AsyncClient:
 
     async def _events(self, call: Any) -> AsyncGenerator[Any, None]:
         try:
-            with _translated():
+            async with _translated_async(call):
                 async for event in call:
                     yield event
         finally:

@@ -192,3 +192,10 @@ async def test_a_full_context_has_its_typed_reason_in_every_client(mesh, client)
     assert refusal.value.reason == async_refusal.value.reason == Reason.CONTEXT_FULL
     body = json.dumps({"messages": [{"role": "user", "content": text}]})
     assert fetch(mesh, "POST", "/v1/chat/completions", body)[1]["error"]["reason"] == "context_full"
+
+
+async def test_a_refusal_that_crosses_the_clients_writes_keeps_its_own_error(mesh):
+    async with AsyncClient(mesh.grpc_address) as client:
+        for _ in range(100):
+            with pytest.raises(InvalidInput, match="unknown voice"):
+                await anext(client.speak(["word "] * 500, voice="nobody"))

@@ -130,7 +130,7 @@ def test_bad_chat_input_gets_a_400_before_any_stream_opens(api, change, message)
 @pytest.mark.parametrize(
     ("text", "status", "message"),
     [(" ", 400, "blank"), ("a" * 100_001, 413, "limit")],
-    ids=range(3),
+    ids=range(2),
 )
 def test_bad_speech_input(api, text, status, message):
     with pytest.raises(openai.APIStatusError, match=message) as refusal:

@@ -224,7 +224,7 @@ async def test_a_large_picture_gives_way_to_a_clip_and_equals_transformers(
         await clip_may_come.wait()
         await stage.run([clip])
         [seen], _ = await seeing
-    [piece] = worker._model.prepare(picture)
+    [piece] = worker._model.prepare(picture, make_options())
     grid = torch.tensor([[1, piece.data.rows, piece.data.columns]])
     [tower] = [module for module in reference.model.modules() if type(module).__name__.endswith("VisionEncoder")]
     output = tower(torch.from_numpy(piece.data.patches), grid)

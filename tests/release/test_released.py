@@ -79,6 +79,7 @@ def test_names_signatures_flags_and_config_keys_are_kept(released, tmp_path):
     configs = empty, every_key, released / "deploy/voxmesh.yaml"
     old, new = describe(released, *configs), describe(ROOT, *configs)
     assert {"voxmesh.Client.chat", "voxmesh.errors.TooLarge", "serve --voice"} <= old["names"].keys()
+    old["names"]["say text"][1] = False  # it may now be left out, for --file
     for name, form in old["names"].items():
         assert new["names"][name][: len(form)] == form, name
     for before, after in zip(old["settings"], new["settings"], strict=True):

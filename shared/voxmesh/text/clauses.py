@@ -19,6 +19,7 @@ ABBREVIATION = re.compile(
 LIST_NUMBER = re.compile(r"\d{1,3}\.")
 BLOCK_MARK = re.compile(r"#{1,6}|>+|[-*+•]|\d{1,3}[.)]|\|.*|\[.*\]:|[-=*_]{3,}")  # as a line's first word
 FENCE = re.compile(r"```[^`]*|`{4,}|~~~.*")
+HTML_ENTITY = re.compile(r"&#?\w+;$")
 OPEN_MARKUP = re.compile(r"\[[^\]]*$|\]\([^)]*$|</?[a-zA-Z][^>]*$")
 # A clause that has no punctuation is best cut before one of these.
 JOINTS = {"and", "but", "or", "so", "because", "that", "which", "who", "when", "where", "while", "if", "with"}
@@ -167,7 +168,7 @@ class ClauseCutter:
         # A date, an address or a phone number goes on after a digit or a name.
         if bare.isascii() and (any(map(str.isdigit, bare)) or (self._words > 1 and bare[:1].isupper())):
             return False
-        if bare.endswith((*",;:—，；",)) and self._words >= self._pace.least_words:
+        if bare.endswith((*",;:—，；",)) and self._words >= self._pace.least_words and not HTML_ENTITY.search(bare):
             is_early = self._words_before < self._pace.first_words
             if is_early or 3 * self._words > limit:
                 return True
