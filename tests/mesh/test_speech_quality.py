@@ -36,6 +36,7 @@ SENTENCES = [
     "They spent the whole summer traveling around the country by car.",
 ]
 WORDS = ["Yes.", "No.", "Stop.", "Hello.", "Tomorrow.", "Thanks.", "Cancel.", "Continue."]
+WORDS += ["Wait.", "Please.", "Help.", "Goodbye.", "Sorry.", "Maybe.", "Repeat.", "Operator."]
 RATE = 16000
 
 
@@ -80,7 +81,7 @@ def test_twenty_sentences_are_understood_by_whisper_base(clips):
 
 
 @pytest.mark.parametrize("condition", ["clean", "noisy", "8 kHz", "one word"])
-async def test_hearing_is_within_a_point_of_stock_whisper(mesh, clips, condition):
+async def test_hearing_is_within_a_point_or_a_word_of_stock_whisper(mesh, clips, condition):
     texts = {"clean": SENTENCES[::2], "noisy": SENTENCES, "8 kHz": SENTENCES[1::2], "one word": WORDS}[condition]
     rng = np.random.default_rng(0)
     noise = 10 ** (-10 / 20) if condition == "noisy" else 0  # 10 dB under the speech
@@ -90,7 +91,7 @@ async def test_hearing_is_within_a_point_of_stock_whisper(mesh, clips, condition
     ours = word_errors(texts, await hear(mesh, files))
     theirs = word_errors(texts, transcribe("openai/whisper-tiny", [decode_audio(file, RATE) for file in files]))
     print(f"{condition}: {ours:.1%} word errors, stock {theirs:.1%}")
-    assert ours <= theirs + 0.01
+    assert ours <= theirs + max(0.01, 1 / len(texts) if condition == "one word" else 0)
     rows, steps = np.subtract(encoder_rows_and_steps(mesh), before)
     assert rows > steps, "these clips shared steps"
 

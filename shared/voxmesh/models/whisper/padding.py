@@ -13,6 +13,9 @@ from torch import Tensor
 MARGIN_FRAMES = 50  # of padding after the sound are all kept
 END_FRAMES = 32  # and so are these at the window's end, which differ from the rest
 STRIDE_FRAMES = 7
+# A word or two has no context to settle its doubts, and is misheard more often at a wider stride.
+SHORT_SOUND_FRAMES = 75
+SHORT_STRIDE_FRAMES = 2
 
 
 class Frames(NamedTuple):
@@ -29,8 +32,7 @@ def thin_padding(sound_frames: int, window_frames: int) -> Frames:
     end = window_frames - END_FRAMES
     if start >= end:
         return all_frames(window_frames)
-    run_starts = torch.cat(
-        [torch.arange(start), torch.arange(start, end, STRIDE_FRAMES), torch.arange(end, window_frames)]
-    )
+    stride = SHORT_STRIDE_FRAMES if sound_frames <= SHORT_SOUND_FRAMES else STRIDE_FRAMES
+    run_starts = torch.cat([torch.arange(start), torch.arange(start, end, stride), torch.arange(end, window_frames)])
     counts = run_starts.diff(append=torch.tensor([window_frames]))
     return Frames(run_starts + counts // 2, counts.log())
