@@ -9,7 +9,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipro
 # Most installed modules are never imported, so each is compiled at its first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick unit pytest tools lint stubs peers bench gpu install
+.PHONY: demo test quick unit pytest tools lint stubs peers bench gpu clients install
 
 demo: $(READY)
 	$(BIN)/voxmesh chat --audio examples/question.wav -o reply.wav
@@ -40,6 +40,17 @@ lint: $(READY_FOR_TESTS)
 
 stubs: $(READY_FOR_TESTS)
 	$(call PROTOC,shared)
+
+# The stock clients, in an environment of their own.
+CLIENTS := .venv-clients
+
+clients: $(READY_FOR_TESTS) $(CLIENTS)/.installed
+	$(BIN)/python tests/clients/run.py $(CLIENTS)/bin/python
+
+$(CLIENTS)/.installed: tests/clients/requirements.txt | $(READY_FOR_TESTS)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(CLIENTS)
+	$(BIN)/uv pip install --quiet --python $(CLIENTS) -r $<
+	touch $@
 
 # The benchmarks' peers. llama.cpp is compiled for this CPU, or with CPU_ISA=avx2 for AVX2 alone.
 LLAMA_avx2 := -DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON

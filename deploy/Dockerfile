@@ -17,7 +17,7 @@ RUN python -m venv /opt/voxmesh \
 COPY pyproject.toml hatch_build.py README.md ./
 COPY shared shared
 COPY services services
-RUN pip install -c constraints.txt ".[otlp]"
+RUN pip install -c constraints.txt ".[otlp,wyoming]"
 # An install only warns when the native kernels do not compile.
 RUN [ "$(uname -m)" != x86_64 ] || ls /opt/voxmesh/lib/python*/site-packages/voxmesh/kernels/libavx2.so
 

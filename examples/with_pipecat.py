@@ -15,6 +15,7 @@ from pipecat.pipeline.worker import PipelineParams, PipelineWorker
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.frame_processor import FrameProcessor
 from pipecat.services.openai.llm import OpenAILLMService
+from pipecat.services.openai.realtime import events
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
 from pipecat.services.openai.stt import OpenAISTTService
 from pipecat.services.openai.tts import OpenAITTSService
@@ -69,10 +70,12 @@ async def main():
     services = [thinker, OpenAITTSService(base_url=URL, api_key=KEY)]
     await run(services, ([context], frames.LLMFullResponseEndFrame))
 
+    hearing = events.AudioInput(transcription=events.InputAudioTranscription(prompt="Questions of geography."))
+    session = events.SessionProperties(audio=events.AudioConfiguration(input=hearing))
     live = OpenAIRealtimeLLMService(
         base_url=URL.replace("http", "ws", 1) + "/realtime",
         api_key=KEY,
-        settings=OpenAIRealtimeLLMService.Settings(system_instruction=BRIEF),
+        settings=OpenAIRealtimeLLMService.Settings(system_instruction=BRIEF, session_properties=session),
     )
     greeting = frames.LLMContextFrame(LLMContext([{"role": "user", "content": "Hello."}]))
     await run([live], ([greeting], frames.LLMFullResponseEndFrame), ([speech], frames.LLMFullResponseEndFrame))

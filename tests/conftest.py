@@ -26,7 +26,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def default_mesh():
-    with launch(voice=VOICES) as mesh:
+    with launch(voice=VOICES, wyoming_port=0) as mesh:
         yield mesh
 
 

@@ -14,6 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from helpers import (
     QUESTION,
+    api_of,
     assert_idle,
     audio_of,
     eventually,
@@ -145,7 +146,7 @@ def test_a_frozen_stage_is_named_and_serves_again_when_it_thaws(mesh, client):
 
 
 def test_when_a_stage_dies_after_status_200_clients_raise_and_other_work_goes_on(mesh):
-    api = openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0)
+    api = api_of(mesh)
     messages = [{"role": "user", "content": "Tell me a long story."}]
     with api.audio.speech.with_streaming_response.create(model="", voice="alloy", input=LONG_TEXT) as speech:
         chat = api.chat.completions.create(

@@ -9,6 +9,8 @@ import time
 import wave
 
 import openai
+import openapi_spec_validator
+import pydantic
 import pytest
 
 from helpers import QUESTION, VOICES, api_of, assert_idle, fetch, launch, metric, process_of, wait_for
@@ -31,6 +33,67 @@ def test_text_streamed_and_whole(api):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
     assert whole.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "length"
     assert whole.usage.completion_tokens == last.usage.completion_tokens == 6
+
+
+def test_several_choices_with_logprobs_streamed_and_whole(api):
+    messages = [{"role": "user", "content": "Tell me a story about a lighthouse keeper and a storm."}]
+    request = {"model": "", "messages": messages, "max_tokens": 6, "temperature": 2, "seed": 5, "n": 3}
+    request |= {"logprobs": True, "top_logprobs": 2, "extra_body": {"ignore_eos": True}}
+    whole = api.chat.completions.create(**request)
+    chunks = list(api.chat.completions.create(**request, stream=True, stream_options={"include_usage": True}))
+    assert len({choice.message.content for choice in whole.choices}) == 3
+    assert whole.usage.completion_tokens == chunks[-1].usage.completion_tokens == 18
+    for index, choice in enumerate(whole.choices):
+        own = [chunk.choices[0] for chunk in chunks[:-1] if chunk.choices[0].index == index]
+        streamed = [entry.token for part in own if part.logprobs for entry in part.logprobs.content]
+        assert "".join(streamed) == "".join(part.delta.content or "" for part in own)
+        assert (len(streamed), own[0].delta.role, own[-1].finish_reason) == (6, "assistant", "length")
+        assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+        assert all(entry.logprob <= entry.top_logprobs[0].logprob < 0 for entry in choice.logprobs.content)
+
+
+def test_logprobs_leave_out_a_stop_string_and_the_end_token(api):
+    for stop in (None, " of France"):
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        [choice] = api.chat.completions.create(model="", messages=messages, logprobs=True, stop=stop).choices
+        assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content != ""
+
+
+class Capital(pydantic.BaseModel):
+    country: str
+    city: str
+
+
+def test_the_default_thinker_answers_in_json(api):
+    messages = [{"role": "user", "content": "What is the capital of France? Answer in JSON."}]
+    parsed = api.chat.completions.parse(model="", messages=messages, response_format=Capital).choices[0].message.parsed
+    assert parsed.city == "Paris"
+    loose = api.chat.completions.create(
+        model="", messages=messages, response_format={"type": "json_object"}, max_tokens=30
+    )
+    assert isinstance(json.loads(loose.choices[0].message.content), dict)
+
+
+def test_hints_nulls_and_echoed_keys_change_nothing(api):
+    def reply(earlier, **hints):
+        messages = [*HELLO, {"role": "assistant", "content": "Hello."} | earlier, *HELLO]
+        answer = api.chat.completions.create(model="gpt-5", messages=messages, max_tokens=3, **hints)
+        return answer.choices[0].message.content, answer.usage.prompt_tokens
+
+    echoed = {"refusal": None, "annotations": [], "reasoning_content": "Hm.", "provider_specific_fields": {"a": 1}}
+    hints = {"store": True, "service_tier": "flex", "verbosity": "low", "reasoning_effort": "minimal"}
+    hints |= {"prediction": {"type": "content", "content": "Hi"}, "prompt_cache_retention": "24h"}
+    hints |= dict.fromkeys(["n", "stop", "logit_bias", "logprobs", "top_logprobs", "tools", "response_format"])
+    assert reply(echoed | {"function_call": None, "tool_calls": None}, **hints) == reply({})
+
+
+def test_the_openapi_document_is_valid_and_has_the_requests_fields(mesh):
+    document = fetch(mesh, "GET", "/openapi.json")[1]
+    openapi_spec_validator.validate(document)
+    assert all(operation["summary"] for path in document["paths"].values() for operation in path.values())
+    for path, field in (("/v1/chat/completions", "logit_bias"), ("/v1/responses", "previous_response_id")):
+        reference = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
+        assert field in document["components"]["schemas"][reference.rpartition("/")[2]]["properties"]
 
 
 def test_audio_in_and_out_streamed_and_whole(api):
@@ -114,10 +177,15 @@ def part(kind, **content):
         (part("input_audio", data="AAAA", format="wav"), "cannot decode"),
         (part("image_url", url="file:///picture.png"), "data: URL"),
         ({"modalities": ["text", "audio"], "audio": {"voice": "nobody", "format": "pcm16"}}, "unknown voice"),
-        ({"logit_bias": {"1": 1}}, "logit_bias: this option is not supported"),
-        ({"n": 2}, "n: "),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools are not supported"),
+        ({"web_search_options": {}}, "web_search_options: this option is not supported"),
+        ({"logit_bias": {"1": 101}}, "logit_bias must be"),
+        ({"logit_bias": {"-1": 1}}, "logit_bias must be"),
+        ({"frequency_penalty": 3}, "frequency_penalty must be"),
+        ({"n": 17}, "n: "),
+        ({"n": 2, "modalities": ["text", "audio"]}, "n must be 1"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"response_format": {"type": "json_schema"}}, "holds a json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "sting"}}}}, "sting"),
         ({"messages": [{"role": "assistant", "audio": {"id": "audio_1"}}, *HELLO]}, "unknown or expired"),
         ({"max_tokens": 2**40}, "max_tokens"),
     ],

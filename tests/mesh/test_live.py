@@ -5,9 +5,10 @@ import base64
 import json
 
 import numpy as np
+import openai
 import pytest
 
-from helpers import assert_idle, audio_of, metric, stage_status
+from helpers import api_of, assert_idle, audio_of, metric, stage_status
 from realtime import call, question
 from voxmesh import Client
 from voxmesh.errors import InvalidInput
@@ -119,10 +120,10 @@ async def test_malformed_events_get_errors_and_the_conversation_goes_on(mesh):
             (session(audio={"input": {"format": {"rate": 5}}}), "rate must be"),
             (session(audio={"input": {"turn_detection": {"threshold": 2}}}), "threshold"),
             (session(audio=[]), "audio"),
-            (session(tools=[{"name": "f"}]), "tools are not supported"),
+            (session(tool_choice="required"), "not among the tools"),
             (item({"type": "input_text", "text": " "}), "blank"),
             (item({"type": "input_image", "image_url": "data:image/png;base64,AAAA"}), "does not take 'image'"),
-            (item(type="function_call_output", output="1"), "tools are not supported"),
+            (item(type="function_call", name="f", arguments="{"), "not valid JSON"),
         ]:
             await line.connection.send_raw(json.dumps(event | {"event_id": "mine"}))
             error = (await line.until("error")).error
@@ -187,3 +188,38 @@ def test_grpc_answers_a_turn_that_the_input_ends_and_goes_on_after_an_error(clie
 )
 def test_without_utterances_text_is_spread_evenly_over_its_audio(text, seconds, heard):
     assert Speech(text=text, seconds=4, whole=True).heard(seconds) == heard
+
+
+async def test_a_session_takes_what_stock_clients_send_and_gives_a_transcripts_logprobs(mesh):
+    heard = {"transcription": {"model": "gpt-4o-transcribe", "prompt": "Geography.", "delay": "low"}}
+    hints = {"tracing": "auto", "reasoning": {"effort": "low"}}
+    hints["truncation"] = {"type": "retention_ratio", "retention_ratio": 0.8}
+    async with call(mesh, **hints, audio={"input": heard}, max_output_tokens=2) as line:
+        session = await line.update(include=["item.input_audio_transcription.logprobs"], tracing={"group_id": "g"})
+        assert (session.tracing.group_id, session.reasoning.effort) == ("g", "low")
+        await line.speak(question())
+        done = await line.until("conversation.item.input_audio_transcription.completed")
+        assert "".join(own.token for own in done.logprobs).strip() == done.transcript == HEARD
+        assert all(-5 < own.logprob <= 0 for own in done.logprobs)
+
+
+async def test_without_truncation_a_full_context_fails_the_reply_and_forgets_nothing(mesh):
+    async with call(mesh, truncation="disabled", output_modalities=["text"], max_output_tokens=1) as line:
+        await line.add("word " * 9000)
+        await line.add("Hello.")
+        await line.connection.response.create()
+        assert "truncation is disabled" in (await line.until("error")).error.message
+        assert (await line.until("response.done")).response.status == "failed"
+        await line.update(truncation="auto")
+        assert not line.all("conversation.item.deleted")
+        assert (await line.respond()).output
+
+
+async def test_a_client_secret_carries_a_long_session(mesh):
+    instructions = np.random.default_rng(0).bytes(12_000).hex()
+    async with api_of(mesh, openai.AsyncOpenAI) as api:
+        made = await api.realtime.client_secrets.create(session={"type": "realtime", "instructions": instructions})
+        async with api.with_options(api_key=made.value).realtime.connect(model="gpt-realtime") as connection:
+            assert (await connection.recv()).session.instructions == made.session.instructions == instructions
+        with pytest.raises(openai.BadRequestError, match="unknown voice"):
+            await api.realtime.client_secrets.create(session={"audio": {"output": {"voice": "nobody"}}})

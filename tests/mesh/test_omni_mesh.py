@@ -11,7 +11,7 @@ import openai
 import pytest
 from PIL import Image
 
-from helpers import assert_idle, assert_same_audio, audio_of, eventually, launch, stage_status
+from helpers import api_of, assert_idle, assert_same_audio, audio_of, eventually, launch, stage_status
 from tiny_omni import GEOMETRIES, conversation, image, sound, text, video, write_omni
 from voxmesh import AsyncClient, Client
 from voxmesh.client import make_request
@@ -171,8 +171,20 @@ def test_text_that_spells_a_media_token_stays_text(client):
     assert list(client.chat(messages, **GREEDY))[-1].HasField("finish")
 
 
+def test_a_response_sees_a_picture_as_chat_does_and_keeps_it(mesh, client):
+    png = image(40, 30)[1].media.file
+    url = "data:image/png;base64," + base64.b64encode(png).decode()
+    content = [{"type": "input_image", "image_url": url, "detail": "auto"}, {"type": "input_text", "text": "what"}]
+    create = api_of(mesh).responses.create
+    first = create(model="", input=[{"role": "user", "content": content}], temperature=0, max_output_tokens=TOKENS)
+    events = list(client.chat("what", image=png, text_only=True, temperature=0, max_tokens=TOKENS))
+    assert first.output_text == "".join(event.text for event in events) != ""
+    second = create(model="", input="this", previous_response_id=first.id, max_output_tokens=1)
+    assert second.usage.input_tokens > first.usage.input_tokens == events[-1].finish.usage.prompt_tokens
+
+
 def test_http_speaks_transcribes_and_watches_videos(mesh, client):
-    api = openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0)
+    api = api_of(mesh)
     words, extra = "what is this, my good  friend", {"seed": 3, "talker": {"max_frames": FRAMES}}
     speech = api.audio.speech.create(model="", voice="Aiden", input=words, response_format="pcm", extra_body=extra)
     trickled = client.speak(list(words), voice="aiden", seed=3, max_frames=FRAMES)

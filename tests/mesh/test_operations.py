@@ -108,7 +108,13 @@ def refused(mesh, port, reason):
 
 def api(mesh, key=KEY):
     client = openai.DefaultHttpxClient(verify=mesh.trust)
-    return openai.OpenAI(base_url=f"https://127.0.0.1:{mesh.port}/v1", api_key=key, max_retries=0, http_client=client)
+    return openai.OpenAI(
+        base_url=f"https://127.0.0.1:{mesh.port}/v1",
+        api_key=key,
+        max_retries=0,
+        http_client=client,
+        _strict_response_validation=True,
+    )
 
 
 def test_the_key_guards_http_websockets_and_grpc_but_not_health(mesh):
@@ -131,6 +137,20 @@ def test_the_key_guards_http_websockets_and_grpc_but_not_health(mesh):
     with grpc.secure_channel(mesh.address, grpc.ssl_channel_credentials(mesh.cert.read_bytes())) as channel:
         assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
     assert [refused(mesh, port, "key") for port in ("http", "grpc")] == [before[0] + 4, before[1] + 1]
+
+
+def test_a_client_secret_opens_live_conversations_and_nothing_else(mesh):
+    session = {"type": "realtime", "instructions": "Be brief.", "output_modalities": ["text"]}
+    secret = api(mesh).realtime.client_secrets.create(session=session).value
+    url = f"wss://127.0.0.1:{mesh.port}/v1/realtime"
+    with connect(url, ssl=mesh.trust, subprotocols=["realtime", f"openai-insecure-api-key.{secret}"]) as line:
+        assert json.loads(line.recv())["session"]["instructions"] == "Be brief."
+    with pytest.raises(InvalidStatus, match="401"):
+        connect(url, ssl=mesh.trust, additional_headers={"Authorization": f"Bearer {secret[:8]}x{secret[8:]}"})
+    for key in (secret, "wrong"):
+        with pytest.raises(openai.AuthenticationError):
+            api(mesh, key).realtime.client_secrets.create()
+    assert get(mesh, "/v1/status", headers={"Authorization": f"Bearer {secret}"})[0] == 401
 
 
 def test_only_a_listed_site_may_call_from_a_page(mesh):

@@ -1,12 +1,14 @@
-"""Tool calls. The small model makes them only when it is led: by a forced reply, or by an example."""
+"""Tool calls and reasoning, through the whole mesh on real weights."""
 
 import json
 
 import pytest
 from transformers import AutoTokenizer
 
-from helpers import SMOL, api_of, assert_idle, assert_same_audio, audio_of
+from helpers import SMOL, api_of, assert_idle, assert_same_audio, audio_of, launch, text_of
 from realtime import call
+from voxmesh import Client
+from voxmesh.media.formats import make_encoder
 
 FUNCTION = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
 TOOLS = [{"name": "weather", "parameters": json.dumps(FUNCTION["parameters"])}]
@@ -80,3 +82,37 @@ def test_the_template_gets_the_id_of_the_call_that_a_tool_answers(mesh):
         return api_of(mesh).chat.completions.create(messages=messages, **request).usage.prompt_tokens
 
     assert prompt_tokens("1234567") == prompt_tokens("1") + 6
+
+
+def test_reasoning_is_returned_and_never_spoken(client):
+    words = "The answer is four."
+    forced = AutoTokenizer.from_pretrained(SMOL).encode(f"<think>\nTwo and two.\n</think>\n\n{words}<|im_end|>")
+    events = list(client.chat("Sum?", forced_tokens=forced, seed=1))
+    assert ("".join(event.reasoning for event in events), text_of(events)) == ("Two and two.", words)
+    assert_same_audio(audio_of(events), audio_of(client.speak(words, seed=1)))
+
+
+def test_a_call_that_the_token_limit_cuts_off_is_reported_and_not_shown(mesh):
+    request = {"model": "", "messages": [{"role": "user", "content": "Weather in Oslo?"}], "tool_choice": "required"}
+    request |= {"tools": [{"type": "function", "function": FUNCTION}], "max_tokens": 12}
+    [choice] = api_of(mesh).chat.completions.create(**request).choices
+    assert (choice.finish_reason, choice.tool_call_cut_off) == ("length", True)
+    assert not (choice.message.content or choice.message.tool_calls)
+
+
+async def test_a_spoken_round_trip_with_a_thinker_whose_template_has_no_tools():
+    """The model is led by nothing but the tool's description."""
+    parameters = FUNCTION["parameters"] | {"required": ["city"]}
+    tool = {"type": "function", "name": "get_weather", "description": "Get the current weather in a city."}
+    with launch(thinker="HuggingFaceTB/SmolLM2-360M-Instruct") as mesh, Client(mesh.grpc_address) as client:
+        asked = b"".join(event.audio for event in client.speak("What is the weather in Paris?", seed=1))
+        async with call(mesh, tools=[tool | {"parameters": parameters}]) as line:
+            await line.speak(bytes(14_400) + asked + bytes(48_000))
+            [made] = (await line.until("response.done")).response.output
+            assert (made.name, json.loads(made.arguments), line.audio()) == ("get_weather", {"city": "Paris"}, b"")
+            output = {"type": "function_call_output", "call_id": made.call_id, "output": "It is snowing in Paris."}
+            await line.connection.conversation.item.create(item=output)
+            [answer] = (await line.respond()).output
+            assert "snow" in answer.content[0].transcript
+        assert "snow" in client.transcribe(make_encoder("wav", 24000).encode(line.audio(), last=True)).text
+        assert_idle(mesh)

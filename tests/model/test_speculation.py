@@ -5,7 +5,6 @@ from collections import Counter
 from functools import partial
 
 import numpy as np
-import openai
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, MellumConfig
@@ -15,6 +14,7 @@ from helpers import (
     FLOAT32,
     SMOL,
     VOICES,
+    api_of,
     assert_idle,
     assert_same_audio,
     chain,
@@ -229,7 +229,7 @@ async def test_a_sweep_through_the_mesh_with_long_prompts_and_a_small_budget():
                 runs = await asyncio.gather(*map(ask, range(streams)))
                 assert [sum(run) for run in runs] == [24] * streams and max(map(max, runs)) > 1
         assert stage_status(mesh)["thinker"].gauges["largest_step_tokens"] == 48
-        api = openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none")
+        api = api_of(mesh)
         copy = partial(
             api.chat.completions.create, model="", messages=[{"role": "user", "content": COPY}], max_tokens=40
         )

@@ -1,6 +1,7 @@
 """The Helm chart: installed in a real API server, and its pods run as processes."""
 
 import base64
+import json
 import os
 import signal
 import ssl
@@ -16,7 +17,7 @@ import psutil
 import pytest
 from ruamel.yaml import YAML
 
-from cluster import Cluster, Pod, call, certificate, loopback_addresses, running, selects
+from cluster import Cluster, Pod, call, certificate, loopback_addresses, program, running, selects
 from helpers import ROOT, wait_for
 from voxmesh.core.settings import STAGES, load_settings
 from voxmesh.v1.stages_pb2 import DescribeRequest
@@ -397,3 +398,17 @@ def test_only_deploys_just_those_stages_and_the_thinker_alone_gets_its_key(clust
     assert set(variables) == {"gateway", *stages}
     assert {pair.partition("=")[0] for pair in variables["gateway"]["VOXMESH_STAGES"]["value"].split(",")} == stages
     assert {name for name, own in variables.items() if "VOXMESH_THINKER_KEY" in own} == stages & {"thinker"}
+
+
+def test_wyoming_has_a_service_and_a_rule_of_its_own():
+    peers = [{"ipBlock": {"cidr": "192.0.2.7/32"}}]
+    command = [program("helm"), "template", "voxmesh", CHART, "--set=wyoming.enabled=true"]
+    command.append(f"--set-json=wyoming.from={json.dumps(peers)}")
+    rendered = YAML(typ="safe", pure=True).load_all(subprocess.check_output(command))
+    specs = {(own["kind"], own["metadata"]["name"]): own.get("spec") for own in rendered}
+    [gateway] = specs["Deployment", "voxmesh-gateway"]["template"]["spec"]["containers"]
+    [port] = specs["Service", "voxmesh-wyoming"]["ports"]
+    assert {"name": port["targetPort"], "containerPort": 10300} in gateway["ports"]
+    assert {"name": "VOXMESH_WYOMING_PORT", "value": "10300"} in gateway["env"]
+    assert {"ports": [{"port": 10300}], "from": peers} in specs["NetworkPolicy", "voxmesh-gateway"]["ingress"]
+    assert [own["name"] for own in specs["Service", "voxmesh-gateway"]["ports"]] == ["http", "grpc"]

@@ -154,7 +154,8 @@ def fetch(mesh, method, path, body=None, headers=None):
 
 
 def api_of(mesh, flavour=openai.OpenAI):
-    return flavour(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0)
+    """It checks every response and event against the package's own types."""
+    return flavour(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
 
 
 def metric(mesh, name, **labels):

@@ -20,6 +20,14 @@ def question(rate=24000, before=0.3, after=1.0):
     return (samples.clip(-1, 1) * 32767).astype("<i2").tobytes()
 
 
+def _with_openais_rate(event):
+    """Other rates are our extension."""
+    for side in (event.get("session") or event.get("response") or {}).get("audio", {}).values():
+        if "rate" in side["format"]:
+            side["format"]["rate"] = 24000
+    return event
+
+
 class Line:
     def __init__(self, connection):
         self.connection, self.send, self.seen = connection, connection.send, []
@@ -29,8 +37,7 @@ class Line:
         async with asyncio.timeout(120):
             while True:
                 self.seen.append(event := await self.connection.recv())
-                if not event.type.startswith("session."):  # its types allow only OpenAI's rate and voices
-                    EVENTS.validate_python(event.to_dict())
+                EVENTS.validate_python(_with_openais_rate(event.to_dict()))
                 if event.type == kind:
                     return event
                 assert event.type != "error", event

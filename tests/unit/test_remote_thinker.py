@@ -62,12 +62,30 @@ async def test_the_url_may_be_typed_in_any_usual_way_and_the_model_left_unnamed(
 
 
 @pytest.mark.parametrize("reason", ["length", "content_filter"])
-async def test_reasoning_is_dropped_in_each_of_its_forms_and_the_finish_reason_kept(upstream, reason):
+async def test_reasoning_is_set_apart_in_each_of_its_forms_and_the_finish_reason_kept(upstream, reason):
     texts = ["<thi", "nk>Hm.</th", "ink>\n\nYes."]
     upstream.script = [delta(reasoning_content="Hm."), delta(reasoning="Hm."), *(delta(content=t) for t in texts)]
     upstream.script += ending(reason)
     chunks, finish = await ask(upstream)
-    assert (text_of(chunks), finish.reason) == ("Yes.", reason)
+    reasoning, answer = (text_of(own for own in chunks if own.kind == kind) for kind in ("reasoning", "text"))
+    assert (reasoning, answer, finish.reason) == ("Hm.Hm.Hm.", "Yes.", reason)
+
+
+async def test_penalties_schemas_and_logprobs_pass_through(upstream):
+    upstream.script = saying("Hi")
+    upstream.script[0]["choices"][0]["logprobs"] = {"content": [{"token": "Hi", "logprob": -0.5, "bytes": None}]}
+    same = {"min_p": 0.1, "frequency_penalty": 1, "presence_penalty": -1}
+    options = {"logit_bias": {7: -3}, "logprobs": 2, "chat_template_kwargs": '{"a": 1}'}
+    options |= {
+        "json_format": {"schema": '{"type": "array"}', "strict": True},
+        "tools": [{"name": "f", "strict": True}],
+    }
+    chunks, _ = await ask(upstream, **same, **options)
+    assert [(own.token, own.logprob) for chunk in chunks for own in chunk.logprobs] == [(b"Hi", -0.5)]
+    [body] = upstream.bodies
+    expected = same | {"logit_bias": {"7": -3}, "logprobs": True, "top_logprobs": 2, "chat_template_kwargs": {"a": 1}}
+    assert {key: body[key] for key in expected} == expected and body["tools"][0]["function"]["strict"]
+    assert body["response_format"]["json_schema"] == {"name": "reply", "schema": {"type": "array"}, "strict": True}
 
 
 async def test_tools_calls_and_their_answers_pass_through(upstream):
@@ -93,6 +111,7 @@ async def test_a_call_that_the_token_limit_cuts_off_is_not_made(upstream):
     upstream.script = [call_delta(0, '{"ci', "weather", "a"), *ending("length")]
     chunks, finish = await ask(upstream, tools=TOOLS)
     assert not any(chunk.tool_call or chunk.text for chunk in chunks) and finish.reason == "length"
+    assert finish.tool_call_cut_off
 
 
 async def test_a_server_that_renames_max_tokens_gets_its_own_name(upstream):

@@ -1,5 +1,6 @@
 """Whatever cuts streamed text gives the same result however the text arrives."""
 
+import json
 from itertools import pairwise
 
 import pytest
@@ -7,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from voxmesh.text.clauses import ClauseCutter
-from voxmesh.text.reasoning import ReasoningFilter
+from voxmesh.text.reasoning import ReasoningReader
 from voxmesh.text.sentences import MAX_SENTENCE_CHARACTERS, SentenceCutter
-from voxmesh.text.tools import ToolCallReader
+from voxmesh.text.tools import BareCallReader, ToolCallReader
+from voxmesh.v1.types_pb2 import Tool
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 WORDS = ["Hi", "Dr.", "and", "3.5", ".", "?", ",", '"', " ", " ", "\n", "。", "你", "<", "x" * 600, "so " * 200]
@@ -27,13 +29,14 @@ def cut(cutter, texts):
     return [part for text in texts for part in cutter.push(text)] + cutter.flush()
 
 
-def without_reasoning(texts):
-    reasoning = ReasoningFilter()
-    return "".join(reasoning.push(text) for text in texts) + reasoning.push("", final=True)
+def read_reasoning(texts, opened=False):
+    reader = ReasoningReader(opened)
+    results = [*(reader.push(text) for text in texts), reader.push("", final=True)]
+    return tuple(map("".join, zip(*results, strict=True)))
 
 
-def read_calls(texts):
-    reader = ToolCallReader()
+def read_calls(texts, reader=None):
+    reader = reader or ToolCallReader()
     results = [*(reader.push(text, False) for text in texts), reader.push("", True)]
     return "".join(outside for outside, _ in results), [call for _, calls in results for call in calls]
 
@@ -59,10 +62,28 @@ def test_clauses_keep_every_character_that_is_spoken(texts):
 
 
 @given(st.sampled_from(["", "<think>", "\n<think>"]), pieces())
-def test_only_reasoning_that_opens_a_reply_is_dropped(opening, texts):
+def test_only_a_block_that_opens_a_reply_is_reasoning(opening, texts):
     whole = opening + "".join(texts)
-    expected = whole.partition("</think>")[2].lstrip() if whole.lstrip().startswith("<think>") else whole
-    assert without_reasoning([*opening, *texts]) == expected
+    inside, _, after = whole.lstrip().removeprefix("<think>").partition("</think>")
+    expected = (inside.strip(), after.lstrip()) if whole.lstrip().startswith("<think>") else ("", whole)
+    assert read_reasoning([*opening, *texts]) == expected
+    if opening:
+        assert read_reasoning(texts, opened=True) == expected
+
+
+@given(st.lists(st.sampled_from([*MARKS, '"', "\\", "}", "\n", "你"])).map("".join), st.integers(1, 9))
+def test_a_calls_arguments_may_hold_any_text(value, size):
+    arguments = json.dumps({"city": value}, ensure_ascii=False)
+    tagged = f'<tool_call>{{"name": "weather", "arguments": {arguments}}}</tool_call>'
+    bare = f' {{"name": "weather", "parameters": {arguments}}}'
+    for text, reader in ((tagged, ToolCallReader()), (bare, BareCallReader([Tool(name="weather")]))):
+        outside, [call] = read_calls([text[at : at + size] for at in range(0, len(text), size)], reader)
+        assert (outside, call.name, call.arguments) == ("", "weather", arguments)
+
+
+@pytest.mark.parametrize("text", ['{"name": "Ada", "parameters": {}}', '{"name": "weather"}', "Hi {", '{"na'])
+def test_json_that_calls_no_tool_is_text(text):
+    assert read_calls(text, BareCallReader([Tool(name="weather")])) == (text, [])
 
 
 @given(pieces())

@@ -93,6 +93,15 @@ service:
   # that stage wait for it and the others are served.
   needsEveryStage: false
 
+# Home Assistant's protocol, on a Service of its own. It has no key: whoever reaches the port can use hearing and
+# speech, whatever apiKey says. That is every pod, or more with another serviceType, unless `from` lists the
+# NetworkPolicy peers that may.
+wyoming:
+  enabled: false
+  port: 10300
+  serviceType: ClusterIP
+  from: []
+
 # /models, where downloads are kept. By default each pod has its own, which ends with the pod.
 modelCache:
   existingClaim: ""

@@ -23,6 +23,8 @@ def serve(**flags: Any) -> None:
     started_at = time.monotonic()
 
     def announce(mesh: Launcher) -> None:
-        click.echo(f"ready in {time.monotonic() - started_at:.1f} s: {mesh.http_url}, gRPC {mesh.grpc_address}")
+        wyoming = f"Wyoming {mesh.wyoming_address}, " if mesh.wyoming_address else ""
+        seconds = time.monotonic() - started_at
+        click.echo(f"ready in {seconds:.1f} s: {mesh.http_url}, {wyoming}gRPC {mesh.grpc_address}")
 
     run_until_stopped(Launcher(settings), settings, announce)

@@ -1,17 +1,21 @@
 """The gateway: the mesh's public gRPC and HTTP ports."""
 
 import asyncio
+import logging
 import ssl
+from functools import partial
 from pathlib import Path
 
 import grpc
 from aiohttp import web
 
+from voxmesh.core.extras import install_hint
 from voxmesh.core.settings import Settings
 from voxmesh.core.tasks import run_together, wait_until_set
 from voxmesh.errors import StartupError
 from voxmesh.media.vad import silero
 from voxmesh.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
+from voxmesh_services.gateway.api.client_secrets import MAX_SECRET_CHARACTERS
 from voxmesh_services.gateway.api.grpc_api import GrpcApi
 from voxmesh_services.gateway.api.http_api import HttpApi, server_log
 from voxmesh_services.gateway.routing.mesh import Mesh
@@ -19,7 +23,9 @@ from voxmesh_services.host.addresses import join_address
 from voxmesh_services.host.rpc import RpcServer
 from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
+log = logging.getLogger(__name__)
 DRAIN_POLL_SECONDS = 0.1
+MAX_HEADER_BYTES = MAX_SECRET_CHARACTERS + 512
 
 
 def _tls(settings: Settings) -> tuple[grpc.ServerCredentials | None, ssl.SSLContext | None]:
@@ -34,6 +40,23 @@ def _tls(settings: Settings) -> tuple[grpc.ServerCredentials | None, ssl.SSLCont
         ) from None
     pair = Path(settings.tls_key).read_bytes(), Path(settings.tls_cert).read_bytes()
     return grpc.ssl_server_credentials([pair]), context
+
+
+async def _start_wyoming(mesh: Mesh) -> asyncio.Server | None:
+    settings = mesh.settings
+    if settings.wyoming_port is None:
+        return None
+    try:
+        from voxmesh_services.gateway.api.wyoming_api import serve_connection
+    except ImportError:
+        raise StartupError(f"--wyoming-port needs the wyoming package; {install_hint('wyoming')}") from None
+    if settings.api_key:
+        log.warning("--wyoming-port has no key: whoever reaches it can use hearing and speech without --api-key")
+    try:
+        return await asyncio.start_server(partial(serve_connection, mesh), settings.host, settings.wyoming_port)
+    except OSError as error:
+        address = join_address(settings.host, settings.wyoming_port)
+        raise StartupError(f"cannot listen on {address}; try another --wyoming-port ({error.strerror})") from None
 
 
 class Service:
@@ -55,7 +78,12 @@ class Service:
         add_GatewayServicer_to_server(GrpcApi(mesh), rpc.server)
         application = HttpApi(mesh, rpc.port).application()
         runner = web.AppRunner(
-            application, handler_cancellation=True, access_log=None, logger=server_log(), shutdown_timeout=0.5
+            application,
+            handler_cancellation=True,
+            access_log=None,
+            logger=server_log(),
+            shutdown_timeout=0.5,
+            max_field_size=MAX_HEADER_BYTES,
         )
         await runner.setup()
         try:
@@ -64,10 +92,16 @@ class Service:
             address = join_address(settings.host, settings.http_port)
             raise StartupError(f"cannot listen on {address}; try another --http-port ({error.strerror})") from None
         await rpc.start()
-        self._supervisor.listening(grpc_port=rpc.port, http_port=runner.addresses[0][1])
+        ports = {"grpc_port": rpc.port, "http_port": runner.addresses[0][1]}
+        wyoming = await _start_wyoming(mesh)
+        if wyoming:
+            ports["wyoming_port"] = wyoming.sockets[0].getsockname()[1]
+        self._supervisor.listening(**ports)
         try:
             await run_together(mesh.run(), self._report_health(rpc, mesh))
         finally:
+            if wyoming:
+                wyoming.close()
             await rpc.set_health(ready=False, alive=False)
             await asyncio.gather(rpc.server.stop(0.5), runner.cleanup())
 

@@ -132,6 +132,7 @@ class StageService:
                     voices=worker.voices,
                     voice_languages=worker.voice_languages,
                     refused_voices=worker.refused_voices,
+                    languages=worker.languages,
                     limits=_limits(self.stage, worker),
                     capabilities=worker.capabilities,
                     active=len(actor.jobs),

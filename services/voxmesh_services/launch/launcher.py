@@ -55,6 +55,7 @@ class Launcher:
             if settings.http_port and settings.http_port == settings.grpc_port:
                 raise StartupError(f"--http-port and --grpc-port are both {settings.http_port}")
             wanted = [{"http_port": settings.http_port, "grpc_port": settings.grpc_port}]
+            wanted.append({"wyoming_port": settings.wyoming_port or 0})
         else:
             wanted = [self._stage_ports(index) for index in range(len(stages))]
         for ports in wanted:
@@ -108,6 +109,8 @@ class Launcher:
         scheme = "https" if self._settings.tls_cert else "http"
         self.grpc_address = join_address(host, gateway.status.ports["grpc_port"])
         self.http_url = f"{scheme}://{join_address(host, gateway.status.ports['http_port'])}"
+        wyoming_port = gateway.status.ports.get("wyoming_port")
+        self.wyoming_address = join_address(host, wyoming_port) if wyoming_port else ""
 
     def _is_forked(self, stage: Stage) -> bool:
         return self._plan[stage].spec.uses_torch and can_fork(stage, self._settings)

@@ -8,7 +8,7 @@ import numpy as np
 
 from voxmesh.errors import InvalidInput
 from voxmesh.v1 import stages_pb2
-from voxmesh.v1.types_pb2 import Message, Segment, Tensor, ToolCall, Trail, Work
+from voxmesh.v1.types_pb2 import Message, Segment, Tensor, TokenLogprob, ToolCall, Trail, Work
 
 DTYPES = ("float32", "int64", "int32", "uint8")
 
@@ -31,6 +31,7 @@ class Chunk:
     segments: Sequence[Segment] = ()
     pause_frames: int = 0
     voice: str = ""
+    logprobs: Sequence[TokenLogprob] = ()
 
     def to_proto(self, with_data: bool = True) -> stages_pb2.Chunk:
         return stages_pb2.Chunk(
@@ -48,6 +49,7 @@ class Chunk:
             segments=self.segments,
             pause_frames=self.pause_frames,
             voice=self.voice,
+            logprobs=self.logprobs,
         )
 
     @classmethod
@@ -76,6 +78,7 @@ class Chunk:
             proto.segments,
             proto.pause_frames,
             proto.voice,
+            proto.logprobs,
         )
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from voxmesh.errors import InvalidInput, TooLarge
-from voxmesh.v1.types_pb2 import Capabilities, Hearing, Message, Options
+from voxmesh.v1.types_pb2 import Capabilities, Hearing, Message, Options, Sampling
 
 OUTPUT_RATE = 24_000
 MAX_REQUEST_BYTES = 64 * 2**20
@@ -31,6 +31,10 @@ MIN_RATE, MAX_RATE = 8000, 48_000
 MIN_SPEED, MAX_SPEED = 0.25, 4
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
+MAX_LOGIT_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 16
+THINKER_SAMPLING = ("min_p", "frequency_penalty", "presence_penalty", "logit_bias")
 
 # A little over the request limit, so that a request just past it gets our message and not gRPC's.
 GRPC_OPTIONS = [
@@ -45,15 +49,11 @@ def check_size(what: str, size: float, limit: int, unit: str) -> None:
 
 
 def check_options(options: Options) -> None:
-    for name, sampling in (("", options.thinker), ("talker.", options.talker)):
-        if not 0 <= sampling.temperature <= 100:
-            raise InvalidInput(f"{name}temperature must be from 0 to 100")
-        if sampling.top_k < 0:
-            raise InvalidInput(f"{name}top_k must not be negative")
-        if not 0 <= sampling.top_p <= 1:
-            raise InvalidInput(f"{name}top_p must be from 0 to 1")
-        if sampling.HasField("repetition_penalty") and not 0.01 <= sampling.repetition_penalty <= 100:
-            raise InvalidInput(f"{name}repetition_penalty must be from 0.01 to 100")
+    _check_sampling(options.thinker)
+    _check_sampling(options.talker, prefix="talker.")
+    for own, _ in options.talker.ListFields():
+        if own.name in THINKER_SAMPLING:
+            raise InvalidInput(f"talker.{own.name}: only the thinker takes this option")
     for field in ("max_tokens", "max_frames"):
         if options.HasField(field) and getattr(options, field) < 1:
             raise InvalidInput(f"{field} must be at least 1")
@@ -66,12 +66,15 @@ def check_options(options: Options) -> None:
         ("speed", MIN_SPEED, MAX_SPEED),
         ("sample_rate", MIN_RATE, MAX_RATE),
         ("timeout_seconds", 0, 1e9),
+        ("logprobs", 0, MAX_TOP_LOGPROBS),
     ):
         if name in given and not least <= given[name] <= most:
             raise InvalidInput(f"{name} must be from {least} to {most:.0f}")
     if not re.fullmatch("([a-z]{2,3})?", options.language):
         raise InvalidInput(f"language must be an ISO 639-1 code such as en, got {options.language!r:.40}")
     _check_hearing(options.hearing)
+    _check_json_object("the contents of the JSON schema", options.json_format.schema)
+    _check_json_object("chat_template_kwargs", options.chat_template_kwargs)
     check_size("tools", len(options.tools), MAX_TOOLS, "tools")
     check_size("tools", sum(tool.ByteSize() for tool in options.tools), MAX_PROMPT_CHARACTERS, "bytes")
     for tool in options.tools:
@@ -81,6 +84,25 @@ def check_options(options: Options) -> None:
     names = [tool.name for tool in options.tools]
     if (options.tool_required and not names) or options.required_tool not in ("", *names):
         raise InvalidInput("tool_choice asks for a tool that is not among the tools")
+
+
+def _check_sampling(sampling: Sampling, prefix: str = "") -> None:
+    if sampling.top_k < 0:
+        raise InvalidInput(f"{prefix}top_k must not be negative")
+    given = {own.name: value for own, value in sampling.ListFields()}
+    for name, least, most in (
+        ("temperature", 0, 100),
+        ("top_p", 0, 1),
+        ("min_p", 0, 1),
+        ("repetition_penalty", 0.01, 100),
+        ("frequency_penalty", -2, 2),
+        ("presence_penalty", -2, 2),
+    ):
+        if name in given and not least <= given[name] <= most:
+            raise InvalidInput(f"{prefix}{name} must be from {least} to {most}")
+    check_size("logit_bias", len(sampling.logit_bias), MAX_LOGIT_BIASES, "tokens")
+    if not all(-100 <= bias <= 100 for bias in sampling.logit_bias.values()):
+        raise InvalidInput("each logit_bias must be from -100 to 100")
 
 
 def _check_hearing(hearing: Hearing) -> None:
@@ -104,6 +126,15 @@ def check_hearing_fits(hearing: Hearing, model: str, capabilities: Capabilities)
         raise InvalidInput(f"{model} gives no word timestamps")
     if hearing.logprobs and not capabilities.gives_tokens:
         raise InvalidInput(f"{model} gives no logprobs")
+
+
+def _check_json_object(what: str, text: str) -> None:
+    if not text:
+        return
+    check_size(what, len(text), MAX_PROMPT_CHARACTERS, "characters")
+    _check_json(what, text)
+    if not text.lstrip().startswith("{"):
+        raise InvalidInput(f"{what} must be a JSON object")
 
 
 def _check_json(what: str, text: str) -> None:

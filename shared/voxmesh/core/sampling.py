@@ -2,14 +2,15 @@
 
 import secrets
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from voxmesh.v1.types_pb2 import Options, Sampling
 
 GREEDY_BELOW = 1e-5
+MIN_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,21 @@ class SamplingParams:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def overridden(self, sampling: Sampling, seed: int) -> "SamplingParams":
-        return replace(self, seed=seed, **{field.name: value for field, value in sampling.ListFields()})
+        return replace(self, seed=seed, **{own.name: value for own, value in sampling.ListFields()})
 
     @property
     def greedy(self) -> bool:
         return self.temperature < GREEDY_BELOW
+
+    @property
+    def adjusts_logits(self) -> bool:
+        return bool(self.min_p or self.frequency_penalty or self.presence_penalty or self.logit_bias)
 
 
 class SeenTokens:

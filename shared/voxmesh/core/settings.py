@@ -64,6 +64,8 @@ class Settings(BaseSettings):
     """The gateway's HTTP port; 0 picks a free one."""
     grpc_port: Port = 50051
     """The gateway's gRPC port, or with `stage` that stage's; 0 picks a free one."""
+    wyoming_port: Port | None = None
+    """A port for Home Assistant's Wyoming protocol, as 10300. It has no key, so whoever reaches it may use it."""
     stream_port: Port = 0
     """With `stage`: its ZeroMQ port; 0 picks a free one."""
     stages: Annotated[dict[Stage, Addresses], NoDecode, BeforeValidator(_pairs)] = {}
@@ -74,6 +76,8 @@ class Settings(BaseSettings):
     """Start just the stages for some of speech, transcription and text; by default all."""
     thinker: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The cascade's chat model: a hub name or a folder. With --thinker-url, its name on that server."""
+    chat_template: str = ""
+    """A Jinja file to use in place of the thinker's own chat template."""
     thinker_url: str = ""
     """An OpenAI-compatible server to use as the thinker, as http://127.0.0.1:8080/v1."""
     thinker_key: Secret = ""
@@ -193,6 +197,8 @@ class Settings(BaseSettings):
         """The messages quote neither value, since both may hold a secret."""
         if self.thinker_url and not re.match(r"https?://[^\s/?#]+", self.thinker_url):
             raise StartupError("--thinker-url must start with http:// or https://, as http://127.0.0.1:8080/v1")
+        if self.thinker_url and self.chat_template:
+            raise StartupError("--chat-template does not work with --thinker-url, whose server applies its own")
         if not re.fullmatch(r"[ -~]*", self.thinker_key):
             raise StartupError("VOXMESH_THINKER_KEY holds a line break or a character that is not ASCII")
         return self

@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing, suppress
 from traceback import format_tb
-from typing import Any
+from typing import Any, TypeVar
 
 from voxmesh.errors import MeshError
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, None]) -> None:
@@ -23,6 +24,32 @@ async def run_together(*coroutines: Coroutine[Any, Any, None]) -> None:
         while isinstance(first, ExceptionGroup):  # from a group inside one of the tasks
             first = first.exceptions[0]
         raise first from first.__cause__
+
+
+async def merge(*streams: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+    """Items as they come from any of the streams. The first error ends them all."""
+    arrived: asyncio.Queue[T | Exception | None] = asyncio.Queue(1)
+
+    async def pump(items: AsyncGenerator[T, None]) -> None:
+        try:
+            async with aclosing(items):
+                async for item in items:
+                    await arrived.put(item)
+        except Exception as error:
+            await arrived.put(error)
+        else:
+            await arrived.put(None)
+
+    pumps = [asyncio.create_task(pump(items)) for items in streams]
+    try:
+        for _ in pumps:
+            while (item := await arrived.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in pumps:
+            task.cancel()
 
 
 async def wait_until_set(event: asyncio.Event, timeout_seconds: float) -> None:

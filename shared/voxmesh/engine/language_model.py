@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -14,10 +15,13 @@ from voxmesh.core.schema import NO_TENSORS, Schema
 from voxmesh.engine.drafters import Drafter
 from voxmesh.kernels import Kernels
 from voxmesh.scheduling.scheduler import Span
+from voxmesh.text.constraint import Vocabulary
 from voxmesh.text.messages import join_transcripts
-from voxmesh.text.template import Template, make_turn
-from voxmesh.v1.types_pb2 import Message, Tool
+from voxmesh.text.template import NO_OPTIONS, Template, make_turn
+from voxmesh.v1.types_pb2 import Message, Options
 from voxmesh.weights.checkpoint import Checkpoint
+
+DEFAULT_TOP_K = 50  # transformers'
 
 
 @dataclass
@@ -47,18 +51,23 @@ class LanguageModel(ABC):
         defaults = checkpoint.json("generation_config.json") if checkpoint.has("generation_config.json") else {}
         self.sampling = SamplingParams(
             temperature=defaults.get("temperature", 1.0) if defaults.get("do_sample") else 0.0,
-            top_k=defaults.get("top_k") or 0,
+            top_k=DEFAULT_TOP_K if defaults.get("top_k") is None else defaults["top_k"],
             top_p=defaults.get("top_p") or 1.0,
             repetition_penalty=defaults.get("repetition_penalty") or 1.0,
+            min_p=defaults.get("min_p") or 0.0,
         )
         eos = defaults.get("eos_token_id", getattr(config, "eos_token_id", None))
         self.eos_tokens = {template.eos_token, *(eos if isinstance(eos, list) else [eos])}
 
-    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()) -> Prompt:
+    @cached_property
+    def token_vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.template.tokenizer_json(), self.vocabulary, self.eos_tokens)
+
+    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> Prompt:
         """`media` holds the encoder's output for each media part. Called on a helper thread."""
         texts = join_transcripts(messages, [chunk.text for chunk in media])
         turns = [make_turn(message, text) for message, text in zip(messages, texts, strict=True)]
-        return Prompt(self.template.encode(turns, tools))
+        return Prompt(self.template.encode(turns, options))
 
     @abstractmethod
     def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:

@@ -100,11 +100,12 @@ class LiveJob:
         So text after the first is held until the actor sends that of all its jobs together.
         """
         if held := self._held.pop(outlet, None):
-            if chunk.kind == "text":
-                chunk = Chunk("text", held.text + chunk.text, [*held.tokens, *chunk.tokens])
+            if chunk.kind == held.kind:
+                logprobs = [*held.logprobs, *chunk.logprobs]
+                chunk = Chunk(chunk.kind, held.text + chunk.text, [*held.tokens, *chunk.tokens], logprobs=logprobs)
             else:
                 self._send(outlet, held)
-        if may_wait and chunk.kind == "text" and outlet in self._began_text:
+        if may_wait and (chunk.kind == "reasoning" or (chunk.kind == "text" and outlet in self._began_text)):
             self._held[outlet] = chunk
         else:
             self._send(outlet, chunk)

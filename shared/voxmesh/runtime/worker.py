@@ -70,6 +70,7 @@ class Worker(ABC, Generic[State, Work]):
     voices: Sequence[str] = ()
     voice_languages: Mapping[str, str] = {}
     refused_voices: Mapping[str, str] = {}  # those of its model that it cannot serve, and why
+    languages: Sequence[str] = ()  # that a recogniser knows
     limits: Mapping[str, int] = {}
     capabilities = Capabilities(replayable=True)
     # `choose` is given the jobs that can wait along with the urgent ones, since some may join a step at little cost.

@@ -44,6 +44,7 @@ class EncoderModel(ABC):
     sample_rate: int
     max_batch_cost: int
     limits: Mapping[str, int] = {}
+    languages: Sequence[str] = ()
     capabilities = Capabilities()
 
     def check(self, options: Options) -> None:
@@ -111,6 +112,7 @@ class EncoderWorker(Worker[Encoding, Row]):
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs | model.outputs)
         self.outputs = Edge(prompt=NO_TENSORS, **model.outputs)
         self.limits = {"sample_rate": model.sample_rate, "max_audio_seconds": MAX_AUDIO_SECONDS, **model.limits}
+        self.languages = model.languages
         self.capabilities = Capabilities(replayable=True, takes_images="image" in model.inputs)
         self.capabilities.MergeFrom(model.capabilities)
 

@@ -61,7 +61,7 @@ class WindowedListener(EncoderModel):
         self.outputs = {"transcript": NO_TENSORS}
         self.limits = {"window_seconds": int(window_seconds), "batch_windows": max_batch_windows}
         self._window_seconds = window_seconds
-        self._languages = languages
+        self.languages = sorted(languages)
 
     def preprocess(self, samples: np.ndarray, language: str) -> Any:
         """What `transcribe` gets for one window, of at least one sample. Called on a helper thread."""
@@ -85,7 +85,7 @@ class WindowedListener(EncoderModel):
             pass
 
     def check(self, options: Options) -> None:
-        if options.language and options.language not in self._languages:
+        if options.language and options.language not in self.languages:
             raise InvalidInput(f"language: {self.name} does not know {options.language!r}")
         check_hearing_fits(options.hearing, self.name, self.capabilities)
 

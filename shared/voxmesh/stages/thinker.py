@@ -1,32 +1,36 @@
 """The thinker's worker: a conversation in, a stream of tokens and text out."""
 
-from array import array
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
+import numpy as np
+
 from voxmesh.core.chunk import Chunk
-from voxmesh.core.draws import Stream, keys
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, check_size
 from voxmesh.core.metrics import DRAFTS
-from voxmesh.core.sampling import SamplingParams, SeenTokens, sampling_settings, seed_of
+from voxmesh.core.sampling import SamplingParams, SeenTokens, seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
 from voxmesh.engine.drafters import Drafter, NgramDrafter
 from voxmesh.engine.language_model import LanguageModel, Prompt
 from voxmesh.engine.steps import count_leaders, step_budget
-from voxmesh.errors import InvalidInput, Reason
-from voxmesh.kernels.sampler import likeliest, penalize
-from voxmesh.kernels.transfer import upload
+from voxmesh.engine.token_choice import Draw, Row, choose_tokens, make_masks
+from voxmesh.errors import InvalidInput, MeshError, Reason
 from voxmesh.runtime.deadline import START_SECONDS
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
+from voxmesh.text.constraint import Constraint
+from voxmesh.text.grammar import Grammar, needs_grammar
 from voxmesh.text.messages import split_prompt
-from voxmesh.text.reply import Reply
-from voxmesh.text.tools import required_opening
-from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, Trail, Usage
+from voxmesh.text.reasoning import Reasoning, reasoning_after
+from voxmesh.text.reply import Reply, Update
+from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, TokenLogprob, Trail, Usage
 
+PROMPT_END_TOKENS = 8  # enough to hold a <think> that the template wrote
 DEFAULT_MAX_TOKENS = 1024
 READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed
 CLAUSE_LEAD_SECONDS = 1.2  # a whole clause must be written before any of it is spoken
@@ -49,20 +53,21 @@ class Thought:
     reply: Reply = field(init=False)
     forced: Sequence[int] = ()
     seen: SeenTokens = field(default_factory=SeenTokens)
+    constraint: Constraint | None = None
+    is_closing: bool = False  # it has all its tokens, and waits for the end of its JSON
 
 
 @dataclass
-class Row:
-    span: Span
+class Prepared:
     prompt: Prompt
-    params: SamplingParams
-    seen: "array[int] | None" = None  # for the repetition penalty
-    wants_context: bool = False
+    reasoning: Reasoning
+    constraint: Constraint | None
 
 
 @dataclass
 class Result:
     tokens: list[int]  # the accepted drafts, and one more
+    logprobs: list[TokenLogprob]
     drafted: int
     context: Chunk | None  # for the talker, with the first token
 
@@ -79,6 +84,7 @@ class ThinkerWorker(Worker[Thought, Row]):
             policy = DraftPolicy(settings.draft_tokens or self._drafter.default_tokens, _fixed_cost_tokens(model))
         budget = step_budget(settings, "thinker", model.kernels, model.has_experts, model.attention_tokens)
         self._scheduler = Scheduler(model.num_blocks, budget, policy, enable_prefix_caching=model.paged)
+        self._mask_thread = ThreadPoolExecutor(1, "masks")
         self._accepted_drafts = DRAFTS.labels("accepted")
         self._rejected_drafts = DRAFTS.labels("rejected")
         self.lead_seconds = 0 if model.speaks_tokens else CLAUSE_LEAD_SECONDS
@@ -87,19 +93,26 @@ class ThinkerWorker(Worker[Thought, Row]):
         self.outputs = Edge(text=NO_TENSORS, **model.outputs)
         self.limits = {"max_batch_tokens": settings.max_batch_tokens}
         self.capabilities = Capabilities(
-            replayable=True, takes_tools=bool(model.template.tool_call_tokens), context_tokens=model.context_tokens
+            replayable=True,
+            takes_tools=True,
+            takes_json_format=True,
+            gives_logprobs=True,
+            context_tokens=model.context_tokens,
         )
 
     def warm_up(self) -> None:
         prompt = self._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
         self.run([Row(Span(TokenSequence([]), 0, prompt.tokens[:2], [0], True), prompt, SamplingParams())])
+        with suppress(InvalidInput):  # a request that needs the vocabulary is told
+            self._model.token_vocabulary.bytes_of(0)
 
     def gauges(self) -> Mapping[str, int]:
         return self._scheduler.gauges()
 
     def open(self, options: Options) -> Thought:
-        if not all(0 <= token < self._model.vocabulary for token in options.forced_tokens):
-            raise InvalidInput(f"forced_tokens must be from 0 to {self._model.vocabulary - 1}")
+        for name, tokens in (("forced_tokens", options.forced_tokens), ("logit_bias", options.thinker.logit_bias)):
+            if not all(0 <= token < self._model.vocabulary for token in tokens):
+                raise InvalidInput(f"the tokens of {name} must be from 0 to {self._model.vocabulary - 1}")
         params = self._model.sampling.overridden(options.thinker, seed_of(options))
         return Thought(params)
 
@@ -110,12 +123,26 @@ class ThinkerWorker(Worker[Thought, Row]):
     def end_input(self, job: Job[Thought]) -> None:
         messages, media = split_prompt(job.state.inputs)
         job.state.inputs = []
-        tools = job.options.tools
-        job.paced = not tools  # a call must not wait for the words before it to be spoken
-        job.defer(lambda: self._model.prompt(messages, media, tools), lambda prompt: self._begin(job, prompt))
+        job.paced = not job.options.tools  # a call must not wait for the words before it to be spoken
+        job.defer(lambda: self._prepare(messages, media, job.options), lambda prepared: self._begin(job, prepared))
 
-    def _begin(self, job: Job[Thought], prompt: Prompt) -> None:
+    def _prepare(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options) -> Prepared:
+        """Called on a helper thread."""
+        model = self._model
+        template = model.template
+        prompt = model.prompt(messages, media, options)
+        ending = template.decode([token for token in prompt.tokens[-PROMPT_END_TOKENS:] if token >= 0])
+        reasoning = reasoning_after(ending, template.knows_reasoning)
+        constraint = None
+        if needs_grammar(options, template.call_form):
+            constraint = Constraint(model.token_vocabulary, Grammar(options, template, reasoning).lark)
+        if options.HasField("logprobs"):
+            model.token_vocabulary.bytes_of(0)  # a refusal must come here, and not fail a whole step
+        return Prepared(prompt, reasoning, constraint)
+
+    def _begin(self, job: Job[Thought], prepared: Prepared) -> None:
         thought = job.state
+        prompt = prepared.prompt
         context = self._model.context_tokens
         if len(prompt.tokens) >= context:
             raise InvalidInput(
@@ -125,19 +152,17 @@ class ThinkerWorker(Worker[Thought, Row]):
         options = job.options
         length = len(prompt.tokens)
         max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - length)
-        template = self._model.template
-        forced = list(options.forced_tokens)
-        thought.reply = Reply(template, options, self._model.eos_tokens, max_tokens)
-        if not forced and (opening := required_opening(options)):
-            forced = [*template.tool_call_tokens, *template.encode_text(opening)]
-        forced = max(forced, list(job.replay.tokens), key=len)
-        # A forced prefix is computed with the prompt, and its last token takes the place of the first draw.
+        in_reasoning = prepared.reasoning == Reasoning.OPENED
+        thought.reply = Reply(self._model.template, options, self._model.eos_tokens, max_tokens, in_reasoning)
         thought.prompt = prompt
-        thought.forced = forced[:max_tokens]
-        thought.sequence = TokenSequence([*prompt.tokens, *thought.forced[:-1]], length + max_tokens)
+        thought.constraint = prepared.constraint
+        thought.forced = max(list(options.forced_tokens), list(job.replay.tokens), key=len)[:max_tokens]
+        # A forced prefix is computed with the prompt, unless the logits at each of its tokens are wanted.
+        prefilled = [] if options.HasField("logprobs") else thought.forced[:-1]
+        thought.sequence = TokenSequence([*prompt.tokens, *prefilled], length + max_tokens)
 
     def has_work(self, job: Job[Thought]) -> bool:
-        return bool(job.state.sequence.tokens)
+        return bool(job.state.sequence.tokens) and not job.state.is_closing
 
     def plan_ahead(self, jobs: Sequence[Job[Thought]]) -> None:
         self._scheduler.plan_ahead([job.state.sequence for job in jobs], count_leaders(jobs))
@@ -149,62 +174,87 @@ class ThinkerWorker(Worker[Thought, Row]):
             job = owners[span.sequence]
             thought = job.state
             penalized = span.samples and thought.params.repetition_penalty != 1
-            seen = thought.seen.among(span.sequence.tokens) if penalized else None
-            batch.append((job, Row(span, thought.prompt, thought.params, seen, not (job.last or thought.reply.length))))
+            row = Row(
+                span,
+                thought.prompt,
+                thought.params,
+                seen=thought.seen.among(span.sequence.tokens) if penalized else None,
+                wants_context=not (job.last or thought.reply.length),
+                forced=thought.forced,
+                constraint=thought.constraint if span.samples else None,
+                num_top_logprobs=job.options.logprobs if job.options.HasField("logprobs") else None,
+            )
+            batch.append((job, row))
         return batch
 
     def cost(self, row: Row) -> float:
         return len(row.span.tokens)
 
-    def run(self, rows: Sequence[Row]) -> list[Result | None]:
+    def run(self, rows: Sequence[Row]) -> list[Result | MeshError | None]:
         drafting = [row.span for row in rows if row.span.room]
         proposals = iter(self._drafter.propose(drafting) if self._drafter else ())
         drafts = [next(proposals) if row.span.room else [] for row in rows]
         spans = [row.span.with_drafts(own) for row, own in zip(rows, drafts, strict=True)]
+        is_constrained = any(row.constraint for row in rows)
+        masking = self._mask_thread.submit(make_masks, rows, drafts) if is_constrained else None
         logits = self._model.forward(spans, [row.prompt for row in rows], self._drafter)
-        # Each position gets the draw that it would get without speculation. A draft is accepted if it is that draw.
+        masks = masking.result() if masking else [None] * len(rows)
         draws = [
-            (row, own[:n])
-            for row, own in zip(rows, drafts, strict=True)
+            Draw(row, own[:n], mask[n] if isinstance(mask, np.ndarray) else None)
+            for row, own, mask in zip(rows, drafts, masks, strict=True)
             if row.span.samples
             for n in range(len(own) + 1)
         ]
         if not draws:
             return [None] * len(rows)
-        params = [row.params for row, _ in draws]
-        penalize(logits, params, [row.seen + array("q", before) if row.seen else () for row, before in draws])
-        if all(own.greedy for own in params):
-            chosen = likeliest(logits)
-        else:
-            positions = [row.span.end + len(before) - len(row.prompt.tokens) for row, before in draws]
-            row_keys = upload(keys([own.seed for own in params], Stream.THINKER, positions), logits.device)
-            chosen = self._model.sampler(upload(sampling_settings(params), logits.device))(logits, row_keys)
-        drawn = iter(chosen.tolist())  # here the step waits for a GPU
+        drawn = zip(*choose_tokens(self._model, logits, draws), strict=True)
 
-        def verify(row: Row, own: list[int]) -> Result:
-            tokens = list(islice(drawn, len(own) + 1))
-            accepted = next((n for n, draft in enumerate(own) if draft != tokens[n]), len(own))
+        def verify(row: Row, own: list[int], mask: object) -> Result | MeshError | None:
+            """A draft is accepted if it is the token that its position drew."""
+            if not row.span.samples:
+                return None
+            choices = list(islice(drawn, len(own) + 1))
+            if isinstance(mask, MeshError):
+                return mask
+            accepted = next((n for n, draft in enumerate(own) if draft != choices[n][0]), len(own))
+            tokens = [token for token, _ in choices[: accepted + 1]]
+            logprobs = [logprob for _, logprob in choices[: accepted + 1] if logprob]
             context = self._model.context(row.prompt, row.span.blocks) if row.wants_context else None
-            return Result(tokens[: accepted + 1], len(own), context)
+            return Result(tokens, logprobs, len(own), context)
 
-        return [verify(row, own) if row.span.samples else None for row, own in zip(rows, drafts, strict=True)]
+        return list(map(verify, rows, drafts, masks))
 
     def record(self, job: Job[Thought], row: Row, result: Result | None) -> None:
         if result is None:
             return self._scheduler.complete(row.span)
         thought = job.state
-        sequence = job.state.sequence
-        usage = job.state.usage
-        forced = thought.forced
-        thought.forced = ()
-        accepted = 0 if forced else len(result.tokens) - 1
-        sequence.tokens += forced[-1:] or result.tokens
+        sequence = thought.sequence
+        accepted = len(result.tokens) - 1
+        sequence.tokens += result.tokens
         sequence.acceptance.observe(result.drafted, accepted)
         self._scheduler.complete(row.span, accepted)
-        update = thought.reply.extend(forced or result.tokens)
-        kept = (forced or result.tokens)[: thought.reply.length - usage.completion_tokens]  # up to the reply's end
+        constraint = thought.constraint
+        start = len(thought.prompt.tokens)
+        end = start + thought.reply.max_tokens
+        if not (constraint and len(sequence.tokens) >= end and job.options.HasField("json_format")):
+            return self._extend_reply(job, result)
+
+        def close_json() -> list[int]:
+            constraint.advance(sequence.tokens[start + constraint.num_tokens : end])
+            return constraint.closing()
+
+        thought.is_closing = True
+        job.defer(close_json, lambda closing: self._extend_reply(job, result, closing))
+
+    def _extend_reply(self, job: Job[Thought], result: Result, closing: Sequence[int] = ()) -> None:
+        thought = job.state
+        reply = thought.reply
+        usage = thought.usage
+        tokens = thought.sequence.tokens[len(thought.prompt.tokens) + reply.length :]  # a forced prefix too
+        update = reply.extend(tokens, result.logprobs, closing)
+        kept = tokens[: reply.length - usage.completion_tokens]  # up to the reply's end
         job.chose(Trail(tokens=kept))
-        accepted = min(accepted, len(kept))
+        accepted = min(len(result.tokens) - 1, len(kept))
         if result.drafted:
             self._accepted_drafts.inc(accepted)
             self._rejected_drafts.inc(result.drafted - accepted)
@@ -213,21 +263,28 @@ class ThinkerWorker(Worker[Thought, Row]):
         # The talker says when it needs more. A reader starts level with newcomers, or would shut them out of its steps.
         if job.last:
             job.gained(READING_SECONDS_PER_TOKEN * len(kept) + (0 if usage.completion_tokens else START_SECONDS))
-        usage.completion_tokens = thought.reply.length
+        usage.completion_tokens = reply.length
         if result.context:
             job.emit(result.context)
+        self._send(job, update)
+        if update.reason:
+            usage.prompt_tokens = len(thought.prompt.tokens)
+            usage.cached_tokens = min(thought.sequence.reused_tokens or 0, usage.prompt_tokens)
+            usage.reasoning_tokens = reply.num_reasoning_tokens
+            is_cut_off = update.reason == "length" and reply.in_tool_call
+            job.finish(Finish(reason=update.reason, usage=usage, tool_call_cut_off=is_cut_off))
+
+    def _send(self, job: Job[Thought], update: Update) -> None:
         if update.spoken and self._model.speaks_tokens and not job.last:
             job.emit(Chunk("tokens", tokens=update.spoken))
         if update.spoken_text and not (self._model.speaks_tokens or job.last):
             job.emit(Chunk("text", update.spoken_text))
-        if update.tokens:
-            job.report(Chunk("text", update.text, update.tokens))
+        if update.reasoning:
+            job.report(Chunk("reasoning", update.reasoning))
+        if update.tokens or update.logprobs:
+            job.report(Chunk("text", update.text, update.tokens, logprobs=update.logprobs))
         for call in update.tool_calls:
             job.report(Chunk("tool_call", tool_call=call))
-        if update.reason:
-            usage.prompt_tokens = len(thought.prompt.tokens)
-            usage.cached_tokens = min(sequence.reused_tokens or 0, usage.prompt_tokens)
-            job.finish(Finish(reason=update.reason, usage=usage))
 
     def release(self, job: Job[Thought]) -> None:
         self._scheduler.release(job.state.sequence)

@@ -93,6 +93,7 @@ class LiveSettings(_message.Message):
     INPUT_RATE_FIELD_NUMBER: _builtins.int
     TRANSCRIBE_FIELD_NUMBER: _builtins.int
     TURN_DETECTION_FIELD_NUMBER: _builtins.int
+    KEEP_HISTORY_FIELD_NUMBER: _builtins.int
     instructions: _builtins.str
     """the system prompt"""
     text_only: _builtins.bool
@@ -100,6 +101,8 @@ class LiveSettings(_message.Message):
     """by default 24,000"""
     transcribe: _builtins.bool
     """send `heard` even where that costs a request to the thinker"""
+    keep_history: _builtins.bool
+    """a reply fails if the history outgrows the context, in place of forgetting the older half"""
     @_builtins.property
     def options(self) -> _types_pb2.Options: ...
     @_builtins.property
@@ -113,10 +116,11 @@ class LiveSettings(_message.Message):
         input_rate: _builtins.int | None = ...,
         transcribe: _builtins.bool = ...,
         turn_detection: Global___TurnDetection | None = ...,
+        keep_history: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate", "input_rate", b"input_rate", "options", b"options", "turn_detection", b"turn_detection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate", "input_rate", b"input_rate", "instructions", b"instructions", "options", b"options", "text_only", b"text_only", "transcribe", b"transcribe", "turn_detection", b"turn_detection"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate", "input_rate", b"input_rate", "instructions", b"instructions", "keep_history", b"keep_history", "options", b"options", "text_only", b"text_only", "transcribe", b"transcribe", "turn_detection", b"turn_detection"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__input_rate: _TypeAlias = _typing.Literal["input_rate"]  # noqa: Y015
     _WhichOneofArgType__input_rate: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate"]  # noqa: Y015
@@ -190,22 +194,28 @@ class Item(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     PREVIOUS_ID_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """made up if empty"""
     previous_id: _builtins.str
     """what it follows: empty for nothing, and unset for the last item"""
     @_builtins.property
     def message(self) -> _types_pb2.Message: ...
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.HeardToken]:
+        """of a transcript, if `Hearing` asks for logprobs"""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         message: _types_pb2.Message | None = ...,
         previous_id: _builtins.str | None = ...,
+        tokens: _abc.Iterable[_types_pb2.HeardToken] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_previous_id", b"_previous_id", "message", b"message", "previous_id", b"previous_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_previous_id", b"_previous_id", "id", b"id", "message", b"message", "previous_id", b"previous_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_previous_id", b"_previous_id", "id", b"id", "message", b"message", "previous_id", b"previous_id", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__previous_id: _TypeAlias = _typing.Literal["previous_id"]  # noqa: Y015
     _WhichOneofArgType__previous_id: _TypeAlias = _typing.Literal["_previous_id", b"_previous_id"]  # noqa: Y015

@@ -60,6 +60,7 @@ class Chunk(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     PAUSE_FRAMES_FIELD_NUMBER: _builtins.int
     VOICE_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """selects the schema of `tensors`"""
     text: _builtins.str
@@ -92,6 +93,10 @@ class Chunk(_message.Message):
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Segment]:
         """of a transcript"""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.TokenLogprob]:
+        """of a text's tokens"""
+
     def __init__(
         self,
         *,
@@ -109,10 +114,11 @@ class Chunk(_message.Message):
         segments: _abc.Iterable[_types_pb2.Segment] | None = ...,
         pause_frames: _builtins.int = ...,
         voice: _builtins.str = ...,
+        logprobs: _abc.Iterable[_types_pb2.TokenLogprob] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "language", b"language", "messages", b"messages", "pause_frames", b"pause_frames", "sample_rate", b"sample_rate", "segments", b"segments", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "voice", b"voice", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "language", b"language", "logprobs", b"logprobs", "messages", b"messages", "pause_frames", b"pause_frames", "sample_rate", b"sample_rate", "segments", b"segments", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "voice", b"voice", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -334,6 +340,7 @@ class Description(_message.Message):
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     VOICE_LANGUAGES_FIELD_NUMBER: _builtins.int
     REFUSED_VOICES_FIELD_NUMBER: _builtins.int
+    LANGUAGES_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     model: _builtins.str
     device: _builtins.str
@@ -372,6 +379,10 @@ class Description(_message.Message):
     def refused_voices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """those of its model that it cannot serve, and why"""
 
+    @_builtins.property
+    def languages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """that an encoder can be told to expect, if it lists them"""
+
     def __init__(
         self,
         *,
@@ -394,10 +405,11 @@ class Description(_message.Message):
         capabilities: _types_pb2.Capabilities | None = ...,
         voice_languages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         refused_voices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        languages: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "largest_batch", b"largest_batch", "limits", b"limits", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "refused_voices", b"refused_voices", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voice_languages", b"voice_languages", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "languages", b"languages", "largest_batch", b"largest_batch", "limits", b"limits", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "refused_voices", b"refused_voices", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voice_languages", b"voice_languages", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -195,24 +195,54 @@ class Tool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     parameters: _builtins.str
     """a JSON Schema, as JSON"""
+    strict: _builtins.bool
+    """a call's arguments always fit it"""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         description: _builtins.str = ...,
         parameters: _builtins.str = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Tool: _TypeAlias = Tool  # noqa: Y015
+
+@_typing.final
+class JsonFormat(_message.Message):
+    """The reply's text is JSON that fits a schema."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCHEMA_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
+    schema: _builtins.str
+    """a JSON Schema, as JSON"""
+    strict: _builtins.bool
+    """for a server at --thinker-url; the mesh's own thinkers always are"""
+    def __init__(
+        self,
+        *,
+        schema: _builtins.str = ...,
+        strict: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["schema", b"schema", "strict", b"strict"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JsonFormat: _TypeAlias = JsonFormat  # noqa: Y015
 
 @_typing.final
 class ToolCall(_message.Message):
@@ -246,16 +276,46 @@ class Sampling(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """0 is greedy"""
     top_k: _builtins.int
     """0 is off"""
     top_p: _builtins.float
     repetition_penalty: _builtins.float
+    min_p: _builtins.float
+    """The rest are for the thinker alone."""
+    frequency_penalty: _builtins.float
+    presence_penalty: _builtins.float
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     def __init__(
         self,
         *,
@@ -263,11 +323,21 @@ class Sampling(_message.Message):
         top_k: _builtins.int | None = ...,
         top_p: _builtins.float | None = ...,
         repetition_penalty: _builtins.float | None = ...,
+        min_p: _builtins.float | None = ...,
+        frequency_penalty: _builtins.float | None = ...,
+        presence_penalty: _builtins.float | None = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_min_p", b"_min_p", "_presence_penalty", b"_presence_penalty", "_repetition_penalty", b"_repetition_penalty", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
+    _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__min_p: _TypeAlias = _typing.Literal["min_p"]  # noqa: Y015
+    _WhichOneofArgType__min_p: _TypeAlias = _typing.Literal["_min_p", b"_min_p"]  # noqa: Y015
+    _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
+    _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
     _WhichOneofReturnType__temperature: _TypeAlias = _typing.Literal["temperature"]  # noqa: Y015
@@ -276,6 +346,12 @@ class Sampling(_message.Message):
     _WhichOneofArgType__top_k: _TypeAlias = _typing.Literal["_top_k", b"_top_k"]  # noqa: Y015
     _WhichOneofReturnType__top_p: _TypeAlias = _typing.Literal["top_p"]  # noqa: Y015
     _WhichOneofArgType__top_p: _TypeAlias = _typing.Literal["_top_p", b"_top_p"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_p) -> _WhichOneofReturnType__min_p | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__repetition_penalty) -> _WhichOneofReturnType__repetition_penalty | None: ...
     @_typing.overload
@@ -311,6 +387,9 @@ class Options(_message.Message):
     BATCH_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
     HEARING_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    JSON_FORMAT_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     max_tokens: _builtins.int
     ignore_eos: _builtins.bool
@@ -336,6 +415,10 @@ class Options(_message.Message):
     """nobody listens while it is made, so it takes the time that streams leave"""
     timeline: _builtins.bool
     """report each step that a stage spends on it"""
+    logprobs: _builtins.int
+    """give each token's log probability, with this many of the likeliest tokens"""
+    chat_template_kwargs: _builtins.str
+    """a JSON object of variables for the chat template"""
     @_builtins.property
     def thinker(self) -> Global___Sampling: ...
     @_builtins.property
@@ -350,6 +433,8 @@ class Options(_message.Message):
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]: ...
     @_builtins.property
     def hearing(self) -> Global___Hearing: ...
+    @_builtins.property
+    def json_format(self) -> Global___JsonFormat: ...
     def __init__(
         self,
         *,
@@ -373,11 +458,16 @@ class Options(_message.Message):
         batch: _builtins.bool = ...,
         timeline: _builtins.bool = ...,
         hearing: Global___Hearing | None = ...,
+        logprobs: _builtins.int | None = ...,
+        json_format: Global___JsonFormat | None = ...,
+        chat_template_kwargs: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "hearing", b"hearing", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "talker", b"talker", "thinker", b"thinker", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "hearing", b"hearing", "json_format", b"json_format", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "talker", b"talker", "thinker", b"thinker", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "language", b"language", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "required_tool", b"required_tool", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "voice", b"voice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "json_format", b"json_format", "language", b"language", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "required_tool", b"required_tool", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "voice", b"voice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
+    _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_frames: _TypeAlias = _typing.Literal["max_frames"]  # noqa: Y015
     _WhichOneofArgType__max_frames: _TypeAlias = _typing.Literal["_max_frames", b"_max_frames"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
@@ -390,6 +480,8 @@ class Options(_message.Message):
     _WhichOneofArgType__speed: _TypeAlias = _typing.Literal["_speed", b"_speed"]  # noqa: Y015
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_frames) -> _WhichOneofReturnType__max_frames | None: ...
     @_typing.overload
@@ -552,6 +644,34 @@ class HeardToken(_message.Message):
 Global___HeardToken: _TypeAlias = HeardToken  # noqa: Y015
 
 @_typing.final
+class TokenLogprob(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    LOGPROB_FIELD_NUMBER: _builtins.int
+    TOP_FIELD_NUMBER: _builtins.int
+    token: _builtins.bytes
+    """UTF-8, though it may hold only part of a character"""
+    logprob: _builtins.float
+    """the model's own, before temperature, penalties and constraints"""
+    @_builtins.property
+    def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]: ...
+    def __init__(
+        self,
+        *,
+        token: _builtins.bytes = ...,
+        logprob: _builtins.float = ...,
+        top: _abc.Iterable[Global___TokenLogprob] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "token", b"token", "top", b"top"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenLogprob: _TypeAlias = TokenLogprob  # noqa: Y015
+
+@_typing.final
 class Trail(_message.Message):
     """The choices behind a stream's data. They travel with it, so whoever holds a sample can make it again."""
 
@@ -651,6 +771,7 @@ class Usage(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
     REJECTED_PREDICTION_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     cached_tokens: _builtins.int
     """the prompt tokens that prefix reuse saved"""
@@ -659,6 +780,8 @@ class Usage(_message.Message):
     """drafts that are in the reply"""
     rejected_prediction_tokens: _builtins.int
     """drafts that are not"""
+    reasoning_tokens: _builtins.int
+    """among the completion's"""
     def __init__(
         self,
         *,
@@ -667,10 +790,11 @@ class Usage(_message.Message):
         completion_tokens: _builtins.int = ...,
         accepted_prediction_tokens: _builtins.int = ...,
         rejected_prediction_tokens: _builtins.int = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_prediction_tokens", b"accepted_prediction_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "rejected_prediction_tokens", b"rejected_prediction_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -682,8 +806,11 @@ class Finish(_message.Message):
 
     REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    TOOL_CALL_CUT_OFF_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """stop, length or tool_calls; from --thinker-url, also content_filter"""
+    tool_call_cut_off: _builtins.bool
+    """the token limit came inside a call, which is left out"""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     def __init__(
@@ -691,10 +818,11 @@ class Finish(_message.Message):
         *,
         reason: _builtins.str = ...,
         usage: Global___Usage | None = ...,
+        tool_call_cut_off: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "tool_call_cut_off", b"tool_call_cut_off", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -712,14 +840,18 @@ class Event(_message.Message):
     FINISH_FIELD_NUMBER: _builtins.int
     TOOL_CALL_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
+    REASONING_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
     SEGMENTS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
     heard: _builtins.str
     """the transcript of one clip in the prompt"""
     text: _builtins.str
     audio: _builtins.bytes
     """mono, 16-bit little-endian"""
+    reasoning: _builtins.str
+    """it comes before the text, and is never spoken"""
     language: _builtins.str
     """with `heard`"""
     @_builtins.property
@@ -738,6 +870,10 @@ class Event(_message.Message):
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
         """with `heard`, if `Hearing` asks for timestamps or logprobs"""
 
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:
+        """with `text`, if `Options` asks for them"""
+
     def __init__(
         self,
         *,
@@ -747,15 +883,17 @@ class Event(_message.Message):
         finish: Global___Finish | None = ...,
         tool_call: Global___ToolCall | None = ...,
         work: Global___Work | None = ...,
+        reasoning: _builtins.str = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         language: _builtins.str = ...,
         segments: _abc.Iterable[Global___Segment] | None = ...,
+        logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "text", b"text", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "language", b"language", "segments", b"segments", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "event", b"event", "finish", b"finish", "heard", b"heard", "language", b"language", "logprobs", b"logprobs", "reasoning", b"reasoning", "segments", b"segments", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["heard", "text", "audio", "finish", "tool_call", "work"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["heard", "text", "audio", "finish", "tool_call", "work", "reasoning"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -807,6 +945,8 @@ class Capabilities(_message.Message):
     TAKES_TEMPERATURE_FIELD_NUMBER: _builtins.int
     GIVES_TOKENS_FIELD_NUMBER: _builtins.int
     BLENDS_VOICES_FIELD_NUMBER: _builtins.int
+    TAKES_JSON_FORMAT_FIELD_NUMBER: _builtins.int
+    GIVES_LOGPROBS_FIELD_NUMBER: _builtins.int
     replayable: _builtins.bool
     """given the same input and seed it repeats its output, so a request can resume on it"""
     takes_speed: _builtins.bool
@@ -823,6 +963,8 @@ class Capabilities(_message.Message):
     """of a transcript, with their log probabilities and times"""
     blends_voices: _builtins.bool
     """as af_heart(2)+af_sky(1)"""
+    takes_json_format: _builtins.bool
+    gives_logprobs: _builtins.bool
     def __init__(
         self,
         *,
@@ -836,10 +978,12 @@ class Capabilities(_message.Message):
         takes_temperature: _builtins.bool = ...,
         gives_tokens: _builtins.bool = ...,
         blends_voices: _builtins.bool = ...,
+        takes_json_format: _builtins.bool = ...,
+        gives_logprobs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "blends_voices", b"blends_voices", "context_tokens", b"context_tokens", "gives_tokens", b"gives_tokens", "replayable", b"replayable", "takes_images", b"takes_images", "takes_prompt", b"takes_prompt", "takes_speed", b"takes_speed", "takes_temperature", b"takes_temperature", "takes_tools", b"takes_tools", "translates", b"translates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "blends_voices", b"blends_voices", "context_tokens", b"context_tokens", "gives_logprobs", b"gives_logprobs", "gives_tokens", b"gives_tokens", "replayable", b"replayable", "takes_images", b"takes_images", "takes_json_format", b"takes_json_format", "takes_prompt", b"takes_prompt", "takes_speed", b"takes_speed", "takes_temperature", b"takes_temperature", "takes_tools", b"takes_tools", "translates", b"translates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_tokens: _TypeAlias = _typing.Literal["context_tokens"]  # noqa: Y015
     _WhichOneofArgType__context_tokens: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens"]  # noqa: Y015

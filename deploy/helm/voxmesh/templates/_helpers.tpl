@@ -61,6 +61,9 @@ that its pods run. A member has a `name`, its `ports`, and `upstream`, the Deplo
     {{- $i := len $members -}}
     {{- $ports := dict "grpc" (add 50051 $i) "metrics" (add 9090 $i) -}}
     {{- $_ := eq $name "gateway" | ternary (dict "http" 8000) (dict "stream" (add 5550 $i)) | merge $ports -}}
+    {{- if and (eq $name "gateway") ($.Values.wyoming).enabled -}}
+      {{- $_ := set $ports "wyoming" 10300 -}}
+    {{- end -}}
     {{- $_ := set $pod "members" (append $members (dict "name" $name "ports" $ports "upstream" $upstream)) -}}
     {{- $_ := set $pods $owner $pod -}}
     {{- $upstream = eq $name "gateway" | ternary "" $owner -}}

@@ -21,6 +21,12 @@ spec:
       {{- with $.Values.networkPolicy.clientsFrom }}
       from: {{ include "voxmesh.peer" (list $ "test") | fromYaml | append . | toJson }}
       {{- end }}
+    {{- with .ports.wyoming }}
+    - ports: [{port: {{ . }}}]
+      {{- with $.Values.wyoming.from }}
+      from: {{ toJson . }}
+      {{- end }}
+    {{- end }}
     {{- else }}
     - ports: [{port: {{ .ports.grpc }}}, {port: {{ .ports.stream }}}]
       from: [{{ include "voxmesh.peer" (list $ "gateway") }}]

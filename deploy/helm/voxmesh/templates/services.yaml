@@ -19,6 +19,20 @@ spec:
       targetPort: gateway-grpc
       appProtocol: {{ ternary "kubernetes.io/h2c" "https" $plain }}
 
+{{- if (.Values.wyoming).enabled }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "voxmesh.metadata" (list $ "wyoming") | nindent 2 }}
+spec:
+  type: {{ .Values.wyoming.serviceType | default "ClusterIP" }}
+  selector:
+    {{- include "voxmesh.selector" (list $ "gateway") | nindent 4 }}
+  ports:
+    - {name: wyoming, port: {{ .Values.wyoming.port | default 10300 }}, targetPort: gateway-wyoming}
+{{- end }}
+
 {{- /* A headless Service for each stage, and one that keeps the gateway's metrics off its public Service. */}}
 {{- range $name, $pod := include "voxmesh.pods" . | fromJson }}
 {{- range $member := $pod.members }}

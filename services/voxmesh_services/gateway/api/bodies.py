@@ -3,14 +3,17 @@
 import asyncio
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from voxmesh.core.limits import MAX_TOP_LOGPROBS
 from voxmesh.errors import InvalidInput
 from voxmesh.v1 import types_pb2
-from voxmesh.v1.types_pb2 import Sampling, Tool
+from voxmesh.v1.types_pb2 import JsonFormat, Sampling, Tool
 
+T = TypeVar("T")
+Json = dict[str, Any]
 LARGE_BYTES = 2**18
 
 
@@ -20,8 +23,8 @@ def _voice(voice: Any) -> Any:
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
-Voice = Annotated[str, BeforeValidator(_voice)]
-Zero = Annotated[float, Field(ge=0, le=0)]
+Voice = Annotated[str, BeforeValidator(_voice, json_schema_input_type=str | dict[str, str])]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Language = Annotated[str, AfterValidator(lambda tag: tag.partition("-")[0].lower())]  # en-US is en
 
 
@@ -60,6 +63,57 @@ class SamplingBody(Body):
         return Sampling(**{name: getattr(self, name) for name in SamplingBody.model_fields})
 
 
+class ThinkerBody(SamplingBody):
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[Int32, float] = {}
+    # Ours, and other open servers'.
+    min_p: float | None = None
+    ignore_eos: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def thinker_options(self) -> dict[str, Any]:
+        """Fields of `Options`."""
+        return {
+            "thinker": Sampling(**{name: getattr(self, name) for name in Sampling.DESCRIPTOR.fields_by_name}),
+            "ignore_eos": self.ignore_eos,
+            "chat_template_kwargs": json.dumps(self.chat_template_kwargs) if self.chat_template_kwargs else "",
+        }
+
+
+class Hints(Body):
+    """None of these can make an answer wrong, and none changes anything."""
+
+    user: str = ""
+    safety_identifier: str = ""
+    metadata: dict[str, str] = {}
+    service_tier: str = "auto"
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    prompt_cache_options: dict[str, Any] = {}
+
+
+class ContentPart(Body):
+    """Its fields are hints: prefixes are reused without being marked."""
+
+    prompt_cache_breakpoint: dict[str, Any] = {}
+    cache_control: dict[str, Any] = {}
+
+
+class JsonSchema(Body):
+    name: str = "reply"
+    description: str = ""
+    schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+    strict: bool = False
+
+
+def json_format(kind: str, wanted: JsonSchema) -> JsonFormat | None:
+    if kind == "text":
+        return None
+    schema = {"description": wanted.description} | wanted.schema_ if wanted.description else wanted.schema_
+    return JsonFormat(schema=json.dumps(schema), strict=wanted.strict)
+
+
 class Talker(SamplingBody):
     max_frames: Int32 | None = None
 
@@ -82,6 +136,7 @@ class Hearing(Body):
     languages: list[Language] = []  # with several, it is detected
     prompt: str = ""
     keywords: list[str] = []
+    delay: str | None = None  # a hint
 
     def to_hearing(self) -> types_pb2.Hearing:
         return types_pb2.Hearing(prompt=self.prompt, keywords=self.keywords)
@@ -96,15 +151,34 @@ class Function(Body):
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
-    strict: bool = False  # a hint: the model reads the schema, and nothing enforces it
+    strict: bool = False
+    # Hints.
+    output_schema: dict[str, Any] | None = None
+    defer_loading: bool = False
 
 
 ToolMode = Literal["none", "auto", "required"]
 
 
-def tool_options(functions: Sequence[Function], choice: ToolMode | Function, parallel: bool) -> dict[str, Any]:
+class AllowedTools(Body, Generic[T]):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[T]
+
+
+def tool_options(
+    functions: Sequence[Function], choice: ToolMode | Function | AllowedTools[Function], parallel: bool
+) -> dict[str, Any]:
     """Fields of `Options`."""
-    tools = [Tool(name=f.name, description=f.description, parameters=json.dumps(f.parameters)) for f in functions]
+    if isinstance(choice, AllowedTools):
+        allowed = {function.name for function in choice.tools}
+        if allowed - {function.name for function in functions}:
+            raise InvalidInput("tool_choice allows a tool that is not among the tools")
+        functions = [function for function in functions if function.name in allowed]
+        choice = choice.mode
+    tools = [
+        Tool(name=own.name, description=own.description, parameters=json.dumps(own.parameters), strict=own.strict)
+        for own in functions
+    ]
     named = choice.name if isinstance(choice, Function) else ""
     return {
         "tools": [] if choice == "none" else tools,

@@ -8,11 +8,13 @@ from aiohttp import hdrs, web
 from voxmesh.core.metrics import REFUSED
 from voxmesh.core.settings import Settings
 from voxmesh.errors import Forbidden, Unauthenticated
+from voxmesh_services.gateway.api.client_secrets import PREFIX, ClientSecrets
 from voxmesh_services.host.rpc import has_bearer_key
 
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket cannot send headers
 POLICY = "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'"
-OPEN_PATHS = ("/", "/healthz", "/readyz")
+OPEN_PATHS = ("/", "/healthz", "/readyz", "/openapi.json")
+SECRET_SESSION = "voxmesh.session"  # in a request: the settings that its client secret holds
 
 
 def _cannot_be_rebound(host: str) -> bool:
@@ -27,6 +29,7 @@ def _cannot_be_rebound(host: str) -> bool:
 class Guard:
     def __init__(self, settings: Settings) -> None:
         self._key = settings.api_key
+        self.secrets = ClientSecrets(settings)
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._hosts = {urlsplit(origin).netloc for origin in self._origins}
         self._local = settings.host in ("localhost", "::1") or settings.host.startswith("127.")
@@ -42,12 +45,24 @@ class Guard:
         if not welcome:
             REFUSED.labels("http", "origin").inc()
             raise Forbidden("pages of other sites may not use this mesh; list the site in --allowed-origins")
-        public = request.path in OPEN_PATHS or request.path.startswith("/playground/") or request.method == "OPTIONS"
+        if request.path in OPEN_PATHS or request.path.startswith("/playground/") or request.method == "OPTIONS":
+            return
+        try:
+            self._authenticate(request)
+        except Unauthenticated:
+            REFUSED.labels("http", "key").inc()
+            raise
+
+    def _authenticate(self, request: web.Request) -> None:
         protocols = (own.strip() for own in request.headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, "").split(","))
         offered = [own.replace(KEY_PROTOCOL, "Bearer ", 1) for own in protocols]
         offered.append(request.headers.get(hdrs.AUTHORIZATION, ""))
-        if self._key and not public and not any(has_bearer_key(self._key, own) for own in offered):
-            REFUSED.labels("http", "key").inc()
+        if self._key and any(has_bearer_key(self._key, own) for own in offered):
+            return
+        secret = next((own.removeprefix("Bearer ") for own in offered if own.startswith(f"Bearer {PREFIX}")), None)
+        if secret and request.path == "/v1/realtime":
+            request[SECRET_SESSION] = self.secrets.session_of(secret)
+        elif self._key:
             raise Unauthenticated("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:

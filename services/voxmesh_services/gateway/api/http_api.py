@@ -8,6 +8,7 @@ import uuid
 import zlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,15 +21,22 @@ from voxmesh.core.limits import MAX_RECORDING_BYTES, MAX_REQUEST_BYTES, check_si
 from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import Cancelled, InvalidInput, MeshError, NotFound, TimedOut, TooLarge
 from voxmesh.media.formats import PcmEncoder, make_encoder
+from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.fetch import Fetcher
-from voxmesh_services.gateway.api.guard import Guard
-from voxmesh_services.gateway.api.openai_replies import Completion, Json, Transcripts, error_body, speech_events
+from voxmesh_services.gateway.api.guard import SECRET_SESSION, Guard
+from voxmesh_services.gateway.api.openai_replies import Completion, Transcripts, error_body, speech_events
 from voxmesh_services.gateway.api.openai_requests import ChatBody, SpeechBody
 from voxmesh_services.gateway.api.openai_transcriptions import MAX_FIELD_BYTES, read_form
-from voxmesh_services.gateway.api.realtime import serve_realtime
+from voxmesh_services.gateway.api.openapi import openapi_document
+from voxmesh_services.gateway.api.realtime import create_client_secret, serve_realtime
+from voxmesh_services.gateway.api.realtime.requests import ClientSecretBody
+from voxmesh_services.gateway.api.responses.events import Response
+from voxmesh_services.gateway.api.responses.requests import ResponseBody
+from voxmesh_services.gateway.api.responses.store import ResponseStore
 from voxmesh_services.gateway.api.spool import Spool
+from voxmesh_services.gateway.routing.choices import chat_choices
 from voxmesh_services.gateway.routing.leg import Events, each
-from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
+from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.recording import Recording
 from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT
 from voxmesh_services.host.monitoring import merged_metrics
@@ -38,6 +46,7 @@ Pieces = AsyncGenerator[bytes, None]
 PLAYGROUND = Path(__file__).with_name("playground")
 IGNORED = "voxmesh.ignored"  # in a request: the hints that its recogniser cannot take
 EVENT_STREAM = "text/event-stream"
+DONE = b"data: [DONE]\n\n"
 
 
 def server_log() -> logging.Logger:
@@ -61,29 +70,37 @@ class HttpApi:
         self._stall_seconds = mesh.settings.stall_seconds
         self._guard = Guard(mesh.settings)
         self._transcripts = Transcripts()
+        self._responses = ResponseStore()
         self._created = int(time.time())
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._receive_request], client_max_size=MAX_REQUEST_BYTES)
         application.on_response_prepare.extend([self._guard.add_headers, _add_headers])
-        application.add_routes(
-            [
-                web.post("/v1/chat/completions", self._chat),
-                web.post("/v1/audio/speech", self._speech),
-                web.post("/v1/audio/transcriptions", self._transcription),
-                web.post("/v1/audio/translations", self._transcription),
-                web.get("/v1/realtime", self._realtime),
-                web.get("/v1/audio/voices", self._voices),
-                web.get("/v1/models", self._models),
-                web.get("/v1/models/{name:.+}", self._models),
-                web.get("/v1/status", self._status),
-                web.get("/healthz", self._alive),
-                web.get("/readyz", self._ready),
-                web.get("/metrics", self._metrics),
-                web.get("/", _playground),
-                web.static("/playground", PLAYGROUND),
-            ]
-        )
+        routes = [
+            web.post("/v1/chat/completions", self._chat),
+            web.post("/v1/responses", self._respond),
+            web.get("/v1/responses/{id}", self._stored_response),
+            web.delete("/v1/responses/{id}", self._delete_response),
+            web.post("/v1/audio/speech", self._speech),
+            web.post("/v1/audio/transcriptions", self._transcription),
+            web.post("/v1/audio/translations", self._transcription),
+            web.get("/v1/realtime", self._realtime),
+            web.post("/v1/realtime/client_secrets", self._client_secret),
+            web.get("/v1/audio/voices", self._voices),
+            web.get("/v1/models", self._models),
+            web.get("/v1/models/{name:.+}", self._models),
+            web.get("/v1/status", self._status),
+            web.get("/healthz", self._alive),
+            web.get("/readyz", self._ready),
+            web.get("/metrics", self._metrics),
+        ]
+        document = cache(lambda: openapi_document(routes))
+
+        async def openapi(_: web.Request) -> web.Response:
+            return web.json_response(await asyncio.to_thread(document))
+
+        pages = [web.get("/openapi.json", openapi), web.get("/", _playground), web.static("/playground", PLAYGROUND)]
+        application.add_routes([*routes, *pages])
         return application
 
     @web.middleware
@@ -106,14 +123,39 @@ class HttpApi:
             return web.json_response(error_body(problem), status=error.status)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
+        """A reply in text or speech, whole or streamed."""
         body = await ChatBody.parse_aside(await self._read_body(request))
         completion = Completion(body, self._mesh.model, self._transcripts)
-        events = self._mesh.chat(await body.to_request(Fetcher(self._mesh.settings.media_hosts), self._transcripts))
+        chat = await body.to_request(Fetcher(self._mesh.settings.media_hosts), self._transcripts)
+        choices = chat_choices(self._mesh, chat, body.n)
         if body.stream:
-            return await self._stream(request, EVENT_STREAM, _server_sent(completion.chunks(events), done=True))
-        return web.json_response(await completion.whole(await gather_reply(events)))
+            return await self._stream(request, EVENT_STREAM, _server_sent(completion.chunks(choices), error_body, DONE))
+        return web.json_response(await completion.whole(choices))
+
+    async def _respond(self, request: web.Request) -> web.StreamResponse:
+        """A response in text, whole or streamed."""
+        body = await ResponseBody.parse_aside(await self._read_body(request))
+        conversation = await body.to_conversation(Fetcher(self._mesh.settings.media_hosts), self._responses)
+        events = self._mesh.chat(body.to_request(conversation))
+        response = Response(body, self._mesh.model, conversation, self._responses)
+        if body.stream:
+            pieces = _server_sent(response.stream(events), response.error_event, is_named=True)
+            return await self._stream(request, EVENT_STREAM, pieces)
+        return web.json_response(await response.whole(events))
+
+    async def _stored_response(self, request: web.Request) -> web.Response:
+        """A response that this gateway still holds."""
+        if request.query.get("stream") == "true":
+            raise InvalidInput("stream: a stored response comes only whole")
+        return web.json_response(self._responses.get(request.match_info["id"]).response)
+
+    async def _delete_response(self, request: web.Request) -> web.Response:
+        """Forget a response."""
+        self._responses.pop(request.match_info["id"])
+        return web.json_response({"id": request.match_info["id"], "object": "response", "deleted": True})
 
     async def _speech(self, request: web.Request) -> web.StreamResponse:
+        """Speech for a text, streamed."""
         body = await SpeechBody.parse_aside(await self._read_body(request))
         encoder = make_encoder(body.response_format, body.sample_rate)
         events = self._mesh.speak(body.to_options(), each([body.input]))
@@ -122,6 +164,7 @@ class HttpApi:
         return await self._stream(request, encoder.content_type, _encoded(encoder, events))
 
     async def _transcription(self, request: web.Request) -> web.StreamResponse:
+        """The transcript of a recording, or its translation into English."""
         translate = request.path.endswith("/translations")
         check_size("the file", request.content_length or 0, MAX_RECORDING_BYTES + MAX_FIELD_BYTES, "bytes")
         with Spool() as spool:
@@ -134,13 +177,21 @@ class HttpApi:
         return await asyncio.to_thread(body.respond, whole, translate)
 
     async def _realtime(self, request: web.Request) -> web.WebSocketResponse:
-        return await serve_realtime(request, self._mesh)
+        """A WebSocket for a live conversation. The client sends `ClientEvent`s."""
+        return await serve_realtime(request, self._mesh, request.get(SECRET_SESSION, {}))
+
+    async def _client_secret(self, request: web.Request) -> web.Response:
+        """A short-lived key that opens live conversations and nothing else."""
+        body = await ClientSecretBody.parse_aside(await self._read_body(request) or b"{}")
+        return web.json_response(create_client_secret(body, self._mesh, self._guard.secrets))
 
     async def _models(self, request: web.Request) -> web.Response:
+        """The mesh's model, under any name."""
         model = {"id": self._mesh.model, "object": "model", "created": self._created, "owned_by": "voxmesh"}
         return web.json_response(model if request.match_info else {"object": "list", "data": [model]})
 
     async def _voices(self, _: web.Request) -> web.Response:
+        """The voices and their languages."""
         talker = self._mesh.replicas.describe("talker")
         data = [
             {"id": name, "name": name, "object": "audio.voice", "language": talker.voice_languages.get(name)}
@@ -149,6 +200,7 @@ class HttpApi:
         return web.json_response({"object": "list", "data": data, "voices": data})
 
     async def _status(self, _: web.Request) -> web.Response:
+        """Each replica of each stage."""
         status = await self._mesh.replicas.status()
         body = MessageToDict(status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
         for entry, replica in zip(body["stages"], status.stages, strict=True):
@@ -156,13 +208,16 @@ class HttpApi:
         return web.json_response(body | {"grpc_port": self._grpc_port})
 
     async def _alive(self, _: web.Request) -> web.Response:
+        """200 while the gateway runs."""
         return web.json_response({"status": "alive"})
 
     async def _ready(self, _: web.Request) -> web.Response:
+        """200 once every stage can serve."""
         waiting = ["gateway"] if self._mesh.draining else self._mesh.replicas.waiting_for
         return web.json_response({"ready": not waiting, "waiting_for": waiting}, status=503 if waiting else 200)
 
     async def _metrics(self, _: web.Request) -> web.Response:
+        """Prometheus metrics."""
         pages = await self._mesh.replicas.refresh(with_metrics=True)
         text = await asyncio.to_thread(merged_metrics, {replica.address: page for replica, page in pages.items()})
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
@@ -215,25 +270,31 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
         response.headers["X-Ignored-Options"] = ", ".join(ignored)
 
 
-def _event(data: Json) -> bytes:
-    return f"data: {json.dumps(data)}\n\n".encode()
+async def _server_sent(
+    items: AsyncGenerator[Json, None],
+    error_event: Callable[[MeshError], Json] | None = None,
+    ending: bytes = b"",
+    is_named: bool = False,
+) -> Pieces:
+    """Without `error_event`, a reader sees an error only as a cut."""
 
+    def encode(item: Json) -> bytes:
+        name = f"event: {item['type']}\n" if is_named else ""
+        return f"{name}data: {json.dumps(item)}\n\n".encode()
 
-async def _server_sent(items: AsyncGenerator[Json, None], done: bool = False) -> Pieces:
-    """A chat stream ends with `done` or an error event. Readers of the others see an error only as a cut."""
     started = False
     try:
         async with aclosing(items):
             async for item in items:
                 started = True
-                yield _event(item)
+                yield encode(item)
     except MeshError as error:
-        if not (started and done):
+        if not (started and error_event):
             raise
-        yield _event(error_body(error))
+        yield encode(error_event(error))
     else:
-        if done:
-            yield b"data: [DONE]\n\n"
+        if ending:
+            yield ending
 
 
 async def _encoded(encoder: PcmEncoder, events: Events) -> Pieces:

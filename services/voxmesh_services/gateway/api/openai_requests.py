@@ -1,24 +1,29 @@
 """The bodies of OpenAI's HTTP requests, and their translation to ours."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_RATE, MIN_RATE, check_size
+from voxmesh.core.limits import MAX_CHOICES, MAX_MEDIA_ITEMS, MAX_RATE, MIN_RATE, check_size
 from voxmesh.errors import InvalidInput
 from voxmesh.media.formats import Format, rate_of
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Media, Message, Options, Part, Tensor, ToolCall
 from voxmesh_services.gateway.api.bodies import (
+    AllowedTools,
     Body,
+    ContentPart,
     Extensions,
     Function,
+    Hints,
     Int32,
-    SamplingBody,
+    JsonSchema,
+    ThinkerBody,
     ToolMode,
+    TopLogprobs,
     Voice,
-    Zero,
+    json_format,
     tool_options,
 )
 from voxmesh_services.gateway.api.fetch import Fetcher, decode_base64
@@ -28,12 +33,21 @@ Rate = Annotated[int, Field(ge=MIN_RATE, le=MAX_RATE)]
 
 class Url(Body):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: str = "auto"
 
 
-class TextPart(Body):
+class RefusalPart(ContentPart):
+    type: Literal["refusal"]
+    refusal: str
+
+    async def to_part(self, fetcher: Fetcher) -> Part:
+        return Part(text=self.refusal)
+
+
+class TextPart(ContentPart):
     type: Literal["text"]
     text: str
+    annotations: list[Any] = []
 
     async def to_part(self, fetcher: Fetcher) -> Part:
         return Part(text=self.text)
@@ -44,7 +58,7 @@ class InputAudio(Body):
     format: str = ""  # the file's own header decides
 
 
-class AudioPart(Body):
+class AudioPart(ContentPart):
     type: Literal["input_audio"]
     input_audio: InputAudio
 
@@ -52,14 +66,14 @@ class AudioPart(Body):
         return Part(media=Media(kind="audio", file=decode_base64("input_audio.data", self.input_audio.data)))
 
 
-class UrlPart(Body):
+class UrlPart(ContentPart):
     type: Literal["image_url", "video_url", "audio_url"]
     image_url: Url | None = None
     video_url: Url | None = None
     audio_url: Url | None = None
 
     async def to_part(self, fetcher: Fetcher) -> Part:
-        if self.model_fields_set != {"type", self.type}:
+        if self.model_fields_set - ContentPart.model_fields.keys() != {"type", self.type}:
             raise InvalidInput(f"a part of type {self.type} holds {self.type} and nothing else")
         file = await fetcher.read(self.type, getattr(self, self.type).url)
         return Part(media=Media(kind=self.type.removesuffix("_url"), file=file))
@@ -97,18 +111,29 @@ class EarlierCall(BaseModel):
     function: Called
 
 
-class ChatMessage(Body):
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+Parts = list[Annotated[TextPart | RefusalPart | AudioPart | UrlPart | EmbeddingsPart, Field(discriminator="type")]]
+
+
+class ChatMessage(ContentPart):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        list[Annotated[TextPart | AudioPart | UrlPart | EmbeddingsPart, Field(discriminator="type")]],
-        BeforeValidator(lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content),
-    ] = []
+    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = []
     audio: EarlierAudio | None = None
     tool_calls: list[EarlierCall] = []
     tool_call_id: str = ""
     name: str = ""
     refusal: str = ""
-    annotations: list[Any] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_echoed_keys(cls, data: Any) -> Any:
+        """Clients send replies back with keys of their own, such as `annotations` and `reasoning_content`."""
+        if not isinstance(data, dict) or data.get("role") not in ("assistant", "tool"):
+            return data
+        return {key: value for key, value in data.items() if key in cls.model_fields or key == "function_call"}
 
     async def to_message(self, fetcher: Fetcher, transcripts: Mapping[str, str]) -> Message:
         said: str | None = self.refusal
@@ -129,6 +154,11 @@ class ChatTool(Body):
     function: Function
 
 
+class AllowedChatTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools[ChatTool]
+
+
 class AudioOutput(Body):
     voice: Voice = ""
     format: Format | None = None
@@ -138,14 +168,21 @@ class AudioOutput(Body):
 
 class StreamOptions(Body):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # a hint
 
 
-class PlainText(Body):
-    type: Literal["text"] = "text"
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema = JsonSchema()
+
+    @model_validator(mode="after")
+    def _schema_fits_type(self) -> Self:
+        if (self.type == "json_schema") != ("json_schema" in self.model_fields_set):
+            raise InvalidInput("response_format holds a json_schema if, and only if, that is its type")
+        return self
 
 
-class ChatBody(SamplingBody, Extensions):
+class ChatBody(ThinkerBody, Extensions, Hints):
     model: str = ""
     messages: list[ChatMessage]
     modalities: list[Literal["text", "audio"]] = ["text"]
@@ -156,43 +193,53 @@ class ChatBody(SamplingBody, Extensions):
     max_completion_tokens: Int32 | None = None
     stop: str | list[str] = []
     tools: list[ChatTool] = []
-    tool_choice: ToolMode | ChatTool = "auto"
+    tool_choice: ToolMode | ChatTool | AllowedChatTools = "auto"
     parallel_tool_calls: bool = True
-    ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat()
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
     use_audio_in_video: bool = False
-    # Labels, which ask for nothing.
-    user: str = ""
-    safety_identifier: str = ""
-    prompt_cache_key: str = ""
-    metadata: dict[str, str] = {}
-    # Accepted at the value that changes nothing.
-    n: Literal[1] = 1
-    logprobs: Literal[False] = False
-    store: Literal[False] = False
-    presence_penalty: Zero = 0
-    frequency_penalty: Zero = 0
-    response_format: PlainText = PlainText()
-    service_tier: Literal["auto", "default"] = "auto"
+    # Hints.
+    store: bool = False
+    verbosity: str = ""
+    reasoning_effort: str = ""
+    prediction: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _options_fit_together(self) -> Self:
+        if self.n > 1 and "audio" in self.modalities:
+            raise InvalidInput("n must be 1 for a reply with audio")
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidInput("top_logprobs needs logprobs: true")
+        return self
 
     @property
     def audio_format(self) -> Format:
         return self.audio.format or ("pcm16" if self.stream else "wav")
 
+    def _choice(self) -> ToolMode | Function | AllowedTools[Function]:
+        choice = self.tool_choice
+        if isinstance(choice, AllowedChatTools):
+            functions = [tool.function for tool in choice.allowed_tools.tools]
+            return AllowedTools[Function](mode=choice.allowed_tools.mode, tools=functions)
+        return choice.function if isinstance(choice, ChatTool) else choice
+
     async def to_request(self, fetcher: Fetcher, transcripts: Mapping[str, str]) -> ChatRequest:
-        choice = self.tool_choice.function if isinstance(self.tool_choice, ChatTool) else self.tool_choice
         options = Options(
-            thinker=self.to_sampling(),
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
-            ignore_eos=self.ignore_eos,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            json_format=json_format(self.response_format.type, self.response_format.json_schema),
             voice=self.audio.voice,
             speed=self.audio.speed,
             sample_rate=rate_of(self.audio_format, self.audio.sample_rate),
             batch=not self.stream,
-            **tool_options([tool.function for tool in self.tools], choice, self.parallel_tool_calls),
+            **tool_options([tool.function for tool in self.tools], self._choice(), self.parallel_tool_calls),
+            **self.thinker_options(),
             **self.extensions(),
         )
-        media = sum(part.type != "text" for message in self.messages for part in message.content)
+        media = sum(part.type not in ("text", "refusal") for message in self.messages for part in message.content)
         check_size("the prompt", media, MAX_MEDIA_ITEMS, "media items")  # before any is fetched
         messages = [await message.to_message(fetcher, transcripts) for message in self.messages]
         for part in (part for message in messages for part in message.parts):

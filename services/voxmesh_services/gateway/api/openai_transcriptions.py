@@ -16,8 +16,8 @@ from voxmesh.text.subtitles import to_srt, to_vtt
 from voxmesh.text.verbose_json import verbose_json
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh.v1.types_pb2 import Options
-from voxmesh_services.gateway.api.bodies import Hearing, Seed
-from voxmesh_services.gateway.api.openai_replies import Json
+from voxmesh_services.gateway.api.bodies import Hearing, Json, Seed
+from voxmesh_services.gateway.api.openai_replies import heard_logprob_json
 from voxmesh_services.gateway.api.spool import Spool
 from voxmesh_services.gateway.routing.recording import Parts
 
@@ -90,7 +90,7 @@ class TranscriptionBody(Hearing):
         if not self.include:
             return {}
         tokens = (token for segment in part.segments for token in segment.tokens)
-        return {"logprobs": [{"token": t.text, "logprob": t.logprob, "bytes": list(t.text.encode())} for t in tokens]}
+        return {"logprobs": [heard_logprob_json(token) for token in tokens]}
 
 
 async def read_form(request: web.Request, receive: Receive, spool: Spool) -> TranscriptionBody:

@@ -66,6 +66,9 @@ class Answer:
                 return self._deliver(Event(finish=Finish(reason="stop")))
             kept = self.entries
             while over_limits(kept) or not await self._ask(kept):
+                if self.settings.keep_history:
+                    message = "the conversation no longer fits in the model's context, and truncation is disabled"
+                    raise InvalidInput(message, reason=Reason.CONTEXT_FULL)
                 if not (older := older_half(kept)):
                     raise InvalidInput("the last turn alone does not fit in the model's context")
                 kept = [entry for entry in kept if entry not in older]

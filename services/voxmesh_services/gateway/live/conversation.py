@@ -33,6 +33,22 @@ FULL_CONTEXT = 0.75  # past this share, the next reply might have no room
 MAX_ID_CHARACTERS = 128
 
 
+def check_settings(mesh: Mesh, settings: LiveSettings) -> None:
+    mesh.check(settings.options, not settings.text_only)
+    check_size("the instructions", len(settings.instructions), MAX_PROMPT_CHARACTERS, "characters")
+    rules = settings.turn_detection
+    if settings.HasField("input_rate") and not MIN_RATE <= settings.input_rate <= MAX_RATE:
+        raise InvalidInput(f"the input's rate must be from {MIN_RATE} to {MAX_RATE}")
+    for name, most in (
+        ("threshold", 1),
+        ("prefix_padding_ms", 10_000),
+        ("silence_duration_ms", 30_000),
+        ("idle_timeout_ms", 600_000),
+    ):
+        if not 0 <= getattr(rules, name) <= most:
+            raise InvalidInput(f"turn_detection.{name} must be from 0 to {most}")
+
+
 class Conversation:
     """A method that refuses a request raises, and changes nothing. Leaving the context cancels all its work."""
 
@@ -99,23 +115,8 @@ class Conversation:
         while tasks := [task for task in self._tasks if not task.done()]:
             await asyncio.wait(tasks)
 
-    def _check(self, settings: LiveSettings) -> None:
-        self._mesh.check(settings.options, not settings.text_only)
-        check_size("the instructions", len(settings.instructions), MAX_PROMPT_CHARACTERS, "characters")
-        rules = settings.turn_detection
-        if settings.HasField("input_rate") and not MIN_RATE <= settings.input_rate <= MAX_RATE:
-            raise InvalidInput(f"the input's rate must be from {MIN_RATE} to {MAX_RATE}")
-        for name, most in (
-            ("threshold", 1),
-            ("prefix_padding_ms", 10_000),
-            ("silence_duration_ms", 30_000),
-            ("idle_timeout_ms", 600_000),
-        ):
-            if not 0 <= getattr(rules, name) <= most:
-                raise InvalidInput(f"turn_detection.{name} must be from 0 to {most}")
-
     def _configure(self, settings: LiveSettings) -> None:
-        self._check(settings)
+        check_settings(self._mesh, settings)
         self._drop_early_turn()
         self.settings = settings
         self._turns.configure(settings.turn_detection, settings.input_rate or OUTPUT_RATE)
@@ -244,8 +245,14 @@ class Conversation:
         return entry
 
     def _hearing_options(self) -> Options:
+        """Keywords and log probabilities are left out for a recogniser that has none, and the turn is still heard."""
         own = self.settings.options
-        return Options(language=own.language, hearing=own.hearing, timeline=own.timeline)
+        options = Options(language=own.language, hearing=own.hearing, timeline=own.timeline)
+        capabilities = self._mesh.replicas.describe("encoder").capabilities
+        options.hearing.logprobs &= capabilities.gives_tokens
+        if self._mesh.hears_as_text and not capabilities.takes_prompt:
+            del options.hearing.keywords[:]
+        return options
 
     async def _encode(self, entry: Entry) -> None:
         """Media that the encoder refuses is taken out, or it would fail every later reply."""
@@ -259,6 +266,7 @@ class Conversation:
                         elif event.HasField("heard"):
                             part.text = event.heard
                             entry.transcript = f"{entry.transcript or ''} {event.heard}".strip()
+                            entry.heard_tokens += [token for segment in event.segments for token in segment.tokens]
         except (InvalidInput, TooLarge):
             del entry.message.parts[:]
             raise
@@ -275,9 +283,8 @@ class Conversation:
                 self._delete([entry])
             return
         if entry.transcript is not None:
-            self._emit(
-                LiveEvent(heard=Item(id=entry.id, message=Message(role="user", parts=[Part(text=entry.transcript)])))
-            )
+            message = Message(role="user", parts=[Part(text=entry.transcript)])
+            self._emit(LiveEvent(heard=Item(id=entry.id, message=message, tokens=entry.heard_tokens)))
 
     async def _transcribe(self, clip: Media) -> str:
         recording = Recording(self._mesh, self._hearing_options())
@@ -290,7 +297,7 @@ class Conversation:
         """`note` is the caller's own. It is found on `answer` when this reply starts."""
         self._drop_early_answer()
         settings = request.settings if request.HasField("settings") else self.settings
-        self._check(settings)
+        check_settings(self._mesh, settings)
         entries = self.history.entries
         if self.answer and not self._queued and entries and entries[-1].message.role == "tool":
             self._queued = (request, note)  # the call came at once, and the words before it are still being spoken
@@ -328,6 +335,8 @@ class Conversation:
         if outcome.HasField("finish"):
             answer.speech.whole = True
             return self._end(answer, outcome.finish)
+        if outcome.reasoning:
+            return self._emit(LiveEvent(reply=outcome))
         if outcome.HasField("tool_call"):
             if not answer.aside:
                 self.history.insert(
@@ -360,7 +369,7 @@ class Conversation:
         self._emit(LiveEvent(reply=Event(finish=finish)))
         self.answer, queued, self._queued = None, self._queued, None
         self._quiet_at = max(answer.speech.dry_at, time.monotonic())
-        if answer.speech.whole and not answer.aside:
+        if answer.speech.whole and not (answer.aside or answer.settings.keep_history):
             tokens = finish.usage.prompt_tokens + finish.usage.completion_tokens
             self._delete(answer.left_out)
             thinker = self._mesh.replicas.describe("thinker").capabilities

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from voxmesh.core.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_ITEMS
 from voxmesh.errors import InvalidInput, NotFound
-from voxmesh.v1.types_pb2 import Message, Part
+from voxmesh.v1.types_pb2 import HeardToken, Message, Part
 from voxmesh_services.gateway.live.speech import Speech
 
 
@@ -21,6 +21,7 @@ class Entry:
     id: str = field(default_factory=new_id)
     hearing: asyncio.Task[None] | None = None  # in the cascade, it turns the message's audio into text
     transcript: str | None = None
+    heard_tokens: list[HeardToken] = field(default_factory=list)
     speech: Speech | None = None  # of a spoken reply
 
     @property

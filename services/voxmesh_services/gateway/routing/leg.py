@@ -58,7 +58,8 @@ def _without_media_content(message: Message) -> Message:
 def final_event(thinker: Finish, finishes: Iterable[Finish]) -> Event:
     """The thinker's finish, unless one of the stages cut the reply short."""
     cut_short = thinker.reason != "tool_calls" and any(finish.reason == "length" for finish in finishes)
-    return Event(finish=Finish(reason="length" if cut_short else thinker.reason or "stop", usage=thinker.usage))
+    reason = "length" if cut_short else thinker.reason or "stop"
+    return Event(finish=Finish(reason=reason, usage=thinker.usage, tool_call_cut_off=thinker.tool_call_cut_off))
 
 
 class Leg:

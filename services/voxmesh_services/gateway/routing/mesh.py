@@ -96,6 +96,13 @@ class Mesh:
         check_options(options)
         if options.tools:
             self.check_tools()
+        if options.HasField("json_format") and not self.replicas.describe("thinker").capabilities.takes_json_format:
+            raise InvalidInput("a JSON format is not supported by this thinker")
+        if options.HasField("logprobs"):
+            if not self.replicas.describe("thinker").capabilities.gives_logprobs:
+                raise InvalidInput("logprobs are not supported by this thinker")
+            if self.hooks.filters_text:
+                raise InvalidInput("logprobs are not given, since they would show what the hook filter_text takes out")
         if speaks:
             talker = self.replicas.describe("talker")
             options.voice = self.resolve_voice(options.voice)
@@ -109,7 +116,7 @@ class Mesh:
 
     def check_tools(self) -> None:
         if not self.replicas.describe("thinker").capabilities.takes_tools:
-            raise InvalidInput("tools are not supported: the model's chat template has no <tool_call> form")
+            raise InvalidInput("tools are not supported by this thinker")
 
     @property
     def hears_as_text(self) -> bool:
@@ -173,7 +180,13 @@ class Mesh:
 async def gather_reply(events: Events) -> Reply:
     async with aclosing(events):
         gathered = [event async for event in events]
+    return join_reply(gathered)
+
+
+def join_reply(gathered: Sequence[Event]) -> Reply:
     return Reply(
+        reasoning="".join(event.reasoning for event in gathered),
+        logprobs=[logprob for event in gathered for logprob in event.logprobs],
         heard=[event.heard for event in gathered if event.HasField("heard")],
         text="".join(event.text for event in gathered),
         tokens=[token for event in gathered for token in event.tokens],

@@ -74,8 +74,12 @@ class Progress:
         if chunk.kind == "text":
             text = self._new("characters", chunk.text)
             tokens = self._new("tokens", chunk.tokens)
-            if text or tokens:
-                yield Event(text=text, tokens=tokens)
+            logprobs = self._new("logprobs", chunk.logprobs) if chunk.logprobs else ()
+            if text or tokens or logprobs:
+                yield Event(text=text, tokens=tokens, logprobs=logprobs)
+        elif chunk.kind == "reasoning":
+            if reasoning := self._new("reasoning", chunk.text):
+                yield Event(reasoning=reasoning)
         elif chunk.tool_call:
             for call in self._new("calls", [chunk.tool_call]):
                 call_id = call.id or f"call_{uuid.uuid4().hex[:24]}"

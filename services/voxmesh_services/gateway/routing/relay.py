@@ -3,12 +3,12 @@
 Hooks need that. So does a thinker that cannot be replayed: the gateway keeps the text, so the speech can resume alone.
 """
 
-import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from voxmesh.core.chunk import Chunk
+from voxmesh.core.tasks import merge
 from voxmesh.text.sentences import SentenceCutter
 from voxmesh.text.tools import ToolCallReader
 from voxmesh.v1.gateway_pb2 import ChatRequest
@@ -48,7 +48,7 @@ class RelayedChat(Request):
                 messages = list(_with_transcripts(messages, transcripts))
             messages = await self.mesh.hooks.before_thinker(messages)
             media = self.mesh.media_chunks(messages)
-        async with aclosing(_merge(self._think(messages, media), self._speak())) as events:
+        async with aclosing(merge(self._think(messages, media), self._speak())) as events:
             async for event in events:
                 yield event
         yield final_event(self._thinker_finish, [self._speech_finish])
@@ -78,7 +78,7 @@ class RelayedChat(Request):
             self._script.append(text)
 
     async def _filtered(self, events: Events) -> Events:
-        """The text comes without its tokens, which would give away what the hook took out."""
+        """The text comes without its tokens and reasoning, which would give away what the hook took out."""
         cutter = SentenceCutter()
         async with aclosing(events):
             async for event in events:
@@ -86,7 +86,7 @@ class RelayedChat(Request):
                 for sentence in cutter.flush() if ends_text else cutter.push(event.text):
                     if text := await self.mesh.hooks.filter_text(sentence):
                         yield Event(text=text)
-                if not event.HasField("text"):
+                if not (event.HasField("text") or event.reasoning):
                     yield event
 
     async def _speak(self) -> Events:
@@ -109,29 +109,3 @@ def _with_transcripts(messages: Sequence[Message], transcripts: Sequence[str]) -
             if part.HasField("media"):
                 part.text = next(heard)
         yield copy
-
-
-async def _merge(*streams: Events) -> Events:
-    """Events as they come from any of the streams. The first error ends them all."""
-    arrived: asyncio.Queue[Event | Exception | None] = asyncio.Queue(1)
-
-    async def pump(events: Events) -> None:
-        try:
-            async with aclosing(events):
-                async for event in events:
-                    await arrived.put(event)
-        except Exception as error:
-            await arrived.put(error)
-        else:
-            await arrived.put(None)
-
-    pumps = [asyncio.create_task(pump(events)) for events in streams]
-    try:
-        for _ in pumps:
-            while (item := await arrived.get()) is not None:
-                if isinstance(item, Exception):
-                    raise item
-                yield item
-    finally:
-        for task in pumps:
-            task.cancel()

@@ -27,7 +27,7 @@ def load(context: LoadContext) -> ThinkerWorker:
     with_mtp = settings.speculate == "mtp"
     try:
         model: LanguageModel = load_chat_model(
-            context.source, context.kernels, settings.kv_cache_tokens, with_mtp, context.ranks
+            context.source, context.kernels, settings.kv_cache_tokens, with_mtp, context.ranks, settings.chat_template
         )
     except UnsupportedArchitecture as error:
         model = _load_in_transformers(context, why=str(error))
@@ -35,14 +35,19 @@ def load(context: LoadContext) -> ThinkerWorker:
 
 
 def load_chat_model(
-    name: str, kernels: Kernels, cache_tokens: int | None, with_mtp: bool = False, ranks: Ranks | None = None
+    name: str,
+    kernels: Kernels,
+    cache_tokens: int | None,
+    with_mtp: bool = False,
+    ranks: Ranks | None = None,
+    template_file: str = "",
 ) -> ChatModel:
     checkpoint = Checkpoint(name)
     checkpoint.refuse_quantized()
     if checkpoint.model_type not in MODEL_TYPES:
         raise UnsupportedArchitecture(f"our decoder lacks the architecture {checkpoint.model_type!r}")
     config = AutoConfig.from_pretrained(checkpoint.folder)
-    template = _template(checkpoint)
+    template = _template(checkpoint, template_file)
     with Weights(checkpoint) as weights:
         weights.skip("*.rotary_emb.inv_freq")
         if config.tie_word_embeddings:
@@ -75,8 +80,9 @@ def _load_in_transformers(context: LoadContext, why: str) -> TransformersModel:
         if is_set:
             raise StartupError(f"{option} does not work for {checkpoint.name}: {why}")
     log.warning("%s takes the slow path, through transformers' own forward: %s", checkpoint.name, why)
-    return TransformersModel(checkpoint, _template(checkpoint), context.kernels, settings.kv_cache_tokens)
+    template = _template(checkpoint, settings.chat_template)
+    return TransformersModel(checkpoint, template, context.kernels, settings.kv_cache_tokens)
 
 
-def _template(checkpoint: Checkpoint) -> ChatTemplate:
-    return ChatTemplate(checkpoint, enable_thinking=False)  # a listener would wait for it, then hear it
+def _template(checkpoint: Checkpoint, file: str) -> ChatTemplate:
+    return ChatTemplate(checkpoint, file, enable_thinking=False)  # a listener would wait for it

@@ -11,8 +11,9 @@ import numpy as np
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.language_model import Prompt
 from voxmesh.errors import InvalidInput
-from voxmesh.text.template import Template, Turn, make_turn
-from voxmesh.v1.types_pb2 import Message, Tool
+from voxmesh.text.instructions import Turn
+from voxmesh.text.template import NO_OPTIONS, Template, make_turn
+from voxmesh.v1.types_pb2 import Message, Options
 
 
 @dataclass
@@ -98,10 +99,10 @@ def _turns(messages: Sequence[Message], media: Sequence[Chunk]) -> list[Turn]:
 
 
 def build_prompt(
-    template: Template, config: Any, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()
+    template: Template, config: Any, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS
 ) -> OmniPrompt:
     thinker = config.thinker_config
-    rendered = template.encode(_turns(messages, media), tools)
+    rendered = template.encode(_turns(messages, media), options)
     holders = (thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id)
     places = [index for index, token in enumerate(rendered) if token in holders]
     if len(places) != len(media):

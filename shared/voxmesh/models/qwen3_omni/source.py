@@ -10,8 +10,10 @@ from transformers import Qwen3OmniMoeConfig
 
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import InvalidInput, StartupError
-from voxmesh.text.template import ChatTemplate, Template, Turn
-from voxmesh.v1.types_pb2 import Tool
+from voxmesh.text.instructions import Turn
+from voxmesh.text.template import NO_OPTIONS, ChatTemplate, Template
+from voxmesh.text.tools import CallForm
+from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import RandomWeights, Weights
 
@@ -29,6 +31,7 @@ class Source:
     def __init__(self, settings: Settings) -> None:
         self.checkpoint = Checkpoint(settings.model)
         self._random = settings.random_weights
+        self._template_file = settings.chat_template
         self.config = Qwen3OmniMoeConfig.from_dict(self.checkpoint.json("config.json"))
         self.checkpoint.refuse_quantized()
 
@@ -46,7 +49,7 @@ class Source:
     def template(self) -> Template:
         if self._random and not self.checkpoint.has("tokenizer_config.json"):
             return ByteTemplate(self.config)
-        return ChatTemplate(self.checkpoint)
+        return ChatTemplate(self.checkpoint, self._template_file)
 
     def preprocessor(self) -> dict[str, Any]:
         """The settings of the audio and image processors, which the checkpoint keeps in one file."""
@@ -64,7 +67,8 @@ class Source:
 class ByteTemplate:
     """Stands in for a tokenizer when there is only a config. A byte is a token, and a token reads as its number."""
 
-    tool_call_tokens: Sequence[int] = ()
+    call_form = CallForm.PROMPTED
+    knows_reasoning = False
 
     def __init__(self, config: Any) -> None:
         self._config = config
@@ -72,6 +76,12 @@ class ByteTemplate:
         taken = {v for own in (config, config.thinker_config) for k, v in vars(own).items() if k.endswith("token_id")}
         free = (token for token in range(config.thinker_config.text_config.vocab_size) if token not in taken)
         self._tokens = list(itertools.islice(itertools.cycle(free), BYTES))
+
+    def tokenizer_json(self) -> str:
+        raise InvalidInput("JSON and logprobs are not supported without the checkpoint's tokenizer")
+
+    def added_token(self, text: str) -> int | None:
+        return None
 
     def decode(self, tokens: list[int]) -> str:
         return "".join(f"{token} " for token in tokens)
@@ -82,8 +92,8 @@ class ByteTemplate:
     def encode_text(self, text: str) -> list[int]:
         return [self._tokens[byte] for byte in text.encode()]
 
-    def encode(self, turns: Sequence[Turn], tools: Sequence[Tool] = ()) -> list[int]:
-        if tools or any(turn["role"] == "tool" for turn in turns):
+    def encode(self, turns: Sequence[Turn], options: Options = NO_OPTIONS) -> list[int]:
+        if options.tools or any(turn["role"] == "tool" for turn in turns):
             raise InvalidInput("tools are not supported without the checkpoint's tokenizer")
         config = self._config
         thinker = self._config.thinker_config

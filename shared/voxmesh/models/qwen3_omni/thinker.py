@@ -18,7 +18,8 @@ from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, positions_between, talker_context
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
-from voxmesh.v1.types_pb2 import Message, Tool
+from voxmesh.text.template import NO_OPTIONS
+from voxmesh.v1.types_pb2 import Message, Options
 from voxmesh.weights.tensors import Take, under
 
 
@@ -44,8 +45,8 @@ class OmniThinker(ChatModel):
         slots = self.decoder.blocks * BLOCK_TOKENS
         self._accepted = torch.empty(slots, text.hidden_size, dtype=kernels.dtype, device=kernels.device)
 
-    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], tools: Sequence[Tool] = ()) -> OmniPrompt:
-        return build_prompt(self.template, self._config, messages, media, tools)
+    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> OmniPrompt:
+        return build_prompt(self.template, self._config, messages, media, options)
 
     def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
         decoder = self.decoder

@@ -1,12 +1,14 @@
 """OpenAI's chat completions, from the client's side: the request that we send, and the chunks that we read."""
 
+import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from voxmesh.core.sampling import MIN_LOGPROB
 from voxmesh.text.tools import describe_tool
-from voxmesh.v1.types_pb2 import Message, Options, Usage
+from voxmesh.v1.types_pb2 import JsonFormat, Message, Options, TokenLogprob, Tool, Usage
 
 Json = dict[str, Any]
 
@@ -20,6 +22,8 @@ def request_body(messages: Sequence[Message], texts: Sequence[str], options: Opt
     }
     for field, value in options.thinker.ListFields():
         body[field.name] = value
+    if "logit_bias" in body:
+        body["logit_bias"] = dict(body["logit_bias"])
     if "repetition_penalty" in body:
         body["repeat_penalty"] = body["repetition_penalty"]  # llama.cpp's name
     if options.HasField("seed"):
@@ -30,16 +34,34 @@ def request_body(messages: Sequence[Message], texts: Sequence[str], options: Opt
         body["stop"] = list(options.stop)
     if options.ignore_eos:
         body["ignore_eos"] = True
+    if options.HasField("logprobs"):
+        body |= {"logprobs": True, "top_logprobs": options.logprobs}
+    if options.HasField("json_format"):
+        body["response_format"] = _response_format(options.json_format)
+    if options.chat_template_kwargs:
+        body["chat_template_kwargs"] = json.loads(options.chat_template_kwargs)
     if options.tools:
-        body["tools"] = [describe_tool(tool) for tool in options.tools]
-        if options.required_tool:
-            # A choice of one function among one, since llama.cpp and Ollama ignore a choice by name.
-            body["tools"] = [describe_tool(tool) for tool in options.tools if tool.name == options.required_tool]
+        # A required tool is a choice of one among one, since llama.cpp and Ollama ignore a choice by name.
+        body["tools"] = [_tool(tool) for tool in options.tools if options.required_tool in ("", tool.name)]
         if options.required_tool or options.tool_required:
             body["tool_choice"] = "required"
         if options.single_tool_call:
             body["parallel_tool_calls"] = False
     return body
+
+
+def _response_format(wanted: JsonFormat) -> Json:
+    schema = json.loads(wanted.schema or "{}")
+    if schema == {"type": "object"}:
+        return {"type": "json_object"}
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, "strict": wanted.strict}}
+
+
+def _tool(tool: Tool) -> Json:
+    described = describe_tool(tool)
+    if tool.strict:
+        described["function"]["strict"] = True
+    return described
 
 
 def _message(message: Message, text: str) -> Json:
@@ -66,14 +88,31 @@ class ToolCallDelta(BaseModel):
 
 
 class Delta(BaseModel):
-    """`reasoning` and `reasoning_content` are not read, so they are neither shown nor spoken."""
-
     content: str | None = None
     refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None  # the same, on other servers; a few send something other than text
     tool_calls: list[ToolCallDelta] | None = None
 
 
+class Logprob(BaseModel):
+    token: str = ""
+    logprob: float | None = None
+    bytes: list[Annotated[int, Field(ge=0, le=255)]] | None = None
+    top_logprobs: list["Logprob"] | None = None
+
+    def to_proto(self) -> TokenLogprob:
+        token = bytes(self.bytes) if self.bytes else self.token.encode()
+        top = [own.to_proto() for own in self.top_logprobs or ()]
+        return TokenLogprob(token=token, logprob=MIN_LOGPROB if self.logprob is None else self.logprob, top=top)
+
+
+class Logprobs(BaseModel):
+    content: list[Logprob] | None = None
+
+
 class Choice(BaseModel):
+    logprobs: Logprobs | None = None
     delta: Delta | None = None
     finish_reason: str | None = None
 
@@ -82,10 +121,15 @@ class PromptDetails(BaseModel):
     cached_tokens: int | None = None
 
 
+class CompletionDetails(BaseModel):
+    reasoning_tokens: int | None = None
+
+
 class ChunkUsage(BaseModel):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: PromptDetails | None = None
+    completion_tokens_details: CompletionDetails | None = None
 
     def to_proto(self) -> Usage:
         details = self.prompt_tokens_details or PromptDetails()
@@ -93,6 +137,7 @@ class ChunkUsage(BaseModel):
             prompt_tokens=self.prompt_tokens or 0,
             completion_tokens=self.completion_tokens or 0,
             cached_tokens=details.cached_tokens or 0,
+            reasoning_tokens=(self.completion_tokens_details or CompletionDetails()).reasoning_tokens or 0,
         )
 
 

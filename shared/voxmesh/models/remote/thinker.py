@@ -11,23 +11,23 @@ from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_PROMPT_CHARACTERS, check_si
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput
-from voxmesh.models.remote.protocol import Delta, Json, ToolCallDelta, request_body
+from voxmesh.models.remote.protocol import Choice, Delta, Json, ToolCallDelta, request_body
 from voxmesh.models.remote.server import Server
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.text.messages import join_transcripts, split_prompt
-from voxmesh.text.reasoning import ReasoningFilter
+from voxmesh.text.reasoning import ReasoningReader
 from voxmesh.text.tools import CLOSE, OPEN
-from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, ToolCall, Usage
+from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, TokenLogprob, ToolCall, Usage
 
-PROGRESS_SECONDS = 1.0  # while the model reasons or writes a call, the gateway is told this often that it goes on
+PROGRESS_SECONDS = 1.0  # while the model writes a call, the gateway is told this often that it goes on
 FINISH_REASONS = ("length", "content_filter")  # any other is stop or tool_calls
 
 
 @dataclass
 class RemoteReply:
     inputs: list[Chunk] = field(default_factory=list)
-    reasoning: ReasoningFilter = field(default_factory=ReasoningFilter)
+    reasoning: ReasoningReader = field(default_factory=ReasoningReader)
     calls: list[ToolCall] = field(default_factory=list)
     call_by_index: dict[int | None, ToolCall] = field(default_factory=dict)
     num_characters: int = 0
@@ -48,7 +48,7 @@ class RemoteReply:
 class RemoteThinker(Worker[RemoteReply, None]):
     inputs = Edge(prompt=NO_TENSORS, transcript=NO_TENSORS)
     outputs = Edge(text=NO_TENSORS)
-    capabilities = Capabilities(replayable=False, takes_tools=True)
+    capabilities = Capabilities(replayable=False, takes_tools=True, takes_json_format=True, gives_logprobs=True)
 
     def __init__(self, settings: Settings) -> None:
         self._server = Server(settings)
@@ -82,36 +82,44 @@ class RemoteThinker(Worker[RemoteReply, None]):
                 if chunk.usage:
                     usage = chunk.usage.to_proto()
                 for choice in chunk.choices or ():
-                    self._take(job, choice.delta or Delta())
+                    self._take(job, choice)
                     finish_reason = choice.finish_reason or finish_reason
         if not finish_reason:
             raise self._server.cut_off()
         self._update_name()
-        self._send_text(job, reply.reasoning.push("", final=True))
+        self._send_text(job, *reply.reasoning.push("", final=True))
         called = self._send_calls(job, cut_short=finish_reason == "length")
         if finish_reason not in FINISH_REASONS:
             finish_reason = "tool_calls" if called else "stop"
-        job.finish(Finish(reason=finish_reason, usage=usage))
+        is_cut_off = finish_reason == "length" and not all(_is_json(call.arguments) for call in reply.calls)
+        job.finish(Finish(reason=finish_reason, usage=usage, tool_call_cut_off=is_cut_off))
 
-    def _take(self, job: Job[RemoteReply], delta: Delta) -> None:
+    def _take(self, job: Job[RemoteReply], choice: Choice) -> None:
         reply = job.state
-        text = reply.reasoning.push(delta.content or delta.refusal or "")
+        delta = choice.delta or Delta()
+        reasoning, text = reply.reasoning.push(delta.content or delta.refusal or "")
+        reasoning += delta.reasoning_content or (delta.reasoning if isinstance(delta.reasoning, str) else "")
+        logprobs = choice.logprobs.content if choice.logprobs and text else None
         for call in delta.tool_calls or ():
             reply.extend_call(call)
-        reply.num_characters += len(text)
+        reply.num_characters += len(reasoning) + len(text)
         size = reply.num_characters + sum(1 + len(call.arguments) for call in reply.calls)
         check_size("the thinker's reply", size, MAX_PROMPT_CHARACTERS, "characters")
-        self._send_text(job, text)
+        self._send_text(job, reasoning, text, [logprob.to_proto() for logprob in logprobs or ()])
         if time.monotonic() > reply.reported_at + PROGRESS_SECONDS:
             reply.reported_at = time.monotonic()
             job.report(Chunk("text"))
 
-    def _send_text(self, job: Job[RemoteReply], text: str) -> None:
+    def _send_text(
+        self, job: Job[RemoteReply], reasoning: str, text: str, logprobs: Sequence[TokenLogprob] = ()
+    ) -> None:
+        if reasoning:
+            job.report(Chunk("reasoning", reasoning))
         if text:
             job.state.reported_at = time.monotonic()
             if not job.last:
                 job.emit(Chunk("text", text))
-            job.report(Chunk("text", text))
+            job.report(Chunk("text", text, logprobs=logprobs))
 
     def _send_calls(self, job: Job[RemoteReply], cut_short: bool) -> bool:
         """Whether any was whole. As from our own engine, a malformed one comes back as text that is not spoken."""

@@ -1,6 +1,7 @@
 """/v1/realtime: a live conversation over a WebSocket, in OpenAI's Realtime protocol."""
 
 import json
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -12,11 +13,13 @@ from voxmesh.core.voices import OPENAI_VOICES
 from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, from_proto
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, Moment, Respond
 from voxmesh.v1.types_pb2 import Signal
+from voxmesh_services.gateway.api.bodies import Json
+from voxmesh_services.gateway.api.client_secrets import ClientSecrets
 from voxmesh_services.gateway.api.fetch import Fetcher
-from voxmesh_services.gateway.api.openai_replies import Json, error_body
+from voxmesh_services.gateway.api.openai_replies import error_body, heard_logprob_json
 from voxmesh_services.gateway.api.realtime.events import Response, item_json
-from voxmesh_services.gateway.api.realtime.requests import ClientEvent, Envelope, Session
-from voxmesh_services.gateway.live.conversation import Conversation
+from voxmesh_services.gateway.api.realtime.requests import ClientEvent, ClientSecretBody, Envelope, Session
+from voxmesh_services.gateway.live.conversation import Conversation, check_settings
 from voxmesh_services.gateway.live.history import new_id
 from voxmesh_services.gateway.live.outbox import Outbox
 from voxmesh_services.gateway.routing.mesh import Mesh
@@ -32,10 +35,37 @@ CODES = {
 }
 
 
-async def serve_realtime(request: web.Request, mesh: Mesh) -> web.WebSocketResponse:
-    transcribes = request.query.get("intent") == "transcription"
+def _first_session(mesh: Mesh, changes: Json) -> Session:
+    speaks = "talker" in mesh.settings.stages
+    defaults = {"audio": {"input": {"turn_detection": {}}}, "output_modalities": ["audio" if speaks else "text"]}
+    return Session(id=new_id("sess"), model=mesh.model).updated(defaults).updated(changes)
+
+
+def _session_json(mesh: Mesh, session: Session) -> Json:
+    shown = session.model_dump(exclude={"talker"})
+    if "talker" in mesh.settings.stages and session.audio.output.voice in ("", *OPENAI_VOICES):
+        shown["audio"]["output"]["voice"] = mesh.resolve_voice(session.audio.output.voice)
+    for audio in shown["audio"].values():
+        audio["format"] = {name: value for name, value in audio["format"].items() if value}
+    return shown
+
+
+def create_client_secret(body: ClientSecretBody, mesh: Mesh, secrets: ClientSecrets) -> Json:
+    session = _first_session(mesh, body.session)
+    check_settings(mesh, session.to_settings())
+    expires_at = int(time.time()) + body.expires_after.seconds
+    value = secrets.issue(body.session, expires_at)
+    return {"value": value, "expires_at": expires_at, "session": _session_json(mesh, session)}
+
+
+async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web.WebSocketResponse:
+    """`changes` are those of the client's secret."""
+    if request.query.get("intent") == "transcription":
+        changes = {"type": "transcription"} | changes
+    session = _first_session(mesh, changes)
     only_hears = "encoder" in mesh.settings.stages and "thinker" not in mesh.settings.stages
     mesh.replicas.describe("encoder" if only_hears else "thinker")  # refuses while the mesh loads, or if it only speaks
+    check_settings(mesh, session.to_settings())
     socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=30)
 
     async def texts() -> AsyncIterator[bytes]:
@@ -47,9 +77,9 @@ async def serve_realtime(request: web.Request, mesh: Mesh) -> web.WebSocketRespo
         await socket.prepare(request)
         with suppress(MeshError):  # the client has stopped reading
             async with Outbox[str](socket.send_str, mesh.settings.stall_seconds) as outbox:
-                link = Link(mesh, outbox)
+                link = Link(mesh, outbox, session)
                 async with link.conversation:
-                    await link.open(transcribes)
+                    await link.configure("session.created", session)
                     try:
                         async for text in with_idle_timeout(
                             texts(), mesh.settings.idle_seconds, link.conversation.replying
@@ -63,12 +93,12 @@ async def serve_realtime(request: web.Request, mesh: Mesh) -> web.WebSocketRespo
 
 
 class Link:
-    def __init__(self, mesh: Mesh, outbox: Outbox[str]) -> None:
+    def __init__(self, mesh: Mesh, outbox: Outbox[str], session: Session) -> None:
         self._mesh = mesh
         self._outbox = outbox
         self.conversation = Conversation(mesh, self._translate, outbox.room)
         self._history = self.conversation.history
-        self._session = Session(id=new_id("sess"), model=mesh.model)
+        self._session = session
         self._response: Response | None = None
 
     def _send(self, kind: str, **fields: Any) -> None:
@@ -78,21 +108,10 @@ class Link:
         body = error_body(error)["error"]
         self._send("error", error=body | {"event_id": event_id, "code": CODES.get((kind, type(error)), body["code"])})
 
-    async def open(self, transcribes: bool) -> None:
-        changes: Json = {"audio": {"input": {"turn_detection": {}}}, "type": "transcription" if transcribes else None}
-        speaks = "talker" in self._mesh.settings.stages
-        await self._configure("session.created", changes | {"output_modalities": ["audio" if speaks else "text"]})
-
-    async def _configure(self, answer: str, changes: Json) -> None:
-        session = self._session.updated(changes)
+    async def configure(self, answer: str, session: Session) -> None:
         await self.conversation.handle(LiveRequest(settings=session.to_settings()))
         self._session = session
-        shown = session.model_dump(exclude={"talker"})
-        if "talker" in self._mesh.settings.stages and session.audio.output.voice in ("", *OPENAI_VOICES):
-            shown["audio"]["output"]["voice"] = self._mesh.resolve_voice(session.audio.output.voice)
-        for audio in shown["audio"].values():
-            audio["format"] = {name: value for name, value in audio["format"].items() if value}
-        self._send(answer, session=shown)
+        self._send(answer, session=_session_json(self._mesh, session))
 
     async def receive(self, text: bytes) -> None:
         event = None
@@ -112,7 +131,7 @@ class Link:
             case "input_audio_buffer.append":
                 return LiveRequest(audio=heard_as.decode("audio", event.need("audio")))
             case "session.update":
-                await self._configure("session.updated", event.need("session"))
+                await self.configure("session.updated", self._session.updated(event.need("session")))
             case "conversation.item.create":
                 item = await event.need("item").to_item(heard_as, fetcher)
                 if event.previous_item_id is not None:
@@ -165,7 +184,9 @@ class Link:
                 self._announce(event.added)
             case "heard" if self.conversation.settings.transcribe:
                 text = event.heard.message.parts[0].text
-                place = {"item_id": event.heard.id, "content_index": 0}
+                place: Json = {"item_id": event.heard.id, "content_index": 0}
+                if tokens := event.heard.tokens:
+                    place["logprobs"] = [heard_logprob_json(token) for token in tokens]
                 usage = {"type": "tokens", "input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
                 self._send("conversation.item.input_audio_transcription.delta", **place, delta=text)
                 self._send(

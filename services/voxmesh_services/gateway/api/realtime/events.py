@@ -6,7 +6,8 @@ from typing import Any
 from voxmesh.errors import MeshError
 from voxmesh.media.formats import make_encoder
 from voxmesh.v1.types_pb2 import Event, Finish, Message, ToolCall
-from voxmesh_services.gateway.api.openai_replies import Json, error_body, to_base64
+from voxmesh_services.gateway.api.bodies import Json
+from voxmesh_services.gateway.api.openai_replies import error_body, to_base64
 from voxmesh_services.gateway.api.realtime.requests import Session
 from voxmesh_services.gateway.live.history import Entry, History, new_id
 
@@ -72,6 +73,8 @@ class Response:
             return self._finish(event.finish)
         if event.HasField("tool_call"):
             return self._call(event.tool_call)
+        if event.reasoning:  # the protocol has no place for it
+            return
         if self._entry not in self._output:
             self._announce(self._entry, "added", item_json(self._entry, "in_progress") | {"content": []})
             self._part("response.content_part.added", part=self._content(""))

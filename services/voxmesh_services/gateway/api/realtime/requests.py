@@ -16,7 +16,7 @@ from voxmesh_services.gateway.api.bodies import (
     Function,
     Hearing,
     Int32,
-    SamplingBody,
+    ThinkerBody,
     ToolMode,
     Voice,
     tool_options,
@@ -25,7 +25,7 @@ from voxmesh_services.gateway.api.fetch import Fetcher, decode_base64
 from voxmesh_services.gateway.live.history import new_id
 
 SILENCE_MS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}  # what stands in for semantic_vad
-CLEARED_BY_NULL = ("turn_detection", "transcription", "noise_reduction")
+CLEARED_BY_NULL = ("turn_detection", "transcription", "noise_reduction", "include", "tracing", "reasoning")
 
 
 class AudioFormat(Body):
@@ -84,7 +84,15 @@ class Audio(Body):
     output: AudioOutput = AudioOutput()
 
 
-class Session(SamplingBody, Extensions):
+class RetentionRatio(Body):
+    """A hint: half of the history is kept."""
+
+    type: Literal["retention_ratio"]
+    retention_ratio: float
+    token_limits: dict[str, int | None] | None = None
+
+
+class Session(ThinkerBody, Extensions):
     type: Literal["realtime", "transcription"] = "realtime"
     id: str = ""
     object: str = "realtime.session"
@@ -96,10 +104,13 @@ class Session(SamplingBody, Extensions):
     tool_choice: ToolMode | Function = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Int32 | Literal["inf"] = "inf"
-    truncation: Literal["auto"] = "auto"
-    include: Annotated[list[str], Field(max_length=0)] = []
-    ignore_eos: bool = False
+    truncation: Literal["auto", "disabled"] | RetentionRatio = "auto"
+    include: list[Literal["item.input_audio_transcription.logprobs"]] = []
     timeline: bool = False
+    # Hints.
+    tracing: Literal["auto"] | dict[str, Any] | None = None
+    reasoning: dict[str, Any] | None = None
+    expires_at: int | None = None
 
     def updated(self, changes: dict[str, Any]) -> "Session":
         return Session.parse(json.dumps(_merged(self.model_dump(), changes)))
@@ -108,23 +119,25 @@ class Session(SamplingBody, Extensions):
         heard = self.audio.input
         spoken = self.audio.output
         options = Options(
-            thinker=self.to_sampling(),
             max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
             voice=spoken.voice,
             speed=spoken.speed,
             sample_rate=spoken.format.samples_per_second,
             language=heard.transcription.spoken_in if heard.transcription else "",
             hearing=heard.transcription.to_hearing() if heard.transcription else None,
-            ignore_eos=self.ignore_eos,
             timeline=self.timeline,
             **tool_options(self.tools, self.tool_choice, self.parallel_tool_calls),
+            **self.thinker_options(),
             **self.extensions(),
         )
+        if self.include:
+            options.hearing.logprobs = True
         answers = self.type == "realtime"
         return LiveSettings(
             instructions=self.instructions,
             options=options,
             text_only="audio" not in self.output_modalities or not answers,
+            keep_history=self.truncation == "disabled",
             input_rate=heard.format.samples_per_second,
             transcribe=heard.transcription is not None or not answers,
             turn_detection=heard.turn_detection.to_rules(answers) if heard.turn_detection else TurnDetection(off=True),
@@ -147,7 +160,7 @@ class Content(Body):
     transcript: str = ""
     audio: str = ""
     image_url: str = ""
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: str = "auto"
     file_url: str = ""  # ours, with `kind`: a whole file in any format
     kind: Literal["audio", "image", "video", "video_with_audio"] = "audio"
 
@@ -197,6 +210,16 @@ class ResponseBody(Body):
     conversation: Literal["auto", "none"] = "auto"
     input: list[ItemBody] | None = None
     metadata: dict[str, Any] | None = None
+
+
+class Expiry(Body):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: Annotated[int, Field(ge=10, le=7200)] = 600
+
+
+class ClientSecretBody(Body):
+    expires_after: Expiry = Expiry()
+    session: dict[str, Any] = {}  # changes to `Session`
 
 
 class Envelope(Body):

@@ -1,0 +1,60 @@
+"""/openapi.json, made from the routes and the models of their requests."""
+
+import inspect
+from collections.abc import Iterable
+from importlib.metadata import version
+
+from aiohttp import web
+from pydantic.json_schema import models_json_schema
+
+from voxmesh_services.gateway.api.bodies import Body, Json
+from voxmesh_services.gateway.api.openai_requests import ChatBody, SpeechBody
+from voxmesh_services.gateway.api.openai_transcriptions import TranscriptionBody
+from voxmesh_services.gateway.api.realtime.requests import ClientEvent, ClientSecretBody, Session
+from voxmesh_services.gateway.api.responses.requests import ResponseBody
+
+BODIES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponseBody,
+    "/v1/audio/speech": SpeechBody,
+    "/v1/audio/transcriptions": TranscriptionBody,
+    "/v1/audio/translations": TranscriptionBody,
+    "/v1/realtime/client_secrets": ClientSecretBody,
+}
+FILE = {"type": "string", "format": "binary"}
+
+
+def openapi_document(routes: Iterable[web.RouteDef]) -> Json:
+    models: list[type[Body]] = [*BODIES.values(), ClientEvent, Session]
+    references, definitions = models_json_schema(
+        [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+    )
+    schemas = definitions["$defs"]
+    form = schemas[TranscriptionBody.__name__]
+    form["properties"]["file"] = FILE
+    form["required"] = ["file"]
+    paths: dict[str, Json] = {}
+    for route in routes:
+        path = route.path.replace(":.+}", "}")
+        operation: Json = {
+            "summary": inspect.getdoc(route.handler),
+            "responses": {
+                "200": {"description": "As in OpenAI's API, where that has the route."},
+                "default": {"description": "An `error` with `message`, `type` and `code`."},
+            },
+        }
+        if name := path.partition("{")[2].removesuffix("}"):
+            operation["parameters"] = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}}]
+        if route.method == "POST":
+            body = BODIES[path]
+            media_type = "multipart/form-data" if body is TranscriptionBody else "application/json"
+            content = {media_type: {"schema": references[body, "validation"]}}
+            operation["requestBody"] = {"required": True, "content": content}
+        paths.setdefault(path, {})[route.method.lower()] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "voxmesh", "version": version("voxmesh")},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"key": []}, {}],
+    }

@@ -1,0 +1,1 @@
+"""/v1/responses: OpenAI's Responses API, on the same request as chat."""
