@@ -70,8 +70,8 @@ async def main():
     services = [thinker, OpenAITTSService(base_url=URL, api_key=KEY)]
     await run(services, ([context], frames.LLMFullResponseEndFrame))
 
-    hearing = events.AudioInput(transcription=events.InputAudioTranscription(prompt="Questions of geography."))
-    session = events.SessionProperties(audio=events.AudioConfiguration(input=hearing))
+    hearing = events.InputAudioTranscription(model="gpt-4o-transcribe", prompt="Questions of geography.")
+    session = events.SessionProperties(audio=events.AudioConfiguration(input=events.AudioInput(transcription=hearing)))
     live = OpenAIRealtimeLLMService(
         base_url=URL.replace("http", "ws", 1) + "/realtime",
         api_key=KEY,

@@ -20,7 +20,7 @@ def set_timer(minutes: int) -> str:
     return f"The timer is set for {minutes} minutes."
 
 
-for model in (ChatOpenAI(), ChatOpenAI(use_responses_api=True)):
+for model in (ChatOpenAI(model="cascade"), ChatOpenAI(model="cascade", use_responses_api=True)):
     assert "Paris" in "".join(chunk.text for chunk in model.stream(QUESTION))
     for method in ("json_schema", "function_calling"):
         capital = model.with_structured_output(Capital, method=method).invoke(QUESTION)

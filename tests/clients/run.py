@@ -5,12 +5,13 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 EXAMPLES = [HERE.parents[1] / f"examples/with_{name}.py" for name in ("openai", "pipecat", "livekit")]
 KEY = "the-key"
-TIMEOUT_SECONDS = 300
+TIMEOUT_SECONDS = 120
 NO_TELEMETRY = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
@@ -19,6 +20,13 @@ NO_TELEMETRY = {
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     "OTEL_SDK_DISABLED": "true",
 }
+
+
+def passes(python, script, env):
+    with tempfile.TemporaryDirectory() as folder, suppress(subprocess.TimeoutExpired):
+        command = [os.path.abspath(python), "-u", script]
+        return subprocess.run(command, env=env, cwd=folder, timeout=TIMEOUT_SECONDS).returncode == 0
+    return False
 
 
 def main(python, *options):
@@ -33,10 +41,8 @@ def main(python, *options):
             )
             for script in [*EXAMPLES, *sorted(HERE.glob("check_*.py"))]:
                 print(f"\n== {script.name}", flush=True)
-                with tempfile.TemporaryDirectory() as folder:
-                    command = [os.path.abspath(python), script]
-                    if subprocess.run(command, env=env, cwd=folder, timeout=TIMEOUT_SECONDS).returncode:
-                        failed.append(script.name)
+                if not passes(python, script, env):
+                    failed.append(script.name)
         finally:
             mesh.terminate()
     print(f"\nFailed: {', '.join(failed)}" if failed else "\nEvery client works.")

@@ -197,6 +197,7 @@ async def test_a_session_takes_what_stock_clients_send_and_gives_a_transcripts_l
     async with call(mesh, **hints, audio={"input": heard}, max_output_tokens=2) as line:
         session = await line.update(include=["item.input_audio_transcription.logprobs"], tracing={"group_id": "g"})
         assert (session.tracing.group_id, session.reasoning.effort) == ("g", "low")
+        assert session.audio.input.transcription.to_dict() == heard["transcription"]
         await line.speak(question())
         done = await line.until("conversation.item.input_audio_transcription.completed")
         assert "".join(own.token for own in done.logprobs).strip() == done.transcript == HEARD

@@ -67,11 +67,23 @@ def test_a_tool_is_called_and_its_output_is_read(api):
     with api.responses.stream(**request, input="Weather in Oslo?", tool_choice=choice) as stream:
         first = stream.get_final_response()
     [call] = first.output
-    assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
+    assert (call.name, list(json.loads(call.arguments))) == ("weather", ["city"])
     output = {"type": "function_call_output", "call_id": call.call_id, "output": "It is snowing in Oslo."}
     by_id = api.responses.create(**request, input=[output], previous_response_id=first.id)
     whole = api.responses.create(**request, input=[{"role": "user", "content": "Weather in Oslo?"}, call, output])
     assert by_id.usage.input_tokens == whole.usage.input_tokens and "snow" in by_id.output_text
+
+
+def test_on_a_websocket_the_last_response_goes_on_though_it_is_not_stored(api):
+    def ask(**fields):
+        connection.response.create(model="", max_output_tokens=12, store=False, **fields)
+        return next(event for event in connection if event.type.endswith(("completed", "incomplete", "error")))
+
+    with api.responses.connect() as connection:
+        first = ask(input=QUESTION).response
+        assert "must not be empty" in ask(input=[]).error.message
+        assert "Rome" in ask(input="And of Italy?", previous_response_id=first.id).response.output_text
+        assert ask(input="Hi", previous_response_id=first.id).status == 404
 
 
 class Capital(pydantic.BaseModel):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 from voxmesh.text.tools import CLOSE, OPEN
@@ -16,7 +17,11 @@ TOOLS = (
 RESULT = "The tool's result: {result}\nTell me that in words."  # or a small model makes the same call again
 JSON_FORMAT = "Answer with JSON that fits this schema: {schema}"
 MAX_EXAMPLES = 4
-EXAMPLE_VALUES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+# By type. Examples take turns with them, since a model copies a value that never changes.
+EXAMPLE_VALUES: list[dict[str, Any]] = [
+    {"string": "...", "integer": 3, "number": 3, "boolean": True, "array": [], "object": {}},
+    {"string": "?", "integer": 12, "number": 12, "boolean": False, "array": [], "object": {}},
+]
 WITHOUT_TOOL = [
     {"role": "user", "content": "Who painted the Mona Lisa?"},
     {"role": "assistant", "content": "Leonardo da Vinci painted it."},
@@ -26,9 +31,13 @@ WITHOUT_TOOL = [
 def with_tools(turns: Sequence[Turn], tools: Sequence[dict[str, Any]], takes_system: bool) -> list[Turn]:
     """A small model seldom calls a tool that it is only told of, so it is also shown calls of the first few."""
     functions = [tool["function"] for tool in tools]
-    examples = [turn for function in functions[:MAX_EXAMPLES] for turn in _example(function)]
-    if len(functions) == 1:  # after one example it misses most calls, and after only calls it makes too many
-        examples = [*WITHOUT_TOOL, *examples, *examples]
+    shown = functions[:MAX_EXAMPLES]
+    examples = []
+    if len(shown) == 1:  # after one example it misses most calls, and after only calls it makes too many
+        shown *= 2
+        examples += WITHOUT_TOOL
+    for function, values in zip(shown, cycle(EXAMPLE_VALUES)):
+        examples += _example(function, values)
     start = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns) - 1)
     text = TOOLS.format(
         tools="\n".join(json.dumps(function, ensure_ascii=False) for function in functions),
@@ -37,11 +46,11 @@ def with_tools(turns: Sequence[Turn], tools: Sequence[dict[str, Any]], takes_sys
     return with_instructions([*turns[:start], *examples, *turns[start:]], text, takes_system)
 
 
-def _example(function: dict[str, Any]) -> list[Turn]:
+def _example(function: dict[str, Any], values: dict[str, Any]) -> list[Turn]:
     schema = function["parameters"]
     properties = schema.get("properties") if isinstance(schema, dict) else None
     arguments = {
-        name: EXAMPLE_VALUES.get(str(own.get("type")), "...")
+        name: values.get(str(own.get("type")), values["string"])
         for name, own in (properties.items() if isinstance(properties, dict) else ())
         if isinstance(own, dict)
     }

@@ -30,7 +30,7 @@ from voxmesh_services.gateway.api.openai_transcriptions import MAX_FIELD_BYTES, 
 from voxmesh_services.gateway.api.openapi import openapi_document
 from voxmesh_services.gateway.api.realtime import create_client_secret, serve_realtime
 from voxmesh_services.gateway.api.realtime.requests import ClientSecretBody
-from voxmesh_services.gateway.api.responses.events import Response
+from voxmesh_services.gateway.api.responses import begin_response, serve_responses
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.responses.store import ResponseStore
 from voxmesh_services.gateway.api.spool import Spool
@@ -79,6 +79,8 @@ class HttpApi:
         routes = [
             web.post("/v1/chat/completions", self._chat),
             web.post("/v1/responses", self._respond),
+            web.get("/v1/responses", self._responses_socket),
+            web.get("/v1", self._responses_socket),  # LiveKit adds nothing to its base URL
             web.get("/v1/responses/{id}", self._stored_response),
             web.delete("/v1/responses/{id}", self._delete_response),
             web.post("/v1/audio/speech", self._speech),
@@ -135,13 +137,15 @@ class HttpApi:
     async def _respond(self, request: web.Request) -> web.StreamResponse:
         """A response in text, whole or streamed."""
         body = await ResponseBody.parse_aside(await self._read_body(request))
-        conversation = await body.to_conversation(Fetcher(self._mesh.settings.media_hosts), self._responses)
-        events = self._mesh.chat(body.to_request(conversation))
-        response = Response(body, self._mesh.model, conversation, self._responses)
+        response, events = await begin_response(body, self._mesh, self._responses)
         if body.stream:
             pieces = _server_sent(response.stream(events), response.error_event, is_named=True)
             return await self._stream(request, EVENT_STREAM, pieces)
         return web.json_response(await response.whole(events))
+
+    async def _responses_socket(self, request: web.Request) -> web.WebSocketResponse:
+        """A WebSocket on which each `response.create` event gets a streamed response."""
+        return await serve_responses(request, self._mesh, self._responses)
 
     async def _stored_response(self, request: web.Request) -> web.Response:
         """A response that this gateway still holds."""

@@ -19,6 +19,7 @@ from voxmesh_services.gateway.api.fetch import Fetcher
 from voxmesh_services.gateway.api.openai_replies import error_body, heard_logprob_json
 from voxmesh_services.gateway.api.realtime.events import Response, item_json
 from voxmesh_services.gateway.api.realtime.requests import ClientEvent, ClientSecretBody, Envelope, Session
+from voxmesh_services.gateway.api.websocket import make_socket, messages_of
 from voxmesh_services.gateway.live.conversation import Conversation, check_settings
 from voxmesh_services.gateway.live.history import new_id
 from voxmesh_services.gateway.live.outbox import Outbox
@@ -45,6 +46,8 @@ def _session_json(mesh: Mesh, session: Session) -> Json:
     shown = session.model_dump(exclude={"talker"})
     if "talker" in mesh.settings.stages and session.audio.output.voice in ("", *OPENAI_VOICES):
         shown["audio"]["output"]["voice"] = mesh.resolve_voice(session.audio.output.voice)
+    if hearing := session.audio.input.transcription:  # Pipecat fails on a key that it does not know
+        shown["audio"]["input"]["transcription"] = hearing.model_dump(exclude_defaults=True)
     for audio in shown["audio"].values():
         audio["format"] = {name: value for name, value in audio["format"].items() if value}
     return shown
@@ -66,13 +69,7 @@ async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web
     only_hears = "encoder" in mesh.settings.stages and "thinker" not in mesh.settings.stages
     mesh.replicas.describe("encoder" if only_hears else "thinker")  # refuses while the mesh loads, or if it only speaks
     check_settings(mesh, session.to_settings())
-    socket = web.WebSocketResponse(protocols=["realtime"], max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=30)
-
-    async def texts() -> AsyncIterator[bytes]:
-        async for message in socket:
-            if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                yield message.data.encode() if message.type == WSMsgType.TEXT else message.data
-
+    socket = make_socket("realtime", heartbeat_seconds=30)
     with mesh.admit("conversations"), suppress(ConnectionError):
         await socket.prepare(request)
         with suppress(MeshError):  # the client has stopped reading
@@ -82,7 +79,7 @@ async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web
                     await link.configure("session.created", session)
                     try:
                         async for text in with_idle_timeout(
-                            texts(), mesh.settings.idle_seconds, link.conversation.replying
+                            messages_of(socket), mesh.settings.idle_seconds, link.conversation.replying
                         ):
                             await link.receive(text)
                             await outbox.room()

@@ -16,12 +16,18 @@ from voxmesh_services.gateway.routing.leg import Events
 INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
+def error_event(error: MeshError) -> Json:
+    """The `openai` package raises on an event with the key `error`."""
+    body = error_body(error)
+    return {"type": "error"} | {name: body["error"][name] for name in ("code", "message", "param")} | body
+
+
 class Response:
     """Its output is a list of items, of which the last may be open: reasoning, or a message that is being written."""
 
     def __init__(self, body: ResponseBody, model: str, conversation: list[Message], store: ResponseStore) -> None:
         self._conversation = conversation
-        self._store = store if body.store else None
+        self._store = store
         self._output: list[Json] = []
         self._open_part: Json | None = None
         self._reply = Message(role="assistant", parts=[Part(text="")])
@@ -55,10 +61,10 @@ class Response:
                     yield own
 
     def error_event(self, error: MeshError) -> Json:
-        """The `openai` package raises on an event with the key `error`."""
-        body = error_body(error)
-        fields = {name: body["error"][name] for name in ("code", "message", "param")}
-        return self._event("", **fields, **body) | {"type": "error"}
+        return error_event(error) | {"sequence_number": self._num_events}
+
+    def keep(self) -> None:
+        self._store.add(Stored(self.json, [*self._conversation, self._reply]))
 
     def _event(self, kind: str, **fields: object) -> Json:
         self._num_events += 1
@@ -143,6 +149,6 @@ class Response:
         }
         if finish.tool_call_cut_off:
             self.json["tool_call_cut_off"] = True
-        if self._store:
-            self._store.add(Stored(self.json, [*self._conversation, self._reply]))
+        if self.json["store"]:
+            self.keep()
         yield self._event(status, response=self.json)

@@ -1,0 +1,20 @@
+"""What the WebSocket routes share."""
+
+from collections.abc import AsyncIterator
+
+from aiohttp import WSMsgType, web
+
+from voxmesh.core.limits import MAX_REQUEST_BYTES
+
+
+def make_socket(*protocols: str, heartbeat_seconds: float | None = None) -> web.WebSocketResponse:
+    """A heartbeat is only for a socket that both sides read all the time."""
+    return web.WebSocketResponse(
+        protocols=protocols, max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=heartbeat_seconds
+    )
+
+
+async def messages_of(socket: web.WebSocketResponse) -> AsyncIterator[bytes]:
+    async for message in socket:
+        if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+            yield message.data.encode() if message.type == WSMsgType.TEXT else message.data
