@@ -19,6 +19,7 @@ from voxmesh.v1.types_pb2 import Event
 from voxmesh_services.bench.listener import QUESTIONS
 
 QUESTION = decode_audio((Path(__file__).parent.parent / "examples/question.wav").read_bytes(), OUTPUT_RATE)
+MIN_REPEAT_SECONDS = 0.1
 RNG = np.random.default_rng(0)
 Ask = Callable[[AsyncClient], AsyncIterator[Event]]
 
@@ -52,9 +53,12 @@ LONG_CLIP = new_clip(np.resize(QUESTION, 590 * OUTPUT_RATE), 0.05)
 
 
 async def repeat(client: AsyncClient, ask: Ask) -> None:
+    """One that ends at once is not repeated at once, which would be a flood and not one request."""
     while True:
+        pause = asyncio.create_task(asyncio.sleep(MIN_REPEAT_SECONDS))
         async for _ in ask(client):
             pass
+        await pause
 
 
 async def short_seconds(client: AsyncClient, rounds: int) -> list[float]:

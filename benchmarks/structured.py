@@ -16,7 +16,9 @@ CITY = {
     "properties": {"name": {"type": "string"}, "people": {"type": "integer"}, "coastal": {"type": "boolean"}},
     "required": ["name", "people", "coastal"],
 }
-SCHEMA = json.dumps({"type": "array", "items": CITY, "minItems": 20})
+SCHEMA = json.dumps(
+    {"type": "array", "items": CITY, "minItems": 6}
+)  # just past TOKENS, so that closing it costs little
 WORK = {
     "plain text": {},
     "a JSON schema": {"json_format": {"schema": SCHEMA}},
@@ -35,7 +37,7 @@ def main() -> None:
 
         def rate(options: dict[str, object]) -> float:
             padding = "" if "json_format" in options else SCHEMA  # a schema joins the prompt
-            questions = [f"{next(numbers)}. List twenty cities. {padding}" for _ in range(STREAMS)]
+            questions = [f"{next(numbers)}. List six cities. {padding}" for _ in range(STREAMS)]
             requests = [{"messages": text, "text_only": True, **options} for text in questions]
             return decode_rate(ask(mesh.grpc_address, requests, TOKENS))
 

@@ -100,9 +100,16 @@ def _adjust(logits: Tensor, draw: Draw) -> None:
         tokens, counts = np.unique(np.array(draw.row.reply_tokens() + draw.drafts, np.int64), return_counts=True)
         _add(logits, tokens, -params.frequency_penalty * counts - params.presence_penalty)
     if draw.forbidden is not None:
-        logits.masked_fill_(upload(draw.forbidden, logits.device), -torch.inf)
+        _forbid(logits, draw.forbidden)
     if params.min_p and not params.greedy:
         logits.masked_fill_(logits < logits.max() + params.temperature * math.log(params.min_p), -torch.inf)
+
+
+def _forbid(logits: Tensor, forbidden: np.ndarray) -> None:
+    if logits.is_cpu:  # NumPy's is several times as fast
+        np.copyto(logits.numpy(), -np.inf, where=forbidden)
+    else:
+        logits.masked_fill_(upload(forbidden, logits.device), -torch.inf)
 
 
 def _add(logits: Tensor, tokens: np.ndarray, amounts: np.ndarray) -> None:

@@ -88,6 +88,8 @@ class Native(Kernels):
     def embedding(self, table: Tensor, tied_head: Linear | None = None) -> Callable[[Tensor], Tensor]:
         if isinstance(tied_head, PackedMatrix) and self._form not in (Format.INT8, Format.INT4, Format.W8A8):
             return tied_head.rows
+        if self._form in (Format.INT8, Format.INT4, Format.W8A8) and table.dtype == torch.float32:
+            table = table.half()
         return super().embedding(table)
 
     def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:

@@ -70,7 +70,8 @@ class Constraint:
         return masks
 
     def _forbidden_now(self) -> np.ndarray:
-        return np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, self._vocabulary.size) == 0
+        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(~allowed, count=self._vocabulary.size, bitorder="little").view(bool)
 
     def closing(self) -> list[int]:
         """A short way to the end of the JSON, or nothing if none is found. It uses the constraint up."""

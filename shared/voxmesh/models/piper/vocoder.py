@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
+
 from voxmesh.kernels import Kernels
 from voxmesh.models.piper.hifigan import HifiGan
 from voxmesh.models.piper.level import measure_gain
@@ -17,7 +19,8 @@ class PiperVocoder(SpanVocoder):
         def build(voice: Voice, first_speaker: int) -> Callable[[int], HifiGan]:
             decoder = HifiGan(voice, kernels)
             if levelled:
-                decoder.gain = measure_gain(Vits(voice, kernels), decoder.of_speaker(first_speaker), first_speaker)
+                talker = Vits(voice, Kernels(kernels.device, torch.float32))  # packed weights would never be freed
+                decoder.gain = measure_gain(talker, decoder.of_speaker(first_speaker), first_speaker)
             return decoder.of_speaker
 
         decoders = load_voices(sources, build)
