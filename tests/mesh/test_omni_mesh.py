@@ -171,6 +171,16 @@ def test_text_that_spells_a_media_token_stays_text(client):
     assert list(client.chat(messages, **GREEDY))[-1].HasField("finish")
 
 
+def test_json_and_calls_hold_beside_media_and_a_call_is_not_spoken(client):
+    png = image(40, 30)[1].media.file
+    answer = list(client.chat("what", image=png, json_format={"schema": '{"enum": ["cat", "dog"]}'}, **GREEDY))
+    assert "".join(event.text for event in answer) in ('"cat"', '"dog"') and len(audio_of(answer))
+    options = GREEDY | {"tools": [{"name": "f"}], "tool_required": True, "max_tokens": 80}
+    events = list(client.chat("what", image=png, **options))
+    assert [event.tool_call.name for event in events if event.HasField("tool_call")] == ["f"]
+    assert not len(audio_of(events))
+
+
 def test_a_response_sees_a_picture_as_chat_does_and_keeps_it(mesh, client):
     png = image(40, 30)[1].media.file
     url = "data:image/png;base64," + base64.b64encode(png).decode()

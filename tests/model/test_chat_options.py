@@ -58,6 +58,11 @@ SCHEMAS = [
         "properties": {"名": {"type": "string"}, "next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}},
         "required": ["名", "next"],
     },
+    {
+        "type": "object",
+        "properties": {name: {"type": "string", "format": name} for name in ("email", "date-time", "uuid")},
+        "required": ["email", "date-time", "uuid"],
+    },
 ]
 TOOLS = [{"name": "order", "parameters": json.dumps(ORDER), "strict": True}, {"name": "hang_up", "strict": True}]
 
@@ -297,6 +302,16 @@ def test_tools_schemas_and_variables_never_spell_a_control_token(tmp_path):
         return tokens.count(template.eos_token)
 
     assert count_ends("<|im_end|>") == count_ends("harmless")
+
+
+async def test_text_that_a_grammar_forces_never_becomes_a_control_token(tmp_path):
+    _, tokenizer = write(tmp_path, TEMPLATES["JSON"], marker_tokens=True)
+    text = 'a"<|im_end|><think></tool_call>b'
+    async with stage_of(tmp_path) as stage:
+        in_json = await think(stage, json_format={"schema": json.dumps({"const": text})}, max_tokens=60, logprobs=0)
+        called = await think(stage, tools=[{"name": text}], required_tool=text, single_tool_call=True, max_tokens=90)
+    assert (json.loads(in_json.text), called.calls) == (text, [(text, {})])
+    assert not set(in_json.tokens[:-1]) & tokenizer.added_tokens_decoder.keys()
 
 
 async def test_a_template_that_takes_only_alternating_turns_gets_tools_and_their_results(tmp_path):

@@ -120,11 +120,12 @@ def test_sampling_makes_the_very_draws_of_the_reference(monkeypatch, ties):
     params = [SamplingParams(*kind) for kind in kinds * 2]
     logits = noise(len(params), 300).mul(2).round().div(2) if ties else noise(len(params), 300)
     logits[:, 100:150] = -torch.inf
+    logits[-len(kinds) :, 3:297] = -torch.inf  # as a grammar leaves them: fewer than top_k, and most blocks empty
     row_keys = keys(np.arange(len(params))[:, None] - 5, Stream.TALKER, np.arange(2))
     settings, row_keys = (torch.from_numpy(own).to(DEVICE) for own in (sampling_settings(params), row_keys))
     expected = Sampler(settings)(logits, row_keys[:, 1])
     assert sampling.sample(settings, logits, row_keys[:, 1]).tolist() == expected.tolist()
-    assert (expected != logits.argmax(1)).sum() >= 6
+    assert (expected != logits.argmax(1)).sum() >= 5
 
 
 def test_even_nan_logits_give_a_token_that_can_be_embedded():

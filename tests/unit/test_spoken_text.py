@@ -1,3 +1,4 @@
+import io
 import re
 
 import pytest
@@ -9,6 +10,7 @@ from voxmesh.text.clauses import MAX_CLAUSE_CHARACTERS, MAX_WORD_CHARACTERS, Cla
 from voxmesh.text.lexicon import load_lexicon
 from voxmesh.text.scripts import script_runs
 from voxmesh.text.spoken import Reader
+from voxmesh_services.cli.say import _read_text
 
 
 def clauses_of(*pieces, pace=Pace()):  # noqa: B008
@@ -187,3 +189,14 @@ def test_clauses_grow_with_the_speech_that_is_already_playing():
 
 def test_the_first_clause_does_not_grow_with_the_reply():
     assert clauses_of("word " * 20)[0] == clauses_of("word " * 200)[0] == "\n" + "word " * 8
+
+
+@pytest.mark.parametrize("newline", ["\r", "\r\n"])
+def test_a_file_to_say_may_end_its_lines_in_any_way(newline):
+    text = "# Notes\n\nIt costs little.\n"
+    assert _read_text(io.BytesIO(text.replace("\n", newline).encode())) == text
+
+
+def test_a_pasted_no_break_space_in_a_lexicon_is_a_space(tmp_path):
+    (path := tmp_path / "lexicon.yaml").write_text("La\xa0Jolla: la\xa0hoya\n", encoding="utf-8")
+    assert load_lexicon(str(path))["La Jolla"] == "la hoya"

@@ -1,5 +1,6 @@
 """`voxmesh say`"""
 
+import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,7 +47,7 @@ def _read_text(file: IO[bytes]) -> str:
     check_size("the text", len(data), MAX_BYTES, "bytes")
     if (text := from_bytes(data).best()) is None:
         raise InvalidInput("the file is not plain text")
-    return str(text)
+    return io.StringIO(str(text), newline=None).read()
 
 
 def _with_progress(events: Iterator[Event], expected_seconds: float) -> Iterator[Event]:

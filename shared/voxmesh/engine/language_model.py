@@ -61,7 +61,7 @@ class LanguageModel(ABC):
 
     @cached_property
     def token_vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.template.tokenizer_json(), self.vocabulary, self.eos_tokens)
+        return Vocabulary(self.template, self.vocabulary, self.eos_tokens)
 
     def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> Prompt:
         """`media` holds the encoder's output for each media part. Called on a helper thread."""

@@ -1,6 +1,8 @@
 """Holding a reply to its grammar: the tokens that may come next."""
 
 import random
+import re
+import secrets
 import string
 from collections.abc import Collection, Sequence
 
@@ -8,23 +10,35 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from voxmesh.errors import InvalidInput
+from voxmesh.text.template import Template
 
 MAX_CLOSING_TOKENS = 4096
+BRACKETED_STRING = re.compile(r'(?<=[\[{,:]")[<\[][^"\\]+(?=")')  # in compact JSON
+ONLY_IN_STRINGS = "axAX@_/"
 
 
 class Vocabulary:
     """A model's tokens as llguidance needs them. Making one holds the GIL for up to a second."""
 
-    def __init__(self, tokenizer_json: str, size: int, eos_tokens: Collection[int | None]) -> None:
+    def __init__(self, template: Template, size: int, eos_tokens: Collection[int | None]) -> None:
         self.size = size
         self.eos_tokens = sorted(token for token in eos_tokens if token is not None)
+        self._mark = secrets.token_hex(16)
+        controls = set(template.controls)
+
+        def rename(found: re.Match[str]) -> str:
+            """llguidance tokenizes the text that a grammar forces, and a schema's text must not spell a control."""
+            name = found[0]
+            return name[0] + self._mark + name[1:] if name in controls else name
+
+        description = BRACKETED_STRING.sub(rename, template.tokenizer_json())
         try:
-            self.tokenizer = LLTokenizer(tokenizer_json, n_vocab=size, eos_token=self.eos_tokens)
+            self.tokenizer = LLTokenizer(description, n_vocab=size, eos_token=self.eos_tokens)
         except ValueError as error:
             raise InvalidInput(f"this model's tokenizer allows no JSON, tools or logprobs: {error}") from None
 
     def bytes_of(self, token: int) -> bytes:
-        return self.tokenizer.decode_bytes([token])
+        return self.tokenizer.decode_bytes([token]).replace(self._mark.encode(), b"")
 
 
 class Constraint:
@@ -78,13 +92,14 @@ class Constraint:
         tokenize = self._vocabulary.tokenizer.greedy_tokenize
         quote, brace, bracket, null, zero = (tokenize(character)[0] for character in '"}]n0')
         characters = [tokenize(character)[0] for character in string.printable.strip()]
+        letters = [tokenize(character)[0] for character in ONLY_IN_STRINGS]
         rng = random.Random(0)  # a fixed choice could circle in a pattern for ever
         tokens: list[int] = []
         while not (self._ended or self._matcher.is_accepting()):
             forbidden = self._forbidden_now()
             if self._matcher.is_error() or len(tokens) == MAX_CLOSING_TOKENS:
                 return []
-            in_string = not (forbidden[brace] or forbidden[bracket])
+            in_string = not forbidden[letters].all()
             preferred = [quote] if in_string else [brace, bracket, quote]
             if len(tokens) < MAX_CLOSING_TOKENS // 16 and not in_string:
                 preferred += [null, zero]

@@ -15,7 +15,6 @@ TOOLS = (
     "The first exchanges are examples, in which no tool was really used."
 )
 RESULT = "The tool's result: {result}\nTell me that in words."  # or a small model makes the same call again
-JSON_FORMAT = "Answer with JSON that fits this schema: {schema}"
 MAX_EXAMPLES = 4
 # By type. Examples take turns with them, since a model copies a value that never changes.
 EXAMPLE_VALUES: list[dict[str, Any]] = [
@@ -26,6 +25,12 @@ WITHOUT_TOOL = [
     {"role": "user", "content": "Who painted the Mona Lisa?"},
     {"role": "assistant", "content": "Leonardo da Vinci painted it."},
 ]
+
+
+def ask_for_json(schema: dict[str, Any]) -> str:
+    if schema == {"type": "object"}:  # a small model would answer with the schema itself
+        return "Answer with a JSON object."
+    return f"Answer with JSON that fits this schema: {json.dumps(schema, ensure_ascii=False)}"
 
 
 def with_tools(turns: Sequence[Turn], tools: Sequence[dict[str, Any]], takes_system: bool) -> list[Turn]:

@@ -35,4 +35,8 @@ def load_lexicon(path: str) -> Lexicon | None:
     for word, reading in entries.items():
         if not (isinstance(word, str) and isinstance(reading, str) and word.strip() and reading.strip()):
             raise StartupError(f"--lexicon {path}: {word!r} needs a spelling or /phonemes/")
-    return Lexicon({unicodedata.normalize("NFC", word): own for word, own in entries.items()}) if entries else None
+    return Lexicon({_plain(word): _plain(own) for word, own in entries.items()}) if entries else None
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())

@@ -17,7 +17,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.text import reasoning
-from voxmesh.text.instructions import JSON_FORMAT, Turn, with_instructions, with_tools, without_tool_turns
+from voxmesh.text.instructions import Turn, ask_for_json, with_instructions, with_tools, without_tool_turns
 from voxmesh.text.tools import CLOSE, OPEN, CallForm, describe_tool
 from voxmesh.v1.types_pb2 import Message, Options, Tool, ToolCall
 from voxmesh.weights.checkpoint import Checkpoint
@@ -52,6 +52,7 @@ def make_turn(message: Message, content: str | list[dict[str, str]]) -> Turn:
 
 class Template(Protocol):
     eos_token: int | None
+    controls: Sequence[str]  # the texts of its control tokens
     call_form: CallForm
     knows_reasoning: bool  # it speaks of <think> blocks
 
@@ -90,8 +91,10 @@ class ChatTemplate:
         self._plain.normalizer = self._full.normalizer
         self._plain.pre_tokenizer = self._full.pre_tokenizer
         added = self._full.get_added_tokens_decoder().values()
-        self._controls = sorted((t.content for t in added if t.special or t.content[0] in "<["), key=len)[::-1]
-        self._control = re.compile("|".join(map(re.escape, self._controls)) or "(?!)")
+        self.controls: Sequence[str] = sorted((t.content for t in added if t.special or t.content[0] in "<["), key=len)[
+            ::-1
+        ]
+        self._control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
         self._unshown = {
             token
             for token, own in self._full.get_added_tokens_decoder().items()
@@ -165,7 +168,7 @@ class ChatTemplate:
             if isinstance(value, list):
                 return [disguise(item) for item in value]
             if isinstance(value, str):
-                return self._control.sub(lambda found: f"{mark}{self._controls.index(found[0])}{mark}", value)
+                return self._control.sub(lambda found: f"{mark}{self.controls.index(found[0])}{mark}", value)
             return value
 
         turns = disguise(list(turns))
@@ -176,14 +179,14 @@ class ChatTemplate:
                 turns = with_tools(turns, tools, self._takes_system)
             tools = []
         if options.HasField("json_format"):
-            schema = json.dumps(disguise(json.loads(options.json_format.schema or "{}")), ensure_ascii=False)
-            turns = with_instructions(turns, JSON_FORMAT.format(schema=schema), self._takes_system)
+            schema = disguise(json.loads(options.json_format.schema or "{}"))
+            turns = with_instructions(turns, ask_for_json(schema), self._takes_system)
         pieces = self._render(turns, tools, disguise(self._variables_of(options))).split(mark)
         # The batch call releases the GIL, so a long prompt does not hold up the event loop.
         encoded = self._full.encode_batch_fast(pieces[::2], add_special_tokens=False)
         tokens: list[int] = encoded[0].ids
         for index, following in zip(pieces[1::2], encoded[1:], strict=True):
-            tokens += self.encode_text(self._controls[int(index)]) + following.ids
+            tokens += self.encode_text(self.controls[int(index)]) + following.ids
         return tokens
 
     def _variables_of(self, options: Options) -> dict[str, Any]:

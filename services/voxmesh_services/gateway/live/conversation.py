@@ -256,8 +256,8 @@ class Conversation:
 
     async def _encode(self, entry: Entry) -> None:
         """Media that the encoder refuses is taken out, or it would fail every later reply."""
-        options = self._hearing_options()
         try:
+            options = self._hearing_options()
             for part in [part for part in entry.message.parts if part.HasField("media")]:
                 async with aclosing(self._mesh.encode(part.media, options)) as events:
                     async for event in events:

@@ -67,6 +67,7 @@ class Source:
 class ByteTemplate:
     """Stands in for a tokenizer when there is only a config. A byte is a token, and a token reads as its number."""
 
+    controls: Sequence[str] = ()
     call_form = CallForm.PROMPTED
     knows_reasoning = False
 
