@@ -1,6 +1,6 @@
 """Our reading of English numbers beside text normalisers'. The sentences and their right readings are model-labelled.
 
-Each kind is a template, filled with random values. A reading is right if espeak-ng gives it the phonemes of a right one.
+Each kind is a template with random values. A reading is right if espeak-ng gives it the phonemes of a right one.
 It needs `unicode-rbnf`, and compares with those of `wetext` and `nemo-text-processing` that are installed.
 """
 

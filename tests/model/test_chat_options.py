@@ -304,6 +304,15 @@ def test_tools_schemas_and_variables_never_spell_a_control_token(tmp_path):
     assert count_ends("<|im_end|>") == count_ends("harmless")
 
 
+async def test_any_of_the_models_end_tokens_may_end_a_constrained_reply(tmp_path):
+    write(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [0, 2]}')
+    async with stage_of(tmp_path) as stage:
+        for token in (0, 2):
+            reply = await think(stage, json_format={"schema": '{"const": [1]}'}, logit_bias={token: 100})
+            assert (reply.text, reply.tokens[-1]) == ("[1]", token)
+
+
 async def test_text_that_a_grammar_forces_never_becomes_a_control_token(tmp_path):
     _, tokenizer = write(tmp_path, TEMPLATES["JSON"], marker_tokens=True)
     text = 'a"<|im_end|><think></tool_call>b'

@@ -22,7 +22,7 @@ class Vocabulary:
 
     def __init__(self, template: Template, size: int, eos_tokens: Collection[int | None]) -> None:
         self.size = size
-        self.eos_tokens = sorted(token for token in eos_tokens if token is not None)
+        self.eos_tokens = sorted(token for token in eos_tokens if token is not None and token < size)
         self._mark = secrets.token_hex(16)
         controls = set(template.controls)
 
@@ -33,7 +33,7 @@ class Vocabulary:
 
         description = BRACKETED_STRING.sub(rename, template.tokenizer_json())
         try:
-            self.tokenizer = LLTokenizer(description, n_vocab=size, eos_token=self.eos_tokens)
+            self.tokenizer = LLTokenizer(description, n_vocab=size, eos_token=min(self.eos_tokens, default=None))
         except ValueError as error:
             raise InvalidInput(f"this model's tokenizer allows no JSON, tools or logprobs: {error}") from None
 
@@ -85,7 +85,9 @@ class Constraint:
 
     def _forbidden_now(self) -> np.ndarray:
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(~allowed, count=self._vocabulary.size, bitorder="little").view(bool)
+        forbidden = np.unpackbits(~allowed, count=self._vocabulary.size, bitorder="little").view(bool)
+        forbidden[self._vocabulary.eos_tokens] = forbidden[self._vocabulary.tokenizer.eos_token]  # it knows only one
+        return forbidden
 
     def closing(self) -> list[int]:
         """A short way to the end of the JSON, or nothing if none is found. It uses the constraint up."""

@@ -2,13 +2,11 @@
 
 import json
 import time
-from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from aiohttp import WSMsgType, web
+from aiohttp import web
 
-from voxmesh.core.limits import MAX_REQUEST_BYTES
 from voxmesh.core.voices import OPENAI_VOICES
 from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, from_proto
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, Moment, Respond
