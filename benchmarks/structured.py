@@ -16,9 +16,8 @@ CITY = {
     "properties": {"name": {"type": "string"}, "people": {"type": "integer"}, "coastal": {"type": "boolean"}},
     "required": ["name", "people", "coastal"],
 }
-SCHEMA = json.dumps(
-    {"type": "array", "items": CITY, "minItems": 6}
-)  # just past TOKENS, so that closing it costs little
+# Six cities end just past TOKENS, so closing the JSON costs little.
+SCHEMA = json.dumps({"type": "array", "items": CITY, "minItems": 6})
 WORK = {
     "plain text": {},
     "a JSON schema": {"json_format": {"schema": SCHEMA}},

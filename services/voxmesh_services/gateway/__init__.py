@@ -19,7 +19,7 @@ from voxmesh_services.gateway.api.client_secrets import MAX_SECRET_CHARACTERS
 from voxmesh_services.gateway.api.grpc_api import GrpcApi
 from voxmesh_services.gateway.api.http_api import HttpApi, server_log
 from voxmesh_services.gateway.routing.mesh import Mesh
-from voxmesh_services.host.addresses import join_address
+from voxmesh_services.host.addresses import cannot_listen
 from voxmesh_services.host.rpc import RpcServer
 from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
@@ -55,8 +55,7 @@ async def _start_wyoming(mesh: Mesh) -> asyncio.Server | None:
     try:
         return await asyncio.start_server(partial(serve_connection, mesh), settings.host, settings.wyoming_port)
     except OSError as error:
-        address = join_address(settings.host, settings.wyoming_port)
-        raise StartupError(f"cannot listen on {address}; try another --wyoming-port ({error.strerror})") from None
+        raise cannot_listen(settings.host, settings.wyoming_port, "--wyoming-port", error) from None
 
 
 class Service:
@@ -89,8 +88,7 @@ class Service:
         try:
             await web.TCPSite(runner, settings.host, settings.http_port, backlog=1024, ssl_context=http_tls).start()
         except OSError as error:
-            address = join_address(settings.host, settings.http_port)
-            raise StartupError(f"cannot listen on {address}; try another --http-port ({error.strerror})") from None
+            raise cannot_listen(settings.host, settings.http_port, "--http-port", error) from None
         await rpc.start()
         ports = {"grpc_port": rpc.port, "http_port": runner.addresses[0][1]}
         wyoming = await _start_wyoming(mesh)

@@ -17,5 +17,9 @@ def check_port_is_free(host: str, port: int | None, option: str) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise StartupError(f"cannot listen on {join_address(host, port)}; try another {option} ({reason})") from None
+        raise cannot_listen(host, port, option, error) from None
+
+
+def cannot_listen(host: str, port: int, option: str, error: OSError) -> StartupError:
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+    return StartupError(f"cannot listen on {join_address(host, port)}; try another {option} ({reason})")

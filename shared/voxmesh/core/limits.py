@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from voxmesh.errors import InvalidInput, TooLarge
 from voxmesh.v1.types_pb2 import Capabilities, Hearing, Message, Options, Sampling
@@ -35,6 +35,21 @@ MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 16
 THINKER_SAMPLING = ("min_p", "frequency_penalty", "presence_penalty", "logit_bias")
+Ranges = Mapping[str, tuple[float, float]]
+OPTION_RANGES: Ranges = {
+    "speed": (MIN_SPEED, MAX_SPEED),
+    "sample_rate": (MIN_RATE, MAX_RATE),
+    "timeout_seconds": (0, 1e9),
+    "logprobs": (0, MAX_TOP_LOGPROBS),
+}
+SAMPLING_RANGES: Ranges = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+}
 
 # A little over the request limit, so that a request just past it gets our message and not gRPC's.
 GRPC_OPTIONS = [
@@ -61,15 +76,7 @@ def check_options(options: Options) -> None:
         raise InvalidInput(f"stop takes at most {MAX_STOP_STRINGS} strings")
     if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in options.stop):
         raise InvalidInput(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters")
-    given = {own.name: value for own, value in options.ListFields()}
-    for name, least, most in (
-        ("speed", MIN_SPEED, MAX_SPEED),
-        ("sample_rate", MIN_RATE, MAX_RATE),
-        ("timeout_seconds", 0, 1e9),
-        ("logprobs", 0, MAX_TOP_LOGPROBS),
-    ):
-        if name in given and not least <= given[name] <= most:
-            raise InvalidInput(f"{name} must be from {least} to {most:.0f}")
+    _check_ranges(options, OPTION_RANGES)
     if not re.fullmatch("([a-z]{2,3})?", options.language):
         raise InvalidInput(f"language must be an ISO 639-1 code such as en, got {options.language!r:.40}")
     _check_hearing(options.hearing)
@@ -86,20 +93,18 @@ def check_options(options: Options) -> None:
         raise InvalidInput("tool_choice asks for a tool that is not among the tools")
 
 
+def _check_ranges(message: Options | Sampling, ranges: Ranges, prefix: str = "") -> None:
+    """Of the fields that are set."""
+    given = {own.name: value for own, value in message.ListFields()}
+    for name, (least, most) in ranges.items():
+        if name in given and not least <= given[name] <= most:
+            raise InvalidInput(f"{prefix}{name} must be from {least} to {most:.0f}")
+
+
 def _check_sampling(sampling: Sampling, prefix: str = "") -> None:
     if sampling.top_k < 0:
         raise InvalidInput(f"{prefix}top_k must not be negative")
-    given = {own.name: value for own, value in sampling.ListFields()}
-    for name, least, most in (
-        ("temperature", 0, 100),
-        ("top_p", 0, 1),
-        ("min_p", 0, 1),
-        ("repetition_penalty", 0.01, 100),
-        ("frequency_penalty", -2, 2),
-        ("presence_penalty", -2, 2),
-    ):
-        if name in given and not least <= given[name] <= most:
-            raise InvalidInput(f"{prefix}{name} must be from {least} to {most}")
+    _check_ranges(sampling, SAMPLING_RANGES, prefix)
     check_size("logit_bias", len(sampling.logit_bias), MAX_LOGIT_BIASES, "tokens")
     if not all(-100 <= bias <= 100 for bias in sampling.logit_bias.values()):
         raise InvalidInput("each logit_bias must be from -100 to 100")

@@ -92,7 +92,7 @@ def choose_tokens(
 
 
 def _adjust(logits: Tensor, draw: Draw) -> None:
-    """In vLLM's order. Unlike the repetition penalty, the two here count only the reply's tokens."""
+    """Unlike the repetition penalty, the two here count only the reply's tokens."""
     params = draw.row.params
     if params.logit_bias:
         _add(logits, np.array(list(params.logit_bias)), np.array(list(params.logit_bias.values())))

@@ -86,9 +86,10 @@ class Native(Kernels):
         return self._pack(Format.INT8 if self._form == Format.INT4 else self._form, weight, None)
 
     def embedding(self, table: Tensor, tied_head: Linear | None = None) -> Callable[[Tensor], Tensor]:
-        if isinstance(tied_head, PackedMatrix) and self._form not in (Format.INT8, Format.INT4, Format.W8A8):
+        is_quantized = self._form in (Format.INT8, Format.INT4, Format.W8A8)
+        if isinstance(tied_head, PackedMatrix) and not is_quantized:
             return tied_head.rows
-        if self._form in (Format.INT8, Format.INT4, Format.W8A8) and table.dtype == torch.float32:
+        if is_quantized and table.dtype == torch.float32:
             table = table.half()
         return super().embedding(table)
 

@@ -26,3 +26,15 @@ def join_transcripts(messages: Sequence[Message], transcripts: Sequence[str]) ->
         "\n".join([next(heard) if part.HasField("media") else part.text for part in message.parts])
         for message in messages
     ]
+
+
+def append_message(messages: list[Message], message: Message) -> None:
+    """In Realtime and Responses each call is an item, but a template takes a reply's words and calls as one message.
+
+    No message is changed, since a history shares them.
+    """
+    is_only_calls = message.tool_calls and not any(part.text for part in message.parts)
+    if is_only_calls and messages and messages[-1].role == "assistant":
+        reply = messages.pop()
+        message = Message(role="assistant", parts=reply.parts, tool_calls=[*reply.tool_calls, *message.tool_calls])
+    messages.append(message)

@@ -2,6 +2,8 @@
 
 from enum import Enum, auto
 
+from voxmesh.text.markers import before_partial_marker
+
 OPEN, CLOSE = "<think>", "</think>"
 
 
@@ -56,8 +58,7 @@ class ReasoningReader:
         held = self._held if self._has_reasoning else self._held.lstrip()
         inside, closed, after = held.partition(CLOSE)
         if not (closed or final):
-            kept = next((n for n in range(len(CLOSE), 0, -1) if inside.endswith(CLOSE[:n])), 0)
-            inside = inside[: len(inside) - kept]
+            inside = before_partial_marker(inside, CLOSE)
         reasoning = inside.rstrip()
         self._has_reasoning |= bool(reasoning)
         self._in_block = not closed

@@ -39,7 +39,6 @@ class Reply:
         self._reasoning = ReasoningReader(in_reasoning)
         is_bare = template.call_form == CallForm.BARE_JSON
         self._reader = BareCallReader(options.tools) if is_bare else ToolCallReader(options.tools)
-        self._may_call = bool(options.tools)
         self._in_json = False  # the answer has begun, and is the JSON that was asked for
         self._num_calls = 0
         self.length = 0
@@ -110,7 +109,7 @@ class Reply:
         """Add the piece to the update as reasoning, text or calls."""
         reasoning, text = self._reasoning.push(piece, final)
         calls: list[ToolCall | str] = []
-        if self._may_call and not self._in_json:
+        if self._options.tools and not self._in_json:
             # A call that the token limit cuts off stays in the reader.
             text, calls = self._reader.push(text, final and update.reason != "length")
         self._in_json |= self._options.HasField("json_format") and bool(text.strip())

@@ -90,17 +90,12 @@ class ChatTemplate:
         self._plain = Tokenizer(self._full.model)  # the same, but without added tokens
         self._plain.normalizer = self._full.normalizer
         self._plain.pre_tokenizer = self._full.pre_tokenizer
-        added = self._full.get_added_tokens_decoder().values()
-        self.controls: Sequence[str] = sorted((t.content for t in added if t.special or t.content[0] in "<["), key=len)[
-            ::-1
-        ]
+        added = self._full.get_added_tokens_decoder()
+        self._added = {own.content: token for token, own in added.items()}
+        self._unshown = {token for token, own in added.items() if own.special and own.content not in MARKERS}
+        controls = [own.content for own in added.values() if own.special or own.content[0] in "<["]
+        self.controls: Sequence[str] = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
-        self._unshown = {
-            token
-            for token, own in self._full.get_added_tokens_decoder().items()
-            if own.special and own.content not in MARKERS
-        }
-        self._added = {own.content: token for token, own in self._full.get_added_tokens_decoder().items()}
         self.knows_reasoning = reasoning.CLOSE in self._tokenizer.get_chat_template(tools=[])
         question = {"role": "user", "content": "A question."}
         if file:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
+from voxmesh.text.markers import before_partial_marker
 from voxmesh.v1.types_pb2 import Tool, ToolCall
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -64,10 +65,9 @@ class ToolCallReader:
                 self._after_call = not self._held
             before, opened, rest = self._held.partition(OPEN)
             if not opened:
-                kept = next((n for n in range(len(OPEN), 0, -1) if before.endswith(OPEN[:n])), 0)
-                cut = len(before) - (0 if final else kept)
-                self._held = before[cut:]
-                return outside + before[:cut], calls
+                shown = before if final else before_partial_marker(before, OPEN)
+                self._held = before[len(shown) :]
+                return outside + shown, calls
             outside = outside + before
             self._held = opened + rest
             body, closed, after = _split_at_close(rest)

@@ -100,6 +100,10 @@ class ContentPart(Body):
     cache_control: dict[str, Any] = {}
 
 
+def as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 class JsonSchema(Body):
     name: str = "reply"
     description: str = ""

@@ -23,6 +23,7 @@ from voxmesh_services.gateway.api.bodies import (
     ToolMode,
     TopLogprobs,
     Voice,
+    as_parts,
     json_format,
     tool_options,
 )
@@ -111,16 +112,12 @@ class EarlierCall(BaseModel):
     function: Called
 
 
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 Parts = list[Annotated[TextPart | RefusalPart | AudioPart | UrlPart | EmbeddingsPart, Field(discriminator="type")]]
 
 
 class ChatMessage(ContentPart):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)] = []
+    content: Annotated[Parts, BeforeValidator(as_parts, json_schema_input_type=str | Parts)] = []
     audio: EarlierAudio | None = None
     tool_calls: list[EarlierCall] = []
     tool_call_id: str = ""

@@ -25,6 +25,7 @@ from voxmesh_services.gateway.routing.leg import each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.recording import Recording
 
+VERSION = version("voxmesh")
 SPEECH_FORMAT: dict[str, Any] = {"rate": OUTPUT_RATE, "width": 2, "channels": 1}
 
 
@@ -211,7 +212,7 @@ def describe(mesh: Mesh) -> Info:
             "description": name,
             "attribution": Attribution(name="voxmesh", url=""),
             "installed": True,
-            "version": version("voxmesh"),
+            "version": VERSION,
         }
 
     info = Info()

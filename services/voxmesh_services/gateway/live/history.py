@@ -2,11 +2,12 @@
 
 import asyncio
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from voxmesh.core.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_ITEMS
 from voxmesh.errors import InvalidInput, NotFound
+from voxmesh.text.messages import append_message
 from voxmesh.v1.types_pb2 import HeardToken, Message, Part
 from voxmesh_services.gateway.live.speech import Speech
 
@@ -74,7 +75,10 @@ def older_half(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def to_messages(instructions: str, entries: Sequence[Entry]) -> list[Message]:
-    messages = list(_joined([entry for entry in entries if not entry.blank]))
+    messages: list[Message] = []
+    for entry in entries:
+        if not entry.blank:
+            append_message(messages, entry.message)
     if instructions.strip():  # alone, as for a greeting, they are what the model answers
         messages.insert(0, Message(role="system", parts=[Part(text=instructions)]))
     if not messages:
@@ -82,15 +86,3 @@ def to_messages(instructions: str, entries: Sequence[Entry]) -> list[Message]:
     if not any(message.role == "user" for message in messages) and messages[-1].role == "system":
         messages[-1] = Message(role="user", parts=messages[-1].parts)
     return messages
-
-
-def _joined(entries: Sequence[Entry]) -> Iterator[Message]:
-    """Each tool call is an item of its own, but a template takes a reply's words and calls as one message."""
-    held = None
-    for entry in entries:
-        if held is not None and held.role == "assistant" and entry.message.tool_calls and not entry.text:
-            held = Message(role="assistant", parts=held.parts, tool_calls=[*held.tool_calls, *entry.message.tool_calls])
-        else:
-            yield from [held] if held else []
-            held = entry.message
-    yield from [held] if held else []

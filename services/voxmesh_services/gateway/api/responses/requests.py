@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_MESSAGES, MAX_REQUEST_BYTES, check_size
 from voxmesh.errors import InvalidInput
+from voxmesh.text.messages import append_message
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Media, Message, Options, Part, ToolCall
 from voxmesh_services.gateway.api.bodies import (
@@ -22,6 +23,7 @@ from voxmesh_services.gateway.api.bodies import (
     ThinkerBody,
     ToolMode,
     TopLogprobs,
+    as_parts,
     json_format,
     tool_options,
 )
@@ -63,12 +65,8 @@ class InputImage(ContentPart):
         return Part(media=Media(kind="image", file=await fetcher.read("image_url", self.image_url)))
 
 
-def _as_parts(content: Any) -> Any:
-    return [{"type": "input_text", "text": content}] if isinstance(content, str) else content
-
-
 Parts = list[Annotated[InputText | InputImage | OutputText, Field(discriminator="type")]]
-Content = Annotated[Parts, BeforeValidator(_as_parts, json_schema_input_type=str | Parts)]
+Content = Annotated[Parts, BeforeValidator(as_parts, json_schema_input_type=str | Parts)]
 
 
 class MessageItem(Echoed):
@@ -127,19 +125,14 @@ class Items(Body):
             if isinstance(item, ItemReference):
                 [item] = Items.model_validate({"input": [store.get_item(item.id)]}).input
             if isinstance(item, CallItem):
-                _append_call(messages, ToolCall(id=item.call_id, name=item.name, arguments=item.arguments))
+                call = ToolCall(id=item.call_id, name=item.name, arguments=item.arguments)
+                append_message(messages, Message(role="assistant", tool_calls=[call]))
             elif isinstance(item, CallOutputItem):
                 parts = [await part.to_part(fetcher) for part in item.content]
                 messages.append(Message(role="tool", parts=parts, tool_call_id=item.call_id))
             elif isinstance(item, MessageItem):
                 parts = [await part.to_part(fetcher) for part in item.content]
                 messages.append(Message(role="system" if item.role == "developer" else item.role, parts=parts))
-
-
-def _append_call(messages: list[Message], call: ToolCall) -> None:
-    """A template takes a reply's words and calls as one message. A stored one is shared, so it is not changed."""
-    reply = messages.pop() if messages and messages[-1].role == "assistant" else Message()
-    messages.append(Message(role="assistant", parts=reply.parts, tool_calls=[*reply.tool_calls, call]))
 
 
 class TextFormat(JsonSchema):
