@@ -60,7 +60,7 @@ def test_the_voices_are_listed_and_openai_names_spread_over_them(mesh):
 @pytest.mark.parametrize(("extension", "codec"), [("mp3", "mp3"), ("FLAC", "flac"), ("ogg", "opus"), ("m4a", "aac")])
 def test_say_writes_the_format_that_the_extension_names(mesh, client, tmp_path, extension, codec):
     path = tmp_path / f"out.{extension}"
-    assert not voxmesh("say", "--server", mesh.grpc_address, "-o", path, input=TEXT.encode()).returncode
+    assert not voxmesh("say", "--server", mesh.grpc_address, "--seed=0", "-o", path, input=TEXT.encode()).returncode
     with av.open(path) as file:
         assert file.streams.audio[0].codec.canonical_name == codec and file.duration > 3e6
     assert client.transcribe(path).text == TEXT

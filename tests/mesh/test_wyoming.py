@@ -60,7 +60,7 @@ async def test_it_hears_one_request_after_another(line):
 
 async def test_speech_starts_before_its_text_ends_and_is_said_once(line):
     first, second = "The kitchen light is on. ", "The door is locked."
-    await send(line, SynthesizeStart(voice=SynthesizeVoice(name=VOICES[1])), SynthesizeChunk(first))
+    await send(line, SynthesizeStart(voice=SynthesizeVoice(name=VOICES[0])), SynthesizeChunk(first))
     events = await until(line, "audio-chunk")
     await send(line, SynthesizeChunk(second), Synthesize(first + second), SynthesizeStop())
     events += await until(line, "synthesize-stopped")
