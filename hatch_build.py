@@ -41,11 +41,12 @@ class NativeKernels(BuildHookInterface):
     def _compile(self, threads: str, name: str, instructions: str) -> Path | None:
         folder = Path(self.root, "shared/voxmesh/kernels")
         library = folder / f"lib{name}.so"
-        library.unlink(missing_ok=True)  # a running mesh may have the old one mapped
+        unfinished = library.with_suffix(f".{os.getpid()}.so")  # a running mesh may load the library at any moment
         compiler = shlex.split(f"{os.environ.get('CC', 'cc')} {FLAGS} {threads} {instructions}")
         try:
-            subprocess.run([*compiler, folder / "csrc/library.c", "-o", library, "-lm"], check=True)
+            subprocess.run([*compiler, folder / "csrc/library.c", "-o", unfinished, "-lm"], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"the {name} kernels were not built: {error}")
+            library.unlink(missing_ok=True)  # it was built from other sources
             return None
-        return library
+        return unfinished.replace(library)
