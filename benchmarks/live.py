@@ -1,112 +1,191 @@
-"""What a caller of /v1/realtime feels, on the cascade with default settings. The microphone runs in real time."""
+"""What a caller of /v1/realtime feels, on the cascade with default settings. turn_sets.py makes what they say."""
 
 import argparse
 import asyncio
-import base64
-import statistics
+import json
 import time
-from collections import deque
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
 
+import aiohttp
+import jiwer
 import numpy as np
-import openai
+import psutil
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-from common import REPLY_TOKENS, print_head, print_machine, print_row
+from caller import call, to_base64
+from common import print_head, print_machine, print_row
+from hearing import RATE, Recording, read_manifest, to_wav
+from turn_sets import Paused, Sets, make_sets
 from voxmesh import Client
+from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings
-from voxmesh_services.bench.listener import QUESTIONS
 from voxmesh_services.launch.launcher import Launcher
 
-PIECE_SECONDS, PIECE_BYTES, SILENCE_SECONDS, TURNS = 0.02, 960, 0.5, 10
+T = TypeVar("T")
+PARTS = ("finished", "paused", "overlaps", "words", "cost")
+SEMANTIC = {"type": "semantic_vad"}
+SILENCE = {"type": "server_vad"}
+AUDIO = "response.output_audio.delta"
+STARTED = "input_audio_buffer.speech_started"
+STOPPED = "input_audio_buffer.speech_stopped"
+TRANSCRIPT = "conversation.item.input_audio_transcription"
+CALLERS_AT_ONCE = 3  # where nothing is timed
+MICROPHONES = 64
 
 
-class Caller:
-    def __init__(self, connection) -> None:
-        self.connection, self._pieces = connection, deque()
+async def side_by_side(calls: Iterable[Awaitable[T]]) -> list[T]:
+    lines = asyncio.Semaphore(CALLERS_AT_ONCE)
 
-    async def microphone(self) -> None:
-        """A piece leaves when its last sample has been recorded."""
-        self._tick = time.perf_counter()
-        while True:
-            piece = self._pieces.popleft() if self._pieces else b""
-            self._tick += PIECE_SECONDS
-            await asyncio.sleep(self._tick - time.perf_counter())
-            await self.connection.input_audio_buffer.append(
-                audio=base64.b64encode(piece.ljust(PIECE_BYTES, b"\0")).decode()
-            )
+    async def on_a_line(work: Awaitable[T]) -> T:
+        async with lines:
+            return await work
 
-    def say(self, pcm: bytes) -> tuple[float, float]:
-        """The moments at which it starts and ends."""
-        self._pieces += [pcm[at : at + PIECE_BYTES] for at in range(0, len(pcm), PIECE_BYTES)]
-        return self._tick, self._tick + len(pcm) / PIECE_BYTES * PIECE_SECONDS
-
-    async def until(self, kind: str) -> float:
-        while (event := await self.connection.recv()).type != kind:
-            assert event.type != "error", event
-        return time.perf_counter()
+    return await asyncio.gather(*map(on_a_line, calls))
 
 
-@asynccontextmanager
-async def call(url: str, **session):
-    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none").realtime.connect(model="cascade") as connection:
-        await connection.session.update(session={"max_output_tokens": REPLY_TOKENS, **session})
-        microphone = asyncio.create_task((caller := Caller(connection)).microphone())
-        await asyncio.sleep(0.4)
-        yield caller
-        microphone.cancel()
+def share(flags: Sequence[bool]) -> str:
+    return f"{np.mean(flags):.0%}"
 
 
-async def conversation(url: str, clips: list[bytes], manual: bool = False) -> list[float]:
-    delays = []
-    async with call(url, audio={"input": {"turn_detection": None}} if manual else {}) as caller:
-        for clip in clips:
-            _, ended_at = caller.say(clip)
-            if manual:
-                await asyncio.sleep(ended_at + SILENCE_SECONDS - time.perf_counter())
-                await caller.connection.input_audio_buffer.commit()
-                await caller.connection.response.create()
-            delays.append(await caller.until("response.output_audio.delta") - ended_at)
-            await caller.until("response.done")
-    return delays
+def milliseconds(seconds: Sequence[float], *percents: int) -> list[int]:
+    return [round(1000 * own) for own in np.percentile(seconds, percents)]
 
 
-async def interruption(url: str, clip: bytes) -> float:
-    """A player stops at speech_started. The reply is still being made, so the cores are busy."""
-    async with call(url, max_output_tokens=1000, ignore_eos=True, instructions="Tell a long story.") as caller:
+async def answer_delay(url: str, speech: np.ndarray, detection: dict[str, str]) -> tuple[float, bool]:
+    """From its end to the first audio of the reply that follows, and whether a reply broke into it."""
+    async with call(url, detection) as caller:
+        _, end = caller.say(speech)
+        stopped_at = await caller.until(STOPPED, end, end + 5)
+        first_audio = await caller.until(AUDIO, stopped_at or end, end + 8)
+        return (first_audio or end + 8) - end, any(event.type == AUDIO and at < end for at, event in caller.events)
+
+
+async def finished(url: str, sets: Sets) -> None:
+    print_head("End of speech to first audio, ms", "turns", "median", "90%", "within 1 s", "broken into", "server_vad")
+    for name, turns in sets.finished.items():
+        results = []
+        by_silence = []
+        for index, speech in enumerate(turns):
+            results.append(await answer_delay(url, speech, SEMANTIC))
+            if index % 4 == 0:
+                by_silence.append((await answer_delay(url, speech, SILENCE))[0])
+        delays, breaks = zip(*results, strict=True)
+        quick = share([delay < 1 for delay in delays])
+        print_row(name, len(turns), *milliseconds(delays, 50, 90), quick, sum(breaks), *milliseconds(by_silence, 50))
+
+
+async def ends_in_pause(url: str, case: Paused) -> bool:
+    """Whether the turn was ended there, even if its reply was not yet heard."""
+    async with call(url, SEMANTIC) as caller:
+        caller.say(case.before)
+        start, end = caller.say(case.pause)
+        caller.say(case.after)
+        await asyncio.sleep(end + 0.6 - caller.now)
+        return any(start <= event.audio_end_ms / 1000 <= end + 0.1 for event in caller.all(STOPPED))
+
+
+async def paused(url: str, sets: Sets) -> None:
+    print_head("Pauses inside a sentence", "pauses", "that end the turn")
+    for name, cases in sets.paused.items():
+        print_row(name, len(cases), share(await side_by_side(ends_in_pause(url, case) for case in cases)))
+
+
+async def stop_delay(url: str, sound: np.ndarray) -> float | None:
+    """From its start to speech_started, which stops a player. The reply is still being made, so the cores are busy."""
+    async with call(
+        url, SEMANTIC, max_output_tokens=1000, ignore_eos=True, instructions="Tell a long story."
+    ) as caller:
         await caller.connection.response.create()
-        await caller.until("response.output_audio.delta")
-        started_at, _ = caller.say(clip)
-        return await caller.until("input_audio_buffer.speech_started") - started_at
+        await caller.until(AUDIO, 0, 10)
+        start, end = caller.say(sound)
+        stopped_at = await caller.until(STARTED, start, end + 0.8)
+        return stopped_at and stopped_at - start
+
+
+async def overlaps(url: str, sets: Sets) -> None:
+    print_head("Over a reply", "sounds", "that stop it", "within 600 ms", "median, ms", "90%")
+    for name, sounds in sets.harmless.items():
+        print_row(name, len(sounds), share([bool(await stop_delay(url, sound)) for sound in sounds]), "", "", "")
+    for name, sounds in sets.interruptions.items():
+        delays = [await stop_delay(url, sound) or np.inf for sound in sounds]
+        obeyed = share([delay < np.inf for delay in delays])
+        times = milliseconds([delay for delay in delays if delay < np.inf], 50, 90)
+        print_row(f"interruptions, {name}", len(sounds), obeyed, share([delay <= 0.6 for delay in delays]), *times)
+
+
+async def streamed(url: str, recording: Recording) -> tuple[str, float]:
+    """Its transcript, and the share of that which came before its end."""
+    async with call(url, SILENCE | {"silence_duration_ms": 1500}, type="transcription") as caller:
+        _, end = caller.say(recording.samples)
+        await caller.until(f"{TRANSCRIPT}.completed", end, end + 5)
+        deltas = [(at, event.delta) for at, event in caller.events if event.type == f"{TRANSCRIPT}.delta"]
+        text = " ".join(event.transcript for event in caller.all(f"{TRANSCRIPT}.completed"))
+        return text, sum(len(delta) for at, delta in deltas if at < end) / max(1, len(text))
+
+
+async def words(mesh: Launcher, recordings: Sequence[Recording]) -> None:
+    normalize = EnglishTextNormalizer({})
+    texts, early = zip(*await side_by_side(streamed(mesh.http_url, own) for own in recordings), strict=True)
+    with Client(mesh.grpc_address) as client:
+        whole = [client.transcribe(to_wav(own.samples)).text for own in recordings]
+    references = [normalize(own.text) for own in recordings]
+    errors = [f"{jiwer.wer(references, [normalize(text) for text in own]):.1%}" for own in (texts, whole)]
+    print_head("Recordings", "word errors, streamed", "whole", "text sent before the speech ends")
+    print_row(len(recordings), *errors, f"{np.mean(early):.0%}")
+
+
+async def cost(mesh: Launcher, seconds: float = 10) -> None:
+    gateway = psutil.Process(next(child.process.pid for child in mesh.children if child.name == "gateway"))
+
+    async def microphone(session: aiohttp.ClientSession, index: int, piece_seconds: float) -> None:
+        silence = np.zeros(int(piece_seconds * OUTPUT_RATE))
+        pieces = [json.dumps({"type": "input_audio_buffer.append", "audio": to_base64(silence)}) for _ in range(50)]
+        async with session.ws_connect(f"{mesh.http_url}/v1/realtime") as socket:
+            due = opens_at + index / MICROPHONES * piece_seconds
+            for count in range(int((seconds + 2) / piece_seconds)):
+                await asyncio.sleep(due + count * piece_seconds - time.perf_counter())
+                await socket.send_str(pieces[count % len(pieces)])
+
+    print_head(f"{MICROPHONES} silent microphones at 24 kHz", "cores")
+    for piece_seconds in (0.02, 0.04, 0.1):
+        opens_at = time.perf_counter() + 1.5
+        async with aiohttp.ClientSession() as session:
+            sending = asyncio.gather(*(microphone(session, index, piece_seconds) for index in range(MICROPHONES)))
+            await asyncio.sleep(2.5)
+            before = sum(gateway.cpu_times()[:2])
+            await asyncio.sleep(seconds)
+            print_row(f"pieces of {1000 * piece_seconds:g} ms", (sum(gateway.cpu_times()[:2]) - before) / seconds)
+            await sending
+
+
+async def measure(mesh: Launcher, sets: Sets, recordings: Sequence[Recording], parts: Sequence[str]) -> None:
+    await answer_delay(mesh.http_url, sets.finished["synthetic questions"][0][:RATE], SEMANTIC)  # to warm up
+    for part in parts:
+        if part == "words":
+            await words(mesh, recordings)
+        elif part == "cost":
+            await cost(mesh)
+        else:
+            await {"finished": finished, "paused": paused, "overlaps": overlaps}[part](mesh.http_url, sets)
+        print()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=6)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--manifest", type=Path, required=True, help="JSON lines with file, text and language")
+    parser.add_argument("--noises", type=Path, nargs="*", default=[], help="recordings without speech")
+    parser.add_argument("--kokoro-voices", type=Path, help="a folder of them; by default they come from the hub")
+    parser.add_argument("--turn-model")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    arguments = parser.parse_args()
     print_machine()
-    with Launcher(Settings(http_port=0, grpc_port=0, log_level="warning")) as mesh, Client(mesh.grpc_address) as client:
-
-        def record(text: str) -> bytes:
-            """From its first to its last sample within 30 dB of the peak."""
-            samples = np.frombuffer(b"".join(event.audio for event in client.speak(text, seed=0)), "<i2")
-            loud = np.flatnonzero(abs(samples) > 0.03 * samples.max())
-            return samples[loud[0] : loud[-1]].tobytes()
-
-        clips, url = [record(text) for text in QUESTIONS[::9][: max(rounds, 2 * TURNS)]], mesh.http_url
-        # The questions rotate, so the first and the tenth turn get the same ones, each in another conversation.
-        ends, middle = clips[:rounds], clips[-(TURNS - 2) :]
-        talks = [asyncio.run(conversation(url, [ends[r], *middle, ends[r - 1]])) for r in range(rounds)]
-        manual = [asyncio.run(conversation(url, [clip + bytes(2)], manual=True))[0] for clip in ends]
-        stops = [asyncio.run(interruption(url, clip)) for clip in clips]
-    print_head("Milliseconds", "median", "worst", "samples")
-    for name, seconds in {
-        "end of speech to first audio, all turns": [delay for talk in talks for delay in talk],
-        "the first turn": [talk[0] for talk in talks],
-        "the tenth turn": [talk[-1] for talk in talks],
-        "the first turn, if hearing waits for the 500 ms of silence": manual,
-        "start of an interruption to the player's stop": stops,
-    }.items():
-        print_row(name, round(1000 * statistics.median(seconds)), round(1000 * max(seconds)), len(seconds))
+    sets = make_sets(arguments.manifest, arguments.kokoro_voices, arguments.noises, arguments.seed)
+    turn_model = arguments.turn_model or Settings().turn_model
+    with Launcher(Settings(http_port=0, grpc_port=0, log_level="warning", turn_model=turn_model)) as mesh:
+        asyncio.run(measure(mesh, sets, read_manifest(arguments.manifest), arguments.parts))
 
 
 if __name__ == "__main__":

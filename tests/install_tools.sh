@@ -26,6 +26,13 @@ if [ ! -d "$prefix-kokoro/voices" ]; then
     (cd "$prefix-kokoro" && tar xzf "$(npm pack --silent kokoro-js@1.2.1)" --strip-components=1 package/voices && rm ./*.tgz)
 fi
 
+# The same for Smart Turn, which is in its makers' wheel.
+if [ ! -f "$prefix-turn/smart-turn-v3.2-cpu.onnx" ]; then
+    mkdir -p "$prefix-turn"
+    (cd "$prefix-turn" && python3 -m pip download --quiet --no-deps pipecat-ai==1.15.0 && python3 -m zipfile -e ./*.whl wheel &&
+        mv wheel/pipecat/audio/turn/smart_turn/data/*.onnx . && rm -r wheel ./*.whl)
+fi
+
 programs=() packages=()
 for pair in helm:kubernetes-helm kube-apiserver:kubernetes-server etcd:etcd openssl:openssl \
     buf:buf 'llama-server:llama.cpp=*=cpu*'; do

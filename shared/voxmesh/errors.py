@@ -14,6 +14,7 @@ class Reason(IntEnum):
     UNSPECIFIED = types_pb2.ERROR_REASON_UNSPECIFIED
     CONTEXT_FULL = types_pb2.ERROR_REASON_CONTEXT_FULL
     REPLICA_LOST = types_pb2.ERROR_REASON_REPLICA_LOST
+    MEDIA_LOST = types_pb2.ERROR_REASON_MEDIA_LOST
 
 
 class MeshError(Exception):

@@ -65,7 +65,7 @@ def test_both_halves_equal_the_graph(graph_run, workers, monkeypatch, exact, dec
     talker, vocoder = (KokoroTalker(files(), FLOAT32), KokoroVocoder(files(), FLOAT32)) if exact else workers
     ids, style, (samples, frames, pitch, energy, buzz, spectrum) = graph_run
     expected = Prosody(frames.T, pitch, energy)
-    for actual, wanted in zip(run_to_end(talker.network(ids, style[:, 128:])), expected, strict=True):
+    for actual, wanted in zip(run_to_end(talker.network(ids, style[:, 128:]))[0], expected, strict=True):
         assert snr(actual, wanted) > decibels
     source = vocoder.network.source
     assert snr(source.buzz(pitch), buzz) > 40

@@ -83,7 +83,7 @@ def test_the_talker_equals_the_graph_given_the_same_noise(name):
         noises.append(torch.randn(shape, generator=torch.Generator().manual_seed(1)))
         return noises[-1]
 
-    latents = run_to_end(Vits(voice, FLOAT32)(ids, noise, noise)).numpy()
+    latents = run_to_end(Vits(voice, FLOAT32)(ids, noise, noise))[0].numpy()
     session, names = session_of(name, lambda _, node: node.op_type == "RandomNormalLike")
     scales = np.array([voice.config["inference"][key] for key in ("noise_scale", "length_scale", "noise_w")], "f4")
     feeds = {name: values.T[None].numpy() for name, values in zip(names, noises, strict=True)}

@@ -35,6 +35,7 @@ QUESTION = ROOT / "examples/question.wav"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
 KOKORO_VOICES = ROOT / ".tools-kokoro/voices"  # from install_tools.sh
+TURN_MODEL = ROOT / ".tools-turn/smart-turn-v3.2-cpu.onnx"  # the same
 FLOAT32 = choose_kernels("cpu", "float32")
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # for the CUDA back end's tests
 if DEVICE.type == "cpu":
@@ -44,6 +45,7 @@ if DEVICE.type == "cpu":
 def launch(*stages, **settings):
     """Admission is off unless asked for, since it follows the machine's speed."""
     defaults = {"http_port": 0, "grpc_port": 0, "device": "cpu", "log_level": "warning", "admission": "off"}
+    defaults["turn_model"] = str(TURN_MODEL)
     settings = Settings(**defaults | settings)
     return Launcher(settings, stages) if stages else Launcher(settings)
 

@@ -90,6 +90,8 @@ class Settings(BaseSettings):
     """How long one call of a hook may take before its request is ended."""
     ears: str = "openai/whisper-tiny"
     """The cascade's speech recogniser: a hub name or a folder."""
+    turn_model: str = "pipecat-ai/smart-turn-v3"
+    """The Smart Turn v3 model that hears the end of a live turn: a hub name, an ONNX file, or off."""
     voice: Annotated[Names, Field(min_length=1)] = ["en_US-ljspeech-medium"]
     """A Piper or Kokoro voice for the cascade: its name or its file. Repeatable; the first is the default."""
     lexicon: str = ""

@@ -1,7 +1,9 @@
 """Voice activity detection, with Silero's model."""
 
 import importlib.metadata
+from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,18 +13,24 @@ RATE = 16_000
 FRAME_SAMPLES = 512
 FRAME_MS = 32
 CONTEXT_SAMPLES = 64  # the model also reads this many before each frame
-MODEL_FILE = "silero_vad/data/silero_vad_16k_sequence.onnx"
+STATE_WIDTH = 128
+SEQUENCE_MODEL = "silero_vad_16k_sequence.onnx"  # many frames of one stream
+BATCH_MODEL = "silero_vad_16k_op15.onnx"  # one frame of many streams
 
 
-@cache
-def silero() -> Any:
-    """Its package is not imported, since that would load torch."""
+def onnx_session(path: Path) -> Any:
+    """It runs on the thread that calls it."""
     import onnxruntime
 
-    path = importlib.metadata.distribution("silero-vad").locate_file(MODEL_FILE)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+@cache
+def silero(name: str = SEQUENCE_MODEL) -> Any:
+    """Its package is not imported, since that would load torch."""
+    return onnx_session(Path(str(importlib.metadata.distribution("silero-vad").locate_file(f"silero_vad/data/{name}"))))
 
 
 class Vad:
@@ -30,16 +38,39 @@ class Vad:
 
     def __init__(self) -> None:
         self._context = np.zeros(CONTEXT_SAMPLES, np.float32)
-        self._hidden = np.zeros((1, 1, 128), np.float32)
-        self._cell = np.zeros((1, 1, 128), np.float32)
+        self.state = np.zeros((2, 1, STATE_WIDTH), np.float32)  # the LSTM's hidden state and cell
+
+    def with_context(self, samples: np.ndarray) -> np.ndarray:
+        """The stream's next samples, after those that the model reads before them."""
+        samples = np.concatenate([self._context, samples])
+        self._context = samples[-CONTEXT_SAMPLES:]
+        return samples
 
     def speech_probs(self, samples: np.ndarray) -> np.ndarray:
         """One for each frame of the stream's next samples, which are whole frames at `RATE`."""
         if not len(samples):
             return np.zeros(0, np.float32)
-        samples = np.concatenate([self._context, samples])
-        self._context = samples[-CONTEXT_SAMPLES:]
-        frames = sliding_window_view(samples, CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
-        inputs = {"input": np.ascontiguousarray(frames), "h": self._hidden, "c": self._cell}
-        probs, self._hidden, self._cell = silero().run(None, inputs)
+        frames = sliding_window_view(self.with_context(samples), CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
+        inputs = {"input": np.ascontiguousarray(frames), "h": self.state[:1], "c": self.state[1:]}
+        probs, *state = silero().run(None, inputs)
+        self.state = np.concatenate(state)
         return probs
+
+
+def speech_probs_together(streams: Sequence[tuple[Vad, np.ndarray]]) -> list[list[float]]:
+    """`speech_probs` for each. Their first frames are one batch, then their second frames, and so on."""
+    probs: list[list[float]] = [[] for _ in streams]
+    start = 0
+    while len(active := [index for index, (_, samples) in enumerate(streams) if len(samples) > start]) > 1:
+        rows = [streams[index] for index in active]
+        frames = np.stack([vad.with_context(samples[start : start + FRAME_SAMPLES]) for vad, samples in rows])
+        states = np.concatenate([vad.state for vad, _ in rows], 1)
+        batch, states = silero(BATCH_MODEL).run(None, {"input": frames, "state": states, "sr": np.array(RATE)})
+        for row, (index, [prob]) in enumerate(zip(active, batch.tolist(), strict=True)):
+            streams[index][0].state = states[:, row : row + 1]
+            probs[index].append(prob)
+        start += FRAME_SAMPLES
+    for index in active:
+        vad, samples = streams[index]
+        probs[index] += vad.speech_probs(samples[start:]).tolist()
+    return probs

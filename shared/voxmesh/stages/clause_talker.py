@@ -4,6 +4,9 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size
@@ -15,6 +18,7 @@ from voxmesh.runtime.resumable import Parts, Resumable, run_to_end
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.clause_voice import Clause, Piece, Voice
 from voxmesh.stages.span_vocoder import LATENTS_EDGE
+from voxmesh.stages.word_times import Span, time_words
 from voxmesh.text.clauses import ClauseCutter, Pace
 from voxmesh.text.lexicon import Lexicon
 from voxmesh.text.scripts import can_read, script_runs
@@ -24,9 +28,15 @@ from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail, Utterance
 MAX_WAITING_CLAUSES = 2
 STEP_SECONDS = 0.04
 CUT_CHARACTERS = 500  # of one request's text at a time, since the event loop does it
+CACHED_WORDS = 8192
 
 
-Row = Resumable[list[Piece]] | None  # None is a step that only cuts more of the text
+class Spoken(NamedTuple):
+    pieces: list[Piece]
+    words: list[Utterance]
+
+
+Row = Resumable[Spoken] | None  # None is a step that only cuts more of the text
 
 
 @dataclass
@@ -36,6 +46,7 @@ class Speech:
     frames_left: int | None
     speed: float
     cutter: ClauseCutter
+    wants_word_times: bool = False
     voices: dict[str, Voice | None] = field(default_factory=dict)  # by script, where "" is Latin; None reads nothing
     is_loading: bool = False
     clauses: deque[str] = field(default_factory=deque)
@@ -65,6 +76,7 @@ class ClauseTalker(Worker[Speech, Row]):
     ) -> None:
         self._loaded = voices
         self._lexicon = lexicon
+        self._phoneme_counts: LRUCache[tuple[str, str], int] = LRUCache(CACHED_WORDS)
         self.model_name = name
         self.voices = list(voices)
         self.voice_languages = {name: voice.language for name, voice in voices.items()}
@@ -84,7 +96,9 @@ class ClauseTalker(Worker[Speech, Row]):
             raise InvalidInput(f"talker.{unused[0]} does not apply to {self.model_name} voices, which sample no tokens")
         blends = self.capabilities.blends_voices
         name = resolve_voice(options.voice, self.voices, self.voice_languages, self.refused_voices, blends)
-        return Speech(name, seed_of(options), options.max_frames or None, options.speed or 1.0, ClauseCutter(self.pace))
+        frames_left = options.max_frames or None
+        cutter = ClauseCutter(self.pace)
+        return Speech(name, seed_of(options), frames_left, options.speed or 1.0, cutter, options.word_times)
 
     def has_room(self, job: Job[Speech]) -> bool:
         return not job.state.uncut and len(job.state.clauses) < MAX_WAITING_CLAUSES
@@ -155,10 +169,11 @@ class ClauseTalker(Worker[Speech, Row]):
             speech.speaking = Resumable(self._speak(speech, speech.clauses[0]))
         return [(jobs[0], speech.speaking)]
 
-    def _speak(self, speech: Speech, written: str) -> Parts[list[Piece]]:
+    def _speak(self, speech: Speech, written: str) -> Parts[Spoken]:
         own = speech.voices[""]
         assert own is not None
-        pieces = []
+        pieces: list[Piece] = []
+        phonemes: list[Span] = []
         reader = Reader(own.language, own.takes_phonemes, self._lexicon)
         for item in reader.read(written, speech.last_clause, speech.speed):
             if not isinstance(item, str):
@@ -168,10 +183,25 @@ class ClauseTalker(Worker[Speech, Row]):
             for script, text in script_runs(item):
                 if voice := speech.voices.get(script):
                     clause = Clause(voice, written, speech.seed, speech.num_spoken_clauses, speech.speed)
+                    offset = sum(piece.frames + piece.chunk.pause_frames for piece in pieces)
                     for piece in (yield from voice.pieces(text, clause)):
                         piece.chunk.voice = "" if voice is own else self._reader_of(script, speech) or ""
                         pieces.append(piece)
-        return pieces
+                    phonemes += [(offset + start, offset + end) for start, end in clause.phonemes]
+        if not (speech.wants_word_times and phonemes):
+            return Spoken(pieces, [])
+        words = written.split()
+        counts = [self._count_phonemes(speech, reader, word) for word in words]
+        return Spoken(pieces, time_words(words, counts, phonemes, own.frame_samples))
+
+    def _count_phonemes(self, speech: Speech, reader: Reader, word: str) -> int:
+        """Of the word as it is read alone."""
+        key = reader.language, word
+        if key not in self._phoneme_counts:
+            runs = (run for item in reader.read(word) if isinstance(item, str) for run in script_runs(item))
+            counts = (voice.count_phonemes(text) for script, text in runs if (voice := speech.voices.get(script)))
+            self._phoneme_counts[key] = sum(counts)
+        return self._phoneme_counts[key]
 
     def run(self, rows: Sequence[Row]) -> list[None]:
         for row in filter(None, rows):
@@ -183,13 +213,13 @@ class ClauseTalker(Worker[Speech, Row]):
             self._send(job, row.result)
         self._cut(job)
 
-    def _send(self, job: Job[Speech], pieces: Sequence[Piece]) -> None:
+    def _send(self, job: Job[Speech], spoken: Spoken) -> None:
         speech = job.state
         voice = speech.voices[""]
         assert voice is not None
         chunks = []
         frames = 0
-        for piece in pieces:
+        for piece in spoken.pieces:
             room = math.inf if speech.frames_left is None else speech.frames_left - frames
             length = int(min(room, piece.frames + piece.chunk.pause_frames))
             if length >= piece.frames and length:
@@ -198,7 +228,8 @@ class ClauseTalker(Worker[Speech, Row]):
                 chunks.append(voice.shortened(piece, length))
             frames += length
         samples = frames * voice.frame_samples
-        job.chose(Trail(utterances=[Utterance(characters=len("".join(speech.clauses[0].split())), samples=samples)]))
+        characters = len("".join(speech.clauses[0].split()))
+        job.chose(Trail(utterances=[Utterance(characters=characters, samples=samples, parts=spoken.words)]))
         speech.advance(frames)
         if samples:
             job.gained(samples / voice.sample_rate)

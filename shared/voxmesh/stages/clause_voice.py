@@ -1,7 +1,7 @@
 """A voice that speaks a clause at a time."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from voxmesh.core import draws
 from voxmesh.core.chunk import Chunk
 from voxmesh.runtime.resumable import Parts
+from voxmesh.stages.word_times import Span, is_phoneme
 
 
 class Piece(NamedTuple):
@@ -27,6 +28,10 @@ class Voice(ABC):
     @abstractmethod
     def pieces(self, text: str, clause: "Clause") -> Parts[list[Piece]]:
         """Empty for nothing to pronounce."""
+
+    def count_phonemes(self, text: str) -> int:
+        """For a voice that fills `Clause.phonemes`."""
+        return sum(map(is_phoneme, text))
 
     @abstractmethod
     def silence(self) -> Chunk:
@@ -67,6 +72,7 @@ class Clause:
     seed: int
     index: int  # in its reply
     speed: float = 1.0
+    phonemes: list[Span] = field(default_factory=list)  # a voice that has their durations puts them here
 
     def noise(self, stream: draws.Stream, *shape: int) -> np.ndarray:
         """Standard normal draws that depend on the seed and the clause's place alone, so that a reply can resume."""

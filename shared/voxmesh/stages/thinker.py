@@ -23,6 +23,7 @@ from voxmesh.runtime.deadline import START_SECONDS
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
+from voxmesh.stages.media_store import MediaStore
 from voxmesh.text.constraint import Constraint
 from voxmesh.text.grammar import Grammar, needs_grammar
 from voxmesh.text.messages import split_prompt
@@ -84,6 +85,7 @@ class ThinkerWorker(Worker[Thought, Row]):
             policy = DraftPolicy(settings.draft_tokens or self._drafter.default_tokens, _fixed_cost_tokens(model))
         budget = step_budget(settings, "thinker", model.kernels, model.has_experts, model.attention_tokens)
         self._scheduler = Scheduler(model.num_blocks, budget, policy, enable_prefix_caching=model.paged)
+        self._media = MediaStore()
         self._mask_thread = ThreadPoolExecutor(1, "masks")
         self._accepted_drafts = DRAFTS.labels("accepted")
         self._rejected_drafts = DRAFTS.labels("rejected")
@@ -97,6 +99,7 @@ class ThinkerWorker(Worker[Thought, Row]):
             takes_tools=True,
             takes_json_format=True,
             gives_logprobs=True,
+            keeps_media=True,
             context_tokens=model.context_tokens,
         )
 
@@ -121,7 +124,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         job.state.inputs.append(chunk)
 
     def end_input(self, job: Job[Thought]) -> None:
-        messages, media = split_prompt(job.state.inputs)
+        messages, media = split_prompt(self._media.complete(job.state.inputs))
         job.state.inputs = []
         job.paced = not job.options.tools  # a call must not wait for the words before it to be spoken
         job.defer(lambda: self._prepare(messages, media, job.options), lambda prepared: self._begin(job, prepared))

@@ -100,7 +100,7 @@ class LiveSettings(_message.Message):
     input_rate: _builtins.int
     """by default 24,000"""
     transcribe: _builtins.bool
-    """send `heard` even where that costs a request to the thinker"""
+    """send `heard_delta`, and `heard` even where that costs a request to the thinker"""
     keep_history: _builtins.bool
     """a reply fails if the history outgrows the context, in place of forgetting the older half"""
     @_builtins.property
@@ -139,6 +139,7 @@ class TurnDetection(_message.Message):
     MANUAL_REPLY_FIELD_NUMBER: _builtins.int
     UNINTERRUPTED_FIELD_NUMBER: _builtins.int
     IDLE_TIMEOUT_MS_FIELD_NUMBER: _builtins.int
+    EAGERNESS_FIELD_NUMBER: _builtins.int
     off: _builtins.bool
     """turns end with `commit` alone"""
     threshold: _builtins.float
@@ -146,13 +147,17 @@ class TurnDetection(_message.Message):
     prefix_padding_ms: _builtins.int
     """by default 300"""
     silence_duration_ms: _builtins.int
-    """by default 500"""
+    """if set, this silence ends a turn and any voice interrupts"""
     manual_reply: _builtins.bool
     """the end of a turn starts no reply"""
     uninterrupted: _builtins.bool
     """speech does not cancel a reply"""
     idle_timeout_ms: _builtins.int
     """silence this long after a reply starts another"""
+    eagerness: _builtins.str
+    """Without `silence_duration_ms`, turns and interruptions are judged by their meaning. This sets how long an
+    unfinished sentence is waited for: low, medium (the default) or high.
+    """
     def __init__(
         self,
         *,
@@ -163,10 +168,11 @@ class TurnDetection(_message.Message):
         manual_reply: _builtins.bool = ...,
         uninterrupted: _builtins.bool = ...,
         idle_timeout_ms: _builtins.int | None = ...,
+        eagerness: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout_ms", b"_idle_timeout_ms", "_prefix_padding_ms", b"_prefix_padding_ms", "_silence_duration_ms", b"_silence_duration_ms", "_threshold", b"_threshold", "idle_timeout_ms", b"idle_timeout_ms", "prefix_padding_ms", b"prefix_padding_ms", "silence_duration_ms", b"silence_duration_ms", "threshold", b"threshold"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout_ms", b"_idle_timeout_ms", "_prefix_padding_ms", b"_prefix_padding_ms", "_silence_duration_ms", b"_silence_duration_ms", "_threshold", b"_threshold", "idle_timeout_ms", b"idle_timeout_ms", "manual_reply", b"manual_reply", "off", b"off", "prefix_padding_ms", b"prefix_padding_ms", "silence_duration_ms", b"silence_duration_ms", "threshold", b"threshold", "uninterrupted", b"uninterrupted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout_ms", b"_idle_timeout_ms", "_prefix_padding_ms", b"_prefix_padding_ms", "_silence_duration_ms", b"_silence_duration_ms", "_threshold", b"_threshold", "eagerness", b"eagerness", "idle_timeout_ms", b"idle_timeout_ms", "manual_reply", b"manual_reply", "off", b"off", "prefix_padding_ms", b"prefix_padding_ms", "silence_duration_ms", b"silence_duration_ms", "threshold", b"threshold", "uninterrupted", b"uninterrupted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_timeout_ms: _TypeAlias = _typing.Literal["idle_timeout_ms"]  # noqa: Y015
     _WhichOneofArgType__idle_timeout_ms: _TypeAlias = _typing.Literal["_idle_timeout_ms", b"_idle_timeout_ms"]  # noqa: Y015
@@ -229,21 +235,76 @@ class Moment(_message.Message):
 
     ITEM_ID_FIELD_NUMBER: _builtins.int
     MS_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
     item_id: _builtins.str
     ms: _builtins.int
+    @_builtins.property
+    def end(self) -> Global___TurnEnd:
+        """with `speech_stopped`"""
+
     def __init__(
         self,
         *,
         item_id: _builtins.str = ...,
         ms: _builtins.int = ...,
+        end: Global___TurnEnd | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["item_id", b"item_id", "ms", b"ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "item_id", b"item_id", "ms", b"ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Moment: _TypeAlias = Moment  # noqa: Y015
+
+@_typing.final
+class TurnEnd(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    SILENCE_MS_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """finished (the sentence seemed so), waited (it did not, and the limit passed), silence, too_long or input_ended"""
+    silence_ms: _builtins.int
+    """since the speech"""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        silence_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "silence_ms", b"silence_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TurnEnd: _TypeAlias = TurnEnd  # noqa: Y015
+
+@_typing.final
+class IgnoredSound(_message.Message):
+    """A sound over a reply that was no interruption, and is no turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    TRANSCRIPT_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """acknowledgement or noise"""
+    transcript: _builtins.str
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        transcript: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "transcript", b"transcript"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IgnoredSound: _TypeAlias = IgnoredSound  # noqa: Y015
 
 @_typing.final
 class Respond(_message.Message):
@@ -253,10 +314,16 @@ class Respond(_message.Message):
     ASIDE_FIELD_NUMBER: _builtins.int
     OWN_INPUT_FIELD_NUMBER: _builtins.int
     INPUT_FIELD_NUMBER: _builtins.int
+    SAY_FIELD_NUMBER: _builtins.int
+    UNINTERRUPTIBLE_FIELD_NUMBER: _builtins.int
     aside: _builtins.bool
     """the reply does not join the history"""
     own_input: _builtins.bool
     """it answers `input`, and not the history"""
+    say: _builtins.str
+    """the reply is this text, word for word, and the thinker is not asked"""
+    uninterruptible: _builtins.bool
+    """speech over it waits until it has played"""
     @_builtins.property
     def settings(self) -> Global___LiveSettings:
         """for this reply alone"""
@@ -272,12 +339,16 @@ class Respond(_message.Message):
         aside: _builtins.bool = ...,
         own_input: _builtins.bool = ...,
         input: _abc.Iterable[Global___Item] | None = ...,
+        say: _builtins.str | None = ...,
+        uninterruptible: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["settings", b"settings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_say", b"_say", "say", b"say", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aside", b"aside", "input", b"input", "own_input", b"own_input", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_say", b"_say", "aside", b"aside", "input", b"input", "own_input", b"own_input", "say", b"say", "settings", b"settings", "uninterruptible", b"uninterruptible"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__say: _TypeAlias = _typing.Literal["say"]  # noqa: Y015
+    _WhichOneofArgType__say: _TypeAlias = _typing.Literal["_say", b"_say"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__say) -> _WhichOneofReturnType__say | None: ...
 
 Global___Respond: _TypeAlias = Respond  # noqa: Y015
 
@@ -297,6 +368,8 @@ class LiveEvent(_message.Message):
     REPLY_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    HEARD_DELTA_FIELD_NUMBER: _builtins.int
+    IGNORED_FIELD_NUMBER: _builtins.int
     deleted: _builtins.str
     @_builtins.property
     def speech_started(self) -> Global___Moment: ...
@@ -330,6 +403,12 @@ class LiveEvent(_message.Message):
     def error(self) -> _types_pb2.Error:
         """the conversation goes on"""
 
+    @_builtins.property
+    def heard_delta(self) -> Global___Item:
+        """with `transcribe`: the next words of a turn. Together they are its `heard`"""
+
+    @_builtins.property
+    def ignored(self) -> Global___IgnoredSound: ...
     def __init__(
         self,
         *,
@@ -345,12 +424,14 @@ class LiveEvent(_message.Message):
         reply: _types_pb2.Event | None = ...,
         idle: Global___Moment | None = ...,
         error: _types_pb2.Error | None = ...,
+        heard_delta: Global___Item | None = ...,
+        ignored: Global___IgnoredSound | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "idle", b"idle", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "idle", b"idle", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["speech_started", "speech_stopped", "committed", "added", "heard", "deleted", "truncated", "cleared", "reply_started", "reply", "idle", "error"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["speech_started", "speech_stopped", "committed", "added", "heard", "deleted", "truncated", "cleared", "reply_started", "reply", "idle", "error", "heard_delta", "ignored"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

@@ -29,6 +29,8 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     ERROR_REASON_CONTEXT_FULL: _ErrorReason.ValueType  # 1
     """a shorter prompt may succeed"""
     ERROR_REASON_REPLICA_LOST: _ErrorReason.ValueType  # 2
+    ERROR_REASON_MEDIA_LOST: _ErrorReason.ValueType  # 3
+    """the thinker lacks media that was left out, so the gateway sends it again"""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """The causes that a caller may want to act on."""
@@ -37,6 +39,8 @@ ERROR_REASON_UNSPECIFIED: ErrorReason.ValueType  # 0
 ERROR_REASON_CONTEXT_FULL: ErrorReason.ValueType  # 1
 """a shorter prompt may succeed"""
 ERROR_REASON_REPLICA_LOST: ErrorReason.ValueType  # 2
+ERROR_REASON_MEDIA_LOST: ErrorReason.ValueType  # 3
+"""the thinker lacks media that was left out, so the gateway sends it again"""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final
@@ -109,9 +113,15 @@ class Media(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     FILE_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    IS_LEFT_OUT_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """One of the encoder's input kinds, such as "audio" (a file) or "audio_samples" (a tensor)."""
     file: _builtins.bytes
+    digest: _builtins.bytes
+    """These two are for the gateway's prompts to a thinker that `keeps_media`. A client's are ignored."""
+    is_left_out: _builtins.bool
+    """no chunk follows for it, since the thinker has had one under its digest"""
     @_builtins.property
     def tensors(self) -> _containers.MessageMap[_builtins.str, Global___Tensor]: ...
     def __init__(
@@ -120,10 +130,12 @@ class Media(_message.Message):
         kind: _builtins.str = ...,
         file: _builtins.bytes = ...,
         tensors: _abc.Mapping[_builtins.str, Global___Tensor] | None = ...,
+        digest: _builtins.bytes = ...,
+        is_left_out: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["file", b"file", "kind", b"kind", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "file", b"file", "is_left_out", b"is_left_out", "kind", b"kind", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -390,6 +402,7 @@ class Options(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     JSON_FORMAT_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    WORD_TIMES_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     max_tokens: _builtins.int
     ignore_eos: _builtins.bool
@@ -419,6 +432,8 @@ class Options(_message.Message):
     """give each token's log probability, with this many of the likeliest tokens"""
     chat_template_kwargs: _builtins.str
     """a JSON object of variables for the chat template"""
+    word_times: _builtins.bool
+    """the talker gives each utterance's `parts`"""
     @_builtins.property
     def thinker(self) -> Global___Sampling: ...
     @_builtins.property
@@ -461,10 +476,11 @@ class Options(_message.Message):
         logprobs: _builtins.int | None = ...,
         json_format: Global___JsonFormat | None = ...,
         chat_template_kwargs: _builtins.str = ...,
+        word_times: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "hearing", b"hearing", "json_format", b"json_format", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "talker", b"talker", "thinker", b"thinker", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "json_format", b"json_format", "language", b"language", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "required_tool", b"required_tool", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "voice", b"voice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "json_format", b"json_format", "language", b"language", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "required_tool", b"required_tool", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "voice", b"voice", "word_times", b"word_times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -717,19 +733,25 @@ class Utterance(_message.Message):
 
     CHARACTERS_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     characters: _builtins.int
     """of the text that it speaks, without white space"""
     samples: _builtins.int
     """at the vocoder's rate"""
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Utterance]:
+        """its words and the silences before them, if the talker has their durations"""
+
     def __init__(
         self,
         *,
         characters: _builtins.int = ...,
         samples: _builtins.int = ...,
+        parts: _abc.Iterable[Global___Utterance] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["characters", b"characters", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["characters", b"characters", "parts", b"parts", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -947,6 +969,7 @@ class Capabilities(_message.Message):
     BLENDS_VOICES_FIELD_NUMBER: _builtins.int
     TAKES_JSON_FORMAT_FIELD_NUMBER: _builtins.int
     GIVES_LOGPROBS_FIELD_NUMBER: _builtins.int
+    KEEPS_MEDIA_FIELD_NUMBER: _builtins.int
     replayable: _builtins.bool
     """given the same input and seed it repeats its output, so a request can resume on it"""
     takes_speed: _builtins.bool
@@ -965,6 +988,8 @@ class Capabilities(_message.Message):
     """as af_heart(2)+af_sky(1)"""
     takes_json_format: _builtins.bool
     gives_logprobs: _builtins.bool
+    keeps_media: _builtins.bool
+    """by its digest"""
     def __init__(
         self,
         *,
@@ -980,10 +1005,11 @@ class Capabilities(_message.Message):
         blends_voices: _builtins.bool = ...,
         takes_json_format: _builtins.bool = ...,
         gives_logprobs: _builtins.bool = ...,
+        keeps_media: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "blends_voices", b"blends_voices", "context_tokens", b"context_tokens", "gives_logprobs", b"gives_logprobs", "gives_tokens", b"gives_tokens", "replayable", b"replayable", "takes_images", b"takes_images", "takes_json_format", b"takes_json_format", "takes_prompt", b"takes_prompt", "takes_speed", b"takes_speed", "takes_temperature", b"takes_temperature", "takes_tools", b"takes_tools", "translates", b"translates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "blends_voices", b"blends_voices", "context_tokens", b"context_tokens", "gives_logprobs", b"gives_logprobs", "gives_tokens", b"gives_tokens", "keeps_media", b"keeps_media", "replayable", b"replayable", "takes_images", b"takes_images", "takes_json_format", b"takes_json_format", "takes_prompt", b"takes_prompt", "takes_speed", b"takes_speed", "takes_temperature", b"takes_temperature", "takes_tools", b"takes_tools", "translates", b"translates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_tokens: _TypeAlias = _typing.Literal["context_tokens"]  # noqa: Y015
     _WhichOneofArgType__context_tokens: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens"]  # noqa: Y015

@@ -1,10 +1,8 @@
-"""The rules of a live conversation: turns, replies, interruptions and what is remembered."""
+"""The rules of a live conversation: its items, its replies, and what is remembered."""
 
 import asyncio
-import io
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import aclosing
 from typing import Any, Self
 
 from voxmesh.core.limits import (
@@ -13,22 +11,25 @@ from voxmesh.core.limits import (
     MAX_MEDIA_ITEMS,
     MAX_PROMPT_CHARACTERS,
     MAX_RATE,
+    MAX_SPEECH_CHARACTERS,
     MIN_RATE,
     OUTPUT_RATE,
     check_message,
     check_size,
 )
 from voxmesh.core.tasks import internal_error
-from voxmesh.errors import Conflict, InvalidInput, MeshError, TooLarge
+from voxmesh.errors import Conflict, InvalidInput, MeshError
+from voxmesh.text.agreement import TimedWord, text_of, tokens_of
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, LiveSettings, Moment, Respond
-from voxmesh.v1.types_pb2 import Event, Finish, Media, Message, Options, Part, Signal
+from voxmesh.v1.types_pb2 import Event, Finish, Message, Part, Signal
 from voxmesh_services.gateway.live.answer import Answer, Outcome
+from voxmesh_services.gateway.live.ears import Ears
+from voxmesh_services.gateway.live.endings import EAGERNESS
 from voxmesh_services.gateway.live.history import Entry, History, new_id, older_half, over_limits, to_messages
-from voxmesh_services.gateway.live.turns import Turns
+from voxmesh_services.gateway.live.speech import Player
+from voxmesh_services.gateway.live.turns import TurnTaker
 from voxmesh_services.gateway.routing.mesh import Mesh
-from voxmesh_services.gateway.routing.recording import Recording
 
-LISTEN_BYTES = 32_000  # of a long piece at a time
 FULL_CONTEXT = 0.75  # past this share, the next reply might have no room
 MAX_ID_CHARACTERS = 128
 
@@ -39,6 +40,8 @@ def check_settings(mesh: Mesh, settings: LiveSettings) -> None:
     rules = settings.turn_detection
     if settings.HasField("input_rate") and not MIN_RATE <= settings.input_rate <= MAX_RATE:
         raise InvalidInput(f"the input's rate must be from {MIN_RATE} to {MAX_RATE}")
+    if rules.eagerness not in ("", *EAGERNESS):
+        raise InvalidInput(f"turn_detection.eagerness must be one of {', '.join(EAGERNESS)}")
     for name, most in (
         ("threshold", 1),
         ("prefix_padding_ms", 10_000),
@@ -54,23 +57,25 @@ class Conversation:
 
     def __init__(self, mesh: Mesh, emit: Callable[[LiveEvent], None], room: Callable[[], Awaitable[None]]) -> None:
         self._mesh = mesh
-        self._emit = emit
+        self.emit = emit
         self._room = room
         self.settings = LiveSettings()
         self.history = History()
-        self._turns = Turns()
+        self.ears = Ears(mesh, self._work)
+        self._player = Player()
+        self._turns = TurnTaker(mesh, self)
         self.answer: Answer | None = None
-        self._turn_id = ""
-        self._early_turn: Entry | None = None  # the turn as it would be if this pause ended it
-        self._early_answer: Answer | None = None
+        self._last_answer: Answer | None = None  # that was announced, until the caller has spoken
+        self._early_answer: Answer | None = None  # to a turn that has only paused
         self._queued: tuple[Respond, Any] | None = None
         self._quiet_at = 0.0  # when the last reply will have played
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._turns.close()
         for task in self._tasks:
             task.cancel()
 
@@ -78,21 +83,20 @@ class Conversation:
         return self.answer is not None
 
     def report(self, error: MeshError) -> None:
-        self._emit(LiveEvent(error=error.to_proto()))
+        self.emit(LiveEvent(error=error.to_proto()))
 
     async def handle(self, request: LiveRequest) -> None:
         if (kind := request.WhichOneof("request")) == "audio":
-            return await self._hear(request.audio)
-        self._drop_early_answer()  # it may rest on what is about to change
+            return await self.hear(request.audio)
+        self.drop_early_answer()  # it may rest on what is about to change
         match kind:
             case "settings":
                 self._configure(request.settings)
             case "commit":
-                self._commit(whole=True)
+                self._commit(self._turns.commit())
             case "clear":
-                self._drop_early_turn()
                 self._turns.clear()
-                self._emit(LiveEvent(cleared=Signal()))
+                self.emit(LiveEvent(cleared=Signal()))
             case "add":
                 self._add(request.add)
             case "delete":
@@ -110,87 +114,91 @@ class Conversation:
 
     async def finish(self) -> None:
         """The input has ended. That ends a turn, and what is under way is still delivered."""
-        if self._turns.speaking:
-            self._end_turn()
+        await self._turns.finish()
         while tasks := [task for task in self._tasks if not task.done()]:
             await asyncio.wait(tasks)
 
     def _configure(self, settings: LiveSettings) -> None:
         check_settings(self._mesh, settings)
-        self._drop_early_turn()
-        self.settings = settings
+        self.settings = self.ears.settings = settings
         self._turns.configure(settings.turn_detection, settings.input_rate or OUTPUT_RATE)
 
-    async def _hear(self, pcm: bytes) -> None:
-        turns = self._turns
-        turns.check_room(pcm)
-        for start in range(0, len(pcm), LISTEN_BYTES):
-            piece = turns.append(pcm[start : start + LISTEN_BYTES])
-            for change in () if turns.rules.off else turns.changes(await asyncio.to_thread(turns.listen, piece)):
-                if change == "started":
-                    self._turn_id = new_id()
-                    self._quiet_at = 0
-                    self._emit(LiveEvent(speech_started=Moment(item_id=self._turn_id, ms=int(turns.start_ms))))
-                    if self.answer and not (turns.rules.uninterrupted or self.answer.aside):
-                        self._stop("interrupted")
-                elif change == "paused":
-                    self._start_early()
-                elif change == "resumed":
-                    self._drop_early_turn()
-                else:
-                    self._end_turn()
-        patience = turns.rules.idle_timeout_ms / 1000
-        if patience and 0 < self._quiet_at < time.monotonic() - patience and not (turns.speaking or self.answer):
+    async def hear(self, pcm: bytes) -> None:
+        await self._turns.hear(pcm)
+        microphone = self._turns.microphone
+        patience = microphone.rules.idle_timeout_ms / 1000
+        if patience and 0 < self._quiet_at < time.monotonic() - patience and not (microphone.speaking or self.answer):
             self._quiet_at = 0
-            self._emit(LiveEvent(idle=Moment(item_id=new_id(), ms=int(turns.now_ms))))
-            if not turns.rules.manual_reply:
+            self.emit(LiveEvent(idle=Moment(item_id=new_id(), ms=int(microphone.now_ms))))
+            if not microphone.rules.manual_reply:
                 self.respond(Respond())
 
-    def _spoken_turn(self, whole: bool = False) -> Entry:
-        if not (clip := self._turns.clip(whole)):
-            raise InvalidInput("there is no audio to commit")
-        message = Message(role="user", parts=[Part(media=Media(kind="audio", file=clip))])
-        return self._encoding(Entry(message, self._turn_id if self._turns.speaking else new_id()))
+    @property
+    def is_talking(self) -> bool:
+        """A reply is made faster than it plays, so this outlasts `answer`."""
+        return bool(self.answer and not self.answer.aside) or self._player.is_playing
 
-    def _start_early(self) -> None:
-        """Most pauses end the turn. So its hearing and its reply run during the silence that proves it."""
-        turn = self._early_turn = self._spoken_turn()
-        if not (self._turns.rules.manual_reply or self.answer):
+    @property
+    def is_protected(self) -> bool:
+        return bool(self.answer and self.answer.is_protected) or self._player.is_protected
+
+    @property
+    def expects_answer(self) -> bool:
+        return bool(self._last_answer and self._last_answer.speech.is_at_question)
+
+    @property
+    def early_answer_is_ready(self) -> bool | None:
+        return self._early_answer.is_ready if self._early_answer else None
+
+    def is_unheard(self, turn: Entry) -> bool:
+        """Whether the reply in progress is to this turn, and the caller has had none of it."""
+        answer = self.answer
+        if not answer or answer.is_heard or answer.aside or self.is_protected or self._player.is_playing:
+            return False
+        return answer.entries[-1:] == [turn] and turn in self.history.entries
+
+    def take_back(self, turn: Entry) -> None:
+        """Forget a turn and its unheard reply, since the turn goes on."""
+        assert self.answer is not None
+        reply = self.answer.entry
+        self._stop("interrupted")
+        self._delete([reply, turn])
+
+    def yield_to_caller(self) -> None:
+        self._last_answer = None
+        if not (self.settings.turn_detection.uninterrupted or self.is_protected):
+            if self.answer and not self.answer.aside:
+                self._stop("interrupted")
+            self._player.stop()
+        self._quiet_at = 0
+
+    def answer_early(self, turn: Entry) -> None:
+        if not (self.settings.turn_detection.manual_reply or self.answer):
             self._early_answer = self._begin(self.settings, [*self.history.entries, turn], turn)
+            self._early_answer.on_ready = self._turns.review
 
-    def _drop_early_answer(self) -> None:
+    def drop_early_answer(self) -> None:
         if self._early_answer:
             self._early_answer.task.cancel()
         self._early_answer = None
 
-    def _drop_early_turn(self) -> None:
-        self._drop_early_answer()
-        if self._early_turn and self._early_turn.hearing:
-            self._early_turn.hearing.cancel()
-        self._early_turn = None
-
-    def _end_turn(self) -> None:
-        self._emit(LiveEvent(speech_stopped=Moment(item_id=self._turn_id, ms=int(self._turns.now_ms))))
-        turn = self._commit()
+    def answer_turn(self, turn: Entry) -> None:
+        self._commit(turn)
         if self._early_answer and self._early_answer.failed:
-            self._drop_early_answer()
+            self.drop_early_answer()
         early = self._early_answer
         self._early_answer = None
-        if self._turns.rules.manual_reply:
+        if self.settings.turn_detection.manual_reply:
             return
         if self.answer:
             self._queued = Respond(), None
         else:
             self._announce(early or self._begin(self.settings, self.history.entries, turn))
 
-    def _commit(self, whole: bool = False) -> Entry:
-        turn = self._early_turn or self._spoken_turn(whole)
-        self._early_turn = None
-        self._turns.clear(None if whole else self._turns.now_ms)
+    def _commit(self, turn: Entry) -> None:
         self.history.insert(turn)
-        self._emit(LiveEvent(committed=Item(id=turn.id, previous_id=self.history.before(turn.id))))
+        self.emit(LiveEvent(committed=Item(id=turn.id, previous_id=self.history.before(turn.id))))
         self._joined(turn)
-        return turn
 
     def _entry(self, item: Item) -> Entry:
         check_message("the item", item.message)
@@ -211,12 +219,15 @@ class Conversation:
     def _add(self, item: Item) -> None:
         entry = self._entry(item)
         self.history.insert(entry, item.previous_id if item.HasField("previous_id") else None)
-        self._emit(LiveEvent(added=Item(id=entry.id, previous_id=self.history.before(entry.id))))
-        self._joined(self._encoding(entry))
+        self.emit(LiveEvent(added=Item(id=entry.id, previous_id=self.history.before(entry.id))))
+        self.begin_hearing(entry)
+        self._joined(entry)
+        if entry.message.role == "user" and not self.is_protected:
+            self._player.stop()
 
     def _joined(self, entry: Entry) -> None:
         if entry.hearing:
-            self._spawn(self._tell_heard(entry, entry.hearing))
+            self.spawn(self._tell_heard(entry, entry.hearing))
         while over_limits(self.history.entries, MAX_HISTORY_ITEMS):
             self._delete(older_half(self.history.entries) or self.history.entries[:1])
 
@@ -224,80 +235,61 @@ class Conversation:
         for entry in entries:
             if entry in self.history.entries:
                 self.history.entries.remove(entry)
-                self._emit(LiveEvent(deleted=entry.id))
+                self.emit(LiveEvent(deleted=entry.id))
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         return self._track(asyncio.create_task(work))
 
-    def _track(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+    def _track(self, task: asyncio.Task[Any]) -> asyncio.Task[Any]:
         self._tasks.add(task)
         task.add_done_callback(self._on_task_done)
         return task
 
-    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         """A `MeshError` is reported by whoever waits for the task."""
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, MeshError):
             self.report(internal_error("the conversation's task", error))
 
-    def _encoding(self, entry: Entry) -> Entry:
-        entry.hearing = self._spawn(self._encode(entry)) if entry.media else None
-        return entry
-
-    def _hearing_options(self) -> Options:
-        """Keywords and log probabilities are left out for a recogniser that has none, and the turn is still heard."""
-        own = self.settings.options
-        options = Options(language=own.language, hearing=own.hearing, timeline=own.timeline)
-        capabilities = self._mesh.replicas.describe("encoder").capabilities
-        options.hearing.logprobs &= capabilities.gives_tokens
-        if self._mesh.hears_as_text and not capabilities.takes_prompt:
-            del options.hearing.keywords[:]
-        return options
-
-    async def _encode(self, entry: Entry) -> None:
-        """Media that the encoder refuses is taken out, or it would fail every later reply."""
-        try:
-            options = self._hearing_options()
-            for part in [part for part in entry.message.parts if part.HasField("media")]:
-                async with aclosing(self._mesh.encode(part.media, options)) as events:
-                    async for event in events:
-                        if event.HasField("work"):
-                            self._work(event)
-                        elif event.HasField("heard"):
-                            part.text = event.heard
-                            entry.transcript = f"{entry.transcript or ''} {event.heard}".strip()
-                            entry.heard_tokens += [token for segment in event.segments for token in segment.tokens]
-        except (InvalidInput, TooLarge):
-            del entry.message.parts[:]
-            raise
+    def begin_hearing(self, entry: Entry) -> None:
+        entry.hearing = self.spawn(self.ears.hear(entry)) if entry.media else None
 
     async def _tell_heard(self, entry: Entry, hearing: asyncio.Task[None]) -> None:
         try:
             await hearing
-            clips = [part.media for part in entry.message.parts if part.media.kind == "audio"]
-            if clips and self.settings.transcribe:
-                entry.transcript = " ".join([await self._transcribe(clip) for clip in clips])
+            await self.ears.add_transcript(entry)
         except MeshError as error:
             self.report(error)
             if entry.blank:
                 self._delete([entry])
             return
-        if entry.transcript is not None:
-            message = Message(role="user", parts=[Part(text=entry.transcript)])
-            self._emit(LiveEvent(heard=Item(id=entry.id, message=message, tokens=entry.heard_tokens)))
+        if entry.words is not None:
+            if untold := entry.words[entry.num_told_words :]:
+                self.tell_words(entry.id, untold, is_first=not entry.num_told_words)
+            self.emit(LiveEvent(heard=self._heard_item(entry.id, text_of(entry.words).strip(), entry.words)))
 
-    async def _transcribe(self, clip: Media) -> str:
-        recording = Recording(self._mesh, self._hearing_options())
-        return (await recording.whole(io.BytesIO(clip.file))).text
+    def tell_words(self, item_id: str, words: Sequence[TimedWord], is_first: bool) -> None:
+        if self.settings.transcribe:
+            text = text_of(words).lstrip() if is_first else text_of(words)
+            self.emit(LiveEvent(heard_delta=self._heard_item(item_id, text, words)))
+
+    def _heard_item(self, item_id: str, text: str, words: Sequence[TimedWord]) -> Item:
+        tokens = tokens_of(words) if self.settings.options.hearing.logprobs else []
+        return Item(id=item_id, message=Message(role="user", parts=[Part(text=text)]), tokens=tokens)
 
     def _work(self, event: Event) -> None:
-        self._emit(LiveEvent(reply=event))
+        self.emit(LiveEvent(reply=event))
 
     def respond(self, request: Respond, note: Any = None) -> None:
         """`note` is the caller's own. It is found on `answer` when this reply starts."""
-        self._drop_early_answer()
+        self.drop_early_answer()
         settings = request.settings if request.HasField("settings") else self.settings
         check_settings(self._mesh, settings)
+        say = request.say if request.HasField("say") else None
+        if say is not None:
+            check_size("say", len(say), MAX_SPEECH_CHARACTERS, "characters")
+            if not say.strip():
+                raise InvalidInput("say: the text is blank")
         entries = self.history.entries
         if self.answer and not self._queued and entries and entries[-1].message.role == "tool":
             self._queued = (request, note)  # the call came at once, and the words before it are still being spoken
@@ -309,21 +301,24 @@ class Conversation:
             entries = [
                 self._entry(item) if item.HasField("message") else self.history[item.id] for item in request.input
             ]
-        if not entries:
+        if not (entries or say):
             to_messages(settings.instructions, entries)
-        answer = self._begin(settings, entries)
+        answer = self._begin(settings, entries, say=say)
+        answer.is_protected = request.uninterruptible
         answer.aside = request.aside
         answer.note = note
         self._announce(answer)
 
-    def _begin(self, settings: LiveSettings, entries: Sequence[Entry], question: Entry | None = None) -> Answer:
-        answer = Answer(self._mesh, settings, entries, self._work, self._room, question)
+    def _begin(
+        self, settings: LiveSettings, entries: Sequence[Entry], question: Entry | None = None, say: str | None = None
+    ) -> Answer:
+        answer = Answer(self._mesh, settings, entries, self._work, self._room, question, say)
         self._track(answer.task)
         return answer
 
     def _announce(self, answer: Answer) -> None:
-        self.answer = answer
-        self._emit(LiveEvent(reply_started=Item(id=answer.entry.id)))
+        self.answer = self._last_answer = answer
+        self.emit(LiveEvent(reply_started=Item(id=answer.entry.id)))
         answer.deliver_to(lambda outcome: self._deliver(answer, outcome))
 
     def _deliver(self, answer: Answer, outcome: Outcome) -> None:
@@ -336,7 +331,8 @@ class Conversation:
             answer.speech.whole = True
             return self._end(answer, outcome.finish)
         if outcome.reasoning:
-            return self._emit(LiveEvent(reply=outcome))
+            return self.emit(LiveEvent(reply=outcome))
+        answer.is_heard |= answer.is_output(outcome)
         if outcome.HasField("tool_call"):
             if not answer.aside:
                 self.history.insert(
@@ -349,8 +345,9 @@ class Conversation:
             self.history.insert(answer.entry)
         answer.speech.text = answer.entry.message.parts[0].text = answer.speech.text + outcome.text
         if outcome.audio:
-            answer.speech.sent(len(outcome.audio) / 2 / (answer.settings.options.sample_rate or OUTPUT_RATE))
-        self._emit(LiveEvent(reply=outcome))
+            seconds = len(outcome.audio) / 2 / (answer.settings.options.sample_rate or OUTPUT_RATE)
+            self._player.play(answer.speech, seconds, answer.is_protected)
+        self.emit(LiveEvent(reply=outcome))
 
     def _stop(self, reason: str) -> None:
         """Until the client says how much it played, it is taken to have played each piece as it came."""
@@ -362,14 +359,16 @@ class Conversation:
                 speech.seconds if reason == "failed" else speech.played_seconds
             )
         self._queued = None
-        answer.speech.dry_at = 0
+        self._last_answer = None
+        if reason != "failed":
+            self._player.stop()
         self._end(answer, Finish(reason=reason))
 
     def _end(self, answer: Answer, finish: Finish) -> None:
-        self._emit(LiveEvent(reply=Event(finish=finish)))
+        self.emit(LiveEvent(reply=Event(finish=finish)))
         self.answer, queued, self._queued = None, self._queued, None
-        self._quiet_at = max(answer.speech.dry_at, time.monotonic())
-        if answer.speech.whole and not (answer.aside or answer.settings.keep_history):
+        self._quiet_at = max(self._player.dry_at, time.monotonic())
+        if answer.speech.whole and not (answer.aside or answer.say or answer.settings.keep_history):
             tokens = finish.usage.prompt_tokens + finish.usage.completion_tokens
             self._delete(answer.left_out)
             thinker = self._mesh.replicas.describe("thinker").capabilities
@@ -389,5 +388,6 @@ class Conversation:
             raise InvalidInput(f"the item {moment.item_id!r:.60} is not a spoken reply")
         if self.answer and self.answer.entry is entry:
             self._stop("cancelled")
+        self._player.stop()
         entry.message.parts[0].text = entry.speech.heard(moment.ms / 1000)
-        self._emit(LiveEvent(truncated=moment))
+        self.emit(LiveEvent(truncated=moment))

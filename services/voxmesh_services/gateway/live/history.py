@@ -2,14 +2,17 @@
 
 import asyncio
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from voxmesh.core.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_ITEMS
 from voxmesh.errors import InvalidInput, NotFound
+from voxmesh.text.agreement import TimedWord, text_of
 from voxmesh.text.messages import append_message
-from voxmesh.v1.types_pb2 import HeardToken, Message, Part
+from voxmesh.v1.types_pb2 import Message, Part
 from voxmesh_services.gateway.live.speech import Speech
+
+LastPass = Callable[[], Awaitable[list[TimedWord]]]
 
 
 def new_id(kind: str = "item") -> str:
@@ -21,9 +24,14 @@ class Entry:
     message: Message
     id: str = field(default_factory=new_id)
     hearing: asyncio.Task[None] | None = None  # in the cascade, it turns the message's audio into text
-    transcript: str | None = None
-    heard_tokens: list[HeardToken] = field(default_factory=list)
+    last_pass: LastPass | None = None  # of a spoken turn, until it has been heard
+    words: list[TimedWord] | None = None  # that were heard in its audio
+    num_told_words: int = 0  # that the client was sent during the turn
     speech: Speech | None = None  # of a spoken reply
+
+    @property
+    def transcript(self) -> str | None:
+        return None if self.words is None else text_of(self.words).strip()
 
     @property
     def text(self) -> str:

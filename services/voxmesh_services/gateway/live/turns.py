@@ -1,115 +1,282 @@
-"""Finding turns in a stream of audio, with the Silero voice-activity model."""
+"""The caller's side of a conversation: when a sound is a turn, and when that turn is over."""
 
-from collections.abc import Iterator
-from typing import Literal
+import asyncio
+import math
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-import soxr
+from voxmesh.core.limits import MAX_TURN_SECONDS
+from voxmesh.errors import InvalidInput
+from voxmesh.media.smart_turn import WINDOW_SECONDS
+from voxmesh.text.agreement import tokens_of
+from voxmesh.text.turn_cues import finished_score
+from voxmesh.v1.live_pb2 import IgnoredSound, LiveEvent, Moment, TurnDetection, TurnEnd
+from voxmesh.v1.types_pb2 import Media, Message, Part
+from voxmesh_services.gateway.live.endings import HOLD_MS, goes_by_meaning, needed_silence
+from voxmesh_services.gateway.live.history import Entry, new_id
+from voxmesh_services.gateway.live.microphone import Microphone, Taken, to_samples
+from voxmesh_services.gateway.live.overlap import OverlapJudge
+from voxmesh_services.gateway.live.transcript import TurnTranscript
+from voxmesh_services.gateway.routing.mesh import Mesh
 
-from voxmesh.core.limits import MAX_TURN_SECONDS, OUTPUT_RATE, check_size
-from voxmesh.media.formats import make_encoder
-from voxmesh.media.vad import FRAME_MS, FRAME_SAMPLES, RATE, Vad
-from voxmesh.v1.live_pb2 import TurnDetection
+if TYPE_CHECKING:
+    from voxmesh_services.gateway.live.conversation import Conversation
 
-DEFAULTS = TurnDetection(threshold=0.5, prefix_padding_ms=300, silence_duration_ms=500)
-ONSET_MS = 64  # of speech, so that a click starts no turn
-PAUSE_MS = 96  # of silence, after which the turn may be over. Its clip ends here.
-SILENCE_SHARE = 0.7  # of the threshold, under which a frame is silent
-KEPT_SILENCE_MS = 30_000  # for a client that commits although turns are detected
-
-Change = Literal["started", "paused", "resumed", "stopped"]
+LISTEN_BYTES = 32_000  # of a long piece at a time
+SCORE_SECONDS = 3.0  # a turn that is not scored by then ends by silence
+# A client may send nothing in place of silence. So after this long without input, the clock counts as silence.
+INPUT_GAP_SECONDS = 0.25
+POLL_SECONDS = 0.05
 
 
-class Turns:
-    """Times are milliseconds of input. Give each piece to `append` and `listen`, and the chances to `changes`."""
+@dataclass
+class Turn:
+    transcript: TurnTranscript
+    is_answer: bool = False  # to a question
+    judge: OverlapJudge | None = None  # if it started over a reply
+    id: str = field(default_factory=new_id)
+    is_announced: bool = False
+    num_told_words: int = 0
+    # While it pauses:
+    early: Entry | None = None  # the turn as it would be if this pause ended it
+    score: asyncio.Task[float | None] | None = None
 
-    def __init__(self) -> None:
-        self.rules = DEFAULTS
-        self.rate = 0
-        self._pcm, self._pcm_start_ms = bytearray(), 0.0  # what is not yet in a turn
-        self.configure(TurnDetection(), OUTPUT_RATE)
+
+class Ended(NamedTuple):
+    turn: Turn
+    entry: Entry
+    audio: Taken
+
+
+class TurnTaker:
+    """Every change of the audio, of a task or of the clock leads to `review`, which decides from the whole state."""
+
+    def __init__(self, mesh: Mesh, conversation: "Conversation") -> None:
+        self._mesh = mesh
+        self._conversation = conversation
+        self.microphone = Microphone()
+        self._turn: Turn | None = None
+        self._ended: Ended | None = None  # the last turn
+        self._input_at = math.inf  # when the last piece was done with; infinite while one is heard
+        self._input_has_ended = False
+        self._timer: asyncio.TimerHandle | None = None
 
     def configure(self, rules: TurnDetection, rate: int) -> None:
-        if (rate, rules.off) != (self.rate, self.rules.off):
-            self._pcm_start_ms = self.now_ms = self._end_ms if self.rate else 0.0
-            self._pcm = bytearray()
-            self.rate = rate
-            self._resampler = soxr.ResampleStream(rate, RATE, 1, quality="QQ")  # the others hold samples back
-            self._samples = np.zeros(0, np.float32)
-            self._vad = Vad()
-            self._odd_byte = b""
-            self.clear()
-        self.rules = TurnDetection()
-        self.rules.MergeFrom(DEFAULTS)
-        self.rules.MergeFrom(rules)
+        self._resume()
+        if self.microphone.configure(rules, rate):
+            self.close()
+        if goes_by_meaning(rules) and "encoder" in self._mesh.settings.stages:
+            self._mesh.turn_model.begin_loading()
+
+    def close(self) -> None:
+        """Forget the open turn."""
+        self._resume()
+        if turn := self._turn:
+            turn.transcript.hold()
+            if turn.judge and turn.judge.check:
+                turn.judge.check.cancel()
+        self._turn = None
+        self._ended = None
+
+    def clear(self) -> None:
+        self.close()
+        self.microphone.clear()
+
+    async def hear(self, pcm: bytes) -> None:
+        microphone = self.microphone
+        microphone.check_room(pcm)
+        self._input_at = math.inf
+        try:
+            for start in range(0, len(pcm), LISTEN_BYTES):
+                samples = microphone.append(pcm[start : start + LISTEN_BYTES])
+                if len(samples):
+                    num_neighbours = 0 if self._turn else self._mesh.held["conversations"] - 1
+                    for prob in await self._mesh.vad.speech_probs(microphone.vad, samples, num_neighbours):
+                        await self._step(prob)
+        finally:
+            self._input_at = time.monotonic()
+        if microphone.rules.off:
+            self._turn = self._turn or Turn(self._new_transcript(), is_announced=True)
+            self._turn.transcript.advance(microphone.end_ms)
+
+    async def _step(self, speech_prob: float) -> None:
+        match self.microphone.step(speech_prob):
+            case "started":
+                self._start()
+            case "resumed":
+                self._resume()
+        self.review()
+        # Audio may come faster than it is spoken. It then waits here, so that the turns are the same.
+        while self._turn and self.microphone.silence_ms >= HOLD_MS and (task := self._awaited(self._turn)):
+            await asyncio.wait([task])
+            self.review()
+
+    def _awaited(self, turn: Turn) -> asyncio.Task[Any] | None:
+        task = turn.judge.check if turn.judge and not turn.is_announced else turn.score
+        return task if task and not task.done() else None
+
+    async def finish(self) -> None:
+        """The input has ended, and that ends a turn."""
+        microphone = self.microphone
+        if microphone.speaking:
+            self._input_has_ended = True
+            microphone.pause_ms = microphone.pause_ms or microphone.end_ms
+            self.review()
+            while self._turn:
+                await asyncio.sleep(POLL_SECONDS)
+        self.close()
+
+    def commit(self) -> Entry:
+        """End the turn at the client's word, with all the audio that is held."""
+        turn = self._turn or Turn(self._new_transcript())
+        entry = turn.early or self._entry(turn, self.microphone.end_ms)
+        self._hand_over(turn, entry)
+        self.microphone.clear()
+        return entry
+
+    def _new_transcript(self) -> TurnTranscript:
+        return TurnTranscript(self._conversation.ears, self.microphone, self._spawn)
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = self._conversation.spawn(work)
+        task.add_done_callback(lambda _: self.review())
+        return task
+
+    def _start(self) -> None:
+        conversation = self._conversation
+        rules = self.microphone.rules
+        ended = self._ended
+        self._ended = None
+        may_join = ended and goes_by_meaning(rules) and not rules.uninterrupted and conversation.is_unheard(ended.entry)
+        if ended and may_join and self.microphone.put_back(ended.audio):
+            conversation.take_back(ended.entry)
+            self._turn = Turn(ended.turn.transcript, ended.turn.is_answer)
+            return
+        self._turn = Turn(self._new_transcript(), conversation.expects_answer)
+        if goes_by_meaning(rules) and conversation.is_talking:
+            self._turn.judge = OverlapJudge(conversation.ears, self.microphone, self._spawn)
+
+    def _resume(self) -> None:
+        """Drop the work that rests on the pause."""
+        self._conversation.drop_early_answer()
+        if turn := self._turn:
+            for task in (turn.score, turn.early and turn.early.hearing):
+                if task:
+                    task.cancel()
+            turn.score = None
+            turn.early = None
+
+    def review(self) -> None:
+        turn = self._turn
+        if turn and not turn.is_announced:
+            self._weigh(turn)
+        if turn and turn.is_announced:
+            self._tell_words(turn)
+            if self.microphone.speaking:
+                self._follow(turn)
+        if self._turn and self.microphone.pause_ms and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(POLL_SECONDS, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.review()
 
     @property
-    def _end_ms(self) -> float:
-        return self._pcm_start_ms + len(self._pcm) * 500 / self.rate
+    def _silence_ms(self) -> float:
+        microphone = self.microphone
+        if not (microphone.pause_ms and goes_by_meaning(microphone.rules)):
+            return microphone.silence_ms
+        return microphone.silence_ms + 1000 * max(0, time.monotonic() - self._input_at - INPUT_GAP_SECONDS)
 
-    def _offset(self, ms: float) -> int:
-        return min(max(0, 2 * round((ms - self._pcm_start_ms) * self.rate / 1000)), len(self._pcm))
+    @property
+    def _is_too_long(self) -> bool:
+        return self.microphone.now_ms - self.microphone.start_ms > 1000 * MAX_TURN_SECONDS
 
-    def _drop(self, until_ms: float) -> None:
-        del self._pcm[: (offset := self._offset(until_ms))]
-        self._pcm_start_ms += offset * 500 / self.rate
+    def _weigh(self, turn: Turn) -> None:
+        """Clients stop their player at `speech_started`. So it waits until a sound is known to be a turn."""
+        conversation = self._conversation
+        overlap = turn.judge.poll() if turn.judge else "interruption"
+        if overlap == "acknowledgement" and (turn.is_answer or not conversation.is_talking):
+            overlap = "interruption"
+        is_over = self._silence_ms >= HOLD_MS or self._input_has_ended
+        if self._is_too_long or (overlap == "interruption" and not conversation.is_protected):
+            turn.is_announced = True
+            conversation.emit(LiveEvent(speech_started=Moment(item_id=turn.id, ms=int(self.microphone.start_ms))))
+            conversation.yield_to_caller()
+        elif turn.judge and overlap and overlap != "interruption" and is_over:
+            transcript = turn.judge.transcript if overlap == "acknowledgement" else ""
+            conversation.emit(LiveEvent(ignored=IgnoredSound(reason=overlap, transcript=transcript)))
+            self.close()
+            self.microphone.clear(self.microphone.now_ms)
 
-    def clear(self, until_ms: float | None = None) -> None:
-        self._drop(self._end_ms if until_ms is None else until_ms)
-        self.speaking, self.start_ms, self.pause_ms, self._run_ms = False, self._pcm_start_ms, 0.0, 0
+    def _tell_words(self, turn: Turn) -> None:
+        if fresh := turn.transcript.settled[turn.num_told_words :]:
+            self._conversation.tell_words(turn.id, fresh, is_first=not turn.num_told_words)
+            turn.num_told_words += len(fresh)
 
-    def clip(self, whole: bool = False) -> bytes:
-        """A WAV file of the turn up to its pause, or of all that is held. Empty if there is no audio."""
-        start = self._offset(self.start_ms) if self.speaking else 0
-        pcm = bytes(self._pcm[start : None if whole or not self.pause_ms else self._offset(self.pause_ms)])
-        return pcm and make_encoder("wav", self.rate).encode(pcm, last=True)
+    def _follow(self, turn: Turn) -> None:
+        microphone = self.microphone
+        if self._input_has_ended or self._is_too_long:
+            return self._end(turn, "input_ended" if self._input_has_ended else "too_long")
+        if not microphone.pause_ms:
+            turn.transcript.advance(microphone.now_ms)
+        elif not turn.early:
+            self._start_early(turn)
+        if goes_by_meaning(microphone.rules) and not (turn.score and turn.score.done()):
+            return
+        score = turn.score.result() if turn.score else None
+        reason, needed_ms = needed_silence(microphone.rules, score, self._conversation.early_answer_is_ready)
+        if self._silence_ms >= needed_ms:
+            self._end(turn, reason)
 
-    def check_room(self, pcm: bytes) -> None:
-        held = len(self._pcm) if self.rules.off else 0
-        check_size("the turn", (held + len(pcm)) / 2 / self.rate, MAX_TURN_SECONDS, "seconds")
+    def _start_early(self, turn: Turn) -> None:
+        """Most pauses end the turn. So its hearing and its reply run during the silence that proves it."""
+        microphone = self.microphone
+        turn.early = self._entry(turn, microphone.pause_ms)
+        self._conversation.answer_early(turn.early)
+        if goes_by_meaning(microphone.rules):
+            start_ms = max(microphone.start_ms, microphone.pause_ms - 1000 * WINDOW_SECONDS)
+            turn.score = self._spawn(self._score(turn, turn.early, microphone.pcm(start_ms, microphone.pause_ms)))
 
-    def append(self, pcm: bytes) -> bytes:
-        """Returns the whole samples."""
-        pcm = self._odd_byte + pcm
-        pcm, self._odd_byte = pcm[: len(pcm) & ~1], pcm[len(pcm) & ~1 :]
-        self._pcm += pcm
-        return pcm
+    async def _score(self, turn: Turn, entry: Entry, pcm: bytes) -> float | None:
+        model = self._mesh.turn_model
+        if not await model.is_ready():
+            return None
+        try:
+            async with asyncio.timeout(SCORE_SECONDS):
+                prob = await model.finished_prob(to_samples(pcm), self.microphone.rate)
+                if entry.hearing:
+                    await asyncio.wait([entry.hearing])
+        except TimeoutError:
+            return None
+        tokens = tokens_of(entry.words or ())
+        last_logprob = tokens[-1].logprob if tokens else 0
+        return finished_score(prob, entry.text, last_logprob, turn.is_answer)
 
-    def listen(self, pcm: bytes) -> list[float]:
-        """The chance of speech in each new frame. It may run on another thread."""
-        fresh = self._resampler.resample_chunk(np.frombuffer(pcm, "<i2").astype(np.float32) / 32768)
-        samples = np.concatenate([self._samples, fresh])
-        whole = len(samples) // FRAME_SAMPLES * FRAME_SAMPLES
-        self._samples = samples[whole:]
-        return self._vad.speech_probs(samples[:whole]).tolist()
+    def _entry(self, turn: Turn, end_ms: float) -> Entry:
+        if not (clip := self.microphone.clip(self.microphone.start_ms, end_ms)):
+            raise InvalidInput("there is no audio to commit")
+        entry = Entry(Message(role="user", parts=[Part(media=Media(kind="audio", file=clip))]), turn.id)
+        entry.last_pass = turn.transcript.last_pass(end_ms)
+        self._conversation.begin_hearing(entry)
+        return entry
 
-    def changes(self, chances: list[float]) -> Iterator[Change]:
-        """After "stopped", the caller takes the clip and clears up to `now_ms`."""
-        rules = self.rules
-        for chance in chances:
-            self.now_ms += FRAME_MS
-            speech = chance >= rules.threshold
-            if not self.speaking:
-                self._run_ms = self._run_ms + FRAME_MS if speech else 0
-                if self._run_ms >= ONSET_MS:
-                    self.start_ms = max(self._pcm_start_ms, self.now_ms - ONSET_MS - rules.prefix_padding_ms)
-                    self.speaking = True
-                    self._run_ms = 0
-                    yield "started"
-                continue
-            if speech:
-                self._run_ms, paused, self.pause_ms = 0, self.pause_ms, 0
-                if paused:
-                    yield "resumed"
-            elif self._run_ms or chance < SILENCE_SHARE * rules.threshold:
-                self._run_ms += FRAME_MS
-            if (
-                self._run_ms >= max(1, rules.silence_duration_ms)
-                or self.now_ms - self.start_ms > 1000 * MAX_TURN_SECONDS
-            ):
-                yield "stopped"
-            elif self._run_ms >= PAUSE_MS and not self.pause_ms:
-                self.pause_ms = self.now_ms
-                yield "paused"
-        if not self.speaking:
-            self._drop(self.now_ms - KEPT_SILENCE_MS)
+    def _hand_over(self, turn: Turn, entry: Entry) -> None:
+        self._tell_words(turn)
+        entry.num_told_words = turn.num_told_words
+        turn.early = None
+        self._turn = None
+        if turn.score:
+            turn.score.cancel()
+
+    def _end(self, turn: Turn, reason: str) -> None:
+        microphone = self.microphone
+        end = TurnEnd(reason=reason, silence_ms=int(self._silence_ms))
+        self._conversation.emit(LiveEvent(speech_stopped=Moment(item_id=turn.id, ms=int(microphone.now_ms), end=end)))
+        entry = turn.early or self._entry(turn, microphone.pause_ms or microphone.now_ms)
+        self._hand_over(turn, entry)
+        audio = microphone.take()
+        self._ended = None if reason == "too_long" else Ended(turn, entry, audio)
+        self._conversation.answer_turn(entry)

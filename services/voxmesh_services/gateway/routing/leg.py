@@ -13,12 +13,13 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.metrics import RESUMES
 from voxmesh.core.settings import Stage
-from voxmesh.errors import TimedOut, Unavailable
+from voxmesh.errors import NotFound, Reason, TimedOut, Unavailable
 from voxmesh.media.audio import PcmStream
 from voxmesh.transport.call import Call, Hop
 from voxmesh.transport.stream import Key
-from voxmesh.v1.types_pb2 import Event, Finish, Media, Message, Options, Part, Trail
+from voxmesh.v1.types_pb2 import Event, Finish, Message, Options, Trail
 from voxmesh_services.gateway.routing.progress import Progress
+from voxmesh_services.gateway.routing.prompts import ChatPlan
 
 if TYPE_CHECKING:
     from voxmesh_services.gateway.routing.request import Admitted
@@ -35,24 +36,6 @@ PROBATION_SECONDS = 5.0
 async def each(items: Iterable[T]) -> AsyncIterator[T]:
     for item in items:
         yield item
-
-
-def chat_plan(messages: Sequence[Message], media: Sequence[Chunk], after: Sequence[Stage] = ()) -> Plan:
-    """To the thinker and the stages `after` it. A clip that an earlier attempt has heard goes as its transcript."""
-    prompt = Chunk("prompt", messages=[_without_media_content(message) for message in messages])
-
-    def plan(trail: Trail) -> tuple[Sequence[Stage], AsyncIterator[Chunk]]:
-        heard = [Chunk("transcript", text) for text in trail.heard]
-        unheard = media[len(heard) :]
-        stages: list[Stage] = ["encoder", "thinker"] if unheard else ["thinker"]
-        return [*stages, *after], each([prompt, *heard, *unheard])
-
-    return plan
-
-
-def _without_media_content(message: Message) -> Message:
-    parts = [Part(media=Media(kind=part.media.kind)) if part.HasField("media") else part for part in message.parts]
-    return Message(role=message.role, parts=parts, tool_calls=message.tool_calls, tool_call_id=message.tool_call_id)
 
 
 def final_event(thinker: Finish, finishes: Iterable[Finish]) -> Event:
@@ -80,6 +63,9 @@ class Leg:
     async def events(self) -> Events:
         num_fruitless = 0
         suspects: set[Hop] = set()
+        chat = self._plan if isinstance(self._plan, ChatPlan) else None
+        if chat:
+            await chat.prepare()
         while True:
             amount = self.progress.amount
             stages, chunks = self._plan(self.progress.trail)
@@ -91,11 +77,16 @@ class Leg:
                 try:
                     with call:
                         async for stage, chunk in call.exchange(chunks):
+                            if chat and stage == "thinker" and not chunk.work:
+                                chat.note_arrival()
                             for event in self.progress.events(stage, chunk):
                                 if self.progress.amount > amount:
                                     probation.close()
                                 yield event
                     break
+                except NotFound as error:
+                    if not (error.reason == Reason.MEDIA_LOST and chat and chat.resend()):
+                        raise
                 except Unavailable as error:
                     num_fruitless = 0 if self.progress.amount > amount else num_fruitless + 1
                     self._note_resume_or_raise(error, replayable, num_fruitless)

@@ -6,6 +6,7 @@ from contextlib import aclosing, contextmanager
 from typing import Literal
 
 import numpy as np
+from cachetools import LRUCache
 
 from voxmesh.core.chunk import Chunk, tensor_from_proto
 from voxmesh.core.limits import MAX_REQUEST_BYTES, OUTPUT_RATE, check_messages, check_options, check_size
@@ -19,8 +20,10 @@ from voxmesh.transport.socket import Wire
 from voxmesh.v1.gateway_pb2 import ChatRequest, Reply
 from voxmesh.v1.types_pb2 import Event, Media, Message, Options
 from voxmesh_services.gateway.routing.admission import Admission
+from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
 from voxmesh_services.gateway.routing.hooks import Hooks
-from voxmesh_services.gateway.routing.leg import SPEECH, Events, chat_plan, each
+from voxmesh_services.gateway.routing.leg import SPEECH, Events, each
+from voxmesh_services.gateway.routing.prompts import ChatPlan
 from voxmesh_services.gateway.routing.relay import RelayedChat
 from voxmesh_services.gateway.routing.replicas import Replicas
 from voxmesh_services.gateway.routing.request import IN_CONVERSATION, Request
@@ -28,6 +31,7 @@ from voxmesh_services.gateway.routing.script import Script
 
 EMPTY_SPEECH_SECONDS = 0.2  # of silence, for a text with nothing to pronounce
 MAX_LATER_WINDOWS = 64  # that are being heard, of all recordings
+MAX_SENT_MEDIA = 10_000
 
 
 class Mesh:
@@ -41,8 +45,11 @@ class Mesh:
         # `admit` holds the limit. A request has at most two legs at once, and one more may be closing.
         self.caller = Caller(settings.stream_window, 3 * settings.max_requests_with_turns, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
+        self.vad = VadBatcher()
+        self.turn_model = TurnModel(settings.turn_model)
         self.probation = asyncio.Lock()
         self.later_windows = asyncio.Semaphore(MAX_LATER_WINDOWS)
+        self.sent_media: LRUCache[bytes, bool] = LRUCache(MAX_SENT_MEDIA)  # the digests that a thinker has had
         self.draining = self.closed = False
         # A call is an API's handler, from before it reads its input. It makes requests, and a conversation turns.
         self._limits = {
@@ -133,16 +140,19 @@ class Mesh:
         media = self.media_chunks(request.messages)
         if (with_hooks and self.settings.hooks) or (speaks and not thinker.capabilities.replayable):
             return RelayedChat(self, request, media)
-        plan = chat_plan(request.messages, media, SPEECH if speaks else ())
+        plan = ChatPlan(self, request.messages, media, SPEECH if speaks else ())
         return Request(self, request.options, plan, request.messages, speaks)
 
-    async def speak(self, options: Options, texts: AsyncIterable[str]) -> Events:
+    def prepare_speech(self, options: Options, script: Script) -> Request:
         self.check(options, speaks=True)
+        return Request(self, options, lambda _: (SPEECH, script.read()), speaks=True, script=script)
+
+    async def speak(self, options: Options, texts: AsyncIterable[str]) -> Events:
         script = Script()
+        request = self.prepare_speech(options, script)
         receiver = asyncio.create_task(script.receive(texts))
         silent = True
         try:
-            request = Request(self, options, lambda _: (SPEECH, script.read()), speaks=True, script=script)
             async with aclosing(request.events()) as events:
                 async for event in events:
                     silent = silent and not event.audio

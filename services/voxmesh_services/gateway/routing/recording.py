@@ -13,7 +13,8 @@ from voxmesh.media.speech_windows import SpeechWindow
 from voxmesh.text.segments import UNSPACED_SCRIPT, split_segment
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh.v1.types_pb2 import Capabilities, Event, Media, Message, Options, Part, Sampling, Segment
-from voxmesh_services.gateway.routing.leg import Leg, chat_plan, each
+from voxmesh_services.gateway.routing.leg import Leg, each
+from voxmesh_services.gateway.routing.prompts import ChatPlan
 from voxmesh_services.gateway.routing.request import Admitted
 from voxmesh_services.gateway.routing.window_reader import WindowReader
 
@@ -128,5 +129,5 @@ class Recording(Admitted):
             request += f" Context: {', '.join(filter(None, [hearing.prompt, *hearing.keywords]))}"
         messages = [Message(role="user", parts=[Part(media=Media(kind=chunk.kind)), Part(text=request)])]
         options.MergeFrom(Options(thinker=Sampling(temperature=hearing.temperature), max_tokens=MAX_WINDOW_TOKENS))
-        async with aclosing(Leg(self, options, chat_plan(messages, [chunk]), messages).events()) as events:
+        async with aclosing(Leg(self, options, ChatPlan(self.mesh, messages, [chunk]), messages).events()) as events:
             return Event(heard="".join([event.text async for event in events]).strip())

@@ -13,7 +13,8 @@ from voxmesh.text.sentences import SentenceCutter
 from voxmesh.text.tools import ToolCallReader
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Event, Finish, Message
-from voxmesh_services.gateway.routing.leg import SPEECH, Events, Leg, chat_plan, each, final_event
+from voxmesh_services.gateway.routing.leg import SPEECH, Events, Leg, each, final_event
+from voxmesh_services.gateway.routing.prompts import ChatPlan
 from voxmesh_services.gateway.routing.request import Request
 from voxmesh_services.gateway.routing.script import Script
 
@@ -58,7 +59,7 @@ class RelayedChat(Request):
         return leg.events()
 
     async def _think(self, messages: Sequence[Message], media: Sequence[Chunk]) -> Events:
-        events = Leg(self, self._chat.options, chat_plan(messages, media), self._chat.messages).events()
+        events = Leg(self, self._chat.options, ChatPlan(self.mesh, messages, media), self._chat.messages).events()
         if self.mesh.hooks.filters_text:
             events = self._filtered(events)
         async with aclosing(events):

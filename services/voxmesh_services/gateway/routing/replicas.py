@@ -49,6 +49,12 @@ class Replicas:
         serving = {replica.stage for replica in self.all if replica.admits}
         return [stage for stage in self._by_stage if stage not in serving]
 
+    @property
+    def all_keep_media(self) -> bool:
+        """During an upgrade, some thinkers may not."""
+        thinkers = [replica for replica in self._by_stage["thinker"].values() if replica.admits]
+        return bool(thinkers) and all(replica.description.capabilities.keeps_media for replica in thinkers)
+
     async def _discover(self, stage: Stage, tasks: asyncio.TaskGroup) -> None:
         names = self._settings.stages[stage]
         known = self._by_stage[stage]

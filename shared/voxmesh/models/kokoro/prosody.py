@@ -102,8 +102,8 @@ class ProsodyNetwork:
         ]
         self._text_lstm = Lstm(graph, f"{text}/lstm")
 
-    def __call__(self, phoneme_ids: list[int], style: Tensor, speed: float = 1) -> Parts[Prosody]:
-        """`style` is [1, 128], the second half of a voice's."""
+    def __call__(self, phoneme_ids: list[int], style: Tensor, speed: float = 1) -> Parts[tuple[Prosody, Tensor]]:
+        """With the frames of each id, and of the padding at both ends. `style` is [1, 128], half of a voice's."""
         ids = torch.tensor([0, *phoneme_ids, 0], device=style.device)
         styles = style.expand(len(ids), -1)
         x = torch.cat([(yield from self._albert(ids)), styles], 1)
@@ -119,7 +119,7 @@ class ProsodyNetwork:
         pitch = yield from self._pitch(x, style)
         energy = yield from self._energy(x, style)
         yield
-        return Prosody(self._encode_text(ids).repeat_interleave(durations, 0), pitch, energy)
+        return Prosody(self._encode_text(ids).repeat_interleave(durations, 0), pitch, energy), durations
 
     def _encode_text(self, ids: Tensor) -> Tensor:
         x = self._embeddings[ids]

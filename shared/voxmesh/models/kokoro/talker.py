@@ -19,6 +19,7 @@ from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.clause_talker import ClauseTalker
 from voxmesh.stages.clause_voice import Clause, Piece, Voice
 from voxmesh.stages.declaration import LoadContext
+from voxmesh.stages.word_times import is_phoneme, phoneme_spans
 from voxmesh.text.clauses import Pace
 from voxmesh.text.lexicon import Lexicon, load_lexicon
 
@@ -43,19 +44,25 @@ class KokoroVoice(Voice):
     def pieces(self, text: str, clause: Clause) -> Parts[list[Piece]]:
         vocabulary = self._talker.vocabulary
         symbols = "".join(symbol for symbol in symbols_of(text, self.language) if symbol in vocabulary).strip()
-        pieces = []
+        pieces: list[Piece] = []
         for part in textwrap.wrap(symbols, MAX_PHONEMES):
             if any(map(str.isalpha, part)):
-                pieces.append((yield from self._piece(part, clause.speed)))
+                offset = sum(piece.frames + piece.chunk.pause_frames for piece in pieces)
+                pieces.append((yield from self._piece(part, clause, offset)))
         return pieces
 
-    def _piece(self, symbols: str, speed: float) -> Parts[Piece]:
+    def count_phonemes(self, text: str) -> int:
+        return sum(map(is_phoneme, symbols_of(text, self.language)))
+
+    def _piece(self, symbols: str, clause: Clause, offset_frames: int) -> Parts[Piece]:
         talker = self._talker
+        speed = clause.speed
         ids = [talker.vocabulary[symbol] for symbol in symbols]
         timbre, manner = np.split(self._styles[min(len(ids), len(self._styles)) - 1], 2)
-        prosody = yield from talker.network(ids, talker.kernels.place(torch.tensor(manner[None])), speed)
+        prosody, durations = yield from talker.network(ids, talker.kernels.place(torch.tensor(manner[None])), speed)
         frames, pitch, energy = (tensor.float().cpu().numpy() for tensor in prosody)
         start, end = sounding_frames(energy)
+        clause.phonemes += phoneme_spans(f" {symbols} ", durations.tolist(), offset_frames - start)
         tensors = {
             "frames": frames,
             "curves": np.stack([pitch.reshape(-1, 2), energy.reshape(-1, 2)], 1),

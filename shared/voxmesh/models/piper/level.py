@@ -25,8 +25,8 @@ def measure_gain(network: Vits, decoder: SpanDecoder, speaker: int) -> float:
 
     if not (ids := ids_of(PHRASE, network.config)):  # a voice that takes the letters of another script
         return 1
-    latents = run_to_end(network(ids, noise, noise, speaker=speaker)).cpu().numpy()
-    rms = decoder.decode(latents, range(len(latents))).std()
+    latents, _ = run_to_end(network(ids, noise, noise, speaker=speaker))
+    rms = decoder.decode(latents.cpu().numpy(), range(len(latents))).std()
     return round(PHRASE_RMS / max(float(rms), PHRASE_RMS / MAX_GAIN), 1)  # so that replicas on other CPUs agree
 
 

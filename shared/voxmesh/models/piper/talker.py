@@ -16,6 +16,7 @@ from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.clause_talker import ClauseTalker
 from voxmesh.stages.clause_voice import Clause, ClauseVoice
 from voxmesh.stages.declaration import LoadContext
+from voxmesh.stages.word_times import is_phoneme, phoneme_spans
 from voxmesh.text.lexicon import Lexicon, load_lexicon
 
 MAX_PHONEME_IDS = 1024  # in one pass, since attention is quadratic and a short text can spell a long number
@@ -26,6 +27,7 @@ class PiperVoice(ClauseVoice):
         self._config = voice.config
         self._network = Vits(voice, kernels)
         self._speaker = 0
+        self._symbols = {index: symbol for symbol, ids in voice.config["phoneme_id_map"].items() for index in ids}
         self.takes_phonemes = voice.config.get("phoneme_type") != "text"
         self.language = voice.config["espeak"]["voice"]
         self.sample_rate = voice.sample_rate
@@ -37,6 +39,9 @@ class PiperVoice(ClauseVoice):
         voice._speaker = speaker
         return voice
 
+    def count_phonemes(self, text: str) -> int:
+        return sum(is_phoneme(self._symbols[index]) for index in phoneme_ids(text, self._config))
+
     def speak(self, text: str, clause: Clause) -> Parts[np.ndarray | None]:
         def duration_noise(*shape: int) -> torch.Tensor:
             return torch.from_numpy(clause.noise(Stream.DURATIONS, *shape))
@@ -45,10 +50,14 @@ class PiperVoice(ClauseVoice):
             return torch.from_numpy(clause.noise(Stream.LATENTS, *shape))
 
         ids = phoneme_ids(text, self._config)
-        passes = []
+        passes: list[torch.Tensor] = []
         for start in range(0, len(ids), MAX_PHONEME_IDS):
             some = ids[start : start + MAX_PHONEME_IDS]
-            latents = yield from self._network(some, duration_noise, latent_noise, clause.speed, self._speaker)
+            latents, durations = yield from self._network(
+                some, duration_noise, latent_noise, clause.speed, self._speaker
+            )
+            symbols = [self._symbols[index] for index in some]
+            clause.phonemes += phoneme_spans(symbols, durations.tolist(), sum(map(len, passes)))
             passes.append(latents)
         return torch.cat(passes).cpu().numpy() if passes else None
 

@@ -177,8 +177,11 @@ class Vits:
         noise: Callable[..., Tensor],
         speed: float = 1.0,
         speaker: int = 0,
-    ) -> Parts[Tensor]:
-        """Each noise function returns standard normal draws of the shape that it is given."""
+    ) -> Parts[tuple[Tensor, Tensor]]:
+        """The latents, and how many frames each id has.
+
+        Each noise function returns standard normal draws of the shape that it is given.
+        """
         device = self._embeddings.device
         width = self._embeddings.shape[1]
         scales = self.config["inference"]
@@ -192,8 +195,9 @@ class Vits:
             first, second = second, invert_spline(first, flow(second, condition), width)
             yield
         frames = (((second[:, 0] - self._shift) * self._log_scale.exp()).exp() * scales["length_scale"]).ceil()
-        mean, log_spread = self._prior(x).repeat_interleave(at_speed(frames, speed), 0).chunk(2, 1)
+        durations = at_speed(frames, speed)
+        mean, log_spread = self._prior(x).repeat_interleave(durations, 0).chunk(2, 1)
         z = mean + noise(*mean.shape).to(device) * log_spread.exp() * scales["noise_scale"]
         for coupling in self._flows:
             z = yield from coupling(z, speaker)
-        return z
+        return z, durations

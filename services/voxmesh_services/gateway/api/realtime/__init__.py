@@ -25,6 +25,7 @@ from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.rpc import with_idle_timeout
 
 SIGNALS = {"input_audio_buffer.commit": "commit", "input_audio_buffer.clear": "clear", "response.cancel": "cancel"}
+TRANSCRIPTION = "conversation.item.input_audio_transcription"
 # Clients go on after errors with these codes.
 CODES = {
     ("response.cancel", Conflict): "response_cancel_not_active",
@@ -49,6 +50,11 @@ def _session_json(mesh: Mesh, session: Session) -> Json:
     for audio in shown["audio"].values():
         audio["format"] = {name: value for name, value in audio["format"].items() if value}
     return shown
+
+
+def _heard_json(item: Item) -> Json:
+    place: Json = {"item_id": item.id, "content_index": 0}
+    return place | {"logprobs": [heard_logprob_json(token) for token in item.tokens]} if item.tokens else place
 
 
 def create_client_secret(body: ClientSecretBody, mesh: Mesh, secrets: ClientSecrets) -> Json:
@@ -145,6 +151,7 @@ class Link:
                 aside = body.conversation == "none"
                 own_input = body.input is not None
                 respond = Respond(settings=session.to_settings(), aside=aside, own_input=own_input, input=items)
+                respond.MergeFrom(Respond(say=body.say, uninterruptible=not body.interruptible))
                 self.conversation.respond(respond, (session, body.metadata))
             case "response.cancel" if event.response_id and event.response_id != (self._response and self._response.id):
                 raise Conflict("that response is not in progress")
@@ -166,6 +173,13 @@ class Link:
             case "speech_stopped":
                 moment = event.speech_stopped
                 self._send("input_audio_buffer.speech_stopped", item_id=moment.item_id, audio_end_ms=moment.ms)
+                if self._session.timeline:
+                    end = moment.end
+                    self._send(
+                        "voxmesh.turn_ended", item_id=moment.item_id, reason=end.reason, silence_ms=end.silence_ms
+                    )
+            case "ignored" if self._session.timeline:
+                self._send("voxmesh.sound_ignored", reason=event.ignored.reason, transcript=event.ignored.transcript)
             case "idle":
                 end_ms = event.idle.ms
                 quiet_ms = self.conversation.settings.turn_detection.idle_timeout_ms
@@ -177,16 +191,14 @@ class Link:
                 self._announce(item)
             case "added":
                 self._announce(event.added)
+            case "heard_delta":
+                item = event.heard_delta
+                self._send(f"{TRANSCRIPTION}.delta", **_heard_json(item), delta=item.message.parts[0].text)
             case "heard" if self.conversation.settings.transcribe:
-                text = event.heard.message.parts[0].text
-                place: Json = {"item_id": event.heard.id, "content_index": 0}
-                if tokens := event.heard.tokens:
-                    place["logprobs"] = [heard_logprob_json(token) for token in tokens]
+                item = event.heard
                 usage = {"type": "tokens", "input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
-                self._send("conversation.item.input_audio_transcription.delta", **place, delta=text)
-                self._send(
-                    "conversation.item.input_audio_transcription.completed", **place, transcript=text, usage=usage
-                )
+                text = item.message.parts[0].text
+                self._send(f"{TRANSCRIPTION}.completed", **_heard_json(item), transcript=text, usage=usage)
             case "deleted":
                 self._send("conversation.item.deleted", item_id=event.deleted)
             case "truncated":

@@ -24,7 +24,6 @@ from voxmesh_services.gateway.api.bodies import (
 from voxmesh_services.gateway.api.fetch import Fetcher, decode_base64
 from voxmesh_services.gateway.live.history import new_id
 
-SILENCE_MS = {"high": 300, "medium": 500, "auto": 500, "low": 1000}  # what stands in for semantic_vad
 CLEARED_BY_NULL = ("turn_detection", "transcription", "noise_reduction", "include", "tracing", "reasoning")
 
 
@@ -59,7 +58,8 @@ class Detection(Body):
         return TurnDetection(
             threshold=self.threshold,
             prefix_padding_ms=self.prefix_padding_ms,
-            silence_duration_ms=SILENCE_MS[self.eagerness] if self.type == "semantic_vad" else self.silence_duration_ms,
+            silence_duration_ms=None if self.type == "semantic_vad" else self.silence_duration_ms,
+            eagerness="" if self.eagerness == "auto" else self.eagerness,
             idle_timeout_ms=self.idle_timeout_ms,
             manual_reply=not (self.create_response and answers),
             uninterrupted=not self.interrupt_response,
@@ -210,6 +210,9 @@ class ResponseBody(Body):
     conversation: Literal["auto", "none"] = "auto"
     input: list[ItemBody] | None = None
     metadata: dict[str, Any] | None = None
+    # Ours.
+    say: str | None = None
+    interruptible: bool = True
 
 
 class Expiry(Body):

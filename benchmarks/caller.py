@@ -1,0 +1,90 @@
+"""A caller of /v1/realtime, through the openai package. Its microphone runs in real time, in a quiet room."""
+
+import asyncio
+import base64
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import numpy as np
+import openai
+
+from common import REPLY_TOKENS
+from hearing import RATE
+
+PIECE_SECONDS = 0.02
+PIECE_SAMPLES = int(PIECE_SECONDS * RATE)
+ROOM_LEVEL = 3e-4  # -70 dB. It also keeps every sound new to the mesh's caches.
+
+
+def to_base64(samples: np.ndarray) -> str:
+    noisy = samples + ROOM_LEVEL * np.random.standard_normal(len(samples))
+    return base64.b64encode((noisy.clip(-1, 1) * 32767).astype("<i2").tobytes()).decode()
+
+
+class Caller:
+    """Times are seconds since the microphone was opened, as are those of the input in events."""
+
+    def __init__(self, connection: Any) -> None:
+        self.connection = connection
+        self.events: list[tuple[float, Any]] = []
+        self._unsent = np.zeros(0, np.float32)
+        self._num_pieces = 0
+        self._opened_at = time.perf_counter()
+        self._arrived = asyncio.Event()
+
+    @property
+    def now(self) -> float:
+        return time.perf_counter() - self._opened_at
+
+    async def send(self) -> None:
+        """A piece leaves when its last sample has been recorded."""
+        while True:
+            piece, self._unsent = np.split(self._unsent, [PIECE_SAMPLES])
+            self._num_pieces += 1
+            await asyncio.sleep(self._num_pieces * PIECE_SECONDS - self.now)
+            await self.connection.input_audio_buffer.append(
+                audio=to_base64(np.pad(piece, (0, PIECE_SAMPLES - len(piece))))
+            )
+
+    async def receive(self) -> None:
+        async for event in self.connection:
+            self.events.append((self.now, event))
+            self._arrived.set()
+
+    def say(self, samples: np.ndarray) -> tuple[float, float]:
+        """When it starts and ends."""
+        start = self._num_pieces * PIECE_SECONDS + len(self._unsent) / RATE
+        self._unsent = np.concatenate([self._unsent, samples])
+        return start, start + len(samples) / RATE
+
+    def all(self, kind: str) -> list[Any]:
+        return [event for _, event in self.events if event.type == kind]
+
+    async def until(self, kind: str, after: float, latest: float) -> float | None:
+        """When the first such event came, if it came between these times."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(latest - self.now):
+                while True:
+                    assert not self.all("error"), self.all("error")
+                    if times := [at for at, event in self.events if event.type == kind and at >= after]:
+                        return times[0]
+                    self._arrived.clear()
+                    await self._arrived.wait()
+        return None
+
+
+@asynccontextmanager
+async def call(url: str, detection: dict[str, Any], transcribe: bool = True, **session: Any) -> AsyncIterator[Caller]:
+    heard = {"format": {"rate": RATE}, "turn_detection": detection, "transcription": {} if transcribe else None}
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none").realtime.connect(model="cascade") as connection:
+        await connection.session.update(
+            session={"max_output_tokens": REPLY_TOKENS, "audio": {"input": heard}, **session}
+        )
+        caller = Caller(connection)
+        tasks = [asyncio.create_task(caller.send()), asyncio.create_task(caller.receive())]
+        await asyncio.sleep(0.4)
+        yield caller
+        for task in tasks:
+            task.cancel()

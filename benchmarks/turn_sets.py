@@ -1,0 +1,184 @@
+"""What the callers of live.py say. Sounds are float32 at RATE, and the texts are model-written."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hearing import RATE, read_manifest, to_wav
+from voxmesh import Client, start_mesh
+from voxmesh.media.audio import decode_audio
+from voxmesh.media.speech_windows import quietest_moment
+from voxmesh.v1.types_pb2 import Word
+from voxmesh_services.bench.listener import QUESTIONS
+
+PIPER_VOICES = ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"]
+KOKORO_VOICES = ["af_heart", "am_michael", "bf_emma", "bm_george"]
+ALIGNER = "nvidia/parakeet-tdt-0.6b-v3"
+PAUSE_SECONDS = (0.6, 1.2)
+LONG_SECONDS = 30
+SENTENCE_SECONDS = 7  # a longer recording mostly holds several
+# The bar is where a caller might stop to think.
+REQUESTS = """\
+Book a table for | four people.
+I would like to change my | delivery address.
+Can you send the invoice to | my office in Leeds?
+My account number is | five two nine one.
+What is the weather like in | Lisbon tomorrow?
+I tried to log in yesterday, but | the page would not load.
+Please remind me to call | the dentist on Friday.
+How long does it take to get from the | airport to the station?
+I am looking for a | cheap flight to Madrid.
+Could you tell me whether | the shop is open on Sunday?
+We need two rooms and | a cot for the baby.
+The parcel that I ordered last week | has still not arrived.
+Set an alarm at | half past six.
+I think that I was charged | twice for the same order.
+Do you know if there are any | trains after midnight?
+Move my appointment from Monday | to Thursday afternoon.
+I wanted to ask about | your return policy.
+Play something by | the Beatles.
+The light on my router keeps | blinking red.
+Is it possible to | pay by card?""".splitlines()
+ACKNOWLEDGEMENTS = [
+    "Okay.",
+    "Yeah.",
+    "Right.",
+    "I see.",
+    "Sure.",
+    "Got it.",
+    "Yes.",
+    "All right.",
+    "Uh-huh.",
+    "Mm-hmm.",
+]
+SHORT_TURNS = [
+    *("Hello.", "Thank you.", "Yes, please.", "No, thanks.", "Good morning.", "Tell me a joke.", "What time is it?"),
+    *("Who are you?", "Cancel my order.", "I need help.", "Turn it off.", "That is all.", "How much?", "Goodbye."),
+]
+INTERRUPTIONS = [
+    *("Stop.", "Wait.", "No.", "Hold on.", "Excuse me.", "No, that is not what I meant."),
+    *("Can you repeat that?", "Actually, I have another question.", "What about tomorrow?", "Sorry, say that again."),
+]
+
+
+@dataclass
+class Paused:
+    before: np.ndarray
+    pause: np.ndarray
+    after: np.ndarray
+
+
+@dataclass
+class Sets:
+    finished: dict[str, list[np.ndarray]]
+    paused: dict[str, list[Paused]]
+    harmless: dict[str, list[np.ndarray]]
+    interruptions: dict[str, list[np.ndarray]]
+
+
+def trimmed(samples: np.ndarray) -> np.ndarray:
+    """From the first to the last 10 ms that are within 30 dB of the loudest."""
+    step = RATE // 100
+    levels = samples[: len(samples) // step * step].reshape(-1, step).std(1)
+    loud = np.flatnonzero(levels >= 0.03 * levels.max())
+    return samples[loud[0] * step : (loud[-1] + 1) * step]
+
+
+def synthesize(voices: Sequence[str], texts: Sequence[str], seed: int) -> list[np.ndarray]:
+    """The voices take turns. Each family of voices needs a mesh of its own."""
+    sounds = {}
+    for family in ([own for own in voices if own in PIPER_VOICES], [own for own in voices if own not in PIPER_VOICES]):
+        if not family:
+            continue
+        with start_mesh(only="speech", voice=family, log_level="warning") as mesh:
+            for index, (text, voice) in enumerate(zip(texts, itertools.cycle(voices))):
+                if voice in family:
+                    events = mesh.speak(text, voice=Path(voice).stem, seed=seed + index, sample_rate=RATE, batch=True)
+                    pcm = np.frombuffer(b"".join(event.audio for event in events), "<i2")
+                    sounds[index] = trimmed(pcm.astype(np.float32) / 32768)
+    return [sounds[index] for index in range(len(texts))]
+
+
+def room_tone(samples: np.ndarray) -> np.ndarray:
+    """The recording's quietest tenth of a second, forth and back."""
+    middle = quietest_moment(np.square(samples), RATE // 10)
+    tone = samples[middle - RATE // 20 : middle + RATE // 20]
+    return np.concatenate([tone, tone[::-1]])
+
+
+def words_of(aligner: Client, samples: np.ndarray) -> list[Word]:
+    return [word for own in aligner.transcribe(to_wav(samples), timestamps="word").segments for word in own.words]
+
+
+def with_pauses(samples: np.ndarray, words: Sequence[Word], tone: np.ndarray, rng: np.random.Generator) -> list[Paused]:
+    """Two, each at a random word border after the second word, which is not the end of a sentence."""
+    pairs = [(word, following) for word, following in itertools.pairwise(words[1:]) if word.text[-1] not in ".?!"]
+    fade = np.linspace(0, 1, RATE // 100, dtype=np.float32)
+    cases = []
+    for index in rng.permutation(len(pairs))[:2]:
+        word, following = pairs[index]
+        start = int(((word.end_seconds + following.start_seconds) / 2 - 0.08) * RATE)
+        cut = start + quietest_moment(np.square(samples[start : start + int(0.16 * RATE)]), RATE // 50)
+        before = samples[:cut].copy()
+        after = samples[cut:].copy()
+        before[-len(fade) :] *= fade[::-1]
+        after[: len(fade)] *= fade
+        cases.append(Paused(before, np.resize(tone, int(rng.uniform(*PAUSE_SECONDS) * RATE)), after))
+    return cases
+
+
+def long_turn(recordings: Sequence[np.ndarray], question: np.ndarray) -> np.ndarray:
+    """Recordings with no silence over 0.15 s, so that nothing ends the turn before its question does."""
+    step = RATE // 20
+    parts = []
+    for samples in recordings:
+        frames = samples[: len(samples) // step * step].reshape(-1, step)
+        is_loud = frames.std(1) > 0.08 * frames.std(1).max()
+        parts.append(frames[np.convolve(is_loud, np.ones(4), "same") > 0].ravel())
+    return np.concatenate([np.concatenate(parts)[: LONG_SECONDS * RATE - len(question)], question])
+
+
+def make_sets(manifest: Path, kokoro_folder: Path | None, noises: Sequence[Path], seed: int) -> Sets:
+    rng = np.random.default_rng(seed)
+    voices = PIPER_VOICES + [str(kokoro_folder / f"{own}.bin") if kokoro_folder else own for own in KOKORO_VOICES]
+    voices = list(rng.permutation(voices))
+    texts = {
+        "questions": list(rng.permutation(QUESTIONS)[:42]),
+        "requests": [own.replace("| ", "") for own in REQUESTS],
+        "first halves": [own.split(" | ")[0] for own in REQUESTS] + ["And"],  # so that both halves have one voice
+        "second halves": [own.split(" | ")[1] for own in REQUESTS],
+        "short turns": SHORT_TURNS,
+        "acknowledgements": ACKNOWLEDGEMENTS * len(voices),
+        "interruptions": INTERRUPTIONS * len(voices),
+    }
+    sounds = iter(synthesize(voices, [text for own in texts.values() for text in own], seed))
+    spoken = {name: list(itertools.islice(sounds, len(own))) for name, own in texts.items()}
+    recordings = read_manifest(manifest)
+    recorded = []
+    silence = np.zeros(1, np.float32)
+    paused: dict[str, list[Paused]] = {"recordings": [], "synthetic, cut": [], "synthetic, in two halves": []}
+    with start_mesh(only="transcription", ears=ALIGNER, log_level="warning") as aligner:
+        for index in rng.permutation(len(recordings)):
+            samples = recordings[index].samples
+            words = words_of(aligner, samples)
+            recorded.append(samples[int(words[0].start_seconds * RATE) : int(words[-1].end_seconds * RATE)])
+            paused["recordings"] += with_pauses(samples, words, room_tone(samples), rng)
+        for samples in spoken["requests"]:
+            paused["synthetic, cut"] += with_pauses(samples, words_of(aligner, samples), silence, rng)
+    for before, after in zip(spoken["first halves"], spoken["second halves"], strict=False):
+        pause = np.resize(silence, int(rng.uniform(*PAUSE_SECONDS) * RATE))
+        paused["synthetic, in two halves"].append(Paused(before, pause, after))
+    finished = {
+        "synthetic questions": spoken["questions"][:32],
+        "synthetic requests": spoken["requests"],
+        "synthetic short turns": spoken["short turns"],
+        "recordings": [own for own in recorded if len(own) < SENTENCE_SECONDS * RATE],
+        "30 s turns": [long_turn(recorded[4 * i :] + recorded, own) for i, own in enumerate(spoken["questions"][32:])],
+    }
+    harmless = {"acknowledgements": spoken["acknowledgements"]}
+    if noises:
+        harmless["noises"] = [trimmed(decode_audio(path.read_bytes(), RATE))[: 3 * RATE] for path in noises]
+    return Sets(finished, paused, harmless, {"synthetic": spoken["interruptions"], "recordings": recorded})

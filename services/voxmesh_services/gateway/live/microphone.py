@@ -1,0 +1,147 @@
+"""A caller's audio, and where the voice-activity model finds speech in it."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+import soxr
+
+from voxmesh.core.limits import MAX_TURN_SECONDS, OUTPUT_RATE, check_size
+from voxmesh.media.formats import make_encoder
+from voxmesh.media.vad import FRAME_MS, FRAME_SAMPLES, RATE, Vad
+from voxmesh.v1.live_pb2 import TurnDetection
+
+DEFAULTS = TurnDetection(threshold=0.5, prefix_padding_ms=300)
+ONSET_MS = 64  # of speech, so that a click starts no turn
+PAUSE_MS = 96  # of silence, after which the turn may be over. Its clip ends here.
+SILENCE_SHARE = 0.7  # of the threshold, under which a frame is silent
+KEPT_SILENCE_MS = 30_000  # for a client that commits although turns are detected
+
+Change = Literal["started", "paused", "resumed"]
+
+
+class Taken(NamedTuple):
+    """The audio of a turn that has ended."""
+
+    start_ms: float
+    pcm: bytes
+    end_ms: float
+
+
+def to_samples(pcm: bytes) -> np.ndarray:
+    return np.frombuffer(pcm, "<i2") * np.float32(1 / 32768)
+
+
+class Microphone:
+    """Times are milliseconds of input. `append` each piece, and `step` with each frame's chance of speech."""
+
+    def __init__(self) -> None:
+        self.rules = DEFAULTS
+        self.rate = 0
+        self._pcm = bytearray()  # what is not yet in a turn
+        self._pcm_start_ms = 0.0
+        self.configure(TurnDetection(), OUTPUT_RATE)
+
+    def configure(self, rules: TurnDetection, rate: int) -> bool:
+        """Whether that dropped the audio."""
+        drops = (rate, rules.off) != (self.rate, self.rules.off)
+        if drops:
+            self._pcm_start_ms = self.now_ms = self.end_ms if self.rate else 0.0
+            self._pcm = bytearray()
+            self.rate = rate
+            self._resampler = soxr.ResampleStream(rate, RATE, 1, quality="QQ")  # the others hold samples back
+            self._samples = np.zeros(0, np.float32)
+            self.vad = Vad()
+            self._odd_byte = b""
+            self.clear()
+        self.rules = TurnDetection()
+        self.rules.MergeFrom(DEFAULTS)
+        self.rules.MergeFrom(rules)
+        return drops
+
+    @property
+    def end_ms(self) -> float:
+        """`now_ms` is behind this by what has not been stepped through."""
+        return self._pcm_start_ms + len(self._pcm) * 500 / self.rate
+
+    def _offset(self, ms: float) -> int:
+        return min(max(0, 2 * round((ms - self._pcm_start_ms) * self.rate / 1000)), len(self._pcm))
+
+    def _drop(self, until_ms: float) -> None:
+        offset = self._offset(until_ms)
+        del self._pcm[:offset]
+        self._pcm_start_ms += offset * 500 / self.rate
+
+    def clear(self, until_ms: float | None = None) -> None:
+        self._drop(self.end_ms if until_ms is None else until_ms)
+        self.speaking = False
+        self.start_ms = self._pcm_start_ms
+        self.pause_ms = 0.0  # when the pause was found, while it lasts
+        self.silence_ms = 0
+        self._speech_ms = 0
+
+    def take(self) -> Taken:
+        """End the turn, and keep the audio after `now_ms`."""
+        start_ms = self.start_ms
+        pcm = self.pcm(start_ms, self.now_ms)
+        self.clear(self.now_ms)
+        return Taken(start_ms, pcm, self._pcm_start_ms)
+
+    def put_back(self, taken: Taken) -> bool:
+        """Make the last turn the start of this one, unless some of the audio between them is gone."""
+        if taken.end_ms != self._pcm_start_ms:
+            return False
+        self._pcm[:0] = taken.pcm
+        self._pcm_start_ms -= len(taken.pcm) * 500 / self.rate
+        self.start_ms = self._pcm_start_ms
+        return True
+
+    def pcm(self, start_ms: float, end_ms: float) -> bytes:
+        return bytes(self._pcm[self._offset(start_ms) : self._offset(end_ms)])
+
+    def clip(self, start_ms: float, end_ms: float) -> bytes:
+        """A WAV file, or nothing if there is no audio."""
+        pcm = self.pcm(start_ms, end_ms)
+        return pcm and make_encoder("wav", self.rate).encode(pcm, last=True)
+
+    def check_room(self, pcm: bytes) -> None:
+        held = len(self._pcm) if self.rules.off else 0
+        check_size("the turn", (held + len(pcm)) / 2 / self.rate, MAX_TURN_SECONDS, "seconds")
+
+    def append(self, pcm: bytes) -> np.ndarray:
+        """Returns the new whole frames for `vad`, if turns are detected."""
+        pcm = self._odd_byte + pcm
+        whole = len(pcm) // 2 * 2
+        self._odd_byte = pcm[whole:]
+        self._pcm += pcm[:whole]
+        if self.rules.off:
+            return self._samples[:0]
+        if not self.speaking and self.now_ms - self._pcm_start_ms > KEPT_SILENCE_MS + 1000:
+            self._drop(self.now_ms - KEPT_SILENCE_MS)
+            self.start_ms = self._pcm_start_ms
+        samples = np.concatenate([self._samples, self._resampler.resample_chunk(to_samples(pcm[:whole]))])
+        whole = len(samples) // FRAME_SAMPLES * FRAME_SAMPLES
+        self._samples = samples[whole:]
+        return samples[:whole]
+
+    def step(self, speech_prob: float) -> Change | None:
+        rules = self.rules
+        self.now_ms += FRAME_MS
+        is_speech = speech_prob >= rules.threshold
+        if not self.speaking:
+            self._speech_ms = self._speech_ms + FRAME_MS if is_speech else 0
+            if self._speech_ms < ONSET_MS:
+                return None
+            self.start_ms = max(self._pcm_start_ms, self.now_ms - ONSET_MS - rules.prefix_padding_ms)
+            self.speaking = True
+            return "started"
+        if is_speech:
+            was_paused = self.pause_ms > 0
+            self.silence_ms = 0
+            self.pause_ms = 0
+            return "resumed" if was_paused else None
+        if self.silence_ms or speech_prob < SILENCE_SHARE * rules.threshold:
+            self.silence_ms += FRAME_MS
+        if self.silence_ms >= PAUSE_MS and not self.pause_ms:
+            self.pause_ms = self.now_ms
+            return "paused"
+        return None

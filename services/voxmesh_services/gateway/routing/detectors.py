@@ -1,0 +1,116 @@
+"""The small models that find turns. All of a gateway's conversations share them, on threads of their own."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from voxmesh.media.smart_turn import SmartTurn
+from voxmesh.media.vad import Vad, speech_probs_together
+from voxmesh.runtime.cores import available_cores
+from voxmesh.weights.checkpoint import hub_file
+
+log = logging.getLogger(__name__)
+TURN_MODEL_FILE = "smart-turn-v3.2-cpu.onnx"
+# A frame that is not urgent waits this long for others to join its batch.
+WAIT_SECONDS_PER_CONVERSATION = 0.0003
+MAX_WAIT_SECONDS = 0.016
+LOAD_SECONDS = 2.0  # turns wait this long for the turn model, and then go by silence until it has come
+
+
+class Row(NamedTuple):
+    vad: Vad
+    samples: np.ndarray
+    probs: asyncio.Future[list[float]]
+
+
+class VadBatcher:
+    """A conversation awaits each result, so it has one row here at most."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "vad")
+        self._rows: list[Row] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_running = False
+
+    def speech_probs(self, vad: Vad, samples: np.ndarray, num_neighbours: int) -> asyncio.Future[list[float]]:
+        """It runs at once if it waits for no neighbours."""
+        loop = asyncio.get_running_loop()
+        row = Row(vad, samples, loop.create_future())
+        self._rows.append(row)
+        if not num_neighbours:
+            self._run()
+        elif not self._timer:
+            wait_seconds = min(MAX_WAIT_SECONDS, num_neighbours * WAIT_SECONDS_PER_CONVERSATION)
+            self._timer = loop.call_later(wait_seconds, self._run)
+        return row.probs
+
+    def _run(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        if self._is_running or not self._rows:
+            return
+        rows = self._rows
+        self._rows = []
+        self._is_running = True
+        streams = [(row.vad, row.samples) for row in rows]
+        batch = asyncio.get_running_loop().run_in_executor(self._thread, speech_probs_together, streams)
+        batch.add_done_callback(lambda _: self._deliver(rows, batch))
+
+    def _deliver(self, rows: list[Row], batch: asyncio.Future[list[list[float]]]) -> None:
+        self._is_running = False
+        for index, row in enumerate(rows):
+            if row.probs.cancelled():
+                continue
+            if error := batch.exception():
+                row.probs.set_exception(error)
+            else:
+                row.probs.set_result(batch.result()[index])
+        if not self._timer:
+            self._run()
+
+
+class TurnModel:
+    """It is loaded when the first conversation asks for it."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+        self._loading: asyncio.Future[None] | None = None
+        self._give_up_at = 0.0
+        self._model: SmartTurn | None = None
+        self._threads: ThreadPoolExecutor | None = None
+
+    def begin_loading(self) -> None:
+        if not self._loading and self._source != "off":
+            loop = asyncio.get_running_loop()
+            self._loading = loop.run_in_executor(None, self._load)
+            self._give_up_at = loop.time() + LOAD_SECONDS
+
+    def _load(self) -> None:
+        path = Path(self._source).expanduser()
+        try:
+            if path.is_dir():
+                path /= TURN_MODEL_FILE
+            elif path.suffix != ".onnx":
+                path = hub_file(self._source, TURN_MODEL_FILE)
+            model = SmartTurn(path)
+            model.finished_prob(np.zeros(1, np.float32))
+        except Exception as error:  # onnxruntime's errors have no base of their own
+            log.warning("--turn-model cannot be used, so turns end by silence: %s", str(error).partition("\n")[0])
+            return
+        self._threads = ThreadPoolExecutor(max(1, available_cores() // 2), "turn")
+        self._model = model
+
+    async def is_ready(self) -> bool:
+        if self._loading and not self._loading.done():
+            await asyncio.wait([self._loading], timeout=max(0, self._give_up_at - asyncio.get_running_loop().time()))
+        return self._model is not None
+
+    async def finished_prob(self, samples: np.ndarray, rate: int) -> float:
+        """Once it `is_ready`. A conversation cancels one call before it makes the next, which bounds the queue."""
+        assert self._model is not None
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._model.finished_prob, samples, rate)

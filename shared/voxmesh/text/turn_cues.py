@@ -1,0 +1,81 @@
+"""What a caller's words say about taking turns: whether they have finished, and whether they mean to interrupt."""
+
+import math
+import re
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Literal
+
+from voxmesh.text.segments import SENTENCE_END, UNSPACED_SCRIPT
+
+Overlap = Literal["interruption", "acknowledgement", "noise"]
+
+# English words on which a sentence seldom ends.
+DANGLING = re.compile(
+    r"a|an|the|my|your|our|their|its|any|every|very|and|but|or|if|whether|because|although|unless|than|as"
+    r"|of|to|for|with|from|at|by|in|on|into|about|between|without|is|are|was|were|i|we|i'm|i'd|i'll|uh|um|er"
+)
+HUM = r"[mh]*m[mh]*|[aeiou]+[hm]+[amu]*|h+[au]+[hm]*"  # mm, hmm, mhm, uh, um, ah, oh, aha, huh
+ACKNOWLEDGEMENT = re.compile(
+    rf"(?>(?:{HUM}|ok|okay|k|yes|yeah|yep|yup|right|all right|alright|sure|i see|got it|i know|go on|good|great|nice"
+    r"|cool|fine|wow|true|exactly|of course|makes sense|sounds good|interesting"
+    r"|ja|genau|gut|oui|ouais|d'accord|sí|si|sì|vale|claro|certo|sim|да|ага|嗯|对|好|的|はい|うん|ええ|네) )+"
+)
+STOP_WORD = re.compile(
+    r"\b(?:stop|wait|no|nope|hold|hang on|excuse|sorry|pardon|actually|hello|hey|enough|quiet|cancel"
+    r"|stopp|halt|nein|warte|non|arrête|attends|espera|basta|aspetta|não|нет|стоп|停|等)\b"
+)
+# As a recogniser's prompt, this makes it far surer of a single word.
+OVERLAP_PROMPT = "Mm-hmm. Okay. Stop. Uh-huh. Wait. Yeah. No. Got it. I see. Right."
+MIN_LOGPROB = -0.85  # words that are less sure than this may be the recogniser's guess at a hum or a cough
+MIN_WORDS_MS = 416  # an acknowledgement that is cut off sooner is often taken for other words
+SURE_SPEECH_MS = 1000  # no hum or cough is this long
+FRAGMENT_WORDS = 3
+
+
+def _words(text: str) -> list[str]:
+    spaced = UNSPACED_SCRIPT.sub(r" \g<0> ", text.lower().replace("’", "'"))
+    return re.findall(r"\w+(?:'\w+)*", spaced)
+
+
+def _is_acknowledgement(words: Sequence[str]) -> bool:
+    return bool(ACKNOWLEDGEMENT.fullmatch(" ".join(words) + " "))
+
+
+def judge_overlap(text: str, logprobs: Sequence[float], speech_ms: float, is_whole: bool) -> Overlap:
+    """Of a sound over a reply. Unless it `is_whole`, it goes on, and only "interruption" is final."""
+    words = _words(text)
+    is_sure = not logprobs or fmean(logprobs) > MIN_LOGPROB
+    if _is_acknowledgement(words):
+        return "acknowledgement" if is_sure else "noise"
+    if is_sure and STOP_WORD.search(" ".join(words)):
+        return "interruption"
+    if words and (speech_ms >= SURE_SPEECH_MS or (is_sure and (is_whole or speech_ms >= MIN_WORDS_MS))):
+        return "interruption"
+    return "noise"
+
+
+def finished_score(audio_prob: float, text: str, last_logprob: float, is_answer: bool) -> float:
+    """Zero or more if the turn seems finished. The weights are rounded from a fit to the sets of benchmarks/live.py.
+
+    `audio_prob` is the turn model's. `last_logprob` is that of the transcript's last token, which tells how sure the
+    recogniser was of its full stop. `is_answer` says that the caller was asked a question.
+    """
+    audio_prob = min(max(audio_prob, 0.01), 0.99)
+    score = 0.3 * math.log(audio_prob / (1 - audio_prob))
+    text = text.strip()
+    words = _words(text)
+    if not words:
+        return score
+    if DANGLING.fullmatch(words[-1]):
+        score -= 2.5
+    if text.endswith(("...", "…", ",")):
+        score -= 1.5
+    elif SENTENCE_END.search(text):
+        score += 0.8 + 1.8 * last_logprob + (0.6 if text.endswith("?") else 0)
+    elif not text.islower():  # some recognisers write neither capitals nor full stops
+        score -= 0.6
+    if len(words) <= FRAGMENT_WORDS:
+        is_complete = is_answer or _is_acknowledgement(words) or STOP_WORD.match(words[0]) or "thank" in text.lower()
+        score += 1 if is_complete else -1
+    return score
