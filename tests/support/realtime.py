@@ -37,7 +37,8 @@ class Line:
         async with asyncio.timeout(120):
             while True:
                 self.seen.append(event := await self.connection.recv())
-                EVENTS.validate_python(_with_openais_rate(event.to_dict()))
+                if not event.type.startswith("voxmesh."):
+                    EVENTS.validate_python(_with_openais_rate(event.to_dict()))
                 if event.type == kind:
                     return event
                 assert event.type != "error", event

@@ -72,7 +72,7 @@ class Service:
         grpc_tls, http_tls = _tls(settings)
         if "encoder" in settings.stages:
             silero()
-        mesh = self._mesh = Mesh(settings)
+        mesh = self._mesh = Mesh(settings, self._supervisor.board_fd, self._supervisor.seat)
         rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls)
         add_GatewayServicer_to_server(GrpcApi(mesh), rpc.server)
         application = HttpApi(mesh, rpc.port).application()

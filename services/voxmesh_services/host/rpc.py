@@ -104,17 +104,34 @@ async def with_idle_timeout(
     requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = bool
 ) -> AsyncIterator[T]:
     """A client's stream, with a bound on the wait for each message. It is extended while we are `busy`."""
-    while True:
-        waiting = asyncio.ensure_future(anext(requests, None))
-        try:
-            while not (await asyncio.wait([waiting], timeout=seconds))[0]:
-                if not busy():
-                    raise TimedOut(f"the client sent nothing for {seconds:g} s")
-        finally:
-            waiting.cancel()
-        if (request := waiting.result()) is None:
-            return
-        yield request
+    loop = asyncio.get_running_loop()
+    waiting: asyncio.Timeout | None = None
+    waiting_since = 0.0
+
+    def watch() -> None:
+        """One timer for the whole stream, since a microphone sends fifty messages a second."""
+        nonlocal timer
+        waited = loop.time() - waiting_since if waiting else 0
+        if waiting and waited >= seconds and not busy():
+            waiting.reschedule(0)
+        else:
+            timer = loop.call_later(seconds - waited % seconds, watch)
+
+    timer = loop.call_later(seconds, watch)
+    try:
+        while True:
+            waiting_since = loop.time()
+            try:
+                async with asyncio.timeout(None) as waiting:
+                    request = await anext(requests, None)
+            except TimeoutError:
+                raise TimedOut(f"the client sent nothing for {seconds:g} s") from None
+            waiting = None
+            if request is None:
+                return
+            yield request
+    finally:
+        timer.cancel()
 
 
 def apply_deadline(options: Options, context: Context) -> Options:

@@ -25,12 +25,15 @@ STOP_WORD = re.compile(
     r"\b(?:stop|wait|no|nope|hold|hang on|excuse|sorry|pardon|actually|hello|hey|enough|quiet|cancel"
     r"|stopp|halt|nein|warte|non|arrête|attends|espera|basta|aspetta|não|нет|стоп|停|等)\b"
 )
+WHOLE_PHRASE = re.compile(r"(?:yes|no|stop|hello|hi|hey|thanks|thank you|bye|goodbye|good \w+ing|good night)\b")
 # As a recogniser's prompt, this makes it far surer of a single word.
 OVERLAP_PROMPT = "Mm-hmm. Okay. Stop. Uh-huh. Wait. Yeah. No. Got it. I see. Right."
-MIN_LOGPROB = -0.85  # words that are less sure than this may be the recogniser's guess at a hum or a cough
+MIN_LOGPROB = -0.95  # words that are less sure than this may be the recogniser's guess at a hum or a cough
+SURE_LOGPROB = -0.45
 MIN_WORDS_MS = 416  # an acknowledgement that is cut off sooner is often taken for other words
-SURE_SPEECH_MS = 1000  # no hum or cough is this long
+SURE_SPEECH_MS = 900  # no hum or cough is this long
 FRAGMENT_WORDS = 3
+DECISIVE_SCORE = 1.1  # past this, the turn model would hardly ever change the outcome
 
 
 def _words(text: str) -> list[str]:
@@ -42,33 +45,46 @@ def _is_acknowledgement(words: Sequence[str]) -> bool:
     return bool(ACKNOWLEDGEMENT.fullmatch(" ".join(words) + " "))
 
 
-def judge_overlap(text: str, logprobs: Sequence[float], speech_ms: float, is_whole: bool) -> Overlap:
-    """Of a sound over a reply. Unless it `is_whole`, it goes on, and only "interruption" is final."""
-    words = _words(text)
-    is_sure = not logprobs or fmean(logprobs) > MIN_LOGPROB
-    if _is_acknowledgement(words):
-        return "acknowledgement" if is_sure else "noise"
-    if is_sure and STOP_WORD.search(" ".join(words)):
-        return "interruption"
-    if words and (speech_ms >= SURE_SPEECH_MS or (is_sure and (is_whole or speech_ms >= MIN_WORDS_MS))):
-        return "interruption"
-    return "noise"
+def judge_overlap(text: str, logprobs: Sequence[float], speech_ms: float, is_whole: bool, was_ack: bool) -> Overlap:
+    """Of a sound over a reply. Unless it `is_whole`, it goes on, and only "interruption" is final.
 
-
-def finished_score(audio_prob: float, text: str, last_logprob: float, is_answer: bool) -> float:
-    """Zero or more if the turn seems finished. The weights are rounded from a fit to the sets of benchmarks/live.py.
-
-    `audio_prob` is the turn model's. `last_logprob` is that of the transcript's last token, which tells how sure the
-    recogniser was of its full stop. `is_answer` says that the caller was asked a question.
+    `was_ack` says that the last check, of less of the sound, took it for an acknowledgement.
     """
-    audio_prob = min(max(audio_prob, 0.01), 0.99)
-    score = 0.3 * math.log(audio_prob / (1 - audio_prob))
+    words = _words(text)
+    logprob = fmean(logprobs or [0])
+    if not words:
+        return "noise"
+    if _is_acknowledgement(words):
+        return "acknowledgement" if logprob > MIN_LOGPROB else "noise"
+    if speech_ms >= SURE_SPEECH_MS or (logprob > MIN_LOGPROB and STOP_WORD.search(" ".join(words))):
+        return "interruption"
+    num_other_words = sum(not _is_acknowledgement([word]) for word in words)
+    if num_other_words == 1:
+        counts = is_whole and logprob > SURE_LOGPROB
+    else:
+        counts = (is_whole or speech_ms >= MIN_WORDS_MS) and logprob > (SURE_LOGPROB if was_ack else MIN_LOGPROB)
+    if counts:
+        return "interruption"
+    return "acknowledgement" if was_ack else "noise"
+
+
+def audio_score(finished_prob: float) -> float:
+    """The turn model's share of a turn's score. The turn seems finished if this and `words_score` reach zero."""
+    prob = min(max(finished_prob, 0.01), 0.99)
+    return 0.3 * math.log(prob / (1 - prob))
+
+
+def words_score(text: str, last_logprob: float, is_answer: bool) -> float:
+    """The weights are rounded from a fit to the sets of benchmarks/live.py.
+
+    `last_logprob` is that of the transcript's last token, which tells how sure the recogniser was of its full stop.
+    `is_answer` says that the caller was asked a question.
+    """
     text = text.strip()
     words = _words(text)
     if not words:
-        return score
-    if DANGLING.fullmatch(words[-1]):
-        score -= 2.5
+        return 0
+    score = -2.5 if DANGLING.fullmatch(words[-1]) else 0.0
     if text.endswith(("...", "…", ",")):
         score -= 1.5
     elif SENTENCE_END.search(text):
@@ -76,6 +92,6 @@ def finished_score(audio_prob: float, text: str, last_logprob: float, is_answer:
     elif not text.islower():  # some recognisers write neither capitals nor full stops
         score -= 0.6
     if len(words) <= FRAGMENT_WORDS:
-        is_complete = is_answer or _is_acknowledgement(words) or STOP_WORD.match(words[0]) or "thank" in text.lower()
+        is_complete = is_answer or _is_acknowledgement(words) or WHOLE_PHRASE.match(" ".join(words))
         score += 1 if is_complete else -1
     return score

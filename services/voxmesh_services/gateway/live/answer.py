@@ -20,6 +20,11 @@ HELD_EVENTS = 256
 Outcome = Event | MeshError
 
 
+def _was_refused(entry: Entry) -> bool:
+    hearing = entry.hearing
+    return bool(entry.blank and hearing and not hearing.cancelled() and hearing.exception())
+
+
 class Answer:
     """Its events are held until `deliver_to`, except those of the timeline, which are news only when fresh."""
 
@@ -84,6 +89,8 @@ class Answer:
                 return await self._say(self.say)
             if hearings := [entry.hearing for entry in self.entries if entry.hearing and not entry.hearing.done()]:
                 await asyncio.wait(hearings)
+            if self.entries and _was_refused(self.entries[-1]):  # or the question before it would be answered again
+                return self._deliver(Event(finish=Finish(reason="failed")))
             if self._question and self._question.blank:  # a noise, and no words
                 return self._deliver(Event(finish=Finish(reason="stop")))
             kept = self.entries

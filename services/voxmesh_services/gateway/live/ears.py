@@ -16,6 +16,7 @@ from voxmesh_services.gateway.live.history import Entry
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.recording import Recording
 
+HINT_CHARACTERS = 1000  # of a pass that follows others; Whisper reads no more
 SAFE_CLIP_BYTES = 16_000  # a spoken turn of this size is not too short for any encoder
 
 
@@ -53,14 +54,16 @@ class Ears:
         """A thinker that hears for itself needs no transcript."""
         return self._mesh.hears_as_text or self.settings.transcribe
 
-    def options(self, word_times: bool = False) -> Options:
-        """What the recogniser cannot do is left out, and the turn is still heard."""
+    def options(self, word_times: bool = False, before: str = "") -> Options:
+        """What the recogniser cannot do is left out, and the turn is still heard. `before` was said just before."""
         own = self.settings.options
         options = Options(language=own.language, hearing=own.hearing, timeline=own.timeline)
         capabilities = self._mesh.replicas.describe("encoder").capabilities
         options.hearing.logprobs = capabilities.gives_tokens
         if word_times and capabilities.gives_tokens:
             options.hearing.timestamps = "word"
+        if before and capabilities.takes_prompt:
+            options.hearing.prompt = (options.hearing.prompt + before)[-HINT_CHARACTERS:]
         if self._mesh.hears_as_text and not capabilities.takes_prompt:
             del options.hearing.keywords[:]
         return options

@@ -9,12 +9,20 @@ from voxmesh.core.limits import MAX_TURN_SECONDS, OUTPUT_RATE, check_size
 from voxmesh.media.formats import make_encoder
 from voxmesh.media.vad import FRAME_MS, FRAME_SAMPLES, RATE, Vad
 from voxmesh.v1.live_pb2 import TurnDetection
+from voxmesh_services.gateway.live.endings import goes_by_meaning
 
 DEFAULTS = TurnDetection(threshold=0.5, prefix_padding_ms=300)
 ONSET_MS = 64  # of speech, so that a click starts no turn
 PAUSE_MS = 96  # of silence, after which the turn may be over. Its clip ends here.
+EAGER_PAUSE_MS = 32  # in its place, if the turn need not wait for a long silence
 SILENCE_SHARE = 0.7  # of the threshold, under which a frame is silent
 KEPT_SILENCE_MS = 30_000  # for a client that commits although turns are detected
+NO_SAMPLES = np.zeros(0, np.float32)
+# These are mean squares of samples.
+QUIET_ROOM_POWER = 1e-5  # -50 dB; in a louder room the model hears every frame
+DITHER_POWER = 1e-9
+ROOM_MARGIN = 2  # 3 dB
+ROOM_FRAMES = 16
 
 Change = Literal["started", "paused", "resumed"]
 
@@ -29,6 +37,31 @@ class Taken(NamedTuple):
 
 def to_samples(pcm: bytes) -> np.ndarray:
     return np.frombuffer(pcm, "<i2") * np.float32(1 / 32768)
+
+
+class Room:
+    """How loud a quiet room is. Audio that is no louder holds no speech, and is not worth the model's time."""
+
+    def __init__(self) -> None:
+        self._num_silent_frames = 0
+        self._power = 0.0
+
+    def is_all_of(self, samples: np.ndarray) -> bool:
+        is_known = self._num_silent_frames >= ROOM_FRAMES and self._power < QUIET_ROOM_POWER
+        return is_known and _power(samples) <= ROOM_MARGIN * self._power + DITHER_POWER
+
+    def learn(self, samples: np.ndarray, is_silent: bool) -> None:
+        """From what the model has heard. The estimate falls at once, and rises slowly."""
+        power = _power(samples)
+        if is_silent and self._num_silent_frames:
+            self._power = min(power, 1.05 * self._power + DITHER_POWER)
+        else:
+            self._power = power
+        self._num_silent_frames = self._num_silent_frames + len(samples) // FRAME_SAMPLES if is_silent else 0
+
+
+def _power(samples: np.ndarray) -> float:
+    return float(samples @ samples) / len(samples)
 
 
 class Microphone:
@@ -49,13 +82,16 @@ class Microphone:
             self._pcm = bytearray()
             self.rate = rate
             self._resampler = soxr.ResampleStream(rate, RATE, 1, quality="QQ")  # the others hold samples back
-            self._samples = np.zeros(0, np.float32)
+            self._unread = b""  # by the resampler
+            self._samples = NO_SAMPLES  # of a frame that is not yet whole
             self.vad = Vad()
+            self.room = Room()
             self._odd_byte = b""
             self.clear()
         self.rules = TurnDetection()
         self.rules.MergeFrom(DEFAULTS)
         self.rules.MergeFrom(rules)
+        self._pause_after_ms = EAGER_PAUSE_MS if goes_by_meaning(rules) else PAUSE_MS
         return drops
 
     @property
@@ -107,18 +143,22 @@ class Microphone:
         held = len(self._pcm) if self.rules.off else 0
         check_size("the turn", (held + len(pcm)) / 2 / self.rate, MAX_TURN_SECONDS, "seconds")
 
-    def append(self, pcm: bytes) -> np.ndarray:
-        """Returns the new whole frames for `vad`, if turns are detected."""
+    def append(self, pcm: bytes, least_ms: float = 0) -> np.ndarray:
+        """Returns the new whole frames for `vad`, if turns are detected and that much input has gathered."""
         pcm = self._odd_byte + pcm
         whole = len(pcm) // 2 * 2
         self._odd_byte = pcm[whole:]
         self._pcm += pcm[:whole]
         if self.rules.off:
-            return self._samples[:0]
+            return NO_SAMPLES
+        self._unread += pcm[:whole]
+        if len(self._unread) * 500 < least_ms * self.rate:
+            return NO_SAMPLES
         if not self.speaking and self.now_ms - self._pcm_start_ms > KEPT_SILENCE_MS + 1000:
             self._drop(self.now_ms - KEPT_SILENCE_MS)
             self.start_ms = self._pcm_start_ms
-        samples = np.concatenate([self._samples, self._resampler.resample_chunk(to_samples(pcm[:whole]))])
+        samples = np.concatenate([self._samples, self._resampler.resample_chunk(to_samples(self._unread))])
+        self._unread = b""
         whole = len(samples) // FRAME_SAMPLES * FRAME_SAMPLES
         self._samples = samples[whole:]
         return samples[:whole]
@@ -141,7 +181,7 @@ class Microphone:
             return "resumed" if was_paused else None
         if self.silence_ms or speech_prob < SILENCE_SHARE * rules.threshold:
             self.silence_ms += FRAME_MS
-        if self.silence_ms >= PAUSE_MS and not self.pause_ms:
+        if self.silence_ms >= self._pause_after_ms and not self.pause_ms:
             self.pause_ms = self.now_ms
             return "paused"
         return None

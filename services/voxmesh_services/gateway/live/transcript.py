@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from voxmesh.errors import MeshError
-from voxmesh.text.agreement import Agreement, TimedWord, words_after
+from voxmesh.text.agreement import Agreement, TimedWord, text_of, words_after
 from voxmesh_services.gateway.live.ears import Ears
 from voxmesh_services.gateway.live.history import LastPass
 from voxmesh_services.gateway.live.microphone import Microphone
@@ -15,12 +15,14 @@ Spawn = Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
 PASS_MS = 640  # of new audio, for another partial pass
 UNSHOWN_MS = 5000  # if nobody reads the words as they come, a shorter turn is only heard whole
 MAX_WINDOW_MS = 30_000
+PROMPT_WORDS = 20
 
 
 class Window(NamedTuple):
     file: bytes
     start_ms: float
     context: list[TimedWord]  # the settled words in it
+    before: str  # the end of those before it
 
 
 class TurnTranscript:
@@ -70,11 +72,12 @@ class TurnTranscript:
 
     def _window(self, end_ms: float) -> Window:
         start_ms, context = self._agreement.window()
-        return Window(self._microphone.clip(start_ms, end_ms), start_ms, context)
+        before = self.settled[: len(self.settled) - len(context)][-PROMPT_WORDS:]
+        return Window(self._microphone.clip(start_ms, end_ms), start_ms, context, text_of(before))
 
     async def _hear(self, window: Window, is_partial: bool) -> list[TimedWord]:
-        file, start_ms, context = window
-        options = self._ears.options(word_times=is_partial or bool(context))
+        file, start_ms, context, before = window
+        options = self._ears.options(word_times=is_partial or bool(context), before=before)
         options.batch = is_partial
         options.timeline &= not is_partial
         if start_ms > self._start_ms:  # the language is detected while passes still hear the turn's start

@@ -7,16 +7,19 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from voxmesh.core.limits import MAX_TURN_SECONDS
 from voxmesh.errors import InvalidInput
 from voxmesh.media.smart_turn import WINDOW_SECONDS
+from voxmesh.media.vad import FRAME_SAMPLES
 from voxmesh.text.agreement import tokens_of
-from voxmesh.text.turn_cues import finished_score
+from voxmesh.text.turn_cues import DECISIVE_SCORE, audio_score, words_score
 from voxmesh.v1.live_pb2 import IgnoredSound, LiveEvent, Moment, TurnDetection, TurnEnd
 from voxmesh.v1.types_pb2 import Media, Message, Part
 from voxmesh_services.gateway.live.endings import HOLD_MS, goes_by_meaning, needed_silence
 from voxmesh_services.gateway.live.history import Entry, new_id
-from voxmesh_services.gateway.live.microphone import Microphone, Taken, to_samples
+from voxmesh_services.gateway.live.microphone import PAUSE_MS, Microphone, Taken, to_samples
 from voxmesh_services.gateway.live.overlap import OverlapJudge
 from voxmesh_services.gateway.live.transcript import TurnTranscript
 from voxmesh_services.gateway.routing.mesh import Mesh
@@ -29,6 +32,9 @@ SCORE_SECONDS = 3.0  # a turn that is not scored by then ends by silence
 # A client may send nothing in place of silence. So after this long without input, the clock counts as silence.
 INPUT_GAP_SECONDS = 0.25
 POLL_SECONDS = 0.05
+SPARE_MS_PER_CALLER = 2
+MAX_SPARE_MS = 80
+SILENT_SHARE = 0.2  # of the threshold
 
 
 @dataclass
@@ -90,16 +96,29 @@ class TurnTaker:
         self._input_at = math.inf
         try:
             for start in range(0, len(pcm), LISTEN_BYTES):
-                samples = microphone.append(pcm[start : start + LISTEN_BYTES])
-                if len(samples):
-                    num_neighbours = 0 if self._turn else self._mesh.held["conversations"] - 1
-                    for prob in await self._mesh.vad.speech_probs(microphone.vad, samples, num_neighbours):
-                        await self._step(prob)
+                samples = microphone.append(pcm[start : start + LISTEN_BYTES], self._spare_ms)
+                for prob in await self._speech_probs(samples) if len(samples) else ():
+                    await self._step(prob)
         finally:
             self._input_at = time.monotonic()
         if microphone.rules.off:
             self._turn = self._turn or Turn(self._new_transcript(), is_announced=True)
             self._turn.transcript.advance(microphone.end_ms)
+
+    @property
+    def _spare_ms(self) -> float:
+        """How late speech may be noticed. Among many silent callers that saves work, and delays no reply."""
+        if self._turn or self._conversation.is_talking:
+            return 0
+        return min(MAX_SPARE_MS, SPARE_MS_PER_CALLER * (self._mesh.held["conversations"] - 1))
+
+    async def _speech_probs(self, samples: np.ndarray) -> list[float]:
+        microphone = self.microphone
+        if not microphone.speaking and microphone.room.is_all_of(samples):
+            return [0.0] * (len(samples) // FRAME_SAMPLES)
+        probs = await self._mesh.vad.speech_probs(microphone.vad, samples, wait_seconds=self._spare_ms / 4000)
+        microphone.room.learn(samples, is_silent=max(probs) < SILENT_SHARE * microphone.rules.threshold)
+        return probs
 
     async def _step(self, speech_prob: float) -> None:
         match self.microphone.step(speech_prob):
@@ -197,7 +216,11 @@ class TurnTaker:
     def _weigh(self, turn: Turn) -> None:
         """Clients stop their player at `speech_started`. So it waits until a sound is known to be a turn."""
         conversation = self._conversation
-        overlap = turn.judge.poll() if turn.judge else "interruption"
+        overlap = (
+            turn.judge.poll(is_quiet=self._silence_ms >= PAUSE_MS or self._input_has_ended)
+            if turn.judge
+            else "interruption"
+        )
         if overlap == "acknowledgement" and (turn.is_answer or not conversation.is_talking):
             overlap = "interruption"
         is_over = self._silence_ms >= HOLD_MS or self._input_has_ended
@@ -224,8 +247,12 @@ class TurnTaker:
             turn.transcript.advance(microphone.now_ms)
         elif not turn.early:
             self._start_early(turn)
-        if goes_by_meaning(microphone.rules) and not (turn.score and turn.score.done()):
-            return
+        if goes_by_meaning(microphone.rules):
+            if turn.early and not turn.score and self._silence_ms >= PAUSE_MS:
+                start_ms = max(microphone.start_ms, microphone.now_ms - 1000 * WINDOW_SECONDS)
+                turn.score = self._spawn(self._score(turn, turn.early, microphone.pcm(start_ms, microphone.now_ms)))
+            if not (turn.score and turn.score.done()):
+                return
         score = turn.score.result() if turn.score else None
         reason, needed_ms = needed_silence(microphone.rules, score, self._conversation.early_answer_is_ready)
         if self._silence_ms >= needed_ms:
@@ -236,9 +263,6 @@ class TurnTaker:
         microphone = self.microphone
         turn.early = self._entry(turn, microphone.pause_ms)
         self._conversation.answer_early(turn.early)
-        if goes_by_meaning(microphone.rules):
-            start_ms = max(microphone.start_ms, microphone.pause_ms - 1000 * WINDOW_SECONDS)
-            turn.score = self._spawn(self._score(turn, turn.early, microphone.pcm(start_ms, microphone.pause_ms)))
 
     async def _score(self, turn: Turn, entry: Entry, pcm: bytes) -> float | None:
         model = self._mesh.turn_model
@@ -246,14 +270,15 @@ class TurnTaker:
             return None
         try:
             async with asyncio.timeout(SCORE_SECONDS):
-                prob = await model.finished_prob(to_samples(pcm), self.microphone.rate)
-                if entry.hearing:
+                if entry.hearing:  # first, since the reply waits for it and it can use every core
                     await asyncio.wait([entry.hearing])
+                tokens = tokens_of(entry.words or ())
+                score = words_score(entry.text, tokens[-1].logprob if tokens else 0, turn.is_answer)
+                if abs(score) < DECISIVE_SCORE:
+                    score += audio_score(await model.finished_prob(to_samples(pcm), self.microphone.rate))
         except TimeoutError:
             return None
-        tokens = tokens_of(entry.words or ())
-        last_logprob = tokens[-1].logprob if tokens else 0
-        return finished_score(prob, entry.text, last_logprob, turn.is_answer)
+        return score
 
     def _entry(self, turn: Turn, end_ms: float) -> Entry:
         if not (clip := self.microphone.clip(self.microphone.start_ms, end_ms)):

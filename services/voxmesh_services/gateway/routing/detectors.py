@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -10,14 +11,11 @@ import numpy as np
 
 from voxmesh.media.smart_turn import SmartTurn
 from voxmesh.media.vad import Vad, speech_probs_together
-from voxmesh.runtime.cores import available_cores
+from voxmesh.runtime.cores import CoreShare, available_cores
 from voxmesh.weights.checkpoint import hub_file
 
 log = logging.getLogger(__name__)
 TURN_MODEL_FILE = "smart-turn-v3.2-cpu.onnx"
-# A frame that is not urgent waits this long for others to join its batch.
-WAIT_SECONDS_PER_CONVERSATION = 0.0003
-MAX_WAIT_SECONDS = 0.016
 LOAD_SECONDS = 2.0  # turns wait this long for the turn model, and then go by silence until it has come
 
 
@@ -36,15 +34,14 @@ class VadBatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._is_running = False
 
-    def speech_probs(self, vad: Vad, samples: np.ndarray, num_neighbours: int) -> asyncio.Future[list[float]]:
-        """It runs at once if it waits for no neighbours."""
+    def speech_probs(self, vad: Vad, samples: np.ndarray, wait_seconds: float) -> asyncio.Future[list[float]]:
+        """It may wait that long for others to join its batch."""
         loop = asyncio.get_running_loop()
         row = Row(vad, samples, loop.create_future())
         self._rows.append(row)
-        if not num_neighbours:
+        if not wait_seconds:
             self._run()
         elif not self._timer:
-            wait_seconds = min(MAX_WAIT_SECONDS, num_neighbours * WAIT_SECONDS_PER_CONVERSATION)
             self._timer = loop.call_later(wait_seconds, self._run)
         return row.probs
 
@@ -77,7 +74,8 @@ class VadBatcher:
 class TurnModel:
     """It is loaded when the first conversation asks for it."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, board_fd: int = -1, seat: int = 0) -> None:
+        self._cores = CoreShare(1, lambda threads: None, board_fd, seat)
         self._source = source
         self._loading: asyncio.Future[None] | None = None
         self._give_up_at = 0.0
@@ -112,5 +110,13 @@ class TurnModel:
 
     async def finished_prob(self, samples: np.ndarray, rate: int) -> float:
         """Once it `is_ready`. A conversation cancels one call before it makes the next, which bounds the queue."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, samples, rate)
+
+    def _run(self, samples: np.ndarray, rate: int) -> float:
+        """The stages on this machine leave it a core meanwhile."""
         assert self._model is not None
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._model.finished_prob, samples, rate)
+        self._cores.claim(due=math.inf)
+        try:
+            return self._model.finished_prob(samples, rate)
+        finally:
+            self._cores.rest()

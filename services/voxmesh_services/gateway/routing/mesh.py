@@ -37,7 +37,8 @@ MAX_SENT_MEDIA = 10_000
 class Mesh:
     """Closing a stream of events cancels its request."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, board_fd: int = -1, seat: int = 0) -> None:
+        """The board is that of `CoreShare`."""
         self.settings = settings
         self.model = settings.model
         self.hooks = Hooks(settings)
@@ -46,7 +47,7 @@ class Mesh:
         self.caller = Caller(settings.stream_window, 3 * settings.max_requests_with_turns, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
         self.vad = VadBatcher()
-        self.turn_model = TurnModel(settings.turn_model)
+        self.turn_model = TurnModel(settings.turn_model, board_fd, seat)
         self.probation = asyncio.Lock()
         self.later_windows = asyncio.Semaphore(MAX_LATER_WINDOWS)
         self.sent_media: LRUCache[bytes, bool] = LRUCache(MAX_SENT_MEDIA)  # the digests that a thinker has had

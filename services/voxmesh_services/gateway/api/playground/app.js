@@ -1,163 +1,342 @@
-// A client of /v1/realtime. Whatever a user or a model wrote enters the page as text, never as markup.
+// A client of /v1/realtime. Clicks and events change `state` or `messages`, and `render` shows the state.
 import { RATE, Player, context, openMicrophone } from "./audio.js";
+import { Connection, Locked } from "./connection.js";
+import { checkFile, filePart } from "./files.js";
+import { Messages, element } from "./messages.js";
 import { Timeline, now } from "./timeline.js";
 
-const SILENCE_MS = 500, MAX_FILE_BYTES = 30 * 2 ** 20;
-const $ = (id) => document.getElementById(id);
-const player = new Player(), timeline = new Timeline($("timeline")), bubbles = new Map();
-let socket, connecting, closeMicrophone, replying = false, silenced = null;
+const RETRY_MS = 1000;
+const CLOSING_SILENCE = btoa("\0".repeat(RATE)); // half a second
+const EXPECTED_ERRORS = ["response_cancel_not_active", "item_retrieve_invalid_item_id"];
+const IDLE_ERROR = "deadline_exceeded";
+const TURN_ENDS = {
+  finished: "sounded finished",
+  waited: "sounded unfinished, and no more came",
+  silence: "ended by silence",
+  too_long: "reached the longest turn",
+};
 
-function bubble(id, role, text) {
-  if (!bubbles.has(id)) bubbles.set(id, $("messages").appendChild(document.createElement("li")));
-  const element = bubbles.get(id);
-  element.classList.add(role);
-  element.append(text);
-  $("messages").scrollTop = $("messages").scrollHeight;
-  return element;
+const $ = (id) => document.getElementById(id);
+const player = new Player(() => render());
+const timeline = new Timeline($("timeline"), $("totals"));
+const messages = new Messages($("messages"));
+const state = {
+  // The phase is connecting, connected, reconnecting or locked. `link` is the open Connection.
+  connection: { phase: "connecting", link: null, key: sessionStorage.getItem("key") ?? "", canSee: false },
+  // The phase is off, opening or on. `turn` is the message that is being spoken.
+  microphone: { phase: "off", close: null, turn: null },
+  // `sent` is the last draft, until its reply begins: the mesh may yet refuse its file.
+  draft: { file: null, isSending: false, sent: null },
+  // `message` is the newest reply. What arrives for it after a stop is dropped.
+  reply: { message: null, isOpen: false, isStopped: false },
+  problem: "",
+};
+
+function render() {
+  const { connection, microphone, draft, reply, problem } = state;
+  $("state").value = connection.phase === "locked" ? "needs a key" : connection.phase;
+  $("unlock").hidden = connection.phase !== "locked";
+  $("microphone").ariaPressed = microphone.phase !== "off";
+  $("attachment").hidden = !draft.file;
+  $("file-name").textContent = draft.file?.name ?? "";
+  $("send").ariaBusy = draft.isSending;
+  let activity = microphone.phase === "on" ? "Listening" : "";
+  if (reply.isOpen && !reply.isStopped) activity = "A reply is on its way";
+  if (player.isPlaying) activity = "Speaking";
+  if (microphone.turn) activity = "Hearing you";
+  if ($("activity").value !== activity) $("activity").value = activity;
+  if ($("problem").textContent !== problem) $("problem").replaceChildren(...(problem ? [element("p", problem, "error")] : []));
 }
-const complain = (error) => bubble(Symbol(), "error", error.message);
-const send = (type, fields) => socket?.readyState === WebSocket.OPEN && socket.send(JSON.stringify({ type, ...fields }));
+
+const send = (type, fields) => state.connection.link?.send(type, fields);
+const note = (text) => messages.add({ role: "note", text });
+
+// The connection
+
+let wake = () => {};
+const sleep = (ms) => new Promise((resolve) => {
+  wake = resolve;
+  if (ms) setTimeout(resolve, ms);
+});
+
+async function stayConnected() {
+  const { connection } = state;
+  while (true) {
+    try {
+      const link = await Connection.open(connection.key, onEvent);
+      begin(link);
+      await link.closed;
+      end();
+    } catch (error) {
+      connection.phase = error instanceof Locked ? "locked" : "reconnecting";
+      if (!(error instanceof Locked)) state.problem = `The mesh does not answer (${error.message}). The page keeps trying.`;
+      else state.problem = connection.key ? "That API key is wrong." : "Enter this mesh's API key above.";
+      render();
+      await sleep(error instanceof Locked ? null : RETRY_MS);
+    }
+    while (document.hidden && state.microphone.phase === "off") await sleep(null); // a hidden page holds no conversation
+  }
+}
+
+function begin(link) {
+  const { stages, voices } = link.status;
+  const canSee = stages.some((own) => own.capabilities?.takes_images);
+  Object.assign(state.connection, { phase: "connected", link, canSee });
+  sessionStorage.setItem("key", state.connection.key);
+  state.problem = "";
+  const chosen = localStorage.getItem("voice");
+  $("voice").replaceChildren(...voices.map((name) => new Option(name, name, false, name === chosen)));
+  const models = new Map(stages.map((own) => [own.stage, own.model]));
+  $("models").replaceChildren(...[...models].flatMap(([stage, model]) => [element("dt", stage), element("dd", model)]));
+  configure();
+  for (const { id, role, text } of messages.remembered()) {
+    const type = role === "user" ? "input_text" : "output_text";
+    link.add(id, role, [{ type, text }]).catch(() => {}); // only a lost connection refuses it, and the next is told again
+  }
+  for (const message of messages.all.filter((own) => own.file && !own.heard)) {
+    messages.update(message, { note: "the model no longer has this file" });
+  }
+  if (messages.all.length && messages.all.at(-1).role !== "note") note("Connected again. The conversation goes on from the text above.");
+  render();
+}
+
+function end() {
+  const { connection, microphone, reply } = state;
+  if (reply.isOpen) messages.update(reply.message, { note: "cut off, since the connection was lost" });
+  if (microphone.turn) messages.update(microphone.turn, { note: "cut off, since the connection was lost" });
+  Object.assign(connection, { phase: "reconnecting", link: null });
+  reply.isOpen = false;
+  microphone.turn = null;
+  render();
+}
 
 function configure() {
   const format = { type: "audio/pcm", rate: RATE };
-  const input = { format, transcription: {}, turn_detection: { silence_duration_ms: SILENCE_MS } };
+  const input = { format, transcription: {}, turn_detection: { type: "semantic_vad" } };
   const audio = { input, output: { format, voice: $("voice").value } };
   send("session.update", { session: { instructions: $("instructions").value, timeline: true, audio } });
 }
 
-function interrupt() {
-  if (!player.left) return;
-  silenced = player.item;
-  send("conversation.item.truncate", { item_id: silenced, content_index: 0, audio_end_ms: player.stop() });
+// The reply
+
+function stopPlayer() {
+  if (!player.isPlaying) return;
+  const id = player.item;
+  state.reply.isStopped = true;
+  send("conversation.item.truncate", { item_id: id, content_index: 0, audio_end_ms: player.stop() });
 }
 
-function stop() {
-  interrupt();
-  if (replying) send("response.cancel");
+function stopReply() {
+  stopPlayer();
+  if (!state.reply.isOpen) return;
+  state.reply.isStopped = true;
+  send("response.cancel");
 }
 
-function startTurn(at, from) {
+function startClock(at, from) {
   timeline.restart(at);
   $("first-audio").value = "…";
   $("counted-from").textContent = from;
 }
 
-const showText = (event) => event.item_id !== silenced && bubble(event.item_id, "assistant", event.delta);
+function showText({ item_id: id, delta }) {
+  const { message } = state.reply;
+  state.draft.sent = null;
+  messages.update(message, { id, text: message.text + delta });
+}
+
+function play({ item_id: id, delta }) {
+  if (state.reply.isStopped) return;
+  const [wait, seconds] = player.play(id, delta);
+  timeline.add("playback", now() + wait, now() + wait + seconds);
+  timeline.firstAudio ??= now();
+  $("first-audio").value = `${Math.round(1000 * (timeline.firstAudio - timeline.start))} ms`;
+}
+
+function endReply({ response }) {
+  const { message } = state.reply;
+  state.reply.isOpen = false;
+  if (response.status === "cancelled") {
+    messages.update(message, { spoken: "" });
+    if (message.id) send("conversation.item.retrieve", { item_id: message.id });
+  } else if (!message.text) {
+    messages.remove(message);
+  }
+  if (!timeline.firstAudio) $("first-audio").value = "–";
+}
+
+function forget({ item_id: id }) {
+  const message = messages.find(id);
+  const { draft, reply } = state;
+  if (draft.sent?.id === id) {
+    stopReply();
+    if (reply.isOpen) messages.remove(reply.message);
+    messages.remove(message);
+    $("text").value = [draft.sent.text, $("text").value].filter(Boolean).join(" ");
+    draft.file ??= draft.sent.file;
+    draft.sent.isRefused = true;
+    state.problem = `${draft.sent.file?.name ?? "The message"} was not taken: ${state.problem}`;
+  } else if (message && messages.all.at(-2) === message && reply.message?.spoken === "") {
+    messages.remove(message); // the turn goes on, and comes again as one
+    messages.remove(reply.message);
+  } else if (message) {
+    messages.update(message, { forgotten: true });
+  }
+}
+
 const handlers = {
-  "input_audio_buffer.speech_started": (event) => {
-    interrupt();
-    bubble(event.item_id, "user", "");
+  "input_audio_buffer.speech_started": ({ item_id: id }) => {
+    stopPlayer();
+    state.microphone.turn = messages.add({ id, role: "user" });
   },
-  "input_audio_buffer.speech_stopped": () => startTurn(now() - SILENCE_MS / 1000, "from the moment you stopped speaking"),
-  "conversation.item.input_audio_transcription.completed": (event) => bubble(event.item_id, "user", event.transcript),
-  "conversation.item.truncated": (event) => send("conversation.item.retrieve", { item_id: event.item_id }),
-  "conversation.item.retrieved": ({ item }) => (bubble(item.id, "cut", "").textContent = item.content[0].transcript),
-  "response.created": () => (replying = true),
-  "response.done": () => (replying = false),
+  "voxmesh.turn_ended": ({ item_id: id, reason, silence_ms: ms }) => {
+    state.microphone.turn = null;
+    messages.update(messages.find(id), { note: `${TURN_ENDS[reason]}; ${(ms / 1000).toFixed(1)} s of silence` });
+    startClock(now() - ms / 1000, "from the moment you stopped speaking");
+  },
+  "voxmesh.sound_ignored": ({ reason, transcript }) =>
+    note(`${reason === "noise" ? "A sound without words" : `“${transcript}”, an acknowledgement,`} did not stop the reply.`),
+  "conversation.item.input_audio_transcription.delta": ({ item_id: id, delta }) => {
+    const message = messages.find(id);
+    const field = message?.file ? "heard" : "text";
+    messages.update(message, { [field]: (message?.[field] ?? "") + delta });
+  },
+  "conversation.item.input_audio_transcription.completed": ({ item_id: id, transcript }) => {
+    if (!transcript) messages.update(messages.find(id), { note: "no words were heard" });
+  },
+  "conversation.item.truncated": ({ item_id }) => send("conversation.item.retrieve", { item_id }),
+  "conversation.item.retrieved": ({ item }) => messages.update(messages.find(item.id), { spoken: item.content[0].transcript ?? "" }),
+  "conversation.item.deleted": forget,
+  "response.created": () => {
+    state.reply = { message: messages.add({ role: "assistant" }), isOpen: true, isStopped: false };
+    if (!state.draft.sent?.isRefused) return;
+    state.draft.sent = null;
+    stopReply();
+    messages.remove(state.reply.message);
+  },
   "response.output_audio_transcript.delta": showText,
   "response.output_text.delta": showText,
-  "response.output_audio.delta": (event) => {
-    if (event.item_id === silenced) return;
-    const [wait, seconds] = player.play(event.item_id, event.delta);
-    timeline.add("playback", now() + wait, now() + wait + seconds);
-    timeline.firstAudio ??= now();
-    $("first-audio").value = `${Math.round(1000 * (timeline.firstAudio - timeline.start))} ms`;
+  "response.output_audio.delta": play,
+  "response.done": endReply,
+  "voxmesh.work": ({ stage, seconds }) => timeline.add(stage, now() - seconds, now()),
+  error: ({ error }) => {
+    const isIdle = error.code === IDLE_ERROR && !state.reply.isOpen;
+    if (!(isIdle || EXPECTED_ERRORS.includes(error.code))) state.problem = error.message;
   },
-  "voxmesh.work": (event) => timeline.add(event.stage, now() - event.seconds, now()),
-  error: ({ error }) => error.code !== "response_cancel_not_active" && complain(error),
 };
 
-async function open() {
-  const key = $("key").value.trim();
-  const response = await fetch("v1/status", { headers: { Authorization: `Bearer ${key}` } });
-  $("unlock").hidden = response.status !== 401;
-  const status = await response.json();
-  if (!response.ok) throw new Error(response.status === 401 ? "Enter this mesh's API key above." : status.error.message);
-  const chosen = $("voice").value, models = new Map(status.stages.map((own) => [own.stage, own.model]));
-  $("voice").replaceChildren(...status.voices.map((name) => new Option(name, name, false, name === chosen)));
-  const cell = (tag, textContent) => Object.assign(document.createElement(tag), { textContent });
-  $("models").replaceChildren(...[...models].flatMap(([stage, model]) => [cell("dt", stage), cell("dd", model)]));
-
-  const protocols = ["realtime", ...(key ? [`openai-insecure-api-key.${key}`] : [])];
-  socket = new WebSocket(new URL("v1/realtime", location).href.replace(/^http/, "ws"), protocols);
-  socket.onmessage = ({ data }) => {
-    const event = JSON.parse(data);
-    handlers[event.type]?.(event);
-  };
-  await new Promise((resolve, reject) => {
-    socket.onopen = resolve;
-    socket.onclose = () => reject(new Error("The mesh refused the conversation: it is loading or full."));
-  });
-  socket.onclose = () => {
-    connecting = null;
-    replying = false;
-    $("state").value = "disconnected; the next message starts a new conversation";
-    if (closeMicrophone) toggleMicrophone();
-  };
-  $("state").value = "connected";
-  configure();
+function onEvent(event) {
+  handlers[event.type]?.(event);
+  render();
 }
 
-function connect() {
-  return (connecting ??= open().catch((error) => {
-    connecting = null;
-    $("state").value = "not connected";
-    throw error;
-  }));
-}
+// The microphone
 
-async function toggleMicrophone() {
-  if (closeMicrophone) {
-    closeMicrophone = void closeMicrophone();
-    send("input_audio_buffer.append", { audio: btoa("\0".repeat(2 * RATE)) }); // silence ends an open turn
-  } else {
-    await Promise.all([context.resume(), connect()]);
-    closeMicrophone = await openMicrophone((audio, level) => {
-      send("input_audio_buffer.append", { audio });
+async function turnMicrophoneOn() {
+  const microphone = (state.microphone = { phase: "opening", close: null, turn: state.microphone.turn });
+  state.problem = "";
+  render();
+  const isWanted = () => state.microphone === microphone;
+  try {
+    const close = await openMicrophone((audio, level) => {
+      if (isWanted()) send("input_audio_buffer.append", { audio });
       $("microphone").style.setProperty("--level", level);
     });
+    if (isWanted()) Object.assign(microphone, { phase: "on", close });
+    else close();
+  } catch (error) {
+    microphone.phase = "off";
+    throw error;
   }
-  $("microphone").ariaPressed = Boolean(closeMicrophone);
 }
 
-async function filePart(file) {
-  if (file.size > MAX_FILE_BYTES) throw new Error(`${file.name} is over the limit of 30 MiB.`);
-  const reader = new FileReader();
-  reader.readAsDataURL(file);
-  await new Promise((onload, onerror) => Object.assign(reader, { onload, onerror }));
-  // Browsers call every .webm file a video, though many hold only sound.
-  const video = Object.assign(document.createElement("video"), { preload: "metadata", src: URL.createObjectURL(file) });
-  await new Promise((done) => (video.onloadedmetadata = video.onerror = done));
-  URL.revokeObjectURL(video.src);
-  const moves = video.videoWidth || (video.error && file.type.startsWith("video/"));
-  return { type: "input_file", kind: file.type.startsWith("image/") ? "image" : moves ? "video" : "audio", file_url: reader.result };
+function turnMicrophoneOff() {
+  const { close, turn } = state.microphone;
+  close?.();
+  state.microphone = { phase: "off", close: null, turn };
+  if (turn) send("input_audio_buffer.append", { audio: CLOSING_SILENCE });
+  else send("input_audio_buffer.clear");
+}
+
+// The draft
+
+async function attach() {
+  const [file] = $("file").files;
+  $("file").value = "";
+  if (!file) return;
+  state.draft.file = file;
+  state.problem = "";
+  render();
+  await checkFile(file, state.connection.canSee);
 }
 
 async function submit() {
-  const [file] = $("file").files, text = $("text").value.trim();
-  if (!text && !file) return;
+  const { draft, connection } = state;
+  const { file } = draft;
+  const typed = $("text").value;
+  const text = typed.trim();
+  if (draft.isSending || !(text || file)) return;
+  if (!connection.link) throw new Error("The page is not connected yet. Your message is kept.");
   context.resume();
-  await connect();
-  const content = [...(file ? [await filePart(file)] : []), ...(text ? [{ type: "input_text", text }] : [])];
-  const id = `typed_${bubbles.size}`;
-  stop();
-  bubble(id, "user", file ? `[${file.name}] ${text}\n` : text);
-  $("composer").reset();
-  $("attach").textContent = "Attach";
-  startTurn(now(), "from the moment you sent your message");
-  send("conversation.item.create", { item: { id, type: "message", role: "user", content } });
+  draft.isSending = true;
+  render();
+  const id = `typed_${Date.now()}`;
+  const sentAt = now();
+  try {
+    const content = [...(file ? [await filePart(file, connection.canSee)] : []), ...(text ? [{ type: "input_text", text }] : [])];
+    await connection.link.add(id, "user", content).catch((error) => {
+      throw new Error(`Your message was not sent: ${error.message}.`);
+    });
+  } finally {
+    draft.isSending = false;
+  }
+  stopReply();
+  messages.add({ id, role: "user", text, file: file?.name });
+  messages.scrollToEnd();
+  if ($("text").value === typed) $("text").value = "";
+  Object.assign(draft, { file: null, sent: file && { id, text, file } });
+  state.problem = "";
+  startClock(sentAt, "from the moment you sent your message");
   send("response.create");
 }
 
-const act = (action) => (event) => {
+const act = (action) => async (event) => {
   event.preventDefault();
-  action().catch(complain);
+  try {
+    await action(event);
+  } catch (error) {
+    state.problem = error.message;
+  }
+  render();
 };
 $("composer").onsubmit = act(submit);
-$("unlock").onsubmit = act(connect);
-$("microphone").onclick = act(toggleMicrophone);
-$("stop").onclick = stop;
+$("unlock").onsubmit = act(() => {
+  state.connection.key = $("key").value.trim();
+  state.problem = "";
+  $("key").value = "";
+  wake();
+});
+$("microphone").onclick = act(({ detail: clicks }) => {
+  if (clicks === 2) return; // a double click counts as one
+  return state.microphone.phase === "off" ? turnMicrophoneOn() : turnMicrophoneOff();
+});
+$("stop").onclick = act(stopReply);
 $("attach").onclick = () => $("file").click();
-$("file").onchange = () => ($("attach").textContent = $("file").files[0]?.name ?? "Attach");
-$("voice").onchange = $("instructions").onchange = configure;
-connect().catch(complain);
+$("file").onchange = act(attach);
+$("remove").onclick = act(() => {
+  state.draft.file = null;
+  state.problem = "";
+  $("text").focus();
+});
+$("restart").onclick = act(() => {
+  stopReply();
+  messages.all.forEach((message) => messages.remove(message));
+  state.connection.link?.socket.close();
+});
+for (const id of ["voice", "instructions"]) {
+  $(id).oninput = () => localStorage.setItem(id, $(id).value);
+  $(id).onchange = configure;
+}
+document.onvisibilitychange = () => state.connection.phase === "locked" || wake();
+$("instructions").value = localStorage.getItem("instructions") ?? $("instructions").value;
+stayConnected();

@@ -2,10 +2,19 @@
 export const RATE = 48000;
 export const context = new AudioContext({ sampleRate: RATE, latencyHint: "interactive" });
 const LEAD_SECONDS = 0.04;
+const MICROPHONE_PROBLEMS = {
+  NotAllowedError: "The browser blocks the microphone for this page. Allow it under the icon at the left of the address bar, and press the microphone again.",
+  NotFoundError: "No microphone was found. Plug one in, and press the microphone again.",
+  NotReadableError: "The microphone cannot be read. Another program may be using it.",
+};
 
 export class Player {
   sources = new Set();
   item = null;
+
+  constructor(onSilent) {
+    this.onSilent = onSilent;
+  }
 
   // Returns how long from now the piece starts, and its length.
   play(item, base64) {
@@ -16,12 +25,19 @@ export class Player {
     const start = this.left ? this.end : Math.ceil((context.currentTime + LEAD_SECONDS) * RATE) / RATE;
     const source = new AudioBufferSourceNode(context, { buffer });
     source.connect(context.destination);
-    source.onended = () => this.sources.delete(source);
+    source.onended = () => {
+      this.sources.delete(source);
+      if (!this.isPlaying) this.onSilent();
+    };
     source.start(start);
     this.sources.add(source);
     this.end = start + buffer.duration;
     this.seconds += buffer.duration;
     return [start - context.currentTime, buffer.duration];
+  }
+
+  get isPlaying() {
+    return this.sources.size > 0;
   }
 
   get left() {
@@ -40,8 +56,10 @@ export class Player {
 // Returns what closes it.
 export async function openMicrophone(onPiece) {
   if (!navigator.mediaDevices) throw new Error("The browser gives the microphone only to localhost and https pages.");
-  const stream = await navigator.mediaDevices.getUserMedia({ audio: { echoCancellation: true, channelCount: 1 } });
-  await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
+  await Promise.all([context.resume(), context.audioWorklet.addModule(new URL("capture.js", import.meta.url))]);
+  const stream = await navigator.mediaDevices.getUserMedia({ audio: { echoCancellation: true, channelCount: 1 } }).catch((error) => {
+    throw new Error(MICROPHONE_PROBLEMS[error.name] ?? `The microphone could not be opened: ${error.message}`);
+  });
   const capture = new AudioWorkletNode(context, "capture", { numberOfOutputs: 0 });
   capture.port.onmessage = ({ data }) => {
     const peak = data.reduce((most, sample) => Math.max(most, sample), 0) / 32768;
@@ -51,6 +69,7 @@ export async function openMicrophone(onPiece) {
   source.connect(capture);
   return () => {
     source.disconnect();
+    capture.port.onmessage = null;
     for (const track of stream.getTracks()) track.stop();
   };
 }

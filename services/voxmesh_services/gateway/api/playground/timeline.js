@@ -1,6 +1,6 @@
 // One lane for each stage. Times are seconds on the page's clock.
 const LANES = ["encoder", "thinker", "talker", "vocoder", "playback"];
-const LEFT = 70, LANE = 32;
+const LEFT = 70, LANE = 28, TOP = 18;
 export const now = () => performance.now() / 1000;
 
 export class Timeline {
@@ -8,8 +8,9 @@ export class Timeline {
   start = 0;
   firstAudio = null;
 
-  constructor(canvas) {
-    this.canvas = canvas;
+  // `totals` is the element that says the same in words.
+  constructor(canvas, totals) {
+    Object.assign(this, { canvas, totals });
     new ResizeObserver(() => this.draw()).observe(canvas);
   }
 
@@ -29,7 +30,7 @@ export class Timeline {
     this.frame = null;
     const { canvas } = this, pen = canvas.getContext("2d"), style = getComputedStyle(canvas);
     const color = (name) => style.getPropertyValue(`--${name}`);
-    const width = canvas.clientWidth, bottom = LANES.length * LANE;
+    const width = canvas.clientWidth, bottom = TOP + LANES.length * LANE;
     canvas.width = width * devicePixelRatio;
     canvas.height = canvas.clientHeight * devicePixelRatio;
     pen.scale(devicePixelRatio, devicePixelRatio);
@@ -40,20 +41,30 @@ export class Timeline {
     const tick = 2 ** Math.ceil(Math.log2(span / 5));
     for (let time = 0; time < 0.93 * span; time += tick) {
       pen.fillStyle = color("line");
-      pen.fillRect(x(this.start + time), 0, 1, bottom);
+      pen.fillRect(x(this.start + time), TOP, 1, bottom - TOP);
       pen.fillStyle = color("dim");
       pen.fillText(`${time} s`, x(this.start + time) - 4, bottom + 20);
     }
     LANES.forEach((lane, row) => {
       pen.fillStyle = color(lane);
-      pen.fillText(lane, 0, row * LANE + 20);
+      pen.fillText(lane, 0, TOP + row * LANE + 18);
       for (const bar of this.bars.filter((bar) => bar.lane === lane && this.start)) {
-        pen.fillRect(x(bar.start), row * LANE + 8, Math.max(1, x(bar.end) - x(bar.start) - 0.5), 16);
+        pen.fillRect(x(bar.start), TOP + row * LANE + 6, Math.max(1, x(bar.end) - x(bar.start) - 0.5), 16);
       }
     });
     if (this.firstAudio) {
       pen.fillStyle = color("vocoder");
       pen.fillRect(x(this.firstAudio), 0, 2, bottom);
+      pen.fillText("first audio", Math.min(x(this.firstAudio) + 6, width - 64), 11);
     }
+    this.totals.textContent = this.start ? this.describe() : "";
+  }
+
+  describe() {
+    const milliseconds = (seconds) => `${Math.round(1000 * seconds)} ms`;
+    const total = (lane) => this.bars.filter((bar) => bar.lane === lane).reduce((sum, bar) => sum + bar.end - bar.start, 0);
+    const stages = LANES.slice(0, -1).map((lane) => `${lane} ${milliseconds(total(lane))}`);
+    const first = this.firstAudio ? ` First audio at ${milliseconds(this.firstAudio - this.start)}.` : "";
+    return `In all: ${stages.join(", ")}.${first}`;
   }
 }

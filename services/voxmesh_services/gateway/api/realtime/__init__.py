@@ -16,7 +16,13 @@ from voxmesh_services.gateway.api.client_secrets import ClientSecrets
 from voxmesh_services.gateway.api.fetch import Fetcher
 from voxmesh_services.gateway.api.openai_replies import error_body, heard_logprob_json
 from voxmesh_services.gateway.api.realtime.events import Response, item_json
-from voxmesh_services.gateway.api.realtime.requests import ClientEvent, ClientSecretBody, Envelope, Session
+from voxmesh_services.gateway.api.realtime.requests import (
+    ClientEvent,
+    ClientSecretBody,
+    Envelope,
+    ResponseBody,
+    Session,
+)
 from voxmesh_services.gateway.api.websocket import make_socket, messages_of
 from voxmesh_services.gateway.live.conversation import Conversation, check_settings
 from voxmesh_services.gateway.live.history import new_id
@@ -127,10 +133,11 @@ class Link:
 
     async def _request(self, event: ClientEvent) -> LiveRequest | None:
         heard_as = self._session.audio.input.format
+        if event.type == "input_audio_buffer.append":
+            await self.conversation.hear(heard_as.decode("audio", event.need("audio")))
+            return None
         fetcher = Fetcher(self._mesh.settings.media_hosts)
         match event.type:
-            case "input_audio_buffer.append":
-                return LiveRequest(audio=heard_as.decode("audio", event.need("audio")))
             case "session.update":
                 await self.configure("session.updated", self._session.updated(event.need("session")))
             case "conversation.item.create":
@@ -145,7 +152,7 @@ class Link:
             case "conversation.item.retrieve":
                 self._send("conversation.item.retrieved", item=item_json(self._history[event.need("item_id")]))
             case "response.create":
-                body = event.response
+                body = event.response or ResponseBody()
                 session = self._session.updated(body.model_extra or {})
                 items = [await item.to_item(heard_as, fetcher) for item in body.input or ()]
                 aside = body.conversation == "none"

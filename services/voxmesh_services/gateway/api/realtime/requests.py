@@ -242,7 +242,7 @@ class ClientEvent(Body):
     item_id: str | None = None
     content_index: int = 0
     audio_end_ms: Int32 | None = None
-    response: ResponseBody = ResponseBody()
+    response: ResponseBody | None = None
     response_id: str | None = None
 
     def need(self, name: str) -> Any:

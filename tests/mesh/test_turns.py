@@ -1,0 +1,204 @@
+"""Taking turns by meaning, on the cascade's real weights. The caller's speech is synthetic and seeded."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import jiwer
+import numpy as np
+import pytest
+
+from helpers import ROOT, VOICES, audio_of, encode_audio, launch
+from realtime import call, question
+from voxmesh import AsyncClient
+from voxmesh.v1.live_pb2 import LiveRequest, Respond
+
+STARTED = "input_audio_buffer.speech_started"
+DELTA = "conversation.item.input_audio_transcription.delta"
+TRANSCRIBED = "conversation.item.input_audio_transcription.completed"
+AUDIO = "response.output_audio.delta"
+STORY = "The old man walked slowly along the river, and he thought about the years that had passed. " * 8
+LONG_TURN = (
+    "Yesterday morning I went to the market with my brother and we bought some apples and a large bottle of milk "
+    "before we walked home through the park and made breakfast for the whole family in the garden behind the house."
+)
+
+
+def semantic(**rules):
+    return {"input": {"transcription": {"language": "en"}, "turn_detection": {"type": "semantic_vad", **rules}}}
+
+
+def silence(seconds):
+    return bytes(int(seconds * 24000) * 2)
+
+
+@pytest.fixture
+def spoken(client):
+    def speak(text, after=1.0):
+        samples = audio_of(client.speak(text, seed=1, voice=VOICES[0]))
+        end = np.flatnonzero(np.abs(samples) > 0.02)[-1]
+        return silence(0.3) + (samples[:end] * 32767).astype("<i2").tobytes() + silence(after)
+
+    return speak
+
+
+async def say(line, text, **fields):
+    return (await line.respond(say=text, **fields)).output[0]
+
+
+async def test_a_pause_inside_a_sentence_is_waited_for_and_a_finished_one_is_not(mesh, spoken):
+    async with call(mesh, audio=semantic(), max_output_tokens=4, timeline=True) as line:
+        await line.speak(spoken("Book a table for", after=0.6) + spoken("four people, please."))
+        await line.until("response.done")
+        [turn] = line.all(TRANSCRIBED)
+        assert "table for" in turn.transcript and "people" in turn.transcript
+    async with call(mesh, audio=semantic(), max_output_tokens=4, timeline=True) as line:
+        await line.speak(question())
+        end = await line.until("voxmesh.turn_ended")
+        assert end.reason == "finished" and end.silence_ms <= 512
+
+
+async def test_an_unfinished_turn_ends_at_its_limit_though_no_more_audio_comes(mesh, spoken):
+    async with call(mesh, audio=semantic(eagerness="high"), max_output_tokens=2, timeline=True) as line:
+        await line.speak(spoken("I would like to book a table for", after=0.3))
+        end = await line.until("voxmesh.turn_ended")
+        assert end.reason == "waited" and end.silence_ms >= 675
+
+
+async def test_going_on_before_the_reply_is_heard_makes_one_turn(mesh, spoken):
+    slow = {"instructions": "Be kind. " * 600, "max_output_tokens": 4}  # its prefill outlasts the pause
+    second = spoken("And what is the capital of Italy?")
+    async with call(mesh, audio=semantic(), **slow) as line:
+        await line.speak(question() + second)
+        assert (await line.until("response.done")).response.status == "cancelled" and not line.audio()
+        assert (await line.until("response.done")).response.output
+        first, whole = line.all(STARTED)
+        assert whole.audio_start_ms == first.audio_start_ms
+        assert [own.item_id for own in line.all("conversation.item.deleted")] == [first.item_id]
+        transcript = await line.remembered(whole.item_id)
+        assert "France" in transcript and "Italy" in transcript
+        assert "".join(own.delta for own in line.all(DELTA) if own.item_id == whole.item_id) == transcript
+
+
+async def test_an_acknowledgement_lets_the_reply_go_on_and_stop_ends_it(mesh, spoken):
+    okay, stop = spoken("Okay."), spoken("Stop.")
+    async with call(mesh, audio=semantic(create_response=False), timeline=True) as line:
+        await line.connection.response.create(response={"say": STORY * 40})
+        await line.until(AUDIO)
+        await line.speak(okay)
+        ignored = await line.until("voxmesh.sound_ignored")
+        assert (ignored.reason, ignored.transcript) == ("acknowledgement", "Okay.")
+        assert not line.all(STARTED) and not line.all("response.done")
+        await line.speak(stop)
+        assert (await line.until("response.done")).response.status_details.reason == "turn_detected"
+        assert "stop" in (await line.until(TRANSCRIBED)).transcript.lower() and len(line.all(STARTED)) == 1
+
+
+async def test_okay_is_judged_by_what_is_playing(mesh, spoken):
+    okay = spoken("Okay.")
+    async with call(mesh, audio=semantic(create_response=False), timeline=True) as line:
+        story = await say(line, STORY)  # made long before it has played
+        await line.speak(okay)
+        await line.until("voxmesh.sound_ignored")
+        await line.connection.conversation.item.truncate(item_id=story.id, content_index=0, audio_end_ms=1000)
+        await line.speak(okay)
+        await line.until("input_audio_buffer.committed")
+        await line.connection.response.create(response={"say": f"Shall I? {STORY}"})
+        await line.until(AUDIO)
+        await line.speak(okay)
+        await line.until("input_audio_buffer.committed")
+        assert len(line.all("voxmesh.sound_ignored")) == 1
+
+
+@pytest.mark.parametrize("detection", ["semantic_vad", "server_vad"])
+async def test_speech_over_an_uninterruptible_reply_waits_until_that_has_played(mesh, detection):
+    async with call(mesh, audio=semantic(type=detection), max_output_tokens=8) as line:
+        asked_at = asyncio.get_running_loop().time()
+        await line.connection.response.create(response={"say": "This call is being recorded.", "interruptible": False})
+        await line.speak(question())
+        await line.until(STARTED)
+        assert asyncio.get_running_loop().time() - asked_at > len(line.audio()) / 48000 > 1
+        assert line.all("response.done")[0].response.status == "completed"
+        assert "Paris" in (await line.until("response.output_audio_transcript.done")).transcript
+
+
+async def test_exact_words_are_spoken_remembered_and_cut_where_the_talker_put_them(mesh, client):
+    text = "Your code is 482913, and Dr. Smith will see you at 9:45 on Monday."
+    async with call(mesh, seed=3, max_output_tokens=24, temperature=0) as line:
+        item = await say(line, text)
+        assert item.content[0].transcript == text
+        samples = np.frombuffer(line.audio(), "<i2") / 32767
+        np.testing.assert_allclose(samples, audio_of(client.speak(text, seed=3)), atol=1e-3)
+        await line.add("Which day did you say?")
+        assert "Monday" in (await line.respond(output_modalities=["text"])).output[0].content[0].text
+        heard = client.transcribe(encode_audio(samples, 24000), timestamps="word")
+        ends = {word.text.strip(): word.end_seconds for own in heard.segments for word in own.words}
+        for word in ("see", "Smith", "is"):
+            ms = int(1000 * ends[word])
+            await line.connection.conversation.item.truncate(item_id=item.id, content_index=0, audio_end_ms=ms)
+            assert (await line.remembered(item.id)).endswith(f" {word}")
+        for blank in ("", " "):
+            await line.connection.response.create(response={"say": blank})
+            assert "blank" in (await line.until("error")).error.message
+        assert (await say(line, text, output_modalities=["text"])).content[0].text == text
+
+
+@pytest.mark.parametrize("manual", [False, True])
+async def test_words_come_while_they_are_spoken_and_none_is_taken_back(mesh, spoken, manual):
+    rules = None if manual else {"type": "server_vad", "silence_duration_ms": 1000}
+    sound = spoken(LONG_TURN, after=1.5)
+    async with call(mesh, type="transcription", audio={"input": {"turn_detection": rules}}) as line:
+        for start in range(0, len(sound) - 96_000, 32_000):
+            await line.speak(sound[start : start + 32_000])
+            await asyncio.sleep(0.5)
+        await line.until(DELTA)
+        await line.speak(sound[start + 32_000 :])
+        if manual:
+            await line.connection.input_audio_buffer.commit()
+        done = await line.until(TRANSCRIBED)
+        assert {own.item_id for own in line.all(DELTA)} == {done.item_id}
+        assert "".join(own.delta for own in line.all(DELTA)) == done.transcript
+        assert jiwer.wer(LONG_TURN.lower(), done.transcript.lower().replace(",", "")) < 0.12
+
+
+async def test_grpc_goes_by_meaning_unless_it_names_a_silence(mesh, spoken):
+    sound = spoken("Book a table for", after=0.6) + spoken("four people, please.", after=0.7)
+    async with AsyncClient(mesh.grpc_address) as client:
+
+        async def events(*inputs, **settings):
+            return [event async for event in client.converse(inputs, max_tokens=2, **settings)]
+
+        for rules, turns in (({}, 1), ({"silence_duration_ms": 500}, 2)):
+            assert sum(own.HasField("committed") for own in await events(sound, turn_detection=rules)) == turns
+        said = await events(LiveRequest(respond=Respond(say=STORY)), spoken("Okay."))
+        assert "".join(own.reply.text for own in said) == STORY and said[-1].reply.finish.reason != "interrupted"
+        assert [own.ignored.reason for own in said if own.HasField("ignored")] == ["acknowledgement"]
+        assert "eagerness" in (await events(turn_detection={"eagerness": "very"}))[0].error.message
+
+
+async def test_without_the_turn_model_silence_ends_a_turn(tmp_path):
+    with launch("encoder", turn_model=str(tmp_path / "missing.onnx")) as mesh:
+        async with call(mesh, type="transcription", audio=semantic(), timeline=True) as line:
+            await line.speak(question())
+            assert (await line.until("voxmesh.turn_ended")).reason == "silence"
+
+
+async def test_a_refused_file_gets_no_answer_to_the_question_before_it(mesh):
+    junk = {"type": "input_file", "file_url": "data:audio/wav;base64,AAAA"}
+    async with call(mesh) as line:
+        await line.add("What is the capital of France?")
+        await line.send({"type": "conversation.item.create", "item": {"role": "user", "content": [junk]}})
+        await line.connection.response.create()
+        await line.until("error")
+        response = (await line.until("response.done")).response
+        assert response.status == "failed" and not response.output
+
+
+def test_the_phone_agent_example(mesh, tmp_path):
+    command = [sys.executable, ROOT / "examples/phone_agent.py"]
+    printed = subprocess.check_output(
+        command, env=os.environ | {"OPENAI_BASE_URL": f"{mesh.http_url}/v1"}, cwd=tmp_path
+    )
+    assert printed.startswith(b"agent: This call is recorded.") and b"Your code is 482913." in printed
+    assert (tmp_path / "call.ulaw").stat().st_size > 5 * 8000

@@ -1,0 +1,164 @@
+"""The policies of a live conversation, and its voice-activity batches."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sounds import RATE, hiss, question
+from voxmesh.core.chunk import Chunk
+from voxmesh.errors import NotFound, Reason
+from voxmesh.media.vad import FRAME_SAMPLES, Vad
+from voxmesh.stages.media_store import MediaStore
+from voxmesh.stages.word_times import phoneme_spans, time_words
+from voxmesh.text.agreement import Agreement, TimedWord, text_of, words_after
+from voxmesh.text.turn_cues import audio_score, judge_overlap, words_score
+from voxmesh.v1.live_pb2 import TurnDetection
+from voxmesh.v1.types_pb2 import Media, Message, Part
+from voxmesh_services.gateway.live.endings import needed_silence
+from voxmesh_services.gateway.live.microphone import Room
+from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
+
+
+@pytest.mark.parametrize(
+    ("text", "logprob", "speech_ms", "is_whole", "expected"),
+    [
+        ("Mm-hmm.", -0.3, 500, True, "acknowledgement"),
+        ("Yeah, okay, I see.", -0.3, 1500, True, "acknowledgement"),
+        ("嗯，对。", -0.3, 500, True, "acknowledgement"),
+        ("", 0, 1500, True, "noise"),
+        ("Boom!", -1.4, 200, True, "noise"),
+        ("Stop.", -0.3, 256, False, "interruption"),
+        ("Okay, wait.", -0.3, 600, False, "interruption"),
+        ("No.", -0.3, 200, True, "interruption"),
+        ("Tuesday.", -0.2, 450, True, "interruption"),
+        ("Show.", -0.2, 416, False, "noise"),
+        ("Can you", -0.3, 416, False, "interruption"),
+        ("Lobster Illinois", -1.5, 1000, False, "interruption"),
+        ("mm " * 200 + "but why", -0.3, 9000, False, "interruption"),
+    ],
+)
+def test_a_sound_over_a_reply(text, logprob, speech_ms, is_whole, expected):
+    assert judge_overlap(text, [logprob], speech_ms, is_whole, was_ack=False) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "audio_prob", "is_answer", "is_finished"),
+    [
+        ("Book a table for.", 0.99, False, False),
+        ("My account number is...", 0.99, False, False),
+        ("What is the capital of France?", 0.1, False, True),
+        ("Four people.", 0.5, False, False),
+        ("Four people.", 0.5, True, True),
+        ("Thank you.", 0.5, False, True),
+        ("book a table by the window", 0.9, False, True),
+        ("book a table by the window", 0.1, False, False),
+        ("", 0.9, False, True),
+    ],
+)
+def test_words_and_sound_together_say_whether_a_turn_is_finished(text, audio_prob, is_answer, is_finished):
+    assert (words_score(text, -0.1, is_answer) + audio_score(audio_prob) >= 0) == is_finished
+
+
+def test_eagerness_sets_the_wait():
+    def wait(eagerness, score):
+        return needed_silence(TurnDetection(eagerness=eagerness), score, reply_is_ready=True)
+
+    assert [wait(own, -9) for own in ("high", "", "low")] == [("waited", ms) for ms in (1500, 3000, 6000)]
+    assert [wait(own, None) for own in ("high", "", "low")] == [("silence", ms) for ms in (300, 500, 1000)]
+    assert wait("", 0) == ("finished", 192) and 1200 < wait("", -0.01)[1] < 1500
+    assert needed_silence(TurnDetection(silence_duration_ms=700), None, None) == ("silence", 700)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.sampled_from(["five", "the", "a", "lobster"]), st.sampled_from([0, 0, 0, 200, 7000]))),
+    st.sampled_from([320, 640, 2000]),
+)
+def test_partial_passes_give_each_word_once_and_stay_short(speech, pass_ms):
+    """The recogniser is right, except about the word that a pass cuts off."""
+    words, end_ms = [], 300
+    for text, gap_ms in speech:
+        words.append(TimedWord(f" {text}", end_ms + gap_ms, end_ms + gap_ms + 300))
+        end_ms = words[-1].end_ms
+    agreement = Agreement(0)
+
+    def hear(until_ms):
+        start_ms, context = agreement.window()
+        assert until_ms - start_ms < 13_000
+        inside = [word for word in words if word.end_ms > start_ms and word.start_ms < until_ms]
+        return words_after(context, [w._replace(text=" uh") if w.end_ms > until_ms else w for w in inside])
+
+    for now_ms in range(pass_ms, end_ms, pass_ms):
+        agreement.push(hear(now_ms), now_ms)
+    assert text_of(agreement.settled + hear(end_ms)) == text_of(words)
+
+
+def test_context_that_is_heard_in_other_words_is_still_dropped():
+    def untimed(text):
+        return [TimedWord(f" {word}") for word in text.split()]
+
+    assert text_of(words_after(untimed("Book a table for"), untimed("Booker table for four people"))) == " four people"
+    assert text_of(words_after(untimed("five five"), untimed("five five five one"))) == " five one"
+
+
+def test_words_lie_where_their_phonemes_are_though_the_phonemizer_joins_them():
+    spans = phoneme_spans(" ʌvðə, ˈɛnd", [3, 1, 1, 1, 1, 9, 1, 1, 2, 2, 2])
+    parts = time_words(["of", "the,", "—", "end"], [2, 2, 0, 3], spans, frame_samples=10)
+    assert [(part.characters, part.samples) for part in parts if part.characters or part.samples] == [
+        *[(0, 30), (2, 20), (4, 20), (1, 0), (0, 110), (3, 60)]
+    ]
+
+
+async def test_batched_streams_get_what_each_gets_alone():
+    sounds = [np.concatenate([hiss(0.1 * index), question()])[: 60 * FRAME_SAMPLES] for index in range(5)]
+    batcher = VadBatcher()
+
+    async def listen(samples, piece_frames):
+        vad = Vad()
+        pieces = np.split(samples, 60 // piece_frames)
+        return [prob for piece in pieces for prob in await batcher.speech_probs(vad, piece, wait_seconds=0.001)]
+
+    for probs, samples in zip(await asyncio.gather(*map(listen, sounds, [1, 1, 2, 3, 5])), sounds, strict=True):
+        assert max(probs) > 0.9
+        np.testing.assert_allclose(probs, Vad().speech_probs(samples), atol=1e-4)
+
+
+def test_only_the_sound_of_a_quiet_room_skips_the_model():
+    def room_of(level):
+        room = Room()
+        for piece in np.split(hiss(1.024, level), 32):
+            room.learn(piece, is_silent=True)
+        return room
+
+    assert room_of(3e-4).is_all_of(hiss(0.1, 3e-4)) and room_of(0).is_all_of(np.zeros(512, np.float32))
+    assert not room_of(3e-4).is_all_of(question()[: RATE // 2] * 10 ** (-47 / 20))
+    assert not room_of(0.02).is_all_of(hiss(0.1, 0.02)) and not Room().is_all_of(hiss(0.1, 0))
+
+
+@pytest.mark.parametrize("name", ["missing.onnx", "junk.onnx"])
+async def test_a_turn_model_that_cannot_be_had_is_reported_once(tmp_path, caplog, name):
+    (tmp_path / "junk.onnx").write_text("junk")
+    model = TurnModel(str(tmp_path / name))
+    for _ in range(2):
+        model.begin_loading()
+        await model._loading
+        assert not await model.is_ready()
+    assert caplog.text.count("turns end by silence") == 1 and name in caplog.text
+
+
+def test_the_media_store_completes_a_prompt_and_names_a_loss():
+    def prompt(*media):
+        parts = [Part(media=Media(kind="audio", digest=digest, is_left_out=left_out)) for digest, left_out in media]
+        return Chunk("prompt", messages=[Message(role="user", parts=parts)])
+
+    a, b, c = (Chunk(name, tensors={"embeddings": np.zeros(4000, np.uint8)}) for name in "abc")
+    store = MediaStore(max_bytes=12_000)
+    store.complete([prompt((b"a", False)), a])
+    assert [own.kind for own in store.complete([prompt((b"b", False), (b"a", True)), b])] == ["prompt", "b", "a"]
+    store.complete([prompt((b"c", False)), c])
+    with pytest.raises(NotFound) as loss:
+        store.complete([prompt((b"b", True))])
+    assert loss.value.reason == Reason.MEDIA_LOST
