@@ -11,7 +11,20 @@ import openai
 import pytest
 from PIL import Image
 
-from helpers import api_of, assert_idle, assert_same_audio, audio_of, eventually, launch, stage_status
+from helpers import (
+    api_of,
+    assert_idle,
+    assert_same_audio,
+    audio_of,
+    eventually,
+    launch,
+    metric,
+    process_of,
+    stage_status,
+    wait_for,
+    wait_until_ready,
+)
+from realtime import call, question
 from tiny_omni import GEOMETRIES, conversation, image, sound, text, video, write_omni
 from voxmesh import AsyncClient, Client
 from voxmesh.client import make_request
@@ -125,6 +138,39 @@ async def test_repeated_media_is_encoded_once(mesh):
         first, *others = [*await asyncio.gather(ask(), ask(), ask()), await ask()]
     assert others == [first] * 3
     assert stage_status(mesh)["encoder"].gauges["items_encoded"] == before + 2
+
+
+def test_earlier_media_is_named_and_not_sent_until_a_thinker_has_lost_it(mesh, client):
+    first = ("user", sound(1.1, 21), image(36, 28, 21))
+    turns, later = conversation(first, ("assistant", text("a thing")), ("user", text("what is this")))
+    expected = mesh.reference.reply(turns, TOKENS, FRAMES, SPEAKERS[0])
+
+    def encoder_requests_for(messages):
+        before = metric(mesh, "voxmesh_requests_total", stage="encoder")
+        events = list(client.chat(messages, voice=SPEAKERS[0], **GREEDY))
+        assert_idle(mesh)
+        return events, metric(mesh, "voxmesh_requests_total", stage="encoder") - before
+
+    assert encoder_requests_for(conversation(first)[1])[1] == 1
+    for is_lost in (False, True, False):
+        if is_lost:
+            (thinker := process_of(mesh, "thinker")).kill()
+            wait_for(lambda: process_of(mesh, "thinker") is not thinker)
+            wait_until_ready(mesh)
+        events, num_requests = encoder_requests_for(later)
+        assert_equal(events, expected)
+        assert num_requests == is_lost
+
+
+async def test_a_live_turn_is_judged_by_its_sound_and_exact_words_are_spoken(mesh):
+    heard = {"input": {"turn_detection": {"type": "semantic_vad"}, "transcription": {}}}
+    async with call(mesh, audio=heard, max_output_tokens=3, talker={"max_frames": 4}, timeline=True) as line:
+        said = await line.respond(say="my good friend")
+        assert said.output[0].content[0].transcript == "my good friend" and line.audio()
+        await line.connection.conversation.item.truncate(item_id=said.output[0].id, content_index=0, audio_end_ms=0)
+        await line.speak(question())
+        assert (await line.until("voxmesh.turn_ended")).reason == "finished"
+        assert (await line.until("response.done")).response.usage.input_tokens > 20
 
 
 def embeddings(kind, **tensors):

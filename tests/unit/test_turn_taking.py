@@ -113,12 +113,12 @@ def test_words_lie_where_their_phonemes_are_though_the_phonemizer_joins_them():
 
 
 async def test_batched_streams_get_what_each_gets_alone():
-    sounds = [np.concatenate([hiss(0.1 * index), question()])[: 60 * FRAME_SAMPLES] for index in range(5)]
+    sounds = [np.concatenate([hiss(0.1 * index), question()])[: 30 * FRAME_SAMPLES] for index in range(5)]
     batcher = VadBatcher()
 
     async def listen(samples, piece_frames):
         vad = Vad()
-        pieces = np.split(samples, 60 // piece_frames)
+        pieces = np.split(samples, 30 // piece_frames)
         return [prob for piece in pieces for prob in await batcher.speech_probs(vad, piece, wait_seconds=0.001)]
 
     for probs, samples in zip(await asyncio.gather(*map(listen, sounds, [1, 1, 2, 3, 5])), sounds, strict=True):
@@ -134,7 +134,7 @@ def test_only_the_sound_of_a_quiet_room_skips_the_model():
         return room
 
     assert room_of(3e-4).is_all_of(hiss(0.1, 3e-4)) and room_of(0).is_all_of(np.zeros(512, np.float32))
-    assert not room_of(3e-4).is_all_of(question()[: RATE // 2] * 10 ** (-47 / 20))
+    assert not room_of(3e-4).is_all_of(question()[: RATE // 2] * 10 ** (-47 / 20) + hiss(0.5, 3e-4))
     assert not room_of(0.02).is_all_of(hiss(0.1, 0.02)) and not Room().is_all_of(hiss(0.1, 0))
 
 

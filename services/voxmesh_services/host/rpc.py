@@ -107,15 +107,15 @@ async def with_idle_timeout(
     loop = asyncio.get_running_loop()
     waiting: asyncio.Timeout | None = None
     waiting_since = 0.0
+    timer: asyncio.TimerHandle
 
     def watch() -> None:
         """One timer for the whole stream, since a microphone sends fifty messages a second."""
         nonlocal timer
         waited = loop.time() - waiting_since if waiting else 0
-        if waiting and waited >= seconds and not busy():
+        if waiting and waited >= seconds and not (waiting.expired() or busy()):
             waiting.reschedule(0)
-        else:
-            timer = loop.call_later(seconds - waited % seconds, watch)
+        timer = loop.call_later(seconds - waited % seconds, watch)
 
     timer = loop.call_later(seconds, watch)
     try:

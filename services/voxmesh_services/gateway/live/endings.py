@@ -28,7 +28,8 @@ def goes_by_meaning(rules: TurnDetection) -> bool:
 def needed_silence(rules: TurnDetection, score: float | None, reply_is_ready: bool | None) -> tuple[str, float]:
     """The reason that `TurnEnd` will give, and the milliseconds.
 
-    `score` is zero or more if it seems finished, or None without a turn model. `reply_is_ready` is None if none is being made.
+    `score` is zero or more if it seems finished, or None without a turn model.
+    `reply_is_ready` is None if none is being made.
     """
     if not goes_by_meaning(rules):
         return "silence", max(1, rules.silence_duration_ms)

@@ -47,7 +47,10 @@ class Speech:
         """The words of which at least half was played."""
         if self.whole and seconds >= self.seconds:
             return self.text
-        characters = self._characters(min(seconds, self.seconds))
+        return self._text_before(min(seconds, self.seconds))
+
+    def _text_before(self, seconds: float) -> str:
+        characters = self._characters(seconds)
         end = 0
         for word in WORD.finditer(self.text):
             if characters < (length := len(word[0].lstrip())) / 2:
@@ -59,10 +62,11 @@ class Speech:
     @property
     def is_at_question(self) -> bool:
         """Whether one has just been asked, or is about to end."""
-        seconds = self.played_seconds
-        before = self.heard(max(0, seconds - AFTER_QUESTION_SECONDS))
-        near = self.heard(seconds + BEFORE_QUESTION_SECONDS)[len(before) :] if self.seconds else self.text[-80:]
-        return bool(QUESTION_MARK.search(near))
+        if not self.seconds:  # it is text alone
+            return bool(QUESTION_MARK.match(self.text.rstrip()[-1:]))
+        start = len(self._text_before(self.played_seconds - AFTER_QUESTION_SECONDS))
+        end = len(self._text_before(self.played_seconds + BEFORE_QUESTION_SECONDS))
+        return bool(QUESTION_MARK.search(self.text, start, end))
 
     def _characters(self, seconds: float) -> float:
         if self.progress and self.progress.trail.utterances:
