@@ -18,7 +18,7 @@ EAGERNESS = {"high": Patience(128, 1500, 300), "medium": Patience(192, 3000, 500
 HOLD_MS = 500
 MANUAL_REPLY_MS = 128  # more, if the reply is not ours to start
 DOUBTFUL_SHARE = 0.45  # of the limit, for a score just under zero
-SHARE_PER_SCORE = 0.2
+SHARE_PER_SCORE = 0.1
 
 
 def goes_by_meaning(rules: TurnDetection) -> bool:

@@ -249,8 +249,9 @@ class TurnTaker:
             self._start_early(turn)
         if goes_by_meaning(microphone.rules):
             if turn.early and not turn.score and self._silence_ms >= PAUSE_MS:
-                start_ms = max(microphone.start_ms, microphone.now_ms - 1000 * WINDOW_SECONDS)
-                turn.score = self._spawn(self._score(turn, turn.early, microphone.pcm(start_ms, microphone.now_ms)))
+                end_ms = min(microphone.now_ms, microphone.pause_ms + PAUSE_MS)
+                pcm = microphone.pcm(max(microphone.start_ms, end_ms - 1000 * WINDOW_SECONDS), end_ms)
+                turn.score = self._spawn(self._score(turn, turn.early, pcm))
             if not (turn.score and turn.score.done()):
                 return
         score = turn.score.result() if turn.score else None
