@@ -7,6 +7,7 @@ from hypothesis import settings
 from helpers import VOICES, assert_idle, launch
 from voxmesh import Client
 
+pytest_plugins = ["browser"]
 torch.set_grad_enabled(False)
 torch.set_num_threads(1)  # two test processes run side by side, and spinning threads would starve each other
 os.environ["OMP_NUM_THREADS"] = os.environ["VOXMESH_THREADS"] = "1"

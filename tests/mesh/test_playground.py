@@ -1,7 +1,6 @@
 """The playground in headless Chromium, whose microphone is a WAV file."""
 
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -9,66 +8,15 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from cluster import running
 from helpers import QUESTION, VOICES, encode_audio, stage_status
-from realtime import question
 from voxmesh import save_wav
 from voxmesh.media.audio import decode_audio
 
-# Notes each piece that the page plays: its start, its length and its peak.
-LISTEN = """
-window.played = [];
-const start = AudioBufferSourceNode.prototype.start;
-AudioBufferSourceNode.prototype.start = function (when) {
-  played.push([when, this.buffer.duration, this.buffer.getChannelData(0).reduce((a, b) => Math.max(a, b))]);
-  start.call(this, when);
-};
-"""
-# Notes the type of each event that the page sends, and each microphone track that it opens.
-WATCH = """
-window.sent = [];
-window.tracks = [];
-const send = WebSocket.prototype.send;
-WebSocket.prototype.send = function (text) {
-  sent.push(JSON.parse(text).type);
-  send.call(this, text);
-};
-const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
-navigator.mediaDevices.getUserMedia = async (wanted) => {
-  if (window.denied) throw new DOMException("Permission denied", "NotAllowedError");
-  const stream = await open(wanted);
-  tracks.push(...stream.getTracks());
-  return stream;
-};
-"""
 MARKUP = "<img src=x onerror=alert(1)><b>Tell</b> me a long story."
 KEY = "a/b+c=="
-
-
-@pytest.fixture
-def browse(tmp_path):
-    """Opens a mesh's page."""
-    chromium = shutil.which("chromium") or shutil.which("google-chrome")
-    assert chromium, "this test needs chromium on PATH"
-    flags = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream", "--disable-quic"]
-    flags.append(f"--use-file-for-fake-audio-capture={tmp_path}/microphone.wav%noloop")
-    save_wav(tmp_path / "microphone.wav", question(before=1))
-    expect.set_options(timeout=90_000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=flags) as browser:
-        page, urls, errors = browser.new_page(), [], []
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", errors.append)
-        page.add_init_script(LISTEN + WATCH)
-
-        def open_page(mesh):
-            page.goto(mesh.http_url)
-            return page
-
-        yield open_page
-        assert errors == []
-        assert all(url.removeprefix("blob:").startswith(urls[0]) for url in urls)
 
 
 @pytest.fixture

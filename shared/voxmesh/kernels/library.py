@@ -22,7 +22,7 @@ class Format(IntEnum):
     W8A8 = 5
 
 
-ACTIVATIONS = {None: 0, "gelu": 1, "silu": 2}
+ACTIVATIONS = {None: 0, "gelu": 1, "gelu_tanh": 1, "silu": 2}  # the two forms of GELU differ by under 5e-4
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:

@@ -13,6 +13,11 @@ from voxmesh.kernels.layout import Group, Layout
 from voxmesh.kernels.sampler import Sampler
 
 INSTANCE_NORM_EPS = 1e-5
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
 
 Linear = Callable[[Tensor], Tensor]
 Memory = Callable[[Tensor], Tensor]
@@ -26,7 +31,7 @@ Attend = Callable[[Tensor, Tensor, Layout], Tensor]
 Mix = Callable[[Tensor, Tensor], Tensor]
 Draw = Callable[[Tensor, Tensor], Tensor]
 Sampling = Callable[[Tensor], Draw]
-Activation = Literal["gelu", "silu"]
+Activation = Literal["gelu", "gelu_tanh", "silu"]
 CrossStack = Callable[[Tensor, Sequence[Any]], Tensor]
 
 
@@ -107,7 +112,7 @@ class Kernels:
 
         def project(x: Tensor, residual: Tensor | None = None) -> Tensor:
             x = x if norm is None else norm(x)
-            y = linear(x if activation is None else getattr(F, activation)(x))
+            y = linear(x if activation is None else ACTIVATIONS[activation](x))
             return y if residual is None else y.add_(residual)
 
         return project

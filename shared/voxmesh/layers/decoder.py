@@ -18,6 +18,7 @@ from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.weights.tensors import Take, under
 
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum")
 MIN_CACHE_TOKENS = 8192
 MAX_CACHE_TOKENS = 131_072  # or a small stage that loads first would take the memory of a large one
 CPU_CACHE_BYTES = 384 * 2**20

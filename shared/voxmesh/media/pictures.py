@@ -12,6 +12,7 @@ from voxmesh.errors import InvalidInput, TooLarge
 from voxmesh.media.audio import open_media
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+LOW_DETAIL = "low"  # as the text of an image's chunk
 
 
 def decode_image(data: bytes) -> Image.Image:
@@ -19,7 +20,10 @@ def decode_image(data: bytes) -> Image.Image:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:  # known from the header, before any decoding
                 raise Image.DecompressionBombError
-            return ImageOps.exif_transpose(image).convert("RGB")
+            upright = ImageOps.exif_transpose(image)
+            if upright.has_transparency_data:  # it is seen on white, and not in the colours that lie hidden under it
+                upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+            return upright.convert("RGB")
     except Image.DecompressionBombError:
         raise TooLarge(f"the image is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError):

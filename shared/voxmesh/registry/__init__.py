@@ -1,5 +1,6 @@
 """Which model fills each stage. Nothing here imports torch; `loading` does."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
@@ -7,10 +8,22 @@ from itertools import pairwise
 
 from voxmesh.core.settings import JOB_STAGES, STAGES, Settings, Stage
 from voxmesh.errors import StartupError
-from voxmesh.models import causal_lm, kokoro, parakeet, piper, qwen3_omni, remote, whisper
+from voxmesh.models import (
+    audioflamingo3,
+    causal_lm,
+    idefics3,
+    kokoro,
+    parakeet,
+    piper,
+    qwen2_audio,
+    qwen3_omni,
+    remote,
+    whisper,
+)
 from voxmesh.stages.declaration import Model, StageSpec
 from voxmesh.weights.checkpoint import Checkpoint
 
+log = logging.getLogger(__name__)
 ENTRY_POINT_GROUP = "voxmesh.models"
 BY_MODEL_TYPE = {
     "whisper": whisper.MODEL,
@@ -19,6 +32,9 @@ BY_MODEL_TYPE = {
     "style_text_to_speech_2": kokoro.MODEL,  # before Piper, which claims any other voice
     "piper": piper.MODEL,
     "qwen3_omni_moe": qwen3_omni.MODEL,
+    "idefics3": idefics3.MODEL,
+    "qwen2_audio": qwen2_audio.MODEL,
+    "audioflamingo3": audioflamingo3.MODEL,
 }
 ANY_OTHER_TYPE = causal_lm.MODEL
 
@@ -47,7 +63,7 @@ def choose_model(stage: Stage, settings: Settings) -> Choice | None:
         if stage in model.stages:
             return None if stage in model.missing_stages(checkpoint) else Choice(stage, model, [settings.model])
     if stage == "encoder":
-        return Choice(stage, _model_for(stage, "--ears", settings.ears), [settings.ears])
+        return _choose_towers(settings) or choose_ears(settings)
     if stage == "thinker":
         return Choice(stage, _model_for(stage, "--thinker", settings.thinker), [settings.thinker])
     first, *others = (Choice(stage, _voice_model(stage, voice), [voice]) for voice in settings.voice)
@@ -55,6 +71,23 @@ def choose_model(stage: Stage, settings: Settings) -> Choice | None:
         if other.model is not first.model:
             raise StartupError(f"{first} and {other} are different models, but a mesh's voices must be of one")
     return Choice(stage, first.model, settings.voice)
+
+
+def choose_ears(settings: Settings) -> Choice:
+    return Choice("encoder", _model_for("encoder", "--ears", settings.ears), [settings.ears])
+
+
+def _choose_towers(settings: Settings) -> Choice | None:
+    """Those of --thinker, if it has any and is in the mesh."""
+    is_default = settings.thinker == Settings.model_fields["thinker"].default
+    if is_default or settings.thinker_url or (settings.only and "text" not in settings.only):
+        return None
+    try:
+        thinker = choose_model("thinker", settings)
+    except StartupError as error:  # an encoder's pod may lack the thinker's folder; the thinker itself fails on it
+        log.warning("the encoder runs --ears alone, since it cannot tell whether --thinker has towers: %s", error)
+        return None
+    return Choice("encoder", thinker.model, thinker.sources) if thinker and thinker.model.has_towers else None
 
 
 def plan_mesh(settings: Settings, stages: Sequence[Stage] | None = None) -> dict[Stage, Choice]:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import StartupError
-from voxmesh.registry import Choice, plan_mesh
+from voxmesh.registry import Choice, choose_ears, plan_mesh
 from voxmesh.runtime.worker import Worker
 from voxmesh.stages.declaration import LoadContext, StageSpec
+from voxmesh.stages.ears_and_towers import EarsAndTowers
+from voxmesh.stages.encoder import EncoderWorker
 
 if TYPE_CHECKING:
     from voxmesh.kernels import Kernels
@@ -43,7 +45,21 @@ def load_worker(
         raise StartupError(f"--random-weights needs a Qwen3-Omni model, and does not work for {choice}")
     if stage == "thinker" and settings.tensor_parallel > 1 and not choice.spec.supports_tensor_parallel:
         raise StartupError(f"--tensor-parallel does not work for {choice}")
-    context = LoadContext(stage, choice.sources, settings, ranks=ranks)
+    worker, device = _load(choice, settings, together, ranks)
+    if choice.spec.needs_ears:
+        ears, _ = _load(choose_ears(settings), settings, together)
+        if not (
+            isinstance(ears, EncoderWorker) and isinstance(worker, EncoderWorker) and "transcript" in ears.model.outputs
+        ):
+            raise StartupError(f"--ears {settings.ears} cannot run beside the towers of {choice}")
+        worker = EncoderWorker(EarsAndTowers(ears.model, worker.model), settings.rows(stage))
+    return worker, device
+
+
+def _load(
+    choice: Choice, settings: Settings, together: Sequence[Stage], ranks: "Ranks | None" = None
+) -> tuple[Worker[Any, Any], str]:
+    context = LoadContext(choice.stage, choice.sources, settings, ranks=ranks)
     if choice.spec.uses_torch:
         return _load_on_device(choice, context, together)
     return pkgutil.resolve_name(choice.spec.loader)(context), ""

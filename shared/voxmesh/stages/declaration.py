@@ -23,6 +23,7 @@ class StageSpec:
     gpu_dtype: str = "auto"  # what --dtype auto means on a GPU
     supports_quantization: bool = False
     supports_tensor_parallel: bool = False
+    needs_ears: bool = False  # an encoder that cannot hear, so --ears runs beside it
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,16 @@ class Model:
     claims_voice: Callable[[str], bool] = lambda voice: False
     list_voices: Callable[[], Mapping[str, str]] = dict  # the published ones, with their languages
     supports_random_weights: bool = False
+    has_towers: bool = False  # as --thinker, it fills the encoder stage too
+
+
+def tower_model(name: str, loader: str, kind: str) -> Model:
+    """A `TowerModel` whose towers take files of that kind. `loader` names its `load`."""
+    is_deaf = kind != "audio"
+    gives = [f"{kind}_embeddings", *(["transcript"] if is_deaf else [])]
+    encoder = StageSpec(loader, takes=[kind], gives=gives, needs_ears=is_deaf)
+    thinker = StageSpec(loader, takes={*gives, "transcript"}, gives=["text"], supports_quantization=True)
+    return Model(name, {"encoder": encoder, "thinker": thinker}, has_towers=True)
 
 
 @dataclass

@@ -98,6 +98,9 @@ class ChatTemplate:
         self._control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
         self.knows_reasoning = reasoning.CLOSE in self._tokenizer.get_chat_template(tools=[])
         question = {"role": "user", "content": "A question."}
+        self._needs_parts = False  # a multimodal template may take a content only as a list of typed parts
+        if question["content"] not in self._try_render([question]):
+            self._needs_parts = question["content"] in self._try_render([_with_parts(question)])
         if file:
             self._check_renders(file, question)
         self._takes_system = "A rule." in self._try_render([{"role": "system", "content": "A rule."}, question])
@@ -127,6 +130,8 @@ class ChatTemplate:
             return ""
 
     def _render(self, turns: Sequence[Turn], tools: Sequence[Any] = (), variables: dict[str, Any] | None = None) -> str:
+        if self._needs_parts:
+            turns = [_with_parts(turn) for turn in turns]
         try:
             return self._tokenizer.apply_chat_template(
                 turns,
@@ -153,6 +158,10 @@ class ChatTemplate:
 
     def encode_text(self, text: str) -> list[int]:
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode_markup(self, markup: str) -> list[int]:
+        """With its control tokens, so never for a user's text."""
+        return self._full.encode_batch_fast([markup], add_special_tokens=False)[0].ids
 
     def encode(self, turns: Sequence[Turn], options: Options = NO_OPTIONS) -> list[int]:
         mark = secrets.token_hex(16)
@@ -194,6 +203,11 @@ class ChatTemplate:
             if names := variables.keys() & reserved - {"documents"}:
                 raise InvalidInput(f"chat_template_kwargs: {min(names)} is not a variable that a request may set")
         return variables
+
+
+def _with_parts(turn: Turn) -> Turn:
+    content = turn["content"]
+    return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
 
 
 def _read_template(file: str) -> str:

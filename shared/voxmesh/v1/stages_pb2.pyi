@@ -64,6 +64,7 @@ class Chunk(_message.Message):
     kind: _builtins.str
     """selects the schema of `tensors`"""
     text: _builtins.str
+    """for an image, its `detail`"""
     boundary: _builtins.bool
     """the frames so far form a whole utterance"""
     sample_rate: _builtins.int

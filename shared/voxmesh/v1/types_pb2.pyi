@@ -115,6 +115,7 @@ class Media(_message.Message):
     TENSORS_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     IS_LEFT_OUT_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """One of the encoder's input kinds, such as "audio" (a file) or "audio_samples" (a tensor)."""
     file: _builtins.bytes
@@ -122,6 +123,8 @@ class Media(_message.Message):
     """These two are for the gateway's prompts to a thinker that `keeps_media`. A client's are ignored."""
     is_left_out: _builtins.bool
     """no chunk follows for it, since the thinker has had one under its digest"""
+    detail: _builtins.str
+    """of an image: "low" takes few tokens, and anything else the model's usual number"""
     @_builtins.property
     def tensors(self) -> _containers.MessageMap[_builtins.str, Global___Tensor]: ...
     def __init__(
@@ -132,10 +135,11 @@ class Media(_message.Message):
         tensors: _abc.Mapping[_builtins.str, Global___Tensor] | None = ...,
         digest: _builtins.bytes = ...,
         is_left_out: _builtins.bool = ...,
+        detail: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "file", b"file", "is_left_out", b"is_left_out", "kind", b"kind", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "digest", b"digest", "file", b"file", "is_left_out", b"is_left_out", "kind", b"kind", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

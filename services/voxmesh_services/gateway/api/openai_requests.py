@@ -76,8 +76,9 @@ class UrlPart(ContentPart):
     async def to_part(self, fetcher: Fetcher) -> Part:
         if self.model_fields_set - ContentPart.model_fields.keys() != {"type", self.type}:
             raise InvalidInput(f"a part of type {self.type} holds {self.type} and nothing else")
-        file = await fetcher.read(self.type, getattr(self, self.type).url)
-        return Part(media=Media(kind=self.type.removesuffix("_url"), file=file))
+        source = getattr(self, self.type)
+        file = await fetcher.read(self.type, source.url)
+        return Part(media=Media(kind=self.type.removesuffix("_url"), file=file, detail=source.detail))
 
 
 class Array(Body):

@@ -130,6 +130,10 @@ class Mesh:
     def hears_as_text(self) -> bool:
         return "transcript" in self.replicas.describe("encoder").outputs
 
+    def becomes_text(self, kind: str) -> bool:
+        """Whether the thinker gets a transcript for media of this kind."""
+        return self.hears_as_text and not kind.startswith("image")
+
     def chat(self, request: ChatRequest) -> Events:
         return self.prepare_chat(request).events()
 
@@ -185,7 +189,7 @@ class Mesh:
             tensors["file"] = np.frombuffer(file, np.uint8)
         if not tensors:
             raise InvalidInput(f"the {media.kind} is empty")
-        return Chunk(media.kind, tensors=tensors)
+        return Chunk(media.kind, "low" if media.detail == "low" else "", tensors=tensors)
 
 
 async def gather_reply(events: Events) -> Reply:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _digest(chunk: Chunk) -> bytes:
-    digest = hashlib.sha256(chunk.kind.encode())
+    digest = hashlib.sha256(f"{chunk.kind} {chunk.text}".encode())
     for name, tensor in sorted(chunk.tensors.items()):
         digest.update(f" {name!r} {tensor.dtype} {tensor.shape} ".encode())
         digest.update(tensor.data)
@@ -34,24 +34,34 @@ class ChatPlan:
         self._messages = messages
         self._media = media
         self._after = after
-        self._uses_digests = bool(media) and not mesh.hears_as_text and mesh.replicas.all_keep_media
+        self._becomes_text = [mesh.becomes_text(chunk.kind) for chunk in media]
+        self._uses_digests = not all(self._becomes_text) and mesh.replicas.all_keep_media
         self._digests = [b""] * len(media)
         self._must_resend = False
         self._has_arrived = False
 
     async def prepare(self) -> None:
         if self._uses_digests:
-            self._digests = await asyncio.to_thread(lambda: [_digest(chunk) for chunk in self._media])
+            self._digests = await asyncio.to_thread(self._make_digests)
+
+    def _make_digests(self) -> list[bytes]:
+        return [b"" if is_text else _digest(own) for own, is_text in zip(self._media, self._becomes_text, strict=True)]
 
     def __call__(self, trail: Trail) -> tuple[Sequence[Stage], AsyncIterator[Chunk]]:
         left_out = [digest in self._sent and not self._must_resend for digest in self._digests]
-        heard = [Chunk("transcript", text) for text in trail.heard]
-        unheard = [chunk for chunk, is_left_out in zip(self._media, left_out, strict=True) if not is_left_out]
-        unheard = unheard[len(heard) :]
-        stages: list[Stage] = ["encoder", "thinker"] if unheard else ["thinker"]
+        transcripts = list(trail.heard)
+        sent = [self._prompt(left_out)]
+        needs_encoder = False
+        for chunk, becomes_text, is_left_out in zip(self._media, self._becomes_text, left_out, strict=True):
+            if becomes_text and transcripts:
+                sent.append(Chunk("transcript", transcripts.pop(0)))
+            elif not is_left_out:
+                sent.append(chunk)
+                needs_encoder = True
+        stages: list[Stage] = ["encoder", "thinker"] if needs_encoder else ["thinker"]
 
         async def chunks() -> AsyncIterator[Chunk]:
-            for chunk in [self._prompt(left_out), *heard, *unheard]:
+            for chunk in sent:
                 yield chunk
 
         return [*stages, *self._after], chunks()
@@ -76,7 +86,7 @@ class ChatPlan:
         """The thinker has begun its reply, so it holds the media."""
         if self._uses_digests and not self._has_arrived:
             self._has_arrived = True
-            self._sent.update(dict.fromkeys(self._digests, True))
+            self._sent.update(dict.fromkeys(filter(None, self._digests), True))
 
     def resend(self) -> bool:
         """Leave nothing out from now on. False if that was so already."""

@@ -38,15 +38,15 @@ class RelayedChat(Request):
         messages: Sequence[Message] = self._chat.messages
         media = self._media
         if self.mesh.hooks.changes_messages:
-            if media and self.mesh.hears_as_text:
+            if clips := [chunk for chunk in media if self.mesh.becomes_text(chunk.kind)]:
                 transcripts = []
-                async with aclosing(self._hear()) as events:
+                async with aclosing(self._hear(clips)) as events:
                     async for event in events:
                         if event.HasField("heard"):
                             transcripts.append(event.heard)
                         if not event.HasField("finish"):
                             yield event
-                messages = list(_with_transcripts(messages, transcripts))
+                messages = list(_with_transcripts(self.mesh, messages, transcripts))
             messages = await self.mesh.hooks.before_thinker(messages)
             media = self.mesh.media_chunks(messages)
         async with aclosing(merge(self._think(messages, media), self._speak())) as events:
@@ -54,8 +54,8 @@ class RelayedChat(Request):
                 yield event
         yield final_event(self._thinker_finish, [self._speech_finish])
 
-    def _hear(self) -> Events:
-        leg = Leg(self, self._chat.options, lambda _: (["encoder"], each(self._media)))
+    def _hear(self, clips: Sequence[Chunk]) -> Events:
+        leg = Leg(self, self._chat.options, lambda _: (["encoder"], each(clips)))
         return leg.events()
 
     async def _think(self, messages: Sequence[Message], media: Sequence[Chunk]) -> Events:
@@ -101,12 +101,12 @@ class RelayedChat(Request):
                     yield event
 
 
-def _with_transcripts(messages: Sequence[Message], transcripts: Sequence[str]) -> Iterator[Message]:
+def _with_transcripts(mesh: "Mesh", messages: Sequence[Message], transcripts: Sequence[str]) -> Iterator[Message]:
     heard = iter(transcripts)
     for message in messages:
         copy = Message()
         copy.CopyFrom(message)
         for part in copy.parts:
-            if part.HasField("media"):
+            if part.HasField("media") and mesh.becomes_text(part.media.kind):
                 part.text = next(heard)
         yield copy

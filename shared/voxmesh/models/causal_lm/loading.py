@@ -9,6 +9,7 @@ from voxmesh.engine.language_model import LanguageModel
 from voxmesh.engine.mtp import MtpDrafter, no_mtp_head
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
+from voxmesh.layers.decoder import MODEL_TYPES
 from voxmesh.layers.ranks import Ranks
 from voxmesh.layers.rotary import UnsupportedArchitecture
 from voxmesh.models.causal_lm.slow_path import TransformersModel
@@ -19,7 +20,6 @@ from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Weights, under
 
 log = logging.getLogger(__name__)
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum")
 
 
 def load(context: LoadContext) -> ThinkerWorker:

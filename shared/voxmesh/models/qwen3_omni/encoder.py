@@ -18,7 +18,7 @@ from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
 from voxmesh.layers.modules import fill
 from voxmesh.media.audio import decode_audio
-from voxmesh.media.pictures import decode_image, decode_video, video_seconds
+from voxmesh.media.pictures import LOW_DETAIL, decode_image, decode_video, video_seconds
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.vision import VisionTower
@@ -27,6 +27,7 @@ from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import Take, under
 
+LOW_DETAIL_PIXELS = 512 * 512
 VIDEO_FPS = 2
 STEP_TOKENS = (128, 768)  # the least and most in one step of a video, as in transformers' processor
 MEL_FRAMES_PER_TOKEN = 8
@@ -89,7 +90,7 @@ class Towers(EncoderModel):
         if item.kind == "audio":
             return self._sounds(decode_audio(file, self.sample_rate))
         if item.kind == "image":
-            return [self._image(decode_image(file))]
+            return [self._image(decode_image(file), is_low_detail=item.text == LOW_DETAIL)]
         sounds = self._sounds(decode_audio(file, self.sample_rate)) if item.kind == "video_with_audio" else []
         return self._video(file) + sounds
 
@@ -117,8 +118,11 @@ class Towers(EncoderModel):
     def _piece(self, picture: Picture) -> Piece:
         return Piece(picture, len(picture.patches) // self._vision.spatial_merge_size**2)
 
-    def _image(self, image: Image.Image) -> Piece:
-        return self._piece(self._patches(image))
+    def _image(self, image: Image.Image, is_low_detail: bool) -> Piece:
+        size = {edge: self._patcher.size[edge] for edge in ("shortest_edge", "longest_edge")}  # both count pixels
+        if is_low_detail:
+            size = {edge: min(pixels, LOW_DETAIL_PIXELS) for edge, pixels in size.items()}
+        return self._piece(self._patches(image, size=size))
 
     def _video(self, file: bytes) -> list[Piece]:
         depth = self._vision.temporal_patch_size

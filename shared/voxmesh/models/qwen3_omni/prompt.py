@@ -1,28 +1,23 @@
 """A prompt's rows: tokens with media spliced in, and their positions in time, height and width."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.engine.language_model import Prompt
+from voxmesh.engine.tower_chat import MediaPrompt, media_token, placeholder_places, typed_turns
 from voxmesh.errors import InvalidInput
-from voxmesh.text.instructions import Turn
-from voxmesh.text.template import NO_OPTIONS, Template, make_turn
+from voxmesh.text.template import NO_OPTIONS, Template
 from voxmesh.v1.types_pb2 import Message, Options
 
 
 @dataclass
-class OmniPrompt(Prompt):
-    """A media row's token is negative and names its content, so that prefix reuse tells media apart."""
+class OmniPrompt(MediaPrompt):
+    """Its features are [media rows, 1 + deepstack levels, width]."""
 
     positions: np.ndarray  # [tokens, 3]
-    media_rows: np.ndarray  # the indices of the negative tokens
-    features: np.ndarray  # [media rows, 1 + deepstack levels, width]
     talker_rows: np.ndarray  # the indices of the user turns
     talker_positions: np.ndarray
     header: list[int]  # the start of the assistant's turn
@@ -68,8 +63,7 @@ def _media(chunk: Chunk, config: Any) -> list[Run]:
         offsets = offsets[order]
         features = features[order]
         tail = offsets[np.flatnonzero(is_sound != is_sound[-1])[-1] + 1 :]
-    digest = hashlib.blake2b(offsets.tobytes() + features.tobytes(), digest_size=7).digest()
-    run = Run([-1 - int.from_bytes(digest)] * len(offsets), offsets, tail.max() + 1, features, len(parts) == 2)
+    run = Run([media_token(offsets, features)] * len(offsets), offsets, tail.max() + 1, features, len(parts) == 2)
     if run.with_sound:
         return [*_text([config.audio_start_token_id]), run, *_text([config.audio_end_token_id])]
     return [run]
@@ -83,30 +77,13 @@ def _positions(runs: Sequence[Run], kept: np.ndarray) -> np.ndarray:
     return ((advance.cumsum() - advance)[:, None] + offsets[kept]).astype(np.float32)
 
 
-def _turns(messages: Sequence[Message], media: Sequence[Chunk]) -> list[Turn]:
-    kinds = (chunk.kind.partition("_")[0] for chunk in media)
-    turns = []
-    for message in messages:
-        parts: list[dict[str, str]] = []
-        for is_media, group in groupby(message.parts, lambda part: part.HasField("media")):
-            if is_media:
-                parts += [{"type": next(kinds)} for _ in group]
-            else:  # as one part, or two could spell a control token between them
-                parts.append({"type": "text", "text": "".join(part.text for part in group)})
-        plain = all("text" in part for part in parts)
-        turns.append(make_turn(message, "".join(p["text"] for p in parts) if plain else parts))
-    return turns
-
-
 def build_prompt(
     template: Template, config: Any, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS
 ) -> OmniPrompt:
     thinker = config.thinker_config
-    rendered = template.encode(_turns(messages, media), options)
+    rendered = template.encode(typed_turns(messages, media), options)
     holders = (thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id)
-    places = [index for index, token in enumerate(rendered) if token in holders]
-    if len(places) != len(media):
-        raise InvalidInput(f"the model's chat template has a place for {len(places)} of the {len(media)} media parts")
+    places = placeholder_places(rendered, holders, len(media))
     runs = []
     for start, end, chunk in zip([-1, *places], [*places, len(rendered)], [*media, None], strict=True):
         runs += _text(rendered[start + 1 : end]) + (_media(chunk, thinker) if chunk else [])

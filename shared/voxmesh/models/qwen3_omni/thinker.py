@@ -56,9 +56,8 @@ class OmniThinker(ChatModel):
         for span, prompt in zip(layout.spans, prompts, strict=True):
             assert isinstance(prompt, OmniPrompt)
             positions.append(positions_between(prompt.positions, span.start, span.end))
-            first, last = np.searchsorted(prompt.media_rows, [span.start, span.end])
-            if last > first:
-                media.append(prompt.features[first:last])
+            if len(own := prompt.features_between(span.start, span.end)):
+                media.append(own)
         tokens = np.concatenate([span.tokens for span in layout.spans])
         x = self.embed(tokens.clip(0).tolist())
         angles = decoder.rotary(upload(np.concatenate(positions), device))

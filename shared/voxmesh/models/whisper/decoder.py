@@ -12,7 +12,7 @@ from torch import Tensor
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Memory
 from voxmesh.layers.layer_norm import layer_norm
-from voxmesh.models.whisper.encoder import Block, projections
+from voxmesh.layers.tower_block import Block, projections
 from voxmesh.models.whisper.padding import Frames
 from voxmesh.runtime.resumable import Parts
 from voxmesh.scheduling.blocks import BLOCK_TOKENS

@@ -1,5 +1,6 @@
 // A client of /v1/realtime. Clicks and events change `state` or `messages`, and `render` shows the state.
 import { RATE, Player, context, openMicrophone } from "./audio.js";
+import { takePicture } from "./camera.js";
 import { Connection, Locked } from "./connection.js";
 import { checkFile, filePart } from "./files.js";
 import { Messages, element } from "./messages.js";
@@ -37,6 +38,7 @@ function render() {
   $("state").value = connection.phase === "locked" ? "needs a key" : connection.phase;
   $("unlock").hidden = connection.phase !== "locked";
   $("microphone").ariaPressed = microphone.phase !== "off";
+  $("camera").hidden = !connection.canSee;
   $("attachment").hidden = !draft.file;
   $("file-name").textContent = draft.file?.name ?? "";
   $("send").ariaBusy = draft.isSending;
@@ -187,6 +189,7 @@ function forget({ item_id: id }) {
 const handlers = {
   "input_audio_buffer.speech_started": ({ item_id: id }) => {
     stopPlayer();
+    if (state.draft.file && !state.draft.isSending) act(showAttachment)();
     state.microphone.turn = messages.add({ id, role: "user" });
   },
   "voxmesh.turn_ended": ({ item_id: id, reason, silence_ms: ms }) => {
@@ -260,14 +263,28 @@ function turnMicrophoneOff() {
 
 // The draft
 
-async function attach() {
-  const [file] = $("file").files;
+async function attach(file) {
   $("file").value = "";
   if (!file) return;
   state.draft.file = file;
   state.problem = "";
   render();
   await checkFile(file, state.connection.canSee);
+}
+
+// An attachment goes ahead of a spoken turn, so that it can be asked about aloud.
+async function showAttachment() {
+  const { draft, connection } = state;
+  const { file } = draft;
+  const message = messages.add({ id: `shown_${Date.now()}`, role: "user", file: file.name });
+  draft.file = null;
+  try {
+    await connection.link.add(message.id, "user", [await filePart(file, connection.canSee)]);
+  } catch (error) {
+    messages.remove(message);
+    draft.file ??= file;
+    throw error;
+  }
 }
 
 async function submit() {
@@ -301,7 +318,7 @@ async function submit() {
 }
 
 const act = (action) => async (event) => {
-  event.preventDefault();
+  event?.preventDefault();
   try {
     await action(event);
   } catch (error) {
@@ -322,7 +339,8 @@ $("microphone").onclick = act(({ detail: clicks }) => {
 });
 $("stop").onclick = act(stopReply);
 $("attach").onclick = () => $("file").click();
-$("file").onchange = act(attach);
+$("file").onchange = act(() => attach($("file").files[0]));
+$("camera").onclick = act(async () => attach(await takePicture($("viewfinder"))));
 $("remove").onclick = act(() => {
   state.draft.file = null;
   state.problem = "";

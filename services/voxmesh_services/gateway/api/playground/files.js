@@ -29,5 +29,5 @@ export async function filePart(file, canSee) {
     reader.onload = resolve;
     reader.onerror = () => reject(new Error(`${file.name} cannot be read any more. Remove it, or choose it again.`));
   });
-  return { type: "input_file", kind, file_url: reader.result };
+  return { type: "input_file", kind, detail: file.detail, file_url: reader.result };
 }

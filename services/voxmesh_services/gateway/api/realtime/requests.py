@@ -169,9 +169,13 @@ class Content(Body):
             wav = make_encoder("wav", audio_format.samples_per_second)
             return Part(media=Media(kind="audio", file=wav.encode(audio_format.decode("audio", self.audio), last=True)))
         if self.type == "input_image":
-            return Part(media=Media(kind="image", file=await fetcher.read("image_url", self.image_url)))
+            return Part(
+                media=Media(kind="image", file=await fetcher.read("image_url", self.image_url), detail=self.detail)
+            )
         if self.type == "input_file":
-            return Part(media=Media(kind=self.kind, file=await fetcher.read("file_url", self.file_url)))
+            return Part(
+                media=Media(kind=self.kind, file=await fetcher.read("file_url", self.file_url), detail=self.detail)
+            )
         return Part(text=self.text or self.transcript)
 
 

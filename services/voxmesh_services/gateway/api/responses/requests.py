@@ -62,7 +62,7 @@ class InputImage(ContentPart):
     detail: str = "auto"
 
     async def to_part(self, fetcher: Fetcher) -> Part:
-        return Part(media=Media(kind="image", file=await fetcher.read("image_url", self.image_url)))
+        return Part(media=Media(kind="image", file=await fetcher.read("image_url", self.image_url), detail=self.detail))
 
 
 Parts = list[Annotated[InputText | InputImage | OutputText, Field(discriminator="type")]]

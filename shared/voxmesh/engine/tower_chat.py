@@ -1,0 +1,98 @@
+"""A chat model whose prompt holds rows from towers, at the places of its placeholder tokens."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+from torch import Tensor
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.engine.chat_model import ChatModel
+from voxmesh.engine.language_model import Prompt
+from voxmesh.errors import InvalidInput
+from voxmesh.kernels.layout import Layout
+from voxmesh.kernels.transfer import upload
+from voxmesh.text.instructions import Turn
+from voxmesh.text.template import NO_OPTIONS, make_turn
+from voxmesh.v1.types_pb2 import Message, Options
+
+
+@dataclass
+class MediaPrompt(Prompt):
+    """A media row's token is negative and names its content, so that prefix reuse tells media apart."""
+
+    media_rows: np.ndarray  # the indices of the negative tokens
+    features: np.ndarray  # one for each of them
+
+    def features_between(self, start: int, end: int) -> np.ndarray:
+        first, last = np.searchsorted(self.media_rows, [start, end])
+        return self.features[first:last]
+
+
+def media_token(*arrays: np.ndarray) -> int:
+    digest = hashlib.blake2b(b"".join(array.tobytes() for array in arrays), digest_size=7).digest()
+    return -1 - int.from_bytes(digest)
+
+
+def typed_turns(messages: Sequence[Message], media: Sequence[Chunk]) -> list[Turn]:
+    """With a typed part for each piece of media, except that a transcript is text."""
+    chunks = iter(media)
+    turns = []
+    for message in messages:
+        items = [next(chunks) if part.HasField("media") else Chunk("text", part.text) for part in message.parts]
+        parts: list[dict[str, str]] = []
+        for is_text, group in groupby(items, lambda item: item.kind in ("text", "transcript")):
+            if is_text:  # as one part, or two could spell a control token between them
+                texts = [item.text + "\n" * (item.kind == "transcript") for item in group]
+                parts.append({"type": "text", "text": "".join(texts)})
+            else:
+                kinds = (item.kind.partition("_")[0] for item in group)
+                parts += [{"type": kind, kind: ""} for kind in kinds]
+        if items and items[-1].kind == "transcript":
+            parts[-1]["text"] = parts[-1]["text"].removesuffix("\n")
+        is_plain = all(part["type"] == "text" for part in parts)
+        turns.append(make_turn(message, "".join(part["text"] for part in parts) if is_plain else parts))
+    return turns
+
+
+def placeholder_places(tokens: Sequence[int], placeholders: Sequence[int], num_media: int) -> list[int]:
+    places = [index for index, token in enumerate(tokens) if token in placeholders]
+    if len(places) != num_media:
+        raise InvalidInput(f"the model's chat template has a place for {len(places)} of the {num_media} media parts")
+    return places
+
+
+class TowerChatModel(ChatModel):
+    placeholder: int  # the token that the template writes for a piece of media
+    # Its tokens in the prompt, with a placeholder for each of its rows, and those rows as [rows, width].
+    lay_out: Callable[[Chunk], tuple[list[int], np.ndarray]]
+
+    def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> MediaPrompt:
+        rendered = self.template.encode(typed_turns(messages, media), options)
+        embedded = [chunk for chunk in media if chunk.kind != "transcript"]
+        tokens: list[int] = []
+        features = []
+        start = 0
+        for place, chunk in zip(placeholder_places(rendered, [self.placeholder], len(embedded)), embedded, strict=True):
+            own, rows = self.lay_out(chunk)
+            name = media_token(rows)
+            tokens += rendered[start:place] + [name if token == self.placeholder else token for token in own]
+            features.append(rows)
+            start = place + 1
+        tokens += rendered[start:]
+        media_rows = np.flatnonzero(np.array(tokens) < 0)
+        return MediaPrompt(tokens, media_rows, np.concatenate(features) if features else np.zeros((0, 0), np.float32))
+
+    def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
+        tokens = np.concatenate([span.tokens for span in layout.spans])
+        x = self.embed(tokens.clip(0).tolist())
+        if len(rows := np.flatnonzero(tokens < 0)):
+            media = []
+            for span, prompt in zip(layout.spans, prompts, strict=True):
+                assert isinstance(prompt, MediaPrompt)
+                if len(features := prompt.features_between(span.start, span.end)):
+                    media.append(features)
+            x[upload(rows, x.device)] = upload(np.concatenate(media), x.device).to(x)
+        return self.decoder(x, layout)

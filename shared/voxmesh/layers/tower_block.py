@@ -1,0 +1,61 @@
+"""The transformer block of Whisper, SigLIP and their kin: layer norms first, biases, and attention without a mask."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from voxmesh.kernels import Kernels
+from voxmesh.kernels.reference import Activation, Linear
+from voxmesh.layers.layer_norm import layer_norm
+from voxmesh.runtime.resumable import Parts
+from voxmesh.weights.tensors import Take
+
+
+class BlockStyle(NamedTuple):
+    """By default, Whisper's."""
+
+    attention_norm: str = "self_attn_layer_norm"
+    mlp_norm: str = "final_layer_norm"
+    mlp: str = ""  # what the names of its two matrices start with
+    has_key_bias: bool = False
+    activation: Activation = "gelu"
+    eps: float = 1e-5
+
+
+WHISPER = BlockStyle()
+
+
+def projections(take: Take, kernels: Kernels, outputs: int, inputs: int, *names: str, key_bias: bool = False) -> Linear:
+    """As one product."""
+    weights = [take(f"{name}.weight", outputs, inputs) for name in names]
+    biases = [
+        torch.zeros(outputs) if "k_proj" in name and not key_bias else take(f"{name}.bias", outputs) for name in names
+    ]
+    return kernels.linear(torch.cat(weights), torch.cat(biases))
+
+
+class Block:
+    """Self-attention's weights, and a feed-forward."""
+
+    def __init__(self, take: Take, kernels: Kernels, width: int, inner: int, style: BlockStyle = WHISPER) -> None:
+        self._kernels = kernels
+        names = (f"self_attn.{own}_proj" for own in "qkv")
+        qkv = projections(take, kernels, width, width, *names, key_bias=style.has_key_bias)
+        up = projections(take, kernels, inner, width, f"{style.mlp}fc1")
+        down = projections(take, kernels, width, inner, f"{style.mlp}fc2")
+        self.qkv = kernels.projection(qkv, layer_norm(take, kernels, style.attention_norm, width, style.eps))
+        self.out = kernels.projection(projections(take, kernels, width, width, "self_attn.out_proj"))
+        self.up = kernels.projection(up, layer_norm(take, kernels, style.mlp_norm, width, style.eps))
+        self.down = kernels.projection(down, activation=style.activation)
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x), residual=x)
+
+    def __call__(self, x: Tensor, heads: int, score_bias: Tensor | None = None) -> Parts[Tensor]:
+        """x is [rows, width], and each row attends to all."""
+        yield
+        q, k, v = self.qkv(x).view(len(x), 3, heads, -1).unbind(1)
+        x = self.out(self._kernels.memory(k, v, score_bias)(q), residual=x)
+        yield
+        return self.feed_forward(x)

@@ -1,0 +1,5 @@
+"""Idefics3, which SmolVLM is: a SigLIP tower on a Llama decoder."""
+
+from voxmesh.stages.declaration import tower_model
+
+MODEL = tower_model("Idefics3", f"{__name__}.towers:Idefics3.load", kind="image")

@@ -1,0 +1,51 @@
+"""The vision tower and its connector: one square tile to the decoder's rows."""
+
+from typing import Any
+
+from torch import Tensor
+
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+from voxmesh.layers.layer_norm import layer_norm
+from voxmesh.layers.tower_block import Block, BlockStyle
+from voxmesh.runtime.resumable import Parts
+from voxmesh.weights.tensors import Take, under
+
+
+def _merge_squares(x: Tensor, side: int) -> Tensor:
+    """From [rows, columns, width] to a row for each square of that side."""
+    rows, columns, _ = x.shape
+    return x.reshape(rows // side, side, columns // side, -1).transpose(1, 2).flatten(2).flatten(0, 1)
+
+
+class Siglip:
+    def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
+        vision = self._vision = config.vision_config
+        if vision.hidden_act != "gelu_pytorch_tanh":
+            raise StartupError(f"the vision tower's activation {vision.hidden_act} is not supported")
+        width = vision.hidden_size
+        patch = vision.patch_size
+        self._merged_side = config.scale_factor
+        shape = config.text_config.hidden_size, width * config.scale_factor**2
+        self._connect = kernels.linear(take("model.connector.modality_projection.proj.weight", *shape))
+        take = under(take, "model.vision_model.")
+        weight = take("embeddings.patch_embedding.weight", width, vision.num_channels, patch, patch)
+        bias = take("embeddings.patch_embedding.bias", width)
+        self._embed = kernels.linear(weight.movedim(1, 3).flatten(1), bias)
+        positions = take("embeddings.position_embedding.weight", (vision.image_size // patch) ** 2, width)
+        self._positions = kernels.place(positions)
+        style = BlockStyle("layer_norm1", "layer_norm2", "mlp.", True, "gelu_tanh", vision.layer_norm_eps)
+        self._blocks = [
+            Block(under(take, f"encoder.layers.{index}."), kernels.eight_bit(), width, vision.intermediate_size, style)
+            for index in range(vision.num_hidden_layers)
+        ]
+        self._norm = layer_norm(take, kernels, "post_layernorm", width, vision.layer_norm_eps)
+
+    def __call__(self, pixels: Tensor) -> Parts[Tensor]:
+        """`pixels` is [side, side, channels], normalized."""
+        vision = self._vision
+        x = self._embed(_merge_squares(pixels, vision.patch_size)) + self._positions
+        for block in self._blocks:
+            x = yield from block(x, vision.num_attention_heads)
+        grid = self._norm(x).unflatten(0, (len(pixels) // vision.patch_size, -1))
+        return self._connect(_merge_squares(grid, self._merged_side))

@@ -1,0 +1,81 @@
+"""Models that hear through Whisper's encoder, with each two of its frames averaged, and a projector."""
+
+from abc import abstractmethod
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from transformers import WhisperFeatureExtractor
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.errors import InvalidInput
+from voxmesh.kernels import Kernels
+from voxmesh.kernels.reference import Linear
+from voxmesh.layers.layer_norm import layer_norm
+from voxmesh.layers.tower_block import Block
+from voxmesh.media.audio import decode_audio
+from voxmesh.runtime.resumable import Parts
+from voxmesh.stages.towers import TowerModel
+from voxmesh.weights.tensors import Take, under
+
+MIN_MEL_FRAMES = 3  # fewer give no row
+
+
+class WhisperTowerModel(TowerModel):
+    """A clip is cut into Whisper's windows. These towers mask their padding, so it is not computed."""
+
+    kind = "audio"
+    tower_prefixes = ("audio_tower.", "multi_modal_projector.")
+    decoder_prefix = "language_model.model."
+    head = "language_model.lm_head.weight"
+
+    @abstractmethod
+    def load_projector(self, take: Take, kernels: Kernels) -> Linear: ...
+
+    def load_towers(self, take: Take, kernels: Kernels) -> None:
+        config = self.config.audio_config
+        width = config.d_model
+        self._kernels = kernels
+        self._extractor = WhisperFeatureExtractor.from_dict(self.processor_config("feature_extractor"))
+        self.sample_rate = self._extractor.sampling_rate
+        self._project = self.load_projector(under(take, "multi_modal_projector."), kernels)
+        take = under(take, "audio_tower.")
+        self._convolutions = [
+            kernels.convolution(take(f"{name}.weight", width, inputs, 3).mT, take(f"{name}.bias", width), 1)
+            for name, inputs in (("conv1", config.num_mel_bins), ("conv2", width))
+        ]
+        self._positions = kernels.place(take("embed_positions.weight", config.max_source_positions, width))
+        self._blocks = [
+            Block(under(take, f"layers.{index}."), kernels, width, config.encoder_ffn_dim)
+            for index in range(config.encoder_layers)
+        ]
+        self._norm = layer_norm(take, kernels, "layer_norm", width)
+
+    def split(self, item: Chunk) -> list[Parts[np.ndarray]]:
+        extractor = self._extractor
+        samples = item.tensors.get("samples")
+        if samples is None:
+            samples = decode_audio(item.tensors["file"].tobytes(), self.sample_rate)
+        work = []
+        for start in range(0, len(samples), extractor.n_samples):
+            window = samples[start : start + extractor.n_samples]
+            mel = extractor(window, sampling_rate=self.sample_rate, return_attention_mask=True, return_tensors="np")
+            if not np.isfinite(mel.input_features).all():
+                raise InvalidInput("the audio holds samples that are far out of range")
+            if (num_frames := int(mel.attention_mask.sum())) >= MIN_MEL_FRAMES:
+                work.append(self._hear(mel.input_features[0].T, num_frames))
+        if not work:
+            raise InvalidInput("the audio is shorter than 30 ms")
+        return work
+
+    def _hear(self, features: np.ndarray, num_frames: int) -> Parts[np.ndarray]:
+        """`features` is a whole padded window, [mel frames, bins]."""
+        first, second = self._convolutions
+        x = self._kernels.place(torch.from_numpy(features[: num_frames + 2]))  # the convolutions read two more
+        x = F.gelu(first(F.pad(x, (0, 0, 1, 1)), torch.arange(len(x), device=x.device)))
+        x = F.gelu(second(F.pad(x, (0, 0, 1, 1)), torch.arange(0, num_frames, 2, device=x.device)))
+        x += self._positions[: len(x)]
+        for block in self._blocks:
+            x = yield from block(x, self.config.audio_config.encoder_attention_heads)
+        pairs = x[: len(x) // 2 * 2].unflatten(0, (-1, 2))
+        return self._project(self._norm(pairs.mean(1))).float().cpu().numpy()
