@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import threading
+import time
 from collections import deque
 from contextlib import suppress
 
@@ -98,6 +99,23 @@ async def test_a_slow_listener_holds_back_its_own_request_alone_and_times_out():
             with pytest.raises(TimedOut):
                 await anext(stream)
         await stages.idle()
+
+
+async def test_a_request_that_gets_steps_has_not_stalled_though_it_says_nothing():
+    class Slow(Relay):
+        steps_left = 50
+
+        def record(self, job, row, result):
+            self.steps_left -= 1
+            if not self.steps_left:
+                super().record(job, row, result)
+
+        def run(self, rows):
+            time.sleep(0.1)
+            return rows
+
+    async with chain(Slow(), stall_seconds=3) as stages:
+        assert await relay(stages, [7]) == [7]
 
 
 async def test_bad_items_fail_alone_and_a_crash_costs_one_step():

@@ -45,13 +45,12 @@ def typed_turns(messages: Sequence[Message], media: Sequence[Chunk]) -> list[Tur
         parts: list[dict[str, str]] = []
         for is_text, group in groupby(items, lambda item: item.kind in ("text", "transcript")):
             if is_text:  # as one part, or two could spell a control token between them
-                texts = [item.text + "\n" * (item.kind == "transcript") for item in group]
-                parts.append({"type": "text", "text": "".join(texts)})
+                texts = list(group)
+                gap = "\n" if any(item.kind == "transcript" for item in texts) else ""
+                parts.append({"type": "text", "text": gap.join(item.text for item in texts)})
             else:
                 kinds = (item.kind.partition("_")[0] for item in group)
                 parts += [{"type": kind, kind: ""} for kind in kinds]
-        if items and items[-1].kind == "transcript":
-            parts[-1]["text"] = parts[-1]["text"].removesuffix("\n")
         is_plain = all(part["type"] == "text" for part in parts)
         turns.append(make_turn(message, "".join(part["text"] for part in parts) if is_plain else parts))
     return turns

@@ -170,6 +170,8 @@ class Actor:
         self._charge(batch, started_at=now)
         for job in jobs:
             job.steps += 1
+            if job.compute_seconds % 1 + seconds >= 1:  # or the caller would take long, silent work for a stall
+                self.listener.sender(job.owner)(job.key.frame(opened=Signal()), ())
             job.compute_seconds += seconds
             if job.options.timeline:
                 job.report(Chunk("work", work=Work(stage=self.stage, seconds=seconds, batch_rows=len(batch))))

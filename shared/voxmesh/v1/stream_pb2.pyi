@@ -55,7 +55,7 @@ class Frame(_message.Message):
 
     @_builtins.property
     def opened(self) -> _types_pb2.Signal:
-        """stage to caller"""
+        """stage to caller; again after each second of work, as a sign of progress"""
 
     @_builtins.property
     def cancel(self) -> _types_pb2.Signal:
