@@ -6,18 +6,19 @@ from voxmesh.v1.live_pb2 import TurnDetection
 
 
 class Patience(NamedTuple):
-    """Milliseconds of silence."""
+    """The times are of silence."""
 
+    least_score: float  # of a finished sentence
     finished_ms: int  # after a finished sentence, once its reply is ready
     limit_ms: int  # after a sentence that is plainly unfinished
     without_model_ms: int
 
 
-EAGERNESS = {"high": Patience(128, 1500, 300), "medium": Patience(192, 3000, 500), "low": Patience(480, 6000, 1000)}
+EAGERNESS = {"high": Patience(-0.3, 128, 1500, 300), "medium": Patience(0, 192, 3000, 500), "low": Patience(0.5, 480, 6000, 1000),}
 # A finished turn stays open until its reply is ready, since a caller who goes on meanwhile loses nothing by that.
 HOLD_MS = 500
 MANUAL_REPLY_MS = 128  # more, if the reply is not ours to start
-DOUBTFUL_SHARE = 0.45  # of the limit, for a score just under zero
+DOUBTFUL_SHARE = 0.45  # of the limit, for a score that only just falls short
 SHARE_PER_SCORE = 0.1
 
 
@@ -28,7 +29,7 @@ def goes_by_meaning(rules: TurnDetection) -> bool:
 def needed_silence(rules: TurnDetection, score: float | None, reply_is_ready: bool | None) -> tuple[str, float]:
     """The reason that `TurnEnd` will give, and the milliseconds.
 
-    `score` is zero or more if it seems finished, or None without a turn model.
+    `score` says how finished it seems, or None without a turn model.
     `reply_is_ready` is None if none is being made.
     """
     if not goes_by_meaning(rules):
@@ -36,8 +37,8 @@ def needed_silence(rules: TurnDetection, score: float | None, reply_is_ready: bo
     patience = EAGERNESS[rules.eagerness or "medium"]
     if score is None:
         return "silence", patience.without_model_ms
-    if score < 0:
-        return "waited", patience.limit_ms * min(1, DOUBTFUL_SHARE - SHARE_PER_SCORE * score)
+    if (shortfall := patience.least_score - score) > 0:
+        return "waited", patience.limit_ms * min(1, DOUBTFUL_SHARE + SHARE_PER_SCORE * shortfall)
     if reply_is_ready is None:
         return "finished", patience.finished_ms + MANUAL_REPLY_MS
     return "finished", patience.finished_ms if reply_is_ready else HOLD_MS
