@@ -68,7 +68,11 @@ def test_eagerness_sets_the_wait():
 
     assert [wait(own, -9) for own in ("high", "", "low")] == [("waited", ms) for ms in (1500, 3000, 6000)]
     assert [wait(own, None) for own in ("high", "", "low")] == [("silence", ms) for ms in (300, 500, 1000)]
-    assert [wait(own, -0.1)[0] for own in ("high", "")] == [wait(own, 0.3)[0] for own in ("", "low")] == ["finished", "waited"]
+    assert (
+        [wait(own, -0.1)[0] for own in ("high", "")]
+        == [wait(own, 0.3)[0] for own in ("", "low")]
+        == ["finished", "waited"]
+    )
     assert wait("", 0) == ("finished", 192) and 1200 < wait("", -0.01)[1] < 1500
     assert needed_silence(TurnDetection(silence_duration_ms=700), None, None) == ("silence", 700)
 

@@ -14,7 +14,11 @@ class Patience(NamedTuple):
     without_model_ms: int
 
 
-EAGERNESS = {"high": Patience(-0.3, 128, 1500, 300), "medium": Patience(0, 192, 3000, 500), "low": Patience(0.5, 480, 6000, 1000),}
+EAGERNESS = {
+    "high": Patience(-0.3, 128, 1500, 300),
+    "medium": Patience(0, 192, 3000, 500),
+    "low": Patience(0.5, 480, 6000, 1000),
+}
 # A finished turn stays open until its reply is ready, since a caller who goes on meanwhile loses nothing by that.
 HOLD_MS = 500
 MANUAL_REPLY_MS = 128  # more, if the reply is not ours to start
