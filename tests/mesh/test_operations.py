@@ -230,7 +230,8 @@ def test_garbage_and_callers_without_the_secret_are_refused_and_counted_and_the_
 
 
 def test_a_request_leaves_one_trace_metrics_and_log_lines_without_its_content(mesh):
-    trace, picture = "ab" * 16, f"http://{mesh.site.address}/picture"
+    trace = "ab" * 16
+    picture = "data:image/png;base64," + base64.b64encode(image(24, 36)[1].media.file).decode()  # new to the thinker
     content = [{"type": "text", "text": PRIVATE}, {"type": "image_url", "image_url": {"url": picture}}]
     stream = api(mesh).chat.completions.create(
         model="",

@@ -105,7 +105,7 @@ def _size(chunk: Chunk) -> int:
 
 class EncoderWorker(Worker[Encoding, Row]):
     def __init__(self, model: EncoderModel, max_rows: int) -> None:
-        self.model = model
+        self._model = model
         self._max_rows = max_rows
         self._cache: LRUCache[bytes, Chunk] = LRUCache(CACHE_BYTES, _size)
         self._encoded = 0
@@ -118,14 +118,18 @@ class EncoderWorker(Worker[Encoding, Row]):
         self.capabilities = Capabilities(replayable=True, takes_images="image" in model.inputs)
         self.capabilities.MergeFrom(model.capabilities)
 
+    @property
+    def model(self) -> EncoderModel:
+        return self._model
+
     def warm_up(self) -> None:
-        self.model.warm_up()
+        self._model.warm_up()
 
     def gauges(self) -> Mapping[str, int]:
         return {"items_encoded": self._encoded}
 
     def open(self, options: Options) -> Encoding:
-        self.model.check(options)
+        self._model.check(options)
         return Encoding()
 
     def has_room(self, job: Job[Encoding]) -> bool:
@@ -142,7 +146,7 @@ class EncoderWorker(Worker[Encoding, Row]):
             item.output = self._cache.get(digest)
             if item.output is None:
                 is_long = "file" in chunk.tensors and chunk.tensors["file"].nbytes > LONG_FILE_BYTES
-                job.defer(lambda: self.model.prepare(chunk, job.options), take_pieces, is_long)
+                job.defer(lambda: self._model.prepare(chunk, job.options), take_pieces, is_long)
             self._deliver(job)
 
         def take_pieces(pieces: list[Piece]) -> None:
@@ -172,16 +176,16 @@ class EncoderWorker(Worker[Encoding, Row]):
             for turn, piece in enumerate(item.unfinished)
         ]
         turns.sort(key=lambda entry: entry[0])
-        held = sum(min(piece.cost, self.model.max_batch_cost) for piece in self._begun)
+        held = sum(min(piece.cost, self._model.max_batch_cost) for piece in self._begun)
         resumable = [turn for turn in turns if turn[3] in self._begun]
-        if resumable and held >= BATCHES_BEGUN * self.model.max_batch_cost:
+        if resumable and held >= BATCHES_BEGUN * self._model.max_batch_cost:
             turns = resumable
         candidates = (((job, (item, piece)), piece.cost) for _, job, item, piece in turns)
-        return fill_batch(candidates, self._max_rows, self.model.max_batch_cost)
+        return fill_batch(candidates, self._max_rows, self._model.max_batch_cost)
 
     def run(self, rows: Sequence[Row]) -> Sequence[Any]:
         pieces = [piece.data for _, piece in rows if isinstance(piece, Piece)]
-        return self.model.encode(pieces) if pieces else [chunk for _, chunk in rows]
+        return self._model.encode(pieces) if pieces else [chunk for _, chunk in rows]
 
     def record(self, job: Job[Encoding], row: Row, result: Any) -> None:
         item, work = row
@@ -199,7 +203,7 @@ class EncoderWorker(Worker[Encoding, Row]):
         self._deliver(job)
 
     def _assemble(self, item: Item) -> None:
-        item.output = self.model.assemble(item.kind, [piece.result for piece in item.pieces])
+        item.output = self._model.assemble(item.kind, [piece.result for piece in item.pieces])
         item.pieces.clear()
         self._encoded += 1
         if _size(item.output) <= CACHE_BYTES:
