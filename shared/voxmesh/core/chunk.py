@@ -11,6 +11,7 @@ from voxmesh.v1 import stages_pb2
 from voxmesh.v1.types_pb2 import Message, Segment, Tensor, TokenLogprob, ToolCall, Trail, Work
 
 DTYPES = ("float32", "int64", "int32", "uint8")
+LOW_DETAIL = "low"  # as the text of an image's chunk
 
 
 @dataclass

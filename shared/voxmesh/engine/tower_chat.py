@@ -26,9 +26,16 @@ class MediaPrompt(Prompt):
     media_rows: np.ndarray  # the indices of the negative tokens
     features: np.ndarray  # one for each of them
 
-    def features_between(self, start: int, end: int) -> np.ndarray:
-        first, last = np.searchsorted(self.media_rows, [start, end])
-        return self.features[first:last]
+
+def step_features(layout: Layout, prompts: Sequence[Prompt]) -> np.ndarray:
+    """Of the media rows in a step that has some, in order."""
+    features = []
+    for span, prompt in zip(layout.spans, prompts, strict=True):
+        assert isinstance(prompt, MediaPrompt)
+        first, last = np.searchsorted(prompt.media_rows, [span.start, span.end])
+        if last > first:
+            features.append(prompt.features[first:last])
+    return np.concatenate(features)
 
 
 def media_token(*arrays: np.ndarray) -> int:
@@ -88,10 +95,5 @@ class TowerChatModel(ChatModel):
         tokens = np.concatenate([span.tokens for span in layout.spans])
         x = self.embed(tokens.clip(0).tolist())
         if len(rows := np.flatnonzero(tokens < 0)):
-            media = []
-            for span, prompt in zip(layout.spans, prompts, strict=True):
-                assert isinstance(prompt, MediaPrompt)
-                if len(features := prompt.features_between(span.start, span.end)):
-                    media.append(features)
-            x[upload(rows, x.device)] = upload(np.concatenate(media), x.device).to(x)
+            x[upload(rows, x.device)] = upload(step_features(layout, prompts), x.device).to(x)
         return self.decoder(x, layout)

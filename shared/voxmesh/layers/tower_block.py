@@ -1,8 +1,9 @@
 """The transformer block of Whisper, SigLIP and their kin: layer norms first, biases, and attention without a mask."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.kernels import Kernels
@@ -33,6 +34,25 @@ def projections(take: Take, kernels: Kernels, outputs: int, inputs: int, *names:
         torch.zeros(outputs) if "k_proj" in name and not key_bias else take(f"{name}.bias", outputs) for name in names
     ]
     return kernels.linear(torch.cat(weights), torch.cat(biases))
+
+
+class WhisperStem:
+    """The two convolutions and the positions that come before Whisper's blocks."""
+
+    def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
+        width = config.d_model
+        self._first, self._second = (
+            kernels.convolution(take(f"{name}.weight", width, inputs, 3).mT, take(f"{name}.bias", width), 1)
+            for name, inputs in (("conv1", config.num_mel_bins), ("conv2", width))
+        )
+        self._positions = kernels.place(take("embed_positions.weight", config.max_source_positions, width))
+
+    def __call__(self, mels: Tensor, frames: Tensor) -> Tensor:
+        """From [mel frames, bins] to a row for each index in `frames`. A frame is two mel frames."""
+        x = F.gelu(self._first(F.pad(mels, (0, 0, 1, 1)), torch.arange(len(mels), device=mels.device)))
+        x = F.gelu(self._second(F.pad(x, (0, 0, 1, 1)), 2 * frames.to(x.device)))
+        x += self._positions[frames]
+        return x
 
 
 class Block:

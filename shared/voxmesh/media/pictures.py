@@ -12,7 +12,6 @@ from voxmesh.errors import InvalidInput, TooLarge
 from voxmesh.media.audio import open_media
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-LOW_DETAIL = "low"  # as the text of an image's chunk
 
 
 def decode_image(data: bytes) -> Image.Image:

@@ -1,7 +1,7 @@
 """Work that may be too long for one step of a stage."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import Generic, TypeVar
 
 from voxmesh.runtime.cores import reshare
@@ -28,6 +28,15 @@ class Resumable(Generic[T]):
         except StopIteration as stop:
             self.result = stop.value
             self.done = True
+
+
+def advance_in_order(works: Iterable[Resumable[T]], seconds: float) -> None:
+    """Take the first further, and the next once that is done, for this long in all."""
+    stop_at = time.monotonic() + seconds
+    for work in works:
+        work.advance(stop_at - time.monotonic())
+        if time.monotonic() >= stop_at:
+            break
 
 
 def run_to_end(parts: Parts[T]) -> T:

@@ -16,7 +16,7 @@ from voxmesh.core.voices import resolve_voice
 from voxmesh.errors import InvalidInput
 from voxmesh.runtime.resumable import Parts, Resumable, run_to_end
 from voxmesh.runtime.worker import Job, Worker
-from voxmesh.stages.clause_voice import Clause, Piece, Voice
+from voxmesh.stages.clause_voice import Clause, Piece, Voice, played_frames
 from voxmesh.stages.span_vocoder import LATENTS_EDGE
 from voxmesh.stages.word_times import Span, time_words
 from voxmesh.text.clauses import ClauseCutter, Pace
@@ -183,7 +183,7 @@ class ClauseTalker(Worker[Speech, Row]):
             for script, text in script_runs(item):
                 if voice := speech.voices.get(script):
                     clause = Clause(voice, written, speech.seed, speech.num_spoken_clauses, speech.speed)
-                    offset = sum(piece.frames + piece.chunk.pause_frames for piece in pieces)
+                    offset = played_frames(pieces)
                     for piece in (yield from voice.pieces(text, clause)):
                         piece.chunk.voice = "" if voice is own else self._reader_of(script, speech) or ""
                         pieces.append(piece)

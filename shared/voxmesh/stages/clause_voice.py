@@ -1,6 +1,7 @@
 """A voice that speaks a clause at a time."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -17,6 +18,11 @@ class Piece(NamedTuple):
 
     chunk: Chunk
     frames: int
+
+
+def played_frames(pieces: Sequence[Piece]) -> int:
+    """With their pauses."""
+    return sum(piece.frames + piece.chunk.pause_frames for piece in pieces)
 
 
 class Voice(ABC):

@@ -1,6 +1,5 @@
 """What all tower-and-decoder models share. The towers run in the encoder stage, and the decoder in the thinker."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -15,7 +14,7 @@ from voxmesh.engine.tower_chat import TowerChatModel
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import MODEL_TYPES
-from voxmesh.runtime.resumable import Parts, Resumable
+from voxmesh.runtime.resumable import Parts, Resumable, advance_in_order
 from voxmesh.runtime.worker import Worker
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.encoder import FILE, EncoderModel, EncoderWorker, Piece, samples_schema
@@ -126,11 +125,7 @@ class Towers(EncoderModel):
         return [Piece(Resumable(parts), cost=1) for parts in self._model.split(item)]
 
     def encode(self, pieces: Sequence[Resumable[Any]]) -> list[Any]:
-        stop_at = time.monotonic() + STEP_SECONDS
-        for piece in pieces:
-            piece.advance(stop_at - time.monotonic())
-            if time.monotonic() >= stop_at:
-                break
+        advance_in_order(pieces, STEP_SECONDS)
         return [piece.result if piece.done else None for piece in pieces]
 
     def assemble(self, kind: str, results: Sequence[Any]) -> Chunk:

@@ -4,7 +4,6 @@ from abc import abstractmethod
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from transformers import WhisperFeatureExtractor
 
 from voxmesh.core.chunk import Chunk
@@ -12,7 +11,7 @@ from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.layers.layer_norm import layer_norm
-from voxmesh.layers.tower_block import Block
+from voxmesh.layers.tower_block import Block, WhisperStem
 from voxmesh.media.audio import decode_audio
 from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.towers import TowerModel
@@ -40,11 +39,7 @@ class WhisperTowerModel(TowerModel):
         self.sample_rate = self._extractor.sampling_rate
         self._project = self.load_projector(under(take, "multi_modal_projector."), kernels)
         take = under(take, "audio_tower.")
-        self._convolutions = [
-            kernels.convolution(take(f"{name}.weight", width, inputs, 3).mT, take(f"{name}.bias", width), 1)
-            for name, inputs in (("conv1", config.num_mel_bins), ("conv2", width))
-        ]
-        self._positions = kernels.place(take("embed_positions.weight", config.max_source_positions, width))
+        self._stem = WhisperStem(take, kernels, config)
         self._blocks = [
             Block(under(take, f"layers.{index}."), kernels, width, config.encoder_ffn_dim)
             for index in range(config.encoder_layers)
@@ -70,11 +65,8 @@ class WhisperTowerModel(TowerModel):
 
     def _hear(self, features: np.ndarray, num_frames: int) -> Parts[np.ndarray]:
         """`features` is a whole padded window, [mel frames, bins]."""
-        first, second = self._convolutions
-        x = self._kernels.place(torch.from_numpy(features[: num_frames + 2]))  # the convolutions read two more
-        x = F.gelu(first(F.pad(x, (0, 0, 1, 1)), torch.arange(len(x), device=x.device)))
-        x = F.gelu(second(F.pad(x, (0, 0, 1, 1)), torch.arange(0, num_frames, 2, device=x.device)))
-        x += self._positions[: len(x)]
+        mels = self._kernels.place(torch.from_numpy(features[: num_frames + 2]))  # the convolutions read two more
+        x = self._stem(mels, torch.arange((num_frames + 1) // 2))
         for block in self._blocks:
             x = yield from block(x, self.config.audio_config.encoder_attention_heads)
         pairs = x[: len(x) // 2 * 2].unflatten(0, (-1, 2))

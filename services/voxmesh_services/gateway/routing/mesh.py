@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from cachetools import LRUCache
 
-from voxmesh.core.chunk import Chunk, tensor_from_proto
+from voxmesh.core.chunk import LOW_DETAIL, Chunk, tensor_from_proto
 from voxmesh.core.limits import MAX_REQUEST_BYTES, OUTPUT_RATE, check_messages, check_options, check_size
 from voxmesh.core.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, SLACK_USED, SPEED, UNDERRUNS
 from voxmesh.core.settings import Settings
@@ -189,7 +189,7 @@ class Mesh:
             tensors["file"] = np.frombuffer(file, np.uint8)
         if not tensors:
             raise InvalidInput(f"the {media.kind} is empty")
-        return Chunk(media.kind, "low" if media.detail == "low" else "", tensors=tensors)
+        return Chunk(media.kind, LOW_DETAIL if media.detail == LOW_DETAIL else "", tensors=tensors)
 
 
 async def gather_reply(events: Events) -> Reply:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from transformers import Idefics3ImageProcessorPil
 
-from voxmesh.core.chunk import Chunk
+from voxmesh.core.chunk import LOW_DETAIL, Chunk
 from voxmesh.core.schema import Dim, Field, Schema
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
-from voxmesh.media.pictures import LOW_DETAIL, decode_image
+from voxmesh.media.pictures import decode_image
 from voxmesh.models.idefics3.siglip import Siglip
 from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.towers import TowerModel

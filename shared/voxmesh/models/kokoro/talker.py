@@ -17,7 +17,7 @@ from voxmesh.models.kokoro.phonemes import symbols_of
 from voxmesh.models.kokoro.prosody import ProsodyNetwork
 from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.clause_talker import ClauseTalker
-from voxmesh.stages.clause_voice import Clause, Piece, Voice
+from voxmesh.stages.clause_voice import Clause, Piece, Voice, played_frames
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.word_times import is_phoneme, phoneme_spans
 from voxmesh.text.clauses import Pace
@@ -47,7 +47,7 @@ class KokoroVoice(Voice):
         pieces: list[Piece] = []
         for part in textwrap.wrap(symbols, MAX_PHONEMES):
             if any(map(str.isalpha, part)):
-                offset = sum(piece.frames + piece.chunk.pause_frames for piece in pieces)
+                offset = played_frames(pieces)
                 pieces.append((yield from self._piece(part, clause, offset)))
         return pieces
 

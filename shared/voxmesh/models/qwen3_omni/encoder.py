@@ -1,6 +1,5 @@
 """The audio and vision towers: media files to the thinker's embeddings."""
 
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,17 +11,17 @@ from PIL import Image
 from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
-from voxmesh.core.chunk import Chunk
+from voxmesh.core.chunk import LOW_DETAIL, Chunk
 from voxmesh.core.limits import MAX_VIDEO_TOKENS, check_size
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
 from voxmesh.layers.modules import fill
 from voxmesh.media.audio import decode_audio
-from voxmesh.media.pictures import LOW_DETAIL, decode_image, decode_video, video_seconds
+from voxmesh.media.pictures import decode_image, decode_video, video_seconds
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.vision import VisionTower
-from voxmesh.runtime.resumable import Resumable, run_to_end
+from voxmesh.runtime.resumable import Resumable, advance_in_order, run_to_end
 from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import Take, under
@@ -153,7 +152,7 @@ class Towers(EncoderModel):
         heard: dict[Sound, np.ndarray] = {}
         for sounds in groups.values():
             heard.update(zip(sounds, self._hear(sounds), strict=True))
-        self._see([piece for piece in pieces if isinstance(piece, Picture)])
+        advance_in_order((self._work_on(piece) for piece in pieces if isinstance(piece, Picture)), PICTURE_STEP_SECONDS)
         return [heard[piece] if isinstance(piece, Sound) else piece.result for piece in pieces]
 
     def _hear(self, sounds: Sequence[Sound]) -> list[np.ndarray]:
@@ -164,14 +163,9 @@ class Towers(EncoderModel):
         tokens = modeling._get_feat_extract_output_lengths(lengths, self._audio.n_window).tolist()
         return [part.numpy() for part in output.last_hidden_state.float().cpu().split(tokens)]
 
-    def _see(self, pictures: Sequence[Picture]) -> None:
-        """Take the pictures further, in their order, for the time of one step."""
-        stop_at = time.monotonic() + PICTURE_STEP_SECONDS
-        for picture in pictures:
-            picture.work = picture.work or Resumable(self._vision_tower(picture.patches, picture.rows, picture.columns))
-            picture.work.advance(stop_at - time.monotonic())
-            if time.monotonic() >= stop_at:
-                break
+    def _work_on(self, picture: Picture) -> Resumable[np.ndarray]:
+        picture.work = picture.work or Resumable(self._vision_tower(picture.patches, picture.rows, picture.columns))
+        return picture.work
 
     def assemble(self, kind: str, results: Sequence[np.ndarray]) -> Chunk:
         sounds, pictures = ([result for result in results if result.ndim == rank] for rank in (2, 4))

@@ -10,6 +10,7 @@ from torch import Tensor
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.chat_model import ChatModel
 from voxmesh.engine.language_model import Prompt
+from voxmesh.engine.tower_chat import step_features
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, cache_slots
 from voxmesh.kernels.transfer import upload
@@ -52,20 +53,17 @@ class OmniThinker(ChatModel):
         decoder = self.decoder
         device = self.kernels.device
         positions = []
-        media = []
         for span, prompt in zip(layout.spans, prompts, strict=True):
             assert isinstance(prompt, OmniPrompt)
             positions.append(positions_between(prompt.positions, span.start, span.end))
-            if len(own := prompt.features_between(span.start, span.end)):
-                media.append(own)
         tokens = np.concatenate([span.tokens for span in layout.spans])
         x = self.embed(tokens.clip(0).tolist())
         angles = decoder.rotary(upload(np.concatenate(positions), device))
         depth = len(decoder.layers)
-        if not media:
+        if tokens.min() >= 0:
             return decoder.run_layers(x, angles, layout, range(depth))
         rows = upload(np.flatnonzero(tokens < 0), device)
-        features = upload(np.concatenate(media), device).to(x)
+        features = upload(step_features(layout, prompts), device).to(x)
         x[rows] = features[:, 0]
         stops = [done for done in range(depth) if done <= self._levels or done == self._accept_layer]
         for done, until in pairwise([*stops, depth, depth]):

@@ -157,8 +157,14 @@ class Link:
                 items = [await item.to_item(heard_as, fetcher) for item in body.input or ()]
                 aside = body.conversation == "none"
                 own_input = body.input is not None
-                respond = Respond(settings=session.to_settings(), aside=aside, own_input=own_input, input=items)
-                respond.MergeFrom(Respond(say=body.say, uninterruptible=not body.interruptible))
+                respond = Respond(
+                    settings=session.to_settings(),
+                    aside=aside,
+                    own_input=own_input,
+                    input=items,
+                    say=body.say,
+                    uninterruptible=not body.interruptible,
+                )
                 self.conversation.respond(respond, (session, body.metadata))
             case "response.cancel" if event.response_id and event.response_id != (self._response and self._response.id):
                 raise Conflict("that response is not in progress")
