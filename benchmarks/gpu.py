@@ -46,7 +46,19 @@ WARM_UP = Load(8, 8)
 
 def run_tests() -> bool:
     """A process for each file, since most of their time is Triton compiling on one core."""
-    command = [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-k", NEED_NO_GPU]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-rs",
+        "-p",
+        "no:cacheprovider",
+        "-p",
+        "no:browser",
+        "-k",
+        NEED_NO_GPU,
+    ]
     runs = [
         subprocess.Popen([*command, f"tests/model/test_{name}.py"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
         for name in TESTS

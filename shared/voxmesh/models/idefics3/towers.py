@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from transformers import Idefics3ImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from voxmesh.core.chunk import LOW_DETAIL, Chunk
 from voxmesh.core.schema import Dim, Field, Schema

@@ -9,12 +9,13 @@ import torch
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
-from transformers import AutoConfig, ParakeetFeatureExtractor
+from transformers import AutoConfig
 
 from voxmesh.core.schema import Dim, Field, Schema
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.models.parakeet.conformer import Subsampling, load_blocks
+from voxmesh.models.parakeet.features import LogMel
 from voxmesh.models.parakeet.heads import CtcHead, Emission, TdtHead
 from voxmesh.runtime.cores import reshare
 from voxmesh.runtime.resumable import Resumable
@@ -31,7 +32,6 @@ WINDOW_SECONDS = 30
 STEP_SECONDS = 0.08
 CPU_BATCH_FRAMES = 128  # with more, the products are bound by arithmetic, and a batch only delays its first window
 GPU_BATCH_FRAMES = 8192
-MIN_FEATURE_FRAMES = 8  # the features are normalised over time
 # Of parakeet-tdt-0.6b-v3, which finds the language itself and does not say which it found.
 MULTILINGUAL = "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru sk sl sv uk".split()  # noqa: SIM905
 
@@ -55,11 +55,11 @@ class Parakeet(WindowedListener):
         if encoder.hidden_act != "silu" or not (is_ctc or config.hidden_act == "relu"):
             raise StartupError(f"{name} has other activations than the published Parakeet models")
         self._kernels = kernels
-        self._extractor = ParakeetFeatureExtractor.from_pretrained(checkpoint.folder)
+        self._log_mel = LogMel(checkpoint.folder)
         self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         self._schema = Schema(features=Field("float32", Dim("frames", dynamic=True), Dim("mels", encoder.num_mel_bins)))
-        rate = self._extractor.sampling_rate
-        self._frame_seconds = self._extractor.hop_length * encoder.subsampling_factor / rate
+        rate = self._log_mel.sample_rate
+        self._frame_seconds = self._log_mel.hop_samples * encoder.subsampling_factor / rate
         max_frames = int(WINDOW_SECONDS / self._frame_seconds) + 1
         with Weights(checkpoint) as weights:
             weights.skip("*.num_batches_tracked")
@@ -73,9 +73,7 @@ class Parakeet(WindowedListener):
         super().__init__(name, rate, WINDOW_SECONDS, languages, 8 if kernels.device.type == "cpu" else 32)
 
     def preprocess(self, samples: np.ndarray, language: str) -> Window:
-        samples = np.pad(samples, (0, max(0, MIN_FEATURE_FRAMES * self._extractor.hop_length - len(samples))))
-        output = self._extractor(samples, sampling_rate=self.sample_rate, return_tensors="pt")
-        features = output.input_features[output.attention_mask.bool()]
+        features = self._log_mel(samples)
         self._schema.validate({"features": features.numpy()})
         return Window(features, language or self._only_language)
 
@@ -95,7 +93,7 @@ class Parakeet(WindowedListener):
         return [self._transcript(window) for window in windows]
 
     def _num_frames(self, window: Window) -> int:
-        feature_seconds = self._extractor.hop_length / self.sample_rate
+        feature_seconds = self._log_mel.hop_samples / self.sample_rate
         return len(window.x) if window.depth >= 0 else int(len(window.x) * feature_seconds / self._frame_seconds)
 
     def _run_block(self, batch: Sequence[Window]) -> None:
