@@ -27,7 +27,7 @@ from voxmesh.models.qwen3_omni.source import Source
 from voxmesh_services.launch.launcher import Launcher
 
 ROOT = Path(__file__).parent.parent
-TESTS = ["triton", "static", "ranks", "gpu"]
+TESTS = ["triton", "static", "ranks", "gpu", "recurrent"]
 NEED_NO_GPU = "not compile_for and not no_captured_step and not fake_tensors"
 
 
@@ -46,19 +46,8 @@ WARM_UP = Load(8, 8)
 
 def run_tests() -> bool:
     """A process for each file, since most of their time is Triton compiling on one core."""
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-rs",
-        "-p",
-        "no:cacheprovider",
-        "-p",
-        "no:browser",
-        "-k",
-        NEED_NO_GPU,
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "-rs", "-k", NEED_NO_GPU]
+    command += ["-p", "no:cacheprovider", "-p", "no:browser"]
     runs = [
         subprocess.Popen([*command, f"tests/model/test_{name}.py"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
         for name in TESTS

@@ -3,10 +3,13 @@
 import random
 from collections import Counter
 
+import pytest
+
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.budget import Budget
 from voxmesh.scheduling.scheduler import Scheduler, TokenSequence, blocks_for
 from voxmesh.scheduling.speculation import DraftPolicy
+from voxmesh.scheduling.states import EMPTY
 
 
 def compute(cache, states, span):
@@ -21,17 +24,34 @@ def compute(cache, states, span):
         state = cache[span.blocks[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = hash((state, token))
 
 
+def advance_states(slots, states, span):
+    """A slot holds the hash of a prefix, and the drafts after it."""
+    tokens = list(span.tokens)
+    for run in span.state_runs:
+        state, drafts = (0, []) if run.source == EMPTY else slots[run.source]
+        assert run.num_tokens and run.num_replayed <= len(drafts)
+        for token in drafts[: run.num_replayed]:
+            state = hash((state, token))
+        assert run is not span.state_runs[0] or state == states[span.start], "it goes on from a wrong state"
+        for _ in range(run.num_tokens):
+            state = hash((state, tokens.pop(0)))
+        slots[run.target] = state, tokens[: span.drafts]
+    assert len(tokens) == span.drafts
+
+
 class Erratic(DraftPolicy):
     def lengths(self, rows):
         return [self.rng.randint(0, self.max_drafts) for _ in rows]
 
 
-def simulate(seed):
+def simulate(seed, is_recurrent):
     rng, seen = random.Random(seed), Counter()
     blocks, budget, rows = (rng.randint(7, 24), rng.choice([3, 9, 16, 64] * 4 + [1]), rng.choice([1, 3, 64, 64]))
     if policy := rng.choice([None, DraftPolicy(7, 8), Erratic(rng.choice([2, 20]), 0)]):
         policy.rng = rng
-    scheduler = Scheduler(blocks, Budget(budget, rows, rng.choice([0, 2, 64]), rng.choice([20, 1e9])), policy)
+    limits = Budget(budget, rows, rng.choice([0, 2, 64]), rng.choice([20, 1e9]))
+    slots = [None] * (rng.choice([2, 4, 12]) if is_recurrent else 0)
+    scheduler = Scheduler(blocks, limits, policy, num_states=len(slots))
     live, cache, shuffles = {}, [[0] * BLOCK_TOKENS for _ in range(blocks)], rng.choice([0, 0.05])
     stems = [[rng.randrange(2) for _ in range(70)] for _ in range(2)]
     arrivals, skill, stalls = rng.randint(1, 7), rng.random(), rng.choice([0, 0.1])
@@ -53,6 +73,8 @@ def simulate(seed):
         drafts = [[rng.randrange(2) for _ in range(rng.choice([span.room, span.room // 2]))] for span in spans]
         for span, own in zip(spans, drafts, strict=True):
             compute(cache, live[span.sequence], span.with_drafts(own))
+            if is_recurrent:
+                advance_states(slots, live[span.sequence], span.with_drafts(own))
         if rng.random() < 0.8:
             scheduler.plan_ahead(ready, num_leaders)
         if live and rng.random() < 0.01:  # a hang-up while the step runs
@@ -77,11 +99,13 @@ def simulate(seed):
         assert all(own.num_running_tokens == 0 and own.num_computed_tokens < len(own.tokens) for own in live)
         if not live and not arrivals:
             assert sorted(scheduler.pool.allocate() for _ in range(blocks)) == list(range(blocks))
+            assert scheduler.gauges().get("states_held", 0) == 0
             return seen + Counter(scheduler.gauges())
     raise AssertionError(f"somebody starved with seed {seed}")
 
 
-def test_random_loads_stay_in_budget_finish_and_leak_nothing():
-    seen = sum(map(simulate, range(2000)), Counter())
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_random_loads_stay_in_budget_finish_and_leak_nothing(is_recurrent):
+    seen = sum((simulate(seed, is_recurrent) for seed in range(2000)), Counter())
     for event in ("reuse", "preemptions", "accepted", "rejected", "mixed", "steps_planned_ahead"):
         assert seen[event] > 500, event

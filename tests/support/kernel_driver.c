@@ -99,6 +99,17 @@ static void layers(void) {
     show("run_layers", FLOAT16, x, ROWS * HIDDEN);
 }
 
+static void recurrent_layer(void) {
+    enum { ROWS = 9, HEADS = 4, KEY_HEADS = 2, KEY_DIM = 10, VALUE_DIM = 64, TAPS = 4, VALUES = HEADS * VALUE_DIM };
+    enum { INPUTS = 2 * KEY_HEADS * KEY_DIM + VALUES + 2 * HEADS, SLOT = VALUES * KEY_DIM + 6 * INPUTS };
+    const float *taps = randoms(TAPS * INPUTS, 1), *bias = randoms(HEADS, 1), *norm = randoms(VALUE_DIM, 1);
+    const DeltaNet net = {taps, (float[]){0.1f, 1, 0.01f, 9}, bias, norm, calloc(2 * SLOT, 4), SLOT, HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, TAPS};
+    const StateRun runs[] = {{EMPTY_STATE, 1, 0, 2, 0, 0}, {1, 0, 2, 6, 0, 3}, {0, 0, 8, 1, 2, 0}};
+    float prepared[(ROWS + 2) * INPUTS], y[ROWS * VALUES];
+    delta_net(ALONE, &(DeltaStep){&net, runs, 3, randoms(ROWS * (INPUTS + VALUES), 1), INPUTS + VALUES, prepared, y}, ROWS, 1e-6f);
+    show("delta_net", FLOAT16, y, ROWS * VALUES);
+}
+
 static LayerNorm random_norm(int width) {
     const float *weight = randoms(width, 1);
     return (LayerNorm){weight, randoms(width, 0.25f), 1e-5f};
@@ -151,6 +162,7 @@ int main(void) {
     signals(INT16);
     activations();
     layers();
+    recurrent_layer();
     cross_layers();
     draws();
 }

@@ -97,7 +97,9 @@ def write_mtp_head(folder, model):
 
 def reference_tokens(model, tokenizer, text, count, **options):
     turns = [{"role": "user", "content": text}]
-    inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    inputs = tokenizer.apply_chat_template(
+        turns, add_generation_prompt=True, return_tensors="pt", enable_thinking=False
+    )
     output = model.generate(**inputs, max_new_tokens=count, do_sample=False, **options)
     return output[0, inputs.input_ids.shape[1] :].tolist()
 

@@ -11,12 +11,22 @@ from voxmesh.engine.language_model import LanguageModel, Prompt
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import upload
+from voxmesh.layers import qwen3_5
 from voxmesh.layers.decoder import Decoder, attention_tokens
 from voxmesh.layers.ranks import Ranks
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.text.template import Template
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Take, under
+
+
+def with_decoder_at(take: Take, prefix: str, head: str = "lm_head.weight") -> Take:
+    """For a checkpoint whose decoder's tensors are not under `model.`."""
+
+    def take_renamed(name: str, *shape: int) -> Tensor:
+        return take(head if name == "lm_head.weight" else prefix + name.removeprefix("model."), *shape)
+
+    return take_renamed
 
 
 class ChatModel(LanguageModel):
@@ -35,6 +45,7 @@ class ChatModel(LanguageModel):
         ranks: Ranks | None = None,
     ) -> None:
         super().__init__(checkpoint, template, config, kernels)
+        take, config = qwen3_5.adapt(take, config)
         self.has_experts = getattr(config, "num_experts", 0) > 0
         self.attention_tokens = attention_tokens(config)
         shape = (config.vocab_size, config.hidden_size)
@@ -45,6 +56,7 @@ class ChatModel(LanguageModel):
         self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens, ranks)
         self.decoder.capture("the thinker's step")
         self.num_blocks = self.decoder.blocks
+        self.num_states = self.decoder.num_states
         self.context_tokens = self.decoder.context_tokens
 
     def embed(self, tokens: Sequence[int]) -> Tensor:

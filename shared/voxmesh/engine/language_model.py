@@ -33,6 +33,7 @@ class LanguageModel(ABC):
     """As it stands, a text model, which hears a clip as the encoder's transcript."""
 
     num_blocks: int  # of the KV cache
+    num_states = 0  # slots for the state of its recurrent layers
     context_tokens: int
     paged: bool  # its state lives in the scheduler's blocks, which prefix caching and drafts need
     has_experts = False

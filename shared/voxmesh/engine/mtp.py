@@ -13,6 +13,7 @@ from voxmesh.engine.drafters import Drafter
 from voxmesh.errors import StartupError
 from voxmesh.kernels.layout import Layout, cache_slots
 from voxmesh.kernels.transfer import upload
+from voxmesh.layers import qwen3_5
 from voxmesh.layers.decoder import Decoder
 from voxmesh.layers.feed_forward import fused_linear
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
@@ -21,9 +22,20 @@ from voxmesh.weights.tensors import Take
 
 
 def no_mtp_head(name: str) -> StartupError:
-    return StartupError(
-        f"--speculate mtp needs mtp.* tensors and num_mtp_layers, but {name} has no MTP head; use ngram"
-    )
+    return StartupError(f"--speculate mtp needs mtp.* tensors, but {name} has no MTP head; use ngram")
+
+
+def declares_mtp_head(config: Any) -> bool:
+    return config.model_type in qwen3_5.TEXT_TYPES or bool(getattr(config, "num_mtp_layers", 0))
+
+
+def _head_config(config: Any) -> Any:
+    if config.model_type in qwen3_5.TEXT_TYPES:
+        return qwen3_5.mtp_config(config)
+    # Mellum's defaults, which transformers 5.17 does not fill in.
+    for name, default in (("mtp_layer_types", "sliding_attention"), ("mtp_mlp_layer_types", "sparse")):
+        setattr(config, name, getattr(config, name, None) or [default])
+    return config.get_mtp_config()
 
 
 class MtpDrafter(Drafter):
@@ -36,6 +48,7 @@ class MtpDrafter(Drafter):
     default_tokens = 2
 
     def __init__(self, model: ChatModel, take: Take, config: Any) -> None:
+        take, config = qwen3_5.adapt(take, config)
         kernels = model.kernels
         width = config.hidden_size
         slots = model.decoder.blocks * BLOCK_TOKENS
@@ -46,10 +59,7 @@ class MtpDrafter(Drafter):
             for name in ("embedding", "hidden")
         )
         self._join = fused_linear(take, kernels, 2 * width, fc=width)
-        # Mellum's defaults, which transformers 5.17 does not fill in.
-        for name, default in (("mtp_layer_types", "sliding_attention"), ("mtp_mlp_layer_types", "sparse")):
-            setattr(config, name, getattr(config, name, None) or [default])
-        self._decoder = Decoder(take, kernels, config.get_mtp_config(), slots, first_key=1)
+        self._decoder = Decoder(take, kernels, _head_config(config), slots, first_key=1)
         self._decoder.capture("the drafter's step")
         self._hidden = torch.empty(slots, width, dtype=kernels.dtype, device=kernels.device)
 

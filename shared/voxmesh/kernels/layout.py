@@ -101,6 +101,19 @@ class Layout:
             blocks.extend(span.blocks)  # from the scheduler, one copy of memory
         return [np.array(own, np.int32) for own in (self._positions, starts, blocks)]
 
+    @cached_property
+    def state_runs(self) -> np.ndarray:
+        """In int32, for each `StateRun`: source, target, first token, tokens with drafts, replayed tokens, drafts."""
+        rows = []
+        first = 0
+        for span in self.spans:
+            for run in span.state_runs:
+                drafts = span.drafts if run is span.state_runs[-1] else 0
+                rows.append((run.source, run.target, first, run.num_tokens + drafts, run.num_replayed, drafts))
+                first += run.num_tokens + drafts
+        assert first == self.offsets[-1], "a span lacks its state"
+        return np.array(rows, np.int32)
+
     def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
         """The same as [tokens, 3] and the tables. The third column is the size of the tile that a token starts."""
         (positions, starts, blocks) = self.block_tables

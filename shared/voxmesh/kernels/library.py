@@ -41,6 +41,13 @@ class Mlp(ctypes.Structure):
     _fields_ = _fields((Matrix, "gate_up down"))
 
 
+class DeltaNet(ctypes.Structure):
+    _fields_ = _fields(
+        (c_void_p, "taps decay_speed decay_bias norm slots"),
+        (c_int, "slot_floats heads key_heads key_dim value_dim num_taps"),
+    )
+
+
 class Layer(ctypes.Structure):
     _fields_ = _fields(
         (c_void_p, "attention_norm mlp_norm qk_norm cache"),
@@ -49,11 +56,18 @@ class Layer(ctypes.Structure):
         (Mlp, "dense"),
         (c_int, "heads kv_heads dim window top_k normalize"),
         (c_float, "eps"),
+        (c_int, "has_output_gate"),
+        (DeltaNet, "delta_net"),
     )
 
 
 class Step(ctypes.Structure):
-    _fields_ = _fields((c_void_p, "x cos sin positions tables blocks"), (c_int, "rows first_key"))
+    _fields_ = _fields(
+        (c_void_p, "x cos sin positions tables blocks"),
+        (c_int, "rows first_key"),
+        (c_void_p, "runs"),
+        (c_int, "num_runs"),
+    )
 
 
 class Norm(ctypes.Structure):

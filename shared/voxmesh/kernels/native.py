@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from voxmesh.kernels.layout import Layout
-from voxmesh.kernels.library import Format, Layer, Mlp, Step, load_library
+from voxmesh.kernels.library import DeltaNet, Format, Layer, Mlp, Step, load_library
 from voxmesh.kernels.native_cross import NativeCrossStack
 from voxmesh.kernels.packed import Arena, PackedAttention, PackedMatrix, PackedProjection
 from voxmesh.kernels.reference import (
@@ -154,14 +154,15 @@ class Native(Kernels):
 
         return lambda settings: partial(draw, settings)
 
-    def cache_dtype(self, head_dim: int) -> torch.dtype:
-        return self.dtype if head_dim % 16 else torch.float16  # the C attention takes whole vectors
+    def cache_dtype(self, head_dim: int, state_dim: int = 0) -> torch.dtype:
+        return self.dtype if head_dim % 16 or state_dim % 32 else torch.float16  # the C layers take whole vectors
 
     def stack(self, layers: Sequence[DecoderLayer], caches: Sequence[Tensor]) -> Stack:
-        if caches[0].dtype != torch.float16:
+        if all(cache.dtype != torch.float16 for cache in caches):
             return super().stack(layers, caches)
         described = (Layer * len(layers))(*map(_describe, layers, caches))
         described.owned = layers, caches  # type: ignore[attr-defined]
+        has_states = any(layer.delta_net.slots for layer in described)
 
         def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
             x = x.clone(memory_format=torch.contiguous_format)
@@ -170,6 +171,9 @@ class Native(Kernels):
             assert x.dtype == cos.dtype == torch.float32 and rows == cos.shape[0] == layout.offsets[-1]
             indices = (array.ctypes.data for array in layout.block_tables)
             step = Step(x.data_ptr(), cos.data_ptr(), sin.data_ptr(), *indices, rows, layout.first_key)
+            if has_states:
+                step.runs = layout.state_runs.ctypes.data
+                step.num_runs = len(layout.state_runs)
             if which and self._library.run_layers(described[which.start], len(which), step, torch.get_num_threads()):
                 raise MemoryError("no memory for a step's activations")
             return x
@@ -182,22 +186,32 @@ class Native(Kernels):
         return NativeCrossStack(self._library, layers)
 
 
+def _describe_delta_net(net: Any, cache: Tensor) -> DeltaNet:
+    tensors = (net.taps, net.decay_speed, net.decay_bias, net.norm_weight, cache)
+    sizes = (cache.stride(0), net.heads, net.key_heads, net.key_dim, net.value_dim, len(net.taps))
+    return DeltaNet(*(tensor.data_ptr() for tensor in tensors), *sizes)
+
+
 def _describe(layer: Any, cache: Tensor) -> Layer:
     attention = layer.attention
     mlp = layer.mlp
     described = Layer(
         attention_norm=layer.before_attention.weight.data_ptr(),
         mlp_norm=layer.before_mlp.weight.data_ptr(),
-        qk_norm=attention.qk_norm and attention.qk_norm.weight.data_ptr(),
-        cache=cache.data_ptr(),
         qkv=attention.qkv.matrix,
         out=attention.out.matrix,
-        heads=attention.heads,
-        kv_heads=cache.shape[1] // 2,
-        dim=cache.shape[2],
-        window=attention.window or 0,
         eps=layer.before_mlp.eps,
     )
+    if layer.keeps_state:
+        described.delta_net = _describe_delta_net(attention, cache)
+    else:
+        described.qk_norm = attention.qk_norm and attention.qk_norm.weight.data_ptr()
+        described.cache = cache.data_ptr()
+        described.heads = attention.heads
+        described.kv_heads = cache.shape[1] // 2
+        described.dim = cache.shape[2]
+        described.window = attention.window or 0
+        described.has_output_gate = attention.has_output_gate
     if hasattr(mlp, "experts"):
         described.experts = (Mlp * len(mlp.experts))(*(Mlp(e.gate_up.matrix, e.down.matrix) for e in mlp.experts))
         described.router = mlp.router.matrix

@@ -199,8 +199,8 @@ class Kernels:
 
         return attend
 
-    def cache_dtype(self, head_dim: int) -> torch.dtype:
-        """Of the KV caches that `stack` is given."""
+    def cache_dtype(self, head_dim: int, state_dim: int = 0) -> torch.dtype:
+        """Of the KV caches that `stack` is given. `state_dim` is the width of its recurrent layers' values, if any."""
         return self.dtype
 
     def stack(self, layers: Sequence[DecoderLayer], caches: Sequence[Tensor]) -> Stack:

@@ -1,4 +1,4 @@
-"""A Llama- or Qwen-style stack of decoder layers over a paged KV cache."""
+"""A Llama- or Qwen-style stack of decoder layers over a paged KV cache. Some may keep a recurrent state instead."""
 
 from functools import partial
 from itertools import accumulate, groupby
@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Angles
-from voxmesh.layers.feed_forward import feed_forward, fused_linear
+from voxmesh.layers import qwen3_5
+from voxmesh.layers.attention import Attention, head_dim
+from voxmesh.layers.delta_net import GatedDeltaNet
+from voxmesh.layers.feed_forward import feed_forward
 from voxmesh.layers.ranks import Ranks
 from voxmesh.layers.rotary import Rotary, UnsupportedArchitecture
 from voxmesh.layers.static import Inputs, StaticStep
@@ -18,55 +22,31 @@ from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.weights.tensors import Take, under
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum")
+MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum", *qwen3_5.TEXT_TYPES)
 MIN_CACHE_TOKENS = 8192
 MAX_CACHE_TOKENS = 131_072  # or a small stage that loads first would take the memory of a large one
 CPU_CACHE_BYTES = 384 * 2**20
+TOKENS_PER_STATE = 512  # a cache has a slot for a recurrent state with each so many tokens
+MIN_STATES = 4
 ATTENTION_EFFICIENCY = 0.4  # its multiplications a second, against those of a matrix product
 MIN_ATTENTION_TOKENS = 1024  # in a narrower model, the fixed costs of a step outweigh both
 
 
-def head_dim(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+def _keeps_state(config: Any, layer: int) -> bool:
+    return config.model_type in qwen3_5.TEXT_TYPES and config.layer_types[layer] == "linear_attention"
 
 
 def attention_tokens(config: Any) -> float:
     """The length of context at which a token's attention takes as long as the rest of its layer."""
     queries = config.num_attention_heads * head_dim(config)
-    inner = config.intermediate_size
     if getattr(config, "num_experts", 0):
         inner = config.num_experts_per_tok * config.moe_intermediate_size
+    else:
+        inner = config.intermediate_size
     products = config.hidden_size * (2 * queries + 2 * config.num_key_value_heads * head_dim(config) + 3 * inner)
-    return max(MIN_ATTENTION_TOKENS, ATTENTION_EFFICIENCY * products / (2 * queries))
-
-
-class Attention:
-    def __init__(self, take: Take, kernels: Kernels, config: Any, layer: int) -> None:
-        self.heads = config.num_attention_heads
-        kv_heads = config.num_key_value_heads
-        self._dim = head_dim(config)
-        q = self.heads * self._dim
-        kv = kv_heads * self._dim
-        hidden = config.hidden_size
-        bias = getattr(config, "attention_bias", False)
-        qkv_bias = bias or config.model_type == "qwen2"
-        self.qkv = fused_linear(take, kernels, hidden, qkv_bias, q_proj=q, k_proj=kv, v_proj=kv)
-        self.out = fused_linear(take, kernels, q, bias, o_proj=hidden)
-        self.qk_norm = None
-        if config.model_type not in ("llama", "qwen2"):
-            q_norm = take("q_norm.weight", self._dim)
-            k_norm = take("k_norm.weight", self._dim)
-            per_head = torch.stack([q_norm] * self.heads + [k_norm] * kv_heads)
-            self.qk_norm = kernels.rms_norm(per_head, config.rms_norm_eps)
-        kinds = getattr(config, "layer_types", None)
-        sliding = not kinds or kinds[layer] == "sliding_attention"
-        self.window = getattr(config, "sliding_window", None) if sliding else None
-        self._rotate = kernels.rotation(self.heads, kv_heads, self._dim, self.qk_norm)
-        self._attend = kernels.attention(self.heads, kv_heads, self._dim, self.window)
-
-    def __call__(self, x: Tensor, angles: Angles, cache: Tensor, layout: Layout) -> Tensor:
-        q = self._rotate(self.qkv(x).view(len(x), -1, self._dim), angles, cache, layout)
-        return self.out(self._attend(q, cache, layout))
+    layers = range(config.num_hidden_layers)
+    attending_share = sum(not _keeps_state(config, layer) for layer in layers) / len(layers)
+    return max(MIN_ATTENTION_TOKENS, ATTENTION_EFFICIENCY * products / (2 * queries * attending_share))
 
 
 class DecoderLayer:
@@ -76,7 +56,12 @@ class DecoderLayer:
             kernels.rms_norm(take(f"{name}_layernorm.weight", config.hidden_size), config.rms_norm_eps)
             for name in ("input", "post_attention")
         )
-        self.attention = Attention(under(take, "self_attn."), kernels, config, layer)
+        self.keeps_state = _keeps_state(config, layer)
+        self.attention: Attention | GatedDeltaNet
+        if self.keeps_state:
+            self.attention = GatedDeltaNet(under(take, "linear_attn."), kernels, config)
+        else:
+            self.attention = Attention(under(take, "self_attn."), kernels, config, layer)
         self.mlp = feed_forward(under(take, "mlp."), kernels, config, layer)
 
     def __call__(
@@ -126,6 +111,8 @@ class Decoder:
         runs = [(kind, len(list(run))) for kind, run in groupby(kinds)]
         ends = accumulate(count for _, count in runs)
         self._runs = {range(end - count, end): kind for (kind, count), end in zip(runs, ends, strict=True)}
+        if ranks and config.model_type in qwen3_5.TEXT_TYPES:
+            raise StartupError("--tensor-parallel does not work for a model with recurrent layers")
         if ranks:
             take, config = ranks.split(take, config, head_dim(config))
         self.layers = [
@@ -134,16 +121,22 @@ class Decoder:
         ]
         self.norm = kernels.rms_norm(take("norm.weight", config.hidden_size), config.rms_norm_eps)
         slot = (2 * config.num_key_value_heads, head_dim(config))
-        dtype = kernels.dtype if ranks else kernels.cache_dtype(slot[1])
+        dtype = kernels.dtype if ranks else kernels.cache_dtype(slot[1], getattr(config, "linear_value_head_dim", 0))
+        recurrent = [layer.attention for layer in self.layers if isinstance(layer.attention, GatedDeltaNet)]
+        num_attending = len(self.layers) - len(recurrent)
         if cache_tokens is None:
-            token_bytes = len(self.layers) * slot[0] * slot[1] * dtype.itemsize
+            token_bytes = num_attending * slot[0] * slot[1] * dtype.itemsize
+            token_bytes += sum(net.slot_floats for net in recurrent) * torch.float32.itemsize // TOKENS_PER_STATE
             cache_tokens = min(max(MIN_CACHE_TOKENS, _cache_bytes(kernels) // token_bytes), MAX_CACHE_TOKENS)
         if ranks:
             ranks.join(self)
         self.blocks = self.min_over_ranks(cache_tokens // BLOCK_TOKENS)
         self.context_tokens: int = min(config.max_position_embeddings, self.blocks * BLOCK_TOKENS)
-        shape = (len(self.layers), (self.blocks + 1) * BLOCK_TOKENS, *slot)  # the last is for padding
-        self.caches = torch.empty(shape, dtype=dtype, device=kernels.device).unbind()
+        self.num_states = max(MIN_STATES, cache_tokens // TOKENS_PER_STATE) if recurrent else 0
+        shape = (num_attending, (self.blocks + 1) * BLOCK_TOKENS, *slot)  # the last is for padding
+        paged = iter(torch.empty(shape, dtype=dtype, device=kernels.device))
+        states = (torch.empty(self.num_states, net.slot_floats, device=kernels.device) for net in recurrent)
+        self.caches = [next(states if layer.keeps_state else paged) for layer in self.layers]
         self.padding = bare_span(first_key, 1, [self.blocks])
         # A back end's own stack would run whole layers, without the sums over the ranks.
         self.stack = (Kernels if ranks else type(kernels)).stack(kernels, self.layers, self.caches)
@@ -151,8 +144,8 @@ class Decoder:
         self.run_layers = ranks.leading(self.stack) if ranks else self.stack
 
     def capture(self, name: str) -> None:
-        """Make `run_layers` take static steps where it can, if the kernels want them."""
-        if not (limit := self.min_over_ranks(self.kernels.static_tokens)):
+        """Make `run_layers` take static steps where it can, if the kernels want them. Recurrent layers cannot."""
+        if self.num_states or not (limit := self.min_over_ranks(self.kernels.static_tokens)):
             return
 
         def step(which: range, layout: Layout, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

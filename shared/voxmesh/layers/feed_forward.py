@@ -9,6 +9,8 @@ from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.weights.tensors import Take, under
 
+SHARED_EXPERT_TYPES = ("qwen3_omni_moe_talker_text", "qwen3_5_moe_text")
+
 
 def fused_linear(take: Take, kernels: Kernels, inputs: int, bias: bool = False, **outputs: int) -> Linear:
     """Several of the checkpoint's projections of one input, by name and width, as one matrix product."""
@@ -39,7 +41,7 @@ class MixtureOfExperts:
         ]
         self._mix = kernels.mixture(self.experts, self.top_k, self.normalize)
         self.shared = None  # an expert that every token visits, behind a gate of its own
-        if config.model_type == "qwen3_omni_moe_talker_text" and (inner := config.shared_expert_intermediate_size):
+        if config.model_type in SHARED_EXPERT_TYPES and (inner := config.shared_expert_intermediate_size):
             self.shared = GatedMlp(under(take, "shared_expert."), kernels, hidden, inner)
             self.shared_gate = kernels.head(take("shared_expert_gate.weight", 1, hidden))
 

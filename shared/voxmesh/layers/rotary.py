@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout
+from voxmesh.layers import qwen3_5
 
 # The other types change with the sequence's length, which would invalidate cached keys.
 SCALED_TYPES = ("linear", "llama3", "yarn")
@@ -24,15 +26,19 @@ class Rotary:
         parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
         kind = parameters.get("rope_type", "default")
         if kind == "default":
-            exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+            dim = qwen3_5.rotary_dim(config) if config.model_type in qwen3_5.TEXT_TYPES else head_dim
+            exponents = torch.arange(0, dim, 2, dtype=torch.float32) / dim
             frequencies = 1.0 / parameters["rope_theta"] ** exponents
-            self._scale = 1.0
+            scale = 1.0
         elif kind in SCALED_TYPES:
-            frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         else:
             raise UnsupportedArchitecture(
                 f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}"
             )
+        unrotated = (0, head_dim // 2 - len(frequencies))
+        self._scale = F.pad(torch.full_like(frequencies, scale), unrotated, value=1).to(kernels.device)
+        frequencies = F.pad(frequencies, unrotated)
         self._frequencies = frequencies.to(kernels.device)
         self._dtype = kernels.dtype
         # M-RoPE: frequencies take turns between time, height and width, until the last two have their share.

@@ -1,12 +1,17 @@
 """Which tokens the next step computes. The one source of truth for how far each sequence has come."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from voxmesh.scheduling.blocks import BLOCK_TOKENS, BlockPool, block_digest
 from voxmesh.scheduling.budget import Budget, Share, divide
 from voxmesh.scheduling.speculation import Acceptance, DraftPolicy
+from voxmesh.scheduling.states import StatePool, StateRun
+
+# A template may end a prompt otherwise than it writes the same turn later, so a state is kept from before that.
+PROMPT_END_TOKENS = 8
 
 
 @dataclass(eq=False)
@@ -42,6 +47,7 @@ class Span:
     samples: bool  # it reaches the last known token, so the next one is drawn
     room: int = 0  # the drafts that the budget and its blocks allow after `tokens`
     drafts: int = 0  # how many of `tokens` are drafts
+    state_runs: Sequence[StateRun] = ()  # for a model with recurrent layers; they cover all but the drafts
 
     @property
     def end(self) -> int:
@@ -49,7 +55,8 @@ class Span:
 
     def with_drafts(self, drafts: Sequence[int]) -> "Span":
         assert len(drafts) <= self.room, "a drafter went past its reservation"
-        return Span(self.sequence, self.start, [*self.tokens, *drafts], self.blocks, self.samples, drafts=len(drafts))
+        tokens = [*self.tokens, *drafts]
+        return Span(self.sequence, self.start, tokens, self.blocks, self.samples, 0, len(drafts), self.state_runs)
 
 
 @dataclass
@@ -68,14 +75,20 @@ class Scheduler:
     """A step is `schedule`, then `complete` for each span. Between them, `plan_ahead` may plan the next.
 
     Sequences come most urgent first, and the first `num_leaders` lead (see `Budget`); by default all do. One that holds
-    blocks is resident, and if it is not ready it is stalled.
+    blocks is resident, and if it is not ready it is stalled. With `num_states`, a resident holds a recurrent state too.
     """
 
     def __init__(
-        self, blocks: int, budget: Budget, policy: DraftPolicy | None = None, enable_prefix_caching: bool = True
+        self,
+        blocks: int,
+        budget: Budget,
+        policy: DraftPolicy | None = None,
+        enable_prefix_caching: bool = True,
+        num_states: int = 0,
     ) -> None:
         self.budget = budget
         self.pool = BlockPool(blocks)
+        self.states = StatePool(num_states) if num_states else None
         self._policy = policy
         self._enable_prefix_caching = enable_prefix_caching
         self._residents: dict[TokenSequence, None] = {}  # oldest first
@@ -136,12 +149,16 @@ class Scheduler:
                 continue
             is_new = sequence.reused_tokens is None
             victims = self._stalled(ready) + (list(reversed(ready[len(leaders) :])) if is_new else [])
-            reused = self._cached_blocks(sequence, 0)
+            reused, snapshot = self._reusable(sequence, 0)
             missing = blocks_for(len(sequence.tokens)) - len(reused)
             within_reach = self.pool.free + sum(len(victim.blocks) for victim in victims) >= missing
             # The first that does not fit stops the rest, or short prompts would overtake a long one for ever.
             if not (within_reach and self._make_room(missing, victims, reused)):
                 return
+            if self.states:
+                if not self._preempt_until(partial(self.states.has_room, snapshot), victims):
+                    return
+                self.states.admit(sequence, snapshot, len(reused) * BLOCK_TOKENS)
             for block in reused:
                 self.pool.share(block)
             sequence.blocks.extend(reused + [self.pool.allocate() for _ in range(missing)])
@@ -166,8 +183,11 @@ class Scheduler:
 
     def _make_room(self, num_blocks: int, victims: Sequence[TokenSequence], kept: Sequence[int] = ()) -> bool:
         """Preempt the victims in turn, until that many blocks are free apart from `kept`."""
+        return self._preempt_until(lambda: self.pool.free - self.pool.count_free(kept) >= num_blocks, victims)
+
+    def _preempt_until(self, has_room: Callable[[], bool], victims: Sequence[TokenSequence]) -> bool:
         holders = (victim for victim in victims if victim.blocks)
-        while self.pool.free - self.pool.count_free(kept) < num_blocks:
+        while not has_room():
             if (victim := next(holders, None)) is None:
                 return False
             self._preempt(victim)
@@ -186,11 +206,32 @@ class Scheduler:
             blocks.append(block)
         return blocks
 
+    def _reusable(self, sequence: TokenSequence, first: int) -> tuple[list[int], int | None]:
+        """The cached blocks. If there are states: only up to the last that has a snapshot, and its slot."""
+        blocks = self._cached_blocks(sequence, first)
+        while self.states and blocks:
+            if (snapshot := self.states.slots.find(sequence.digest(first + len(blocks) - 1))) is not None:
+                return blocks, snapshot
+            blocks.pop()
+        return blocks, None
+
+    def _wanted_snapshots(self, sequence: TokenSequence, start: int, end: int) -> dict[int, bytes]:
+        """Near the prompt's end, for its next turn, and where it parts from other prompts, for more such."""
+        positions = [(len(sequence.tokens) - PROMPT_END_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS]
+        first = start // BLOCK_TOKENS
+        shared_tokens = (first + len(self._cached_blocks(sequence, first))) * BLOCK_TOKENS
+        if shared_tokens > (sequence.reused_tokens or 0) + BLOCK_TOKENS:
+            positions.append(shared_tokens)
+        return {at: sequence.digest(at // BLOCK_TOKENS - 1) for at in positions if start < at <= end}
+
     def _catch_up(self, sequence: TokenSequence) -> None:
         """Take over what another sequence has computed of its prompt since it was admitted."""
         first = sequence.num_computed_tokens // BLOCK_TOKENS
-        if cached := self._cached_blocks(sequence, first):
+        cached, snapshot = self._reusable(sequence, first)
+        if cached:
             end = first + len(cached)
+            if self.states and snapshot is not None:
+                self.states.skip_to(sequence, snapshot, end * BLOCK_TOKENS)
             for block in cached:
                 self.pool.share(block)
             self.pool.release(sequence.blocks[first:end])
@@ -208,7 +249,11 @@ class Scheduler:
         start = sequence.num_computed_tokens
         tokens = sequence.tokens[start : start + share.num_tokens]
         sequence.num_running_tokens = len(tokens) + room
-        return Span(sequence, start, tokens, sequence.blocks[:], start + len(tokens) == length, room)
+        end = start + len(tokens)
+        runs = []
+        if self.states:
+            runs = self.states.plan(sequence, start, end, self._wanted_snapshots(sequence, start, end))
+        return Span(sequence, start, tokens, sequence.blocks[:], end == length, room, state_runs=runs)
 
     def complete(self, span: Span, accepted: int = 0) -> None:
         """Record that the span is computed, with `accepted` drafts, which must by now be among the tokens."""
@@ -216,6 +261,8 @@ class Scheduler:
         end = span.end + accepted
         sequence.num_computed_tokens = end
         sequence.num_running_tokens = 0
+        if self.states:
+            self.states.complete(sequence, span.state_runs[-1], span.end)
         if self._enable_prefix_caching:
             for index in range(span.start // BLOCK_TOKENS, end // BLOCK_TOKENS):
                 self.pool.publish(sequence.blocks[index], sequence.digest(index))
@@ -230,6 +277,12 @@ class Scheduler:
             self.pool.release(sequence.blocks)
             del sequence.blocks[:]
             del self._residents[sequence]
+            if self.states:
+                self.states.release(sequence)
 
     def gauges(self) -> dict[str, int]:
-        return {"kv_blocks": self.pool.size, "kv_blocks_held": self.pool.size - self.pool.free, **self._counts}
+        gauges = {"kv_blocks": self.pool.size, "kv_blocks_held": self.pool.size - self.pool.free, **self._counts}
+        if self.states:
+            slots = self.states.slots
+            gauges |= {"states": slots.size, "states_held": slots.size - slots.free}
+        return gauges

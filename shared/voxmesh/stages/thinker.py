@@ -18,11 +18,12 @@ from voxmesh.engine.drafters import Drafter, NgramDrafter
 from voxmesh.engine.language_model import LanguageModel, Prompt
 from voxmesh.engine.steps import count_leaders, step_budget
 from voxmesh.engine.token_choice import Draw, Row, choose_tokens, make_masks
-from voxmesh.errors import InvalidInput, MeshError, Reason
+from voxmesh.errors import InvalidInput, MeshError, Reason, StartupError
 from voxmesh.runtime.deadline import START_SECONDS
 from voxmesh.runtime.worker import Job, Worker
-from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
+from voxmesh.scheduling.scheduler import PROMPT_END_TOKENS, Scheduler, Span, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
+from voxmesh.scheduling.states import EMPTY, MAX_DRAFTS, StateRun
 from voxmesh.stages.media_store import MediaStore
 from voxmesh.text.constraint import Constraint
 from voxmesh.text.grammar import Grammar, needs_grammar
@@ -31,7 +32,6 @@ from voxmesh.text.reasoning import Reasoning, reasoning_after
 from voxmesh.text.reply import Reply, Update
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, TokenLogprob, Trail, Usage
 
-PROMPT_END_TOKENS = 8  # enough to hold a <think> that the template wrote
 DEFAULT_MAX_TOKENS = 1024
 READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed
 CLAUSE_LEAD_SECONDS = 1.2  # a whole clause must be written before any of it is spoken
@@ -83,8 +83,10 @@ class ThinkerWorker(Worker[Thought, Row]):
         if model.paged and settings.speculate != "off":
             self._drafter = model.mtp or NgramDrafter()
             policy = DraftPolicy(settings.draft_tokens or self._drafter.default_tokens, _fixed_cost_tokens(model))
+            if model.num_states and policy.max_drafts > MAX_DRAFTS:
+                raise StartupError(f"--draft-tokens can be at most {MAX_DRAFTS} for {model.name}, which is recurrent")
         budget = step_budget(settings, "thinker", model.kernels, model.has_experts, model.attention_tokens)
-        self._scheduler = Scheduler(model.num_blocks, budget, policy, enable_prefix_caching=model.paged)
+        self._scheduler = Scheduler(model.num_blocks, budget, policy, model.paged, model.num_states)
         self._media = MediaStore()
         self._mask_thread = ThreadPoolExecutor(1, "masks")
         self._accepted_drafts = DRAFTS.labels("accepted")
@@ -105,7 +107,9 @@ class ThinkerWorker(Worker[Thought, Row]):
 
     def warm_up(self) -> None:
         prompt = self._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
-        self.run([Row(Span(TokenSequence([]), 0, prompt.tokens[:2], [0], True), prompt, SamplingParams())])
+        tokens = prompt.tokens[:2]
+        span = Span(TokenSequence([]), 0, tokens, [0], True, state_runs=[StateRun(EMPTY, 0, len(tokens))])
+        self.run([Row(span, prompt, SamplingParams())])
         with suppress(InvalidInput):  # a request that needs the vocabulary is told
             self._model.token_vocabulary.bytes_of(0)
 

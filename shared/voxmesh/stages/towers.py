@@ -9,6 +9,7 @@ from transformers import AutoConfig
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Dim, Field, Schema
+from voxmesh.engine.chat_model import with_decoder_at
 from voxmesh.engine.mtp import no_mtp_head
 from voxmesh.engine.tower_chat import TowerChatModel
 from voxmesh.errors import StartupError
@@ -92,11 +93,7 @@ class TowerModel(ABC):
         with Weights(checkpoint, self.decoder_prefix, self.head) as weights:
             weights.refuse_outside(self.decoder_prefix, self.head, *self.tower_prefixes)
             config.tie_word_embeddings = self.head not in weights
-
-            def take(name: str, *shape: int) -> Any:
-                own = self.head if name == "lm_head.weight" else self.decoder_prefix + name.removeprefix("model.")
-                return weights.take(own, *shape)
-
+            take = with_decoder_at(weights.take, self.decoder_prefix, self.head)
             model = TowerChatModel(checkpoint, template, config, take, context.kernels, settings.kv_cache_tokens)
         model.inputs[f"{self.kind}_embeddings"] = self.schema()
         model.placeholder = self.placeholder

@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import re
 import zlib
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ from voxmesh.errors import StartupError
 from voxmesh.weights.checkpoint import INDEX, SINGLE, Checkpoint
 
 Take = Callable[..., Tensor]  # (name, *shape), with the name relative to some prefix
+EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<projection>gate|up|down)_proj\.weight")
 
 
 class Weights:
@@ -48,15 +50,34 @@ class Weights:
         return self._open[shard]
 
     def take(self, name: str, *shape: int) -> Tensor:
-        if name not in self._shards:
+        if name in self._shards:
+            tensor = self._shard(self._shards[name]).get_tensor(name)
+        elif (tensor := self._stacked_expert(name)) is None:
             raise StartupError(f"{self._checkpoint.name} lacks the tensor {name}")
-        tensor = self._shard(self._shards[name]).get_tensor(name)
         if tensor.shape != shape:
             raise StartupError(
                 f"{self._checkpoint.name}: {name} has shape {list(tensor.shape)}, its config says {list(shape)}"
             )
         self._left.discard(name)
         return tensor
+
+    def _stacked_expert(self, name: str) -> Tensor | None:
+        """Some checkpoints hold all of a layer's experts in two tensors, with gate and up in one."""
+        if not (expert := EXPERT.fullmatch(name)):
+            return None
+        projection = expert["projection"]
+        stacked = expert["experts"] + (".down_proj" if projection == "down" else ".gate_up_proj")
+        if stacked not in self._shards:
+            return None
+        experts = self._shard(self._shards[stacked]).get_slice(stacked)
+        if int(expert["index"]) >= experts.get_shape()[0]:
+            return None
+        self._left.discard(stacked)
+        matrix = experts[int(expert["index"])]
+        if projection == "down":
+            return matrix
+        gate, up = matrix.chunk(2)
+        return gate if projection == "gate" else up
 
     def refuse_outside(self, *prefixes: str) -> None:
         """Count as unexpected the tensors that belong to no stage at all."""

@@ -12,6 +12,8 @@ typedef struct {
     Mlp dense;  // beside experts it is the shared one, behind dense_gate, and may be absent
     int heads, kv_heads, dim, window, top_k, normalize;
     float eps;
+    int has_output_gate;  // for the attention, as the last outputs of qkv
+    DeltaNet delta_net;  // may stand between qkv and out, in place of the attention
 } Layer;
 
 typedef struct {
@@ -19,11 +21,13 @@ typedef struct {
     const float *cos, *sin;  // [rows][dim]
     const int *positions, *tables, *blocks;  // row r's block table starts at blocks[tables[r]]
     int rows, first_key;
+    const StateRun *runs;  // of the layers that keep a state
+    int num_runs;
 } Step;
 
 // Shared by the threads. A pair is one row's visit to one expert, and pairs are sorted by expert.
 typedef struct {
-    float *normed, *wide, *narrow, *results, *scores, *shares;
+    float *normed, *wide, *narrow, *results, *scores, *shares, *prepared;
     int *chosen, *pair_of, *row_of, *starts;
 } Buffers;
 
@@ -53,16 +57,27 @@ static void rotate_and_store(const Layer *l, const Step *s, int row, float *qkv)
 }
 
 static void attention(Team *team, const Layer *l, const Step *s, const Buffers *b) {
-    multiply(team, &l->qkv, b->normed, 0, s->rows, (Output){b->wide});
-    barrier(team);
     EACH(r, s->rows) rotate_and_store(l, s, r, b->wide + r * l->qkv.outputs);
     barrier(team);
     const int group = l->heads / l->kv_heads;
     EACH_SHARED(item, s->rows * l->kv_heads) {
         const size_t r = item % s->rows, h = item / s->rows, offset = h * group * l->dim;
         const Context c = context_of(l, s, r, h);
-        attend(&c, b->wide + r * l->qkv.outputs + offset, b->narrow + r * l->out.inputs + offset, group);
+        float *out = b->narrow + r * l->out.inputs + offset;
+        attend(&c, b->wide + r * l->qkv.outputs + offset, out, group);
+        if (l->has_output_gate) {
+            const float *opening = b->wide + (r + 1) * l->qkv.outputs - l->out.inputs + offset;
+            for (int i = 0; i < group * l->dim; i += LANES) *(vec *)(out + i) *= sigmoid(*(const vec *)(opening + i));
+        }
     }
+}
+
+static void mix_tokens(Team *team, const Layer *l, const Step *s, const Buffers *b) {
+    multiply(team, &l->qkv, b->normed, 0, s->rows, (Output){b->wide});
+    barrier(team);
+    const DeltaStep delta_step = {&l->delta_net, s->runs, s->num_runs, b->wide, l->qkv.outputs, b->prepared, b->narrow};
+    if (l->delta_net.slots) delta_net(team, &delta_step, s->rows, l->eps);
+    else attention(team, l, s, b);
     barrier_before(team, &l->out);
     multiply(team, &l->out, b->narrow, 0, s->rows, (Output){s->x, {s->x}});
     barrier(team);
@@ -152,7 +167,7 @@ static void layers_task(Team *team, const void *arguments) {
     for (const Layer *l = stack->layers; l < stack->layers + stack->count; l++) {
         EACH(r, s->rows) rms_norm(s->x + r * hidden, l->attention_norm, l->eps, hidden, b->normed + r * hidden);
         barrier_before(team, &l->qkv);
-        attention(team, l, s, b);
+        mix_tokens(team, l, s, b);
         EACH(r, s->rows) rms_norm(s->x + r * hidden, l->mlp_norm, l->eps, hidden, b->normed + r * hidden);
         barrier_before(team, l->experts ? &l->router : &l->dense.gate_up);
         if (l->experts) mixture(team, l, s, b);
@@ -172,9 +187,11 @@ int run_layers(const Layer *layers, int count, const Step *s, int threads) {
         k = larger(k, l->top_k);
         experts = larger(experts, l->router.outputs);
     }
-    float *memory = malloc(4 * (rows * (hidden + 2 * wide + k * hidden + experts + 4 * k) + experts + 1));
+    size_t prepared = 0;
+    for (int i = 0; i < s->num_runs; i++) prepared += (s->runs[i].replayed + s->runs[i].count) * wide;
+    float *memory = malloc(4 * (prepared + rows * (hidden + 2 * wide + k * hidden + experts + 4 * k) + experts + 1));
     if (!memory) return 1;
-    Buffers b = {.normed = memory};
+    Buffers b = {.prepared = memory, .normed = memory + prepared};
     b.wide = b.normed + rows * hidden;
     b.narrow = b.wide + rows * wide;
     b.results = b.narrow + rows * wide;

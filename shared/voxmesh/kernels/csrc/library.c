@@ -23,6 +23,7 @@
 #include "fused_linear.h"
 #include "attention.h"
 #include "memory.h"
+#include "delta_net.h"
 #include "decoder.h"
 #include "cross_decoder.h"
 #include "sampling.h"

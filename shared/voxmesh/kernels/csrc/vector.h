@@ -64,7 +64,7 @@ INLINE vec exp_lanes(vec x) {
 }
 
 // Each thread has a buffer for each use, which is valid until it next asks for that one.
-enum Scratch { STAGED_ROWS, GATHERED_ROW, PREPARED_ROWS, SCORES, MIXED_VALUES, SCRATCH_USES };
+enum Scratch { STAGED_ROWS, GATHERED_ROW, PREPARED_ROWS, SCORES, MIXED_VALUES, SPARE_STATE, SCRATCH_USES };
 
 static void *scratch(enum Scratch use, size_t bytes) {
     static _Thread_local struct { void *memory; size_t bytes; } buffers[SCRATCH_USES];

@@ -4,9 +4,9 @@ import logging
 
 from transformers import CONFIG_MAPPING, AutoConfig
 
-from voxmesh.engine.chat_model import ChatModel
+from voxmesh.engine.chat_model import ChatModel, with_decoder_at
 from voxmesh.engine.language_model import LanguageModel
-from voxmesh.engine.mtp import MtpDrafter, no_mtp_head
+from voxmesh.engine.mtp import MtpDrafter, declares_mtp_head, no_mtp_head
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import MODEL_TYPES
@@ -20,6 +20,8 @@ from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Weights, under
 
 log = logging.getLogger(__name__)
+MULTIMODAL_TYPES = ("qwen3_5", "qwen3_5_moe")  # their decoders run without their vision towers
+NESTED_DECODER = "model.language_model."
 
 
 def load(context: LoadContext) -> ThinkerWorker:
@@ -44,17 +46,23 @@ def load_chat_model(
 ) -> ChatModel:
     checkpoint = Checkpoint(name)
     checkpoint.refuse_quantized()
-    if checkpoint.model_type not in MODEL_TYPES:
+    is_multimodal = checkpoint.model_type in MULTIMODAL_TYPES
+    if not (is_multimodal or checkpoint.model_type in MODEL_TYPES):
         raise UnsupportedArchitecture(f"our decoder lacks the architecture {checkpoint.model_type!r}")
-    config = AutoConfig.from_pretrained(checkpoint.folder)
+    whole = AutoConfig.from_pretrained(checkpoint.folder)
+    config = whole.text_config if is_multimodal else whole
+    config.tie_word_embeddings = whole.tie_word_embeddings
     template = _template(checkpoint, template_file)
     with Weights(checkpoint) as weights:
-        weights.skip("*.rotary_emb.inv_freq")
+        weights.skip("*.rotary_emb.inv_freq", "model.visual.*")
         if config.tie_word_embeddings:
             weights.skip("lm_head.weight")
-        if with_mtp and not (getattr(config, "num_mtp_layers", 0) and "mtp.fc.weight" in weights):
+        if with_mtp and not (declares_mtp_head(config) and "mtp.fc.weight" in weights):
             raise no_mtp_head(name)
-        model = ChatModel(checkpoint, template, config, weights.take, kernels, cache_tokens, ranks)
+        take = weights.take
+        if f"{NESTED_DECODER}embed_tokens.weight" in weights:
+            take = with_decoder_at(take, NESTED_DECODER)
+        model = ChatModel(checkpoint, template, config, take, kernels, cache_tokens, ranks)
         if with_mtp:
             model.mtp = MtpDrafter(model, under(weights.take, "mtp."), config)
         else:

@@ -10,7 +10,7 @@ import torch
 from voxmesh.core.settings import Stage
 from voxmesh.errors import StartupError
 from voxmesh.kernels import GPU_ADVICE, Kernels
-from voxmesh.layers.decoder import head_dim
+from voxmesh.layers.attention import head_dim
 
 GIB = 2**30
 PROCESS_BYTES = 2 * GIB  # on a GPU, beyond weights and cache: a process's context, graphs and activations
