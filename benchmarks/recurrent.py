@@ -70,6 +70,7 @@ def main() -> None:
     print_machine()
     with tempfile.TemporaryDirectory() as folder:
         model = random_module(Qwen3_5ForCausalLM, Qwen3_5TextConfig(**GEOMETRY))
+        model.tie_weights()
         model.save_pretrained(folder)
         write_tokenizer(folder, model.config.vocab_size)
         peers = [model, Qwen3_5ForCausalLM.from_pretrained(folder, dtype=torch.float32)]

@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoTokenizer, Idefics3ForConditionalGeneration, Idefics3ImageProcessorPil, Idefics3Processor
+from transformers import AutoTokenizer, Idefics3ForConditionalGeneration, Idefics3Processor
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from common import alternate, ask, print_head, print_machine, print_row
 from voxmesh import start_mesh

@@ -19,10 +19,10 @@ from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.engine.drafters import Drafter
+from voxmesh.engine.slow_path import TransformersModel
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.models.causal_lm.loading import load_chat_model
-from voxmesh.models.causal_lm.slow_path import TransformersModel
 from voxmesh.scheduling.speculation import DraftPolicy
 from voxmesh.stages.thinker import ThinkerWorker
 from voxmesh.text.template import ChatTemplate

@@ -64,17 +64,19 @@ async def test_seeds_prefix_reuse_and_forced_prefixes(tmp_path):
         assert (await think(stage, TEXTS[4], temperature=1))[0] != (await think(stage, TEXTS[4], temperature=1))[0]
 
 
-def test_a_text_reply_that_has_just_begun_shuts_no_newcomer_out(tmp_path):
+def test_a_text_reply_shuts_no_newcomer_out_however_slowly_it_is_written(tmp_path):
     write_thinker(tmp_path, "qwen3")
     worker, deadline, options = worker_for(tmp_path), Deadline(now=0), make_options(max_tokens=9, ignore_eos=True)
     job = Mock(options=options, state=worker.open(options), last=True, due_in_seconds=0.6, replay=Trail())
-    job.gained, job.defer = partial(deadline.extend, 0), lambda work, then: then(work())
+    job.defer = lambda work, then: then(work())
     worker.accept(job, prompt("Hi"))
     worker.end_input(job)
-    [(_, row)] = worker.choose([job])
-    worker.record(job, row, worker.run([row])[0])
-    dues = sorted([deadline.due(0), Deadline(now=0).due(0)])
-    assert deadline.dry_at > 0 and count_leaders([Mock(due_in_seconds=due) for due in dues]) == 2
+    for now in (0, 0.3, 0.6, 0.9, 5):
+        job.gained, job.slack_seconds = partial(deadline.extend, now), deadline.dry_at - now
+        [(_, row)] = worker.choose([job])
+        worker.record(job, row, worker.run([row])[0])
+        dues = sorted([deadline.due(now) - now, Deadline(now).due(now) - now])
+        assert deadline.dry_at > now and count_leaders([Mock(due_in_seconds=due) for due in dues]) == 2
 
 
 async def test_a_reply_ends_with_the_context(tmp_path):

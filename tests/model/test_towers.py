@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ from PIL import Image, ImageDraw
 from transformers import Idefics3ForConditionalGeneration
 
 from helpers import chain
-from tiny_towers import FAMILIES, SMOL_VLM, clip, picture, reference_tokens, smolvlm_processor, to_file, write_towers
+from tiny_towers import SMOL_VLM, clip, picture, reference_tokens, smolvlm_processor, to_file, write_towers
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput
+from voxmesh.media.audio import decode_audio
 from voxmesh.media.pictures import decode_image
+from voxmesh.models.gemma3n import towers as gemma3n
 from voxmesh.registry import plan_mesh
 from voxmesh.registry.loading import load_worker
 from voxmesh.v1.types_pb2 import Media, Message, Options, Part, Sampling
@@ -34,21 +37,27 @@ def file_chunk(kind, file, detail=""):
     return Chunk(kind, detail, tensors={"file": np.frombuffer(file, np.uint8)})
 
 
-async def answer(stages, item, question=QUESTION):
-    parts = [Part(media=Media(kind=item.kind)), Part(text=question)]
-    chunks, _ = await stages.run([Chunk("prompt", messages=[Message(role="user", parts=parts)]), item], GREEDY)
+async def answer(stages, *items, question=QUESTION):
+    parts = [*(Part(media=Media(kind=item.kind)) for item in items), Part(text=question)]
+    chunks, _ = await stages.run([Chunk("prompt", messages=[Message(role="user", parts=parts)]), *items], GREEDY)
     return [token for chunk in chunks for token in chunk.tokens]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-async def test_items_of_different_sizes_equal_transformers_together_alone_and_as_embeddings(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *((family, "audio") for family in ("qwen2_audio", "audioflamingo3", "gemma3n")),
+        *((family, "image") for family in ("idefics3", "minicpm_v")),
+        pytest.param("gemma3n", "image", marks=pytest.mark.skipif(not find_spec("timm"), reason="needs timm")),
+    ],
+)
+async def test_items_of_different_sizes_equal_transformers_together_alone_and_as_embeddings(family, kind, tmp_path):
     model, processor = write_towers(tmp_path, family)
-    kind = "image" if family == "idefics3" else "audio"
     if kind == "image":
         files = [picture(*size) for size in ((50, 50), (200, 40), (60, 90), (7, 300))]
     else:  # transformers' Qwen2-Audio drops what lies past one window
         files = [clip(seconds) for seconds in (0.31, 0.72, 2, 1.33 if family == "qwen2_audio" else 4.57)]
-    expected = [reference_tokens(model, processor, kind, file, QUESTION, TOKENS) for file in files]
+    expected = [reference_tokens(model, processor, kind, [file], QUESTION, TOKENS) for file in files]
     assert len(set(map(tuple, expected))) == len(files)
     items = [file_chunk(kind, file) for file in files]
     encoder, thinker = workers_of(tmp_path)
@@ -56,7 +65,12 @@ async def test_items_of_different_sizes_equal_transformers_together_alone_and_as
         assert await asyncio.gather(*(answer(stages, item) for item in items)) == expected
         assert [await answer(stages, item) for item in items] == expected
         assert encoder.gauges()["items_encoded"] == len(files)
-        assert await answer(stages, items[0], "<image> <sound> <|AUDIO|>"), "they stay text"
+        assert await answer(stages, items[0], question="<image> <sound> <|AUDIO|> <|image_pad|> <audio_soft_token>"), (
+            "they stay text"
+        )
+        if kind == "image":  # transformers pads clips to the longest, which changes them
+            both = reference_tokens(model, processor, kind, files[1:3], QUESTION, TOKENS)
+            assert await answer(stages, *items[1:3]) == both
         await stages.idle()
     async with chain(encoder) as towers:
         embedded = [(await towers.run([item]))[0][0] for item in items]
@@ -75,6 +89,24 @@ async def test_items_of_different_sizes_equal_transformers_together_alone_and_as
         np.testing.assert_allclose(chunk.tensors["embeddings"], rows, atol=0.05)
 
 
+async def test_gemma3n_hears_a_long_clip_as_several_and_names_what_it_needs_to_see(tmp_path, monkeypatch):
+    write_towers(tmp_path, "gemma3n")
+    monkeypatch.setattr(gemma3n, "WINDOW_SECONDS", 4)
+    monkeypatch.setattr(gemma3n, "find_spec", lambda _: None)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"audio_soft_tokens_per_image": 25}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    samples = decode_audio(clip(5.5), 16000)
+    whole, *windows = (
+        Chunk("audio_samples", tensors={"samples": own}) for own in (samples, *np.split(samples, [64000]))
+    )
+    async with chain(*workers_of(tmp_path)) as stages:
+        assert await answer(stages, whole) == await answer(stages, *windows) != await answer(stages, windows[0])
+        with pytest.raises(InvalidInput, match="needs timm"):
+            await answer(stages, file_chunk("image", picture(50, 50)))
+        with pytest.raises(InvalidInput, match="shorter than 33 ms"):
+            await answer(stages, file_chunk("audio", clip(0.02)))
+
+
 async def test_smolvlm_on_its_real_weights_equals_transformers(tmp_path):
     """Its pictures are scaled to half their usual side, since each tile takes seconds."""
     checkpoint = Checkpoint(SMOL_VLM)
@@ -88,7 +120,7 @@ async def test_smolvlm_on_its_real_weights_equals_transformers(tmp_path):
     file = to_file(image)
     model = Idefics3ForConditionalGeneration.from_pretrained(checkpoint.folder, dtype=torch.float32)
     expected = [
-        reference_tokens(model, smolvlm_processor(**size), "image", file, QUESTION, TOKENS, do_image_splitting=splits)
+        reference_tokens(model, smolvlm_processor(**size), "image", [file], QUESTION, TOKENS, do_image_splitting=splits)
         for splits in (True, False)
     ]
     async with chain(*workers_of(tmp_path, max_batch_tokens=256)) as stages:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.chat_model import ChatModel
-from voxmesh.engine.language_model import Prompt
+from voxmesh.engine.language_model import LanguageModel, Prompt
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import upload
@@ -70,10 +70,13 @@ def placeholder_places(tokens: Sequence[int], placeholders: Sequence[int], num_m
     return places
 
 
-class TowerChatModel(ChatModel):
-    placeholder: int  # the token that the template writes for a piece of media
-    # Its tokens in the prompt, with a placeholder for each of its rows, and those rows as [rows, width].
-    lay_out: Callable[[Chunk], tuple[list[int], np.ndarray]]
+class MediaChat(LanguageModel):
+    """Its prompts are `MediaPrompt`s."""
+
+    placeholders: Sequence[int]  # the token that the template writes for each kind of media
+    # From a piece of media and its number in the prompt to its tokens, with a placeholder for each of its rows, and
+    # those rows as [rows, width].
+    lay_out: Callable[[Chunk, int], tuple[list[int], np.ndarray]]
 
     def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> MediaPrompt:
         rendered = self.template.encode(typed_turns(messages, media), options)
@@ -81,16 +84,18 @@ class TowerChatModel(ChatModel):
         tokens: list[int] = []
         features = []
         start = 0
-        for place, chunk in zip(placeholder_places(rendered, [self.placeholder], len(embedded)), embedded, strict=True):
-            own, rows = self.lay_out(chunk)
+        for index, place in enumerate(placeholder_places(rendered, self.placeholders, len(embedded))):
+            own, rows = self.lay_out(embedded[index], index)
             name = media_token(rows)
-            tokens += rendered[start:place] + [name if token == self.placeholder else token for token in own]
+            tokens += rendered[start:place] + [name if token in self.placeholders else token for token in own]
             features.append(rows)
             start = place + 1
         tokens += rendered[start:]
         media_rows = np.flatnonzero(np.array(tokens) < 0)
         return MediaPrompt(tokens, media_rows, np.concatenate(features) if features else np.zeros((0, 0), np.float32))
 
+
+class TowerChatModel(MediaChat, ChatModel):
     def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
         tokens = np.concatenate([span.tokens for span in layout.spans])
         x = self.embed(tokens.clip(0).tolist())

@@ -9,8 +9,9 @@ from voxmesh.weights.tensors import Take
 
 
 class _Linear(nn.Module):
-    def __init__(self, multiply: Linear) -> None:
+    def __init__(self, multiply: Linear, in_features: int) -> None:
         super().__init__()
+        self.in_features = in_features
         self._multiply = multiply
 
     def forward(self, x: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def fill(build: Callable[[], nn.Module], take: Take, kernels: Kernels) -> nn.Mod
     for path, owner in list(module.named_modules()):
         own = {name: take(f"{path}.{name}".lstrip("."), *p.shape) for name, p in owner.named_parameters(recurse=False)}
         if isinstance(owner, nn.Linear):
-            module.set_submodule(path, _Linear(kernels.linear(**own)))
+            module.set_submodule(path, _Linear(kernels.linear(**own), owner.in_features))
         else:
             for name, tensor in own.items():
                 setattr(owner, name, nn.Parameter(kernels.place(tensor), requires_grad=False))

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Activation, Linear
 from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.runtime.resumable import Parts
-from voxmesh.weights.tensors import Take
+from voxmesh.weights.tensors import Take, under
 
 
 class BlockStyle(NamedTuple):
@@ -79,3 +80,14 @@ class Block:
         x = self.out(self._kernels.memory(k, v, score_bias)(q), residual=x)
         yield
         return self.feed_forward(x)
+
+
+def siglip_blocks(take: Take, kernels: Kernels, config: Any) -> list[Block]:
+    if config.hidden_act != "gelu_pytorch_tanh":
+        raise StartupError(f"the vision tower's activation {config.hidden_act} is not supported")
+    style = BlockStyle("layer_norm1", "layer_norm2", "mlp.", True, "gelu_tanh", config.layer_norm_eps)
+    kernels = kernels.eight_bit()
+    return [
+        Block(under(take, f"encoder.layers.{index}."), kernels, config.hidden_size, config.intermediate_size, style)
+        for index in range(config.num_hidden_layers)
+    ]

@@ -11,8 +11,10 @@ from voxmesh.errors import StartupError
 from voxmesh.models import (
     audioflamingo3,
     causal_lm,
+    gemma3n,
     idefics3,
     kokoro,
+    minicpm_v,
     parakeet,
     piper,
     qwen2_audio,
@@ -35,6 +37,8 @@ BY_MODEL_TYPE = {
     "idefics3": idefics3.MODEL,
     "qwen2_audio": qwen2_audio.MODEL,
     "audioflamingo3": audioflamingo3.MODEL,
+    "minicpmv4_6": minicpm_v.MODEL,
+    "gemma3n": gemma3n.MODEL,
 }
 ANY_OTHER_TYPE = causal_lm.MODEL
 

@@ -39,12 +39,12 @@ class Model:
     has_towers: bool = False  # as --thinker, it fills the encoder stage too
 
 
-def tower_model(name: str, loader: str, kind: str) -> Model:
-    """A `TowerModel` whose towers take files of that kind. `loader` names its `load`."""
-    is_deaf = kind != "audio"
-    gives = [f"{kind}_embeddings", *(["transcript"] if is_deaf else [])]
-    encoder = StageSpec(loader, takes=[kind], gives=gives, needs_ears=is_deaf)
-    thinker = StageSpec(loader, takes={*gives, "transcript"}, gives=["text"], supports_quantization=True)
+def tower_model(name: str, loader: str, kinds: Sequence[str], is_in_engine: bool = True) -> Model:
+    """A `TowerModel` whose towers take files of those kinds. `loader` names its `load`."""
+    is_deaf = "audio" not in kinds
+    gives = [f"{kind}_embeddings" for kind in kinds] + (["transcript"] if is_deaf else [])
+    encoder = StageSpec(loader, takes=kinds, gives=gives, needs_ears=is_deaf)
+    thinker = StageSpec(loader, takes={*gives, "transcript"}, gives=["text"], supports_quantization=is_in_engine)
     return Model(name, {"encoder": encoder, "thinker": thinker}, has_towers=True)
 
 

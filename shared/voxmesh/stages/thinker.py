@@ -267,9 +267,10 @@ class ThinkerWorker(Worker[Thought, Row]):
             self._rejected_drafts.inc(result.drafted - accepted)
             usage.accepted_prediction_tokens += accepted
             usage.rejected_prediction_tokens += result.drafted - accepted
-        # The talker says when it needs more. A reader starts level with newcomers, or would shut them out of its steps.
+        # The talker says when it needs more. A reader stays level with newcomers, or would shut them out of its steps.
         if job.last:
-            job.gained(READING_SECONDS_PER_TOKEN * len(kept) + (0 if usage.completion_tokens else START_SECONDS))
+            shortfall = START_SECONDS - max(job.slack_seconds, 0)
+            job.gained(max(READING_SECONDS_PER_TOKEN * len(kept), shortfall))
         usage.completion_tokens = reply.length
         if result.context:
             job.emit(result.context)

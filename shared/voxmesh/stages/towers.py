@@ -1,7 +1,8 @@
 """What all tower-and-decoder models share. The towers run in the encoder stage, and the decoder in the thinker."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,10 +12,11 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Dim, Field, Schema
 from voxmesh.engine.chat_model import with_decoder_at
 from voxmesh.engine.mtp import no_mtp_head
-from voxmesh.engine.tower_chat import TowerChatModel
-from voxmesh.errors import StartupError
+from voxmesh.engine.tower_chat import MediaChat, TowerChatModel
+from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import MODEL_TYPES
+from voxmesh.media.audio import decode_audio
 from voxmesh.runtime.resumable import Parts, Resumable, advance_in_order
 from voxmesh.runtime.worker import Worker
 from voxmesh.stages.declaration import LoadContext
@@ -32,7 +34,7 @@ BATCH_PIECES = 8
 class TowerModel(ABC):
     """A model says where its tensors are, runs its towers, and lays their rows out in a prompt."""
 
-    kind: ClassVar[str]  # of the files that it takes: audio or image
+    kinds: ClassVar[Sequence[str]]  # of the files that it takes: audio, image or both
     tower_prefixes: ClassVar[Sequence[str]]
     decoder_prefix: ClassVar[str]  # of `layers.0` and its siblings
     head: ClassVar[str]  # the tensor's name
@@ -41,7 +43,7 @@ class TowerModel(ABC):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.config = AutoConfig.from_pretrained(checkpoint.folder)
-        self.placeholder: int = getattr(self.config, f"{self.kind}_token_id")
+        self.placeholders = {f"{kind}_embeddings": getattr(self.config, f"{kind}_token_id") for kind in self.kinds}
         self.width = Dim("width", self.config.text_config.hidden_size)
 
     def processor_config(self, part: str) -> dict[str, Any]:
@@ -54,6 +56,32 @@ class TowerModel(ABC):
         tokens = Dim("tokens", dynamic=True, max=self.config.text_config.max_position_embeddings)
         return Schema(embeddings=Field("float32", tokens, self.width))
 
+    def edge(self) -> dict[str, Schema]:
+        return dict.fromkeys(self.placeholders, self.schema())
+
+    @staticmethod
+    def process(processor: Callable[..., Any], media: Any, **options: Any) -> Any:
+        """Run one of transformers' processors, which refuses what it cannot use with a ValueError."""
+        try:
+            return processor(media, **options)
+        except (ValueError, ZeroDivisionError) as error:
+            raise InvalidInput(f"the model cannot use this media: {error}") from None
+
+    def windows_of(self, item: Chunk, max_samples: int, min_samples: int) -> list[np.ndarray]:
+        """A last one that is too short is left out."""
+        samples = item.tensors.get("samples")
+        if samples is None:
+            samples = decode_audio(item.tensors["file"].tobytes(), self.sample_rate)
+        if len(samples) < min_samples:
+            raise InvalidInput(f"the audio is shorter than {math.ceil(1000 * min_samples / self.sample_rate)} ms")
+        return [samples[start : start + max_samples] for start in range(0, len(samples) - min_samples + 1, max_samples)]
+
+    @staticmethod
+    def checked(features: Any) -> Any:
+        if not np.isfinite(np.asarray(features)).all():
+            raise InvalidInput("the audio holds samples that are far out of range")
+        return features
+
     @abstractmethod
     def load_towers(self, take: Take, kernels: Kernels) -> None: ...
 
@@ -65,10 +93,10 @@ class TowerModel(ABC):
         """The tensors of `schema`."""
         return {"embeddings": np.concatenate(results)}
 
-    def lay_out(self, chunk: Chunk, template: ChatTemplate) -> tuple[list[int], np.ndarray]:
-        """An item's tokens, with a placeholder for each of its rows, and those rows."""
+    def lay_out(self, chunk: Chunk, index: int, template: ChatTemplate) -> tuple[list[int], np.ndarray]:
+        """The tokens of a prompt's item number `index`, with a placeholder for each of its rows, and those rows."""
         rows = chunk.tensors["embeddings"]
-        return [self.placeholder] * len(rows), rows
+        return [self.placeholders[chunk.kind]] * len(rows), rows
 
     @classmethod
     def load(cls, context: LoadContext) -> Worker[Any, Any]:
@@ -76,29 +104,36 @@ class TowerModel(ABC):
         checkpoint.refuse_quantized()
         model = cls(checkpoint)
         if context.stage == "thinker":
-            return ThinkerWorker(model._load_decoder(context), context.settings)
+            return model._load_thinker(context)
         with Weights(checkpoint, *cls.tower_prefixes) as weights:
             model.load_towers(weights.take, context.kernels)
         return EncoderWorker(Towers(model), context.max_batch_rows)
 
-    def _load_decoder(self, context: LoadContext) -> TowerChatModel:
-        checkpoint = self.checkpoint
+    def _load_thinker(self, context: LoadContext) -> ThinkerWorker:
         settings = context.settings
+        if settings.speculate == "mtp":
+            raise no_mtp_head(self.checkpoint.name)
+        template = ChatTemplate(self.checkpoint, settings.chat_template, enable_thinking=False)
+        model = self.load_decoder(context, template)
+        model.inputs |= self.edge()
+        model.placeholders = list(self.placeholders.values())
+        model.lay_out = lambda chunk, index: self.lay_out(chunk, index, template)
+        return ThinkerWorker(model, settings)
+
+    def load_decoder(self, context: LoadContext, template: ChatTemplate) -> MediaChat:
+        """On the engine's layers."""
+        checkpoint = self.checkpoint
         config = self.config.text_config
         if config.model_type not in MODEL_TYPES:
             raise StartupError(f"{checkpoint.name}: our decoder lacks the architecture {config.model_type!r}")
-        if settings.speculate == "mtp":
-            raise no_mtp_head(checkpoint.name)
-        template = ChatTemplate(checkpoint, settings.chat_template, enable_thinking=False)
         with Weights(checkpoint, self.decoder_prefix, self.head) as weights:
             weights.refuse_outside(self.decoder_prefix, self.head, *self.tower_prefixes)
             config.tie_word_embeddings = self.head not in weights
-            take = with_decoder_at(weights.take, self.decoder_prefix, self.head)
-            model = TowerChatModel(checkpoint, template, config, take, context.kernels, settings.kv_cache_tokens)
-        model.inputs[f"{self.kind}_embeddings"] = self.schema()
-        model.placeholder = self.placeholder
-        model.lay_out = lambda chunk: self.lay_out(chunk, template)
-        return model
+            prefix = self.decoder_prefix
+            if f"{prefix}model.norm.weight" in weights:  # as transformers 5.17 saves the audio models
+                prefix += "model."
+            take = with_decoder_at(weights.take, prefix, self.head)
+            return TowerChatModel(checkpoint, template, config, take, context.kernels, context.settings.kv_cache_tokens)
 
 
 class Towers(EncoderModel):
@@ -110,10 +145,10 @@ class Towers(EncoderModel):
         self._model = model
         self.name = model.checkpoint.name
         self.sample_rate = model.sample_rate
-        self.inputs = {model.kind: FILE}
+        self.inputs = dict.fromkeys(model.kinds, FILE)
         if model.sample_rate:
             self.inputs["audio_samples"] = samples_schema(model.sample_rate)
-        self.outputs = {f"{model.kind}_embeddings": model.schema()}
+        self.outputs = model.edge()
 
     def warm_up(self) -> None:
         """One window or tile takes seconds on a CPU, and a first one no longer than any other."""
@@ -126,4 +161,4 @@ class Towers(EncoderModel):
         return [piece.result if piece.done else None for piece in pieces]
 
     def assemble(self, kind: str, results: Sequence[Any]) -> Chunk:
-        return Chunk(f"{self._model.kind}_embeddings", tensors=self._model.assemble(results))
+        return Chunk(f"{kind.removesuffix('_samples')}_embeddings", tensors=self._model.assemble(results))

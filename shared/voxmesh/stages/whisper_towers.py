@@ -7,12 +7,10 @@ import torch
 from transformers import WhisperFeatureExtractor
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.layers.tower_block import Block, WhisperStem
-from voxmesh.media.audio import decode_audio
 from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.towers import TowerModel
 from voxmesh.weights.tensors import Take, under
@@ -23,7 +21,7 @@ MIN_MEL_FRAMES = 3  # fewer give no row
 class WhisperTowerModel(TowerModel):
     """A clip is cut into Whisper's windows. These towers mask their padding, so it is not computed."""
 
-    kind = "audio"
+    kinds = ("audio",)
     tower_prefixes = ("audio_tower.", "multi_modal_projector.")
     decoder_prefix = "language_model.model."
     head = "language_model.lm_head.weight"
@@ -48,19 +46,10 @@ class WhisperTowerModel(TowerModel):
 
     def split(self, item: Chunk) -> list[Parts[np.ndarray]]:
         extractor = self._extractor
-        samples = item.tensors.get("samples")
-        if samples is None:
-            samples = decode_audio(item.tensors["file"].tobytes(), self.sample_rate)
         work = []
-        for start in range(0, len(samples), extractor.n_samples):
-            window = samples[start : start + extractor.n_samples]
+        for window in self.windows_of(item, extractor.n_samples, (MIN_MEL_FRAMES - 1) * extractor.hop_length + 1):
             mel = extractor(window, sampling_rate=self.sample_rate, return_attention_mask=True, return_tensors="np")
-            if not np.isfinite(mel.input_features).all():
-                raise InvalidInput("the audio holds samples that are far out of range")
-            if (num_frames := int(mel.attention_mask.sum())) >= MIN_MEL_FRAMES:
-                work.append(self._hear(mel.input_features[0].T, num_frames))
-        if not work:
-            raise InvalidInput("the audio is shorter than 30 ms")
+            work.append(self._hear(self.checked(mel.input_features[0].T), int(mel.attention_mask.sum())))
         return work
 
     def _hear(self, features: np.ndarray, num_frames: int) -> Parts[np.ndarray]:

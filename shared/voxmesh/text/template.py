@@ -76,6 +76,9 @@ class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, file: str = "", **variables: object) -> None:
         """`file` holds a template to use in place of the checkpoint's."""
         self._variables = variables
+        # What to write in place of a control token, where a model's processor adds text that joins with its neighbours.
+        self.expansions: dict[str, str] = {}
+        self._name = checkpoint.name
         self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
         if file:
             self._tokenizer.chat_template = _read_template(file)
@@ -149,6 +152,12 @@ class ChatTemplate:
     def added_token(self, text: str) -> int | None:
         return self._added.get(text)
 
+    def named_token(self, name: str) -> str:
+        """The text of a special token that the tokenizer's config names, such as image_token."""
+        if not (text := getattr(self._tokenizer, name, None)):
+            raise StartupError(f"{self._name}: its tokenizer names no {name}")
+        return text
+
     def decode(self, tokens: list[int]) -> str:
         return self._full.decode([t for t in tokens if t not in self._unshown], skip_special_tokens=False)
 
@@ -185,7 +194,10 @@ class ChatTemplate:
         if options.HasField("json_format"):
             schema = disguise(json.loads(options.json_format.schema or "{}"))
             turns = with_instructions(turns, ask_for_json(schema), self._takes_system)
-        pieces = self._render(turns, tools, disguise(self._variables_of(options))).split(mark)
+        rendered = self._render(turns, tools, disguise(self._variables_of(options)))
+        for control, expansion in self.expansions.items():
+            rendered = rendered.replace(control, expansion)
+        pieces = rendered.split(mark)
         # The batch call releases the GIL, so a long prompt does not hold up the event loop.
         encoded = self._full.encode_batch_fast(pieces[::2], add_special_tokens=False)
         tokens: list[int] = encoded[0].ids

@@ -2,4 +2,4 @@
 
 from voxmesh.stages.declaration import tower_model
 
-MODEL = tower_model("Audio Flamingo 3", f"{__name__}.towers:AudioFlamingo3.load", kind="audio")
+MODEL = tower_model("Audio Flamingo 3", f"{__name__}.towers:AudioFlamingo3.load", kinds=["audio"])

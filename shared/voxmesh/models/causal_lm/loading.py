@@ -7,12 +7,12 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from voxmesh.engine.chat_model import ChatModel, with_decoder_at
 from voxmesh.engine.language_model import LanguageModel
 from voxmesh.engine.mtp import MtpDrafter, declares_mtp_head, no_mtp_head
+from voxmesh.engine.slow_path import TransformersModel
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import MODEL_TYPES
 from voxmesh.layers.ranks import Ranks
 from voxmesh.layers.rotary import UnsupportedArchitecture
-from voxmesh.models.causal_lm.slow_path import TransformersModel
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.thinker import ThinkerWorker
 from voxmesh.text.template import ChatTemplate

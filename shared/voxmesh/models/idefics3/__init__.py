@@ -2,4 +2,4 @@
 
 from voxmesh.stages.declaration import tower_model
 
-MODEL = tower_model("Idefics3", f"{__name__}.towers:Idefics3.load", kind="image")
+MODEL = tower_model("Idefics3", f"{__name__}.towers:Idefics3.load", kinds=["image"])

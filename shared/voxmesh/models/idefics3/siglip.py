@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.layer_norm import layer_norm
-from voxmesh.layers.tower_block import Block, BlockStyle
+from voxmesh.layers.tower_block import siglip_blocks
 from voxmesh.runtime.resumable import Parts
 from voxmesh.weights.tensors import Take, under
 
@@ -21,8 +20,6 @@ def _merge_squares(x: Tensor, side: int) -> Tensor:
 class Siglip:
     def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
         vision = self._vision = config.vision_config
-        if vision.hidden_act != "gelu_pytorch_tanh":
-            raise StartupError(f"the vision tower's activation {vision.hidden_act} is not supported")
         width = vision.hidden_size
         patch = vision.patch_size
         self._merged_side = config.scale_factor
@@ -34,11 +31,7 @@ class Siglip:
         self._embed = kernels.linear(weight.movedim(1, 3).flatten(1), bias)
         positions = take("embeddings.position_embedding.weight", (vision.image_size // patch) ** 2, width)
         self._positions = kernels.place(positions)
-        style = BlockStyle("layer_norm1", "layer_norm2", "mlp.", True, "gelu_tanh", vision.layer_norm_eps)
-        self._blocks = [
-            Block(under(take, f"encoder.layers.{index}."), kernels.eight_bit(), width, vision.intermediate_size, style)
-            for index in range(vision.num_hidden_layers)
-        ]
+        self._blocks = siglip_blocks(take, kernels, vision)
         self._norm = layer_norm(take, kernels, "post_layernorm", width, vision.layer_norm_eps)
 
     def __call__(self, pixels: Tensor) -> Parts[Tensor]:

@@ -1,29 +1,25 @@
-"""A picture is a grid of tiles, and then the whole of it shrunk to one."""
-
-from collections.abc import Sequence
+"""Its tiles are squares of one size."""
 
 import numpy as np
 import torch
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from voxmesh.core.chunk import LOW_DETAIL, Chunk
-from voxmesh.core.schema import Dim, Field, Schema
+from voxmesh.core.schema import Dim, Schema
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.media.pictures import decode_image
 from voxmesh.models.idefics3.siglip import Siglip
 from voxmesh.runtime.resumable import Parts
-from voxmesh.stages.towers import TowerModel
+from voxmesh.stages.tiled_towers import Tile, TiledTowerModel
 from voxmesh.text.template import ChatTemplate
 from voxmesh.weights.tensors import Take
 
-MAX_TILES_A_SIDE = 16
 BORDER = "<fake_token_around_image>"
-Tile = tuple[tuple[int, int], np.ndarray]  # the rows and columns of its picture's grid, and its embeddings
 
 
-class Idefics3(TowerModel):
-    kind = "image"
+class Idefics3(TiledTowerModel):
+    kinds = ("image",)
     tower_prefixes = ("model.vision_model.", "model.connector.")
     decoder_prefix = "model.text_model."
     head = "lm_head.weight"
@@ -31,10 +27,7 @@ class Idefics3(TowerModel):
     def schema(self) -> Schema:
         vision = self.config.vision_config
         tokens = Dim("tokens", (vision.image_size // vision.patch_size // self.config.scale_factor) ** 2)
-        grid = (Dim(name, dynamic=True, min=0, max=MAX_TILES_A_SIDE) for name in ("rows", "columns"))
-        return Schema(
-            embeddings=Field("float32", tokens, self.width), tiles=Field("float32", *grid, tokens, self.width)
-        )
+        return self.tiled_schema(tokens, tokens)
 
     def load_towers(self, take: Take, kernels: Kernels) -> None:
         self._kernels = kernels
@@ -47,7 +40,9 @@ class Idefics3(TowerModel):
         image = decode_image(item.tensors["file"].tobytes())
         splits = self._processor.do_image_splitting and item.text != LOW_DETAIL
         as_bytes = {"do_rescale": False, "do_normalize": False, "do_pad": False}  # while they wait for their step
-        output = self._processor(images=[[image]], do_image_splitting=splits, return_row_col_info=True, **as_bytes)
+        output = self.process(
+            self._processor, [[image]], do_image_splitting=splits, return_row_col_info=True, **as_bytes
+        )
         grid = output["rows"][0][0], output["cols"][0][0]
         return [self._see(tile, grid) for tile in output["pixel_values"][0]]
 
@@ -55,14 +50,9 @@ class Idefics3(TowerModel):
         processor = self._processor
         pixels = (np.moveaxis(tile, 0, 2) * processor.rescale_factor - processor.image_mean) / processor.image_std
         embeddings = yield from self._tower(self._kernels.place(torch.from_numpy(pixels)))
-        return grid, embeddings.float().cpu().numpy()
+        return Tile(grid, embeddings.float().cpu().numpy())
 
-    def assemble(self, results: Sequence[Tile]) -> dict[str, np.ndarray]:
-        *tiles, (grid, whole) = results
-        stacked = np.array([embeddings for _, embeddings in tiles], np.float32)
-        return {"embeddings": whole, "tiles": stacked.reshape(*grid, *whole.shape)}
-
-    def lay_out(self, chunk: Chunk, template: ChatTemplate) -> tuple[list[int], np.ndarray]:
+    def lay_out(self, chunk: Chunk, index: int, template: ChatTemplate) -> tuple[list[int], np.ndarray]:
         whole = chunk.tensors["embeddings"]
         tiles = chunk.tensors["tiles"]
         places = "<image>" * len(whole)

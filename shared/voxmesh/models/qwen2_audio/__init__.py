@@ -2,4 +2,4 @@
 
 from voxmesh.stages.declaration import tower_model
 
-MODEL = tower_model("Qwen2-Audio", f"{__name__}.towers:Qwen2Audio.load", kind="audio")
+MODEL = tower_model("Qwen2-Audio", f"{__name__}.towers:Qwen2Audio.load", kinds=["audio"])

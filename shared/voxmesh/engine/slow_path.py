@@ -34,11 +34,19 @@ class TransformersModel(LanguageModel):
 
     paged = False
 
-    def __init__(self, checkpoint: Checkpoint, template: Template, kernels: Kernels, cache_tokens: int | None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        template: Template,
+        kernels: Kernels,
+        cache_tokens: int | None,
+        model_class: Any = None,
+        **load_options: Any,
+    ) -> None:
         from transformers import AutoModelForCausalLM
 
-        model, report = AutoModelForCausalLM.from_pretrained(
-            checkpoint.download_weights(), dtype=kernels.dense_dtype, output_loading_info=True
+        model, report = (model_class or AutoModelForCausalLM).from_pretrained(
+            checkpoint.download_weights(), dtype=kernels.dense_dtype, output_loading_info=True, **load_options
         )
         if report["missing_keys"]:
             raise StartupError(f"{checkpoint.name} lacks the tensor {min(report['missing_keys'])}")
@@ -57,10 +65,13 @@ class TransformersModel(LanguageModel):
     def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
         for sequence in [sequence for sequence in self._states if not sequence.blocks]:  # preempted
             del self._states[sequence]
-        logits = torch.stack([self._forward_span(span) for span in spans])
+        logits = torch.stack(list(map(self._forward_span, spans, prompts)))
         return logits[[span.samples for span in spans]].float()
 
-    def _forward_span(self, span: Span) -> Tensor:
+    def model_inputs(self, tokens: Sequence[int], start: int, prompt: Prompt) -> dict[str, Any]:
+        return {"input_ids": torch.tensor([tokens], device=self.kernels.device)}
+
+    def _forward_span(self, span: Span, prompt: Prompt) -> Tensor:
         """The logits after the span's last token."""
         reshare()
         if span.start == 0:
@@ -68,9 +79,10 @@ class TransformersModel(LanguageModel):
         state = self._states.setdefault(span.sequence, SequenceState())
         tokens = [*span.sequence.tokens[state.num_cached_tokens : span.start], *span.tokens]
         one_by_one = state.cache is not None and not _holds_only_keys_and_values(state.cache)
-        for piece in [[token] for token in tokens] if one_by_one else [tokens]:
-            input_ids = torch.tensor([piece], device=self.kernels.device)
-            output = self._model(input_ids, use_cache=True, **{self._cache_name: state.cache}, **self._options)
+        size = 1 if one_by_one else len(tokens)
+        for offset in range(0, len(tokens), size):
+            inputs = self.model_inputs(tokens[offset : offset + size], state.num_cached_tokens + offset, prompt)
+            output = self._model(**inputs, use_cache=True, **{self._cache_name: state.cache}, **self._options)
             state.cache = output.get(self._cache_name)
         state.num_cached_tokens = 0 if state.cache is None else span.end
         return output.logits[0, -1]

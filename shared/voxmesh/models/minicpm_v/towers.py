@@ -1,0 +1,82 @@
+"""Its tiles keep the picture's proportions, so their sizes differ from one picture to the next."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from transformers.models.minicpmv4_6 import modeling_minicpmv4_6 as modeling
+from transformers.models.minicpmv4_6.image_processing_pil_minicpmv4_6 import MiniCPMV4_6ImageProcessorPil
+
+from voxmesh.core.chunk import LOW_DETAIL, Chunk
+from voxmesh.core.schema import Dim, Schema
+from voxmesh.kernels import Kernels
+from voxmesh.layers.layer_norm import layer_norm
+from voxmesh.layers.modules import fill
+from voxmesh.layers.tower_block import siglip_blocks
+from voxmesh.media.pictures import decode_image
+from voxmesh.runtime.resumable import Parts
+from voxmesh.stages.tiled_towers import Tile, TiledTowerModel
+from voxmesh.text.template import ChatTemplate
+from voxmesh.weights.tensors import Take, under
+
+
+class MiniCpmV(TiledTowerModel):
+    kinds = ("image",)
+    tower_prefixes = ("model.vision_tower.", "model.merger.")
+    decoder_prefix = "model.language_model."
+    head = "lm_head.weight"
+
+    def schema(self) -> Schema:
+        limit = self.config.text_config.max_position_embeddings
+        return self.tiled_schema(Dim("tokens", dynamic=True, max=limit), Dim("tile_tokens", dynamic=True, max=limit))
+
+    def load_towers(self, take: Take, kernels: Kernels) -> None:
+        vision = self.config.vision_config
+        vision._attn_implementation = "sdpa"
+        self._kernels = kernels
+        self._processor = MiniCPMV4_6ImageProcessorPil.from_dict(self.processor_config("image_processor"))
+        self._merger = fill(lambda: modeling.MiniCPMV4_6Merger(self.config), under(take, "model.merger."), kernels)
+        take = under(take, "model.vision_tower.")
+        self._embed = fill(lambda: modeling.MiniCPMV4_6VisionEmbeddings(vision), under(take, "embeddings."), kernels)
+        window_merger = modeling.MiniCPMV4_6ViTWindowAttentionMerger
+        self._merge_windows = fill(lambda: window_merger(vision), under(take, "vit_merger."), kernels)
+        self._blocks = siglip_blocks(take, kernels, vision)
+        self._norm = layer_norm(take, kernels, "post_layernorm", vision.hidden_size, vision.layer_norm_eps)
+
+    def split(self, item: Chunk) -> list[Parts[Tile]]:
+        splits = self._processor.slice_mode and item.text != LOW_DETAIL
+        output = self.process(self._processor, decode_image(item.tensors["file"].tobytes()), slice_mode=splits)
+        sizes = torch.as_tensor(output["target_sizes"])  # in patches
+        pixels = torch.as_tensor(output["pixel_values"]).split((sizes.prod(1) * self._processor.patch_size).tolist(), 3)
+        whole, *tiles = (
+            self._see(own, size[None], output["grids"][0]) for own, size in zip(pixels, sizes, strict=True)
+        )
+        return [*tiles, whole]
+
+    def _see(self, pixels: torch.Tensor, size: torch.Tensor, grid: tuple[int, int]) -> Parts[Tile]:
+        [x] = self._embed(self._kernels.place(pixels), target_sizes=size)
+        for index, block in enumerate(self._blocks):
+            x = yield from block(x, self.config.vision_config.num_attention_heads)
+            if index == self.config.insert_layer_id and self.config.downsample_mode != "4x":
+                [x] = self._merge_windows(x[None], size)
+                size = size // 2
+        [embeddings] = self._merger(self._norm(x)[None], size)
+        return Tile(grid, embeddings.float().cpu().numpy())
+
+    def lay_out(self, chunk: Chunk, index: int, template: ChatTemplate) -> tuple[list[int], np.ndarray]:
+        def marked(name: str, text: str) -> str:
+            return template.named_token(f"{name}_start_token") + text + template.named_token(f"{name}_end_token")
+
+        whole = chunk.tensors["embeddings"]
+        tiles = chunk.tensors["tiles"]
+        place = template.named_token("image_token")
+        markup = marked("image_id", str(index)) if self._numbers_pictures else ""
+        markup += marked("image", place * len(whole))
+        if tiles.size:
+            rows, columns, tile_tokens, _ = tiles.shape
+            markup += "\n".join([marked("slice", place * tile_tokens) * columns] * rows)
+        return template.encode_markup(markup), np.concatenate([whole, tiles.reshape(-1, whole.shape[1])])
+
+    @cached_property
+    def _numbers_pictures(self) -> bool:
+        return self.processor_config("image_processor").get("use_image_id", True)
