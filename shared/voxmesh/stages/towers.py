@@ -39,6 +39,7 @@ class TowerModel(ABC):
     decoder_prefix: ClassVar[str]  # of `layers.0` and its siblings
     head: ClassVar[str]  # the tensor's name
     sample_rate = 0  # if it hears
+    is_exact = True  # unless --dtype is auto, which lets its towers differ a little from those of transformers
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -103,6 +104,7 @@ class TowerModel(ABC):
         checkpoint = Checkpoint(context.source)
         checkpoint.refuse_quantized()
         model = cls(checkpoint)
+        model.is_exact = context.settings.dtype != "auto"
         if context.stage == "thinker":
             return model._load_thinker(context)
         with Weights(checkpoint, *cls.tower_prefixes) as weights:

@@ -39,9 +39,11 @@ class Idefics3(TiledTowerModel):
     def split(self, item: Chunk) -> list[Parts[Tile]]:
         image = decode_image(item.tensors["file"].tobytes())
         splits = self._processor.do_image_splitting and item.text != LOW_DETAIL
-        as_bytes = {"do_rescale": False, "do_normalize": False, "do_pad": False}  # while they wait for their step
+        options = {"do_rescale": False, "do_normalize": False, "do_pad": False}  # while they wait for their step
+        if not (splits or self.is_exact):
+            options["do_resize"] = False  # or it is first scaled to the size of a whole grid, and only then to a tile
         output = self.process(
-            self._processor, [[image]], do_image_splitting=splits, return_row_col_info=True, **as_bytes
+            self._processor, [[image]], do_image_splitting=splits, return_row_col_info=True, **options
         )
         grid = output["rows"][0][0], output["cols"][0][0]
         return [self._see(tile, grid) for tile in output["pixel_values"][0]]
