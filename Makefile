@@ -68,7 +68,8 @@ bench: $(PEERS)
 	$(BIN)/python benchmarks/cascade.py $(if $(CPU_ISA),--cpu-isa $(CPU_ISA))
 
 gpu: $(READY_FOR_TESTS)
-	$(BIN)/python benchmarks/gpu.py
+	mkdir -p build
+	bash -o pipefail -c "$(BIN)/python -u benchmarks/gpu.py 2>&1 | tee build/gpu.md"
 
 install: $(READY_FOR_TESTS)
 

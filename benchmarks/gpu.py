@@ -1,18 +1,22 @@
-"""The GPU tests, then Qwen3-Omni at the published sizes, on random bfloat16 weights, beside transformers.
+"""The GPU tests, then Qwen3-Omni at the published sizes, on random weights, beside transformers.
 
-It downloads nothing. The mesh takes its other settings from VOXMESH_* variables.
+What is likeliest to fail comes first, and each result is printed as soon as it is known, so a run that is cut short
+still tells the most. Only --only cascade downloads anything. The mesh takes its other settings from VOXMESH_* variables.
 """
 
 import argparse
 import asyncio
-import os
 import random
 import statistics
 import string
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -27,8 +31,17 @@ from voxmesh.models.qwen3_omni.source import Source
 from voxmesh_services.launch.launcher import Launcher
 
 ROOT = Path(__file__).parent.parent
-TESTS = ["triton", "static", "ranks", "gpu", "recurrent"]
-NEED_NO_GPU = "not compile_for and not no_captured_step and not fake_tensors"
+TESTS = {  # files of tests/model, and which of their tests run on the card
+    "triton": "not compile_for",
+    "static": "not no_captured_step and not fake_tensors",
+    "gpu": "not downloads",
+    "quantized": "as_few_bits",
+    "recurrent": "logits",
+    "ranks": "split",
+}
+DOWNLOADING_TESTS = {"gpu": "downloads"}
+COLUMNS = ("Server", "Streams", "First audio, ms", "Worst, ms", "Real-time factor", "Underruns", "Text tokens/s")
+PARTS = ("doctor", "tests", "mesh", "int4", "transformers", "no-graphs", "cascade")
 
 
 @dataclass
@@ -44,17 +57,22 @@ class Load:
 WARM_UP = Load(8, 8)
 
 
-def run_tests() -> bool:
+def run_doctor(device: str) -> bool:
+    return subprocess.run([sys.executable, "-m", "voxmesh_services", "doctor", f"--device={device}"]).returncode == 0
+
+
+def run_tests(tests: dict[str, str]) -> bool:
     """A process for each file, since most of their time is Triton compiling on one core."""
-    command = [sys.executable, "-m", "pytest", "-q", "-rs", "-k", NEED_NO_GPU]
-    command += ["-p", "no:cacheprovider", "-p", "no:browser"]
-    runs = [
-        subprocess.Popen([*command, f"tests/model/test_{name}.py"], cwd=ROOT, stdout=subprocess.PIPE, text=True)
-        for name in TESTS
-    ]
-    for name, run in zip(TESTS, runs, strict=True):
-        print(f"tests/model/test_{name}.py\n{run.communicate()[0]}", flush=True)
-    return not any(run.returncode for run in runs)
+
+    def run(name: str) -> bool:
+        command = [sys.executable, "-m", "pytest", "-q", "-rs", "--tb=short", "-k", tests[name]]
+        command += ["-p", "no:cacheprovider", "-p", "no:browser", f"tests/model/test_{name}.py"]
+        result = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+        print(f"{command[-1]}\n{result.stdout}", flush=True)
+        return result.returncode == 0
+
+    with ThreadPoolExecutor(len(tests)) as pool:
+        return all(list(pool.map(run, tests)))
 
 
 def report(name: str, rounds: list[list[Timing]]) -> None:
@@ -82,10 +100,11 @@ async def reply(address: str, streams: int, load: Load) -> list[Timing]:
 
 def measure_mesh(settings: Settings, load: Load, crowd: int, rounds: int) -> None:
     with Launcher(settings.model_copy(update={"admission": "off"})) as mesh:
+        print_head(*COLUMNS)
         for streams in (1, crowd):
             asyncio.run(reply(mesh.grpc_address, streams, WARM_UP))
             timings = [asyncio.run(reply(mesh.grpc_address, streams, load)) for _ in range(rounds)]
-            report(f"voxmesh, graphs {settings.cuda_graphs}", timings)
+            report(f"voxmesh, {settings.quantize or '16-bit'}, graphs {settings.cuda_graphs}", timings)
 
 
 @torch.no_grad()
@@ -117,12 +136,21 @@ def measure_transformers(settings: Settings, load: Load) -> None:
         return timing
 
     run(WARM_UP)
+    print_head(*COLUMNS)
     report("transformers", [[run(load)]])
+
+
+def in_own_process(work: Callable[[], None]) -> bool:
+    """So that its memory on the card is given back."""
+    process = get_context("spawn").Process(target=work)
+    process.start()
+    process.join()
+    return process.exitcode == 0
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["tests", "mesh", "transformers"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS[:-1])
     parser.add_argument("--model", default=str(PUBLISHED), help="a folder with a Qwen3-Omni config.json")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tokens", type=int, default=100, help="of text, in and out")
@@ -135,8 +163,6 @@ def main() -> None:
             sys.exit("PyTorch finds no GPU")
         print(f"{torch.cuda.get_device_name(arguments.device)}, CUDA {torch.version.cuda}")
     print_machine()
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    passed = arguments.only not in (None, "tests") or run_tests()
     load = Load(arguments.tokens, arguments.frames)
     settings = Settings(
         model=arguments.model,
@@ -148,17 +174,27 @@ def main() -> None:
         grpc_port=0,
         log_level="warning",
     )
-    if arguments.only != "tests":
-        print_head(
-            "Server", "Streams", "First audio, ms", "Worst, ms", "Real-time factor", "Underruns", "Text tokens/s"
-        )
-    if arguments.only in (None, "mesh"):
-        for graphs, rounds in (("on", arguments.rounds), ("off", 1)):
-            measure_mesh(settings.model_copy(update={"cuda_graphs": graphs}), load, arguments.streams, rounds)
-    if arguments.only in (None, "transformers"):  # last, since this process then keeps memory on the card
-        measure_transformers(settings, load)
-    if not passed:
-        sys.exit("The GPU tests failed, so these figures may be of wrong results.")
+
+    def mesh(rounds: int, **changes: str) -> bool:
+        changed = settings.model_copy(update=changes)
+        return in_own_process(partial(measure_mesh, changed, load, arguments.streams, rounds))
+
+    parts = {
+        "doctor": partial(run_doctor, arguments.device),
+        "tests": partial(run_tests, TESTS),
+        "mesh": partial(mesh, arguments.rounds),
+        "int4": partial(mesh, 1, quantize="int4"),
+        "transformers": partial(in_own_process, partial(measure_transformers, settings, load)),
+        "no-graphs": partial(mesh, 1, cuda_graphs="off"),
+        "cascade": partial(run_tests, DOWNLOADING_TESTS),
+    }
+    failed = []
+    for name in arguments.only:
+        print(f"\n## {name}\n", flush=True)
+        if not parts[name]():
+            failed.append(name)
+    if failed:
+        sys.exit(f"These parts failed, so the figures may be of wrong results: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ class Reason(IntEnum):
 class MeshError(Exception):
     """A failure with a message that is fit to show to the caller. `endpoint` is that of a lost replica."""
 
+    stage = ""  # whose own fault it is, if it is a stage's
+
     code: ClassVar[str] = "INTERNAL"
     http_status: ClassVar[int] = 500
 
@@ -30,7 +32,9 @@ class MeshError(Exception):
 
     def to_proto(self) -> types_pb2.Error:
         reason: Any = self.reason
-        return types_pb2.Error(code=self.code, message=str(self), reason=reason, endpoint=self.endpoint)
+        return types_pb2.Error(
+            code=self.code, message=str(self), reason=reason, endpoint=self.endpoint, stage=self.stage
+        )
 
 
 class InvalidInput(MeshError):
@@ -105,4 +109,5 @@ def from_proto(proto: types_pb2.Error) -> MeshError:
     error = from_code(proto.code, proto.message)
     error.reason = next((reason for reason in Reason if reason == proto.reason), Reason.UNSPECIFIED)
     error.endpoint = proto.endpoint
+    error.stage = proto.stage
     return error

@@ -125,3 +125,26 @@ async def test_a_request_that_keeps_losing_replicas_a_deadline_and_a_step_out_of
     assert isinstance(late, TimedOut) and "deadline passed in the" in str(late)
     assert good.finish.reason == "stop" and len(good.audio) > 10 * 48000
     await eventually(lambda: not (pods.holders("talker") or pods.holders("vocoder")))
+
+
+async def test_a_replica_that_keeps_failing_is_routed_around_and_one_whose_device_is_lost_exits(pods):
+    for host in ("127.0.0.2", "127.0.0.3"):
+        await pods.start("talker", host)
+    await pods.start("vocoder", "127.0.0.2")
+    mesh = await pods.gateway()
+    expected = await gather_reply(speak(mesh, "Hello there."))
+    sick, steps = pods.services["talker", "127.0.0.2"], []
+
+    def fail(*_):
+        steps.append(1)
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    sick.worker.run = fail
+    for _ in range(8):
+        assert (await gather_reply(speak(mesh, "Hello there."))).audio == expected.audio
+    assert len(steps) == 3 and not pods.tasks["talker", "127.0.0.2"].done()
+    sick._check_device = fail
+    mesh.replicas.note_outcome([replica.hop for replica in mesh.replicas.all], failed=False)
+    assert (await gather_reply(speak(mesh, "Hello there."))).audio == expected.audio
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        await pods.tasks.pop(("talker", "127.0.0.2"))

@@ -1,6 +1,7 @@
 """What only a GPU can show. On one, test_triton.py, test_static.py and test_ranks.py run there too."""
 
-import os
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import grpc
@@ -8,9 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import DEVICE, QUESTION, assert_idle, audio_of, launch, stage_status
+from helpers import DEVICE, KOKORO_VOICES, QUESTION, assert_idle, audio_of, chain, launch, stage_status
 from tiny_omni import conversation, image, sound, text, write_omni, write_shallow
+from tiny_towers import FAMILIES, clip, picture, write_towers
 from voxmesh import Client
+from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.core.settings import Settings
@@ -25,7 +28,7 @@ from voxmesh.registry.loading import load_worker
 from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.v1 import stages_pb2_grpc
 from voxmesh.v1.stages_pb2 import DescribeRequest
-from voxmesh.v1.types_pb2 import Message, Part
+from voxmesh.v1.types_pb2 import Media, Message, Part
 from voxmesh.weights.tensors import RandomWeights
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
@@ -186,11 +189,62 @@ def test_a_mesh_serves_qwen3_omni_with_media(tmp_path, capfd):
     assert " ERROR " not in capfd.readouterr().err
 
 
-@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="needs the cascade's real weights")
-def test_a_mesh_serves_the_cascade(capfd):
-    with launch(device=DEVICE.type) as mesh, Client(mesh.grpc_address) as client:
+@pytest.mark.parametrize(
+    "models",
+    [{}, {"quantize": "int8", "ears": "nvidia/parakeet-ctc-0.6b"}, {"voice": str(KOKORO_VOICES / "af_heart.bin")}],
+    ids=["default", "parakeet", "kokoro"],
+)
+def test_a_mesh_serves_the_cascade_that_it_downloads(capfd, models):
+    with launch(device=DEVICE.type, **models) as mesh, Client(mesh.grpc_address) as client:
         events = list(client.chat(audio=QUESTION, max_tokens=20))
+        assert client.transcribe(QUESTION, timestamps="word").segments[0].words
         assert devices_in(mesh) == {str(DEVICE)}
         assert_idle(mesh)
     assert "Paris" in "".join(event.text for event in events) and audio_of(events).std() > 0.01
     assert " ERROR " not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_towers_whose_tokenizer_downloads_answer_as_on_a_cpu(tmp_path, family):
+    write_towers(tmp_path, family)
+    kind, file = ("image", picture(60, 90)) if family in ("idefics3", "minicpm_v") else ("audio", clip(1))
+    chunks = [Chunk("prompt", messages=[Message(role="user", parts=[Part(media=Media(kind=kind))])])]
+    chunks.append(Chunk(kind, tensors={"file": np.frombuffer(file, np.uint8)}))
+    replies = []
+    for device in ("cpu", str(DEVICE)):
+        own = Settings(thinker=str(tmp_path), device=device, dtype="float32", kv_cache_tokens=1024)
+        async with chain(*(load_worker(stage, own)[0] for stage in ("encoder", "thinker"))) as stages:
+            output, _ = await stages.run(chunks, make_options(temperature=0, max_tokens=10))
+        replies.append([token for chunk in output for token in chunk.tokens])
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.05), ("int4", 0.4)])
+@torch.inference_mode()
+def test_quantized_published_widths_stay_near_bfloat16(settings, quantize, limit, caplog, monkeypatch):
+    monkeypatch.setattr(RandomWeights, "EMBEDDING_SCALE", 0.03)
+    for stage in ("thinker", "talker"):
+        plain, ours = (
+            OUTPUTS[stage](load_worker(stage, settings.model_copy(update={"quantize": own}))[0]._model).float()
+            for own in (None, quantize)
+        )
+        assert 0 < (ours - plain).abs().quantile(0.5) / plain.std() < limit
+    assert not [record.message for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_a_stage_notices_that_its_card_is_lost():
+    """In a process of its own, which that ruins."""
+    script = """
+import torch
+from voxmesh_services.host.compute import LoadedStage
+stage = object.__new__(LoadedStage)
+stage.device = "cuda:0"
+stage.check_device()
+try:
+    torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")].item()
+except RuntimeError:
+    print("the step failed")
+stage.check_device()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "the step failed" in result.stdout and "in check_device" in result.stderr

@@ -306,6 +306,7 @@ def test_every_published_tensor_has_a_stage_that_loads_it(monkeypatch):
         with torch.device("meta"):
             build_worker(stage, source := Source(settings), settings, choose_kernels("meta", "float32"))
         assert {name for name in own if not name.startswith(PREFIXES[stage])} <= {"thinker.model.embed_tokens.weight"}
-        assert memory.parameters(stage, source.config) == pytest.approx(sum(map(math.prod, own.values())), rel=0.05)
+        need = memory.need(stage, source.checkpoint, settings)
+        assert need.plain + need.matrices + need.experts == pytest.approx(sum(map(math.prod, own.values())), rel=0.05)
         taken |= own
     assert taken == expected

@@ -1,22 +1,33 @@
 """Which GPU each stage takes and how much of it, for the published model on cards that are only described."""
 
+import re
+import shlex
+
 import pytest
 import torch
-from transformers import Qwen3OmniMoeConfig
+from click.testing import CliRunner
+from ruamel.yaml import YAML
 
 from helpers import ROOT
+from tiny_qwen3_5 import write_qwen3_5
 from voxmesh.core.settings import STAGES, Settings
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
+from voxmesh.layers import decoder
 from voxmesh.layers.decoder import _cache_bytes
 from voxmesh.models.qwen3_omni import loading as qwen3_omni
-from voxmesh.models.qwen3_omni.memory import GIB, WORKING_BYTES, check_fit
 from voxmesh.registry import loading
 from voxmesh.registry.loading import devices_of, load_worker
+from voxmesh.registry.memory_plan import plan_cards
+from voxmesh.stages.memory import GIB, WORKING_BYTES
+from voxmesh_services.cli.doctor import doctor
+from voxmesh_services.cli.plan import plan
 
 PUBLISHED = ROOT / "benchmarks/qwen3-omni-30b"
-CONFIG = Qwen3OmniMoeConfig.from_pretrained(PUBLISHED)
-THINKER_TOKEN_BYTES = 48 * 2 * 4 * 128 * 2
+HUB_NAME = "Qwen/Qwen3-Omni-30B-A3B-Instruct"
+THINKER_TOKEN_BYTES = (48 * 2 * 4 * 128 + 2048) * 2
+# By the GB on its box, the usable GiB of the smallest such card: a T4, an RTX 5090, an L40 and an H100.
+USABLE_GIB = {16: 14.5, 32: 31.3, 48: 44.4, 80: 79.1}
 
 
 @pytest.fixture
@@ -34,9 +45,76 @@ def test_stages_take_their_own_device_and_ranks_the_next_ones():
     assert places == [["cpu"], ["cuda:1", "cuda:2"], ["cuda:0"], ["cuda:0"]]
 
 
-def test_the_whole_model_fits_80_gb_and_caches_take_only_what_is_free(card):
-    check_fit("thinker", STAGES, CONFIG, thinker := card(78, 79))
-    check_fit("talker", STAGES, CONFIG, talker := card(78, 79))
+@pytest.fixture
+def planned_kernels(card, monkeypatch):
+    """Those that a stage is about to load on."""
+
+    def load(stage, memory, **settings):
+        monkeypatch.setattr(loading, "_kernels", lambda *_: card(*memory))
+        monkeypatch.setattr(qwen3_omni, "build_worker", lambda stage, source, settings, kernels, ranks: kernels)
+        return load_worker(stage, Settings(model=str(PUBLISHED), device="cuda", **settings), STAGES)[0]
+
+    return load
+
+
+def run_plan(gigabytes, *arguments):
+    arguments = [str(PUBLISHED) if own == HUB_NAME else own for own in arguments]
+    return CliRunner().invoke(plan, [*arguments, f"--card-gib={USABLE_GIB[gigabytes]}"])
+
+
+def test_every_documented_command_fits_the_cards_that_it_names():
+    pages = "".join(
+        page.read_text() for page in (ROOT / "docs/gpu.md", ROOT / "docs/qwen3-omni.md", ROOT / "README.md")
+    )
+    commands = re.findall(rf"^voxmesh serve ({HUB_NAME} .*--device.*)", pages, re.MULTILINE)
+    assert len(commands) >= 4
+    for command in commands:
+        result = run_plan(int(re.search(r"#.* (\d+) GB", command)[1]), *shlex.split(command, comments=True))
+        assert result.exit_code == 0, command + result.output
+
+
+def test_every_gpu_profile_of_the_chart_fits_the_cards_that_it_names():
+    def flags(name, stage="thinker"):
+        values = YAML().load(ROOT / f"deploy/helm/voxmesh/values-{name}.yaml")
+        options = values.get("stages", {}).get(stage, {}).get("options", {})
+        return [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+
+    apart = ["--devices=encoder=cpu,talker=cpu,vocoder=cpu"]
+    assert run_plan(80, HUB_NAME, *flags("one-gpu")).exit_code == 0
+    assert run_plan(48, HUB_NAME, *flags("one-gpu"), *flags("int4")).exit_code == 0
+    assert run_plan(80, HUB_NAME, *flags("qwen3-omni"), *apart).exit_code == 0
+    assert run_plan(48, HUB_NAME, *flags("tensor-parallel"), *apart).exit_code == 0
+    others = "--devices=thinker=cpu,encoder=cuda:1,talker=cuda:2"
+    assert run_plan(16, HUB_NAME, others).exit_code == 0
+
+
+def test_a_plan_that_does_not_fit_says_so():
+    result = run_plan(48, HUB_NAME, "--tensor-parallel=2")
+    assert result.exit_code == 1 and "cuda:0: does not fit" in result.output and "cuda:1: fits" in result.output
+
+
+def test_a_cache_leaves_room_for_the_mtp_head_and_all_that_is_paged_beside_it(tmp_path, monkeypatch):
+    budget = 24 * 2**20
+    write_qwen3_5(tmp_path, "Qwen3_5Moe")
+    monkeypatch.setattr(decoder, "CPU_CACHE_BYTES", budget)
+    settings = Settings(thinker=str(tmp_path), device="cpu", dtype="float32", speculate="mtp", only="text")
+    model = load_worker("thinker", settings)[0]._model
+    held = sum(own.nbytes for own in (*model.decoder.caches, *model.mtp._decoder.caches, model.mtp._hidden))
+    assert held == pytest.approx(budget, rel=0.02)
+    [share] = plan_cards(settings.model_copy(update={"device": "cuda"}))["cuda:0"].shares
+    assert share.per_token * model.num_blocks * 16 == pytest.approx(held, rel=0.02)
+
+
+def test_the_doctor_checks_the_kernels(monkeypatch):
+    result = CliRunner().invoke(doctor, ["--device=cpu"])
+    assert result.exit_code == 0 and result.output.count("ok: cpu") == 3 and "GiB free" in result.output
+    monkeypatch.setattr("voxmesh.kernels.native.Native.stack", lambda *_: lambda x, *_: x)
+    result = CliRunner().invoke(doctor, ["--device=cpu"])
+    assert result.exit_code == 1 and "FAILED" in result.output
+
+
+def test_the_whole_model_fits_80_gb_and_caches_take_only_what_is_free(card, planned_kernels):
+    thinker, talker = (planned_kernels(stage, (78, 79)) for stage in ("thinker", "talker"))
     planned = _cache_bytes(thinker)
     assert planned // THINKER_TOKEN_BYTES > 32_768
     assert planned + _cache_bytes(talker) < 79 * GIB - 2 * 35_259_818_545 - len(STAGES) * GIB
@@ -45,19 +123,17 @@ def test_the_whole_model_fits_80_gb_and_caches_take_only_what_is_free(card):
 
 
 @pytest.mark.parametrize("memory", [(47, 47), (40, 79), (79, 79, torch.float32)])
-def test_a_card_that_is_too_small_or_too_full_is_refused_with_the_settings_to_change(card, memory):
+def test_a_card_that_is_too_small_or_too_full_is_refused_with_the_settings_to_change(planned_kernels, memory):
     with pytest.raises(StartupError, match=r"will not fit.*thinker \d+.*--dtype.*--devices.*--tensor-parallel"):
-        check_fit("thinker", STAGES, CONFIG, card(*memory))
+        planned_kernels("thinker", memory)
 
 
-def test_two_48_gb_cards_hold_it_once_the_thinker_is_split(card, monkeypatch):
-    monkeypatch.setattr(loading, "_kernels", lambda *_: card(47, 47))
-    monkeypatch.setattr(qwen3_omni, "build_worker", lambda stage, source, settings, kernels, ranks: kernels)
-    settings = Settings(model=str(PUBLISHED), device="cuda", devices="encoder=cuda:1", tensor_parallel=2)
-    assert load_worker("talker", settings, STAGES)[0].cache_plan[1] == 3 * WORKING_BYTES
+def test_ranks_count_on_their_own_cards_and_need_as_many(planned_kernels, monkeypatch):
+    split = {"devices": "encoder=cuda:1", "tensor_parallel": 2}
+    assert planned_kernels("talker", (47, 47), **split).cache_plan[1] == 3 * WORKING_BYTES
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(StartupError, match="--tensor-parallel 2 needs cuda:0, cuda:1, but there are 1 GPUs"):
-        load_worker("thinker", settings, STAGES)
+        planned_kernels("thinker", (47, 47), **split)
 
 
 def test_running_out_of_memory_while_loading_names_the_settings(card, monkeypatch):

@@ -21,6 +21,7 @@ from voxmesh.core.settings import Settings
 from voxmesh.engine import ranks
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.layers.ranks import Ranks
 from voxmesh.registry.loading import load_worker
 
@@ -28,7 +29,10 @@ DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 STATIC_FOLLOWER = """
 from voxmesh.registry.follower import follow
 from voxmesh.kernels import Kernels
+from voxmesh.layers import static
 Kernels.static_tokens = 6
+agrees = static.agrees
+static.agrees = lambda name, *rest: agrees(name, *rest) and "step for 4 rows" not in name
 follow()
 """
 
@@ -81,14 +85,26 @@ async def test_a_split_omni_thinker_in_static_steps_equals_one_process(tmp_path,
             await stages.idle()
         return np.array([[chunk.tensors["codes"] for chunk in chunks] for chunks, _ in replies])
 
+    four_tokens = Layout([bare_span(0, 4, [0])], torch.device(DEVICE))
+
     def start(command, **options):
         return subprocess.Popen([command[0], "-c", STATIC_FOLLOWER], **options)
 
     expected = await codes(worker("thinker", folder))
+    replayed = []
+
+    def capture(kernels, step):
+        is_layers = step.func.__self__.name.endswith("step")
+        return lambda: replayed.extend(step.args * is_layers) or step()
+
     monkeypatch.setattr(Kernels, "static_tokens", 6)
+    monkeypatch.setattr(Kernels, "capture", capture)
     monkeypatch.setattr(ranks, "subprocess", SimpleNamespace(Popen=start, PIPE=subprocess.PIPE))
     with split_thinker(folder, monkeypatch) as (thinker, _, _):
+        replayed.clear()
+        thinker._model.decoder(torch.zeros(4, len(thinker._model.decoder.norm.weight), device=DEVICE), four_tokens)
         np.testing.assert_array_equal(await codes(thinker), expected)
+    assert (replayed or DEVICE == "cuda") and 4 not in replayed, "a graph that the other rank found unsound was used"
 
 
 @pytest.mark.parametrize(("size", "name"), [(3, "num_attention_heads of 32"), (32, "moe_intermediate_size of 48")])

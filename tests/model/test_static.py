@@ -123,7 +123,7 @@ async def test_batched_equals_solo_and_transformers_and_idle_is_empty(folder, re
         await stages.idle()
     for (chunks, _), audio in zip([solo, *batched], expected[:1] + expected, strict=True):
         assert_same_audio(samples_of(chunks), audio)
-    assert set(padded) == {"step", "prefill", "frame", "frames"} and padded.total() > 3
+    assert set(padded) == {"step", "draw", "prefill", "frame", "frames"} and padded.total() > 3
 
 
 async def test_seeded_frames_ignore_padding_and_preemption(folder, padded):
@@ -208,7 +208,7 @@ async def test_triton_kernels_replayed_from_a_recording_equal_transformers(folde
             actor._compute = stages.actors[0]._compute
         audio, _ = await stages.run(chunks, make_options(**GREEDY, max_tokens=3, max_frames=3))
     assert_same_audio(samples_of(audio), expected.audio)
-    assert set(padded) == {"step", "frame", "frames"}
+    assert set(padded) == {"step", "draw", "frame", "frames"}
 
 
 def test_no_captured_step_reads_a_value_back_or_uses_host_memory(folder, mellum, monkeypatch):
@@ -233,6 +233,7 @@ def test_no_captured_step_reads_a_value_back_or_uses_host_memory(folder, mellum,
     load_chat_model(str(mellum[0]), kernels, 64, with_mtp=True)
     assert captured == {
         "the thinker's step": 6,  # Mellum has two kinds of layer
+        "the thinker's draw": 4,
         "the drafter's step": 2,
         "the talker's prefill": 2,
         "the talker's frame": 2,

@@ -15,8 +15,9 @@ from voxmesh.core.draws import Stream, keys
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.cuda import Cuda
-from voxmesh.kernels.fused import attention, experts, pointwise, sampling
+from voxmesh.kernels.fused import attention, experts, pointwise, products, sampling
 from voxmesh.kernels.layout import Layout, bare_span, cache_slots
+from voxmesh.kernels.quantized import QuantizedMatrix, quantize_matrix
 from voxmesh.kernels.reference import RmsNorm, gate
 from voxmesh.kernels.sampler import Sampler
 from voxmesh.layers.feed_forward import GatedMlp
@@ -113,6 +114,27 @@ def test_mixture_of_experts(dtype, tokens, normalize):
     assert_rounds_to(experts.mix(*(own.to(dtype) for own in weights), 2, normalize, x, logits), exact)
 
 
+@every_dtype
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(("rows", "inputs", "has_bias"), [(1, 40, False), (70, 328, True)])
+def test_quantized_products(dtype, bits, rows, inputs, has_bias):
+    weight = noise(70, inputs) * inputs**-0.5
+    matrix, x, bias = quantize_matrix(weight, bits), noise(rows, inputs, dtype=dtype), noise(70, dtype=dtype)
+    assert (matrix.dequantized() - weight).norm() / weight.norm() < {8: 0.006, 4: 0.09}[bits]
+    exact = x.float() @ matrix.dequantized().T + bias.float() * has_bias
+    assert_rounds_to(products.FusedDense(matrix, bias if has_bias else None)(x), exact)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantized_experts_pass_their_checks_and_hold_their_weights_once(quantize, caplog):
+    kernels = Cuda(DEVICE, DTYPES[-1], quantize)
+    mlps = [GatedMlp(lambda _, *shape: noise(*shape) * shape[1] ** -0.5, kernels, 72, 40) for _ in range(3)]
+    mix = kernels.mixture(mlps, 2, True)
+    assert mix.func is experts.mix and isinstance(mlps[0].down, products.FusedDense) and not caplog.records
+    assert isinstance(mix.args[1], QuantizedMatrix) and mix.args[1].bits == int(quantize[3:])
+    assert mlps[0].down.weight.values.data_ptr() == mix.args[1].values.data_ptr()
+
+
 @pytest.mark.parametrize("ties", [False, True])
 def test_sampling_makes_the_very_draws_of_the_reference(monkeypatch, ties):
     monkeypatch.setattr(sampling, "MAX_BLOCK", 256)  # so that a row takes several blocks
@@ -159,5 +181,5 @@ def test_a_kernel_that_raises_falls_back_and_stops_graphs_that_would_need_it(mon
 def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():
     command = [sys.executable, ROOT / "tests/support/compile_ahead.py"]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    names = ["rotate", "attend", "merge", "route", "gather", "multiply", "norm", "gate", "snake", "sample"]
+    names = ["rotate", "attend", "merge", "route", "gather", "multiply", "norm", "gate", "snake", "sample", "dense"]
     assert set(output.splitlines()) == {f"_{name} sm_{arch}" for name in names for arch in (80, 90)}

@@ -18,7 +18,8 @@ from tiny_omni import write_shallow
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.settings import Settings
-from voxmesh.kernels import cuda, fused
+from voxmesh.kernels import cuda, fused, quantized
+from voxmesh.kernels.fused import experts
 from voxmesh.models.qwen3_omni import talker_model
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.source import Source
@@ -76,21 +77,24 @@ def main(folder):
 
     # The tensors are on the meta device, so they have no values to compare or to read.
     fused.launch, triton.knobs.runtime.jit_cache_hook = launch, note
+    quantized.PLACES = [8]
     cuda.agrees = lambda _, __, fast, ___: bool(fast())
     RandomWeights.take = lambda _, __, *shape: torch.empty(shape, dtype=torch.bfloat16, device="meta")
     torch.Tensor.cpu = lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype)
     torch.Tensor.tolist = lambda tensor: tensor.cpu().numpy().tolist()
     use_card(80)
     settings, chosen = Settings(model=str(write_shallow(folder, 1)), random_weights=True), []
-    for stage, serve in (("thinker", think), ("talker", talk), ("vocoder", decode)):
+    stages = [("thinker", think, None), ("talker", talk, None), ("vocoder", decode, None), ("thinker", think, "int4")]
+    for stage, serve, quantize in stages + [("talker", talk, "int8")] * ("--all" in sys.argv):
         launches.clear()
-        kernels = cuda.Cuda(torch.device("meta"), torch.bfloat16)
+        kernels = cuda.Cuda(torch.device("meta"), torch.bfloat16, quantize)
         worker = build_worker(stage, Source(settings), settings, kernels)
         at_start = set(launches)
         for step in STEPS:
             serve(worker, *step)
         assert set(launches) == at_start, f"the {stage} compiles while serving: {set(launches) - at_start}"
         known = set() if "--all" in sys.argv else {kernel for kernel, *_ in chosen}
+        known -= {experts._multiply} if quantize else set()
         chosen += [own for own in launches.values() if own[0] not in known]
     triton.knobs.runtime.jit_cache_hook = None
     for arch in (80, 90):

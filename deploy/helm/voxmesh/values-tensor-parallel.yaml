@@ -1,4 +1,4 @@
-# Goes after values-qwen3-omni.yaml, and splits the thinker across two GPUs of one node.
+# Goes after values-qwen3-omni.yaml, and splits the thinker across two GPUs of 48 GB on one node.
 stages:
   thinker:
     gpus: 2

@@ -9,7 +9,7 @@ import click
 
 from voxmesh.errors import MeshError, StartupError
 
-COMMANDS = ("bench", "chat", "compare", "say", "serve", "stage", "status", "transcribe", "voices")
+COMMANDS = ("bench", "chat", "compare", "doctor", "plan", "say", "serve", "stage", "status", "transcribe", "voices")
 
 
 class Commands(click.Group):

@@ -40,6 +40,13 @@ class LoadedStage:
         self.cores.claim(due)
         return self._inference_mode()
 
+    def check_device(self) -> None:
+        """After an error such as an illegal address, a GPU fails every call until its process has ended."""
+        if self.device.startswith("cuda"):
+            import torch
+
+            torch.cuda.synchronize(self.device)
+
 
 def _ignore(threads: int) -> None:
     return

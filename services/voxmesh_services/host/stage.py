@@ -92,6 +92,7 @@ class StageService:
                 wire=wire,
                 by_deadline=settings.scheduling == "deadline",
                 neighbours=loaded.cores if loaded.device == "cpu" else None,
+                check_device=loaded.check_device,
             )
         except zmq.ZMQError as error:
             raise StartupError(f"cannot listen on --stream-port {settings.stream_port}: {error}") from None

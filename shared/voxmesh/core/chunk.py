@@ -12,6 +12,7 @@ from voxmesh.v1.types_pb2 import Message, Segment, Tensor, TokenLogprob, ToolCal
 
 DTYPES = ("float32", "int64", "int32", "uint8")
 LOW_DETAIL = "low"  # as the text of an image's chunk
+HIGH_DETAIL = "high"
 
 
 @dataclass

@@ -105,7 +105,7 @@ class Settings(BaseSettings):
     cuda_graphs: Literal["on", "off"] = "on"
     """Whether a GPU replays captured steps."""
     quantize: Literal["int8", "int4"] | None = None
-    """Store the weights of the thinker and of Qwen3-Omni's talker in 8 or 4 bits, on the native CPU kernels."""
+    """Store the weights of the thinker and of Qwen3-Omni's talker in 8 or 4 bits."""
     cpu_isa: Literal["avx2", "avx512"] | None = None
     """Use no newer x86 instructions than these, in our kernels, torch and oneDNN alike. avx512 is without bf16."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

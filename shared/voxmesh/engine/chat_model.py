@@ -4,20 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.language_model import LanguageModel, Prompt
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import upload
 from voxmesh.layers import qwen3_5
-from voxmesh.layers.decoder import Decoder, attention_tokens
+from voxmesh.layers.decoder import NO_RESERVE, Decoder, Reserve, attention_tokens
 from voxmesh.layers.ranks import Ranks
+from voxmesh.layers.static import Inputs, StaticStep
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.text.template import Template
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Take, under
+
+MAX_STATIC_DRAWS = 64
 
 
 def with_decoder_at(take: Take, prefix: str, head: str = "lm_head.weight") -> Take:
@@ -43,6 +48,7 @@ class ChatModel(LanguageModel):
         kernels: Kernels,
         cache_tokens: int | None,
         ranks: Ranks | None = None,
+        reserve: Reserve = NO_RESERVE,
     ) -> None:
         super().__init__(checkpoint, template, config, kernels)
         take, config = qwen3_5.adapt(take, config)
@@ -53,8 +59,10 @@ class ChatModel(LanguageModel):
         tied = config.tie_word_embeddings
         self.head = kernels.head(embeddings if tied else take("lm_head.weight", *shape))
         self._embed = kernels.embedding(embeddings, self.head if tied else None)
-        self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens, ranks)
+        self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens, ranks, reserve=reserve)
         self.decoder.capture("the thinker's step")
+        if limit := self.decoder.min_over_ranks(min(kernels.static_tokens, MAX_STATIC_DRAWS)):
+            self.static_draw = StaticStep("the thinker's draw", self.decoder, self._draw, self._draw_example, limit)
         self.num_blocks = self.decoder.blocks
         self.num_states = self.decoder.num_states
         self.context_tokens = self.decoder.context_tokens
@@ -62,17 +70,25 @@ class ChatModel(LanguageModel):
     def embed(self, tokens: Sequence[int]) -> Tensor:
         return self._embed(upload(np.array(tokens), self.kernels.device))
 
-    def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
+    def final_states(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
         layout = Layout(spans, self.kernels.device)
         hidden = self.hidden_states(layout, prompts)
         if drafter:
             drafter.observe(layout, hidden)
         if all(span.samples and len(span.tokens) == 1 + span.drafts for span in spans):  # a step of decodes
-            return self.logits(hidden)
-        return self.logits(hidden.index_select(0, layout.sampled))
+            return hidden
+        return hidden.index_select(0, layout.sampled)
 
     def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
         return self.decoder(self.embed([token for span in layout.spans for token in span.tokens]), layout)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(self.decoder.norm(hidden)).float() if hidden.shape[0] else hidden.float()
+
+    def _draw(self, layout: Layout, hidden: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+        return self.sampler(settings)(self.logits(hidden), keys)
+
+    def _draw_example(self, rows: int) -> tuple[list[Span], Inputs]:
+        hidden = torch.randn(rows, len(self.decoder.norm.weight), generator=torch.Generator().manual_seed(0))
+        settings = sampling_settings([SamplingParams(temperature=row % 2, top_k=20) for row in range(rows)])
+        return [], [self.kernels.place(hidden), settings, np.arange(rows)]

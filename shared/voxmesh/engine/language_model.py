@@ -14,6 +14,7 @@ from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.schema import NO_TENSORS, Schema
 from voxmesh.engine.drafters import Drafter
 from voxmesh.kernels import Kernels
+from voxmesh.layers.static import StaticStep
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.text.constraint import Vocabulary
 from voxmesh.text.messages import join_transcripts
@@ -38,6 +39,7 @@ class LanguageModel(ABC):
     paged: bool  # its state lives in the scheduler's blocks, which prefix caching and drafts need
     has_experts = False
     attention_tokens = math.inf  # see `Budget`
+    static_draw: StaticStep | None = None  # `logits` and `sampler` as one graph
     speaks_tokens = False  # the talker takes `context` and then tokens, in place of text
 
     def __init__(self, checkpoint: Checkpoint, template: Template, config: Any, kernels: Kernels) -> None:
@@ -71,8 +73,15 @@ class LanguageModel(ABC):
         return Prompt(self.template.encode(turns, options))
 
     @abstractmethod
+    def final_states(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
+        """Compute the spans. For each that samples, return what `logits` takes for its last known token and drafts."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """In float32."""
+
     def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
-        """Compute the spans. For each that samples, return float32 logits of its last known token and its drafts."""
+        return self.logits(self.final_states(spans, prompts, drafter))
 
     def context(self, prompt: Prompt, blocks: Sequence[int]) -> Chunk | None:
         """What the talker needs before the reply, given the blocks of the computed prompt."""

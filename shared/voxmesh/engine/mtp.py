@@ -13,8 +13,8 @@ from voxmesh.engine.drafters import Drafter
 from voxmesh.errors import StartupError
 from voxmesh.kernels.layout import Layout, cache_slots
 from voxmesh.kernels.transfer import upload
-from voxmesh.layers import qwen3_5
-from voxmesh.layers.decoder import Decoder
+from voxmesh.layers import qwen3_5, sizes
+from voxmesh.layers.decoder import Decoder, Reserve
 from voxmesh.layers.feed_forward import fused_linear
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Span
@@ -36,6 +36,13 @@ def _head_config(config: Any) -> Any:
     for name, default in (("mtp_layer_types", "sliding_attention"), ("mtp_mlp_layer_types", "sparse")):
         setattr(config, name, getattr(config, name, None) or [default])
     return config.get_mtp_config()
+
+
+def mtp_reserve(config: Any) -> Reserve:
+    """Its weights, and for each token its keys and values and the model's hidden state."""
+    head = _head_config(config)
+    weights = sizes.attention_weights(head) + sizes.feed_forward_weights(head) + 2 * config.hidden_size**2
+    return Reserve(weights, sizes.key_values_per_token(head) + config.hidden_size)
 
 
 class MtpDrafter(Drafter):

@@ -45,6 +45,10 @@ class TransformersModel(LanguageModel):
     ) -> None:
         from transformers import AutoModelForCausalLM
 
+        if checkpoint.quantization:
+            raise StartupError(
+                f"{checkpoint.name} is quantized, and our decoder cannot run it; use a 16-bit checkpoint"
+            )
         model, report = (model_class or AutoModelForCausalLM).from_pretrained(
             checkpoint.download_weights(), dtype=kernels.dense_dtype, output_loading_info=True, **load_options
         )
@@ -62,11 +66,15 @@ class TransformersModel(LanguageModel):
         max_positions = getattr(config, "max_position_embeddings", None) or 0
         self.context_tokens = min(max_positions, capacity) if max_positions > 0 else capacity
 
-    def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
+    def final_states(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
         for sequence in [sequence for sequence in self._states if not sequence.blocks]:  # preempted
             del self._states[sequence]
         logits = torch.stack(list(map(self._forward_span, spans, prompts)))
-        return logits[[span.samples for span in spans]].float()
+        return logits[[span.samples for span in spans]]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Its final states are logits already."""
+        return hidden.float()
 
     def model_inputs(self, tokens: Sequence[int], start: int, prompt: Prompt) -> dict[str, Any]:
         return {"input_ids": torch.tensor([tokens], device=self.kernels.device)}

@@ -47,6 +47,12 @@ class Draw:
     def position(self) -> int:
         return self.row.span.end + len(self.drafts) - len(self.row.prompt.tokens)
 
+    @property
+    def is_plain(self) -> bool:
+        """Only the sampler reads its logits, and nothing changes them."""
+        row = self.row
+        return self.forbidden is None and row.num_top_logprobs is None and not (row.seen or row.params.adjusts_logits)
+
 
 def make_masks(rows: Sequence[Row], drafts: Sequence[list[int]]) -> list[np.ndarray | MeshError | None]:
     """Each constrained row's forbidden tokens. They need no logits, so they are made while the model runs."""
@@ -64,23 +70,19 @@ def make_masks(rows: Sequence[Row], drafts: Sequence[list[int]]) -> list[np.ndar
 
 
 def choose_tokens(
-    model: LanguageModel, logits: Tensor, draws: Sequence[Draw]
+    model: LanguageModel, states: Tensor, draws: Sequence[Draw]
 ) -> tuple[list[int], list[TokenLogprob | None]]:
-    """Log probabilities are the model's own, from before the logits are changed in place."""
-    logprobs = {
-        index: logits[index].log_softmax(0) for index, draw in enumerate(draws) if draw.row.num_top_logprobs is not None
-    }
-    params = [draw.row.params for draw in draws]
-    penalize(logits, params, [draw.row.seen + array("q", draw.drafts) if draw.row.seen else () for draw in draws])
-    for index, draw in enumerate(draws):
-        if draw.forbidden is not None or draw.row.params.adjusts_logits:
-            _adjust(logits[index], draw)
-    if all(own.greedy for own in params):
-        chosen = likeliest(logits)
+    """`states` are the model's `final_states`."""
+    logprobs = {}
+    graph = model.static_draw
+    if graph and len(draws) <= graph.max_rows and all(draw.is_plain for draw in draws):
+        chosen = graph([], states, *_sampler_inputs(draws))
     else:
-        row_keys = keys([own.seed for own in params], Stream.THINKER, [draw.position for draw in draws])
-        sample = model.sampler(upload(sampling_settings(params), logits.device))
-        chosen = sample(logits, upload(row_keys, logits.device))
+        logits = model.logits(states)
+        for index, draw in enumerate(draws):
+            if draw.row.num_top_logprobs is not None:  # they are the model's own, from before any change
+                logprobs[index] = logits[index].log_softmax(0)
+        chosen = _choose_from_logits(model, logits, draws)
     tokens = chosen.tolist()  # here the step waits for a GPU
     described: list[TokenLogprob | None] = [None] * len(draws)
     for index, draw in enumerate(draws):
@@ -89,6 +91,25 @@ def choose_tokens(
         if index in logprobs:
             described[index] = _describe(model, logprobs[index], tokens[index], draw.row.num_top_logprobs or 0)
     return tokens, described
+
+
+def _sampler_inputs(draws: Sequence[Draw]) -> tuple[np.ndarray, np.ndarray]:
+    params = [draw.row.params for draw in draws]
+    row_keys = keys([own.seed for own in params], Stream.THINKER, [draw.position for draw in draws])
+    return sampling_settings(params), row_keys
+
+
+def _choose_from_logits(model: LanguageModel, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """It changes the logits in place."""
+    params = [draw.row.params for draw in draws]
+    penalize(logits, params, [draw.row.seen + array("q", draw.drafts) if draw.row.seen else () for draw in draws])
+    for index, draw in enumerate(draws):
+        if draw.forbidden is not None or draw.row.params.adjusts_logits:
+            _adjust(logits[index], draw)
+    if all(own.greedy for own in params):
+        return likeliest(logits)
+    settings, row_keys = (upload(own, logits.device) for own in _sampler_inputs(draws))
+    return model.sampler(settings)(logits, row_keys)
 
 
 def _adjust(logits: Tensor, draw: Draw) -> None:

@@ -1,6 +1,7 @@
 """The kernel interface that the layers are built on, and the choice of a back end."""
 
 import logging
+from importlib.util import find_spec
 
 import torch
 
@@ -8,29 +9,44 @@ from voxmesh.errors import StartupError
 from voxmesh.kernels.cpu import PackedFloat16, has_bfloat16, has_fbgemm
 from voxmesh.kernels.library import Format, usable_builds
 from voxmesh.kernels.native import Native
+from voxmesh.kernels.quantized import Quantize
 from voxmesh.kernels.reference import Kernels
 
-__all__ = ["GPU_ADVICE", "Kernels", "choose_kernels"]
+__all__ = ["GPU_ADVICE", "Kernels", "can_quantize", "choose_kernels"]
 log = logging.getLogger(__name__)
-GPU_ADVICE = "Use a 16-bit --dtype, give stages other cards with --devices, or split the thinker with --tensor-parallel"
+GPU_ADVICE = "Use a 16-bit --dtype or --quantize, other cards with --devices, or --tensor-parallel for the thinker"
+
+
+def can_quantize(device_name: str, dtype_name: str, cpu_isa: str | None = None) -> bool:
+    kind = _device(device_name).type
+    has_kernels = bool(usable_builds(cpu_isa)) if kind == "cpu" else kind == "cuda" and find_spec("triton") is not None
+    return has_kernels and dtype_name != "float32"
 
 
 def choose_kernels(
-    device_name: str, dtype_name: str, quantize: str | None = None, cpu_isa: str | None = None
+    device_name: str, dtype_name: str, quantize: Quantize | None = None, cpu_isa: str | None = None
 ) -> Kernels:
     device = _device(device_name)
     builds = usable_builds(cpu_isa)
-    if quantize and (device.type != "cpu" or dtype_name == "float32" or not builds):
-        raise StartupError(f"--quantize {quantize} needs the native CPU kernels, and a --dtype other than float32")
+    if quantize and not can_quantize(device_name, dtype_name, cpu_isa):
+        if quantize != "stored":
+            raise StartupError(
+                f"--quantize {quantize} needs the native CPU kernels or CUDA, and a --dtype other than float32"
+            )
+        log.warning("the checkpoint's quantized weights are widened, since these kernels take none")
+        quantize = None
     if device.type != "cpu":
         if dtype_name == "auto":
             bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             dtype_name = "bfloat16" if bfloat16 else "float16"
-        return (_cuda if device.type == "cuda" else Kernels)(device, getattr(torch, dtype_name))
+        dtype = getattr(torch, dtype_name)
+        return _cuda(device, dtype, quantize) if device.type == "cuda" else Kernels(device, dtype)
     if dtype_name == "float32":
         return Kernels(device, torch.float32)
     precision = None if dtype_name == "auto" else getattr(torch, dtype_name)
     dense_dtype = torch.bfloat16 if has_bfloat16() and not cpu_isa and precision != torch.float16 else torch.float32
+    if quantize == "stored":
+        return Native(builds[0], Format.INT8, dense_dtype, keeps_int4=True)
     if builds:
         form = quantize or dtype_name
         return Native(builds[0], None if form == "auto" else Format[form.upper()], dense_dtype)
@@ -40,7 +56,7 @@ def choose_kernels(
     return Kernels(device, precision or torch.float32)
 
 
-def _cuda(device: torch.device, dtype: torch.dtype) -> Kernels:
+def _cuda(device: torch.device, dtype: torch.dtype, quantize: Quantize | None) -> Kernels:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, which stalls a reply
     if dtype == torch.float32:
         torch.backends.cudnn.allow_tf32 = False
@@ -49,7 +65,7 @@ def _cuda(device: torch.device, dtype: torch.dtype) -> Kernels:
     except ImportError as error:
         log.error("running on PyTorch's slower kernels and without CUDA graphs, for want of Triton: %s", error)
         return Kernels(device, dtype)
-    return Cuda(device, dtype)
+    return Cuda(device, dtype, quantize)
 
 
 def _device(name: str) -> torch.device:

@@ -1,4 +1,4 @@
-"""The CUDA back end: cuBLAS for dense products, Triton for the rest, and graphs.
+"""The CUDA back end: cuBLAS for 16-bit dense products, Triton for the rest, and graphs.
 
 Each Triton kernel is tried against the reference when a model first asks for it, at that model's sizes.
 The trials reach every variant of a kernel, so they also compile all that serving needs.
@@ -14,21 +14,35 @@ import torch
 from torch import Tensor
 
 from voxmesh.core.sampling import SamplingParams, sampling_settings
+from voxmesh.errors import StartupError
 from voxmesh.kernels.check import agrees
-from voxmesh.kernels.fused import attention, experts, pointwise, sampling
+from voxmesh.kernels.fused import attention, experts, pointwise, products, sampling
 from voxmesh.kernels.layout import Layout, bare_span
+from voxmesh.kernels.quantized import Quantize, QuantizedDense, QuantizedMatrix, bits_for, quantize_matrix
 from voxmesh.kernels.reference import Attend, Kernels, Linear, Mix, RmsNorm, Rotate, Sampling, gate
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 Piece = TypeVar("Piece")
-CAPTURABLE = ("norm", "gate", "snake")  # the references of the others read values back to the host
+CAPTURABLE = ("norm", "gate", "snake", "product")  # the references of the others read values back to the host
 TRIAL_BLOCKS = 40
 
 
+def _stacked(weights: Sequence[Any]) -> Tensor | QuantizedMatrix:
+    if isinstance(weights[0], Tensor):
+        return torch.stack(list(weights))
+    if len({weight.bits for weight in weights}) > 1:
+        raise StartupError("the experts of one layer are quantized in different ways; use --quantize int8")
+    values = torch.stack([weight.values for weight in weights])
+    return QuantizedMatrix(values, torch.stack([weight.scales for weight in weights]), weights[0].inputs)
+
+
 class Cuda(Kernels):
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    has_graphs = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, quantize: Quantize | None = None) -> None:
         super().__init__(device, dtype)
+        self._quantize = quantize
         self.verdicts: dict[tuple[Any, ...], bool] = {}  # by a kernel's name and sizes
         self._graphs: list[torch.cuda.CUDAGraph] = []  # failed ones too: their pool ends with its last graph
 
@@ -52,6 +66,22 @@ class Cuda(Kernels):
         blocks = np.random.default_rng(0).permutation(TRIAL_BLOCKS).tolist()
         mixed = [bare_span(70, 1, blocks[:5]), bare_span(14, 4, blocks[5:7]), bare_span(1, 19, blocks[7:9])]
         return [Layout([bare_span(600, 2, blocks)], self.device), Layout(mixed, self.device, first_key=1)]
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        if self._quantize is None:
+            return super().linear(weight, bias)
+        weight = weight.to(self.device)
+        matrix = quantize_matrix(weight, bits_for(self._quantize, weight))
+        bias = None if bias is None else self.place(bias)
+
+        def trial(multiply: Linear) -> list[Tensor]:
+            return [multiply(self._noise(rows, matrix.inputs)) for rows in (3, products.MANY_ROWS + 3)]
+
+        key = ("product", *matrix.shape, matrix.bits, bias is not None)
+        return self._checked(key, products.FusedDense(matrix, bias), QuantizedDense(matrix, bias), trial)
+
+    def head(self, weight: Tensor) -> Linear:
+        return super().linear(weight)
 
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         reference = super().rms_norm(weight, eps)
@@ -97,7 +127,7 @@ class Cuda(Kernels):
         return self._checked(key, fast, super().attention(heads, kv_heads, dim, window), trial)
 
     def mixture(self, mlps: Sequence[Any], top_k: int, normalize: bool) -> Mix:
-        gate_up, down = (torch.stack([getattr(mlp, name).weight for mlp in mlps]) for name in ("gate_up", "down"))
+        gate_up, down = (_stacked([getattr(mlp, name).weight for mlp in mlps]) for name in ("gate_up", "down"))
         for index, mlp in enumerate(mlps):  # so that the weights are held once
             mlp.gate_up.weight = gate_up[index]
             mlp.down.weight = down[index]
@@ -111,7 +141,7 @@ class Cuda(Kernels):
             return [mix(x[:3], logits[:3]), mix(x, logits)]
 
         fast: Mix = partial(experts.mix, gate_up, down, top_k, normalize)
-        key = ("mixture", *down.shape, top_k, normalize)
+        key = ("mixture", *down.shape, top_k, normalize, *(getattr(own, "bits", 16) for own in (gate_up, down)))
         return self._checked(key, fast, super().mixture(mlps, top_k, normalize), trial)
 
     def sampling(self, vocabulary: int) -> Sampling:

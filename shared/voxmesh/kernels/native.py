@@ -15,6 +15,7 @@ from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.library import DeltaNet, Format, Layer, Mlp, Step, load_library
 from voxmesh.kernels.native_cross import NativeCrossStack
 from voxmesh.kernels.packed import Arena, PackedAttention, PackedMatrix, PackedProjection
+from voxmesh.kernels.quantized import bits_for
 from voxmesh.kernels.reference import (
     INSTANCE_NORM_EPS,
     Activation,
@@ -48,14 +49,18 @@ class NativeNorm(RmsNorm):
 
 
 class Native(Kernels):
-    """`form` of None keeps bfloat16 weights as they are where the CPU multiplies them."""
+    """`form` of None keeps bfloat16 weights as they are where the CPU multiplies them.
+
+    With `keeps_int4`, a matrix that 4 bits hold without loss takes those.
+    """
 
     weight_bytes = 2
 
-    def __init__(self, build: Path, form: Format | None, dense_dtype: torch.dtype) -> None:
+    def __init__(self, build: Path, form: Format | None, dense_dtype: torch.dtype, keeps_int4: bool = False) -> None:
         super().__init__(torch.device("cpu"), torch.float32, dense_dtype)
         self._library = load_library(build)
         self._arena = Arena()
+        self._keeps_int4 = keeps_int4
         self._has_bfloat16 = "bf16" in build.name
         self._is_auto = form is None
         self._form = None if form == Format.BFLOAT16 and not self._has_bfloat16 else form
@@ -68,7 +73,8 @@ class Native(Kernels):
         return PackedMatrix(self._library, self._arena, form, weight, bias, dilation)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return self._pack(self._form, weight, bias)
+        is_int4 = self._keeps_int4 and bits_for("stored", weight) == 4
+        return self._pack(Format.INT4 if is_int4 else self._form, weight, bias)
 
     def projection(
         self, linear: Linear, norm: LayerNorm | None = None, activation: Activation | None = None

@@ -89,6 +89,7 @@ class Kernels:
     `dense_dtype` is that of a model which runs on PyTorch's own modules.
     """
 
+    has_graphs = False
     static_tokens = 0  # steps of up to this many tokens run over fixed buffers, which a GPU replays as graphs
     # On a GPU whose other users are known: the most bytes for a KV cache, and the bytes that it must leave free.
     cache_plan: tuple[int, int] | None = None

@@ -1,5 +1,6 @@
 """A Llama- or Qwen-style stack of decoder layers over a paged KV cache. Some may keep a recurrent state instead."""
 
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
@@ -11,7 +12,7 @@ from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Angles
-from voxmesh.layers import qwen3_5
+from voxmesh.layers import qwen3_5, sizes
 from voxmesh.layers.attention import Attention, head_dim
 from voxmesh.layers.delta_net import GatedDeltaNet
 from voxmesh.layers.feed_forward import feed_forward
@@ -26,14 +27,9 @@ MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum", *qwen3_5.TEXT_T
 MIN_CACHE_TOKENS = 8192
 MAX_CACHE_TOKENS = 131_072  # or a small stage that loads first would take the memory of a large one
 CPU_CACHE_BYTES = 384 * 2**20
-TOKENS_PER_STATE = 512  # a cache has a slot for a recurrent state with each so many tokens
 MIN_STATES = 4
 ATTENTION_EFFICIENCY = 0.4  # its multiplications a second, against those of a matrix product
 MIN_ATTENTION_TOKENS = 1024  # in a narrower model, the fixed costs of a step outweigh both
-
-
-def _keeps_state(config: Any, layer: int) -> bool:
-    return config.model_type in qwen3_5.TEXT_TYPES and config.layer_types[layer] == "linear_attention"
 
 
 def attention_tokens(config: Any) -> float:
@@ -44,8 +40,7 @@ def attention_tokens(config: Any) -> float:
     else:
         inner = config.intermediate_size
     products = config.hidden_size * (2 * queries + 2 * config.num_key_value_heads * head_dim(config) + 3 * inner)
-    layers = range(config.num_hidden_layers)
-    attending_share = sum(not _keeps_state(config, layer) for layer in layers) / len(layers)
+    attending_share = sizes.num_attending_layers(config) / config.num_hidden_layers
     return max(MIN_ATTENTION_TOKENS, ATTENTION_EFFICIENCY * products / (2 * queries * attending_share))
 
 
@@ -56,7 +51,7 @@ class DecoderLayer:
             kernels.rms_norm(take(f"{name}_layernorm.weight", config.hidden_size), config.rms_norm_eps)
             for name in ("input", "post_attention")
         )
-        self.keeps_state = _keeps_state(config, layer)
+        self.keeps_state = sizes.keeps_state(config, layer)
         self.attention: Attention | GatedDeltaNet
         if self.keeps_state:
             self.attention = GatedDeltaNet(under(take, "linear_attn."), kernels, config)
@@ -73,11 +68,22 @@ class DecoderLayer:
         return x, self._sum(self.mlp(normed))
 
 
-def _cache_bytes(kernels: Kernels) -> int:
+@dataclass(frozen=True)
+class Reserve:
+    """What a decoder's owner allocates once the cache is sized, in values of the kernels' dtype."""
+
+    fixed: int = 0
+    per_token: int = 0
+
+
+NO_RESERVE = Reserve()
+
+
+def _cache_bytes(kernels: Kernels, reserved_bytes: int = 0) -> int:
     if kernels.device.type != "cuda":
         return CPU_CACHE_BYTES
     torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(kernels.device)[0]
+    free = torch.cuda.mem_get_info(kernels.device)[0] - reserved_bytes
     if kernels.cache_plan is None:
         return free // 3  # others may be about to load
     most, headroom = kernels.cache_plan
@@ -98,6 +104,7 @@ class Decoder:
         cache_tokens: int | None,
         ranks: Ranks | None = None,
         first_key: int = 0,
+        reserve: Reserve = NO_RESERVE,
     ) -> None:
         self.kernels = kernels
         self.first_key = first_key
@@ -122,21 +129,27 @@ class Decoder:
         self.norm = kernels.rms_norm(take("norm.weight", config.hidden_size), config.rms_norm_eps)
         slot = (2 * config.num_key_value_heads, head_dim(config))
         dtype = kernels.dtype if ranks else kernels.cache_dtype(slot[1], getattr(config, "linear_value_head_dim", 0))
-        recurrent = [layer.attention for layer in self.layers if isinstance(layer.attention, GatedDeltaNet)]
-        num_attending = len(self.layers) - len(recurrent)
+        num_attending = sizes.num_attending_layers(config)
+        is_recurrent = num_attending < len(self.layers)
         if cache_tokens is None:
-            token_bytes = num_attending * slot[0] * slot[1] * dtype.itemsize
-            token_bytes += sum(net.slot_floats for net in recurrent) * torch.float32.itemsize // TOKENS_PER_STATE
-            cache_tokens = min(max(MIN_CACHE_TOKENS, _cache_bytes(kernels) // token_bytes), MAX_CACHE_TOKENS)
+            token_bytes = sizes.key_values_per_token(config) * dtype.itemsize
+            token_bytes += sizes.state_floats_per_token(config) * torch.float32.itemsize
+            token_bytes += reserve.per_token * kernels.dtype.itemsize
+            room = _cache_bytes(kernels, reserve.fixed * kernels.dtype.itemsize)
+            cache_tokens = min(max(MIN_CACHE_TOKENS, room // token_bytes), MAX_CACHE_TOKENS)
         if ranks:
             ranks.join(self)
         self.blocks = self.min_over_ranks(cache_tokens // BLOCK_TOKENS)
         self.context_tokens: int = min(config.max_position_embeddings, self.blocks * BLOCK_TOKENS)
-        self.num_states = max(MIN_STATES, cache_tokens // TOKENS_PER_STATE) if recurrent else 0
+        self.num_states = max(MIN_STATES, cache_tokens // sizes.TOKENS_PER_STATE) if is_recurrent else 0
         shape = (num_attending, (self.blocks + 1) * BLOCK_TOKENS, *slot)  # the last is for padding
         paged = iter(torch.empty(shape, dtype=dtype, device=kernels.device))
-        states = (torch.empty(self.num_states, net.slot_floats, device=kernels.device) for net in recurrent)
-        self.caches = [next(states if layer.keeps_state else paged) for layer in self.layers]
+        self.caches = [
+            torch.empty(self.num_states, sizes.state_slot_floats(config), device=kernels.device)
+            if layer.keeps_state
+            else next(paged)
+            for layer in self.layers
+        ]
         self.padding = bare_span(first_key, 1, [self.blocks])
         # A back end's own stack would run whole layers, without the sums over the ranks.
         self.stack = (Kernels if ranks else type(kernels)).stack(kernels, self.layers, self.caches)

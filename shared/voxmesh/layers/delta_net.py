@@ -11,14 +11,14 @@ from voxmesh.kernels.delta_rule import DeltaInputs, delta_rule
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.reference import Angles
 from voxmesh.layers.feed_forward import fused_linear
-from voxmesh.scheduling.states import EMPTY, MAX_DRAFTS
+from voxmesh.scheduling.states import EMPTY
 from voxmesh.weights.tensors import Take
 
 UNIT_EPS = 1e-6
 
 
 class GatedDeltaNet:
-    """Its cache is float32, [slots, `slot_floats`].
+    """Its cache is float32, [slots, `sizes.state_slot_floats`].
 
     A slot holds each head's state, and then a history of inputs: those that the convolution reaches back to, and
     those of the last drafts. A token's inputs are its q, k and v before the convolution, its rates and its decays.
@@ -37,7 +37,6 @@ class GatedDeltaNet:
         self._input_width = channels + 2 * self.heads
         self._state_shape = (self.heads, self.key_dim, self.value_dim)
         self._state_floats = values * self.key_dim
-        self.slot_floats = self._state_floats + (self._reach + MAX_DRAFTS) * self._input_width
         widths = {"in_proj_qkv": channels, "in_proj_b": self.heads, "in_proj_a": self.heads, "in_proj_z": values}
         self.qkv = fused_linear(take, kernels, config.hidden_size, False, **widths)
         self.out = fused_linear(take, kernels, values, out_proj=config.hidden_size)

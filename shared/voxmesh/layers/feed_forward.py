@@ -14,7 +14,7 @@ SHARED_EXPERT_TYPES = ("qwen3_omni_moe_talker_text", "qwen3_5_moe_text")
 
 def fused_linear(take: Take, kernels: Kernels, inputs: int, bias: bool = False, **outputs: int) -> Linear:
     """Several of the checkpoint's projections of one input, by name and width, as one matrix product."""
-    weight = torch.cat([take(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+    weight = torch.cat([take(f"{name}.weight", size, inputs).to(kernels.device) for name, size in outputs.items()])
     biases = [take(f"{name}.bias", size) for name, size in outputs.items() if bias]
     return kernels.linear(weight, torch.cat(biases) if bias else None)
 

@@ -113,7 +113,7 @@ class StaticStep:
         self._load(rows, spans, inputs)
         used = len(inputs[0])
         sound = agrees(name, kernels.dtype, lambda: [replay()[:used].clone()], lambda: [eager()[:used]])
-        return replay if sound else eager
+        return replay if self._decoder.min_over_ranks(sound) else eager
 
     @torch.inference_mode()
     def __call__(self, spans: Sequence[Span], *inputs: np.ndarray | Tensor) -> Tensor:

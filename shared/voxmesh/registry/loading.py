@@ -9,12 +9,14 @@ from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import StartupError
 from voxmesh.registry import Choice, choose_ears, plan_mesh
 from voxmesh.runtime.worker import Worker
-from voxmesh.stages.declaration import LoadContext, StageSpec
+from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.ears_and_towers import EarsAndTowers
 from voxmesh.stages.encoder import EncoderWorker
+from voxmesh.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from voxmesh.kernels import Kernels
+    from voxmesh.kernels.quantized import Quantize
     from voxmesh.layers.ranks import Ranks
 
 MAX_STATIC_TOKENS = 512  # a larger step gains little from a graph
@@ -73,7 +75,7 @@ def _load_on_device(choice: Choice, context: LoadContext, together: Sequence[Sta
     settings = context.settings
     devices = devices_of(context.stage, settings)
     device = devices[context.ranks.rank if context.ranks else 0]
-    context.backend = _kernels(choice.spec, settings, device)
+    context.backend = _kernels(choice, settings, device)
     context.colocated = [stage for stage in together for place in devices_of(stage, settings) if place == device]
     if len(devices) > 1 and context.ranks is None:
         context.ranks = _start_followers(devices, settings, together)
@@ -85,14 +87,17 @@ def _load_on_device(choice: Choice, context: LoadContext, together: Sequence[Sta
         ) from None
 
 
-def _kernels(spec: StageSpec, settings: Settings, device: str) -> "Kernels":
-    from voxmesh.kernels import Kernels, choose_kernels
+def _kernels(choice: Choice, settings: Settings, device: str) -> "Kernels":
+    from voxmesh.kernels import choose_kernels
 
+    spec = choice.spec
     on_gpu = device.startswith("cuda")
     dtype = spec.gpu_dtype if on_gpu and settings.dtype == "auto" else settings.dtype
-    quantize = settings.quantize if spec.supports_quantization else None
+    quantize: Quantize | None = None
+    if spec.supports_quantization:
+        quantize = settings.quantize or ("stored" if Checkpoint(choice.sources[0]).quantization else None)
     kernels = choose_kernels(device, dtype, quantize, settings.cpu_isa)
-    if on_gpu and settings.cuda_graphs == "on" and type(kernels) is not Kernels:
+    if kernels.has_graphs and settings.cuda_graphs == "on":
         kernels.static_tokens = min(settings.max_batch_tokens, MAX_STATIC_TOKENS)
     return kernels
 

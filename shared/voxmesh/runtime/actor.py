@@ -41,6 +41,8 @@ class Actor:
 
     `neighbours` is given on a CPU, which the stages share and on which more rows make a step longer. There a step
     is for the urgent jobs, and may stand aside. Elsewhere the CPU is free during a step, and plans the next.
+
+    `check_device` is called after a step has failed. If it raises, so does `serve`, and the jobs resume elsewhere.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class Actor:
         by_deadline: bool = True,
         neighbours: Neighbours | None = None,
         clock: Callable[[], float] = time.monotonic,
+        check_device: Callable[[], None] = lambda: None,
     ) -> None:
         self.stage = stage
         self.worker = worker
@@ -66,6 +69,7 @@ class Actor:
         self._lease_seconds = lease_seconds
         self._step_context = step_context
         self._on_idle = on_idle
+        self._check_device = check_device
         self._by_deadline = by_deadline
         self._stand_aside = StandAside(neighbours, worker.makes_speech) if neighbours else None
         self._runs_on_cpu = neighbours is not None
@@ -215,12 +219,15 @@ class Actor:
             assert len(results) == len(rows), f"{len(results)} results for {len(rows)} rows"
             return results, time.monotonic() - started_at
         except Exception as error:
-            return [self._internal(error)] * len(rows), 0
+            failure = self._internal(error)
+            self._check_device()
+            return [failure] * len(rows), 0
 
     def _internal(self, error: Exception) -> MeshError:
         failure = internal_error(f"the {self.stage}", error)
         if isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY):
-            return Overloaded(f"the {self.stage} ran out of memory in this request's step")
+            failure = Overloaded(f"the {self.stage} ran out of memory in this request's step")
+        failure.stage = self.stage
         return failure
 
     @contextmanager

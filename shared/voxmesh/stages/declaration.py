@@ -37,6 +37,7 @@ class Model:
     list_voices: Callable[[], Mapping[str, str]] = dict  # the published ones, with their languages
     supports_random_weights: bool = False
     has_towers: bool = False  # as --thinker, it fills the encoder stage too
+    memory_need: str = ""  # "module:function", from a stage, a `Checkpoint` and the settings to a `memory.Need`
 
 
 def tower_model(name: str, loader: str, kinds: Sequence[str], is_in_engine: bool = True) -> Model:

@@ -204,7 +204,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         spans = [row.span.with_drafts(own) for row, own in zip(rows, drafts, strict=True)]
         is_constrained = any(row.constraint for row in rows)
         masking = self._mask_thread.submit(make_masks, rows, drafts) if is_constrained else None
-        logits = self._model.forward(spans, [row.prompt for row in rows], self._drafter)
+        states = self._model.final_states(spans, [row.prompt for row in rows], self._drafter)
         masks = masking.result() if masking else [None] * len(rows)
         draws = [
             Draw(row, own[:n], mask[n] if isinstance(mask, np.ndarray) else None)
@@ -214,7 +214,7 @@ class ThinkerWorker(Worker[Thought, Row]):
         ]
         if not draws:
             return [None] * len(rows)
-        drawn = zip(*choose_tokens(self._model, logits, draws), strict=True)
+        drawn = zip(*choose_tokens(self._model, states, draws), strict=True)
 
         def verify(row: Row, own: list[int], mask: object) -> Result | MeshError | None:
             """A draft is accepted if it is the token that its position drew."""

@@ -102,7 +102,6 @@ class TowerModel(ABC):
     @classmethod
     def load(cls, context: LoadContext) -> Worker[Any, Any]:
         checkpoint = Checkpoint(context.source)
-        checkpoint.refuse_quantized()
         model = cls(checkpoint)
         model.is_exact = context.settings.dtype != "auto"
         if context.stage == "thinker":

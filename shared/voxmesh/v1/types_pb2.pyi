@@ -124,7 +124,7 @@ class Media(_message.Message):
     is_left_out: _builtins.bool
     """no chunk follows for it, since the thinker has had one under its digest"""
     detail: _builtins.str
-    """of an image: "low" takes few tokens, and anything else the model's usual number"""
+    """of an image: "low" takes few tokens, "high" the most, and anything else the model's usual number"""
     @_builtins.property
     def tensors(self) -> _containers.MessageMap[_builtins.str, Global___Tensor]: ...
     def __init__(
@@ -933,12 +933,15 @@ class Error(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """the name of a gRPC status"""
     message: _builtins.str
     reason: Global___ErrorReason.ValueType
     endpoint: _builtins.str
     """the ZeroMQ endpoint of the replica that was lost, if one was"""
+    stage: _builtins.str
+    """whose own fault it is, if it is a stage's"""
     def __init__(
         self,
         *,
@@ -946,10 +949,11 @@ class Error(_message.Message):
         message: _builtins.str = ...,
         reason: Global___ErrorReason.ValueType = ...,
         endpoint: _builtins.str = ...,
+        stage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "endpoint", b"endpoint", "message", b"message", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "endpoint", b"endpoint", "message", b"message", "reason", b"reason", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -118,9 +118,9 @@ class Checkpoint:
         except ValueError as error:
             raise StartupError(f"{self.name}: {name} is not valid JSON: {error}") from None
 
-    def refuse_quantized(self) -> None:
-        if self.json("config.json").get("quantization_config"):
-            raise StartupError(f"{self.name} is quantized; use the model's 16-bit checkpoint")
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        return (self.has("config.json") and self.json("config.json").get("quantization_config")) or {}
 
     @cached_property
     def model_type(self) -> str:

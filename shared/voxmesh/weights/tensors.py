@@ -12,16 +12,22 @@ from torch import Tensor
 
 from voxmesh.errors import StartupError
 from voxmesh.weights.checkpoint import INDEX, SINGLE, Checkpoint
+from voxmesh.weights.quantized import UNUSED, Quantization
 
 Take = Callable[..., Tensor]  # (name, *shape), with the name relative to some prefix
 EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<projection>gate|up|down)_proj\.weight")
 
 
 class Weights:
-    """The tensors whose names start with one of `prefixes`. Leaving the context checks that all were taken."""
+    """The tensors whose names start with one of `prefixes`. Leaving the context checks that all were taken.
 
-    def __init__(self, checkpoint: Checkpoint, *prefixes: str) -> None:
+    A quantized matrix is given in float32, and is widened on `device`.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, *prefixes: str, device: torch.device | str = "cpu") -> None:
         self._checkpoint = checkpoint
+        self._device = device
+        self._quantization = Quantization(checkpoint.name, checkpoint.quantization) if checkpoint.quantization else None
         self._open: dict[str, safe_open] = {}
         if checkpoint.has(INDEX):
             self._shards: dict[str, str] = checkpoint.json(INDEX)["weight_map"]
@@ -30,6 +36,8 @@ class Weights:
         self._left = {name for name in self._shards if name.startswith(prefixes or ("",))}
         for shard in sorted({self._shards[name] for name in self._left}):
             self._shard(shard)  # so that a missing shard is found before minutes of loading
+        if self._quantization:
+            self.skip(*UNUSED)
 
     def __enter__(self) -> "Weights":
         return self
@@ -50,6 +58,10 @@ class Weights:
         return self._open[shard]
 
     def take(self, name: str, *shape: int) -> Tensor:
+        if self._quantization and len(shape) == 2:
+            tensor = self._quantization.dequantize(name, shape, self._read_part)
+            if tensor is not None:
+                return tensor
         if name in self._shards:
             tensor = self._shard(self._shards[name]).get_tensor(name)
         elif (tensor := self._stacked_expert(name)) is None:
@@ -60,6 +72,12 @@ class Weights:
             )
         self._left.discard(name)
         return tensor
+
+    def _read_part(self, name: str) -> Tensor | None:
+        if name not in self._shards:
+            return None
+        self._left.discard(name)
+        return self._shard(self._shards[name]).get_tensor(name).to(self._device)
 
     def _stacked_expert(self, name: str) -> Tensor | None:
         """Some checkpoints hold all of a layer's experts in two tensors, with gate and up in one."""
@@ -84,7 +102,7 @@ class Weights:
         self._left |= {name for name in self._shards if not name.startswith(prefixes)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._shards
+        return name in self._shards or f"{name}_packed" in self._shards
 
     def skip(self, *patterns: str) -> None:
         """Pass over tensors that are known not to be needed, given as shell patterns."""

@@ -13,7 +13,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.metrics import RESUMES
 from voxmesh.core.settings import Stage
-from voxmesh.errors import NotFound, Reason, TimedOut, Unavailable
+from voxmesh.errors import MeshError, NotFound, Reason, TimedOut, Unavailable
 from voxmesh.media.audio import PcmStream
 from voxmesh.transport.call import Call, Hop
 from voxmesh.transport.stream import Key
@@ -63,6 +63,7 @@ class Leg:
     async def events(self) -> Events:
         num_fruitless = 0
         suspects: set[Hop] = set()
+        has_failed = False
         chat = self._plan if isinstance(self._plan, ChatPlan) else None
         if chat:
             await chat.prepare()
@@ -92,6 +93,16 @@ class Leg:
                     self._note_resume_or_raise(error, replayable, num_fruitless)
                     # The replica at fault may look well from here, as when only a link to it is cut.
                     suspects = {hop for hop in call.route if hop.endpoint == error.endpoint}
+                except MeshError as error:
+                    # The fault may be the replica's or the request's, so one other replica is tried.
+                    suspects = {hop for hop in call.route if hop.stage == error.stage}
+                    self._mesh.replicas.note_outcome(suspects, failed=True)
+                    has_other = any(self._mesh.replicas.count(stage) > 1 for stage in stages if stage == error.stage)
+                    if has_failed or not has_other or (self.progress.reply_has_begun and not replayable):
+                        raise
+                    has_failed = True
+                    self._note_resume(error)
+        self._mesh.replicas.note_outcome(call.route, failed=False)
         if audio := self._pcm.flush():
             yield Event(audio=audio)
         yield final_event(call.finishes.get("thinker", Finish()), call.finishes.values())
@@ -105,8 +116,12 @@ class Leg:
         if num_fruitless == MAX_FRUITLESS_ATTEMPTS:
             message = f"{error}; the request is given up after {num_fruitless} such tries"
             raise Unavailable(message, reason=error.reason) from None
+        self._note_resume(error)
+
+    def _note_resume(self, error: MeshError) -> None:
         request = self._request
-        log.warning("request %r resumes: %s", request.id, error, extra={"request_id": request.id})
+        cause = f"the {error.stage} failed" if error.stage else error  # an exception's text may quote a user's
+        log.warning("request %r resumes: %s", request.id, cause, extra={"request_id": request.id})
         RESUMES.labels("gateway").inc()
         request.record.span.add_event("resume")
         request.num_resumes += 1

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from cachetools import LRUCache
 
-from voxmesh.core.chunk import LOW_DETAIL, Chunk, tensor_from_proto
+from voxmesh.core.chunk import HIGH_DETAIL, LOW_DETAIL, Chunk, tensor_from_proto
 from voxmesh.core.limits import MAX_REQUEST_BYTES, OUTPUT_RATE, check_messages, check_options, check_size
 from voxmesh.core.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, SLACK_USED, SPEED, UNDERRUNS
 from voxmesh.core.settings import Settings
@@ -32,6 +32,7 @@ from voxmesh_services.gateway.routing.script import Script
 EMPTY_SPEECH_SECONDS = 0.2  # of silence, for a text with nothing to pronounce
 MAX_LATER_WINDOWS = 64  # that are being heard, of all recordings
 MAX_SENT_MEDIA = 10_000
+DETAILS = {"low": LOW_DETAIL, "high": HIGH_DETAIL, "original": HIGH_DETAIL}
 
 
 class Mesh:
@@ -189,7 +190,7 @@ class Mesh:
             tensors["file"] = np.frombuffer(file, np.uint8)
         if not tensors:
             raise InvalidInput(f"the {media.kind} is empty")
-        return Chunk(media.kind, LOW_DETAIL if media.detail == LOW_DETAIL else "", tensors=tensors)
+        return Chunk(media.kind, DETAILS.get(media.detail, ""), tensors=tensors)
 
 
 async def gather_reply(events: Events) -> Reply:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,6 +21,8 @@ from voxmesh_services.host.rpc import stage_key
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.25
 IDLE_POLL_SECONDS = 15.0  # its health stream tells of a drain or a death, and ZeroMQ's heartbeats of a freeze
+MAX_FAILURES = 3  # in a row
+SHUN_SECONDS = 10.0
 CHANNEL_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
@@ -50,6 +53,8 @@ class Replica:
         self._stub = getattr(stages_pb2_grpc, f"{stage.title()}Stub")(self._channel)
         self._poll_now = asyncio.Event()
         self._at_rest = False
+        self._num_failures = 0  # since the last request that it finished
+        self._shunned_until = 0.0
 
     @property
     def hop(self) -> Hop:
@@ -67,6 +72,20 @@ class Replica:
     @property
     def load(self) -> int:
         return self.num_own_requests + self._num_other_requests
+
+    @property
+    def is_shunned(self) -> bool:
+        """It keeps failing. That is quick, so by its load alone it would draw every request."""
+        return time.monotonic() < self._shunned_until
+
+    def note_outcome(self, failed: bool) -> None:
+        self._num_failures = self._num_failures + 1 if failed else 0
+        if self._num_failures < MAX_FAILURES:
+            self._shunned_until = 0
+            return
+        if not self.is_shunned:
+            log.warning("the %s at %s keeps failing, so its other replicas go first", self.stage, self.address)
+        self._shunned_until = time.monotonic() + SHUN_SECONDS
 
     async def refresh(self, with_metrics: bool = False) -> str:
         """Returns its metrics."""
@@ -86,6 +105,7 @@ class Replica:
             return ""
         if fresh.instance != self.description.instance:
             self._lose("restarted")
+            self.note_outcome(failed=False)
         elif not fresh.serving:
             self._lose("is stuck in a step")
         if fresh.inputs and not fresh.HasField("capabilities"):

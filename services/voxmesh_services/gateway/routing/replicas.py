@@ -83,6 +83,11 @@ class Replicas:
             if replica.hop.endpoint == endpoint:
                 replica.suspect()
 
+    def note_outcome(self, hops: Collection[Hop], failed: bool) -> None:
+        for replica in self.all:
+            if replica.hop in hops:
+                replica.note_outcome(failed)
+
     def _remember(self, stage: Stage) -> None:
         for replica in self._by_stage[stage].values():
             if replica.description.inputs:
@@ -136,6 +141,7 @@ class Replicas:
     def _pick(self, stage: Stage, avoid: Collection[Hop], topic: bytes, returning: bool) -> Replica:
         serving = [replica for replica in self._by_stage[stage].values() if replica.admits]
         serving = [replica for replica in serving if replica.hop not in avoid] or serving
+        serving = [replica for replica in serving if not replica.is_shunned] or serving
         if len(serving) == 1 or not topic:
             return serving[0] if len(serving) == 1 else min(serving, key=lambda replica: replica.load)
         # Every gateway ranks a topic's replicas alike, so they agree on its home without talking.

@@ -56,11 +56,12 @@ static void pack_w8a8(const vec *columns, int inputs, ivec *packed) {
 }
 
 // Tries several places on the grid for the group's largest weight, and keeps the one with the least squared error.
+// The whole numbers among them find the grid of a 4-bit checkpoint again.
 static void pack_int4_group(const vec *columns, uint16_t *scales, ivec *nibbles) {
     vec extreme = splat(TINY), best_fit = {0}, best_gain = {0}, best_scale = {0};
     for (int k = 0; k < GROUP; k++)
         extreme = select_lanes(abs_lanes(columns[2 * k]) > abs_lanes(extreme), columns[2 * k], extreme);
-    for (float place = -6.5f; place >= -9.5f; place -= 0.25f) {
+    for (float place = -1; place >= -9.5f; place -= place > -6 ? 1 : 0.25f) {
         const vec gain = place / extreme;
         vec products = {0}, squares = splat(TINY);
         for (int k = 0; k < GROUP; k++) {
@@ -69,7 +70,7 @@ static void pack_int4_group(const vec *columns, uint16_t *scales, ivec *nibbles)
             squares += level * level;
         }
         const vec scale = products / squares;
-        const ivec is_better = scale * products > best_fit;
+        const ivec is_better = scale * products > best_fit * 1.00001f;  // of equal fits, float16 holds the first one's scale exactly
         best_fit = select_lanes(is_better, scale * products, best_fit);
         best_gain = select_lanes(is_better, gain, best_gain);
         best_scale = select_lanes(is_better, scale, best_scale);

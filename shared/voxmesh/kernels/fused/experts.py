@@ -10,7 +10,10 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from voxmesh.kernels import fused
+from voxmesh.kernels.fused.products import arguments_of, product
+from voxmesh.kernels.quantized import GROUP, QuantizedMatrix
 
+Matrices = Tensor | QuantizedMatrix
 FEW_PAIRS = 8  # for each expert on average; with more, the products take taller tiles
 
 
@@ -48,35 +51,30 @@ def _gather(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    x: tensor, weights: tensor, shares: tensor, pairs: tensor, counts: tensor, out: tensor, tokens: tensor,
-    INPUTS: constexpr, OUTPUTS: constexpr, TOP_K: constexpr, ROWS: constexpr, COLUMNS: constexpr,
-    DEPTH: constexpr,
+    x: tensor, weights: tensor, scales: tensor, shares: tensor, pairs: tensor, counts: tensor, out: tensor,
+    tokens: tensor,
+    INPUTS: constexpr, OUTPUTS: constexpr, TOP_K: constexpr, BITS: constexpr, ROWS: constexpr, COLUMNS: constexpr,
+    DEPTH: constexpr, GROUP: constexpr,
 ) -> None:  # fmt: skip
     """Without `shares`, from tokens through gate and up to pairs. With them, from pairs through down."""
     column, expert = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
-    count, wide = tl.load(counts + expert), (column < OUTPUTS)[None, :]
-    matrix = weights + expert.to(tl.int64) * ((2 if shares is None else 1) * OUTPUTS * INPUTS)
+    count, wide = tl.load(counts + expert), column < OUTPUTS
+    own = expert.to(tl.int64) * ((2 if shares is None else 1) * OUTPUTS) + column  # among all experts' outputs
     for first in range(0, count, ROWS):
         row = first + tl.arange(0, ROWS)
         live = row < count
         pair = tl.load(pairs + expert * tokens + row, live, 0).to(tl.int64)
-        source = pair // TOP_K if shares is None else pair
-        y, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
-        for start in range(0, INPUTS, DEPTH):
-            k = start + tl.arange(0, DEPTH)
-            inputs = tl.load(x + source[:, None] * INPUTS + k[None, :], live[:, None] & (k < INPUTS)[None, :], 0.0)
-            tile, inside = matrix + column[None, :] * INPUTS + k[:, None], wide & (k < INPUTS)[:, None]
-            y = tl.dot(inputs, tl.load(tile, inside, 0.0), y, input_precision="ieee")
-            if shares is None:
-                up = tl.dot(inputs, tl.load(tile + OUTPUTS * INPUTS, inside, 0.0), up, input_precision="ieee")
+        rows = x + (pair // TOP_K if shares is None else pair) * INPUTS
+        y = product(rows, live, weights, scales, own, wide, INPUTS, BITS, ROWS, COLUMNS, DEPTH, GROUP)
         if shares is None:
+            up = product(rows, live, weights, scales, own + OUTPUTS, wide, INPUTS, BITS, ROWS, COLUMNS, DEPTH, GROUP)
             y *= tl.sigmoid(y) * up
         else:
             y *= tl.load(shares + pair, live, 0.0)[:, None]
-        tl.store(out + pair[:, None] * OUTPUTS + column[None, :], y, live[:, None] & wide)
+        tl.store(out + pair[:, None] * OUTPUTS + column[None, :], y, live[:, None] & wide[None, :])
 
 
-def mix(gate_up: Tensor, down: Tensor, top_k: int, normalize: bool, x: Tensor, logits: Tensor) -> Tensor:
+def mix(gate_up: Matrices, down: Matrices, top_k: int, normalize: bool, x: Tensor, logits: Tensor) -> Tensor:
     """gate_up is [experts, 2 * inner, hidden] and down [experts, hidden, inner]."""
     tokens, (experts, hidden, inner) = len(x), down.shape
     ranks, pairs, counts = (x.new_empty(experts * size, dtype=torch.int32) for size in (tokens, tokens, 1))
@@ -84,11 +82,12 @@ def mix(gate_up: Tensor, down: Tensor, top_k: int, normalize: bool, x: Tensor, l
     fused.launch(_route, (tokens,), logits.contiguous(), ranks, shares, experts, padded, top_k, normalize, num_warps=1)
     fused.launch(_gather, (experts,), ranks, pairs, counts, tokens, experts, top_k, 128)
     rows = 16 if tokens * top_k <= FEW_PAIRS * experts else 64
-    for weights, scale, outputs, columns in ((gate_up, None, inner, 32), (down, shares, hidden, 64)):
+    for matrices, factors, outputs, columns in ((gate_up, None, inner, 32), (down, shares, hidden, 64)):
+        weights, scales, bits, depth = arguments_of(matrices, x)
         out = x.new_empty(tokens * top_k, outputs)
         fused.launch(
-            _multiply, (triton.cdiv(outputs, columns), experts), x.contiguous(), weights, scale, pairs, counts, out,
-            tokens, x.shape[1], outputs, top_k, rows, columns, 32 if x.dtype == torch.float32 else 128,
+            _multiply, (triton.cdiv(outputs, columns), experts), x.contiguous(), weights, scales, factors, pairs,
+            counts, out, tokens, x.shape[1], outputs, top_k, bits, rows, columns, depth, GROUP,
         )  # fmt: skip
         x = out
     return x.view(tokens, top_k, hidden).sum(1)

@@ -1,19 +1,23 @@
 """Choosing the path for a chat checkpoint, and loading it."""
 
 import logging
+from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
 
+from voxmesh.core.settings import Settings, Stage
 from voxmesh.engine.chat_model import ChatModel, with_decoder_at
 from voxmesh.engine.language_model import LanguageModel
-from voxmesh.engine.mtp import MtpDrafter, declares_mtp_head, no_mtp_head
+from voxmesh.engine.mtp import MtpDrafter, declares_mtp_head, mtp_reserve, no_mtp_head
 from voxmesh.engine.slow_path import TransformersModel
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
-from voxmesh.layers.decoder import MODEL_TYPES
+from voxmesh.layers import sizes
+from voxmesh.layers.decoder import MODEL_TYPES, NO_RESERVE
 from voxmesh.layers.ranks import Ranks
 from voxmesh.layers.rotary import UnsupportedArchitecture
 from voxmesh.stages.declaration import LoadContext
+from voxmesh.stages.memory import Need
 from voxmesh.stages.thinker import ThinkerWorker
 from voxmesh.text.template import ChatTemplate
 from voxmesh.weights.checkpoint import Checkpoint
@@ -36,6 +40,33 @@ def load(context: LoadContext) -> ThinkerWorker:
     return ThinkerWorker(model, settings)
 
 
+def _decoder_config(checkpoint: Checkpoint) -> Any:
+    is_multimodal = checkpoint.model_type in MULTIMODAL_TYPES
+    if not (is_multimodal or checkpoint.model_type in MODEL_TYPES):
+        raise UnsupportedArchitecture(f"our decoder lacks the architecture {checkpoint.model_type!r}")
+    whole = AutoConfig.from_pretrained(checkpoint.folder)
+    config = whole.text_config if is_multimodal else whole
+    config.tie_word_embeddings = whole.tie_word_embeddings
+    return config
+
+
+def need(stage: Stage, checkpoint: Checkpoint, settings: Settings) -> Need | None:
+    """Unknown on the slow path."""
+    try:
+        config = _decoder_config(checkpoint)
+    except UnsupportedArchitecture:
+        return None
+    ranks = settings.tensor_parallel
+    head = mtp_reserve(config) if settings.speculate == "mtp" and declares_mtp_head(config) else NO_RESERVE
+    states = sizes.state_floats_per_token(config) * (1 if settings.dtype == "float32" else 2)
+    return Need(
+        plain=config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2),
+        matrices=sizes.attention_weights(config) // ranks + head.fixed,
+        experts=sizes.feed_forward_weights(config) // ranks,
+        per_token=sizes.key_values_per_token(config, ranks) + states + head.per_token,
+    )
+
+
 def load_chat_model(
     name: str,
     kernels: Kernels,
@@ -45,15 +76,9 @@ def load_chat_model(
     template_file: str = "",
 ) -> ChatModel:
     checkpoint = Checkpoint(name)
-    checkpoint.refuse_quantized()
-    is_multimodal = checkpoint.model_type in MULTIMODAL_TYPES
-    if not (is_multimodal or checkpoint.model_type in MODEL_TYPES):
-        raise UnsupportedArchitecture(f"our decoder lacks the architecture {checkpoint.model_type!r}")
-    whole = AutoConfig.from_pretrained(checkpoint.folder)
-    config = whole.text_config if is_multimodal else whole
-    config.tie_word_embeddings = whole.tie_word_embeddings
+    config = _decoder_config(checkpoint)
     template = _template(checkpoint, template_file)
-    with Weights(checkpoint) as weights:
+    with Weights(checkpoint, device=kernels.device) as weights:
         weights.skip("*.rotary_emb.inv_freq", "model.visual.*")
         if config.tie_word_embeddings:
             weights.skip("lm_head.weight")
@@ -62,7 +87,8 @@ def load_chat_model(
         take = weights.take
         if f"{NESTED_DECODER}embed_tokens.weight" in weights:
             take = with_decoder_at(take, NESTED_DECODER)
-        model = ChatModel(checkpoint, template, config, take, kernels, cache_tokens, ranks)
+        reserve = mtp_reserve(config) if with_mtp else NO_RESERVE
+        model = ChatModel(checkpoint, template, config, take, kernels, cache_tokens, ranks, reserve)
         if with_mtp:
             model.mtp = MtpDrafter(model, under(weights.take, "mtp."), config)
         else:

@@ -1,5 +1,6 @@
 """Its decoder takes two embeddings of each token, and those of media markers come from the towers' own tables."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,7 @@ class Gemma3nDecoder(MediaChat, TransformersModel):
     def __init__(
         self, checkpoint: Checkpoint, template: Template, config: Any, kernels: Kernels, cache_tokens: int | None
     ) -> None:
+        logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # it would list the towers' tensors
         super().__init__(checkpoint, template, kernels, cache_tokens, Gemma3nForCausalLM, config=config.text_config)
         table = self._model.model.embed_tokens
         self._markers = []  # the first token of each tower's, and their embeddings

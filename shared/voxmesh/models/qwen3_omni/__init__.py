@@ -26,4 +26,5 @@ MODEL = Model(
     },
     missing_stages=_missing_stages,
     supports_random_weights=True,
+    memory_need=f"{__name__}.memory:need",
 )

@@ -78,6 +78,10 @@ class CodeStream(FrameStream):
         self._free_rings.append(self._ring)
 
 
+def ring_blocks(config: Any, chunk_frames: int) -> int:
+    return blocks_for(config.sliding_window + chunk_frames) + 1
+
+
 def _with_layer_scales(take: Take) -> Take:
     """Folds each layer scale into the projection before it, which makes the layers a plain decoder's."""
 
@@ -105,7 +109,7 @@ class Code2Wav(VocoderModel):
         chunk_frames = settings.max_chunk_frames or self.max_chunk_frames
         step_cost = CPU_STEP_COST * (1 if kernels.device.type == "cpu" else 4)
         self.max_batch_frames = min(step_cost // config.decoder_dim**2, settings.rows("vocoder") * chunk_frames)
-        ring = self._ring_blocks = blocks_for(config.sliding_window + chunk_frames) + 1
+        ring = self._ring_blocks = ring_blocks(config, chunk_frames)
         self._rings = settings.max_requests
         self._free_rings = np.arange(self._rings * ring).reshape(-1, ring)[::-1].tolist()
         as_llama = copy.copy(config)

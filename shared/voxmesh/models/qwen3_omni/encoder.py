@@ -1,5 +1,6 @@
 """The audio and vision towers: media files to the thinker's embeddings."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from PIL import Image
 from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
-from voxmesh.core.chunk import LOW_DETAIL, Chunk
+from voxmesh.core.chunk import HIGH_DETAIL, LOW_DETAIL, Chunk
 from voxmesh.core.limits import MAX_VIDEO_TOKENS, check_size
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
@@ -26,7 +27,9 @@ from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import Take, under
 
-LOW_DETAIL_PIXELS = 512 * 512
+# The most pixels of a picture, by its detail. At the published size a token is 32 by 32.
+PIXEL_BUDGETS = {LOW_DETAIL: 512 * 512, HIGH_DETAIL: math.inf}
+DEFAULT_PIXEL_BUDGET = 1280 * 1024
 VIDEO_FPS = 2
 STEP_TOKENS = (128, 768)  # the least and most in one step of a video, as in transformers' processor
 MEL_FRAMES_PER_TOKEN = 8
@@ -89,7 +92,7 @@ class Towers(EncoderModel):
         if item.kind == "audio":
             return self._sounds(decode_audio(file, self.sample_rate))
         if item.kind == "image":
-            return [self._image(decode_image(file), is_low_detail=item.text == LOW_DETAIL)]
+            return [self._image(decode_image(file), PIXEL_BUDGETS.get(item.text, DEFAULT_PIXEL_BUDGET))]
         sounds = self._sounds(decode_audio(file, self.sample_rate)) if item.kind == "video_with_audio" else []
         return self._video(file) + sounds
 
@@ -117,10 +120,9 @@ class Towers(EncoderModel):
     def _piece(self, picture: Picture) -> Piece:
         return Piece(picture, len(picture.patches) // self._vision.spatial_merge_size**2)
 
-    def _image(self, image: Image.Image, is_low_detail: bool) -> Piece:
-        size = {edge: self._patcher.size[edge] for edge in ("shortest_edge", "longest_edge")}  # both count pixels
-        if is_low_detail:
-            size = {edge: min(pixels, LOW_DETAIL_PIXELS) for edge, pixels in size.items()}
+    def _image(self, image: Image.Image, max_pixels: float) -> Piece:
+        bounds = ("shortest_edge", "longest_edge")  # both count pixels
+        size = {bound: min(self._patcher.size[bound], max_pixels) for bound in bounds}
         return self._piece(self._patches(image, size=size))
 
     def _video(self, file: bytes) -> list[Piece]:

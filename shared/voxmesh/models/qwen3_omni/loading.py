@@ -6,10 +6,11 @@ from voxmesh.core.settings import Settings, Stage
 from voxmesh.engine.mtp import no_mtp_head
 from voxmesh.kernels import Kernels
 from voxmesh.layers.ranks import Ranks
-from voxmesh.models.qwen3_omni.memory import check_fit
+from voxmesh.models.qwen3_omni.memory import need
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.runtime.worker import Worker
 from voxmesh.stages.declaration import LoadContext
+from voxmesh.stages.memory import check_fit, share_of
 
 
 def load(context: LoadContext) -> Worker[Any, Any]:
@@ -17,10 +18,15 @@ def load(context: LoadContext) -> Worker[Any, Any]:
     source = Source(settings)
     if context.stage == "thinker" and settings.speculate == "mtp":  # its talker's code predictor is no drafter
         raise no_mtp_head(context.source)
-    check_fit(
-        context.stage, context.colocated, source.config, context.kernels, settings.tensor_parallel, settings.quantize
-    )
-    return build_worker(context.stage, source, settings, context.kernels, context.ranks)
+    checkpoint = source.checkpoint
+    kernels = context.kernels
+    on_gpu = kernels.device.type == "cuda"
+    shares = {
+        stage: share_of(stage, need(stage, checkpoint, settings), checkpoint, settings, kernels.weight_bytes, on_gpu)
+        for stage in {context.stage, *context.colocated}
+    }
+    check_fit(context.stage, context.colocated, shares, kernels, settings)
+    return build_worker(context.stage, source, settings, kernels, context.ranks)
 
 
 def build_worker(

@@ -1,6 +1,7 @@
 """What the stages read from a Qwen3-Omni checkpoint, or with --random-weights from its config alone."""
 
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -24,7 +25,14 @@ PREFIXES: dict[Stage, tuple[str, ...]] = {
     "talker": ("talker.",),
     "vocoder": ("code2wav.",),
 }
+DECODERS = ("thinker", "talker")
 BYTES = 256
+# transformers warns of the published config's M-RoPE keys, which its own model reads.
+logging.getLogger("transformers.modeling_rope_utils").addFilter(lambda record: "mrope" not in record.getMessage())
+
+
+def read_config(checkpoint: Checkpoint) -> Any:
+    return Qwen3OmniMoeConfig.from_dict(checkpoint.json("config.json"))
 
 
 class Source:
@@ -32,8 +40,7 @@ class Source:
         self.checkpoint = Checkpoint(settings.model)
         self._random = settings.random_weights
         self._template_file = settings.chat_template
-        self.config = Qwen3OmniMoeConfig.from_dict(self.checkpoint.json("config.json"))
-        self.checkpoint.refuse_quantized()
+        self.config = read_config(self.checkpoint)
 
     def weights(self, stage: Stage, device: torch.device | str = "cpu") -> Weights | RandomWeights:
         """Random ones are made on `device`."""
@@ -41,7 +48,7 @@ class Source:
             raise StartupError(f"{self.checkpoint.name} has no talker, so it serves text only")
         if self._random:
             return RandomWeights(device)
-        weights = Weights(self.checkpoint, *PREFIXES[stage])
+        weights = Weights(self.checkpoint, *PREFIXES[stage], device=device if stage in DECODERS else "cpu")
         weights.refuse_outside(*itertools.chain(*PREFIXES.values()))
         return weights
 

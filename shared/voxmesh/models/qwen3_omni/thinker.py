@@ -14,6 +14,7 @@ from voxmesh.engine.tower_chat import step_features
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, cache_slots
 from voxmesh.kernels.transfer import upload
+from voxmesh.layers.decoder import Reserve
 from voxmesh.layers.ranks import Ranks
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, positions_between, talker_context
@@ -34,9 +35,9 @@ class OmniThinker(ChatModel):
         text = config.thinker_config.text_config
         text.tie_word_embeddings = config.thinker_config.tie_word_embeddings
         text.sliding_window = None
-        super().__init__(
-            source.checkpoint, source.template, text, under(take, "thinker."), kernels, cache_tokens, ranks
-        )
+        take = under(take, "thinker.")
+        reserve = Reserve(per_token=text.hidden_size)  # for `_accepted`
+        super().__init__(source.checkpoint, source.template, text, take, kernels, cache_tokens, ranks, reserve)
         self.eos_tokens.add(config.im_end_token_id)
         self.inputs = edges.embeddings(config)
         self.outputs = edges.reply(config)

@@ -1,0 +1,90 @@
+"""`voxmesh doctor`"""
+
+import logging
+import platform
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+from logging.handlers import BufferingHandler
+from typing import Any
+
+import click
+
+from voxmesh.core.settings import Settings, load_settings
+from voxmesh.runtime.cores import available_cores
+from voxmesh_services.cli.options import settings_options
+
+OPTIONS = ("device", "dtype", "cpu_isa", "threads", "cuda_graphs")
+ERROR_LIMITS = {None: 0.03, "int8": 0.04, "int4": 0.3}  # a few times what rounding alone gives
+CHECKED_GRAPH_TOKENS = 4
+GIB = 2**30
+
+
+def _show(name: str, value: object) -> None:
+    click.echo(f"{name:<10}{value}")
+
+
+def _show_machine(settings: Settings) -> None:
+    import torch
+
+    from voxmesh.kernels.library import usable_builds
+    from voxmesh.stages.memory import machine_memory
+
+    packages = ", ".join(f"{name} {version(name)}" for name in ("voxmesh", "torch", "transformers"))
+    _show("software", f"{packages}, Python {platform.python_version()}")
+    _show("cores", f"{settings.threads or available_cores()} ({platform.machine()}, {platform.system()})")
+    free, total = machine_memory()
+    _show("memory", f"{free / GIB:.1f} of {total / GIB:.1f} GiB free")
+    builds = usable_builds(settings.cpu_isa)
+    _show("CPU", f"native {builds[0].stem.removeprefix('lib')} kernels" if builds else "PyTorch's slower kernels")
+    for index in range(torch.cuda.device_count()):
+        free, total = torch.cuda.mem_get_info(index)
+        _show(f"cuda:{index}", f"{torch.cuda.get_device_name(index)}, {free / GIB:.1f} of {total / GIB:.1f} GiB free")
+    if not torch.cuda.device_count():
+        _show("GPU", "none that PyTorch can see" if torch.version.cuda else "none: this PyTorch has no CUDA")
+
+
+def _show_cached_models() -> None:
+    from huggingface_hub import constants, scan_cache_dir
+    from huggingface_hub.errors import CacheNotFound
+
+    _show("models", f"in {constants.HF_HUB_CACHE}")
+    with suppress(CacheNotFound):
+        for repository in sorted(scan_cache_dir().repos, key=lambda own: own.repo_id):
+            _show("", f"{repository.repo_id}, {repository.size_on_disk_str}")
+
+
+def _check_kernels(settings: Settings) -> bool:
+    """A GPU's kernels and graphs also check themselves as they load, and log what fails."""
+    from voxmesh.engine.self_check import relative_error
+    from voxmesh.kernels import can_quantize, choose_kernels
+
+    failures = BufferingHandler(capacity=1000)
+    failures.setLevel(logging.ERROR)
+    logging.getLogger("voxmesh").addHandler(failures)
+    is_well = True
+    for quantize, limit in ERROR_LIMITS.items():
+        if quantize and not can_quantize(settings.device, settings.dtype, settings.cpu_isa):
+            continue
+        kernels = choose_kernels(settings.device, settings.dtype, quantize, settings.cpu_isa)  # type: ignore[arg-type]
+        if kernels.has_graphs and settings.cuda_graphs == "on":
+            kernels.static_tokens = CHECKED_GRAPH_TOKENS
+        error = relative_error(kernels)
+        passes = error < limit and not failures.buffer
+        weights = quantize or f"--dtype {settings.dtype}"
+        _show("check", f"{'ok' if passes else 'FAILED'}: {kernels.device}, {weights}, {error:.2%} from float32")
+        for record in failures.buffer:
+            _show("", record.getMessage())
+        failures.flush()
+        is_well = is_well and passes
+    return is_well
+
+
+@click.command()
+@settings_options(*(Settings.model_fields.keys() - OPTIONS))
+def doctor(**flags: Any) -> None:
+    """Show what this machine will use, and check its kernels. Exits with 1 if a check fails."""
+    settings = load_settings(**flags)
+    _show_machine(settings)
+    _show_cached_models()
+    sys.exit(0 if _check_kernels(settings) else 1)
