@@ -1,7 +1,7 @@
 """The GPU tests, then Qwen3-Omni at the published sizes, on random weights, beside transformers.
 
 What is likeliest to fail comes first, and each result is printed as soon as it is known, so a run that is cut short
-still tells the most. Only --only cascade downloads anything. The mesh takes its other settings from VOXMESH_* variables.
+still tells the most. Only --only cascade downloads anything. The mesh takes other settings from VOXMESH_* variables.
 """
 
 import argparse

@@ -3,28 +3,31 @@
 import asyncio
 import io
 import os
+import time
 import wave
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
+    Callable,
     Coroutine,
+    Generator,
     Iterable,
     Iterator,
     Mapping,
     Sequence,
 )
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from types import SimpleNamespace
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 import grpc
 
 from voxmesh import errors
 from voxmesh.core.limits import MAX_RECORDING_BYTES, OUTPUT_RATE, check_size
+from voxmesh.failover import Addresses, Gateways, LiveResumption, ReplyResumption, Resumption, Tls
 from voxmesh.v1.gateway_pb2 import (
     ChatRequest,
     MeshStatus,
@@ -35,17 +38,16 @@ from voxmesh.v1.gateway_pb2 import (
     Transcription,
     UploadRequest,
 )
-from voxmesh.v1.gateway_pb2_grpc import GatewayStub
 from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest, LiveSettings
 from voxmesh.v1.types_pb2 import Event, Hearing, Media, Message, Options, Part, Sampling
 
+WHOLE_REQUESTS = ("Chat", "Status")
+WHOLE_REPLIES = ("Upload", "Status")
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 UPLOAD_PIECE_BYTES = 2**20
 LATE_STATUS_SECONDS = 0.02
 
 File = bytes | str | os.PathLike[str]
-Tls = bool | str | os.PathLike[str]
 LiveInput = bytes | LiveRequest
 Conversation = str | Sequence[Message | Mapping[str, str]]
 
@@ -129,17 +131,6 @@ def _pieces(file: IO[bytes]) -> Iterator[bytes]:
             yield piece
 
 
-def _connect(flavour: Any, address: str, api_key: str, tls: Tls) -> tuple[Any, Any]:
-    if tls:
-        credentials = grpc.ssl_channel_credentials(None if isinstance(tls, bool) else Path(tls).read_bytes())
-        channel = flavour.secure_channel(address, credentials, CHANNEL_OPTIONS)
-    else:
-        channel = flavour.insecure_channel(address, CHANNEL_OPTIONS)
-    metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
-    calls = vars(GatewayStub(channel))
-    return channel, SimpleNamespace(**{name: partial(call, metadata=metadata) for name, call in calls.items()})
-
-
 def _live_settings(**arguments: Any) -> LiveRequest:
     own = {name: arguments.pop(name) for name in LiveSettings.DESCRIPTOR.fields_by_name if name in arguments}
     return LiveRequest(settings=LiveSettings(**{"options": make_options(**arguments), **own}))
@@ -193,14 +184,55 @@ async def _translated_async(call: Any) -> AsyncIterator[None]:
             raise refusals[0] if refusals else error from None
 
 
+def _each(field: str, kind: Any, values: Iterable[Any] | AsyncIterable[Any]) -> Any:
+    """The values as messages of that kind."""
+    if isinstance(values, AsyncIterable):
+        return (_wrapped(kind, field, value) async for value in values)
+    return (_wrapped(kind, field, value) for value in values)
+
+
+class Plan(NamedTuple):
+    """One call of the gateway's service."""
+
+    method: str
+    first: Any
+    inputs: Any = ()
+    resumption: type[Resumption] = Resumption
+    timeout: float | None = None
+
+
+def _chat(messages: Conversation, arguments: dict[str, Any]) -> Plan:
+    return Plan("Chat", make_request(messages, **arguments), (), ReplyResumption)
+
+
+def _upload(pieces: Any, messages: Conversation, arguments: dict[str, Any]) -> Plan:
+    return Plan(
+        "Upload", UploadRequest(chat=make_request(messages, **arguments)), _each("audio", UploadRequest, pieces)
+    )
+
+
+def _speak(text: Any, options: dict[str, Any]) -> Plan:
+    pieces = _each("text", SpeakRequest, [text] if isinstance(text, str) else text)
+    return Plan("Speak", SpeakRequest(options=make_options(**options)), pieces, ReplyResumption)
+
+
+def _transcribe(file: IO[bytes], options: dict[str, Any]) -> Plan:
+    return Plan("Transcribe", _transcribe_request(**options), _each("audio", TranscribeRequest, _pieces(file)))
+
+
+def _converse(inputs: Any, settings: dict[str, Any]) -> Plan:
+    return Plan("Converse", _live_settings(**settings), _each("audio", LiveRequest, inputs), LiveResumption)
+
+
 class Client:
     """Closing one of its iterators early cancels that request in every stage.
 
-    `tls` is True to trust the usual authorities, or the PEM file of one of your own.
+    With several addresses, a call goes on at the next gateway when one is lost. `tls` is True to trust the usual
+    authorities, or the PEM file of one of your own.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, api_key: str = "", tls: Tls = False) -> None:
-        self._channel, self._stub = _connect(grpc, address, api_key, tls)
+    def __init__(self, address: Addresses = DEFAULT_ADDRESS, api_key: str = "", tls: Tls = False) -> None:
+        self._gateways = Gateways(grpc, address, api_key, tls)
 
     def __enter__(self) -> Self:
         return self
@@ -209,32 +241,21 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._gateways.channels:
+            channel.close()
 
     def chat(self, messages: Conversation = (), **arguments: Any) -> Iterator[Event]:
         """Stream a reply. The arguments are those of `make_request`."""
-        return self._events(self._stub.Chat(make_request(messages, **arguments)))
+        return self._run(_chat(messages, arguments))
 
     def upload(self, pieces: Iterable[bytes], messages: Conversation = (), **arguments: Any) -> Reply:
         """Send an audio file piece by piece, and wait for the whole reply."""
-        first = UploadRequest(chat=make_request(messages, **arguments))
-
-        def requests() -> Iterator[UploadRequest]:
-            yield first
-            yield from (UploadRequest(audio=piece) for piece in pieces)
-
-        with _translated():
-            return self._stub.Upload(requests())
+        [reply] = self._run(_upload(pieces, messages, arguments))
+        return reply
 
     def speak(self, text: str | Iterable[str], **options: Any) -> Iterator[Event]:
         """Stream speech for a text, which may itself still be arriving."""
-        first = SpeakRequest(options=make_options(**options))
-
-        def requests() -> Iterator[SpeakRequest]:
-            yield first
-            yield from (SpeakRequest(text=piece) for piece in ([text] if isinstance(text, str) else text))
-
-        return self._events(self._stub.Speak(requests()))
+        return self._run(_speak(text, options))
 
     def transcribe(self, file: File, **options: Any) -> Transcription:
         """The transcript of an audio or video file, given as bytes or a path.
@@ -245,36 +266,73 @@ class Client:
 
     def transcribe_stream(self, file: File, **options: Any) -> Iterator[Transcription]:
         """The same in parts, each as soon as it is heard."""
-        first = _transcribe_request(**options)
         with _open_recording(file) as opened:
-            requests = (TranscribeRequest(audio=piece) for piece in _pieces(opened))
-            yield from self._events(self._stub.Transcribe(chain([first], requests)))
+            yield from self._run(_transcribe(opened, options))
 
     def converse(self, inputs: Iterable[LiveInput], **settings: Any) -> Iterator[LiveEvent]:
         """Talk live. An input is a piece of 16-bit PCM or a `LiveRequest`; the last reply follows the last input.
 
         `settings` holds fields of `LiveSettings` and of `Options`.
         """
-        requests = (_wrapped(LiveRequest, "audio", own) for own in inputs)
-        return self._events(self._stub.Converse(chain([_live_settings(**settings)], requests)))
+        return self._run(_converse(inputs, settings))
 
     def status(self, timeout: float = 10) -> MeshStatus:
-        with _translated():
-            return self._stub.Status(StatusRequest(), timeout=timeout)
+        [status] = self._run(Plan("Status", StatusRequest(), timeout=timeout))
+        return status
 
-    def _events(self, call: Any) -> Iterator[Any]:
+    def _run(self, plan: Plan) -> Iterator[Any]:
+        """The call begins at once, and not at the first read."""
+        if not self._gateways.has_spare:
+            return self._attempt(plan, [plan.first], plan.inputs)
+        kept = plan.resumption(plan.first, plan.inputs)
+        return self._resuming(
+            plan, kept, self._gateways.current, self._attempt(plan, kept.opening(), kept.inputs.read())
+        )
+
+    def _attempt(self, plan: Plan, opening: list[Any], inputs: Iterable[Any]) -> Generator[Any, None, None]:
+        request = opening[0] if plan.method in WHOLE_REQUESTS else chain(opening, inputs)
+        begin = partial(self._gateways.call, plan.method, request, timeout=plan.timeout)
+        return self._whole_reply(begin) if plan.method in WHOLE_REPLIES else self._events(begin())
+
+    def _whole_reply(self, begin: Callable[[], Any]) -> Generator[Any, None, None]:
+        with _translated():
+            yield begin()
+
+    def _events(self, call: Any) -> Generator[Any, None, None]:
         try:
             with _translated():
                 yield from call
         finally:
             call.cancel()
 
+    def _resuming(
+        self, plan: Plan, kept: Resumption, gateway: int, attempt: Generator[Any, None, None]
+    ) -> Iterator[Any]:
+        num_fruitless = 0
+        while True:
+            try:
+                with closing(attempt):
+                    for message in attempt:
+                        for delivered in kept.receive(message):
+                            num_fruitless = 0
+                            yield delivered
+                return
+            except errors.MeshError as error:
+                num_fruitless += 1
+                pause_seconds = self._gateways.leave(gateway, error, num_fruitless)
+                if (notices := kept.interrupt(error)) is None:
+                    return
+            yield from notices
+            time.sleep(pause_seconds)
+            gateway = self._gateways.current
+            attempt = self._attempt(plan, kept.opening(), kept.inputs.read())
+
 
 class AsyncClient:
     """`Client` for asyncio. Streamed input may be a plain or an async iterable."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, api_key: str = "", tls: Tls = False) -> None:
-        self._channel, self._stub = _connect(grpc.aio, address, api_key, tls)
+    def __init__(self, address: Addresses = DEFAULT_ADDRESS, api_key: str = "", tls: Tls = False) -> None:
+        self._gateways = Gateways(grpc.aio, address, api_key, tls)
 
     async def __aenter__(self) -> Self:
         return self
@@ -283,57 +341,93 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._channel.close(None)
+        for channel in self._gateways.channels:
+            await channel.close(None)
 
     def chat(self, messages: Conversation = (), **arguments: Any) -> AsyncIterator[Event]:
-        return self._events(self._stub.Chat(make_request(messages, **arguments)))
+        return self._run(_chat(messages, arguments))
 
     async def upload(
         self, pieces: Iterable[bytes] | AsyncIterable[bytes], messages: Conversation = (), **arguments: Any
     ) -> Reply:
-        first = UploadRequest(chat=make_request(messages, **arguments))
-        call = self._stub.Upload(_requests(first, "audio", pieces))
-        async with _translated_async(call):
-            return await call
+        [reply] = [own async for own in self._run(_upload(pieces, messages, arguments))]
+        return reply
 
     def speak(self, text: str | Iterable[str] | AsyncIterable[str], **options: Any) -> AsyncIterator[Event]:
-        first = SpeakRequest(options=make_options(**options))
-        return self._events(self._stub.Speak(_requests(first, "text", [text] if isinstance(text, str) else text)))
+        return self._run(_speak(text, options))
 
     async def transcribe(self, file: File, **options: Any) -> Transcription:
         return join_transcription([part async for part in self.transcribe_stream(file, **options)])
 
     async def transcribe_stream(self, file: File, **options: Any) -> AsyncIterator[Transcription]:
-        first = _transcribe_request(**options)
         with _open_recording(file) as opened:
-            call = self._stub.Transcribe(_requests(first, "audio", _pieces(opened)))
-            async with aclosing(self._events(call)) as parts:
+            async with aclosing(self._run(_transcribe(opened, options))) as parts:
                 async for part in parts:
                     yield part
 
     def converse(
         self, inputs: Iterable[LiveInput] | AsyncIterable[LiveInput], **settings: Any
     ) -> AsyncIterator[LiveEvent]:
-        return self._events(self._stub.Converse(_requests(_live_settings(**settings), "audio", inputs)))
+        return self._run(_converse(inputs, settings))
 
     async def status(self, timeout: float = 10) -> MeshStatus:
-        with _translated():
-            return await self._stub.Status(StatusRequest(), timeout=timeout)
+        [status] = [own async for own in self._run(Plan("Status", StatusRequest(), timeout=timeout))]
+        return status
 
-    async def _events(self, call: Any) -> AsyncGenerator[Any, None]:
+    def _run(self, plan: Plan) -> AsyncGenerator[Any, None]:
+        if not self._gateways.has_spare:
+            return self._attempt(plan, [plan.first], plan.inputs)
+        kept = plan.resumption(plan.first, plan.inputs)
+        attempt = self._attempt(plan, kept.opening(), kept.inputs.read_async())
+        return self._resuming(plan, kept, self._gateways.current, attempt)
+
+    def _attempt(self, plan: Plan, opening: list[Any], inputs: Any) -> AsyncGenerator[Any, None]:
+        request = opening[0] if plan.method in WHOLE_REQUESTS else _requests(opening, inputs)
+        call = self._gateways.call(plan.method, request, timeout=plan.timeout)
+        return self._events(call, is_whole=plan.method in WHOLE_REPLIES)
+
+    async def _events(self, call: Any, is_whole: bool) -> AsyncGenerator[Any, None]:
         try:
             async with _translated_async(call):
-                async for event in call:
-                    yield event
+                if is_whole:
+                    yield await call
+                else:
+                    async for event in call:
+                        yield event
         finally:
             call.cancel()
 
+    async def _resuming(
+        self, plan: Plan, kept: Resumption, gateway: int, attempt: AsyncGenerator[Any, None]
+    ) -> AsyncGenerator[Any, None]:
+        num_fruitless = 0
+        with closing(kept.inputs):
+            while True:
+                try:
+                    async with aclosing(attempt):
+                        async for message in attempt:
+                            for delivered in kept.receive(message):
+                                num_fruitless = 0
+                                yield delivered
+                    return
+                except errors.MeshError as error:
+                    num_fruitless += 1
+                    pause_seconds = self._gateways.leave(gateway, error, num_fruitless)
+                    if (notices := kept.interrupt(error)) is None:
+                        return
+                for notice in notices:
+                    yield notice
+                await asyncio.sleep(pause_seconds)
+                gateway = self._gateways.current
+                attempt = self._attempt(plan, kept.opening(), kept.inputs.read_async())
 
-async def _requests(first: Any, field: str, values: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
-    yield first
-    if isinstance(values, AsyncIterable):
-        async for value in values:
-            yield _wrapped(type(first), field, value)
+
+async def _requests(opening: list[Any], inputs: Iterable[Any] | AsyncIterable[Any]) -> AsyncIterator[Any]:
+    for request in opening:
+        yield request
+    if isinstance(inputs, AsyncIterable):
+        async for request in inputs:
+            yield request
     else:
-        for value in values:
-            yield _wrapped(type(first), field, value)
+        for request in inputs:
+            yield request

@@ -21,7 +21,7 @@ import zmq
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
-from websockets import InvalidStatus
+from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from cluster import call, certificate, running
@@ -257,6 +257,68 @@ def test_a_request_leaves_one_trace_metrics_and_log_lines_without_its_content(me
     assert {("queued_requests", "vocoder"), ("draft_tokens_total", None), ("underruns_total", "gateway")} <= set(found)
 
 
+def log_lines(mesh, **fields):
+    """The gateway's lines that have these fields, once there is one."""
+
+    def find():
+        lines = [json.loads(line) for line in (mesh.folder / "log").read_text().splitlines() if line.startswith("{")]
+        return [line for line in lines if (fields | {"stage": "gateway"}).items() <= line.items()]
+
+    wait_for(find)
+    return find()
+
+
+def test_one_line_under_the_callers_id_says_where_a_requests_time_went(mesh):
+    stream = api(mesh).chat.completions.create(
+        model="",
+        messages=[{"role": "user", "content": "Hi"}],
+        modalities=["audio"],
+        max_tokens=4,
+        stream=True,
+        extra_headers={"X-Request-Id": "call-42"},
+        extra_body={"talker": {"max_frames": 4}, "ignore_eos": True},
+    )
+    list(stream)
+    [line] = log_lines(mesh, request_id="call-42")
+    assert stream.response.headers["x-request-id"] == "call-42"
+    assert (line["route"], line["status"], line["code"]) == ("POST /v1/chat/completions", 200, "OK")
+    assert line["completion_tokens"] == 4 and line["prompt_tokens"] > 0
+    assert 0 < line["first_audio_seconds"] <= line["seconds"] and line["worst_gap_seconds"] >= 0
+    for stage in ("thinker", "talker", "vocoder"):
+        assert 0 < line[f"{stage}_work_seconds"] < line["seconds"] and line[f"{stage}_queue_seconds"] >= 0
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "headers"), [(400, "INVALID_ARGUMENT", BEARER), (401, "UNAUTHENTICATED", {})]
+)
+def test_a_refused_request_is_logged_and_counted(mesh, status, code, headers):
+    def count():
+        labels = {"stage": "gateway", "code": code}.items()
+        return sum(s.value for s in samples(mesh) if s.name == "voxmesh_requests_total" and labels <= s.labels.items())
+
+    before, headers = count(), headers | {"X-Request-Id": f"refused-{status}"}
+    assert get(mesh, "/v1/chat/completions", method="POST", body={"messages": 7}, headers=headers)[0] == status
+    [line] = log_lines(mesh, request_id=f"refused-{status}")
+    assert (line["status"], line["code"], count()) == (status, code, before + 1)
+
+
+def test_an_id_that_could_forge_a_log_line_is_replaced(mesh):
+    headers = {"X-Request-Id": 'x" code=OK'}
+    response = api(mesh).with_raw_response.models.list(extra_headers=headers)
+    assert re.fullmatch("[0-9a-f]{32}", response.headers["x-request-id"])
+
+
+def test_a_live_turns_request_names_its_session(mesh):
+    with connect(f"wss://127.0.0.1:{mesh.port}/v1/realtime", ssl=mesh.trust, additional_headers=BEARER) as line:
+        session_id = json.loads(line.recv())["session"]["id"]
+        item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
+        line.send(json.dumps({"type": "conversation.item.create", "item": item}))
+        line.send(json.dumps({"type": "response.create", "response": {"max_output_tokens": 2}}))
+        next(event for event in line if json.loads(event)["type"] == "response.done")
+    log_lines(mesh, session_id=session_id, route="GET /v1/realtime", status=101)
+    assert [own["code"] for own in log_lines(mesh, session_id=session_id) if own.get("prompt_tokens")] == ["OK"]
+
+
 def endless(mesh, frames):
     return mesh.client.chat("Hi", ignore_eos=True, max_tokens=frames, max_frames=frames)
 
@@ -298,7 +360,12 @@ def test_sigterm_stops_admission_finishes_the_live_reply_and_exits_with_0(tmp_pa
             yield "friend."
 
         next(events := client.speak(text(), max_frames=60))
-        mesh.process.terminate()
+        with connect(f"wss://127.0.0.1:{mesh.port}/v1/realtime", ssl=mesh.trust, additional_headers=BEARER) as idle:
+            idle.recv()
+            mesh.process.terminate()
+            assert "shutting down" in json.loads(idle.recv())["error"]["message"]
+            with pytest.raises(ConnectionClosed, match="1012"):
+                idle.recv()
         wait_for(lambda: get(mesh, "/readyz")[0] == 503)
         assert get(mesh, "/healthz")[0] == 200
         with pytest.raises(Unavailable, match="shutting down"):

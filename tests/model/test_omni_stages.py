@@ -233,6 +233,18 @@ async def test_a_large_picture_gives_way_to_a_clip_and_equals_transformers(
         np.testing.assert_allclose(seen.tensors[name].ravel(), expected, atol=tolerance * np.abs(expected).max())
 
 
+@pytest.mark.parametrize(("detail", "tokens"), [("", 1230), ("low", 234), ("high", 11844)])
+def test_a_phone_photo_costs_what_its_detail_allows(tmp_path, detail, tokens):
+    config = json.loads((PUBLISHED / "config.json").read_text())
+    config["thinker_config"]["vision_config"] |= {"depth": 1, "deepstack_visual_indexes": [0]}
+    config["thinker_config"]["audio_config"] |= {"encoder_layers": 1, "num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    [worker] = workers(tmp_path, "encoder", random_weights=True)
+    file = np.frombuffer(image(4032, 3024)[1].media.file, np.uint8)
+    [piece] = worker._model.prepare(Chunk("image", detail, tensors={"file": file}), make_options())
+    assert piece.data.rows * piece.data.columns == 4 * tokens
+
+
 async def test_a_bfloat16_checkpoint_is_exact_in_float32(tmp_path):
     folder = write_omni(tmp_path, "a", endless=True, dtype=torch.bfloat16)
     expected = Reference(str(folder)).reply([{"role": "user", "content": "what is"}], 12, 30)

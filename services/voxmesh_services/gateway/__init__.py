@@ -16,15 +16,15 @@ from voxmesh.errors import StartupError
 from voxmesh.media.vad import silero
 from voxmesh.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from voxmesh_services.gateway.api.client_secrets import MAX_SECRET_CHARACTERS
-from voxmesh_services.gateway.api.grpc_api import GrpcApi
+from voxmesh_services.gateway.api.grpc_api import GrpcApi, note_wrong_key
 from voxmesh_services.gateway.api.http_api import HttpApi, server_log
-from voxmesh_services.gateway.routing.mesh import Mesh
+from voxmesh_services.gateway.routing.mesh import DRAIN_POLL_SECONDS, Mesh
 from voxmesh_services.host.addresses import cannot_listen
 from voxmesh_services.host.rpc import RpcServer
 from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
 log = logging.getLogger(__name__)
-DRAIN_POLL_SECONDS = 0.1
+GOODBYE_SECONDS = 1  # at the end of a drain, to tell live clients
 MAX_HEADER_BYTES = MAX_SECRET_CHARACTERS + 512
 
 
@@ -73,7 +73,7 @@ class Service:
         if "encoder" in settings.stages:
             silero()
         mesh = self._mesh = Mesh(settings, self._supervisor.board_fd, self._supervisor.seat)
-        rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls)
+        rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls, note_wrong_key)
         add_GatewayServicer_to_server(GrpcApi(mesh), rpc.server)
         application = HttpApi(mesh, rpc.port).application()
         runner = web.AppRunner(
@@ -98,6 +98,7 @@ class Service:
         try:
             await run_together(mesh.run(), self._report_health(rpc, mesh))
         finally:
+            mesh.drain(0)
             if wyoming:
                 wyoming.close()
             await rpc.set_health(ready=False, alive=False)
@@ -116,7 +117,6 @@ class Service:
 
     async def drain(self) -> None:
         if mesh := self._mesh:
-            mesh.draining = True
-            mesh.replicas.changed.set()
+            mesh.drain(self._settings.drain_seconds - GOODBYE_SECONDS)
             while any(mesh.held.values()):
                 await asyncio.sleep(DRAIN_POLL_SECONDS)

@@ -36,8 +36,9 @@ def has_bearer_key(key: str, authorization: str) -> bool:
 class AuthInterceptor(grpc.aio.ServerInterceptor):
     """Turns away calls without the key, except health checks, and counts them and messages that do not parse."""
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, on_wrong_key: Callable[[], None]) -> None:
         self._key = key
+        self._on_wrong_key = on_wrong_key
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         given = dict(details.invocation_metadata).get("authorization", "")
@@ -47,6 +48,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             and not has_bearer_key(self._key, given)
         ):
             REFUSED.labels("grpc", "key").inc()
+            self._on_wrong_key()
             return grpc.stream_stream_rpc_method_handler(_refuse)
         if (handler := await continuation(details)) is None:
             return REFUSED.labels("grpc", "method").inc()
@@ -65,9 +67,17 @@ async def _refuse(_: object, context: Any) -> None:
 class RpcServer:
     """The health of "" and of the service's name is readiness. `liveness` holds while a model loads."""
 
-    def __init__(self, service: str, host: str, port: int, key: str, tls: grpc.ServerCredentials | None = None) -> None:
+    def __init__(
+        self,
+        service: str,
+        host: str,
+        port: int,
+        key: str,
+        tls: grpc.ServerCredentials | None = None,
+        on_wrong_key: Callable[[], None] = lambda: None,
+    ) -> None:
         self._service = f"voxmesh.v1.{service}"
-        self.server = grpc.aio.server(interceptors=[AuthInterceptor(key)], options=GRPC_OPTIONS)
+        self.server = grpc.aio.server(interceptors=[AuthInterceptor(key, on_wrong_key)], options=GRPC_OPTIONS)
         self._health = health.aio.HealthServicer()
         self._state: tuple[bool, bool] | None = None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)

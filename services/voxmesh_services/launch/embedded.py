@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,14 @@ from voxmesh.core.settings import load_settings
 from voxmesh.errors import StartupError
 from voxmesh_services.host.monitoring import set_up_logs
 from voxmesh_services.launch.launcher import Launcher
+
+WAKE_SECONDS = 0.2
+
+
+def wait_for_interrupt() -> None:
+    """Python acts on a signal that comes just before a wait only once that wait has ended."""
+    while True:
+        time.sleep(WAKE_SECONDS)
 
 
 def main(channel: socket.socket) -> None:
@@ -41,10 +50,10 @@ def main(channel: socket.socket) -> None:
                 api_key=settings.api_key,
                 tls_cert=settings.tls_cert,
             )
-            threading.Event().wait()
+            wait_for_interrupt()
     except (StartupError, OSError) as error:
         answer(error=str(error))
-        threading.Event().wait()
+        wait_for_interrupt()
 
 
 if __name__ == "__main__":

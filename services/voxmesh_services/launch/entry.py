@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 from setproctitle import setproctitle
 
 from voxmesh.core.settings import Settings
-from voxmesh.runtime.isa import isa_environment
 from voxmesh_services.host.supervision import Supervisor, run_service
+from voxmesh_services.launch.processes import tuned_environment
 
 
 class LauncherChannel(Supervisor):
@@ -58,7 +58,9 @@ def _import_service(name: str) -> Any:
 
 
 def run_alone(name: str, settings: Settings) -> NoReturn:
-    os.environ.update(isa_environment(settings.cpu_isa))
+    """The C libraries read their tuning when a program starts, so without it this one starts again, under its pid."""
+    if (environment := tuned_environment(settings)) != os.environ:
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     supervisor = Supervisor()
     service = _import_service(name)(settings, supervisor)
     run_service(name, service, settings, supervisor)

@@ -38,12 +38,16 @@ def can_fork(stage: Stage, settings: Settings) -> bool:
     return sys.platform == "linux" and on_cpu
 
 
+def tuned_environment(settings: Settings) -> dict[str, str]:
+    return ENVIRONMENT | dict(os.environ) | isa_environment(settings.cpu_isa)
+
+
 def _run_module(module: str, *arguments: object, fds: Sequence[int], settings: Settings) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.{module}", *map(str, [*arguments, *fds])],
         stdin=subprocess.DEVNULL,
         pass_fds=fds,
-        env=ENVIRONMENT | dict(os.environ) | isa_environment(settings.cpu_isa),
+        env=tuned_environment(settings),
         process_group=0,  # Ctrl-C reaches the launcher alone, which stops the mesh in order
     )
 

@@ -54,6 +54,7 @@ SAMPLING_RANGES: Ranges = {
 # A little over the request limit, so that a request just past it gets our message and not gRPC's.
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + 2**20),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # a client with several gateways tests that one is alive
     ("grpc.so_reuseport", 0),  # or a second server would silently share a port that is in use
 ]
 

@@ -164,6 +164,7 @@ class Actor:
         batch = self._next_batch(ready, now)
         jobs: set[LiveJob] = {job for job, _ in batch}
         self._queued.set(len(ready) - len(jobs) if batch else 0)
+        self._count_queue_time(ready, jobs, now)
         if not batch:
             return self._on_idle()
         self.largest_batch = max(self.largest_batch, len(batch))
@@ -174,9 +175,10 @@ class Actor:
         self._charge(batch, started_at=now)
         for job in jobs:
             job.steps += 1
-            if job.compute_seconds % 1 + seconds >= 1:  # or the caller would take long, silent work for a stall
-                self.listener.sender(job.owner)(job.key.frame(opened=Signal()), ())
+            job.queued_at = None
             job.compute_seconds += seconds
+            if job.compute_seconds % 1 < seconds:  # or the caller would take long, silent work for a stall
+                job.report_timing()
             if job.options.timeline:
                 job.report(Chunk("work", work=Work(stage=self.stage, seconds=seconds, batch_rows=len(batch))))
         for (job, row), result in zip(batch, results, strict=True):
@@ -186,6 +188,14 @@ class Actor:
                         raise result
                     self.worker.record(job, row, result)
         self._wake.set()
+
+    def _count_queue_time(self, ready: Sequence[LiveJob], chosen: set[LiveJob], now: float) -> None:
+        """A job that its worker holds back while nothing else runs, as for a longer chunk, is not queueing."""
+        is_waiting = chosen or (self._stand_aside and self._stand_aside.is_waiting)
+        for job in ready:
+            if job.queued_at is not None:
+                job.queue_seconds += now - job.queued_at
+            job.queued_at = now if is_waiting and job not in chosen else None
 
     def _due(self, job: LiveJob, now: float) -> float:
         is_urgent = self._by_deadline and job.due_in_seconds < URGENT_SECONDS
@@ -248,6 +258,8 @@ class Actor:
                     job.inlet.consumed()
                 else:
                     break
+            if self.step_started_at and job.queued_at is None and job.runnable and self.worker.has_work(job):
+                job.queued_at = self.clock()  # its work came during a step
             self._settle(job)
         except MeshError as error:
             self.end(job, error)
@@ -260,6 +272,7 @@ class Actor:
         first = not job.released
         job.outcome = outcome
         if first:
+            job.report_timing()
             job.inlet.decline()
             for future in job.deferred:
                 future.cancel()
@@ -277,7 +290,8 @@ class Actor:
             job.reports.end(job.outcome)
             if job.reports.closed and self.jobs.get(job.key) is job:
                 del self.jobs[job.key]
-                job.record.close(error, epoch=job.key.epoch, steps=job.steps, compute_seconds=job.compute_seconds)
+                times = {"compute_seconds": job.compute_seconds, "queue_seconds": job.queue_seconds}
+                job.record.close(error, epoch=job.key.epoch, steps=job.steps, **times)
 
     def _receive(self, peer: bytes, frame: Frame, buffers: list[bytes]) -> None:
         body = frame.WhichOneof("body")

@@ -12,8 +12,8 @@ from voxmesh.errors import InvalidInput, MeshError
 from voxmesh.runtime.deadline import Deadline
 from voxmesh.runtime.tracing import Record
 from voxmesh.transport.stream import Inlet, Key, Outcome, Outlet
-from voxmesh.v1.stream_pb2 import Open
-from voxmesh.v1.types_pb2 import Finish, Trail
+from voxmesh.v1.stream_pb2 import Open, Timing
+from voxmesh.v1.types_pb2 import Finish, Signal, Trail
 
 if TYPE_CHECKING:
     from voxmesh.runtime.actor import Actor
@@ -42,6 +42,8 @@ class LiveJob:
         self._replayed_seconds = opening.replayed_seconds
         self.steps = 0
         self.compute_seconds = 0.0
+        self.queue_seconds = 0.0
+        self.queued_at: float | None = None  # since when it has had work, and no step
         self.answered = not self.next_endpoint  # the next stage wants no more: it has the end, or has ended itself
         self.input_ended = False
         self.paced = True
@@ -73,6 +75,10 @@ class LiveJob:
     @property
     def runnable(self) -> bool:
         return not (self.released or (self.paced and self.output.blocked) or self.reports.blocked)
+
+    def report_timing(self) -> None:
+        timing = Timing(queue_seconds=self.queue_seconds, work_seconds=self.compute_seconds)
+        self._actor.listener.sender(self.owner)(self.key.frame(opened=Signal(), timing=timing), ())
 
     def gained(self, seconds: float) -> None:
         now = self._actor.clock()

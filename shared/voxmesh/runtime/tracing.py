@@ -51,13 +51,17 @@ class Record:
         W3C.inject(carrier, trace.set_span_in_context(self.span))
         return carrier.get("traceparent", "")
 
-    def close(self, error: MeshError | None, **facts: float) -> None:
-        code = error.code if error else "OK"
+    def end_span(self, error: MeshError | None, **facts: float) -> dict[str, str | float]:
         seconds = round(time.monotonic() - self._started_at, 3)
-        fields = {"request_id": self._request_id, "code": code, "seconds": seconds, **facts}
-        REQUESTS.labels(self._stage, code).inc()
+        fields = {"request_id": self._request_id, "code": error.code if error else "OK", "seconds": seconds, **facts}
         self.span.set_attributes({f"voxmesh.{name}": value for name, value in fields.items()})  # type: ignore[misc]
         if error and error.http_status >= 500:
             self.span.set_status(trace.StatusCode.ERROR)
         self.span.end()
-        log.info("request %.40r ended with %s after %.3f s", self._request_id, code, seconds, extra=fields)
+        return fields  # type: ignore[return-value]
+
+    def close(self, error: MeshError | None, **facts: float) -> None:
+        fields = self.end_span(error, **facts)
+        code = fields["code"]
+        REQUESTS.labels(self._stage, code).inc()
+        log.info("request %.160r ended with %s after %.3f s", self._request_id, code, fields["seconds"], extra=fields)

@@ -163,6 +163,8 @@ class ThinkerWorker(Worker[Thought, Row]):
         thought.reply = Reply(self._model.template, options, self._model.eos_tokens, max_tokens, in_reasoning)
         thought.prompt = prompt
         thought.constraint = prepared.constraint
+        if not all(0 <= token < self._model.vocabulary for token in job.replay.tokens):
+            raise InvalidInput("resume: its tokens are not this model's")
         thought.forced = max(list(options.forced_tokens), list(job.replay.tokens), key=len)[:max_tokens]
         # A forced prefix is computed with the prompt, unless the logits at each of its tokens are wanted.
         prefilled = [] if options.HasField("logprobs") else thought.forced[:-1]

@@ -11,7 +11,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, Unavailable
 from voxmesh.transport.socket import Links, Wire
 from voxmesh.transport.stream import Inlet, Key, Outlet
-from voxmesh.v1.stream_pb2 import Frame, Open
+from voxmesh.v1.stream_pb2 import Frame, Open, Timing
 from voxmesh.v1.types_pb2 import Finish, Options, Signal
 
 PING_SECONDS = 1.0
@@ -39,6 +39,7 @@ class Call:
         self._feeder: asyncio.Task[None] | None = None
         self._error: MeshError | None = None
         self.finishes: dict[str, Finish] = {}
+        self.timings: dict[str, Timing] = {}  # as each stage last gave it
         self.progressed_at = time.monotonic()
         for hop, following in zip(route, [*route[1:], Hop("", "")], strict=True):
             opening.next_endpoint = following.endpoint
@@ -91,6 +92,8 @@ class Call:
         match frame.WhichOneof("body"):
             case "opened":
                 self._unopened.discard(endpoint)
+                if frame.HasField("timing"):
+                    self.timings[self.stages[endpoint]] = frame.timing
             case "credit" | "decline":
                 self._input.receive(frame)
             case "data" | "end":

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,8 +17,8 @@ from google.protobuf.message import DecodeError
 from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
-from voxmesh.core.limits import MAX_REQUEST_BYTES
 from voxmesh.core.metrics import REFUSED
+from voxmesh.transport.bulk import FRAGMENT_BYTES, MAX_MESSAGE_BYTES, BulkReader, BulkSender
 from voxmesh.v1.stream_pb2 import Batch, Frame
 from voxmesh.v1.types_pb2 import Signal
 
@@ -28,7 +29,10 @@ Handler = Callable[[bytes, Frame, list[bytes]], None]  # peer (empty on a dealer
 
 MESSAGES_PER_TURN = 64  # then other callbacks of the loop get their turn
 MAX_PEERS = 4096
-HELLO = Frame(ping=Signal(), reads_batches=True)
+HELLO = Frame(ping=Signal(), reads_batches=True, reads_fragments=True)
+RECEIVED = Frame(fragment_received=Signal())
+PING = Frame(ping=Signal())
+FORGET_SECONDS = 120  # a silent peer's unfinished transfers are kept this long
 # As plain numbers: arithmetic on pyzmq's enums costs more than a send.
 EVENTS, RCVMORE, POLLIN = int(zmq.EVENTS), int(zmq.RCVMORE), int(zmq.POLLIN)
 NOBLOCK, SNDMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE)
@@ -92,6 +96,18 @@ class Reader:
             self._socket.close()
 
 
+@dataclass
+class Peer:
+    """Processes of earlier releases read neither batches nor fragments."""
+
+    bulk_out: BulkSender
+    reads_batches: bool = False
+    reads_fragments: bool | None = False  # None while a link waits for its listener to say
+    bulk_in: BulkReader = field(default_factory=BulkReader)
+    unanswered_bytes: int = 0
+    heard_at: float = 0.0
+
+
 class Socket:
     """`on_event` is called for each of ZeroMQ's events in the mask `watched`.
 
@@ -103,11 +119,13 @@ class Socket:
         self._routed = kind == zmq.ROUTER
         self._handler = handler
         self._outbox: dict[bytes, list[tuple[Frame, Sequence[bytes]]]] = {}  # by peer
-        self._batch_readers: LRUCache[bytes, bool] = LRUCache(MAX_PEERS)  # the first release's processes are not
-        # Credit bounds the queues. A high-water mark would drop frames of unrelated requests.
+        self._peers: LRUCache[bytes, Peer] = LRUCache(MAX_PEERS)
+        # Credit bounds the queues. A high-water mark would drop frames of unrelated requests, or stop reading
+        # heartbeats.
         self._socket.set(zmq.SNDHWM, 0)
+        self._socket.set(zmq.RCVHWM, 0)
         self._socket.set(zmq.LINGER, 0)
-        self._socket.set(zmq.MAXMSGSIZE, 16 * MAX_REQUEST_BYTES)  # embeddings outgrow their files
+        self._socket.set(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         wire.apply(self._socket, self._routed)
         self._reader = Reader(self._socket, self._receive)
         events: Any = self._socket.get_monitor_socket(watched, f"inproc://{uuid.uuid4()}")
@@ -124,34 +142,71 @@ class Socket:
         if self._socket.closed:
             return
         for peer, messages in outbox.items():
-            if len(messages) > 1 and peer in self._batch_readers:
+            state = self._peer(peer)
+            if state.reads_fragments is not False:
+                messages = [message for message in messages if not state.bulk_out.holds_back(*message)]
+            if len(messages) > 1 and state.reads_batches:
                 batch = Frame(batch=Batch(frames=[frame for frame, _ in messages]))
                 messages = [(batch, [buffer for _, buffers in messages for buffer in buffers])]
             for frame, buffers in messages:
-                parts = [frame.SerializeToString(), *buffers]
-                if self._routed:
-                    parts.insert(0, peer)
-                for part in parts[:-1]:
-                    self._socket.send(part, NOBLOCK | SNDMORE)
-                self._socket.send(parts[-1], NOBLOCK)
+                self._write(peer, [frame.SerializeToString(), *buffers])
+            if state.reads_fragments:
+                state.bulk_out.send_some()
+
+    def _write(self, peer: bytes, parts: Sequence[bytes | memoryview]) -> None:
+        if self._routed:
+            self._socket.send(peer, NOBLOCK | SNDMORE)
+        for part in parts[:-1]:
+            self._socket.send(part, NOBLOCK | SNDMORE)
+        self._socket.send(parts[-1], NOBLOCK)
         self._reader.drain_soon()  # the descriptor is edge-triggered, and a send can swallow the edge
+
+    def _peer(self, peer: bytes) -> Peer:
+        if peer not in self._peers:
+            self._peers[peer] = Peer(BulkSender(partial(self._write, peer)))
+        return self._peers[peer]
 
     def _receive(self, parts: list[bytes]) -> None:
         peer = parts.pop(0) if self._routed else b""
+        state = self._peer(peer)
+        state.heard_at = time.monotonic()
         try:
             message = Frame.FromString(parts.pop(0))
+            if message.HasField("fragment"):
+                return self._receive_fragment(peer, state, message, parts)
         except DecodeError:
             return REFUSED.labels("stream", "malformed").inc()
+        # A sender's heartbeat may be far back in the network's queues, so it gets other signs of life.
+        state.unanswered_bytes += sum(map(len, parts))
+        if state.unanswered_bytes > 2 * FRAGMENT_BYTES:
+            state.unanswered_bytes = 0
+            self._send(peer, PING, ())
         if message.reads_batches:
-            self._batch_readers[peer] = True
+            state.reads_batches = True
+            self._learn(state, message.reads_fragments)
             if self._routed:
                 self._send(peer, HELLO, ())
         elif message.HasField("batch"):
             buffers = iter(parts)
             for frame in message.batch.frames:
                 self._handle(peer, frame, list(islice(buffers, len(frame.data.tensors))))
+        elif message.HasField("fragment_received"):
+            state.bulk_out.note_received()
         else:
             self._handle(peer, message, parts)
+
+    def _receive_fragment(self, peer: bytes, state: Peer, message: Frame, parts: list[bytes]) -> None:
+        if not message.fragment.is_dropped:
+            self._write(peer, [RECEIVED.SerializeToString()])
+        if whole := state.bulk_in.add(message.fragment, b"".join(parts)):
+            self._handle(peer, Frame.FromString(whole[0]), whole[1:])
+
+    def _learn(self, state: Peer, reads_fragments: bool) -> None:
+        state.reads_fragments = reads_fragments
+        if reads_fragments:
+            state.bulk_out.send_some()
+        else:
+            state.bulk_out.send_whole()
 
     def _handle(self, peer: bytes, frame: Frame, buffers: list[bytes]) -> None:
         try:
@@ -177,6 +232,7 @@ class Listener(Socket):
     def __init__(self, host: str, port: int, wire: Wire, handler: Handler) -> None:
         super().__init__(zmq.ROUTER, wire, handler, GREETINGS, self._count_strangers)
         self._greeting = 0
+        self._forgetting: asyncio.TimerHandle | None = None
         self._socket.ipv6 = ":" in host
         self._socket.bind(f"tcp://{host}:{port}")
         self.port = int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
@@ -185,7 +241,17 @@ class Listener(Socket):
         """Not every failed handshake has an event, so this counts the peers that leave before they finish one."""
         if event == zmq.EVENT_DISCONNECTED and self._greeting:
             REFUSED.labels("stream", "handshake").inc()
+        if event == zmq.EVENT_DISCONNECTED and self._forgetting is None:
+            self._forgetting = asyncio.get_running_loop().call_later(2 * FORGET_SECONDS, self._forget_transfers)
         self._greeting = max(0, self._greeting + (1 if event == zmq.EVENT_ACCEPTED else -1))
+
+    def _forget_transfers(self) -> None:
+        """ZeroMQ does not say which peer has left."""
+        self._forgetting = None
+        for peer, state in list(self._peers.items()):
+            if time.monotonic() - state.heard_at > FORGET_SECONDS:
+                state.bulk_out = BulkSender(partial(self._write, peer))
+                state.bulk_in = BulkReader()
 
     def sender(self, peer: bytes) -> Send:
         return partial(self._send, peer)
@@ -202,7 +268,15 @@ class Link(Socket):
         except zmq.ZMQError:
             self.close()
             raise
+        self._peer(b"").reads_fragments = None
+        asyncio.get_running_loop().call_later(2 * wire.silence_seconds, self._end_greeting)
         self.send(HELLO)
+
+    def _end_greeting(self) -> None:
+        """A listener of the first release never answers."""
+        state = self._peer(b"")
+        if state.reads_fragments is None and not self._socket.closed:
+            self._learn(state, reads_fragments=False)
 
     def send(self, frame: Frame, buffers: Sequence[bytes] = ()) -> None:
         self._send(b"", frame, buffers)

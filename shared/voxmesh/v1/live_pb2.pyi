@@ -32,6 +32,7 @@ class LiveRequest(_message.Message):
     TRUNCATE_FIELD_NUMBER: _builtins.int
     RESPOND_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """mono, 16-bit little-endian, in pieces of any size"""
     delete: _builtins.str
@@ -60,6 +61,10 @@ class LiveRequest(_message.Message):
     def cancel(self) -> _types_pb2.Signal:
         """ends the reply in progress"""
 
+    @_builtins.property
+    def resume(self) -> Global___LiveCheckpoint:
+        """before any input: go on from here, and send checkpoints. It is empty at first"""
+
     def __init__(
         self,
         *,
@@ -72,16 +77,64 @@ class LiveRequest(_message.Message):
         truncate: Global___Moment | None = ...,
         respond: Global___Respond | None = ...,
         cancel: _types_pb2.Signal | None = ...,
+        resume: Global___LiveCheckpoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "audio", b"audio", "cancel", b"cancel", "clear", b"clear", "commit", b"commit", "delete", b"delete", "request", b"request", "respond", b"respond", "settings", b"settings", "truncate", b"truncate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "audio", b"audio", "cancel", b"cancel", "clear", b"clear", "commit", b"commit", "delete", b"delete", "request", b"request", "respond", b"respond", "resume", b"resume", "settings", b"settings", "truncate", b"truncate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "audio", b"audio", "cancel", b"cancel", "clear", b"clear", "commit", b"commit", "delete", b"delete", "request", b"request", "respond", b"respond", "settings", b"settings", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add", b"add", "audio", b"audio", "cancel", b"cancel", "clear", b"clear", "commit", b"commit", "delete", b"delete", "request", b"request", "respond", b"respond", "resume", b"resume", "settings", b"settings", "truncate", b"truncate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["settings", "audio", "commit", "clear", "add", "delete", "truncate", "respond", "cancel"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["settings", "audio", "commit", "clear", "add", "delete", "truncate", "respond", "cancel", "resume"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
 Global___LiveRequest: _TypeAlias = LiveRequest  # noqa: Y015
+
+@_typing.final
+class LiveCheckpoint(_message.Message):
+    """A conversation's state, from which another gateway can go on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    ITEMS_FIELD_NUMBER: _builtins.int
+    REPLY_FIELD_NUMBER: _builtins.int
+    NUM_REQUESTS_FIELD_NUMBER: _builtins.int
+    AUDIO_BYTES_FIELD_NUMBER: _builtins.int
+    AUDIO_MS_FIELD_NUMBER: _builtins.int
+    num_requests: _builtins.int
+    """The client sends again what came after these, counted from its first `resume`.
+    other than audio
+    """
+    audio_bytes: _builtins.int
+    audio_ms: _builtins.float
+    """the time at `audio_bytes`"""
+    @_builtins.property
+    def settings(self) -> Global___LiveSettings: ...
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___Item]:
+        """in an event, one without a message is as in the last checkpoint"""
+
+    @_builtins.property
+    def reply(self) -> Global___Respond:
+        """the one in progress, which is made again"""
+
+    def __init__(
+        self,
+        *,
+        settings: Global___LiveSettings | None = ...,
+        items: _abc.Iterable[Global___Item] | None = ...,
+        reply: Global___Respond | None = ...,
+        num_requests: _builtins.int = ...,
+        audio_bytes: _builtins.int = ...,
+        audio_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["reply", b"reply", "settings", b"settings"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio_bytes", b"audio_bytes", "audio_ms", b"audio_ms", "items", b"items", "num_requests", b"num_requests", "reply", b"reply", "settings", b"settings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LiveCheckpoint: _TypeAlias = LiveCheckpoint  # noqa: Y015
 
 @_typing.final
 class LiveSettings(_message.Message):
@@ -370,6 +423,7 @@ class LiveEvent(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     HEARD_DELTA_FIELD_NUMBER: _builtins.int
     IGNORED_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     deleted: _builtins.str
     @_builtins.property
     def speech_started(self) -> Global___Moment: ...
@@ -409,6 +463,10 @@ class LiveEvent(_message.Message):
 
     @_builtins.property
     def ignored(self) -> Global___IgnoredSound: ...
+    @_builtins.property
+    def checkpoint(self) -> Global___LiveCheckpoint:
+        """after `resume`. It may come without an event"""
+
     def __init__(
         self,
         *,
@@ -426,10 +484,11 @@ class LiveEvent(_message.Message):
         error: _types_pb2.Error | None = ...,
         heard_delta: Global___Item | None = ...,
         ignored: Global___IgnoredSound | None = ...,
+        checkpoint: Global___LiveCheckpoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "checkpoint", b"checkpoint", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "checkpoint", b"checkpoint", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["speech_started", "speech_stopped", "committed", "added", "heard", "deleted", "truncated", "cleared", "reply_started", "reply", "idle", "error", "heard_delta", "ignored"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015

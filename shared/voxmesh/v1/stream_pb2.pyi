@@ -37,7 +37,11 @@ class Frame(_message.Message):
     DECLINE_FIELD_NUMBER: _builtins.int
     SLACK_SECONDS_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
+    FRAGMENT_FIELD_NUMBER: _builtins.int
+    FRAGMENT_RECEIVED_FIELD_NUMBER: _builtins.int
     READS_BATCHES_FIELD_NUMBER: _builtins.int
+    READS_FRAGMENTS_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     epoch: _builtins.int
     """a frame of another epoch belongs to another attempt"""
@@ -49,6 +53,8 @@ class Frame(_message.Message):
     """receiver to sender: the listener runs dry this long from now"""
     reads_batches: _builtins.bool
     """in a `ping`: the first frame from a link, and the listener's answer to it"""
+    reads_fragments: _builtins.bool
+    """the same"""
     @_builtins.property
     def open(self) -> Global___Open:
         """caller to stage"""
@@ -81,6 +87,18 @@ class Frame(_message.Message):
     def batch(self) -> Global___Batch:
         """either way, to a peer that has said `reads_batches`"""
 
+    @_builtins.property
+    def fragment(self) -> Global___Fragment:
+        """either way, to a peer that has said `reads_fragments`; its bytes follow as one part"""
+
+    @_builtins.property
+    def fragment_received(self) -> _types_pb2.Signal:
+        """the answer to each"""
+
+    @_builtins.property
+    def timing(self) -> Global___Timing:
+        """with `opened`: the request's time in the stage so far"""
+
     def __init__(
         self,
         *,
@@ -97,17 +115,76 @@ class Frame(_message.Message):
         decline: _types_pb2.Signal | None = ...,
         slack_seconds: _builtins.float = ...,
         batch: Global___Batch | None = ...,
+        fragment: Global___Fragment | None = ...,
+        fragment_received: _types_pb2.Signal | None = ...,
         reads_batches: _builtins.bool = ...,
+        reads_fragments: _builtins.bool = ...,
+        timing: Global___Timing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "open", b"open", "opened", b"opened", "ping", b"ping", "slack_seconds", b"slack_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "fragment", b"fragment", "fragment_received", b"fragment_received", "open", b"open", "opened", b"opened", "ping", b"ping", "slack_seconds", b"slack_seconds", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "epoch", b"epoch", "open", b"open", "opened", b"opened", "ping", b"ping", "reads_batches", b"reads_batches", "request_id", b"request_id", "sequence", b"sequence", "slack_seconds", b"slack_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "body", b"body", "cancel", b"cancel", "credit", b"credit", "data", b"data", "decline", b"decline", "end", b"end", "epoch", b"epoch", "fragment", b"fragment", "fragment_received", b"fragment_received", "open", b"open", "opened", b"opened", "ping", b"ping", "reads_batches", b"reads_batches", "reads_fragments", b"reads_fragments", "request_id", b"request_id", "sequence", b"sequence", "slack_seconds", b"slack_seconds", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["open", "opened", "cancel", "ping", "data", "end", "credit", "decline", "slack_seconds", "batch"]  # noqa: Y015
+    _WhichOneofReturnType_body: _TypeAlias = _typing.Literal["open", "opened", "cancel", "ping", "data", "end", "credit", "decline", "slack_seconds", "batch", "fragment", "fragment_received"]  # noqa: Y015
     _WhichOneofArgType_body: _TypeAlias = _typing.Literal["body", b"body"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_body) -> _WhichOneofReturnType_body | None: ...
 
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
+
+@_typing.final
+class Fragment(_message.Message):
+    """A piece of one part of a large message. A transfer's messages come one after another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSFER_FIELD_NUMBER: _builtins.int
+    ENDS_PART_FIELD_NUMBER: _builtins.int
+    ENDS_MESSAGE_FIELD_NUMBER: _builtins.int
+    IS_DROPPED_FIELD_NUMBER: _builtins.int
+    transfer: _builtins.int
+    ends_part: _builtins.bool
+    ends_message: _builtins.bool
+    is_dropped: _builtins.bool
+    """the rest will not come. It has no bytes, and gets no answer"""
+    def __init__(
+        self,
+        *,
+        transfer: _builtins.int = ...,
+        ends_part: _builtins.bool = ...,
+        ends_message: _builtins.bool = ...,
+        is_dropped: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ends_message", b"ends_message", "ends_part", b"ends_part", "is_dropped", b"is_dropped", "transfer", b"transfer"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fragment: _TypeAlias = Fragment  # noqa: Y015
+
+@_typing.final
+class Timing(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_SECONDS_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
+    queue_seconds: _builtins.float
+    """while it had work, and the stage served others"""
+    work_seconds: _builtins.float
+    """of the steps that it was in"""
+    def __init__(
+        self,
+        *,
+        queue_seconds: _builtins.float = ...,
+        work_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["queue_seconds", b"queue_seconds", "work_seconds", b"work_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timing: _TypeAlias = Timing  # noqa: Y015
 
 @_typing.final
 class Batch(_message.Message):

@@ -1,12 +1,10 @@
 """The Gateway service of gateway.proto."""
 
-import uuid
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from typing import Literal
 
 from voxmesh.core.limits import MAX_REQUEST_BYTES, check_size
-from voxmesh.errors import MeshError
+from voxmesh.errors import MeshError, Unauthenticated, Unavailable
 from voxmesh.v1.gateway_pb2 import (
     ChatRequest,
     MeshStatus,
@@ -19,13 +17,20 @@ from voxmesh.v1.gateway_pb2 import (
 from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest
 from voxmesh.v1.types_pb2 import Media, Part
 from voxmesh_services.gateway.api.spool import Spool
+from voxmesh_services.gateway.live.checkpoints import LiveCheckpoints
 from voxmesh_services.gateway.live.conversation import Conversation
 from voxmesh_services.gateway.live.outbox import Outbox
+from voxmesh_services.gateway.routing.journal import Journal, journaled
 from voxmesh_services.gateway.routing.leg import Events
 from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
 from voxmesh_services.gateway.routing.recording import Parts, Recording
-from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT
 from voxmesh_services.host.rpc import Context, apply_deadline, errors_as_status, with_idle_timeout, write
+
+
+def note_wrong_key() -> None:
+    journal = Journal("gRPC")
+    journal.error = Unauthenticated()
+    journal.write()
 
 
 class GrpcApi:
@@ -36,24 +41,21 @@ class GrpcApi:
         self._stall_seconds = mesh.settings.stall_seconds
 
     @asynccontextmanager
-    async def _serving(
-        self, context: Context, what: Literal["calls", "conversations"] = "calls"
-    ) -> AsyncIterator[None]:
-        TRACEPARENT.set(str(dict(context.invocation_metadata() or ()).get("traceparent", "")))
-        if what == "calls":
-            REQUEST_ID.set(request_id := uuid.uuid4().hex)
-            context.set_trailing_metadata([("x-request-id", request_id)])
+    async def _serving(self, method: str, context: Context) -> AsyncIterator[None]:
+        metadata = dict(context.invocation_metadata() or ())
+        journal = Journal(f"gRPC {method}", str(metadata.get("x-request-id", "")), str(metadata.get("traceparent", "")))
+        context.set_trailing_metadata([("x-request-id", journal.id)])
         async with errors_as_status(context):
-            with self._mesh.admit(what):
+            with journaled(journal), self._mesh.admit("conversations" if method == "Converse" else "calls"):
                 yield
 
     async def Chat(self, request: ChatRequest, context: Context) -> None:
-        async with self._serving(context):
+        async with self._serving("Chat", context):
             apply_deadline(request.options, context)
             await self._write_all(self._mesh.chat(request), context)
 
     async def Upload(self, requests: AsyncIterator[UploadRequest], context: Context) -> Reply:
-        async with self._serving(context):
+        async with self._serving("Upload", context):
             requests = with_idle_timeout(requests, self._stall_seconds)
             first = await anext(requests, UploadRequest())
             audio = bytearray(first.audio)
@@ -65,7 +67,7 @@ class GrpcApi:
             return await gather_reply(self._mesh.chat(first.chat))
 
     async def Speak(self, requests: AsyncIterator[SpeakRequest], context: Context) -> None:
-        async with self._serving(context):
+        async with self._serving("Speak", context):
             first = await anext(with_idle_timeout(requests, self._stall_seconds), SpeakRequest())
 
             async def texts() -> AsyncIterator[str]:
@@ -76,7 +78,7 @@ class GrpcApi:
             await self._write_all(self._mesh.speak(apply_deadline(first.options, context), texts()), context)
 
     async def Transcribe(self, requests: AsyncIterator[TranscribeRequest], context: Context) -> None:
-        async with self._serving(context):
+        async with self._serving("Transcribe", context):
             requests = with_idle_timeout(requests, self._stall_seconds)
             first = await anext(requests, TranscribeRequest())
             recording = Recording(self._mesh, apply_deadline(first.options, context))
@@ -87,18 +89,27 @@ class GrpcApi:
                 await self._write_all(recording.parts(spool.file), context)
 
     async def Converse(self, requests: AsyncIterator[LiveRequest], context: Context) -> None:
-        async with self._serving(context, "conversations"):
+        async with self._serving("Converse", context):
             outbox = Outbox[LiveEvent](context.write, self._stall_seconds)
-            async with outbox, Conversation(self._mesh, outbox.put, outbox.room) as conversation:
-                async for request in with_idle_timeout(
-                    requests, self._mesh.settings.idle_seconds, conversation.replying
-                ):
-                    try:
-                        await conversation.handle(request)
-                    except MeshError as error:
-                        conversation.report(error)
-                    await outbox.room()
-                await conversation.finish()
+            checkpoints = LiveCheckpoints(outbox.put)
+            ending = None
+            async with outbox, Conversation(self._mesh, checkpoints.emit, outbox.room) as conversation:
+                checkpoints.conversation = conversation
+                requests = with_idle_timeout(requests, self._mesh.settings.idle_seconds, conversation.replying)
+                try:
+                    async with self._mesh.until_drained(conversation.is_busy):
+                        async for request in requests:
+                            try:
+                                await checkpoints.handle(request)
+                            except MeshError as error:
+                                conversation.report(error)
+                            await outbox.room()
+                        await conversation.finish()
+                except Unavailable as error:
+                    ending = error  # after the events that are still to be written
+                checkpoints.flush()
+            if ending:
+                raise ending
 
     async def Status(self, request: StatusRequest, context: Context) -> MeshStatus:
         return await self._mesh.replicas.status()

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import time
-import uuid
 import zlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -35,10 +34,10 @@ from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.responses.store import ResponseStore
 from voxmesh_services.gateway.api.spool import Spool
 from voxmesh_services.gateway.routing.choices import chat_choices
+from voxmesh_services.gateway.routing.journal import JOURNAL, Journal, recording_errors
 from voxmesh_services.gateway.routing.leg import Events, each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.recording import Recording
-from voxmesh_services.gateway.routing.request import REQUEST_ID, TRACEPARENT
 from voxmesh_services.host.monitoring import merged_metrics
 
 T = TypeVar("T")
@@ -46,6 +45,7 @@ Pieces = AsyncGenerator[bytes, None]
 PLAYGROUND = Path(__file__).with_name("playground")
 IGNORED = "voxmesh.ignored"  # in a request: the hints that its recogniser cannot take
 EVENT_STREAM = "text/event-stream"
+SWITCHING_PROTOCOLS = 101
 DONE = b"data: [DONE]\n\n"
 
 
@@ -107,22 +107,34 @@ class HttpApi:
 
     @web.middleware
     async def _receive_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        posted = request.method == "POST"
-        REQUEST_ID.set(uuid.uuid4().hex if posted else "")
-        TRACEPARENT.set(request.headers.get("traceparent", ""))
+        resource = request.match_info.route.resource
+        route = f"{request.method} {resource.canonical}" if resource else "an unknown route"
+        journal = Journal(route, request.headers.get("X-Request-Id", ""), request.headers.get("traceparent", ""))
+        JOURNAL.set(journal)
+        try:
+            with recording_errors(journal):
+                response = await self._answer(request, handler, journal)
+            journal.http_status = response.status
+            return response
+        finally:
+            if journal.error or request.method in ("POST", "DELETE") or journal.http_status == SWITCHING_PROTOCOLS:
+                journal.write()
+
+    async def _answer(self, request: web.Request, handler: Handler, journal: Journal) -> web.StreamResponse:
         try:
             self._guard.check(request)
-            if not posted:
+            if request.method != "POST":
                 return web.Response(status=204) if request.method == "OPTIONS" else await handler(request)
             with self._mesh.admit("calls"):
                 return await handler(request)
         except MeshError as error:
+            journal.error = error
             retry = {"Retry-After": "1"} if error.http_status in (429, 503) else None
             return web.json_response(error_body(error), status=error.http_status, headers=retry)
         except web.HTTPClientError as error:
             kind = {404: NotFound, 413: TooLarge}.get(error.status, InvalidInput)
-            problem = kind(f"{request.method} {request.path}: {error.text}")
-            return web.json_response(error_body(problem), status=error.status)
+            journal.error = kind(f"{request.method} {request.path}: {error.text}")
+            return web.json_response(error_body(journal.error), status=error.status)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         """A reply in text or speech, whole or streamed."""
@@ -268,8 +280,8 @@ async def _playground(_: web.Request) -> web.FileResponse:
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    if request_id := REQUEST_ID.get():
-        response.headers["X-Request-Id"] = request_id
+    if journal := JOURNAL.get():
+        response.headers["X-Request-Id"] = journal.id
     if ignored := request.get(IGNORED):
         response.headers["X-Ignored-Options"] = ", ".join(ignored)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncIterator
 
-from aiohttp import WSMsgType, web
+from aiohttp import WSCloseCode, WSMsgType, web
 
 from voxmesh.core.limits import MAX_REQUEST_BYTES
+from voxmesh_services.gateway.routing.mesh import Mesh
 
 
 def make_socket(*protocols: str, heartbeat_seconds: float | None = None) -> web.WebSocketResponse:
@@ -12,6 +13,13 @@ def make_socket(*protocols: str, heartbeat_seconds: float | None = None) -> web.
     return web.WebSocketResponse(
         protocols=protocols, max_msg_size=MAX_REQUEST_BYTES, compress=False, heartbeat=heartbeat_seconds
     )
+
+
+async def close_socket(socket: web.WebSocketResponse, mesh: Mesh) -> None:
+    if mesh.draining:
+        await socket.close(code=WSCloseCode.SERVICE_RESTART, message=b"the gateway is shutting down", drain=False)
+    else:
+        await socket.close(drain=False)
 
 
 async def messages_of(socket: web.WebSocketResponse) -> AsyncIterator[bytes]:

@@ -21,6 +21,7 @@ from voxmesh.core.tasks import internal_error
 from voxmesh.errors import Cancelled, InvalidInput, MeshError, TimedOut
 from voxmesh.text.languages import LANGUAGE_NAMES
 from voxmesh.v1.types_pb2 import Options
+from voxmesh_services.gateway.routing.journal import Journal, journaled
 from voxmesh_services.gateway.routing.leg import each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.recording import Recording
@@ -54,9 +55,9 @@ async def serve_connection(mesh: Mesh, reader: asyncio.StreamReader, writer: asy
     """An error is sent as an event, and ends the connection."""
     connection = Connection(mesh, reader, writer)
     try:
-        with mesh.admit("calls"):
+        with journaled(Journal("Wyoming")), mesh.admit("calls"), suppress(Cancelled):  # hanging up is how it ends
             await connection.run()
-    except (Cancelled, ConnectionError):
+    except ConnectionError:
         pass
     except Exception as error:
         failure = error if isinstance(error, MeshError) else internal_error("the Wyoming request", error)

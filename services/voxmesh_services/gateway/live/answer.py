@@ -8,7 +8,7 @@ from typing import Any
 from voxmesh.core.tasks import internal_error
 from voxmesh.errors import InvalidInput, MeshError, Reason
 from voxmesh.v1.gateway_pb2 import ChatRequest
-from voxmesh.v1.live_pb2 import LiveSettings
+from voxmesh.v1.live_pb2 import LiveSettings, Respond
 from voxmesh.v1.types_pb2 import Event, Finish, Message, Options, Part
 from voxmesh_services.gateway.live.history import Entry, older_half, over_limits, to_messages
 from voxmesh_services.gateway.live.speech import Speech
@@ -48,6 +48,7 @@ class Answer:
         self.is_heard = False  # some of it has reached the client, other than the text of speech to come
         self.say = say
         self.note: Any = None
+        self.request = Respond()  # that would make it again
         self.speech = Speech()
         self.entry = Entry(Message(role="assistant", parts=[Part(text="")]))
         self.entry.speech = None if settings.text_only else self.speech

@@ -20,7 +20,7 @@ from voxmesh.core.limits import (
 from voxmesh.core.tasks import internal_error
 from voxmesh.errors import Conflict, InvalidInput, MeshError
 from voxmesh.text.agreement import TimedWord, text_of, tokens_of
-from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, LiveSettings, Moment, Respond
+from voxmesh.v1.live_pb2 import Item, LiveCheckpoint, LiveEvent, LiveRequest, LiveSettings, Moment, Respond
 from voxmesh.v1.types_pb2 import Event, Finish, Message, Part, Signal
 from voxmesh_services.gateway.live.answer import Answer, Outcome
 from voxmesh_services.gateway.live.ears import Ears
@@ -64,6 +64,7 @@ class Conversation:
         self.ears = Ears(mesh, self._work)
         self._player = Player()
         self._turns = TurnTaker(mesh, self)
+        self.microphone = self._turns.microphone
         self.answer: Answer | None = None
         self._last_answer: Answer | None = None  # that was announced, until the caller has spoken
         self._early_answer: Answer | None = None  # to a turn that has only paused
@@ -81,6 +82,26 @@ class Conversation:
 
     def replying(self) -> bool:
         return self.answer is not None
+
+    def is_busy(self) -> bool:
+        """Somebody is speaking, or is about to be answered."""
+        holds_turn = self.microphone.num_open_bytes if self.microphone.rules.off else self.microphone.speaking
+        return bool(holds_turn or self._tasks or self.answer or self.is_talking)
+
+    def restore(self, checkpoint: LiveCheckpoint) -> None:
+        """Go on from where another gateway was."""
+        entries = [self._entry(item) for item in checkpoint.items]
+        if checkpoint.HasField("settings"):
+            self._configure(checkpoint.settings)
+        self.microphone.start_at(checkpoint.audio_ms)
+        for entry in entries:
+            self.history.insert(entry)
+            if entry.media:
+                self.begin_hearing(entry)
+                if self._mesh.hears_as_text:  # then the client has had no transcript of a clip that is still one
+                    self._joined(entry)
+        if checkpoint.HasField("reply"):
+            self.respond(checkpoint.reply)
 
     def report(self, error: MeshError) -> None:
         self.emit(LiveEvent(error=error.to_proto()))
@@ -125,7 +146,7 @@ class Conversation:
 
     async def hear(self, pcm: bytes) -> None:
         await self._turns.hear(pcm)
-        microphone = self._turns.microphone
+        microphone = self.microphone
         patience = microphone.rules.idle_timeout_ms / 1000
         if patience and 0 < self._quiet_at < time.monotonic() - patience and not (microphone.speaking or self.answer):
             self._quiet_at = 0
@@ -307,6 +328,7 @@ class Conversation:
         answer.is_protected = request.uninterruptible
         answer.aside = request.aside
         answer.note = note
+        answer.request = request
         self._announce(answer)
 
     def _begin(

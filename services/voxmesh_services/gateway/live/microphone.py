@@ -70,6 +70,7 @@ class Microphone:
     def __init__(self) -> None:
         self.rules = DEFAULTS
         self.rate = 0
+        self.num_bytes = 0  # that it has been given
         self._pcm = bytearray()  # what is not yet in a turn
         self._pcm_start_ms = 0.0
         self.configure(TurnDetection(), OUTPUT_RATE)
@@ -98,6 +99,17 @@ class Microphone:
     def end_ms(self) -> float:
         """`now_ms` is behind this by what has not been stepped through."""
         return self._pcm_start_ms + len(self._pcm) * 500 / self.rate
+
+    def start_at(self, ms: float) -> None:
+        """Before any audio."""
+        self._pcm_start_ms = self.now_ms = self.start_ms = ms
+
+    @property
+    def num_open_bytes(self) -> int:
+        """The latest, which are or may become part of a turn."""
+        is_open = self.speaking or self.rules.off
+        start_ms = self.start_ms if is_open else self.now_ms - ONSET_MS - self.rules.prefix_padding_ms
+        return len(self._pcm) - self._offset(start_ms) + len(self._odd_byte)
 
     def _offset(self, ms: float) -> int:
         return min(max(0, 2 * round((ms - self._pcm_start_ms) * self.rate / 1000)), len(self._pcm))
@@ -145,6 +157,7 @@ class Microphone:
 
     def append(self, pcm: bytes, least_ms: float = 0) -> np.ndarray:
         """Returns the new whole frames for `vad`, if turns are detected and that much input has gathered."""
+        self.num_bytes += len(pcm)
         pcm = self._odd_byte + pcm
         whole = len(pcm) // 2 * 2
         self._odd_byte = pcm[whole:]

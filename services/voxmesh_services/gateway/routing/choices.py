@@ -20,8 +20,6 @@ def chat_choices(mesh: Mesh, chat: ChatRequest, count: int) -> Choices:
         if index:
             await has_begun.wait()
         request = mesh.prepare_chat(_with_later_seed(chat, index) if index else chat)
-        if index:
-            request.id += f"-{index}"
         async with aclosing(request.events()) as events:
             async for event in events:
                 if not event.HasField("heard"):

@@ -17,7 +17,8 @@ from voxmesh.errors import MeshError, NotFound, Reason, TimedOut, Unavailable
 from voxmesh.media.audio import PcmStream
 from voxmesh.transport.call import Call, Hop
 from voxmesh.transport.stream import Key
-from voxmesh.v1.types_pb2 import Event, Finish, Message, Options, Trail
+from voxmesh.v1.types_pb2 import Checkpoint, Event, Finish, Message, Options, Trail
+from voxmesh_services.gateway.routing.checkpoints import Checkpoints
 from voxmesh_services.gateway.routing.progress import Progress
 from voxmesh_services.gateway.routing.prompts import ChatPlan
 
@@ -52,6 +53,7 @@ class Leg:
         self._plan = plan
         self._options = Options()
         self._options.CopyFrom(options)
+        self._options.ClearField("resume")
         self._pcm = PcmStream(options.sample_rate or OUTPUT_RATE)
         self.progress = Progress(options, self._pcm)
         # A conversation is known by its messages up to its first question.
@@ -59,6 +61,10 @@ class Leg:
         self._returning = len(messages) > opening
         serialized = (message.SerializeToString(deterministic=True) for message in messages[:opening])
         self._topic = hashlib.sha256(b"".join(serialized)).digest()
+
+    def checkpoints(self, resume: Checkpoint) -> Checkpoints:
+        """Go on from there."""
+        return Checkpoints(resume, self._options, self.progress)
 
     async def events(self) -> Events:
         num_fruitless = 0
@@ -102,6 +108,8 @@ class Leg:
                         raise
                     has_failed = True
                     self._note_resume(error)
+                finally:
+                    self._request.journal.note_timings(call.timings)
         self._mesh.replicas.note_outcome(call.route, failed=False)
         if audio := self._pcm.flush():
             yield Event(audio=audio)
@@ -125,6 +133,7 @@ class Leg:
         RESUMES.labels("gateway").inc()
         request.record.span.add_event("resume")
         request.num_resumes += 1
+        request.journal.totals["resumes"] += 1
 
     async def _open(self, stages: Sequence[Stage], suspects: set[Hop], probation: ExitStack | None) -> Call:
         """A request that has lost a replica and got no further may be what kills them. Those go one at a time."""

@@ -1,8 +1,10 @@
 """The one request path behind every public API: check, admit, and run."""
 
 import asyncio
-from collections.abc import AsyncIterable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+import math
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Literal
 
 import numpy as np
@@ -32,6 +34,7 @@ from voxmesh_services.gateway.routing.script import Script
 EMPTY_SPEECH_SECONDS = 0.2  # of silence, for a text with nothing to pronounce
 MAX_LATER_WINDOWS = 64  # that are being heard, of all recordings
 MAX_SENT_MEDIA = 10_000
+DRAIN_POLL_SECONDS = 0.1
 DETAILS = {"low": LOW_DETAIL, "high": HIGH_DETAIL, "original": HIGH_DETAIL}
 
 
@@ -52,7 +55,9 @@ class Mesh:
         self.probation = asyncio.Lock()
         self.later_windows = asyncio.Semaphore(MAX_LATER_WINDOWS)
         self.sent_media: LRUCache[bytes, bool] = LRUCache(MAX_SENT_MEDIA)  # the digests that a thinker has had
-        self.draining = self.closed = False
+        self.closed = False
+        self._drain_began = asyncio.Event()
+        self._hang_up_at = math.inf  # on live conversations that are still busy
         # A call is an API's handler, from before it reads its input. It makes requests, and a conversation turns.
         self._limits = {
             "calls": settings.max_requests,
@@ -76,6 +81,38 @@ class Mesh:
         finally:
             self.closed = True
             self.caller.close(Unavailable("the gateway is shutting down"))
+
+    @property
+    def draining(self) -> bool:
+        return self._drain_began.is_set()
+
+    def drain(self, seconds: float) -> None:
+        """Admit no more, and end each conversation at its next quiet moment, or at the latest after so long."""
+        self._hang_up_at = time.monotonic() + seconds
+        self._drain_began.set()
+        self.replicas.changed.set()
+
+    @asynccontextmanager
+    async def until_drained(self, is_busy: Callable[[], bool]) -> AsyncIterator[None]:
+        """For a conversation's handler. It ends the block with `Unavailable`."""
+
+        async def watch(limit: asyncio.Timeout) -> None:
+            await self._drain_began.wait()
+            while is_busy() and time.monotonic() < self._hang_up_at:
+                await asyncio.sleep(DRAIN_POLL_SECONDS)
+            limit.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as limit:
+                watcher = asyncio.create_task(watch(limit))
+                try:
+                    yield
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise Unavailable("the gateway is shutting down; connect again") from None
 
     def _count_requests(self) -> int:
         return self.held["requests"] + self.held["turns"]
@@ -145,9 +182,15 @@ class Mesh:
         self.check(request.options, speaks)
         media = self.media_chunks(request.messages)
         if (with_hooks and self.settings.hooks) or (speaks and not thinker.capabilities.replayable):
+            _check_is_new(request.options)
             return RelayedChat(self, request, media)
         plan = ChatPlan(self, request.messages, media, SPEECH if speaks else ())
-        return Request(self, request.options, plan, request.messages, speaks)
+        prepared = Request(self, request.options, plan, request.messages, speaks)
+        if not thinker.capabilities.replayable:
+            _check_is_new(request.options)
+        elif request.options.HasField("resume") and not IN_CONVERSATION.get():
+            prepared.resume(request.options.resume)
+        return prepared
 
     def prepare_speech(self, options: Options, script: Script) -> Request:
         self.check(options, speaks=True)
@@ -156,8 +199,10 @@ class Mesh:
     async def speak(self, options: Options, texts: AsyncIterable[str]) -> Events:
         script = Script()
         request = self.prepare_speech(options, script)
+        if options.HasField("resume") and self.replicas.describe("talker").capabilities.replayable:
+            request.resume(options.resume)
         receiver = asyncio.create_task(script.receive(texts))
-        silent = True
+        silent = not options.resume.audio_bytes
         try:
             async with aclosing(request.events()) as events:
                 async for event in events:
@@ -191,6 +236,11 @@ class Mesh:
         if not tensors:
             raise InvalidInput(f"the {media.kind} is empty")
         return Chunk(media.kind, DETAILS.get(media.detail, ""), tensors=tensors)
+
+
+def _check_is_new(options: Options) -> None:
+    if options.resume.ByteSize():
+        raise InvalidInput("resume: a reply that passes through hooks or comes from --thinker-url cannot resume")
 
 
 async def gather_reply(events: Events) -> Reply:

@@ -22,7 +22,7 @@ class Progress:
         self.rate = 0  # the vocoder's
         self.started_at = time.monotonic()
         self._dry_at = 0.0
-        self._delivered: Counter[str] = Counter()
+        self.delivered: Counter[str] = Counter()
         self._received: Counter[str] = Counter()  # in this attempt
         self._trails: dict[str, Counter[str]] = {}  # how far each stage's trail has come in it
         self._skipped_utterances = 0
@@ -30,17 +30,17 @@ class Progress:
     @property
     def amount(self) -> int:
         """It grows whenever the request gets further."""
-        return self._delivered.total()
+        return self.delivered.total()
 
     @property
     def reply_has_begun(self) -> bool:
-        return self.amount > self._delivered["heard"]
+        return self.amount > self.delivered["heard"]
 
     def restart(self) -> dict[str, Any]:
         """Begin an attempt. Returns its fields of `Open`."""
         kept = samples = 0
         for utterance in self.trail.utterances:
-            if samples + utterance.samples > self._delivered["samples"]:
+            if samples + utterance.samples > self.delivered["samples"]:
                 break
             kept = kept + 1
             samples = samples + utterance.samples
@@ -51,13 +51,13 @@ class Progress:
         return {
             "replay": self.trail,
             "slack_seconds": max(0, self._dry_at - time.monotonic()),
-            "replayed_seconds": (self._delivered["samples"] - samples) / (self.rate or 1),
+            "replayed_seconds": (self.delivered["samples"] - samples) / (self.rate or 1),
         }
 
     def _new(self, name: str, items: Any) -> Any:
-        fresh = items[max(0, self._delivered[name] - self._received[name]) :]
+        fresh = items[max(0, self.delivered[name] - self._received[name]) :]
         self._received[name] += len(items)
-        self._delivered[name] += len(fresh)
+        self.delivered[name] += len(fresh)
         return fresh
 
     def events(self, stage: str, chunk: Chunk) -> Iterator[Event]:
@@ -68,8 +68,8 @@ class Progress:
                 held.extend(choices[len(held) - reached[field.name] :])
                 reached[field.name] += len(choices)
         # A transcript may come by way of a later stage, if the encoder died as it reported it.
-        for heard in self.trail.heard[self._delivered["heard"] :]:
-            self._delivered["heard"] += 1
+        for heard in self.trail.heard[self.delivered["heard"] :]:
+            self.delivered["heard"] += 1
             yield Event(heard=heard, language=chunk.language, segments=chunk.segments)
         if chunk.kind == "text":
             text = self._new("characters", chunk.text)

@@ -2,7 +2,6 @@
 
 import itertools
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
@@ -11,16 +10,15 @@ from typing import TYPE_CHECKING
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.errors import Cancelled, MeshError
 from voxmesh.runtime.tracing import Record
-from voxmesh.v1.types_pb2 import Message, Options
+from voxmesh.v1.types_pb2 import Checkpoint, Message, Options
+from voxmesh_services.gateway.routing.checkpoints import Checkpoints
+from voxmesh_services.gateway.routing.journal import JOURNAL, Journal
 from voxmesh_services.gateway.routing.leg import Events, Leg, Plan
 from voxmesh_services.gateway.routing.script import Script
 
 if TYPE_CHECKING:
     from voxmesh_services.gateway.routing.mesh import Mesh
 
-# What the API's handler knows of the request that it serves.
-REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
-TRACEPARENT: ContextVar[str] = ContextVar("traceparent", default="")
 IN_CONVERSATION: ContextVar[bool] = ContextVar("in_conversation", default=False)
 
 
@@ -31,7 +29,13 @@ class Admitted:
 
     def __init__(self, mesh: "Mesh", options: Options) -> None:
         self.mesh = mesh
-        self.id = REQUEST_ID.get() or uuid.uuid4().hex
+        handler = JOURNAL.get() or Journal("the mesh")
+        self._is_turn = IN_CONVERSATION.get()
+        self.journal = handler
+        if self._is_turn:
+            handler.session_id = handler.session_id or handler.id
+            self.journal = Journal(f"a turn of {handler.route}", "", handler.traceparent, handler.session_id)
+        self.id = self.journal.new_mesh_id()
         self.expires_at = time.monotonic() + options.timeout_seconds if options.timeout_seconds else None
         self.epochs = itertools.count()  # one for each attempt of any leg
         self.num_resumes = 0
@@ -40,16 +44,20 @@ class Admitted:
     @contextmanager
     def admitted(self) -> Iterator[None]:
         """Hold a place among the gateway's requests, and record how it ends."""
-        with self.mesh.admit("turns" if IN_CONVERSATION.get() else "requests"):
-            self.record = Record("gateway", self.id, TRACEPARENT.get())
-            failure: MeshError = Cancelled()
-            try:
+        self.record = Record("gateway", self.id, self.journal.traceparent)
+        failure: MeshError = Cancelled()
+        try:
+            with self.mesh.admit("turns" if self._is_turn else "requests"):
                 yield
-            except MeshError as error:
-                failure = error
-                raise
-            finally:
-                self.record.close(None if self.finished else failure, resumes=self.num_resumes)
+        except MeshError as error:
+            failure = error
+            raise
+        finally:
+            self.record.end_span(None if self.finished else failure, resumes=self.num_resumes)
+            if not self.finished:
+                self.journal.error = self.journal.error or failure
+            if self._is_turn:
+                self.journal.write()
 
 
 class Request(Admitted):
@@ -68,18 +76,31 @@ class Request(Admitted):
         self._sample_rate = options.sample_rate or OUTPUT_RATE
         self._awaits_text = lambda: script is not None and not script.ended
         self.last_leg = Leg(self, options, plan, messages)  # the one that ends in the reply's speech, if it has any
+        self._checkpoints: Checkpoints | None = None
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Go on from where another gateway was, and give checkpoints."""
+        self._checkpoints = self.last_leg.checkpoints(checkpoint)
 
     async def events(self) -> Events:
         with self.admitted():
-            events = self._run()
+            events = self._run_in_turn(time.monotonic())
             if self._has_listener:
-                is_turn = IN_CONVERSATION.get()
                 admission = self.mesh.admission
-                events = admission.listen(events, self._sample_rate, is_turn, self._awaits_text, self.expires_at)
+                events = admission.listen(events, self._sample_rate, self._is_turn, self._awaits_text, self.expires_at)
             async with aclosing(events):
                 async for event in events:
                     self.finished = event.HasField("finish")
+                    self.journal.note_event(event, self._sample_rate)
                     yield event
+
+    async def _run_in_turn(self, admitted_at: float) -> Events:
+        """It starts once admission has let it."""
+        self.journal.totals["admission_seconds"] += time.monotonic() - admitted_at
+        async with aclosing(self._run()) as events:
+            async for event in events:
+                if stamped := self._checkpoints.stamp(event) if self._checkpoints else event:
+                    yield stamped
 
     def _run(self) -> Events:
         return self.last_leg.events()

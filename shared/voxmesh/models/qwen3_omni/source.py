@@ -68,6 +68,8 @@ class Source:
             "patch_size": thinker.vision_config.patch_size,
             "temporal_patch_size": thinker.vision_config.temporal_patch_size,
             "merge_size": thinker.vision_config.spatial_merge_size,
+            "min_pixels": 3136,  # as published
+            "max_pixels": 12845056,
         }
 
 

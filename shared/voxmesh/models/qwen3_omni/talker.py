@@ -168,7 +168,7 @@ class OmniTalker(Worker[Speech, Row]):
                 reason=Reason.CONTEXT_FULL,
             )
         # They are computed with the context, and the last takes the place of the first draw.
-        speech.forced = np.array(job.replay.codes).reshape(-1, self._model.predictor.groups).tolist()
+        speech.forced = self._replayed_frames(job, room=context - len(speech.inputs))
         for frame in speech.forced[:-1]:
             _append(speech, frame)
 
@@ -176,6 +176,15 @@ class OmniTalker(Worker[Speech, Row]):
             speech.sequence.tokens += keys + [secrets.randbits(63)] * (len(speech.inputs) - len(keys))
 
         job.defer(lambda: _row_keys(chunk.tensors), begin)
+
+    def _replayed_frames(self, job: Job[Speech], room: int) -> list[list[int]]:
+        """A client may have brought them."""
+        codes = np.array(job.replay.codes, np.int64)
+        groups = self._model.predictor.groups
+        is_known = ((codes >= 0) & (codes < self._config.code2wav_config.codebook_size)).all()
+        if len(codes) % groups or len(codes) // groups > room + 1 or not is_known:
+            raise InvalidInput("resume: its codes are not this model's")
+        return codes.reshape(-1, groups).tolist()
 
     def _take_text(self, job: Job[Speech], tokens: Sequence[int]) -> None:
         job.state.text += tokens

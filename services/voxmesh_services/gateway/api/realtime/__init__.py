@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 
 from voxmesh.core.voices import OPENAI_VOICES
-from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, from_proto
+from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, Unavailable, from_proto
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, Moment, Respond
 from voxmesh.v1.types_pb2 import Signal
 from voxmesh_services.gateway.api.bodies import Json
@@ -23,10 +23,11 @@ from voxmesh_services.gateway.api.realtime.requests import (
     ResponseBody,
     Session,
 )
-from voxmesh_services.gateway.api.websocket import make_socket, messages_of
+from voxmesh_services.gateway.api.websocket import close_socket, make_socket, messages_of
 from voxmesh_services.gateway.live.conversation import Conversation, check_settings
 from voxmesh_services.gateway.live.history import new_id
 from voxmesh_services.gateway.live.outbox import Outbox
+from voxmesh_services.gateway.routing.journal import JOURNAL
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.rpc import with_idle_timeout
 
@@ -76,6 +77,8 @@ async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web
     if request.query.get("intent") == "transcription":
         changes = {"type": "transcription"} | changes
     session = _first_session(mesh, changes)
+    if journal := JOURNAL.get():
+        journal.session_id = session.id or ""
     only_hears = "encoder" in mesh.settings.stages and "thinker" not in mesh.settings.stages
     mesh.replicas.describe("encoder" if only_hears else "thinker")  # refuses while the mesh loads, or if it only speaks
     check_settings(mesh, session.to_settings())
@@ -87,15 +90,16 @@ async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web
                 link = Link(mesh, outbox, session)
                 async with link.conversation:
                     await link.configure("session.created", session)
+                    conversation = link.conversation
+                    texts = with_idle_timeout(messages_of(socket), mesh.settings.idle_seconds, conversation.replying)
                     try:
-                        async for text in with_idle_timeout(
-                            messages_of(socket), mesh.settings.idle_seconds, link.conversation.replying
-                        ):
-                            await link.receive(text)
-                            await outbox.room()
-                    except TimedOut as error:
+                        async with mesh.until_drained(conversation.is_busy):
+                            async for text in texts:
+                                await link.receive(text)
+                                await outbox.room()
+                    except (TimedOut, Unavailable) as error:
                         link.send_error(error)
-        await socket.close(drain=False)
+        await close_socket(socket, mesh)
     return socket
 
 

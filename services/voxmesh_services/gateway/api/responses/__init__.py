@@ -6,13 +6,13 @@ from typing import Literal
 
 from aiohttp import web
 
-from voxmesh.errors import MeshError, NotFound, TimedOut
+from voxmesh.errors import MeshError, NotFound, TimedOut, Unavailable
 from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.fetch import Fetcher
 from voxmesh_services.gateway.api.responses.events import Response, error_event
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.responses.store import ResponseStore
-from voxmesh_services.gateway.api.websocket import make_socket, messages_of
+from voxmesh_services.gateway.api.websocket import close_socket, make_socket, messages_of
 from voxmesh_services.gateway.routing.leg import Events
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.rpc import with_idle_timeout
@@ -35,11 +35,16 @@ async def serve_responses(request: web.Request, mesh: Mesh, store: ResponseStore
         connection = Connection(socket, mesh, store)
         try:
             with suppress(TimedOut):
-                async for text in with_idle_timeout(messages_of(socket), mesh.settings.idle_seconds):
-                    await connection.respond(text)
+                async with mesh.until_drained(lambda: connection.is_responding):
+                    async for text in with_idle_timeout(messages_of(socket), mesh.settings.idle_seconds):
+                        connection.is_responding = True
+                        await connection.respond(text)
+                        connection.is_responding = False
+        except Unavailable as error:
+            await connection.send_error(error)
         finally:
             connection.forget_unstored()
-        await socket.close(drain=False)
+        await close_socket(socket, mesh)
     return socket
 
 
@@ -51,10 +56,14 @@ class Connection:
         self._mesh = mesh
         self._store = store
         self._unstored_id = ""
+        self.is_responding = False
 
     async def _send(self, event: Json) -> None:
         async with asyncio.timeout(self._mesh.settings.stall_seconds):
             await self._socket.send_json(event)
+
+    async def send_error(self, error: MeshError) -> None:
+        await self._send(error_event(error) | {"status": error.http_status})
 
     async def respond(self, text: bytes) -> None:
         try:
@@ -65,7 +74,7 @@ class Connection:
                 async for event in stream:
                     await self._send(event)
         except MeshError as error:
-            return await self._send(error_event(error) | {"status": error.http_status})
+            return await self.send_error(error)
         self.forget_unstored()
         if not body.store:
             response.keep()
