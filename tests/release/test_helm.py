@@ -9,6 +9,7 @@ import subprocess
 import wave
 from contextlib import ExitStack
 from itertools import pairwise, product
+from pathlib import Path
 from unittest.mock import patch
 
 import grpc
@@ -19,7 +20,7 @@ from ruamel.yaml import YAML
 
 from cluster import Cluster, Pod, call, certificate, loopback_addresses, program, running, selects
 from helpers import ROOT, wait_for
-from voxmesh.core.settings import STAGES, load_settings
+from voxmesh.core.settings import STAGES, Settings, load_settings
 from voxmesh.v1.stages_pb2 import DescribeRequest
 from voxmesh.v1.stages_pb2_grpc import ThinkerStub
 
@@ -30,6 +31,7 @@ PRESETS = {
     "omni": ["qwen3-omni"],
     "parallel": ["qwen3-omni", "tensor-parallel"],
     "one-gpu": ["one-gpu"],
+    "int4": ["one-gpu", "int4"],
 }
 GROUPS = {
     "deployments": "apis/apps/v1",
@@ -64,6 +66,7 @@ defaults:
   disruptionBudget: {minAvailable: 50%}
 gateway:
   image: {tag: small}
+  preStopSeconds: 20
   disruptionBudget: {enabled: false}
 stages:
   encoder:
@@ -82,6 +85,12 @@ networkPolicy:
   metricsFrom: [{podSelector: {matchLabels: {role: prometheus}}}]
 ingress: {enabled: true, host: voice.example.com, tlsSecret: public}
 serviceMonitor: {enabled: true, labels: {release: prometheus}}
+"""
+HOOKS = """
+class Hooks:
+    def before_thinker(self, messages):
+        open("hooked", "w").close()
+        return messages
 """
 yaml = YAML(typ="safe", pure=True)
 
@@ -171,6 +180,7 @@ def volumes(pod):
         ("omni", dict.fromkeys(STAGES, 1)),
         ("parallel", dict.fromkeys(STAGES, 1) | {"thinker": 2}),
         ("one-gpu", {"thinker": 1}),
+        ("int4", {"thinker": 1}),
     ],
 )
 def test_each_values_file_lints_and_installs(cluster, preset, gpus):
@@ -228,7 +238,9 @@ def test_values_reach_their_pods(upgraded):
         assert pod["spec"]["nodeSelector"] == {"pool": "speech"}
         assert ("tolerations" in pod["spec"]) == (name == "talker")
         assert (container(pod)["image"] == "voxmesh:small") == (name == "gateway")
-        pause = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][1]) if name == "gateway" else 0
+        pause = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][1])
+        assert pause == (20 if name == "gateway" else 5)
+        assert upgraded.all("deployments")[name]["spec"]["minReadySeconds"] == 10
         assert upgraded.settings(name).drain_seconds == 100
         assert pod["spec"]["terminationGracePeriodSeconds"] > pause + 100 + 5
 
@@ -312,19 +324,22 @@ def test_bad_values_are_refused(cluster, values, message):
 
 
 def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
-    """With the mesh secret, an API key and TLS, and with two stages in one pod."""
+    """With the mesh secret, an API key, TLS and hooks, and with two stages in one pod."""
     release = Release(cluster, "processes")
     addresses = loopback_addresses(["gateway", "encoder", "thinker", "talker", "test"])
     files = {file.name: file.read_bytes() for file in certificate(tmp_path, addresses["gateway"])}
     data = {name: base64.b64encode(own).decode() for name, own in {**files, "key": b"sesame"}.items()}
     release.api("secrets", {"metadata": {"name": "mine"}, "data": data})
     values = "tls.existingSecret=mine,apiKey.existingSecret=mine,apiKey.key=key,service.grpcPort=443"
-    release.deploy("install", "--set", f"{values},stages.vocoder.runsWith=talker")
+    values += ",stages.vocoder.runsWith=talker,gateway.options.hooks=mine:Hooks"
+    (tmp_path / "mine.py").write_text(HOOKS)
+    release.deploy("install", "--set", values, f"--set-file=files.mine\\.py={tmp_path / 'mine.py'}")
+    files = release.api("configmaps/voxmesh-files")["data"]
     endpoints = release.endpoints()
     routes = {service: f"{addresses[pod]}:{port}" for service, (_, pod, port) in endpoints.items()}
     ports = {name: (addresses[pod], port) for name, pod, port in endpoints.values()}
     pods = {
-        name: Pod(pod["spec"], addresses[name], tmp_path / name, release.secret, routes)
+        name: Pod(pod["spec"], addresses[name], tmp_path / name, release.secret, routes, files)
         for name, pod in {**release.pods, "test": release.test_pod}.items()
     }
     test_pod, gateway, shared = pods.pop("test"), pods["gateway"], pods["talker"]
@@ -353,7 +368,9 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
         for pod, probe in product(pods.values(), ["startupProbe", "readinessProbe", "livenessProbe"]):
             wait_until(pod, probe)
 
+        assert "GLIBC_TUNABLES" in psutil.Process(processes["thinker"].pid).environ()
         test = subprocess.run(test_pod.container["command"], stderr=subprocess.PIPE, text=True, **test_pod.options)
+        assert Path(gateway.options["cwd"], "hooked").exists()
         assert test.returncode == 0, test.stderr
         assert "heard: please tell me the capital of france" in test.stderr.lower(), test.stderr
         with wave.open(f"{test_pod.options['cwd']}/reply.wav") as reply:
@@ -398,6 +415,18 @@ def test_only_deploys_just_those_stages_and_the_thinker_alone_gets_its_key(clust
     assert set(variables) == {"gateway", *stages}
     assert {pair.partition("=")[0] for pair in variables["gateway"]["VOXMESH_STAGES"]["value"].split(",")} == stages
     assert {name for name, own in variables.items() if "VOXMESH_THINKER_KEY" in own} == stages & {"thinker"}
+
+
+def test_every_option_can_be_set_in_the_pods_options_or_by_a_value_of_its_own(cluster):
+    release = Release(cluster, "options")
+    values = "wyoming.enabled=true,apiKey.enabled=true,tls.existingSecret=mine,thinkerKey.existingSecret=mine"
+    release.deploy("install", "--set", values)
+    variables = {own["name"] for pod in release.pods.values() for own in container(pod)["env"]}
+    others = {name for name in Settings.model_fields if f"VOXMESH_{name.upper()}" not in variables}
+    others -= {"only", "replicas"}  # they decide which pods there are
+    release.deploy("upgrade", "--set", ",".join(f"defaults.options.{name}=1" for name in others))
+    variables = {own["name"]: own.get("value") for own in container(release.pods["thinker"])["env"]}
+    assert {variables[f"VOXMESH_{name.upper()}"] for name in others} == {"1"}
 
 
 def test_wyoming_has_a_service_and_a_rule_of_its_own():

@@ -144,12 +144,13 @@ class Cluster(ExitStack):
 class Pod:
     """What a kubelet would make of a pod's only container, with folders for mounts and `address` for its IP.
 
-    `secret_of` reads a Secret by name. `routes` maps each Service's HOST:PORT to an address and port.
+    `secret_of` reads a Secret by name, and `files` is the data of any ConfigMap.
+    `routes` maps each Service's HOST:PORT to an address and port.
     """
 
-    def __init__(self, spec, address, folder, secret_of, routes):
+    def __init__(self, spec, address, folder, secret_of, routes, files):
         (self.container,) = spec["containers"]
-        self.address, self._secret_of, self._routes = address, secret_of, routes
+        self.address, self._secret_of, self._routes, self._files = address, secret_of, routes, files
         volumes = {volume["name"]: volume for volume in spec["volumes"]}
         self._mounts = {
             mount["mountPath"]: self._mount(volumes[mount["name"]], folder / mount["name"])
@@ -169,6 +170,9 @@ class Pod:
             data = self._secret_of(source["secretName"])
             for item in source.get("items") or [{"key": key, "path": key} for key in data]:
                 (folder / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
+        if "configMap" in volume:
+            for name, text in self._files.items():
+                (folder / name).write_text(text)
         return folder
 
     def _path(self, path):

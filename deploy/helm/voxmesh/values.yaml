@@ -13,6 +13,8 @@ model: cascade
 only: []
 # How long live requests may go on in a pod that is being stopped. The grace period follows from it.
 drainSeconds: 30
+# Text files by name, which every pod finds in /files: a lexicon, a chat template, or a Python module of hooks.
+files: {}
 
 # What every pod gets. `gateway` and each of `stages` can override any of these keys.
 defaults:
@@ -30,6 +32,8 @@ defaults:
   resources:
     requests: {cpu: 1, memory: 1536Mi}
   startupSeconds: 900 # to download, load and warm up
+  minReadySeconds: 10 # before a rollout counts on a new pod: time for proxies and gateways to find it
+  preStopSeconds: 5 # that a pod goes on admitting once it is told to stop
   # By default a new pod starts before an old one stops; with GPUs, after it, since it needs the cards.
   strategy: {}
   autoscaling:
@@ -146,4 +150,12 @@ ingress:
 serviceMonitor:
   enabled: false
   interval: 15s
+  labels: {}
+
+# Both use the labels that the ServiceMonitor adds.
+dashboard: # a ConfigMap for Grafana's sidecar
+  enabled: false
+  labels: {} # by default {grafana_dashboard: "1"}
+alerts: # a PrometheusRule
+  enabled: false
   labels: {}

@@ -4,7 +4,7 @@
 {{- $gpus := int $pod.gpus }}
 {{- $selector := include "voxmesh.selector" (list $ $name) | fromYaml }}
 {{- $resources := $pod.resources | default dict }}
-{{- $preStopSeconds := ternary 5 0 $gateway }}
+{{- $preStopSeconds := dig "preStopSeconds" 5 $pod | int }}
 
 {{- $options := merge (dict "drain_seconds" (toJson $.Values.drainSeconds) "model" $.Values.model) $pod.options }}
 {{- range $kind, $port := (first $pod.members).ports }}
@@ -35,7 +35,9 @@ spec:
   {{- if not $pod.autoscaling.enabled }}
   replicas: {{ $pod.replicas }}
   {{- end }}
-  progressDeadlineSeconds: {{ add $pod.startupSeconds 600 }}
+  {{- $minReadySeconds := dig "minReadySeconds" 10 $pod | int }}
+  minReadySeconds: {{ $minReadySeconds }}
+  progressDeadlineSeconds: {{ add $pod.startupSeconds $minReadySeconds 600 }}
   {{- with $pod.strategy }}
   strategy: {{ toJson . }}
   {{- else }}
@@ -47,7 +49,11 @@ spec:
   template:
     metadata:
       labels: {{ merge (dict) $selector $pod.podLabels | toJson }}
-      {{- with $pod.podAnnotations }}
+      {{- $annotations := $pod.podAnnotations | default dict }}
+      {{- with $.Values.files }}{{/* a pod reads them when it starts, so a change must replace it */}}
+        {{- $_ := set $annotations "checksum/files" (toJson . | sha256sum) }}
+      {{- end }}
+      {{- with $annotations }}
       annotations: {{ toJson . }}
       {{- end }}
     spec:
@@ -82,6 +88,9 @@ spec:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- end }}
             - {name: HOME, value: /tmp} {{- /* where Triton, torch and the CUDA driver keep caches */}}
+            {{- if and $gateway $.Values.files }}
+            - {name: PYTHONPATH, value: /files} {{- /* for hooks */}}
+            {{- end }}
             {{- range $pod.env }}
             - {{ toJson . }}
             {{- end }}
@@ -107,7 +116,7 @@ spec:
             {{- /* A shared pod gets time to restart one of its stages by itself. */}}
             failureThreshold: {{ rest $names | empty | ternary 3 9 }}
           {{- if $preStopSeconds }}
-          {{- /* Admission stops at SIGTERM, so the Service's proxies must drop the pod before it. */}}
+          {{- /* Admission stops at SIGTERM, so proxies and gateways must learn of the other pods before it. */}}
           lifecycle:
             preStop: {exec: {command: [sleep, {{ quote $preStopSeconds }}]}}
           {{- end }}
@@ -121,6 +130,9 @@ spec:
             {{- end }}
             {{- if $tls }}
             - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
+            {{- if $.Values.files }}
+            - {name: files, mountPath: /files, readOnly: true}
             {{- end }}
             {{- range $pod.volumeMounts }}
             - {{ toJson . }}
@@ -141,6 +153,9 @@ spec:
         {{- end }}
         {{- if $tls }}
         - {name: tls, secret: {secretName: {{ quote $tls }}}}
+        {{- end }}
+        {{- if $.Values.files }}
+        - {name: files, configMap: {name: {{ include "voxmesh.name" $ }}-files}}
         {{- end }}
         {{- range $pod.volumes }}
         - {{ toJson . }}

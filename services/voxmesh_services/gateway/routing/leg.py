@@ -30,7 +30,8 @@ T = TypeVar("T")
 Events = AsyncGenerator[Event, None]
 Plan = Callable[[Trail], tuple[Sequence[Stage], AsyncIterable[Chunk]]]  # an attempt's stages and input
 SPEECH: tuple[Stage, ...] = ("talker", "vocoder")
-MAX_FRUITLESS_ATTEMPTS = 4
+MAX_DEATHS = 4  # of replicas, in attempts that got no further. The request may be what kills them
+MAX_FRUITLESS_ATTEMPTS = 8  # also those that lost only a link
 PROBATION_SECONDS = 5.0
 
 
@@ -67,7 +68,7 @@ class Leg:
         return Checkpoints(resume, self._options, self.progress)
 
     async def events(self) -> Events:
-        num_fruitless = 0
+        losses: list[str] = []  # the instances that were lost since it last got further
         suspects: set[Hop] = set()
         has_failed = False
         chat = self._plan if isinstance(self._plan, ChatPlan) else None
@@ -80,7 +81,8 @@ class Leg:
             if replayable and not self._options.HasField("seed"):  # every attempt must draw alike
                 self._options.seed = secrets.randbits(63)
             with ExitStack() as probation:
-                call = await self._open(stages, suspects, probation if num_fruitless else None)
+                call = await self._open(stages, suspects, probation if losses else None)
+                instances = self._mesh.replicas.instances()
                 try:
                     with call:
                         async for stage, chunk in call.exchange(chunks):
@@ -95,8 +97,8 @@ class Leg:
                     if not (error.reason == Reason.MEDIA_LOST and chat and chat.resend()):
                         raise
                 except Unavailable as error:
-                    num_fruitless = 0 if self.progress.amount > amount else num_fruitless + 1
-                    self._note_resume_or_raise(error, replayable, num_fruitless)
+                    losses = [] if self.progress.amount > amount else [*losses, instances.get(error.endpoint, "")]
+                    self._note_resume_or_raise(error, replayable, losses)
                     # The replica at fault may look well from here, as when only a link to it is cut.
                     suspects = {hop for hop in call.route if hop.endpoint == error.endpoint}
                 except MeshError as error:
@@ -115,14 +117,16 @@ class Leg:
             yield Event(audio=audio)
         yield final_event(call.finishes.get("thinker", Finish()), call.finishes.values())
 
-    def _note_resume_or_raise(self, error: Unavailable, replayable: bool, num_fruitless: int) -> None:
+    def _note_resume_or_raise(self, error: Unavailable, replayable: bool, losses: list[str]) -> None:
         if self._mesh.closed:
             raise error
         if self.progress.reply_has_begun and not replayable:
             message = f"{error}; the reply cannot resume, since its model would not say the same again"
             raise Unavailable(message, reason=error.reason) from None
-        if num_fruitless == MAX_FRUITLESS_ATTEMPTS:
-            message = f"{error}; the request is given up after {num_fruitless} such tries"
+        alive = self._mesh.replicas.instances().values()
+        num_deaths = 1 + sum(instance not in alive for instance in losses[:-1])  # the last may not be known yet
+        if num_deaths >= MAX_DEATHS or len(losses) >= MAX_FRUITLESS_ATTEMPTS:
+            message = f"{error}; the request is given up after {len(losses)} such tries"
             raise Unavailable(message, reason=error.reason) from None
         self._note_resume(error)
 

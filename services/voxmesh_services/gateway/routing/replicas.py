@@ -83,6 +83,10 @@ class Replicas:
             if replica.hop.endpoint == endpoint:
                 replica.suspect()
 
+    def instances(self) -> dict[str, str]:
+        """Of the processes that are serving, by endpoint."""
+        return {own.hop.endpoint: own.description.instance for own in self.all if own.description.serving}
+
     def note_outcome(self, hops: Collection[Hop], failed: bool) -> None:
         for replica in self.all:
             if replica.hop in hops:
