@@ -1,154 +1,226 @@
-"""Requests, hang-ups and bad input, while replicas are killed in mid-reply. The cascade, on real weights.
+"""Requests, conversations, hang-ups and bad input on a slow network, during kills, resets and one-way stalls.
 
-Exits with 1 if a valid request fails, hangs or differs from its undisturbed run, or if a stage does not end empty.
+The models come from VOXMESH_* variables; by default they are the cascade's, with real weights. Exits with 1 if a valid
+request fails, hangs or differs from its undisturbed run, or if a stage does not end empty.
 """
 
 import argparse
 import asyncio
+import io
+import itertools
 import random
 import statistics
 import time
 from collections import Counter
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
-import psutil
+from PIL import Image
 
+from chaos_mesh import ChaosMesh
 from common import print_head, print_machine, print_row
 from voxmesh import AsyncClient, MeshError
-from voxmesh.core.settings import STAGES, Settings
+from voxmesh.client import make_request
+from voxmesh.core.settings import STAGES
 from voxmesh.errors import InvalidInput
+from voxmesh.media.audio import decode_audio
 from voxmesh.media.formats import make_encoder
+from voxmesh.v1.live_pb2 import LiveRequest
+from voxmesh.v1.types_pb2 import Event
 from voxmesh_services.bench.listener import QUESTIONS, Heard
-from voxmesh_services.launch.launcher import Launcher
 
 BAD = [
     {"audio": b"not audio" * 99},
     {"messages": " "},
     {"messages": "Hi", "voice": "nobody"},
-    {"messages": "a " * 9000},
+    {"messages": "a " * 90_000},
 ]
 HANG_SECONDS, LEAST_DECIBELS = 180, 35
+QUESTION = Path(__file__).parents[1] / "examples/question.wav"
+TURNS = {"silence_duration_ms": 500, "uninterrupted": True}  # so that no clock decides what the history holds
+NUM_CASES = 20
 
 
 @dataclass
 class Reply:
     tokens: list[int] = field(default_factory=list)
+    text: str = ""
     pcm: bytes = b""
     heard: Heard = field(default_factory=Heard)
+    started_at: float = field(default_factory=time.monotonic)
+
+    def add(self, event: Event) -> None:
+        self.tokens += event.tokens
+        self.text += event.text
+        self.pcm += event.audio
+        if event.audio:
+            self.heard.play(time.monotonic() - self.started_at, len(event.audio) / 48_000)
 
     def equals(self, other: "Reply") -> bool:
         """At 16 bits the vocoder's rounding may depend on its batch."""
-        if (self.tokens, len(self.pcm)) != (other.tokens, len(other.pcm)):
+        if (self.tokens, self.text, len(self.pcm)) != (other.tokens, other.text, len(other.pcm)):
             return False
         mine, theirs = (np.frombuffer(reply.pcm, "<i2").astype(float) for reply in (self, other))
         return np.square(mine - theirs).mean() <= theirs.var() * 10 ** (-LEAST_DECIBELS / 10)
 
 
+@dataclass
+class Case:
+    kind: str
+    request: dict
+    expected: list[Reply] = field(default_factory=list)
+
+
 class Chaos:
-    def __init__(self, mesh: Launcher, client: AsyncClient) -> None:
-        self.mesh, self.client, self.rng = mesh, client, random.Random(0)
-        self.counts, self.kills = Counter(), []
-        self.pauses = {True: [], False: []}  # by whether a kill fell inside the request
+    def __init__(self, mesh: ChaosMesh) -> None:
+        self.mesh = mesh
+        self.rng = random.Random(0)
+        self.counts = Counter()
+        self.faults = Counter()
+        self.pauses = {True: [], False: []}  # by whether a fault fell inside the request
 
-    async def ask(self, request: dict) -> Reply:
-        reply, started_at = Reply(), time.monotonic()
-        if "audio" in request:  # new to the encoder's cache: the bytes follow the end of the file
-            request = request | {"audio": request["audio"] + b"JUNK\x08\0\0\0" + self.rng.randbytes(8)}
-        async with asyncio.timeout(HANG_SECONDS), aclosing(self.client.chat(**request)) as events:
+    async def ask(self, case: Case) -> list[Reply]:
+        addresses = self.rng.sample(self.mesh.addresses, 2)
+        async with asyncio.timeout(HANG_SECONDS), AsyncClient(addresses) as client:
+            return await (self._converse if case.kind == "conversation" else self._chat)(client, **case.request)
+
+    async def _chat(self, client: AsyncClient, **request: object) -> list[Reply]:
+        junk = b"JUNK\x08\0\0\0" + self.rng.randbytes(8)  # after a file's end, it makes that new to every cache
+        if "audio" in request:
+            request["audio"] += junk
+        if "image" in request:
+            request["messages"] = make_request(request["messages"], image=request.pop("image") + junk).messages
+            request["messages"][0].parts[0].media.detail = "low"
+        reply = Reply()
+        async with aclosing(client.chat(**request)) as events:
             async for event in events:
-                reply.tokens += event.tokens
-                reply.pcm += event.audio
-                if event.audio:
-                    reply.heard.play(time.monotonic() - started_at, len(event.audio) / 48_000)
-        return reply
+                reply.add(event)
+        return [reply]
 
-    async def caller(self, numbers, cases: list[tuple[dict, Reply]]) -> None:
-        for _ in numbers:
-            (request, expected), fate, kills = self.rng.choice(cases), self.rng.random(), len(self.kills)
+    async def _converse(self, client: AsyncClient, messages: str, pcm: bytes, **settings: object) -> list[Reply]:
+        """A typed turn and then a spoken one, whose reply depends on both."""
+        replies, is_answered = [], asyncio.Event()
+
+        async def inputs() -> AsyncIterator[LiveRequest | bytes]:
+            yield LiveRequest(add={"message": make_request(messages).messages[0]})
+            yield LiveRequest(respond={})
+            await is_answered.wait()
+            for start in range(0, len(pcm), 4800):
+                yield pcm[start : start + 4800]
+
+        async with aclosing(client.converse(inputs(), turn_detection=TURNS, **settings)) as events:
+            async for event in events:
+                if event.HasField("error"):
+                    raise MeshError(event.error.message)
+                if event.HasField("reply_started"):
+                    replies.append(Reply())
+                elif event.reply.finish.reason == "failed":  # with its gateway, and the next one makes it again
+                    replies.pop()
+                elif event.HasField("reply"):
+                    event.reply.ClearField("tokens")  # a conversation leaves out those that come without text
+                    replies[-1].add(event.reply)
+                    if event.reply.HasField("finish"):
+                        is_answered.set()
+        return replies
+
+    async def caller(self, goes_on: Callable[[], bool], cases: list[Case]) -> None:
+        while goes_on():
+            case, fate, num_faults = self.rng.choice(cases), self.rng.random(), self.faults.total()
             try:
                 if fate < 0.15:
                     with suppress(InvalidInput):
-                        await self.ask(self.rng.choice(BAD))
+                        await self.ask(Case("bad", self.rng.choice(BAD)))
                         self.counts["FAULT: bad input was answered"] += 1
                     self.counts["bad inputs refused"] += 1
                 elif fate < 0.35:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(self.rng.random()):
-                            await self.ask(request | {"max_tokens": 500})
+                            await self.ask(Case(case.kind, case.request | {"max_tokens": 500}))
                     self.counts["hang-ups"] += 1
                 else:
-                    reply = await self.ask(request)
-                    self.counts["whole replies" if reply.equals(expected) else "FAULT: damaged"] += 1
-                    self.pauses[len(self.kills) > kills].append(reply.heard)
+                    replies = await self.ask(case)
+                    is_whole = len(replies) == len(case.expected) and all(map(Reply.equals, replies, case.expected))
+                    self.counts[f"whole: {case.kind}" if is_whole else f"FAULT: damaged {case.kind}"] += 1
+                    self.pauses[self.faults.total() > num_faults] += [reply.heard for reply in replies]
             except (MeshError, TimeoutError) as error:
-                self.counts[f"FAULT: {error!r}"] += 1
+                self.counts[f"FAULT: {case.kind}: {error!r}"] += 1
 
-    async def killer(self, kills: int, requests: int) -> None:
-        """Each stage in turn, once every replica is back, and only a replica that holds a request."""
-        while len(self.kills) < kills:
-            await asyncio.sleep(0.05)
-            replicas, stage = (await self.client.status()).stages, STAGES[len(self.kills) % 4]
-            busy = [replica for replica in replicas if replica.stage == stage and replica.active]
-            due = self.counts.total() >= (len(self.kills) + 1) * requests / (kills + 2)
-            if due and busy and all(replica.serving for replica in replicas):
-                self.kills.append(pid := self.rng.choice(busy).pid)
-                next(child for child in self.mesh.children if child.process.pid == pid).process.kill()
-                await asyncio.sleep(1)
+    async def strike(self, faults: itertools.cycle, num_faults: int, num_requests: int) -> None:
+        """Spread evenly over the requests, but a little ahead of them."""
+        while self.faults.total() < num_faults:
+            await asyncio.sleep(0.5)
+            if self.counts.total() >= (self.faults.total() + 1) * num_requests / (num_faults + 2):
+                kind, fault = next(faults)
+                await fault()
+                self.faults[kind] += 1
 
-    async def at_rest(self) -> list[int]:
+    async def at_rest(self) -> list[str]:
+        def is_empty(replicas: list) -> bool:
+            held = [count for own in replicas for name, count in own.gauges.items() if name.endswith("_held")]
+            return not any(held) and not any(own.active for own in replicas)
+
         async with asyncio.timeout(HANG_SECONDS):
-            while any(
-                r.active or not r.serving or any(count for name, count in r.gauges.items() if name.endswith("_held"))
-                for r in (await self.client.status()).stages
-            ):
-                await asyncio.sleep(0.2)
-        processes = [psutil.Process(child.process.pid) for child in self.mesh.children]
-        sizes = [(process.memory_info().rss >> 20, process.num_fds()) for process in processes]
-        return [*sizes[-1], *np.sum(sizes[:-1], 0)]
+            await self.mesh.until(is_empty)
+        return [f"{own.memory_info().rss >> 20} / {own.num_fds()}" for own in self.mesh.survivors().values()]
 
 
-async def run(mesh: Launcher, requests: int, kills: int, callers: int) -> bool:
-    async with AsyncClient(mesh.grpc_address) as client:
-        chaos, cases = Chaos(mesh, client), []
-        for seed, text in enumerate(QUESTIONS[::9][:20]):
-            request = {"messages": text, "seed": seed, "temperature": 0.8, "max_tokens": 20, "ignore_eos": True}
-            if seed % 4 == 0:
-                pcm = b"".join([event.audio async for event in client.speak(request.pop("messages"), seed=seed)])
-                request["audio"] = make_encoder("wav").encode(pcm, last=True)
-            cases.append((request, await chaos.ask(request)))
-        print_head("At rest after: requests", "kills", "gateway, MiB", "descriptors", "stages, MiB", "descriptors")
+def make_cases(tokens: int, with_pictures: bool) -> list[Case]:
+    samples = np.pad(decode_audio(QUESTION.read_bytes(), 24000), (7200, 24000))
+    pcm = (samples.clip(-1, 1) * 32767).astype("<i2").tobytes()
+    picture = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(768, 1024, 3), dtype=np.uint8)).save(picture, "PNG")
+    cases = []
+    for seed, text in enumerate(QUESTIONS[::9][:NUM_CASES]):
+        request = {"messages": text, "seed": seed, "temperature": 0.8, "max_tokens": tokens, "ignore_eos": True}
+        if seed % 5 == 0:
+            cases.append(Case("spoken", request | {"audio": make_encoder("wav").encode(pcm, last=True)}))
+        elif seed in (1, 2):
+            cases.append(Case("conversation", request | {"pcm": pcm}))
+        elif seed == 3 and with_pictures:
+            cases.append(Case("picture", request | {"image": picture.getvalue()}))
+        else:
+            cases.append(Case("typed", request))
+    return cases
+
+
+async def run(arguments: argparse.Namespace) -> bool:
+    async with ChaosMesh(arguments.replicas, arguments.delay_ms / 1000, arguments.megabytes_per_second * 1e6) as mesh:
+        await mesh.start()
+        chaos, faults = Chaos(mesh), itertools.cycle(mesh.faults())
+        cases = make_cases(arguments.tokens, arguments.pictures)
+        for case in cases:
+            case.expected = await chaos.ask(case)
+        print_head("At rest after: requests", "faults", "gateway, MiB / descriptors", *STAGES)
         for quarter in range(1, 5):
-            killer = asyncio.create_task(chaos.killer(kills * quarter // 4, requests * quarter // 4))
+            num_requests = arguments.requests * quarter // 4
+            striker = asyncio.create_task(chaos.strike(faults, arguments.faults * quarter // 4, num_requests))
 
-            def numbers(goal: int = requests * quarter // 4, killer: asyncio.Task = killer):
-                while chaos.counts.total() < goal or not killer.done():
-                    yield
+            def goes_on(goal: int = num_requests, striker: asyncio.Task = striker) -> bool:
+                return chaos.counts.total() < goal or not striker.done()
 
-            await asyncio.gather(killer, *(chaos.caller(numbers(), cases) for _ in range(callers)))
-            print_row(chaos.counts.total(), len(chaos.kills), *await chaos.at_rest())
-    print(f"\n{dict(chaos.counts)}\n")
-    print_head("Whole replies", "count", "with a pause", "longest pause, s", "first audio: median, s", "worst, s")
-    for hit, replies in chaos.pauses.items():
+            await asyncio.gather(striker, *(chaos.caller(goes_on, cases) for _ in range(arguments.callers)))
+            print_row(chaos.counts.total(), chaos.faults.total(), *await chaos.at_rest())
+    print(f"\n{dict(chaos.faults)}\n{dict(chaos.counts)}\n")
+    print_head("Replies", "count", "with a pause", "longest pause, s", "first audio: median, s", "worst, s")
+    for is_hit, replies in chaos.pauses.items():
         pauses, waits = [own.silent_seconds for own in replies], [own.first_audio for own in replies]
-        name = "under way at a kill" if hit else "the others"
+        name = "under way at a fault" if is_hit else "the others"
         print_row(name, len(pauses), sum(map(bool, pauses)), float(max(pauses)), statistics.median(waits), max(waits))
     return not any("FAULT" in name for name in chaos.counts)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"requests": 1000, "kills": 50, "replicas": 2, "callers": 2}.items():
+    defaults = {"requests": 5000, "faults": 250, "replicas": 2, "callers": 3, "tokens": 8, "delay-ms": 5}
+    for name, default in (defaults | {"megabytes-per-second": 10}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--pictures", action="store_true", help="for a thinker that sees")
     arguments = parser.parse_args()
     print_machine()
-    replicas = dict.fromkeys(STAGES, arguments.replicas)
-    with Launcher(
-        Settings(http_port=0, grpc_port=0, log_level="warning", replicas=replicas, mesh_secret="chaos")
-    ) as mesh:
-        passed = asyncio.run(run(mesh, arguments.requests, arguments.kills, arguments.callers))
-    raise SystemExit(0 if passed else 1)
+    raise SystemExit(0 if asyncio.run(run(arguments)) else 1)
 
 
 if __name__ == "__main__":

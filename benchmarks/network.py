@@ -33,7 +33,7 @@ class Proxy:
         delay_seconds: float = 0,
         bytes_per_second: float = float("inf"),
     ) -> None:
-        self._target = target
+        self.target = target
         self._address = address
         self._delay_seconds = delay_seconds
         self._bytes_per_second = bytes_per_second
@@ -71,7 +71,7 @@ class Proxy:
         self._tasks.add(task := asyncio.current_task())
         writers = [writer]
         try:
-            target_reader, target_writer = await asyncio.open_connection(*self._target)
+            target_reader, target_writer = await asyncio.open_connection(*self.target)
             writers.append(target_writer)
             self._writers.update(writers)
             async with asyncio.TaskGroup() as group:

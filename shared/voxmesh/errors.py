@@ -15,6 +15,7 @@ class Reason(IntEnum):
     CONTEXT_FULL = types_pb2.ERROR_REASON_CONTEXT_FULL
     REPLICA_LOST = types_pb2.ERROR_REASON_REPLICA_LOST
     MEDIA_LOST = types_pb2.ERROR_REASON_MEDIA_LOST
+    DRAINING = types_pb2.ERROR_REASON_DRAINING
 
 
 class MeshError(Exception):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -26,6 +27,7 @@ FAILOVER_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.min_reconnect_backoff_ms", 3000),  # which bounds a try to connect
     ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),  # so that a new channel is a new connection
 ]
 ROUNDS = 5  # through all the gateways, without getting further
 ROUND_SECONDS = 0.5
@@ -40,30 +42,36 @@ class Gateways:
     """A channel to each. Calls go to one of them until it is lost, and then to the next."""
 
     def __init__(self, flavour: Any, address: Addresses, api_key: str, tls: Tls) -> None:
-        addresses = [address] if isinstance(address, str) else list(address)
-        if not addresses:
+        self._addresses = [address] if isinstance(address, str) else list(address)
+        if not self._addresses:
             raise ValueError("give at least one address")
-        self.has_spare = len(addresses) > 1
+        self.has_spare = len(self._addresses) > 1
         options = CHANNEL_OPTIONS + (FAILOVER_OPTIONS if self.has_spare else [])
+        self._open_channel = partial(flavour.insecure_channel, options=options)
         if tls:
             credentials = grpc.ssl_channel_credentials(None if isinstance(tls, bool) else Path(tls).read_bytes())
-            self.channels = [flavour.secure_channel(own, credentials, options) for own in addresses]
-        else:
-            self.channels = [flavour.insecure_channel(own, options) for own in addresses]
-        self._stubs = [GatewayStub(channel) for channel in self.channels]
+            self._open_channel = partial(flavour.secure_channel, credentials=credentials, options=options)
+        self.channels: list[Any] = []  # also those that were replaced, whose calls may go on
+        self._stubs = [self._connect(own) for own in self._addresses]
         self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
         self.current = 0
+
+    def _connect(self, address: str) -> GatewayStub:
+        self.channels.append(self._open_channel(address))
+        return GatewayStub(self.channels[-1])
 
     def call(self, method: str, request: Any, **options: Any) -> Any:
         return getattr(self._stubs[self.current], method)(request, metadata=self._metadata, **options)
 
     def leave(self, index: int, error: MeshError, num_fruitless: int) -> float:
         """Raise the error, unless another try may help. Returns the seconds to wait before that."""
-        if not (self.has_spare and is_gateway_lost(error)) or num_fruitless > ROUNDS * len(self.channels):
+        if not (self.has_spare and is_gateway_lost(error)) or num_fruitless > ROUNDS * len(self._stubs):
             raise error
         if self.current == index:
-            self.current = (index + 1) % len(self.channels)
-        return ROUND_SECONDS if num_fruitless % len(self.channels) == 0 else 0
+            self.current = (index + 1) % len(self._stubs)
+            if error.reason == Reason.DRAINING:  # the address may be a load balancer's
+                self._stubs[index] = self._connect(self._addresses[index])
+        return ROUND_SECONDS if num_fruitless % len(self._stubs) == 0 else 0
 
 
 class Inputs(Generic[T]):

@@ -11,6 +11,7 @@ import pytest
 
 from cluster import call, free_port, running
 from helpers import QUESTION, assert_idle, assert_same_audio, audio_of, stage_status, text_of, wait_for
+from network import Proxy
 from realtime import question
 from voxmesh import AsyncClient, Client
 from voxmesh.errors import InvalidInput, Unavailable
@@ -139,7 +140,7 @@ def test_a_live_reply_that_is_cut_off_fails_and_is_made_again(mesh):
     assert [(own.reason, own.usage.completion_tokens) for own in finishes] == [("failed", 0), ("length", 56)]
 
 
-def test_a_draining_gateway_hands_over_an_idle_conversation(mesh):
+def test_a_draining_gateway_ends_an_idle_conversation_with_its_reason(mesh):
     with doomed_gateway(mesh) as (process, addresses), Client(addresses[0]) as client:
         inputs = queue.SimpleQueue()
         inputs.put(LiveRequest(cancel={}))
@@ -150,6 +151,29 @@ def test_a_draining_gateway_hands_over_an_idle_conversation(mesh):
             next(stream)
         inputs.put(None)
         assert process.wait(20) == 0
+
+
+async def test_behind_a_load_balancer_a_client_leaves_a_gateway_that_drains_slowly(mesh):
+    go_on = asyncio.Event()
+
+    async def text():
+        yield "Hello there, my "
+        await go_on.wait()
+        yield "friend."
+
+    with doomed_gateway(mesh) as (process, addresses):
+        doomed, other = (("127.0.0.1", int(own.partition(":")[2])) for own in addresses)
+        async with Proxy(doomed) as balancer, AsyncClient([balancer.address] * 2) as client:
+            await client.status()
+            client._gateways.current = 1  # so that both channels are connected
+            await anext(held := client.speak(text()))
+            balancer.target = other
+            process.terminate()
+            while len(client._gateways.channels) == 2:
+                assert any([event.audio async for event in client.speak("Hi.")])
+            assert process.poll() is None
+            go_on.set()
+            assert [event async for event in held][-1].finish.reason == "stop"
 
 
 def test_a_client_gives_up_when_no_gateway_answers(monkeypatch):

@@ -31,6 +31,8 @@ class _ErrorReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorReas
     ERROR_REASON_REPLICA_LOST: _ErrorReason.ValueType  # 2
     ERROR_REASON_MEDIA_LOST: _ErrorReason.ValueType  # 3
     """the thinker lacks media that was left out, so the gateway sends it again"""
+    ERROR_REASON_DRAINING: _ErrorReason.ValueType  # 4
+    """the gateway is shutting down: open a new connection"""
 
 class ErrorReason(_ErrorReason, metaclass=_ErrorReasonEnumTypeWrapper):
     """The causes that a caller may want to act on."""
@@ -41,6 +43,8 @@ ERROR_REASON_CONTEXT_FULL: ErrorReason.ValueType  # 1
 ERROR_REASON_REPLICA_LOST: ErrorReason.ValueType  # 2
 ERROR_REASON_MEDIA_LOST: ErrorReason.ValueType  # 3
 """the thinker lacks media that was left out, so the gateway sends it again"""
+ERROR_REASON_DRAINING: ErrorReason.ValueType  # 4
+"""the gateway is shutting down: open a new connection"""
 Global___ErrorReason: _TypeAlias = ErrorReason  # noqa: Y015
 
 @_typing.final

@@ -115,6 +115,8 @@ class HttpApi:
             with recording_errors(journal):
                 response = await self._answer(request, handler, journal)
             journal.http_status = response.status
+            if self._mesh.draining:  # a load balancer gives the client's next connection to another gateway
+                response.force_close()
             return response
         finally:
             if journal.error or request.method in ("POST", "DELETE") or journal.http_status == SWITCHING_PROTOCOLS:

@@ -16,7 +16,7 @@ from voxmesh.core.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, SLACK_
 from voxmesh.core.settings import Settings
 from voxmesh.core.tasks import run_together
 from voxmesh.core.voices import resolve_voice
-from voxmesh.errors import InvalidInput, Overloaded, Unavailable
+from voxmesh.errors import InvalidInput, Overloaded, Reason, Unavailable
 from voxmesh.transport.call import Caller
 from voxmesh.transport.socket import Wire
 from voxmesh.v1.gateway_pb2 import ChatRequest, Reply
@@ -112,7 +112,7 @@ class Mesh:
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise Unavailable("the gateway is shutting down; connect again") from None
+            raise Unavailable("the gateway is shutting down; connect again", reason=Reason.DRAINING) from None
 
     def _count_requests(self) -> int:
         return self.held["requests"] + self.held["turns"]
@@ -121,7 +121,7 @@ class Mesh:
     def admit(self, what: Literal["calls", "conversations", "requests", "turns"]) -> Iterator[None]:
         """The requests that a conversation's task makes from here on are its turns."""
         if self.draining and what in ("calls", "conversations"):
-            raise Unavailable("the gateway is shutting down")
+            raise Unavailable("the gateway is shutting down", reason=Reason.DRAINING)
         if self.held[what] >= (limit := self._limits[what]):
             REFUSED.labels("gateway", "overload").inc()
             things = "conversations" if what == "conversations" else "requests"
