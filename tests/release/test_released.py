@@ -124,10 +124,13 @@ def test_gateways_and_stages_of_both_releases_mix_as_in_a_rolling_upgrade(releas
 
 @pytest.mark.parametrize("presets", [[], ["cpu"], ["qwen3-omni"], ["qwen3-omni", "tensor-parallel"], ["one-gpu"]])
 def test_released_chart_values_render_the_same_objects(released, presets):
-    def render(tree):
+    """Apart from the delays of a rollout, whose defaults are longer."""
+    released_delays = "--set=defaults.minReadySeconds=0,defaults.preStopSeconds=0,gateway.preStopSeconds=5"
+
+    def render(tree, *flags):
         files = ["values.yaml", *(f"values-{preset}.yaml" for preset in presets)]
         command = [program("helm"), "template", "voxmesh", tree / CHART, "--set", "meshSecret.existingSecret=mine"]
         command += [f"--values={released / CHART / name}" for name in files]
-        return list(YAML(typ="safe", pure=True).load_all(subprocess.check_output(command)))
+        return list(YAML(typ="safe", pure=True).load_all(subprocess.check_output([*command, *flags])))
 
-    assert render(ROOT) == render(released) != []
+    assert render(ROOT, released_delays) == render(released) != []

@@ -36,7 +36,9 @@ spec:
   replicas: {{ $pod.replicas }}
   {{- end }}
   {{- $minReadySeconds := dig "minReadySeconds" 10 $pod | int }}
-  minReadySeconds: {{ $minReadySeconds }}
+  {{- with $minReadySeconds }}
+  minReadySeconds: {{ . }}
+  {{- end }}
   progressDeadlineSeconds: {{ add $pod.startupSeconds $minReadySeconds 600 }}
   {{- with $pod.strategy }}
   strategy: {{ toJson . }}
