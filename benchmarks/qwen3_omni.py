@@ -48,8 +48,8 @@ def settings_for(folder: Path = PUBLISHED, **changes: Any) -> Settings:
     )
 
 
-def random_module(kind: type, config: Any, device: str = "cpu") -> Any:
-    torch.set_default_dtype(torch.bfloat16)
+def random_module(kind: type, config: Any, device: str = "cpu", dtype: torch.dtype = torch.bfloat16) -> Any:
+    torch.set_default_dtype(dtype)
     with no_init_weights(), torch.device(device):
         module = kind._from_config(config).eval().to(device)
     torch.set_default_dtype(torch.float32)
@@ -82,10 +82,10 @@ def stage_times(mesh: Launcher, stage: Any, inputs: list[list[Chunk]], options: 
     return asyncio.run(run())
 
 
-def against_transformers(rounds: int, batches: list[int], with_vocoder: bool) -> None:
+def against_transformers(rounds: int, batches: list[int], with_vocoder: bool, peer_dtype: str) -> None:
     config, rng = Qwen3OmniMoeConfig.from_pretrained(PUBLISHED), np.random.default_rng(0)
-    talker = random_module(modeling.Qwen3OmniMoeTalkerForConditionalGeneration, config.talker_config)
-    wav = random_module(modeling.Qwen3OmniMoeCode2Wav, config.code2wav_config)
+    dtype = getattr(torch, peer_dtype)
+    talker = random_module(modeling.Qwen3OmniMoeTalkerForConditionalGeneration, config.talker_config, dtype=dtype)
     width, frames = config.talker_config.text_config.hidden_size, 8
 
     def their_talker(rows: int) -> float:
@@ -95,7 +95,7 @@ def against_transformers(rounds: int, batches: list[int], with_vocoder: bool) ->
             times.append(time.perf_counter())
             return scores
 
-        prompt, text, pad = (torch.randn(rows, count, width).bfloat16() for count in (16, frames, 1))
+        prompt, text, pad = (torch.randn(rows, count, width, dtype=dtype) for count in (16, frames, 1))
         talker.generate(
             inputs_embeds=prompt,
             attention_mask=torch.ones(rows, 16).long(),
@@ -119,7 +119,7 @@ def against_transformers(rounds: int, batches: list[int], with_vocoder: bool) ->
         start = max(own[0] for own in times) + 0.01  # past the frames of the step that ended the last prefill
         return sum(at > start for own in times for at in own) / (max(own[-1] for own in times) - start + 0.01)
 
-    def their_vocoder() -> float:
+    def their_vocoder(wav: Any) -> float:
         codes, started_at = torch.randint(2048, (1, 16, 2 * CHUNK_FRAMES)), time.perf_counter()
         wav(codes)
         return CHUNK_FRAMES / (time.perf_counter() - started_at)
@@ -148,7 +148,7 @@ def against_transformers(rounds: int, batches: list[int], with_vocoder: bool) ->
         )
         return f"{rate / rows * weights * weight_bytes / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
 
-    print_head("Frames/s", "voxmesh", "transformers, bf16", "gain", "our share of the bandwidth")
+    print_head("Frames/s", "voxmesh", f"transformers, {peer_dtype}", "gain", "our share of the bandwidth")
     for quantize, weight_bytes in ((None, 2), ("int8", 34 / 32), ("int4", 18 / 32)):
         with Launcher(settings_for(quantize=quantize), ["talker"]) as mesh:
             for rows in batches:
@@ -157,10 +157,11 @@ def against_transformers(rounds: int, batches: list[int], with_vocoder: bool) ->
                 used = share(mine, rows, weight_bytes, bandwidth)
                 print_row(f"talker, {quantize or '16-bit'}, batch {rows}", mine, peer, mine / peer, used)
     if with_vocoder:
+        wav = random_module(modeling.Qwen3OmniMoeCode2Wav, config.code2wav_config, dtype=dtype)
         with Launcher(
             settings_for(first_chunk_frames=CHUNK_FRAMES, max_chunk_frames=CHUNK_FRAMES), ["vocoder"]
         ) as mesh:
-            mine, peer = alternate(rounds, partial(our_vocoder, mesh), their_vocoder)
+            mine, peer = alternate(rounds, partial(our_vocoder, mesh), partial(their_vocoder, wav))
         print_row("code2wav, 25-frame chunks", mine, peer, mine / peer, "")
 
 
@@ -214,12 +215,20 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=16)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--no-vocoder", action="store_true", help="leave it out of the comparison with the peer")
+    parser.add_argument(
+        "--peer-dtype",
+        choices=["bfloat16", "float32"],
+        default="bfloat16",
+        help="without bf16 arithmetic, float32 is the faster at batch 8; it needs 22 GiB",
+    )
     parser.add_argument("--only", choices=["long", "peer", "ablations"])
     arguments = parser.parse_args()
     print_machine()
     parts = {
         "long": long_reply,
-        "peer": lambda: against_transformers(arguments.rounds, arguments.batches, not arguments.no_vocoder),
+        "peer": lambda: against_transformers(
+            arguments.rounds, arguments.batches, not arguments.no_vocoder, arguments.peer_dtype
+        ),
         "ablations": lambda: ablations(arguments.frames),
     }
     for name, part in parts.items():
