@@ -148,3 +148,17 @@ def test_a_picture_is_seen_upright_and_on_white(mode):
     exif[0x0112] = 6  # a phone that was held upright
     seen = np.array(decode_image(to_file(image.convert(mode), exif=exif)))
     assert seen.shape == (4, 2, 3) and seen[0, 1].max() == 0 and np.count_nonzero(seen == 255) == 7 * 3
+
+
+@pytest.mark.parametrize(
+    ("form", "needed_side", "size"),
+    [("JPEG", None, (300, 400)), ("JPEG", 150, (150, 200)), ("JPEG", 151, (300, 400)), ("PNG", 150, (300, 400))],
+)
+def test_a_jpeg_is_decoded_smaller_where_that_leaves_the_needed_side(form, needed_side, size):
+    image = Image.new("RGB", (400, 300), "white")
+    image.paste("black", (0, 0, 200, 300))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    seen = decode_image(to_file(image, form, exif=exif), needed_side)
+    assert seen.size == size
+    assert seen.getpixel((0, 0)) == (0, 0, 0) and seen.getpixel((0, seen.height - 1)) == (255, 255, 255)

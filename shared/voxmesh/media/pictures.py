@@ -14,11 +14,14 @@ from voxmesh.media.audio import open_media
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
-def decode_image(data: bytes) -> Image.Image:
+def decode_image(data: bytes, needed_side: int | None = None) -> Image.Image:
+    """With `needed_side`, a JPEG may come out smaller, which is quicker, but with neither side under that."""
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:  # known from the header, before any decoding
                 raise Image.DecompressionBombError
+            if needed_side:
+                image.draft(None, (needed_side, needed_side))
             upright = ImageOps.exif_transpose(image)
             if upright.has_transparency_data:  # it is seen on white, and not in the colours that lie hidden under it
                 upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))

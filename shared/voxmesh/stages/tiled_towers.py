@@ -1,7 +1,8 @@
 """Models that see a picture as a grid of tiles, and the whole of it shrunk to one."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,13 @@ class Tile(NamedTuple):
 
 class TiledTowerModel(TowerModel):
     """`split` gives the tiles row by row, and then the whole."""
+
+    kinds = ("image",)
+    head = "lm_head.weight"
+
+    @cached_property
+    def image_config(self) -> dict[str, Any]:
+        return self.processor_config("image_processor")
 
     def tiled_schema(self, tokens: Dim, tile_tokens: Dim) -> Schema:
         grid = (Dim(name, dynamic=True, min=0, max=MAX_TILES_A_SIDE) for name in ("rows", "columns"))

@@ -19,10 +19,8 @@ BORDER = "<fake_token_around_image>"
 
 
 class Idefics3(TiledTowerModel):
-    kinds = ("image",)
     tower_prefixes = ("model.vision_model.", "model.connector.")
     decoder_prefix = "model.text_model."
-    head = "lm_head.weight"
 
     def schema(self) -> Schema:
         vision = self.config.vision_config
@@ -32,16 +30,18 @@ class Idefics3(TiledTowerModel):
     def load_towers(self, take: Take, kernels: Kernels) -> None:
         self._kernels = kernels
         self._tower = Siglip(take, kernels, self.config)
-        self._processor = Idefics3ImageProcessorPil.from_dict(self.processor_config("image_processor"))
+        self._processor = Idefics3ImageProcessorPil.from_dict(self.image_config)
         if self._processor.max_image_size["longest_edge"] != self.config.vision_config.image_size:
             raise StartupError(f"{self.checkpoint.name}: its processor's tiles are not of its tower's size")
 
     def split(self, item: Chunk) -> list[Parts[Tile]]:
-        image = decode_image(item.tensors["file"].tobytes())
         splits = self._processor.do_image_splitting and item.text != LOW_DETAIL
         options = {"do_rescale": False, "do_normalize": False, "do_pad": False}  # while they wait for their step
+        needed_side = None
         if not (splits or self.is_exact):
+            needed_side = 2 * self.config.vision_config.image_size  # with less, the embeddings change markedly
             options["do_resize"] = False  # or it is first scaled to the size of a whole grid, and only then to a tile
+        image = decode_image(item.tensors["file"].tobytes(), needed_side)
         output = self.process(
             self._processor, [[image]], do_image_splitting=splits, return_row_col_info=True, **options
         )

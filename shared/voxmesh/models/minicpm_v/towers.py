@@ -1,7 +1,5 @@
 """Its tiles keep the picture's proportions, so their sizes differ from one picture to the next."""
 
-from functools import cached_property
-
 import numpy as np
 import torch
 from transformers.models.minicpmv4_6 import modeling_minicpmv4_6 as modeling
@@ -21,10 +19,8 @@ from voxmesh.weights.tensors import Take, under
 
 
 class MiniCpmV(TiledTowerModel):
-    kinds = ("image",)
     tower_prefixes = ("model.vision_tower.", "model.merger.")
     decoder_prefix = "model.language_model."
-    head = "lm_head.weight"
 
     def schema(self) -> Schema:
         limit = self.config.text_config.max_position_embeddings
@@ -34,7 +30,7 @@ class MiniCpmV(TiledTowerModel):
         vision = self.config.vision_config
         vision._attn_implementation = "sdpa"
         self._kernels = kernels
-        self._processor = MiniCPMV4_6ImageProcessorPil.from_dict(self.processor_config("image_processor"))
+        self._processor = MiniCPMV4_6ImageProcessorPil.from_dict(self.image_config)
         self._merger = fill(lambda: modeling.MiniCPMV4_6Merger(self.config), under(take, "model.merger."), kernels)
         take = under(take, "model.vision_tower.")
         self._embed = fill(lambda: modeling.MiniCPMV4_6VisionEmbeddings(vision), under(take, "embeddings."), kernels)
@@ -70,13 +66,9 @@ class MiniCpmV(TiledTowerModel):
         whole = chunk.tensors["embeddings"]
         tiles = chunk.tensors["tiles"]
         place = template.named_token("image_token")
-        markup = marked("image_id", str(index)) if self._numbers_pictures else ""
+        markup = marked("image_id", str(index)) if self.image_config.get("use_image_id", True) else ""
         markup += marked("image", place * len(whole))
         if tiles.size:
             rows, columns, tile_tokens, _ = tiles.shape
             markup += "\n".join([marked("slice", place * tile_tokens) * columns] * rows)
         return template.encode_markup(markup), np.concatenate([whole, tiles.reshape(-1, whole.shape[1])])
-
-    @cached_property
-    def _numbers_pictures(self) -> bool:
-        return self.processor_config("image_processor").get("use_image_id", True)
