@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from helpers import SMOL, chain, prompt
+from helpers import SMOL, chain, eventually, prompt
 from tiny_thinkers import randomize, reference_tokens
 from voxmesh.client import make_options
 from voxmesh.core.settings import Settings
@@ -56,13 +56,16 @@ async def test_batched_chunked_preempted_and_resumed_replies_equal_generate(tmp_
         assert finish.usage.cached_tokens == 0
         return [token for chunk in chunks for token in chunk.tokens]
 
+    def holds_no_state():
+        gc.collect()
+        return not thinker._model._states
+
     async with chain(thinker) as stage:
         assert await asyncio.gather(*map(tokens, TEXTS)) == expected
         assert await tokens(TEXTS[1], forced_tokens=expected[1][:11]) == expected[1]
         assert stage.actors[0].largest_batch > 1 and thinker.gauges()["preemptions"]
         await stage.idle()
-    gc.collect()
-    assert not thinker._model._states, "law 4"
+    await eventually(holds_no_state)  # law 4; the compute thread may still be returning from its last step
 
 
 def test_what_the_slow_path_cannot_do_is_named(tmp_path):
