@@ -102,10 +102,14 @@ class Settings(BaseSettings):
     """The same for single stages, as thinker=cuda:0,talker=cuda:1."""
     tensor_parallel: PositiveInt = 1
     """GPUs across which the thinker is split, counted from its device."""
+    share_process: Annotated[list[Stage | Literal["auto", "off"]], NoDecode, BeforeValidator(_items)] = ["auto"]
+    """Stages to run in one process, as talker,vocoder, or off. auto joins those two when they are on one GPU."""
     cuda_graphs: Literal["on", "off"] = "on"
     """Whether a GPU replays captured steps."""
-    quantize: Literal["int8", "int4"] | None = None
-    """Store the weights of the thinker and of Qwen3-Omni's talker in 8 or 4 bits."""
+    triton_kernels: Literal["on", "off"] = "on"
+    """off runs a GPU on PyTorch's own kernels and without graphs, which is many times slower."""
+    quantize: Literal["int8", "int4", "fp8"] | None = None
+    """Store the weights of the thinker and of Qwen3-Omni's talker in 8 or 4 bits. fp8 needs a GPU that has it."""
     cpu_isa: Literal["avx2", "avx512"] | None = None
     """Use no newer x86 instructions than these, in our kernels, torch and oneDNN alike. avx512 is without bf16."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
