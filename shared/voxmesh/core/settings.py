@@ -142,6 +142,8 @@ class Settings(BaseSettings):
     """Serve the listener who is nearest to running dry, or first come, first served."""
     admission: Literal["slack", "off"] = "slack"
     """Admit a listener only while those who are playing have audio to spare, or admit all up to --max-requests."""
+    expected_listeners: PositiveInt = 16
+    """Admission's first guess of how many listeners can be served at once, until it has measured that."""
     max_conversations: PositiveInt = 64
     """Live conversations held at once; more are refused."""
     idle_seconds: PositiveFloat = 600

@@ -12,7 +12,7 @@ from voxmesh.kernels.native import Native
 from voxmesh.kernels.quantized import Quantize
 from voxmesh.kernels.reference import Kernels
 
-__all__ = ["GPU_ADVICE", "Kernels", "can_quantize", "choose_kernels"]
+__all__ = ["GPU_ADVICE", "Kernels", "can_quantize", "card_bytes", "choose_kernels"]
 log = logging.getLogger(__name__)
 GPU_ADVICE = "Use a 16-bit --dtype or --quantize, other cards with --devices, or --tensor-parallel for the thinker"
 
@@ -23,12 +23,27 @@ def can_quantize(device_name: str, dtype_name: str, cpu_isa: str | None = None) 
     return has_kernels and dtype_name != "float32"
 
 
+def card_bytes(device_name: str) -> int:
+    """All the memory of a GPU, and 0 for any other device."""
+    device = _device(device_name)
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+
+
 def choose_kernels(
-    device_name: str, dtype_name: str, quantize: Quantize | None = None, cpu_isa: str | None = None
+    device_name: str,
+    dtype_name: str,
+    quantize: Quantize | None = None,
+    cpu_isa: str | None = None,
+    use_triton: bool = True,
 ) -> Kernels:
     device = _device(device_name)
     builds = usable_builds(cpu_isa)
-    if quantize and not can_quantize(device_name, dtype_name, cpu_isa):
+    is_plain_gpu = device.type == "cuda" and not use_triton
+    if device.type == "cuda" and use_triton and find_spec("triton") is None:
+        raise _no_triton("it is not installed")
+    if is_plain_gpu and quantize and quantize != "stored":
+        raise StartupError(f"--quantize {quantize} needs the Triton kernels, so it cannot go with --triton-kernels off")
+    if quantize and (is_plain_gpu or not can_quantize(device_name, dtype_name, cpu_isa)):
         if quantize != "stored":
             raise StartupError(
                 f"--quantize {quantize} needs the native CPU kernels or CUDA, and a --dtype other than float32"
@@ -40,7 +55,7 @@ def choose_kernels(
             bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             dtype_name = "bfloat16" if bfloat16 else "float16"
         dtype = getattr(torch, dtype_name)
-        return _cuda(device, dtype, quantize) if device.type == "cuda" else Kernels(device, dtype)
+        return _cuda(device, dtype, quantize, use_triton) if device.type == "cuda" else Kernels(device, dtype)
     if dtype_name == "float32":
         return Kernels(device, torch.float32)
     precision = None if dtype_name == "auto" else getattr(torch, dtype_name)
@@ -56,16 +71,24 @@ def choose_kernels(
     return Kernels(device, precision or torch.float32)
 
 
-def _cuda(device: torch.device, dtype: torch.dtype, quantize: Quantize | None) -> Kernels:
+def _cuda(device: torch.device, dtype: torch.dtype, quantize: Quantize | None, use_triton: bool) -> Kernels:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, which stalls a reply
     if dtype == torch.float32:
         torch.backends.cudnn.allow_tf32 = False
+    if not use_triton:
+        return Kernels(device, dtype)
     try:
         from voxmesh.kernels.cuda import Cuda
     except ImportError as error:
-        log.error("running on PyTorch's slower kernels and without CUDA graphs, for want of Triton: %s", error)
-        return Kernels(device, dtype)
+        raise _no_triton(str(error)) from None
     return Cuda(device, dtype, quantize)
+
+
+def _no_triton(reason: str) -> StartupError:
+    return StartupError(
+        f"the GPU kernels need Triton, which failed to load: {reason}. Install the version that your torch asks for, "
+        "or run many times slower on PyTorch's own kernels with --triton-kernels off"
+    )
 
 
 def _device(name: str) -> torch.device:
