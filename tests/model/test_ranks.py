@@ -29,10 +29,7 @@ DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 STATIC_FOLLOWER = """
 from voxmesh.registry.follower import follow
 from voxmesh.kernels import Kernels
-from voxmesh.layers import static
 Kernels.static_tokens = 6
-agrees = static.agrees
-static.agrees = lambda name, *rest: agrees(name, *rest) and "step for 4 rows" not in name
 follow()
 """
 
@@ -95,7 +92,7 @@ async def test_a_split_omni_thinker_in_static_steps_equals_one_process(tmp_path,
 
     def capture(kernels, step):
         is_layers = step.func.__self__.name.endswith("step")
-        return lambda: replayed.extend(step.args * is_layers) or step()
+        return lambda: replayed.extend([step.args[0].rows] * is_layers) or step()
 
     monkeypatch.setattr(Kernels, "static_tokens", 6)
     monkeypatch.setattr(Kernels, "capture", capture)
@@ -104,7 +101,7 @@ async def test_a_split_omni_thinker_in_static_steps_equals_one_process(tmp_path,
         replayed.clear()
         thinker._model.decoder(torch.zeros(4, len(thinker._model.decoder.norm.weight), device=DEVICE), four_tokens)
         np.testing.assert_array_equal(await codes(thinker), expected)
-    assert (replayed or DEVICE == "cuda") and 4 not in replayed, "a graph that the other rank found unsound was used"
+    assert 4 in replayed or DEVICE == "cuda"
 
 
 @pytest.mark.parametrize(("size", "name"), [(3, "num_attention_heads of 32"), (32, "moe_intermediate_size of 48")])

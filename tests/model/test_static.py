@@ -17,9 +17,10 @@ from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import STAGES, Settings
 from voxmesh.engine.language_model import Prompt
+from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels, choose_kernels, cuda, fused
+from voxmesh.kernels.graphs import GraphRunner, buckets
 from voxmesh.kernels.transfer import upload
-from voxmesh.layers.static import StaticStep, buckets
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.models.qwen3_omni import code2wav
 from voxmesh.models.qwen3_omni.loading import build_worker
@@ -57,13 +58,14 @@ def mellum(tmp_path_factory):
 @pytest.fixture
 def padded(monkeypatch, caplog):
     """How often each kind of static step ran with padding rows. Nothing may have fallen back."""
-    counts, call = Counter(), StaticStep.__call__
+    counts, call = Counter(), GraphRunner.__call__
 
-    def counting(step, spans, *inputs):
-        counts[step.name.split()[-1]] += len(inputs[0]) not in buckets(step.max_rows)
-        return call(step, spans, *inputs)
+    def counting(runner, *inputs):
+        if runner.sizes and (rows := len(inputs[-1])) <= runner.sizes[-1]:
+            counts[runner.name.split()[-1]] += rows not in runner.sizes
+        return call(runner, *inputs)
 
-    monkeypatch.setattr(StaticStep, "__call__", counting)
+    monkeypatch.setattr(GraphRunner, "__call__", counting)
     yield counts
     assert not [record.message for record in caplog.get_records("call") if record.levelname == "ERROR"]
 
@@ -88,6 +90,7 @@ def workers(folder, make_kernels, *stages, **settings):
 def test_buckets_end_at_the_limit_and_waste_at_most_half():
     assert (buckets(1), buckets(5)) == ([1], [1, 2, 4, 5])
     assert buckets(100) == [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 100]
+    assert buckets(1024)[-7:] == [256, 384, 512, 640, 768, 896, 1024]
 
 
 @pytest.mark.parametrize("geometry", ["a", "b"])
@@ -189,12 +192,11 @@ def refused(step):
 
 
 @pytest.mark.parametrize(("capture", "words"), [(stale, "failed its check"), (refused, "could not be captured")])
-def test_a_bad_graph_is_logged_and_its_step_runs_without(mellum, caplog, capture, words):
+def test_a_bad_graph_stops_start_up_and_names_the_option_that_avoids_it(mellum, capture, words):
     kernels = static(tokens=4)
     kernels.capture = capture
-    ours, plain = (load_chat_model(str(mellum[0]), own, 64) for own in (kernels, FLOAT32))
-    assert f"the graph of the thinker's step for 4 rows {words}" in caplog.text
-    torch.testing.assert_close(logits_of(ours, [5, 6, 7]), logits_of(plain, [5, 6, 7]), rtol=0, atol=1e-4)
+    with pytest.raises(StartupError, match=f"the graph of the thinker's step for 4 rows {words}.*--cuda-graphs off"):
+        load_chat_model(str(mellum[0]), kernels, 64)
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the tests above run real graphs")
@@ -225,14 +227,14 @@ def test_no_captured_step_reads_a_value_back_or_uses_host_memory(folder, mellum,
         return step
 
     monkeypatch.setattr(fused, "launch", launch)
-    for module in ("kernels.cuda", "layers.static"):  # there are no values to compare
+    for module in ("kernels.cuda", "kernels.graphs"):  # there are no values to compare
         monkeypatch.setattr(f"voxmesh.{module}.agrees", lambda *_: True)
     kernels = static(cuda.Cuda(META, torch.bfloat16), 2)
     kernels.capture = capture
     workers(folder, lambda: kernels, *STAGES[1:], max_batch_rows=2, max_chunk_frames=2)
     load_chat_model(str(mellum[0]), kernels, 64, with_mtp=True)
     assert captured == {
-        "the thinker's step": 6,  # Mellum has two kinds of layer
+        "the thinker's step": 12,  # Omni's has three parts for media rows too, and Mellum has two kinds of layer
         "the thinker's draw": 4,
         "the drafter's step": 2,
         "the talker's prefill": 2,

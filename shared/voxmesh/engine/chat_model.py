@@ -11,18 +11,18 @@ from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.language_model import LanguageModel, Prompt
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import upload
 from voxmesh.layers import qwen3_5
 from voxmesh.layers.decoder import NO_RESERVE, Decoder, Reserve, attention_tokens
 from voxmesh.layers.ranks import Ranks
-from voxmesh.layers.static import Inputs, StaticStep
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.text.template import Template
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Take, under
 
-MAX_STATIC_DRAWS = 64
+MAX_GRAPH_DRAWS = 256
 
 
 def with_decoder_at(take: Take, prefix: str, head: str = "lm_head.weight") -> Take:
@@ -49,7 +49,9 @@ class ChatModel(LanguageModel):
         cache_tokens: int | None,
         ranks: Ranks | None = None,
         reserve: Reserve = NO_RESERVE,
+        layer_parts: Sequence[range] = (),
     ) -> None:
+        """`layer_parts` are the ranges of layers that a subclass runs on their own."""
         super().__init__(checkpoint, template, config, kernels)
         take, config = qwen3_5.adapt(take, config)
         self.has_experts = getattr(config, "num_experts", 0) > 0
@@ -60,9 +62,9 @@ class ChatModel(LanguageModel):
         self.head = kernels.head(embeddings if tied else take("lm_head.weight", *shape))
         self._embed = kernels.embedding(embeddings, self.head if tied else None)
         self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens, ranks, reserve=reserve)
-        self.decoder.capture("the thinker's step")
-        if limit := self.decoder.min_over_ranks(min(kernels.static_tokens, MAX_STATIC_DRAWS)):
-            self.static_draw = StaticStep("the thinker's draw", self.decoder, self._draw, self._draw_example, limit)
+        self.decoder.capture("the thinker's step", layer_parts)
+        max_draws = min(kernels.static_tokens, MAX_GRAPH_DRAWS)
+        self._draw_runner = GraphRunner("the thinker's draw", kernels, self._draw, self._draw_example, max_draws)
         self.num_blocks = self.decoder.blocks
         self.num_states = self.decoder.num_states
         self.context_tokens = self.decoder.context_tokens
@@ -85,10 +87,13 @@ class ChatModel(LanguageModel):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(self.decoder.norm(hidden)).float() if hidden.shape[0] else hidden.float()
 
-    def _draw(self, layout: Layout, hidden: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+    def draw(self, hidden: Tensor, settings: np.ndarray, keys: np.ndarray) -> Tensor:
+        return self._draw_runner(hidden, settings, keys)
+
+    def _draw(self, hidden: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         return self.sampler(settings)(self.logits(hidden), keys)
 
-    def _draw_example(self, rows: int) -> tuple[list[Span], Inputs]:
+    def _draw_example(self, rows: int) -> Inputs:
         hidden = torch.randn(rows, len(self.decoder.norm.weight), generator=torch.Generator().manual_seed(0))
         settings = sampling_settings([SamplingParams(temperature=row % 2, top_k=20) for row in range(rows)])
-        return [], [self.kernels.place(hidden), settings, np.arange(rows)]
+        return [self.kernels.place(hidden), settings, np.arange(rows)]

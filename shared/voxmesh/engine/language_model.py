@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from voxmesh.core.chunk import Chunk
@@ -14,7 +15,7 @@ from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.schema import NO_TENSORS, Schema
 from voxmesh.engine.drafters import Drafter
 from voxmesh.kernels import Kernels
-from voxmesh.layers.static import StaticStep
+from voxmesh.kernels.transfer import upload
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.text.constraint import Vocabulary
 from voxmesh.text.messages import join_transcripts
@@ -39,7 +40,6 @@ class LanguageModel(ABC):
     paged: bool  # its state lives in the scheduler's blocks, which prefix caching and drafts need
     has_experts = False
     attention_tokens = math.inf  # see `Budget`
-    static_draw: StaticStep | None = None  # `logits` and `sampler` as one graph
     speaks_tokens = False  # the talker takes `context` and then tokens, in place of text
 
     def __init__(self, checkpoint: Checkpoint, template: Template, config: Any, kernels: Kernels) -> None:
@@ -79,6 +79,11 @@ class LanguageModel(ABC):
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
         """In float32."""
+
+    def draw(self, hidden: Tensor, settings: np.ndarray, keys: np.ndarray) -> Tensor:
+        """A token for each of the final states, from its unchanged logits."""
+        device = self.kernels.device
+        return self.sampler(upload(settings, device))(self.logits(hidden), upload(keys, device))
 
     def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
         return self.logits(self.final_states(spans, prompts, drafter))

@@ -74,9 +74,8 @@ def choose_tokens(
 ) -> tuple[list[int], list[TokenLogprob | None]]:
     """`states` are the model's `final_states`."""
     logprobs = {}
-    graph = model.static_draw
-    if graph and len(draws) <= graph.max_rows and all(draw.is_plain for draw in draws):
-        chosen = graph([], states, *_sampler_inputs(draws))
+    if model.kernels.static_tokens and all(draw.is_plain for draw in draws):
+        chosen = model.draw(states, *_sampler_inputs(draws))
     else:
         logits = model.logits(states)
         for index, draw in enumerate(draws):

@@ -19,9 +19,12 @@ SHORT_CONTEXT_TOKENS = 256
 TILE_TOKENS = 8  # on a GPU, this many tokens of a span share one reading of its keys
 
 
+NO_SEQUENCE = TokenSequence([])
+
+
 def bare_span(start: int, count: int, blocks: Sequence[int]) -> Span:
     """Only a place in the cache, for tokens that belong to no scheduler."""
-    return Span(TokenSequence([]), start, [0] * count, blocks, False)
+    return Span(NO_SEQUENCE, start, [0] * count, blocks, False)
 
 
 def cache_slots(blocks: Sequence[int], positions: np.ndarray) -> np.ndarray:
@@ -117,6 +120,8 @@ class Layout:
     def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
         """The same as [tokens, 3] and the tables. The third column is the size of the tile that a token starts."""
         (positions, starts, blocks) = self.block_tables
+        if len(positions) == len(self.spans):  # each token is a tile of its own
+            return np.stack([positions, starts, np.ones_like(starts)], 1), blocks
         counts = np.diff(self.offsets)
         steps = np.arange(len(positions)) - np.repeat(self.offsets[:-1], counts)
         tiles = np.minimum(counts.repeat(counts) - steps, TILE_TOKENS) * (steps % TILE_TOKENS == 0)
@@ -145,7 +150,7 @@ class Layout:
 
 
 class BufferLayout(Layout):
-    """The layout of whatever a static step's buffers hold when it runs."""
+    """The layout of whatever a graph's buffers hold when it runs."""
 
     def __init__(self, pages: Tensor, tables: Tensor, first_key: int, longest: int) -> None:
         self.pages = (pages, tables)

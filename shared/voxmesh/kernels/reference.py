@@ -11,6 +11,7 @@ from torch import Tensor
 
 from voxmesh.kernels.layout import Group, Layout
 from voxmesh.kernels.sampler import Sampler
+from voxmesh.kernels.transfer import Download, download
 
 INSTANCE_NORM_EPS = 1e-5
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -269,6 +270,10 @@ class Kernels:
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """A function that does what `step` does, to whatever its tensors hold by then."""
         return step
+
+    def download(self, tensor: Tensor) -> Download:
+        """Start reading a step's result. This is the one way in which a stage waits for its device."""
+        return download(tensor)
 
 
 def gate(gate_up: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Copies between the host and a GPU that do not make the host wait. Other devices just copy."""
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
+
+Download = Callable[[], np.ndarray]  # waits for a copy that has been started
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -15,22 +16,15 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(array)).pin_memory().to(device, non_blocking=True)
 
 
-@cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-def download(tensor: Tensor) -> Callable[[], np.ndarray]:
-    """Start a copy that overlaps with the kernels launched after it. Call the result to wait for it."""
+def download(tensor: Tensor) -> Download:
+    """Start a copy behind the kernels launched so far. Waiting for it waits for no later kernel, on any thread."""
     if not tensor.is_cuda:
         return tensor.cpu().numpy
-    stream = _copy_stream(tensor.device)
-    stream.wait_stream(torch.cuda.current_stream(tensor.device))
-    with torch.cuda.stream(stream):
-        pinned = tensor.to("cpu", non_blocking=True)
-    done = stream.record_event()
+    pinned = tensor.to("cpu", non_blocking=True)
+    done = torch.cuda.Event(blocking=True)  # the waiting thread sleeps, where by default it would spin
+    done.record(torch.cuda.current_stream(tensor.device))
 
-    def wait(_source: Tensor = tensor) -> np.ndarray:  # held, or a later kernel could be given its memory
+    def wait() -> np.ndarray:
         done.synchronize()
         return pinned.numpy().copy()
 

@@ -1,5 +1,6 @@
 """A Llama- or Qwen-style stack of decoder layers over a paged KV cache. Some may keep a recurrent state instead."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, groupby
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.graphs import GraphRunner, Inputs, Paging
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Angles
 from voxmesh.layers import qwen3_5, sizes
@@ -18,9 +20,8 @@ from voxmesh.layers.delta_net import GatedDeltaNet
 from voxmesh.layers.feed_forward import feed_forward
 from voxmesh.layers.ranks import Ranks
 from voxmesh.layers.rotary import Rotary, UnsupportedArchitecture
-from voxmesh.layers.static import Inputs, StaticStep
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
-from voxmesh.scheduling.scheduler import Span
+from voxmesh.scheduling.scheduler import blocks_for
 from voxmesh.weights.tensors import Take, under
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum", *qwen3_5.TEXT_TYPES)
@@ -108,7 +109,6 @@ class Decoder:
     ) -> None:
         self.kernels = kernels
         self.first_key = first_key
-        self.min_over_ranks = ranks.min_over_ranks if ranks else int
         if config.hidden_act != "silu":
             raise UnsupportedArchitecture(f"the activation {config.hidden_act} is not supported; silu is")
         kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
@@ -139,7 +139,7 @@ class Decoder:
             cache_tokens = min(max(MIN_CACHE_TOKENS, room // token_bytes), MAX_CACHE_TOKENS)
         if ranks:
             ranks.join(self)
-        self.blocks = self.min_over_ranks(cache_tokens // BLOCK_TOKENS)
+        self.blocks = (ranks.min_over_ranks(cache_tokens) if ranks else cache_tokens) // BLOCK_TOKENS
         self.context_tokens: int = min(config.max_position_embeddings, self.blocks * BLOCK_TOKENS)
         self.num_states = max(MIN_STATES, cache_tokens // sizes.TOKENS_PER_STATE) if is_recurrent else 0
         shape = (num_attending, (self.blocks + 1) * BLOCK_TOKENS, *slot)  # the last is for padding
@@ -150,33 +150,37 @@ class Decoder:
             else next(paged)
             for layer in self.layers
         ]
+        self.paging = Paging(self.blocks, first_key, self.context_tokens)
         self.padding = bare_span(first_key, 1, [self.blocks])
         # A back end's own stack would run whole layers, without the sums over the ranks.
         self.stack = (Kernels if ranks else type(kernels)).stack(kernels, self.layers, self.caches)
         self._ranks = ranks
         self.run_layers = ranks.leading(self.stack) if ranks else self.stack
 
-    def capture(self, name: str) -> None:
-        """Make `run_layers` take static steps where it can, if the kernels want them. Recurrent layers cannot."""
-        if self.num_states or not (limit := self.min_over_ranks(self.kernels.static_tokens)):
+    def capture(self, name: str, parts: Sequence[range] = ()) -> None:
+        """Make `run_layers` replay graphs, for the whole stack and for these parts of it. Recurrent layers cannot."""
+        if self.num_states or not self.kernels.static_tokens:
             return
+        device = self.kernels.device
 
         def step(which: range, layout: Layout, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             return self.stack(x, (cos, sin), layout, which)
 
-        def example(rows: int) -> tuple[list[Span], Inputs]:
+        def example(rows: int) -> Inputs:
             tokens = min(rows, self.context_tokens - self.first_key)
-            span = bare_span(self.first_key, tokens, range(self.blocks))
+            layout = Layout([bare_span(self.first_key, tokens, range(blocks_for(self.first_key + tokens)))], device)
             x = torch.randn(tokens, len(self.norm.weight), generator=torch.Generator().manual_seed(0))
-            angles = self.rotary(Layout([span], self.kernels.device).positions)
-            return [span], [self.kernels.place(x), *angles]
+            return [layout, self.kernels.place(x), *self.rotary(layout.positions)]
 
-        steps = {which: StaticStep(name, self, partial(step, which), example, limit) for which in self._runs}
+        runners = {
+            which: GraphRunner(
+                name, self.kernels, partial(step, which), example, self.kernels.static_tokens, self.paging
+            )
+            for which in dict.fromkeys([*self._runs, *parts])
+        }
 
         def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
-            if which in steps and len(x) <= limit:
-                return steps[which](layout.spans, x, *angles)
-            return self.stack(x, angles, layout, which)
+            return runners[which](layout, x, *angles) if which in runners else self.stack(x, angles, layout, which)
 
         self.run_layers = self._ranks.leading(run) if self._ranks else run
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from voxmesh.kernels.quantized import Quantize
     from voxmesh.layers.ranks import Ranks
 
-MAX_STATIC_TOKENS = 512  # a larger step gains little from a graph
+MAX_STATIC_TOKENS = 2048  # a larger step gains little from a graph
 
 
 def devices_of(stage: Stage, settings: Settings) -> list[str]:

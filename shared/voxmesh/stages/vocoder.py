@@ -1,7 +1,7 @@
 """The vocoder's worker: frames in, samples out, in chunks that follow each listener's buffer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,11 @@ class VocoderModel(ABC):
 
     @abstractmethod
     def decode(self, rows: Sequence[Any]) -> Sequence[np.ndarray]: ...
+
+    def launch(self, rows: Sequence[Any]) -> Callable[[], Sequence[np.ndarray]]:
+        """Start `decode`, and return what waits for it. The next launch may come first."""
+        samples = self.decode(rows)
+        return lambda: samples
 
     @abstractmethod
     def warm_up(self) -> None: ...

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -15,10 +15,10 @@ from voxmesh.core.schema import Edge
 from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.kernels.layout import Layout, bare_span
-from voxmesh.kernels.transfer import download, upload
+from voxmesh.kernels.transfer import upload
 from voxmesh.layers.decoder import Decoder
-from voxmesh.layers.static import Inputs, StaticStep
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.waveform import Grid, Signal, Tails, waveform_layers
@@ -122,13 +122,14 @@ class Code2Wav(VocoderModel):
         self._books = torch.arange(config.num_quantizers, device=kernels.device) * config.codebook_size
         self._lead_samples = reduce(lambda lead, rate: (lead + 1) * rate, config.upsample_rates, 0)
         self._tails: Tails = {}  # of the static steps. Slot 0 is for padding, and then each ring has one
-        self._steps: dict[int, StaticStep] = {}
+        self._steps: dict[int, GraphRunner] = {}
         sizes = {min(2**exponent, chunk_frames) for exponent in range(chunk_frames.bit_length() + 1)}
         for frames in sorted(sizes, reverse=True) if kernels.static_tokens else ():
             rows = min(max(1, REPLAY_FRAMES // frames), settings.rows("vocoder"), self._rings)
             name = f"code2wav's chunks of {frames} frames"
             example = partial(self._example, frames)
-            self._steps[frames] = StaticStep(name, self._decoder, self._chunks, example, rows, frames)
+            paging = replace(self._decoder.paging, row_tokens=frames)
+            self._steps[frames] = GraphRunner(name, kernels, self._chunks, example, rows, paging)
 
     def warm_up(self) -> None:
         stream = self.open("")
@@ -163,16 +164,16 @@ class Code2Wav(VocoderModel):
         grid = Grid(x, frames, slots[:, 0], starts, lengths, self._tails, 1 + self._rings)
         return self._samples(grid)[0].view(rows, -1)
 
-    def _chunk_inputs(self, frames: int, rows: Sequence[Row]) -> tuple[list[Span], Inputs]:
+    def _chunk_inputs(self, frames: int, rows: Sequence[Row]) -> Inputs:
         codes = np.zeros((len(rows), frames, self._config.num_quantizers), np.int64)
         spans = []
         for padded, row in zip(codes, rows, strict=True):
             padded[: len(row.codes)] = row.codes
             spans += [row.span, *[self._decoder.padding] * (frames - len(row.codes))]
         facts = [(1 + row.span.blocks[0] // self._ring_blocks, row.position, len(row.codes)) for row in rows]
-        return spans, [codes, np.array(facts, np.int64)]
+        return [Layout(spans, self._kernels.device), codes, np.array(facts, np.int64)]
 
-    def _example(self, frames: int, count: int) -> tuple[list[Span], Inputs]:
+    def _example(self, frames: int, count: int) -> Inputs:
         config = self._config
         codes = np.random.default_rng(0).integers(config.codebook_size, size=(count, frames, config.num_quantizers))
         rows = zip(codes, self._free_rings, strict=False)
@@ -185,9 +186,9 @@ class Code2Wav(VocoderModel):
         results = {}
         for frames, step in self._steps.items():
             alike = np.flatnonzero(sizes == frames).tolist()
-            for members in (alike[at : at + step.max_rows] for at in range(0, len(alike), step.max_rows)):
-                spans, inputs = self._chunk_inputs(frames, [rows[index] for index in members])
-                started.append((frames, members, download(step(spans, *inputs))))
+            for members in (alike[at : at + step.sizes[-1]] for at in range(0, len(alike), step.sizes[-1])):
+                inputs = self._chunk_inputs(frames, [rows[index] for index in members])
+                started.append((frames, members, self._kernels.download(step(*inputs))))
         for frames, members, wait in started:
             for index, samples in zip(members, wait(), strict=True):
                 row = rows[index]

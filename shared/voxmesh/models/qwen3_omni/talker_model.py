@@ -12,13 +12,13 @@ from torch import Tensor
 from voxmesh.core import draws
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Linear
 from voxmesh.kernels.sampler import penalized
 from voxmesh.kernels.transfer import upload
 from voxmesh.layers.decoder import Decoder
 from voxmesh.layers.feed_forward import fused_linear
-from voxmesh.layers.static import Inputs, StaticStep
 from voxmesh.models.qwen3_omni.predictor import CodePredictor
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.weights.tensors import Take, under
@@ -79,7 +79,9 @@ class TalkerModel:
         self._sampler = kernels.sampling(text.vocab_size)
         self._frames = None
         if kernels.static_tokens:
-            self._frames = StaticStep("the talker's frame", self.decoder, self._frame, self._example, max_rows)
+            self._frames = GraphRunner(
+                "the talker's frame", kernels, self._frame, self._example, max_rows, self.decoder.paging
+            )
             self.decoder.capture("the talker's prefill")
 
     def _embed(self, inputs: Tensor, media: tuple[Tensor, Tensor] | None = None) -> Tensor:
@@ -128,13 +130,13 @@ class TalkerModel:
         x = decoder.stack(self._embed(inputs), decoder.rotary(positions), layout, range(len(decoder.layers)))
         return self._codes(x, *choices)
 
-    def _frame_inputs(self, rows: Sequence[Row]) -> tuple[list[Span], Inputs]:
+    def _frame_inputs(self, rows: Sequence[Row]) -> Inputs:
         inputs = np.array([row.inputs[-1] for row in rows])
         positions = np.array([row.positions[-1] for row in rows])
         spans = [bare_span(row.span.end - 1, 1, row.span.blocks) for row in rows]
-        return spans, [inputs, positions, *self._choices(rows)]
+        return [Layout(spans, self._device), inputs, positions, *self._choices(rows)]
 
-    def _example(self, count: int) -> tuple[list[Span], Inputs]:
+    def _example(self, count: int) -> Inputs:
         def row(index: int) -> Row:
             inputs = np.full((1, 1 + self.predictor.groups), 1 + index % 2)
             at = np.ones((1, 3), np.float32)
@@ -158,5 +160,4 @@ class TalkerModel:
             self._compute(early, Layout([row.span for row in early], self._device))
         if not sampling:
             return []
-        spans, inputs = self._frame_inputs(sampling)
-        return self._frames(spans, *inputs).tolist()
+        return self._frames(*self._frame_inputs(sampling)).tolist()

@@ -37,12 +37,17 @@ class OmniThinker(ChatModel):
         text.sliding_window = None
         take = under(take, "thinker.")
         reserve = Reserve(per_token=text.hidden_size)  # for `_accepted`
-        super().__init__(source.checkpoint, source.template, text, take, kernels, cache_tokens, ranks, reserve)
+        self._levels = len(config.thinker_config.vision_config.deepstack_visual_indexes)
+        self._accept_layer = config.talker_config.accept_hidden_layer if config.enable_audio_output else None
+        depth = text.num_hidden_layers
+        # A step with media rows stops between layers, to add deepstack features and to keep the talker's states.
+        stops = [done for done in range(depth) if done <= self._levels or done == self._accept_layer]
+        self._media_parts = [range(*ends) for ends in pairwise([*stops, depth, depth])]
+        parts = self._media_parts[:-1]
+        super().__init__(source.checkpoint, source.template, text, take, kernels, cache_tokens, ranks, reserve, parts)
         self.eos_tokens.add(config.im_end_token_id)
         self.inputs = edges.embeddings(config)
         self.outputs = edges.reply(config)
-        self._levels = len(config.thinker_config.vision_config.deepstack_visual_indexes)
-        self._accept_layer = config.talker_config.accept_hidden_layer if config.enable_audio_output else None
         # What the talker needs of a media row is paged like its keys, so a reused prefix brings it along.
         slots = self.decoder.blocks * BLOCK_TOKENS
         self._accepted = torch.empty(slots, text.hidden_size, dtype=kernels.dtype, device=kernels.device)
@@ -66,15 +71,15 @@ class OmniThinker(ChatModel):
         rows = upload(np.flatnonzero(tokens < 0), device)
         features = upload(step_features(layout, prompts), device).to(x)
         x[rows] = features[:, 0]
-        stops = [done for done in range(depth) if done <= self._levels or done == self._accept_layer]
-        for done, until in pairwise([*stops, depth, depth]):
+        for layers in self._media_parts:
+            done = layers.start
             # As transformers records it: before deepstack, or after the last norm.
             if done == self._accept_layer:
                 self._accepted[layout.slots[rows]] = decoder.norm(x[rows]) if done == depth else x[rows]
             if 1 <= done <= self._levels:
                 x[rows] += features[:, done]
-            if done < until:
-                x = decoder.run_layers(x, angles, layout, range(done, until))
+            if layers:
+                x = decoder.run_layers(x, angles, layout, layers)
         return x
 
     def context(self, prompt: Prompt, blocks: Sequence[int]) -> Chunk:
