@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 from helpers import DEVICE, ROOT
 from voxmesh.core.draws import Stream, keys
 from voxmesh.core.sampling import SamplingParams, sampling_settings
+from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.cuda import Cuda
 from voxmesh.kernels.fused import attention, experts, pointwise, products, sampling
@@ -156,26 +157,18 @@ def test_even_nan_logits_give_a_token_that_can_be_embedded():
     assert all(0 <= token < 50 for token in tokens.tolist())
 
 
-def test_a_wrong_kernel_is_logged_and_it_alone_falls_back(monkeypatch, caplog):
+def test_a_wrong_kernel_stops_startup_with_the_option_that_avoids_it(monkeypatch):
     kernels, right = Cuda(DEVICE, torch.float32), pointwise.gate
-    kernels.static_tokens = 8
     assert kernels.activation(24) is right
-    assert not caplog.records
     monkeypatch.setattr(pointwise, "gate", lambda x: right(x) * 1.001)
-    assert kernels.activation(40) is gate
-    assert isinstance(kernels.rms_norm(noise(24), 0.1), pointwise.FusedNorm)
-    [record] = caplog.records
-    assert record.levelname == "ERROR" and "the gate kernel for sizes [40] failed" in record.message
-    assert kernels.static_tokens == 8
+    with pytest.raises(StartupError, match=r"(?s)the gate kernel for sizes \[40\] failed.*--triton-kernels off"):
+        kernels.activation(40)
 
 
-def test_a_kernel_that_raises_falls_back_and_stops_graphs_that_would_need_it(monkeypatch, caplog):
-    kernels = Cuda(DEVICE, torch.float32)
-    kernels.static_tokens = 8
+def test_a_kernel_that_raises_stops_startup_with_its_error(monkeypatch):
     monkeypatch.setattr(sampling, "sample", lambda *_: 1 / 0)
-    assert kernels.sampling(50) is Sampler
-    assert "ZeroDivisionError" in caplog.text and "no further graphs" in caplog.text
-    assert kernels.static_tokens == 0
+    with pytest.raises(StartupError, match=r"(?s)the sampling kernel.*ZeroDivisionError.*--triton-kernels off"):
+        Cuda(DEVICE, torch.float32).sampling(50)
 
 
 def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():

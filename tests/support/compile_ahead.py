@@ -78,7 +78,7 @@ def main(folder):
     # The tensors are on the meta device, so they have no values to compare or to read.
     fused.launch, triton.knobs.runtime.jit_cache_hook = launch, note
     quantized.PLACES = [8]
-    cuda.agrees = lambda _, __, fast, ___: bool(fast())
+    cuda.agrees = lambda _, __, fast, *___: bool(fast())
     RandomWeights.take = lambda _, __, *shape: torch.empty(shape, dtype=torch.bfloat16, device="meta")
     torch.Tensor.cpu = lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype)
     torch.Tensor.tolist = lambda tensor: tensor.cpu().numpy().tolist()

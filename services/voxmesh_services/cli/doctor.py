@@ -1,16 +1,20 @@
 """`voxmesh doctor`"""
 
 import logging
+import os
 import platform
+import subprocess
 import sys
 from contextlib import suppress
 from importlib.metadata import version
 from logging.handlers import BufferingHandler
+from pathlib import Path
 from typing import Any
 
 import click
 
 from voxmesh.core.settings import Settings, load_settings
+from voxmesh.errors import StartupError
 from voxmesh.runtime.cores import available_cores
 from voxmesh_services.cli.options import settings_options
 
@@ -18,10 +22,30 @@ OPTIONS = ("device", "dtype", "cpu_isa", "threads", "cuda_graphs")
 ERROR_LIMITS = {None: 0.03, "int8": 0.04, "int4": 0.3}  # a few times what rounding alone gives
 CHECKED_GRAPH_TOKENS = 4
 GIB = 2**30
+MPS_CONTROL = "nvidia-cuda-mps-control"
+MPS_TIMEOUT_SECONDS = 5
 
 
 def _show(name: str, value: object) -> None:
     click.echo(f"{name:<10}{value}")
+
+
+def mps_status() -> str:
+    """NVIDIA's control program exits with 0 only if it reached the daemon, through the pipes that CUDA would use."""
+    try:
+        reply = subprocess.run(
+            [MPS_CONTROL], input=b"get_server_list\n", capture_output=True, timeout=MPS_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"unknown: {MPS_CONTROL} did not answer"
+    except OSError:  # a container may have the pipes of the host's daemon without the program
+        pipes = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
+        if os.path.exists(pipes):
+            return f"unknown: {pipes} exists, but {MPS_CONTROL} cannot be run"
+    else:
+        if reply.returncode == 0:
+            return "running, so processes on one card run side by side"
+    return "not running, so processes on one card take turns"
 
 
 def _show_machine(settings: Settings) -> None:
@@ -40,7 +64,9 @@ def _show_machine(settings: Settings) -> None:
     for index in range(torch.cuda.device_count()):
         free, total = torch.cuda.mem_get_info(index)
         _show(f"cuda:{index}", f"{torch.cuda.get_device_name(index)}, {free / GIB:.1f} of {total / GIB:.1f} GiB free")
-    if not torch.cuda.device_count():
+    if torch.cuda.device_count():
+        _show("MPS", mps_status())
+    else:
         _show("GPU", "none that PyTorch can see" if torch.version.cuda else "none: this PyTorch has no CUDA")
 
 
@@ -50,12 +76,12 @@ def _show_cached_models() -> None:
 
     _show("models", f"in {constants.HF_HUB_CACHE}")
     with suppress(CacheNotFound):
-        for repository in sorted(scan_cache_dir().repos, key=lambda own: own.repo_id):
+        for repository in sorted(scan_cache_dir().repos, key=lambda cached: cached.repo_id):
             _show("", f"{repository.repo_id}, {repository.size_on_disk_str}")
 
 
 def _check_kernels(settings: Settings) -> bool:
-    """A GPU's kernels and graphs also check themselves as they load, and log what fails."""
+    """A GPU's kernels and graphs also check themselves as they load. A kernel that fails raises, and a graph logs."""
     from voxmesh.engine.self_check import relative_error
     from voxmesh.kernels import can_quantize, choose_kernels
 
@@ -69,9 +95,14 @@ def _check_kernels(settings: Settings) -> bool:
         kernels = choose_kernels(settings.device, settings.dtype, quantize, settings.cpu_isa)  # type: ignore[arg-type]
         if kernels.has_graphs and settings.cuda_graphs == "on":
             kernels.static_tokens = CHECKED_GRAPH_TOKENS
-        error = relative_error(kernels)
-        passes = error < limit and not failures.buffer
         weights = quantize or f"--dtype {settings.dtype}"
+        try:
+            error = relative_error(kernels)
+        except StartupError as failure:
+            _show("check", f"FAILED: {kernels.device}, {weights}: {failure}")
+            is_well = False
+            continue
+        passes = error < limit and not failures.buffer
         _show("check", f"{'ok' if passes else 'FAILED'}: {kernels.device}, {weights}, {error:.2%} from float32")
         for record in failures.buffer:
             _show("", record.getMessage())

@@ -11,9 +11,13 @@ ROUNDINGS = 4  # units of the dtype's precision between two results, relative to
 
 
 def agrees(
-    name: str, dtype: torch.dtype, fast: Callable[[], Sequence[Tensor]], reference: Callable[[], Sequence[Tensor]]
+    name: str,
+    dtype: torch.dtype,
+    fast: Callable[[], Sequence[Tensor]],
+    reference: Callable[[], Sequence[Tensor]],
+    report: Callable[[str], None] = log.error,
 ) -> bool:
-    """Integers must be equal. A piece that raises has failed too."""
+    """Integers must be equal. A piece that raises has failed too. `report` is told how it failed."""
     try:
         for actual, expected in zip(fast(), reference(), strict=True):
             allowed = max(ROUNDINGS * torch.finfo(dtype).eps, 1e-4) * expected.is_floating_point()
@@ -21,6 +25,6 @@ def agrees(
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        log.error("%s failed its check, and falls back to the reference: %s: %s", name, type(error).__name__, error)
+        report(f"{name} failed its check: {type(error).__name__}: {error}")
         return False
     return True

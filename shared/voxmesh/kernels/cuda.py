@@ -1,10 +1,9 @@
 """The CUDA back end: cuBLAS for 16-bit dense products, Triton for the rest, and graphs.
 
 Each Triton kernel is tried against the reference when a model first asks for it, at that model's sizes.
-The trials reach every variant of a kernel, so they also compile all that serving needs.
+The trials reach every variant of a kernel, so they also compile all that serving needs. A failure stops start-up.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -20,12 +19,16 @@ from voxmesh.kernels.fused import attention, experts, pointwise, products, sampl
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.quantized import Quantize, QuantizedDense, QuantizedMatrix, bits_for, quantize_matrix
 from voxmesh.kernels.reference import Attend, Kernels, Linear, Mix, RmsNorm, Rotate, Sampling, gate
+from voxmesh.kernels.sampler import Sampler
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
-log = logging.getLogger(__name__)
 Piece = TypeVar("Piece")
-CAPTURABLE = ("norm", "gate", "snake", "product")  # the references of the others read values back to the host
 TRIAL_BLOCKS = 40
+CLOSE_CALL = 1e-3  # a trial draw is not compared if this relative change of temperature and top-p changes it
+
+
+def _stop_startup(failure: str) -> None:
+    raise StartupError(f"{failure}\nStart with --triton-kernels off to run on PyTorch's slower kernels")
 
 
 def _stacked(weights: Sequence[Any]) -> Tensor | QuantizedMatrix:
@@ -43,19 +46,18 @@ class Cuda(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, quantize: Quantize | None = None) -> None:
         super().__init__(device, dtype)
         self._quantize = quantize
-        self.verdicts: dict[tuple[Any, ...], bool] = {}  # by a kernel's name and sizes
+        self._passed: set[tuple[Any, ...]] = set()  # the name and sizes of each kernel that has been checked
         self._graphs: list[torch.cuda.CUDAGraph] = []  # failed ones too: their pool ends with its last graph
+        self._capture_streams: dict[int, torch.cuda.Stream] = {}  # by priority
 
     def _checked(
         self, key: tuple[Any, ...], fast: Piece, reference: Piece, trial: Callable[[Piece], Sequence[Tensor]]
     ) -> Piece:
-        if key not in self.verdicts:
+        if key not in self._passed:
             name = f"the {key[0]} kernel for sizes {list(key[1:])}"
-            self.verdicts[key] = agrees(name, self.dtype, lambda: trial(fast), lambda: trial(reference))
-            if self.static_tokens and not (self.verdicts[key] or key[0] in CAPTURABLE):
-                log.error("no further graphs are made, since the reference for %s cannot be captured", key[0])
-                self.static_tokens = 0
-        return fast if self.verdicts[key] else reference
+            agrees(name, self.dtype, lambda: trial(fast), lambda: trial(reference), _stop_startup)
+            self._passed.add(key)
+        return fast
 
     def _noise(self, *shape: int, seed: int = 0) -> Tensor:
         values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
@@ -95,7 +97,7 @@ class Cuda(Kernels):
         return self._checked(("norm", len(weight)), pointwise.FusedNorm(reference.weight, eps), reference, trial)
 
     def activation(self, inner: int) -> Linear:
-        return self._checked(("gate", inner), pointwise.gate, gate, lambda own: [own(self._noise(3, 2 * inner))])
+        return self._checked(("gate", inner), pointwise.gate, gate, lambda run: [run(self._noise(3, 2 * inner))])
 
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
         fast: Linear = partial(pointwise.snake, self.place(frequency), self.place(gain))
@@ -120,7 +122,8 @@ class Cuda(Kernels):
     def attention(self, heads: int, kv_heads: int, dim: int, window: int | None) -> Attend:
         def trial(attend: Attend) -> list[Tensor]:
             cache = self._noise(TRIAL_BLOCKS * BLOCK_TOKENS, 2 * kv_heads, dim)
-            return [attend(self._noise(own.offsets[-1], heads, dim), cache, own) for own in self._trial_layouts()]
+            layouts = self._trial_layouts()
+            return [attend(self._noise(layout.offsets[-1], heads, dim), cache, layout) for layout in layouts]
 
         key = ("attention", heads, kv_heads, dim, window)
         fast: Attend = partial(attention.attend, window)
@@ -141,7 +144,7 @@ class Cuda(Kernels):
             return [mix(x[:3], logits[:3]), mix(x, logits)]
 
         fast: Mix = partial(experts.mix, gate_up, down, top_k, normalize)
-        key = ("mixture", *down.shape, top_k, normalize, *(getattr(own, "bits", 16) for own in (gate_up, down)))
+        key = ("mixture", *down.shape, top_k, normalize, *(getattr(stack, "bits", 16) for stack in (gate_up, down)))
         return self._checked(key, fast, super().mixture(mlps, top_k, normalize), trial)
 
     def sampling(self, vocabulary: int) -> Sampling:
@@ -149,24 +152,32 @@ class Cuda(Kernels):
             kinds = [(0, 0, 1), (1.3, 0, 1), (0.9, 5, 1), (0.7, 0, 0.6), (1, 50, 0.8)]
             settings = torch.from_numpy(sampling_settings([SamplingParams(*kind) for kind in kinds]))
             logits = self._noise(len(kinds), vocabulary).float()
-            return [sampler(settings.to(self.device))(logits, torch.arange(len(kinds), device=self.device))]
+            keys = torch.arange(len(kinds), device=self.device)
+            below, above = (
+                Sampler((settings * torch.tensor([factor, 1, factor])).to(self.device))(logits, keys)
+                for factor in (1 - CLOSE_CALL, 1 + CLOSE_CALL)
+            )
+            return [sampler(settings.to(self.device))(logits, keys) * (below == above)]
 
         fast: Sampling = partial(partial, sampling.sample)
         return self._checked(("sampling", vocabulary), fast, super().sampling(vocabulary), trial)
 
     @cached_property
-    def _capturing(self) -> tuple[torch.cuda.Stream, Any]:
+    def _graph_pool(self) -> Any:
         """Graphs share their memory, so a replay's output lasts only until the next replay."""
-        return torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
+        return torch.cuda.graph_pool_handle()
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        (stream, pool) = self._capturing
+        priority = torch.cuda.current_stream(self.device).priority  # a graph's kernels keep that of their capture
+        if priority not in self._capture_streams:
+            self._capture_streams[priority] = torch.cuda.Stream(self.device, priority)
+        stream = self._capture_streams[priority]
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
         torch.cuda.synchronize(self.device)
         with torch.cuda.stream(stream):  # a capture that fails does not restore the stream itself
             step()  # compiling, and whatever is set up on first use, cannot be captured
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
                 out = step()
         torch.cuda.synchronize(self.device)
 
