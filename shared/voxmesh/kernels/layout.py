@@ -149,6 +149,42 @@ class Layout:
         return len(self.groups) == 1 and len(self.groups[0].queries) == self.offsets[-1]
 
 
+class UniformLayout(Layout):
+    """Spans of `count` tokens each, given as arrays, so that the host does no work for each span.
+
+    `starts` is [spans], and `tables` is [spans, blocks].
+    """
+
+    def __init__(self, starts: np.ndarray, count: int, tables: np.ndarray, device: torch.device) -> None:
+        self._starts = starts
+        self._count = count
+        self._tables = tables
+        self._device = device
+        self.first_key = 0
+        self.offsets = list(range(0, len(starts) * count + 1, count))
+        positions = starts[:, None] + np.arange(count)
+        table_starts = np.arange(0, tables.size, tables.shape[1]).repeat(count)
+        self.block_tables = [values.astype(np.int32).ravel() for values in (positions, table_starts, tables)]
+
+    @cached_property
+    def spans(self) -> Sequence[Span]:  # type: ignore[override]
+        pairs = zip(self._starts.tolist(), self._tables.tolist(), strict=True)
+        return [bare_span(start, self._count, table) for start, table in pairs]
+
+    @cached_property
+    def longest(self) -> int:
+        return int(self._starts.max()) + self._count
+
+    def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
+        positions, table_starts, blocks = self.block_tables
+        pages = np.zeros((len(positions), 3), np.int32)
+        pages[:, 0] = positions
+        pages[:, 1] = table_starts
+        tiles = np.minimum(np.arange(self._count, 0, -TILE_TOKENS), TILE_TOKENS)
+        pages.reshape(-1, self._count, 3)[:, ::TILE_TOKENS, 2] = tiles
+        return pages, blocks
+
+
 class BufferLayout(Layout):
     """The layout of whatever a graph's buffers hold when it runs."""
 

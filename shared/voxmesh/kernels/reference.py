@@ -11,6 +11,7 @@ from torch import Tensor
 
 from voxmesh.kernels.layout import Group, Layout
 from voxmesh.kernels.sampler import Sampler
+from voxmesh.kernels.streaming import JoinedConvolution, Snake, StreamingConvolution, StreamingDepthwise, depthwise
 from voxmesh.kernels.transfer import Download, download
 
 INSTANCE_NORM_EPS = 1e-5
@@ -143,6 +144,17 @@ class Kernels:
         linear = self.linear(weight.flatten(1), bias)
         offsets = torch.arange(weight.shape[1], device=self.device)
         return lambda x, starts: linear(x[starts[:, None] + offsets * dilation].flatten(1))
+
+    def streaming_convolution(
+        self, weight: Tensor, bias: Tensor, dilation: int, snake: Snake | None
+    ) -> StreamingConvolution:
+        """weight is [outputs, taps, inputs]."""
+        multiply = self.convolution(weight, bias, dilation) if weight.shape[1] > 1 else self.linear(weight[:, 0], bias)
+        return JoinedConvolution(multiply, self.snake(*snake) if snake else None)
+
+    def streaming_depthwise(self, taps: Tensor, bias: Tensor, norm: LayerNorm) -> StreamingDepthwise:
+        """taps is [taps, channels]."""
+        return partial(depthwise, self.place(taps).contiguous(), self.place(bias), norm)
 
     def signal_convolution(self, weight: Tensor, bias: Tensor | None, dilation: int, slope: float) -> SignalConvolution:
         """A leaky ReLU of `slope`, then a convolution. weight is [outputs, taps, inputs].

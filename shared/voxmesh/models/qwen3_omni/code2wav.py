@@ -1,10 +1,12 @@
 """code2wav, streaming and batched: each frame is computed once, and the stream equals one whole decode."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,17 +15,17 @@ from torch import Tensor
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Edge
 from voxmesh.core.settings import Settings
-from voxmesh.errors import Overloaded
+from voxmesh.errors import Overloaded, StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.graphs import GraphRunner, Inputs
-from voxmesh.kernels.layout import Layout, bare_span
-from voxmesh.kernels.transfer import upload
+from voxmesh.kernels.layout import Layout, UniformLayout
+from voxmesh.kernels.streaming import SILENCE, Chunks
 from voxmesh.layers.decoder import Decoder
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.models.qwen3_omni.waveform import Grid, Signal, Tails, waveform_layers
+from voxmesh.models.qwen3_omni.waveform import Signal, waveform_layers
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
-from voxmesh.scheduling.scheduler import Span, blocks_for
+from voxmesh.scheduling.scheduler import blocks_for
 from voxmesh.stages.vocoder import FrameStream, VocoderModel
 from voxmesh.weights.tensors import Take, under
 
@@ -31,33 +33,42 @@ SAMPLE_RATE = 24_000
 SCALED = {"self_attn.o_proj": "self_attn_layer_scale", "mlp.down_proj": "mlp_layer_scale"}
 # A step's frames times the square of decoder_dim, which its time follows. At the published size it is 100 frames.
 CPU_STEP_COST = 100 * 1536**2
-REPLAY_FRAMES = 128  # a step with more takes several replays, which bounds the graphs' memory
+REPLAY_FRAMES = 256  # a step with more takes several replays, which bounds the graphs' memory
+REPLAY_OVERHEAD_FRAMES = 48  # an estimate of a replay's fixed cost. Less padding than this is cheaper than a replay
 
 
-@dataclass
-class Row:
+class Row(NamedTuple):
+    """A chunk of a stream. It refers to nothing that changes, so the stream may go on or close while a step runs."""
+
     codes: np.ndarray
+    source_tails: int
+    target_tails: int
+    frames: int
     position: int
-    span: Span
-    tails: Tails
+    slot: int
+    expired_blocks: int  # that have left the attention window
 
 
 class CodeStream(FrameStream):
-    """Its attention window lives in a ring of blocks, so time and memory per frame stay flat."""
+    """Its slot holds its attention window in a ring of blocks, so time and memory per frame stay flat.
+
+    Steps run in the order of their launches, and a stream reads only what it wrote, so a slot is free on closing.
+    """
 
     sample_rate = SAMPLE_RATE
 
-    def __init__(self, free_rings: list[list[int]], window: int, codebooks: int) -> None:
-        self._free_rings = free_rings
-        self._ring = free_rings.pop()
+    def __init__(self, free_slots: list[int], window: int, codebooks: int) -> None:
+        self._free_slots = free_slots
+        self._slot = free_slots.pop()
         self._window = window
         self._codes = np.zeros((0, codebooks), np.int64)
         self._position = 0
         self._ended = False
-        self._tails: Tails = {}
+        self._tails = SILENCE
 
     def push(self, chunk: Chunk) -> None:
-        self._codes = np.concatenate([self._codes, chunk.tensors["codes"]])
+        codes = chunk.tensors["codes"]
+        self._codes = np.concatenate([self._codes, codes]) if len(self._codes) else codes
 
     def end(self) -> None:
         self._ended = True
@@ -66,20 +77,44 @@ class CodeStream(FrameStream):
         return len(self._codes), self._ended
 
     def take(self, frames: int) -> Row:
-        dropped = max(0, self._position - self._window + 1) // BLOCK_TOKENS  # blocks that left the window
-        turn = dropped % len(self._ring)
-        start = self._position - dropped * BLOCK_TOKENS
-        table = self._ring[turn:] + self._ring[:turn]
-        row = Row(self._codes[:frames], self._position, bare_span(start, frames, table), self._tails)
-        self._codes, self._position = self._codes[frames:], self._position + frames
+        source = self._tails
+        self._tails = 2 * self._slot + 1 + source % 2  # its two slots of tails take turns
+        expired_blocks = max(0, self._position - self._window + 1) // BLOCK_TOKENS
+        row = Row(self._codes[:frames], source, self._tails, frames, self._position, self._slot, expired_blocks)
+        self._codes = self._codes[frames:]
+        self._position += frames
         return row
 
     def close(self) -> None:
-        self._free_rings.append(self._ring)
+        self._free_slots.append(self._slot)
 
 
 def ring_blocks(config: Any, chunk_frames: int) -> int:
-    return blocks_for(config.sliding_window + chunk_frames) + 1
+    """For the longest chunk and the window of its first frame. Padding frames then overwrite only expired keys."""
+    return blocks_for(config.sliding_window - 1 + chunk_frames)
+
+
+def plan_replays(lengths: Sequence[int], max_rows: dict[int, int]) -> list[tuple[int, list[int]]]:
+    """Each replay's chunk size and rows. `max_rows` has the most rows of a replay by chunk size, largest first.
+
+    The rows of one size join the replay of a larger one, if it has room and their padding costs less than a replay.
+    """
+    by_length = defaultdict(list)
+    for index, length in enumerate(lengths):
+        by_length[length].append(index)
+    by_size: dict[int, list[int]] = {size: [] for size in max_rows}
+    for length, members in by_length.items():
+        by_size[min(size for size in max_rows if size >= length)] += members
+    replays: list[tuple[int, list[int]]] = []
+    for size, members in by_size.items():
+        if replays:
+            larger, joined = replays[-1]
+            has_room = len(joined) + len(members) <= max_rows[larger]
+            if has_room and len(members) * (larger - size) <= REPLAY_OVERHEAD_FRAMES:
+                joined += members
+                continue
+        replays += [(size, members[at : at + max_rows[size]]) for at in range(0, len(members), max_rows[size])]
+    return replays
 
 
 def _with_layer_scales(take: Take) -> Take:
@@ -106,30 +141,34 @@ class Code2Wav(VocoderModel):
         self._kernels = kernels
         self.name = source.checkpoint.name
         self.inputs = Edge(**edges.codes(source.config))
+        self._frame_samples = math.prod([*config.upsampling_ratios, *config.upsample_rates])
+        self._lead_samples = reduce(lambda lead, rate: (lead + 1) * rate, config.upsample_rates, 0)
+        if self._lead_samples >= self._frame_samples:
+            raise StartupError("code2wav's upsampling rates leave no samples of a reply's first frame")
         chunk_frames = settings.max_chunk_frames or self.max_chunk_frames
         step_cost = CPU_STEP_COST * (1 if kernels.device.type == "cpu" else 4)
         self.max_batch_frames = min(step_cost // config.decoder_dim**2, settings.rows("vocoder") * chunk_frames)
-        ring = self._ring_blocks = ring_blocks(config, chunk_frames)
-        self._rings = settings.max_requests
-        self._free_rings = np.arange(self._rings * ring).reshape(-1, ring)[::-1].tolist()
+        self._ring_blocks = ring_blocks(config, chunk_frames)
+        self._num_slots = settings.max_requests_with_turns
+        self._free_slots = list(reversed(range(self._num_slots)))
         as_llama = copy.copy(config)
         as_llama.model_type = "llama"
         layers = _with_layer_scales(under(take, "pre_transformer."))
-        self._decoder = Decoder(layers, kernels, as_llama, self._rings * ring * BLOCK_TOKENS)
+        self._decoder = Decoder(layers, kernels, as_llama, self._num_slots * self._ring_blocks * BLOCK_TOKENS)
         table = take("code_embedding.weight", config.num_quantizers * config.codebook_size, config.hidden_size)
         self._embeddings = table.to(kernels.device, copy=True)
-        self._layers = waveform_layers(take, kernels, config)
+        self._layers = waveform_layers(take, kernels, config, 1 + 2 * self._num_slots)
         self._books = torch.arange(config.num_quantizers, device=kernels.device) * config.codebook_size
-        self._lead_samples = reduce(lambda lead, rate: (lead + 1) * rate, config.upsample_rates, 0)
-        self._tails: Tails = {}  # of the static steps. Slot 0 is for padding, and then each ring has one
-        self._steps: dict[int, GraphRunner] = {}
+        # A CPU pays for each frame, so it pads nothing. A GPU pays for each launch.
+        self._pads = bool(kernels.static_tokens) or kernels.device.type != "cpu"
         sizes = {min(2**exponent, chunk_frames) for exponent in range(chunk_frames.bit_length() + 1)}
-        for frames in sorted(sizes, reverse=True) if kernels.static_tokens else ():
-            rows = min(max(1, REPLAY_FRAMES // frames), settings.rows("vocoder"), self._rings)
-            name = f"code2wav's chunks of {frames} frames"
-            example = partial(self._example, frames)
-            paging = replace(self._decoder.paging, row_tokens=frames)
-            self._steps[frames] = GraphRunner(name, kernels, self._chunks, example, rows, paging)
+        self._max_rows = {
+            frames: min(max(1, REPLAY_FRAMES // frames), settings.rows("vocoder"), self._num_slots)
+            for frames in sorted(sizes, reverse=True)
+        }
+        self._runners: dict[tuple[int, bool], GraphRunner] = {}
+        for frames in self._max_rows:
+            self._runner(frames, drops_lead=False)
 
     def warm_up(self) -> None:
         stream = self.open("")
@@ -138,71 +177,77 @@ class Code2Wav(VocoderModel):
         stream.close()
 
     def gauges(self) -> dict[str, int]:
-        return {"windows_held": self._rings - len(self._free_rings)}
+        return {"windows_held": self._num_slots - len(self._free_slots)}
 
     def open(self, voice: str) -> CodeStream:
-        if not self._free_rings:
-            raise Overloaded(f"the vocoder holds its limit of {self._rings} requests")
-        return CodeStream(self._free_rings, self._config.sliding_window, self._config.num_quantizers)
+        if not self._free_slots:
+            raise Overloaded(f"the vocoder holds its limit of {self._num_slots} requests")
+        return CodeStream(self._free_slots, self._config.sliding_window, self._config.num_quantizers)
 
-    def _attend(self, codes: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+    def _forward(self, drops_lead: bool, layout: Layout, codes: Tensor, positions: Tensor, table: Tensor) -> Tensor:
+        """From codes [rows, frames, codebooks] to samples [rows, time]. `table` is that of `Chunks`."""
         decoder = self._decoder
-        x = self._embeddings[codes + self._books].to(self._kernels.dtype).mean(1)
-        return decoder.norm(decoder.stack(x, decoder.rotary(positions), layout, range(len(decoder.layers))))
-
-    def _samples(self, signal: Signal | Grid) -> tuple[Tensor, Any]:
+        x = self._embeddings[codes.flatten(0, 1) + self._books].to(self._kernels.dtype).mean(1)
+        x = decoder.norm(decoder.stack(x, decoder.rotary(positions.flatten()), layout, range(len(decoder.layers))))
+        signal = Signal(x.unflatten(0, codes.shape[:2]), Chunks(table), drops_lead)
         for layer in self._layers:
             signal = layer(signal)
-        return signal.x[:, 0].float().clamp(-1, 1), signal
+        return signal.x[:, :, 0].float().clamp(-1, 1)
 
-    def _chunks(self, layout: Layout, codes: Tensor, facts: Tensor) -> Tensor:
-        """The static step: from codes [rows, frames, codebooks] to samples [rows, time]."""
-        (rows, frames, _) = codes.shape
-        (slots, starts, lengths) = facts.split(1, 1)
-        positions = starts + torch.arange(frames, device=codes.device)
-        x = self._attend(codes.flatten(0, 1), positions.flatten(), layout)
-        grid = Grid(x, frames, slots[:, 0], starts, lengths, self._tails, 1 + self._rings)
-        return self._samples(grid)[0].view(rows, -1)
+    def _runner(self, frames: int, drops_lead: bool) -> GraphRunner:
+        if (frames, drops_lead) not in self._runners:
+            self._runners[frames, drops_lead] = GraphRunner(
+                f"code2wav's chunks of {frames} frames",
+                self._kernels,
+                partial(self._forward, drops_lead),
+                partial(self._example, frames),
+                self._max_rows.get(frames, 0),
+                replace(self._decoder.paging, row_tokens=frames),
+            )
+        return self._runners[frames, drops_lead]
 
-    def _chunk_inputs(self, frames: int, rows: Sequence[Row]) -> Inputs:
+    def _inputs(self, frames: int, rows: Sequence[Row]) -> Inputs:
+        numbers = np.array([row[1:] for row in rows], np.int64)
+        lengths, positions, slots, expired_blocks = numbers[:, 2:].T
+        steps = np.arange(frames)
         codes = np.zeros((len(rows), frames, self._config.num_quantizers), np.int64)
-        spans = []
-        for padded, row in zip(codes, rows, strict=True):
-            padded[: len(row.codes)] = row.codes
-            spans += [row.span, *[self._decoder.padding] * (frames - len(row.codes))]
-        facts = [(1 + row.span.blocks[0] // self._ring_blocks, row.position, len(row.codes)) for row in rows]
-        return [Layout(spans, self._kernels.device), codes, np.array(facts, np.int64)]
+        codes[steps < lengths[:, None]] = np.concatenate([row.codes for row in rows])
+        ring = self._ring_blocks  # a window that starts within a block can end in the same block
+        tables = slots[:, None] * ring + (expired_blocks[:, None] + np.arange(ring + 1)) % ring
+        layout = UniformLayout(positions - expired_blocks * BLOCK_TOKENS, frames, tables, self._kernels.device)
+        return [layout, codes, positions[:, None] + steps, np.ascontiguousarray(numbers[:, :3])]
 
     def _example(self, frames: int, count: int) -> Inputs:
         config = self._config
         codes = np.random.default_rng(0).integers(config.codebook_size, size=(count, frames, config.num_quantizers))
-        rows = zip(codes, self._free_rings, strict=False)
-        return self._chunk_inputs(frames, [Row(own, 0, bare_span(0, frames, ring), {}) for own, ring in rows])
+        rows = [Row(codes[slot], SILENCE, 2 * slot + 1, frames, 0, slot, 0) for slot in range(count)]
+        return self._inputs(frames, rows)
 
-    def _replay(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        """Chunks of like size share a replay, and its samples are copied out while the next one runs."""
-        sizes = np.array([min(size for size in self._steps if size >= len(row.codes)) for row in rows])
-        started = []
-        results = {}
-        for frames, step in self._steps.items():
-            alike = np.flatnonzero(sizes == frames).tolist()
-            for members in (alike[at : at + step.sizes[-1]] for at in range(0, len(alike), step.sizes[-1])):
-                inputs = self._chunk_inputs(frames, [rows[index] for index in members])
-                started.append((frames, members, self._kernels.download(step(*inputs))))
-        for frames, members, wait in started:
-            for index, samples in zip(members, wait(), strict=True):
-                row = rows[index]
-                frame_samples = len(samples) // frames
-                first = max(0, self._lead_samples - row.position * frame_samples)
-                results[index] = samples[first : len(row.codes) * frame_samples]
-        return [results[index] for index in range(len(rows))]
+    def _batches(self, rows: Sequence[Row]) -> list[tuple[int, bool, list[int]]]:
+        """The frames, `drops_lead` and rows of each forward pass."""
+        if self._pads:
+            replays = plan_replays([row.frames for row in rows], self._max_rows)
+            return [(frames, False, members) for frames, members in replays]
+        alike = defaultdict(list)
+        for index, row in enumerate(rows):
+            alike[row.frames, row.position == 0].append(index)
+        return [(frames, is_first, members) for (frames, is_first), members in alike.items()]
+
+    def launch(self, rows: Sequence[Row]) -> Callable[[], list[np.ndarray]]:
+        downloads = []
+        for frames, drops_lead, members in self._batches(rows):
+            output = self._runner(frames, drops_lead)(*self._inputs(frames, [rows[index] for index in members]))
+            downloads.append((members, 0 if drops_lead else self._lead_samples, self._kernels.download(output)))
+
+        def collect() -> list[np.ndarray]:
+            results = {}
+            for members, lead_samples, wait in downloads:
+                for index, samples in zip(members, wait(), strict=True):
+                    row = rows[index]
+                    results[index] = samples[0 if row.position else lead_samples : row.frames * self._frame_samples]
+            return [results[index] for index in range(len(rows))]
+
+        return collect
 
     def decode(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        if self._steps:
-            return self._replay(rows)
-        device = self._kernels.device
-        codes = upload(np.concatenate([row.codes for row in rows]), device)
-        positions = upload(np.concatenate([row.position + np.arange(len(row.codes)) for row in rows]), device)
-        x = self._attend(codes, positions, Layout([row.span for row in rows], device))
-        samples, signal = self._samples(Signal(x, [len(row.codes) for row in rows], [row.tails for row in rows]))
-        return [own.numpy() for own in samples.cpu().split(signal.lengths)]
+        return self.launch(rows)()

@@ -1,166 +1,153 @@
-"""code2wav's convolutions, streaming. A batch is its requests' rows end to end, [time, channels]."""
+"""code2wav's convolutions, streaming: from the transformer's frames to samples."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.kernels import Kernels
-from voxmesh.kernels.transfer import upload
+from voxmesh.kernels.streaming import SILENCE, Chunks, Snake
 from voxmesh.layers.feed_forward import fused_linear
+from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.weights.tensors import Take, under
 
 TAPS = 7
 DILATIONS = (1, 3, 9)
 
-Tails = dict[object, Tensor]  # one request's state: the last input rows of each convolution
 
+class Signal(NamedTuple):
+    """x is [streams, time, channels]. Right padding is safe, since the convolutions are causal.
 
-@dataclass
-class Signal:
-    x: Tensor
-    lengths: Sequence[int]
-    tails: Sequence[Tails]
-
-    def holding(self, x: Tensor) -> "Signal":
-        return Signal(x, self.lengths, self.tails)
-
-
-@dataclass
-class Grid:
-    """The signal of a static step: each request has `chunk_frames` frames of x, of which `frames` are true.
-
-    No output depends on a later input, so the false frames change nothing. A request's first `lead` rows
-    stand for those that unpadded convolutions do not make, and count as zeros like all before them.
+    transformers trims its transposed convolutions, so a stream lacks some leading rows. They are held as zeros, or
+    with `drops_lead`, which is for a batch of first chunks alone, they are left out and cost nothing.
     """
 
     x: Tensor
-    chunk_frames: int
-    slots: Tensor  # [requests]: where each keeps its tails
-    positions: Tensor  # [requests, 1], in frames, like `frames`
-    frames: Tensor
-    tails: Tails  # of all requests, [slots, reach, channels]
-    slot_count: int
-    lead: int = 0
-
-    def holding(self, x: Tensor) -> "Grid":
-        return replace(self, x=x)
+    chunks: Chunks
+    drops_lead: bool = False
+    residual: Tensor | None = None  # what the next residual unit adds to its output
 
 
-Layer = Callable[[Signal | Grid], Signal | Grid]
+Layer = Callable[[Signal], Signal]
+
+
+def new_tails(kernels: Kernels, slots: int, reach: int, channels: int) -> Tensor:
+    """Only `SILENCE` is read before it is written, so on a CPU a slot takes memory only once it is used."""
+    tails = torch.empty(slots, reach, channels, dtype=kernels.dtype, device=kernels.device)
+    tails[SILENCE].zero_()
+    return tails
 
 
 class Streamed:
-    """A convolution that reaches back by `reach` rows, which each request keeps as its tail."""
+    """A causal convolution and the Snake after it. weight is [outputs, taps, inputs].
 
-    def __init__(self, convolve: Callable[[Tensor, Tensor], Tensor], reach: int, padded: bool, rate: int = 1) -> None:
-        self._convolve = convolve
-        self._reach = reach
-        self._padded = padded
-        self._rate = rate
-
-    def _on_grid(self, grid: Grid) -> Grid:
-        reach = self._reach
-        x = grid.x.unflatten(0, (len(grid.slots), -1))
-        requests, time, channels = x.shape
-        each, steps = (torch.arange(size, device=x.device) for size in (requests, reach + time))
-        if reach:
-            if self not in grid.tails:  # in the run before the first capture
-                grid.tails[self] = x.new_zeros(grid.slot_count, reach, channels)
-            tails = grid.tails[self]
-            frame_rows = time // grid.chunk_frames
-            early = grid.positions * frame_rows + steps < reach + grid.lead  # so no slot needs clearing
-            x = torch.cat([tails[grid.slots], x], 1).masked_fill_(early[:, :, None], 0)
-            tails[grid.slots] = x[each[:, None], grid.frames * frame_rows + steps[:reach]]
-        y = self._convolve(x.flatten(0, 1), (each[:, None] * (reach + time) + steps[:time]).flatten())
-        lead = (grid.lead + reach * (not self._padded)) * self._rate
-        return replace(grid, x=y.view(-1, y.shape[1] // self._rate), lead=lead)
-
-    def __call__(self, signal: Signal | Grid) -> Signal | Grid:
-        if isinstance(signal, Grid):
-            return self._on_grid(signal)
-        x = signal.x
-        fresh = x.new_zeros(self._reach * self._padded, x.shape[1])
-        pairs = [
-            (tails.get(self, fresh), own) for tails, own in zip(signal.tails, x.split(signal.lengths), strict=True)
-        ]
-        joined = torch.cat([part for pair in pairs for part in pair])
-        starts = []
-        offset = 0
-        for tails, (tail, own) in zip(signal.tails, pairs, strict=True):
-            end = offset + len(tail) + len(own)
-            starts.append(np.arange(offset, end - self._reach))
-            tails[self] = joined[max(offset, end - self._reach) : end].clone()
-            offset = end
-        y = self._convolve(joined, upload(np.concatenate(starts), x.device))
-        return Signal(y.view(-1, y.shape[1] // self._rate), [len(own) * self._rate for own in starts], signal.tails)
-
-
-def causal(take: Take, kernels: Kernels, inputs: int, outputs: int, dilation: int = 1) -> Streamed:
-    weight = take("conv.weight", outputs, inputs, TAPS)
-    bias = take("conv.bias", outputs)
-    return Streamed(kernels.convolution(weight.transpose(1, 2), bias, dilation), (TAPS - 1) * dilation, padded=True)
-
-
-def transposed(take: Take, kernels: Kernels, inputs: int, outputs: int, rate: int, taps: int) -> Streamed:
-    """`rate` output rows are one wide row of a plain convolution, so there is no overlap to add.
-
-    transformers trims both ends, which leaves the outputs that have all their inputs: nothing is padded.
+    With a `rate` it is a transposed convolution: each output row is that many rows of the next signal.
     """
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        slots: int,
+        weight: Tensor,
+        bias: Tensor,
+        snake: Snake | None,
+        dilation: int = 1,
+        rate: int | None = None,
+        adds_residual: bool = False,
+        keeps_residual: bool = False,
+    ) -> None:
+        self._convolve = kernels.streaming_convolution(weight, bias, dilation, snake)
+        self.tails = new_tails(kernels, slots, (weight.shape[1] - 1) * dilation, weight.shape[2])
+        self._rate = rate or 1
+        self._trimmed_rows = weight.shape[1] - 1 if rate else 0
+        self._adds_residual = adds_residual
+        self._keeps_residual = keeps_residual
+
+    def __call__(self, signal: Signal) -> Signal:
+        x, (table, frame_rows, lead_rows), drops_lead, residual = signal
+        dropped_rows = self._trimmed_rows if drops_lead else 0
+        lead_rows += self._trimmed_rows - dropped_rows
+        addend = residual if self._adds_residual else None
+        y, total = self._convolve(x, self.tails, Chunks(table, frame_rows, lead_rows), addend, self._keeps_residual)
+        shape = (len(y), -1, y.shape[2] // self._rate)
+        if total is not None:
+            residual = total[:, dropped_rows:].reshape(shape)
+        chunks = Chunks(table, frame_rows * self._rate, lead_rows * self._rate)
+        return Signal(y[:, dropped_rows:].reshape(shape), chunks, drops_lead, residual)
+
+
+class Upsampler:
+    """A transposed convolution whose outputs do not overlap, and a ConvNeXt block."""
+
+    def __init__(self, take: Take, kernels: Kernels, slots: int, width: int, ratio: int) -> None:
+        weight, bias = _transposed(under(take, "0."), width, width, ratio, taps=1)
+        self._ratio = ratio
+        self._stretch = kernels.linear(weight[:, 0], bias)
+        take = under(take, "1.")
+        taps = take("dwconv.conv.weight", width, 1, TAPS)[:, 0].T
+        norm = layer_norm(take, kernels, "norm", width, 1e-6)
+        self._depthwise = kernels.streaming_depthwise(taps, take("dwconv.conv.bias", width), norm)
+        self.tails = new_tails(kernels, slots, TAPS - 1, width)
+        self._up = fused_linear(take, kernels, width, True, pwconv1=4 * width)
+        self._down = fused_linear(take, kernels, 4 * width, True, pwconv2=width)
+        self._gamma = kernels.place(take("gamma", width))
+
+    def __call__(self, signal: Signal) -> Signal:
+        streams, _, width = signal.x.shape
+        x = self._stretch(signal.x.flatten(0, 1)).view(streams, -1, width)
+        chunks = Chunks(signal.chunks.table, signal.chunks.frame_rows * self._ratio)
+        normed = self._depthwise(x, self.tails, chunks).flatten(0, 1)
+        change = self._down(F.gelu(self._up(normed))).view_as(x)
+        return Signal(torch.addcmul(x, change, self._gamma), chunks, signal.drops_lead)
+
+
+def _plain(take: Take, inputs: int, outputs: int, taps: int) -> tuple[Tensor, Tensor]:
+    return take("conv.weight", outputs, inputs, taps).transpose(1, 2), take("conv.bias", outputs)
+
+
+def _transposed(take: Take, inputs: int, outputs: int, rate: int, taps: int) -> tuple[Tensor, Tensor]:
+    """As a plain convolution with `rate` times the outputs, which leaves no overlap to add."""
     weight = take("conv.weight", inputs, outputs, taps * rate)
-    bias = take("conv.bias", outputs)
     weight = weight.unflatten(2, (taps, rate)).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
-    return Streamed(kernels.convolution(weight, bias.repeat(rate), 1), taps - 1, padded=False, rate=rate)
+    return weight, take("conv.bias", outputs).repeat(rate)
 
 
-def snake(take: Take, kernels: Kernels, width: int) -> Layer:
-    activate = kernels.snake(take("alpha", width).float().exp(), 1 / (take("beta", width).float().exp() + 1e-9))
-    return lambda signal: signal.holding(activate(signal.x))
+def _snake(take: Take, width: int, repeats: int = 1) -> Snake:
+    frequency = take("alpha", width).float().exp()
+    gain = 1 / (take("beta", width).float().exp() + 1e-9)
+    return Snake(frequency.repeat(repeats), gain.repeat(repeats))
 
 
-def conv_next(take: Take, kernels: Kernels, width: int) -> Layer:
-    taps = kernels.place(take("dwconv.conv.weight", width, 1, TAPS)[:, 0].T)
-    bias, gamma, scale, shift = (
-        kernels.place(take(name, width)) for name in ("dwconv.conv.bias", "gamma", "norm.weight", "norm.bias")
-    )
-    offsets = torch.arange(TAPS, device=kernels.device)
-    depthwise = Streamed(lambda x, starts: (x[starts[:, None] + offsets] * taps).sum(1) + bias, TAPS - 1, padded=True)
-    up = fused_linear(take, kernels, width, True, pwconv1=4 * width)
-    down = fused_linear(take, kernels, 4 * width, True, pwconv2=width)
-
-    def block(signal: Signal | Grid) -> Signal | Grid:
-        normed = F.layer_norm(depthwise(signal).x, (width,), scale, shift, 1e-6)
-        return signal.holding(signal.x + gamma * down(F.gelu(up(normed))))
-
-    return block
-
-
-def residual_unit(take: Take, kernels: Kernels, width: int, dilation: int) -> Layer:
-    first, second = (snake(under(take, f"act{index}."), kernels, width) for index in (1, 2))
-    wide = causal(under(take, "conv1."), kernels, width, width, dilation)
-    mix = kernels.linear(take("conv2.conv.weight", width, width, 1)[:, :, 0], take("conv2.conv.bias", width))
-    return lambda signal: signal.holding(mix(second(wide(first(signal))).x).add_(signal.x))
+def _block(take: Take, kernels: Kernels, slots: int, inputs: int, rate: int, last_snake: Snake) -> list[Layer]:
+    """A transposed convolution and three residual units. Each convolution applies the Snake that follows it."""
+    width = inputs // 2
+    units = [under(take, f"{number}.") for number in range(2, 2 + len(DILATIONS))]
+    weights = _transposed(under(take, "1."), inputs, width, rate, taps=2)
+    snake = _snake(under(units[0], "act1."), width, rate)
+    layers: list[Layer] = [Streamed(kernels, slots, *weights, snake, rate=rate, keeps_residual=True)]
+    for unit, next_unit, dilation in zip(units, [*units[1:], None], DILATIONS, strict=True):
+        weights = _plain(under(unit, "conv1."), width, width, TAPS)
+        layers.append(Streamed(kernels, slots, *weights, _snake(under(unit, "act2."), width), dilation))
+        weights = _plain(under(unit, "conv2."), width, width, 1)
+        snake = _snake(under(next_unit, "act1."), width) if next_unit else last_snake
+        layers.append(Streamed(kernels, slots, *weights, snake, adds_residual=True, keeps_residual=bool(next_unit)))
+    return layers
 
 
-def waveform_layers(take: Take, kernels: Kernels, config: Any) -> list[Layer]:
-    """From the transformer's frames to samples, [time, 1]."""
-    layers: list[Layer] = []
-    width = config.hidden_size
-    for index, ratio in enumerate(config.upsampling_ratios):
-        layers.append(transposed(under(take, f"upsample.{index}.0."), kernels, width, width, ratio, taps=1))
-        layers.append(conv_next(under(take, f"upsample.{index}.1."), kernels, width))
-    layers.append(causal(under(take, "decoder.0."), kernels, width, config.decoder_dim))
-    width = config.decoder_dim
-    index = 0
-    for index, rate in enumerate(config.upsample_rates, start=1):
-        block = under(take, f"decoder.{index}.block.")
-        layers.append(snake(under(block, "0."), kernels, width))
-        layers.append(transposed(under(block, "1."), kernels, width, width // 2, rate, taps=2))
-        width //= 2
-        layers += [residual_unit(under(block, f"{n}."), kernels, width, d) for n, d in enumerate(DILATIONS, start=2)]
-    layers.append(snake(under(take, f"decoder.{index + 1}."), kernels, width))
-    return [*layers, causal(under(take, f"decoder.{index + 2}."), kernels, width, 1)]
+def waveform_layers(take: Take, kernels: Kernels, config: Any, slots: int) -> list[Layer]:
+    """The last gives one channel. Each keeps `slots` tails."""
+    layers: list[Layer] = [
+        Upsampler(under(take, f"upsample.{index}."), kernels, slots, config.hidden_size, ratio)
+        for index, ratio in enumerate(config.upsampling_ratios)
+    ]
+    take = under(take, "decoder.")
+    num_blocks = len(config.upsample_rates)
+    widths = [config.decoder_dim >> index for index in range(num_blocks + 1)]
+    snake_names = [*(f"{number}.block.0." for number in range(1, num_blocks + 1)), f"{num_blocks + 1}."]
+    snakes = [_snake(under(take, name), width) for name, width in zip(snake_names, widths, strict=True)]
+    layers.append(Streamed(kernels, slots, *_plain(under(take, "0."), config.hidden_size, widths[0], TAPS), snakes[0]))
+    for index, rate in enumerate(config.upsample_rates):
+        layers += _block(under(take, f"{index + 1}.block."), kernels, slots, widths[index], rate, snakes[index + 1])
+    return [*layers, Streamed(kernels, slots, *_plain(under(take, f"{num_blocks + 2}."), widths[-1], 1, TAPS), None)]
