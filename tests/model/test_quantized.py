@@ -13,7 +13,7 @@ from voxmesh.client import make_options
 from voxmesh.core.settings import STAGES, Settings
 from voxmesh.engine.language_model import Prompt
 from voxmesh.errors import StartupError
-from voxmesh.kernels import choose_kernels
+from voxmesh.kernels import choose_kernels, has_fp8
 from voxmesh.kernels.library import Format
 from voxmesh.kernels.quantized import bits_for, quantize_matrix
 from voxmesh.models.causal_lm.loading import load_chat_model
@@ -52,7 +52,11 @@ def test_a_text_thinker_has_the_dequantized_weights_and_runs_in_as_few_bits(sour
     settings = Settings(thinker=str(quantized), device=str(DEVICE), kv_cache_tokens=64, max_batch_tokens=8)
     model = load_worker("thinker", settings)[0]._model
     layer = model.decoder.layers[0]
-    assert {bits_of(layer.attention.qkv), bits_of(layer.mlp.experts[1].down)} == {4 if scheme == "W4A16" else 8}
+    bits = 4 if scheme == "W4A16" else 8
+    if has_fp8(str(DEVICE)) and scheme in ("W4A16_ASYM", "FP8", "FP8_DYNAMIC"):  # the others' blocks are too narrow
+        bits = "fp8_64" if scheme == "W4A16_ASYM" else "fp8"
+    assert bits_of(layer.attention.qkv) == bits
+    assert bits_of(layer.mlp.experts[1].down) == ("fp8" if bits == "fp8_64" else bits)  # its rows are one group long
     assert (logits_of(model) - expected).norm() / expected.norm() < 0.06
 
 
@@ -87,7 +91,7 @@ def test_columns_in_activation_order_take_their_own_groups(source):
     """Older releases of compressed-tensors wrote such checkpoints, and today's cannot."""
     quantized, dequantized = write_quantized(source, "W4A16", suffix="ordered")
     name = "model.layers.0.self_attn.q_proj.weight"
-    tensors = {key: own.clone() for key, own in load_file(quantized / "model.safetensors").items()}
+    tensors = {key: tensor.clone() for key, tensor in load_file(quantized / "model.safetensors").items()}
     groups = torch.arange(128, dtype=torch.int32) % 2
     save_file(tensors | {f"{name}_g_idx": groups}, quantized / "model.safetensors")
     scales = tensors[f"{name}_scale"]

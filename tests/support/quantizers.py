@@ -27,13 +27,13 @@ def _calibrate(layer):
         layer.weight_zero_point.copy_(zero.view_as(layer.weight_zero_point))
 
 
-def _compressed_tensors(matrices, preset, group, folder):
-    model = nn.ModuleList(nn.Linear(*own.shape[::-1], bias=False) for own in matrices.values())
+def _compressed_tensors(matrices, preset, group, block, folder):
+    model = nn.ModuleList(nn.Linear(*matrix.shape[::-1], bias=False) for matrix in matrices.values())
     scheme = preset_name_to_scheme(preset, ["Linear"])
     if scheme.weights.group_size:
         scheme.weights.group_size = group
     if scheme.weights.block_structure:
-        scheme.weights.block_structure = list(BLOCK)
+        scheme.weights.block_structure = list(block)
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}))
     for layer, matrix in zip(model, matrices.values(), strict=True):
         layer.weight.copy_(matrix)
@@ -50,8 +50,8 @@ def _compressed_tensors(matrices, preset, group, folder):
     return stored, {name: layer.weight.data for name, layer in zip(matrices, model, strict=True)}
 
 
-def _transformers(matrices, folder):
-    config = FineGrainedFP8Config(weight_block_size=BLOCK)
+def _transformers(matrices, block, folder):
+    config = FineGrainedFP8Config(weight_block_size=block)
     quantizer = SimpleNamespace(quantization_config=config)
     stored = Fp8Quantize(quantizer).convert(matrices)
     widen = Fp8Dequantize(quantizer)._dequantize_one
@@ -60,13 +60,30 @@ def _transformers(matrices, folder):
     return stored, {name: widen(stored[name], stored[f"{name}_scale_inv"], torch.float32) for name in matrices}
 
 
-def write_quantized(source, scheme, group=64, suffix=""):
+def _qwen(matrices, folder):
+    """The layout of Qwen's own FP8 releases, whose script is not published. Blocks at the edges may be partial."""
+    config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    whole = json.loads((folder / "config.json").read_text()) | {"quantization_config": config}
+    (folder / "config.json").write_text(json.dumps(whole))
+    stored, widened = {}, {}
+    for name, matrix in matrices.items():
+        scales = nn.functional.max_pool2d(matrix.abs().float()[None], 128, ceil_mode=True)[0].div(448).bfloat16()
+        spread = torch.kron(scales.float(), torch.ones(128, 128))[: len(matrix), : matrix.shape[1]]
+        stored[name] = (matrix / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = scales
+        widened[name] = stored[name].float() * spread
+    return stored, widened
+
+
+def write_quantized(source, scheme, group=64, suffix="", block=BLOCK):
     """Two new folders: the quantized checkpoint, and one that holds the library's own dequantized weights."""
-    tensors = {name: own for file in source.glob("*.safetensors") for name, own in load_file(file).items()}
+    tensors = {name: tensor for file in source.glob("*.safetensors") for name, tensor in load_file(file).items()}
     matrices = {
-        name: own
-        for name, own in tensors.items()
-        if name.endswith("_proj.weight") and own.ndim == 2 and not (own.shape[1] % group or len(own) % BLOCK[0])
+        name: tensor
+        for name, tensor in tensors.items()
+        if name.endswith("_proj.weight")
+        and tensor.ndim == 2
+        and not (tensor.shape[1] % group or len(tensor) % block[0])
     }
     assert matrices
     quantized, dequantized = (
@@ -76,10 +93,14 @@ def write_quantized(source, scheme, group=64, suffix=""):
         for name in ("quantized", "dequantized")
     )
     if scheme == "transformers":
-        stored, widened = _transformers(matrices, quantized)
+        stored, widened = _transformers(matrices, block, quantized)
+    elif scheme == "qwen":
+        stored, widened = _qwen(matrices, quantized)
     else:
-        stored, widened = _compressed_tensors(matrices, scheme, group, quantized)
-    plain = {name: own for name, own in tensors.items() if name not in matrices}
-    for folder, own in ((quantized, stored), (dequantized, widened)):
-        save_file({name: tensor.contiguous() for name, tensor in (plain | own).items()}, folder / "model.safetensors")
+        stored, widened = _compressed_tensors(matrices, scheme, group, block, quantized)
+    plain = {name: tensor for name, tensor in tensors.items() if name not in matrices}
+    for folder, replaced in ((quantized, stored), (dequantized, widened)):
+        save_file(
+            {name: tensor.contiguous() for name, tensor in (plain | replaced).items()}, folder / "model.safetensors"
+        )
     return quantized, dequantized

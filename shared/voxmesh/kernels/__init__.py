@@ -12,8 +12,9 @@ from voxmesh.kernels.native import Native
 from voxmesh.kernels.quantized import Quantize
 from voxmesh.kernels.reference import Kernels
 
-__all__ = ["GPU_ADVICE", "Kernels", "can_quantize", "card_bytes", "choose_kernels"]
+__all__ = ["GPU_ADVICE", "Kernels", "can_quantize", "card_bytes", "choose_kernels", "has_fp8"]
 log = logging.getLogger(__name__)
+FP8_CAPABILITY = (8, 9)
 GPU_ADVICE = "Use a 16-bit --dtype or --quantize, other cards with --devices, or --tensor-parallel for the thinker"
 
 
@@ -21,6 +22,11 @@ def can_quantize(device_name: str, dtype_name: str, cpu_isa: str | None = None) 
     kind = _device(device_name).type
     has_kernels = bool(usable_builds(cpu_isa)) if kind == "cpu" else kind == "cuda" and find_spec("triton") is not None
     return has_kernels and dtype_name != "float32"
+
+
+def has_fp8(device_name: str) -> bool:
+    device = _device(device_name)
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= FP8_CAPABILITY
 
 
 def card_bytes(device_name: str) -> int:
@@ -41,6 +47,11 @@ def choose_kernels(
     is_plain_gpu = device.type == "cuda" and not use_triton
     if device.type == "cuda" and use_triton and find_spec("triton") is None:
         raise _no_triton("it is not installed")
+    if quantize == "fp8" and not has_fp8(device_name):
+        raise StartupError(
+            f"--quantize fp8 needs a GPU of compute capability 8.9 or later, such as an L4, an RTX 4090 or an H100, "
+            f"and {device} is not one. --quantize int8 takes about as little memory"
+        )
     if is_plain_gpu and quantize and quantize != "stored":
         raise StartupError(f"--quantize {quantize} needs the Triton kernels, so it cannot go with --triton-kernels off")
     if quantize and (is_plain_gpu or not can_quantize(device_name, dtype_name, cpu_isa)):
@@ -50,6 +61,8 @@ def choose_kernels(
             )
         log.warning("the checkpoint's quantized weights are widened, since these kernels take none")
         quantize = None
+    if quantize == "stored" and has_fp8(device_name):
+        quantize = "stored_fp8"
     if device.type != "cpu":
         if dtype_name == "auto":
             bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -14,24 +14,35 @@ PLACES = (*range(1, 7), *(quarters / 4 for quarters in range(25, 39)))
 CLEAR_GAIN = 1.00001  # of places that fit alike the first stays, since float16 holds its scale exactly
 SAMPLED_ROW_STRIDE = 8
 HALF_PRECISION = 2e-3
+SINGLE_PRECISION = 1e-6
+# The inputs that share a scale in FP8. Checkpoints have blocks of 128, which tensor parallelism may cut in half.
+FP8_GROUPS = {"fp8": 128, "fp8_64": 64}
+# The largest e4m3 value with each of the eight mantissas. One of them puts an FP8 checkpoint's group back on its grid.
+FP8_PLACES = (448, 416, 384, 352, 320, 288, 256, 240)
+FP8_FIT_WEIGHTS = 2**22  # are fitted at once, which bounds the memory that loading takes
 
-# "stored" is for a quantized checkpoint: 4 bits for a matrix that they hold without loss, and 8 for any other.
-Quantize = Literal["int8", "int4", "stored"]
+# "stored" is for a quantized checkpoint: int4 for a matrix that it holds without loss, and int8 for any other.
+# "stored_fp8" is the same on a GPU that has FP8, and tries that before int8.
+Quantize = Literal["int8", "int4", "fp8", "stored", "stored_fp8"]
+Bits = int | str  # 8 or 4 for integers, or a key of FP8_GROUPS
 
 
 @dataclass
 class QuantizedMatrix:
-    """It may have a leading dimension of experts. Its rows are padded to an even number of groups.
+    """It may have a leading dimension of experts. Its rows are padded to whole groups, and integers' to an even number.
 
     At 4 bits, a row's first half is in the low nibbles of its bytes and its second half in the high ones.
     """
 
-    values: Tensor  # int8 [outputs, padded inputs], or uint8 with half as many columns
-    scales: Tensor  # float16 [outputs, groups]
+    values: Tensor  # int8 or float8_e4m3fn [outputs, padded inputs], or uint8 with half as many columns
+    scales: Tensor  # [outputs, groups]: float16 for integers, and float32 for FP8
     inputs: int
 
     @property
-    def bits(self) -> int:
+    def bits(self) -> Bits:
+        if self.values.dtype == torch.float8_e4m3fn:
+            group = self.values.shape[-1] // self.scales.shape[-1]
+            return next(name for name, size in FP8_GROUPS.items() if size == group)
         return 8 if self.values.dtype == torch.int8 else 4
 
     @property
@@ -45,7 +56,8 @@ class QuantizedMatrix:
         levels = self.values.float()
         if self.bits == 4:
             levels = torch.cat([self.values & 15, self.values >> 4], -1).float() - NIBBLE_ZERO
-        return (levels.unflatten(-1, (-1, GROUP)) * self.scales[..., None]).flatten(-2)[..., : self.inputs]
+        groups = levels.unflatten(-1, (self.scales.shape[-1], -1))
+        return (groups * self.scales[..., None]).flatten(-2)[..., : self.inputs]
 
 
 @dataclass
@@ -59,15 +71,25 @@ class QuantizedDense:
         return F.linear(x, self.weight.dequantized().to(x.dtype), self.bias)
 
 
-def bits_for(quantize: Quantize, weight: Tensor) -> int:
-    if quantize != "stored":
-        return 4 if quantize == "int4" else 8
-    sample = weight[::SAMPLED_ROW_STRIDE, :GROUP].float()
-    error = (quantize_matrix(sample, 4).dequantized() - sample).abs().max()
-    return 4 if error <= HALF_PRECISION * sample.abs().max() else 8
+def bits_for(quantize: Quantize, weight: Tensor) -> Bits:
+    """A checkpoint's matrices arrive widened, fused and split among ranks, so their format is told by their values."""
+    if quantize in ("int8", "int4", "fp8"):
+        return quantize if quantize == "fp8" else int(quantize[-1])
+    rows = weight[::SAMPLED_ROW_STRIDE].float()
+    if _is_lossless(rows[:, :GROUP], 4, HALF_PRECISION):
+        return 4
+    formats = FP8_GROUPS if quantize == "stored_fp8" else ()
+    return next((bits for bits in formats if _is_lossless(rows, bits, SINGLE_PRECISION)), 8)
 
 
-def quantize_matrix(weight: Tensor, bits: int) -> QuantizedMatrix:
+def _is_lossless(weight: Tensor, bits: Bits, tolerance: float) -> bool:
+    error = (quantize_matrix(weight, bits).dequantized() - weight).abs().max()
+    return bool(error <= tolerance * weight.abs().max())
+
+
+def quantize_matrix(weight: Tensor, bits: Bits) -> QuantizedMatrix:
+    if isinstance(bits, str):
+        return _quantize_fp8(weight, FP8_GROUPS[bits])
     inputs = weight.shape[1]
     groups = F.pad(weight.float(), (0, -inputs % (2 * GROUP))).unflatten(1, (-1, GROUP))
     if bits == 8:
@@ -95,3 +117,27 @@ def _fit_nibbles(groups: Tensor) -> tuple[Tensor, Tensor]:
         best_place.masked_fill_(is_better, place)
         best_scale = torch.where(is_better, scale, best_scale)
     return (shares * -best_place).round_().clamp_(-8, 7), best_scale
+
+
+def _quantize_fp8(weight: Tensor, group: int) -> QuantizedMatrix:
+    """Each group takes the place for its largest weight that leaves the least squared error.
+
+    Weights that were FP8 before come back as they were, but for a power of two that moves between values and scale.
+    """
+    outputs, inputs = weight.shape
+    num_groups = -(-inputs // group)
+    values = weight.new_empty(outputs, num_groups * group, dtype=torch.float8_e4m3fn)
+    scales = weight.new_empty(outputs, num_groups, dtype=torch.float32)
+    places = scales.new_tensor(FP8_PLACES)
+    num_rows = max(1, FP8_FIT_WEIGHTS // inputs)
+    for first in range(0, outputs, num_rows):
+        rows = slice(first, first + num_rows)
+        groups = F.pad(weight[rows].float(), (0, -inputs % group)).unflatten(1, (-1, group))
+        largest = groups.abs().amax(2, keepdim=True)
+        shares = groups / torch.where(largest == 0, 1, largest)
+        trials = shares * places.view(-1, 1, 1, 1)
+        errors = trials.sub_(trials.to(values.dtype).float()).norm(dim=3) / places.view(-1, 1, 1)
+        best_place = places[errors.argmin(0)]
+        values[rows] = (shares * best_place[:, :, None]).flatten(1).to(values.dtype)
+        scales[rows] = largest[:, :, 0] / best_place
+    return QuantizedMatrix(values, scales, inputs)
