@@ -1,5 +1,6 @@
 """Which GPU each stage takes and how much of it, for the published model on cards that are only described."""
 
+import gc
 import re
 import shlex
 
@@ -9,6 +10,7 @@ from click.testing import CliRunner
 from ruamel.yaml import YAML
 
 from helpers import ROOT
+from tiny_omni import write_omni
 from tiny_qwen3_5 import write_qwen3_5
 from voxmesh.core.settings import STAGES, Settings
 from voxmesh.errors import StartupError
@@ -16,10 +18,12 @@ from voxmesh.kernels import Kernels
 from voxmesh.layers import decoder
 from voxmesh.layers.decoder import _cache_bytes
 from voxmesh.models.qwen3_omni import loading as qwen3_omni
+from voxmesh.models.qwen3_omni.memory import need
 from voxmesh.registry import loading
 from voxmesh.registry.loading import devices_of, load_worker
 from voxmesh.registry.memory_plan import plan_cards
-from voxmesh.stages.memory import GIB, WORKING_BYTES
+from voxmesh.stages.memory import CONTEXT_BYTES, GIB, WORKING_BYTES
+from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh_services.cli.doctor import doctor
 from voxmesh_services.cli.plan import plan
 
@@ -58,7 +62,7 @@ def planned_kernels(card, monkeypatch):
 
 
 def run_plan(gigabytes, *arguments):
-    arguments = [str(PUBLISHED) if own == HUB_NAME else own for own in arguments]
+    arguments = [str(PUBLISHED) if argument == HUB_NAME else argument for argument in arguments]
     return CliRunner().invoke(plan, [*arguments, f"--card-gib={USABLE_GIB[gigabytes]}"])
 
 
@@ -81,11 +85,55 @@ def test_every_gpu_profile_of_the_chart_fits_the_cards_that_it_names():
 
     apart = ["--devices=encoder=cpu,talker=cpu,vocoder=cpu"]
     assert run_plan(80, HUB_NAME, *flags("one-gpu")).exit_code == 0
+    assert run_plan(80, HUB_NAME, "--kv-cache-tokens=32768").exit_code == 0  # as the released profile has it
+    assert run_plan(80, HUB_NAME, *flags("one-gpu"), *flags("fp8")).exit_code == 0
     assert run_plan(48, HUB_NAME, *flags("one-gpu"), *flags("int4")).exit_code == 0
     assert run_plan(80, HUB_NAME, *flags("qwen3-omni"), *apart).exit_code == 0
     assert run_plan(48, HUB_NAME, *flags("tensor-parallel"), *apart).exit_code == 0
     others = "--devices=thinker=cpu,encoder=cuda:1,talker=cuda:2"
     assert run_plan(16, HUB_NAME, others).exit_code == 0
+
+
+def planned_overheads(card_gib, **options):
+    cards = plan_cards(Settings(model=str(PUBLISHED), **options), int(card_gib * GIB))
+    return {share.stage: share.overhead for share in cards["cuda:0"].shares}
+
+
+def test_the_plan_counts_what_grows_with_a_large_cards_defaults():
+    small, large = planned_overheads(16), planned_overheads(140)
+    by_hand = {"max_batch_tokens": 2048, "max_batch_rows": 256, "max_requests": 512, "max_conversations": 256}
+    assert large == planned_overheads(16, **by_hand)
+    assert all(large[stage] > small[stage] for stage in ("thinker", "talker", "vocoder"))
+
+
+def test_the_plan_counts_all_that_the_vocoder_holds_for_its_requests(tmp_path):
+    def live_bytes():
+        gc.collect()
+        storages = (value.untyped_storage() for value in gc.get_objects() if type(value) is torch.Tensor)
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    def held_and_planned(**limits):
+        settings = Settings(model=model, device="cpu", dtype="float32", **limits)
+        before = live_bytes()
+        workers.append(load_worker("vocoder", settings)[0])
+        return live_bytes() - before, need("vocoder", Checkpoint(model), settings).buffers * 4
+
+    model, workers = str(write_omni(tmp_path, "a")), []
+    few, many = held_and_planned(max_requests=1), held_and_planned(max_requests=300, max_conversations=100)
+    assert many[0] - few[0] == pytest.approx(many[1] - few[1], rel=0.01)
+
+
+def test_stages_in_one_process_pay_for_one_context():
+    apart, joined = planned_overheads(80, share_process="off"), planned_overheads(80)
+    assert joined == apart | {"vocoder": apart["vocoder"] - CONTEXT_BYTES}
+    assert planned_overheads(80, replicas="talker=2") == apart
+    with pytest.raises(StartupError, match="need the same device"):
+        planned_overheads(80, share_process="talker,vocoder", devices="talker=cuda:1")
+
+
+def test_with_no_flags_an_80_gb_card_holds_the_whole_context():
+    thinker_tokens = re.search(r"thinker.* ([\d,]+)\n", run_plan(80, HUB_NAME).output)[1]
+    assert int(thinker_tokens.replace(",", "")) >= 32_768
 
 
 def test_a_plan_that_does_not_fit_says_so():
@@ -99,7 +147,7 @@ def test_a_cache_leaves_room_for_the_mtp_head_and_all_that_is_paged_beside_it(tm
     monkeypatch.setattr(decoder, "CPU_CACHE_BYTES", budget)
     settings = Settings(thinker=str(tmp_path), device="cpu", dtype="float32", speculate="mtp", only="text")
     model = load_worker("thinker", settings)[0]._model
-    held = sum(own.nbytes for own in (*model.decoder.caches, *model.mtp._decoder.caches, model.mtp._hidden))
+    held = sum(cache.nbytes for cache in (*model.decoder.caches, *model.mtp._decoder.caches, model.mtp._hidden))
     assert held == pytest.approx(budget, rel=0.02)
     [share] = plan_cards(settings.model_copy(update={"device": "cuda"}))["cuda:0"].shares
     assert share.per_token * model.num_blocks * 16 == pytest.approx(held, rel=0.02)

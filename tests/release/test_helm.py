@@ -20,6 +20,7 @@ from ruamel.yaml import YAML
 
 from cluster import Cluster, Pod, call, certificate, loopback_addresses, program, running, selects
 from helpers import ROOT, wait_for
+from voxmesh.core.device_defaults import LARGE_CARD
 from voxmesh.core.settings import STAGES, Settings, load_settings
 from voxmesh.v1.stages_pb2 import DescribeRequest
 from voxmesh.v1.stages_pb2_grpc import ThinkerStub
@@ -32,6 +33,7 @@ PRESETS = {
     "parallel": ["qwen3-omni", "tensor-parallel"],
     "one-gpu": ["one-gpu"],
     "int4": ["one-gpu", "int4"],
+    "fp8": ["one-gpu", "fp8"],
 }
 GROUPS = {
     "deployments": "apis/apps/v1",
@@ -181,6 +183,7 @@ def volumes(pod):
         ("parallel", dict.fromkeys(STAGES, 1) | {"thinker": 2}),
         ("one-gpu", {"thinker": 1}),
         ("int4", {"thinker": 1}),
+        ("fp8", {"thinker": 1}),
     ],
 )
 def test_each_values_file_lints_and_installs(cluster, preset, gpus):
@@ -196,6 +199,7 @@ def test_each_values_file_lints_and_installs(cluster, preset, gpus):
         assert int(container(pod)["resources"].get("limits", {}).get("nvidia.com/gpu", 0)) == cards
         assert deployment["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == (0 if cards else 1)
         assert settings.tensor_parallel == max(cards, 1)
+        assert not settings.model_fields_set & {*LARGE_CARD, "kv_cache_tokens"}  # these follow the pod's device
         assert ("/dev/shm" in volumes(pod)) == (cards > 1)
         assert not cards or volumes(pod)["/models"]["persistentVolumeClaim"]["claimName"] in claims
 

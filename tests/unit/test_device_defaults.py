@@ -17,7 +17,8 @@ JOINED = [("encoder",), ("thinker",), ("talker", "vocoder")]
         (0, (256, 64, 128, 64, 16, "openai/whisper-tiny")),
         (14.5, (256, 64, 128, 64, 16, "openai/whisper-tiny")),
         (22, (2048, 128, 128, 64, 64, "openai/whisper-large-v3-turbo")),
-        (79.1, (2048, 256, 512, 256, 200, "openai/whisper-large-v3-turbo")),
+        (79.1, (2048, 256, 256, 96, 200, "openai/whisper-large-v3-turbo")),
+        (139.8, (2048, 256, 512, 256, 200, "openai/whisper-large-v3-turbo")),
     ],
 )
 def test_defaults_grow_with_the_card(card_gib, expected):
@@ -27,12 +28,16 @@ def test_defaults_grow_with_the_card(card_gib, expected):
     )
 
 
+def test_quantized_weights_leave_an_80_gb_card_room_for_more_requests():
+    assert for_card(Settings(quantize="fp8"), 79 * GIB).max_requests == 512
+
+
 def test_a_flag_a_variable_or_a_file_beats_the_card_even_with_the_cpus_value(tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text("max_requests: 128\nmax_conversations:\n")
     monkeypatch.setenv("VOXMESH_MAX_BATCH_ROWS", "64")
     loaded = load_settings(tmp_path / "config.yaml", ears="openai/whisper-tiny", max_batch_tokens=None)
     monkeypatch.delenv("VOXMESH_MAX_BATCH_ROWS")
-    in_stage = for_card(Settings(**loaded.model_dump(exclude_unset=True)), 80 * GIB)
+    in_stage = for_card(Settings(**loaded.model_dump(exclude_unset=True)), 140 * GIB)
     assert (in_stage.max_requests, in_stage.max_batch_rows, in_stage.ears) == (128, 64, "openai/whisper-tiny")
     assert (in_stage.max_conversations, in_stage.max_batch_tokens) == (256, 2048)
 

@@ -14,8 +14,7 @@ gateway:
 stages:
   thinker:
     gpus: 1
-    # The stages load at the same time, so none can size its cache from the memory that is free.
-    options: {device: cuda, kv_cache_tokens: 32768}
+    options: {device: cuda}
     resources:
       requests: {cpu: 8, memory: 80Gi}
   encoder: {runsWith: thinker}

@@ -20,6 +20,7 @@ files: {}
 defaults:
   replicas: 1
   # Options of `voxmesh stage`, spelled as in its config file: {max_requests: 64, voice: [a, b]}.
+  # Batch sizes, limits and ears that are not set here follow the GPU of each pod.
   options:
     host: 0.0.0.0
     log_format: json

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from voxmesh.core.device_defaults import LARGE_CARD_WITH_ROOM
 from voxmesh.core.settings import Settings
 
 Command = Callable[..., Any]
@@ -24,6 +25,8 @@ def settings_options(*left_out: str) -> Callable[[Command], Command]:
         for name, field in reversed(Settings.model_fields.items()):
             if name not in left_out:
                 default = ",".join(field.default) if isinstance(field.default, list) else field.default
+                if name in LARGE_CARD_WITH_ROOM:
+                    default = f"{default}; on a large GPU, up to {LARGE_CARD_WITH_ROOM[name]}"
                 text = f"{field.description}" + (f"  [default: {default}]" if default else "")
                 flag = "--" + name.replace("_", "-")
                 switch = field.annotation is bool

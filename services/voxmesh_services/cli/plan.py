@@ -26,10 +26,10 @@ def plan(card_gib: float, **flags: Any) -> None:
     from voxmesh.stages.memory import GIB, cache_tokens
 
     settings = load_settings(**flags)
-    cards = plan_cards(settings)
+    card_bytes = int(card_gib * GIB)
+    cards = plan_cards(settings, card_bytes)
     if not cards:
         raise click.UsageError("these options put no stage on a GPU")
-    card_bytes = int(card_gib * GIB)
     for device, card in cards.items():
         verdict = "fits" if card.least_bytes <= card_bytes else "does not fit"
         click.echo(f"{device}: {verdict}; it needs at least {card.least_bytes / GIB:.1f} of {card_gib:g} GiB")
@@ -41,5 +41,7 @@ def plan(card_gib: float, **flags: Any) -> None:
         for name in card.uncounted:
             click.echo(f"  not counted: the weights of {name}")
     if any(card.least_bytes > card_bytes for card in cards.values()):
-        click.echo("Try --quantize int8 or int4, other cards for some stages with --devices, or --tensor-parallel.")
+        click.echo(
+            "Try --quantize fp8, int8 or int4, other cards for some stages with --devices, or --tensor-parallel."
+        )
         sys.exit(1)

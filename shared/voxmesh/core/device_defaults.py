@@ -7,27 +7,30 @@ from voxmesh.core.settings import Settings
 
 GIB = 2**30
 GATEWAY_LIMITS = ("max_requests", "max_conversations", "expected_listeners")
-# It holds no more requests than a CPU, because Qwen3-Omni in int4 leaves a 32 GB card no room for their state.
+# Qwen3-Omni's vocoder sets 3.5 MiB aside for each request, and twice that for each conversation. Those two limits leave
+# that model room: in int4 on a card of 32 GB, and in 16 bits with its whole context of 32,768 tokens on one of 80 GB.
 MEDIUM_CARD: dict[str, Any] = {
     "max_batch_tokens": 2048,
     "max_batch_rows": 128,
     "expected_listeners": 64,
     "ears": "openai/whisper-large-v3-turbo",
 }
-LARGE_CARD: dict[str, Any] = MEDIUM_CARD | {
+LARGE_CARD = MEDIUM_CARD | {
     "max_batch_rows": 256,
-    "max_requests": 512,
-    "max_conversations": 256,
+    "max_requests": 256,
+    "max_conversations": 96,
     "expected_listeners": 200,
 }
-# By the least usable memory, largest first. A card that is sold as 24 GB has about 22 GiB, and one of 80 GB about 79.
-TIERS = ((70 * GIB, LARGE_CARD), (21 * GIB, MEDIUM_CARD))
+LARGE_CARD_WITH_ROOM = LARGE_CARD | {"max_requests": 512, "max_conversations": 256}
 
 
 def for_card(settings: Settings, card_bytes: int) -> Settings:
     """The settings of a stage whose GPU has this much memory; 0 is a CPU. What the user has set stays."""
-    defaults = next((defaults for least_bytes, defaults in TIERS if card_bytes >= least_bytes), {})
-    return _with_defaults(settings, defaults)
+    if card_bytes >= 70 * GIB:
+        has_room = card_bytes >= 90 * GIB or settings.quantize is not None
+        return _with_defaults(settings, LARGE_CARD_WITH_ROOM if has_room else LARGE_CARD)
+    is_medium = card_bytes >= 21 * GIB  # a card that is sold as 24 GB has about 22 GiB
+    return _with_defaults(settings, MEDIUM_CARD if is_medium else {})
 
 
 def gateway_limits(settings: Settings) -> dict[str, int]:

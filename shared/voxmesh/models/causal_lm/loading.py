@@ -17,7 +17,7 @@ from voxmesh.layers.decoder import MODEL_TYPES, NO_RESERVE
 from voxmesh.layers.ranks import Ranks
 from voxmesh.layers.rotary import UnsupportedArchitecture
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.memory import Need
+from voxmesh.stages.memory import Need, step_activations
 from voxmesh.stages.thinker import ThinkerWorker
 from voxmesh.text.template import ChatTemplate
 from voxmesh.weights.checkpoint import Checkpoint
@@ -63,6 +63,7 @@ def need(stage: Stage, checkpoint: Checkpoint, settings: Settings) -> Need | Non
         plain=config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2),
         matrices=sizes.attention_weights(config) // ranks + head.fixed,
         experts=sizes.feed_forward_weights(config) // ranks,
+        buffers=step_activations(config, stage, settings),
         per_token=sizes.key_values_per_token(config, ranks) + states + head.per_token,
     )
 

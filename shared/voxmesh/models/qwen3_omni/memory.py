@@ -6,8 +6,9 @@ from voxmesh.core.settings import Settings, Stage
 from voxmesh.layers.sizes import attention_weights, feed_forward_weights, key_values_per_token
 from voxmesh.models.qwen3_omni.code2wav import Code2Wav, ring_blocks
 from voxmesh.models.qwen3_omni.source import read_config
+from voxmesh.models.qwen3_omni.waveform import DILATIONS, TAPS
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
-from voxmesh.stages.memory import Need
+from voxmesh.stages.memory import Need, step_activations
 from voxmesh.weights.checkpoint import Checkpoint
 
 
@@ -38,6 +39,7 @@ def _thinker(config: Any, settings: Settings) -> Need:
         plain=2 * text.vocab_size * text.hidden_size,
         matrices=attention_weights(text) // ranks,
         experts=feed_forward_weights(text) // ranks,
+        buffers=step_activations(text, "thinker", settings),
         per_token=key_values_per_token(text, ranks) + text.hidden_size,  # the talker's state of a media row
     )
 
@@ -47,10 +49,11 @@ def _talker(config: Any, settings: Settings) -> Need:
     text = config.talker_config.text_config
     predictor = config.talker_config.code_predictor_config
     books = 2 * predictor.num_code_groups * predictor.vocab_size * predictor.hidden_size
+    predictor_cache = settings.rows("talker") * predictor.num_code_groups * key_values_per_token(predictor)
     return Need(
         plain=books + thinker.vocab_size * thinker.hidden_size,
         matrices=_layers(text) + _layers(predictor),
-        buffers=settings.rows("talker") * predictor.num_code_groups * key_values_per_token(predictor),
+        buffers=predictor_cache + step_activations(text, "talker", settings),
         per_token=key_values_per_token(text),
     )
 
@@ -62,7 +65,16 @@ def _vocoder(config: Any, settings: Settings) -> Need:
     upsampling = sum((ratio + 8) * wav.hidden_size for ratio in wav.upsampling_ratios)
     rows = wav.num_quantizers * wav.codebook_size + upsampling + 7 * wav.decoder_dim
     ring_tokens = ring_blocks(wav, settings.max_chunk_frames or Code2Wav.max_chunk_frames) * BLOCK_TOKENS
+    per_request = ring_tokens * key_values_per_token(wav) + 2 * _convolution_tails(wav, widths)  # old and new tails
     return Need(
         plain=_layers(wav) + blocks + rows * wav.hidden_size,
-        buffers=settings.max_requests * ring_tokens * key_values_per_token(wav),
+        buffers=settings.max_requests_with_turns * per_request,
     )
+
+
+def _convolution_tails(wav: Any, widths: list[int]) -> int:
+    """The last input rows that a request keeps for each convolution. `widths` are those of the blocks' inputs."""
+    reach = TAPS - 1
+    before_blocks = (len(wav.upsampling_ratios) + 1) * reach * wav.hidden_size
+    in_blocks = sum(width + reach * sum(DILATIONS) * (width // 2) for width in widths)
+    return before_blocks + in_blocks + reach * (widths[-1] // 2)
