@@ -43,7 +43,7 @@ def main(arch):
             get_current_target=lambda: GPUTarget("cuda", arch, 32),
         )
     )
-    for tokens in (1, 512):
+    for tokens in (1, 512, 2048):
         products.FusedDense(matrix(5120, 2048), None)(empty(tokens, 2048))
         experts.mix(matrix(128, 1536, 2048), matrix(128, 2048, 768), 8, True, empty(tokens, 2048), empty(tokens, 128))
 

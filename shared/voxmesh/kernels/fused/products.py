@@ -38,7 +38,8 @@ def _fp8_product(
     is wide enough for them goes on the left. A narrower one goes on the right, where no two warps widen the same part.
     """
     GROUPS: constexpr = (INPUTS + GROUP - 1) // GROUP
-    STEP: constexpr = DEPTH if DEPTH < GROUP else GROUP
+    FITTING_DEPTH: constexpr = DEPTH if ROWS <= 64 else DEPTH // 2  # three stages of x must fit in shared memory
+    STEP: constexpr = FITTING_DEPTH if FITTING_DEPTH < GROUP else GROUP
     ON_LEFT: constexpr = COLUMNS >= 64
     y = tl.zeros([COLUMNS, ROWS] if ON_LEFT else [ROWS, COLUMNS], tl.float32)
     for start in tl.range(0, INPUTS, STEP, num_stages=3):  # named here, so that the scales are loaded ahead too
