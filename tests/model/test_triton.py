@@ -10,6 +10,8 @@ import torch
 
 pytest.importorskip("triton")
 
+from triton.runtime.interpreter import InterpreterBuilder
+
 from helpers import DEVICE, ROOT
 from voxmesh.core.draws import Stream, keys
 from voxmesh.core.sampling import SamplingParams, sampling_settings
@@ -103,7 +105,7 @@ def test_paged_attention_reads_only_what_was_written(dtype, case):
 
 
 @every_dtype
-@pytest.mark.parametrize(("tokens", "normalize"), [(1, True), (12, False), (131, True)])
+@pytest.mark.parametrize(("tokens", "normalize"), [(1, True), (12, False), (30, True), (131, True)])
 def test_mixture_of_experts(dtype, tokens, normalize):
     def take(_, outputs, inputs):
         return noise(outputs, inputs).mul(inputs**-0.5).to(dtype)
@@ -136,25 +138,52 @@ def test_quantized_experts_pass_their_checks_and_hold_their_weights_once(quantiz
     assert mlps[0].down.weight.values.data_ptr() == mix.args[1].values.data_ptr()
 
 
+@pytest.fixture(params=["one program", "chunks"])
+def vocabulary_split(request, monkeypatch):
+    if request.param == "chunks":  # of 300 logits, three chunks keep 21 each
+        monkeypatch.setattr(sampling, "MAX_HELD", 64)
+        monkeypatch.setattr(sampling, "CHUNK", 128)
+
+
 @pytest.mark.parametrize("ties", [False, True])
-def test_sampling_makes_the_very_draws_of_the_reference(monkeypatch, ties):
-    monkeypatch.setattr(sampling, "MAX_BLOCK", 256)  # so that a row takes several blocks
-    kinds = [(0, 0, 1), (1.5, 0, 1), (3, 4, 1), (2, 0, 0.3), (2, 20, 0.5), (1, 999, 1), (1, 0, 0)]
+def test_sampling_makes_the_very_draws_of_the_reference(vocabulary_split, ties):
+    kinds = [(0, 0, 1), (1.5, 0, 1), (3, 4, 1), (2, 0, 0.3), (2, 21, 0.5), (4, 22, 0.9), (1, 999, 1), (1, 0, 0)]
+    kinds += [(5, 1, 1)]  # which is not greedy where the best tie
     params = [SamplingParams(*kind) for kind in kinds * 2]
     logits = noise(len(params), 300).mul(2).round().div(2) if ties else noise(len(params), 300)
+    logits[::2] -= 9
     logits[:, 100:150] = -torch.inf
     logits[-len(kinds) :, 3:297] = -torch.inf  # as a grammar leaves them: fewer than top_k, and most blocks empty
     row_keys = keys(np.arange(len(params))[:, None] - 5, Stream.TALKER, np.arange(2))
-    settings, row_keys = (torch.from_numpy(own).to(DEVICE) for own in (sampling_settings(params), row_keys))
+    settings, row_keys = (torch.from_numpy(array).to(DEVICE) for array in (sampling_settings(params), row_keys))
     expected = Sampler(settings)(logits, row_keys[:, 1])
     assert sampling.sample(settings, logits, row_keys[:, 1]).tolist() == expected.tolist()
     assert (expected != logits.argmax(1)).sum() >= 5
 
 
-def test_even_nan_logits_give_a_token_that_can_be_embedded():
-    settings = torch.tensor([[0, 0, 1], [1, 0, 1]], dtype=torch.float32, device=DEVICE)
-    tokens = sampling.sample(settings, noise(2, 50).fill_(torch.nan), torch.arange(2, device=DEVICE))
-    assert all(0 <= token < 50 for token in tokens.tolist())
+def test_even_nan_logits_give_a_token_that_can_be_embedded(vocabulary_split):
+    settings = torch.tensor([[0, 0, 1], [1, 0, 1], [1, 5, 0.5]], dtype=torch.float32, device=DEVICE)
+    tokens = sampling.sample(settings, noise(3, 300).fill_(torch.nan), torch.arange(3, device=DEVICE))
+    assert all(0 <= token < 300 for token in tokens.tolist())
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="only the interpreter shows its loads")
+@pytest.mark.parametrize(("vocabulary", "programs"), [(2048, 1), (3072, 1), (152_064, 19)])
+def test_a_draw_with_top_k_reads_each_logit_at_most_three_times(monkeypatch, vocabulary, programs):
+    logits = noise(1, vocabulary, dtype=torch.bfloat16).float()
+    reads, readers, load = np.zeros(vocabulary, int), set(), InterpreterBuilder.create_masked_load
+
+    def counting(builder, pointers, mask, *rest):
+        places = (pointers.data.astype(np.int64) - logits.data_ptr())[mask.data] // 4
+        places = places[(places >= 0) & (places < vocabulary)]
+        np.add.at(reads, places, 1)
+        readers.update([builder.grid_idx] if len(places) else [])
+        return load(builder, pointers, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counting)
+    settings, row_keys = torch.tensor([[1, 50, 0.8]]), torch.tensor([7])
+    assert sampling.sample(settings, logits, row_keys) == Sampler(settings)(logits, row_keys)
+    assert reads.min() >= 1 and reads.max() <= 3 and len(readers) >= programs
 
 
 def test_a_wrong_kernel_stops_startup_with_the_option_that_avoids_it(monkeypatch):
@@ -174,5 +203,7 @@ def test_a_kernel_that_raises_stops_startup_with_its_error(monkeypatch):
 def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():
     command = [sys.executable, ROOT / "tests/support/compile_ahead.py"]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    names = ["rotate", "attend", "merge", "route", "gather", "multiply", "norm", "gate", "snake", "sample", "dense"]
+    names = ["rotate", "attend", "merge", "route", "gather", "multiply", "norm", "gate", "snake", "dense", "matvec"]
+    names += ["experts_up", "experts_down", "attend_frame"]
+    names += ["sample", "chunk_top_k", "find_floor", "group_masses", "sample_from_masses"]
     assert set(output.splitlines()) == {f"_{name} sm_{arch}" for name in names for arch in (80, 90)}

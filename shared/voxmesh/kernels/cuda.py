@@ -1,4 +1,4 @@
-"""The CUDA back end: cuBLAS for 16-bit dense products, Triton for the rest, and graphs.
+"""The CUDA back end: cuBLAS for 16-bit dense products of more than a few rows, Triton for the rest, and graphs.
 
 Each Triton kernel is tried against the reference when a model first asks for it, at that model's sizes.
 The trials reach every variant of a kernel, so they also compile all that serving needs. A failure stops start-up.
@@ -15,10 +15,21 @@ from torch import Tensor
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.errors import StartupError
 from voxmesh.kernels.check import agrees
-from voxmesh.kernels.fused import attention, experts, pointwise, products, sampling
+from voxmesh.kernels.folded import AttendProjected, FoldedLayer, can_fold, folded_stack, with_attention
+from voxmesh.kernels.frames import CodeSampling, frame_layout
+from voxmesh.kernels.fused import (
+    attention,
+    expert_matvec,
+    experts,
+    frame_attention,
+    matvec,
+    pointwise,
+    products,
+    sampling,
+)
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.quantized import Quantize, QuantizedDense, QuantizedMatrix, bits_for, quantize_matrix
-from voxmesh.kernels.reference import Attend, Kernels, Linear, Mix, RmsNorm, Rotate, Sampling, gate
+from voxmesh.kernels.reference import Angles, Attend, Kernels, Linear, Mix, RmsNorm, Rotate, Sampling, Stack, gate
 from voxmesh.kernels.sampler import Sampler
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
@@ -62,6 +73,11 @@ class Cuda(Kernels):
     def _noise(self, *shape: int, seed: int = 0) -> Tensor:
         values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
         return self.place(torch.from_numpy(values))
+
+    def _router_logits(self, tokens: int, num_experts: int) -> Tensor:
+        """Exact in 16 bits and without ties, since a tie may go either way."""
+        order = np.random.default_rng(0).random((tokens, num_experts)).argsort(1)
+        return self.place(torch.from_numpy(order - num_experts // 2) / 8)
 
     def _trial_layouts(self) -> list[Layout]:
         """A long context alone; then decoding, verification and prefill together, in scattered blocks."""
@@ -136,31 +152,147 @@ class Cuda(Kernels):
             mlp.down.weight = down[index]
 
         def trial(mix: Mix) -> list[Tensor]:
-            count = len(mlps)
-            many = experts.FEW_PAIRS * count // top_k + 3
-            order = np.random.default_rng(0).random((many, count)).argsort(1)  # a tie may go either way
-            x = self._noise(many, down.shape[1])
-            logits = self.place(torch.from_numpy(order - count // 2) / 8)
-            return [mix(x[:3], logits[:3]), mix(x, logits)]
+            sizes = experts.trial_tokens(len(mlps), top_k)
+            x = self._noise(sizes[-1], down.shape[1])
+            logits = self._router_logits(len(x), len(mlps))
+            return [mix(x[:tokens], logits[:tokens]) for tokens in sizes]
 
         fast: Mix = partial(experts.mix, gate_up, down, top_k, normalize)
         key = ("mixture", *down.shape, top_k, normalize, *(getattr(stack, "bits", 16) for stack in (gate_up, down)))
         return self._checked(key, fast, super().mixture(mlps, top_k, normalize), trial)
 
+    def _trial_draws(self, vocabulary: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Settings, logits and keys of each kind of row, and which rows are clear enough to compare."""
+        kinds = [(0, 0, 1), (1.3, 0, 1), (0.9, 5, 1), (0.7, 0, 0.6), (1, 50, 0.8), (1, 1000, 0.9)]
+        settings = torch.from_numpy(sampling_settings([SamplingParams(*kind) for kind in kinds]))
+        logits = self._noise(len(kinds), vocabulary)
+        keys = torch.arange(len(kinds), device=self.device)
+        below, above = (
+            Sampler((settings * torch.tensor([factor, 1, factor])).to(self.device))(logits.float(), keys)
+            for factor in (1 - CLOSE_CALL, 1 + CLOSE_CALL)
+        )
+        return settings.to(self.device), logits, keys, below == above
+
     def sampling(self, vocabulary: int) -> Sampling:
         def trial(sampler: Sampling) -> list[Tensor]:
-            kinds = [(0, 0, 1), (1.3, 0, 1), (0.9, 5, 1), (0.7, 0, 0.6), (1, 50, 0.8)]
-            settings = torch.from_numpy(sampling_settings([SamplingParams(*kind) for kind in kinds]))
-            logits = self._noise(len(kinds), vocabulary).float()
-            keys = torch.arange(len(kinds), device=self.device)
-            below, above = (
-                Sampler((settings * torch.tensor([factor, 1, factor])).to(self.device))(logits, keys)
-                for factor in (1 - CLOSE_CALL, 1 + CLOSE_CALL)
-            )
-            return [sampler(settings.to(self.device))(logits, keys) * (below == above)]
+            settings, logits, keys, is_clear = self._trial_draws(vocabulary)
+            return [sampler(settings)(logits.float(), keys) * is_clear]
 
         fast: Sampling = partial(partial, sampling.sample)
         return self._checked(("sampling", vocabulary), fast, super().sampling(vocabulary), trial)
+
+    def _matvec(
+        self, dense: Any, norm: RmsNorm | None = None, gated: bool = False, adds: bool = False
+    ) -> Callable[..., Tensor]:
+        """A function of x, and if it `adds` of a residual too."""
+        outputs, inputs = dense.weight.shape
+
+        def trial(project: Callable[..., Tensor]) -> list[Tensor]:
+            return [project(self._noise(3, inputs), self._noise(3, outputs, seed=1) / 8 if adds else None)]
+
+        key = ("matrix-vector", outputs, inputs, dense.bias is not None, norm is not None, gated, adds)
+        fast, reference = (partial(run, dense, norm, gated) for run in (matvec.project, matvec.project_reference))
+        return self._checked(key, fast, reference, trial)
+
+    def _add_experts(self, mixture: Any, norm: RmsNorm) -> Linear:
+        weights = expert_matvec.ExpertWeights(*mixture.mix.args)
+        if shared := mixture.shared:
+            weights.shared_gate_up = shared.gate_up.weight
+            weights.shared_down = shared.down.weight
+            weights.shared_gate = mixture.shared_gate.weight
+        num_experts, hidden, _ = weights.down.shape
+
+        def trial(add: Mix) -> list[Tensor]:  # on a small x, which cannot hide what the experts add to it
+            return [add(self._noise(2, hidden) / 64, self._router_logits(2, num_experts))]
+
+        shared_inner = shared.down.weight.shape[1] if shared else 0
+        key = ("matrix-vector mixture", *weights.down.shape, weights.top_k, weights.normalize, shared_inner)
+        fast: Mix = partial(expert_matvec.add_experts, weights, norm)
+        add = self._checked(key, fast, lambda x, logits: x + mixture.routed_by(norm(x), logits), trial)
+        route = self._matvec(mixture.router, norm)
+        return lambda x: add(x, route(x))
+
+    def _add_mlp(self, mlp: Any, norm: RmsNorm) -> Linear:
+        if hasattr(mlp, "experts"):
+            return self._add_experts(mlp, norm)
+        gate_up = self._matvec(mlp.gate_up, norm, gated=True)
+        down = self._matvec(mlp.down, adds=True)
+        return lambda x: down(gate_up(x), x)
+
+    def _fold(self, layer: Any, attend: AttendProjected | None = None) -> FoldedLayer:
+        add_mlp = self._add_mlp(layer.mlp, layer.before_mlp)
+        if layer.keeps_state:
+            return FoldedLayer(lambda x, *rest: x + layer.attention(layer.before_attention(x), *rest), add_mlp)
+        qkv = self._matvec(layer.attention.qkv, layer.before_attention)
+        out = self._matvec(layer.attention.out, adds=True)
+        between = attend or layer.attention.attend_projected
+        return FoldedLayer(lambda x, *rest: out(between(qkv(x), *rest), x), add_mlp)
+
+    def stack(self, layers: Sequence[Any], caches: Sequence[Tensor]) -> Stack:
+        plain = super().stack(layers, caches)
+        if not all(map(can_fold, layers)):
+            return plain
+        folded = folded_stack([self._fold(layer) for layer in layers], caches)
+        return lambda x, *rest: (folded if len(x) <= matvec.MAX_ROWS else plain)(x, *rest)
+
+    def _frame_attention(self, module: Any, cache: Tensor, row_blocks: int) -> AttendProjected:
+        assert module.window is None and not module.has_output_gate
+        _, kv_rows, dim = cache.shape
+        slots = row_blocks * BLOCK_TOKENS
+
+        def trial(attend: AttendProjected) -> list[Tensor]:
+            outputs = []
+            for start, count in ((0, 2), (slots - 1, 1)):
+                trial_cache = self._noise(2 * slots, kv_rows, dim)
+                turns = self._noise(2 * count, 1, dim)
+                qkv = self._noise(2 * count, (module.heads + kv_rows) * dim)
+                layout = frame_layout(2, row_blocks, start, count, self.device)
+                # Trained norms can make scores so large that one rounding of q or k decides the softmax.
+                damping = 1 if module.qk_norm is None else module.qk_norm.weight.abs().max().clamp(min=1)
+                angles = (turns.cos() / damping, turns.sin() / damping)
+                outputs += [attend(qkv, angles, trial_cache, layout), trial_cache]
+            return outputs
+
+        key = ("frame attention", module.heads, kv_rows // 2, dim, slots, module.qk_norm is not None)
+        fast: AttendProjected = partial(frame_attention.attend, module.qk_norm)
+        return self._checked(key, fast, module.attend_projected, trial)
+
+    def frame_stack(self, layers: Sequence[Any], caches: Sequence[Tensor], row_blocks: int) -> Stack:
+        pairs = [(self._frame_attention(layer.attention, caches[0], row_blocks), layer) for layer in layers]
+        plain = super().stack([partial(with_attention, attend, layer) for attend, layer in pairs], caches)
+        if not all(map(can_fold, layers)):
+            return plain
+        folded = folded_stack([self._fold(layer, attend) for attend, layer in pairs], caches)
+
+        def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
+            return (folded if len(layout.spans) <= matvec.MAX_ROWS else plain)(x, angles, layout, which)
+
+        return run
+
+    def code_sampling(self, norm: RmsNorm, heads: Sequence[Linear], embeddings: Tensor) -> CodeSampling:
+        _, vocabulary, width = embeddings.shape
+
+        def draw_fast(settings: Tensor, logits: Tensor, keys: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+            embedded = logits.new_empty(len(logits), width)
+            return sampling.sample(settings, logits, keys, table, embedded), embedded
+
+        def draw_reference(settings: Tensor, logits: Tensor, keys: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+            codes = Sampler(settings)(logits.float(), keys)
+            return codes, table[codes].to(logits.dtype)
+
+        def trial(draw: Callable[..., tuple[Tensor, Tensor]]) -> list[Tensor]:
+            settings, logits, keys, is_clear = self._trial_draws(vocabulary)
+            codes, embedded = draw(settings, logits, keys, embeddings[0])
+            return [codes * is_clear, embedded * is_clear[:, None]]
+
+        draw = self._checked(("code sampling", vocabulary, width, embeddings.dtype), draw_fast, draw_reference, trial)
+        folded_heads = [self._matvec(head, norm) for head in heads]
+
+        def next_code(settings: Tensor, book: int, x: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+            logits = folded_heads[book](x) if len(x) <= matvec.MAX_ROWS else heads[book](norm(x))
+            return draw(settings, logits, keys, embeddings[book])
+
+        return partial(partial, next_code)
 
     @cached_property
     def _graph_pool(self) -> Any:

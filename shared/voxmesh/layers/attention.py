@@ -46,10 +46,14 @@ class Attention:
         self._attend = kernels.attention(self.heads, kv_heads, self._dim, self.window)
 
     def __call__(self, x: Tensor, angles: Angles, cache: Tensor, layout: Layout) -> Tensor:
-        qkv = self.qkv(x).view(len(x), -1, self._dim)
+        return self.out(self.attend_projected(self.qkv(x), angles, cache, layout))
+
+    def attend_projected(self, qkv: Tensor, angles: Angles, cache: Tensor, layout: Layout) -> Tensor:
+        """All that lies between the two projections."""
+        qkv = qkv.view(len(qkv), -1, self._dim)
         gate = None
         if self.has_output_gate:
             gate = qkv[:, -self.heads :].flatten(1).sigmoid()
             qkv = qkv[:, : -self.heads].contiguous()
         mixed = self._attend(self._rotate(qkv, angles, cache, layout), cache, layout)
-        return self.out(mixed if gate is None else mixed * gate)
+        return mixed if gate is None else mixed * gate

@@ -39,14 +39,17 @@ class MixtureOfExperts:
             GatedMlp(under(take, f"experts.{index}."), kernels, hidden, config.moe_intermediate_size)
             for index in range(config.num_experts)
         ]
-        self._mix = kernels.mixture(self.experts, self.top_k, self.normalize)
+        self.mix = kernels.mixture(self.experts, self.top_k, self.normalize)
         self.shared = None  # an expert that every token visits, behind a gate of its own
         if config.model_type in SHARED_EXPERT_TYPES and (inner := config.shared_expert_intermediate_size):
             self.shared = GatedMlp(under(take, "shared_expert."), kernels, hidden, inner)
             self.shared_gate = kernels.head(take("shared_expert_gate.weight", 1, hidden))
 
     def __call__(self, x: Tensor) -> Tensor:
-        mixed = self._mix(x, self.router(x))
+        return self.routed_by(x, self.router(x))
+
+    def routed_by(self, x: Tensor, logits: Tensor) -> Tensor:
+        mixed = self.mix(x, logits)
         return mixed.addcmul_(self.shared_gate(x).sigmoid(), self.shared(x)) if self.shared else mixed
 
 

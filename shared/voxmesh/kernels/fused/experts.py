@@ -3,6 +3,9 @@
 A pair is one token's visit to one expert, numbered token * top_k + rank. Only visited experts are read.
 """
 
+import math
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -14,7 +17,22 @@ from voxmesh.kernels.fused.products import arguments_of, product
 from voxmesh.kernels.quantized import GROUP, QuantizedMatrix
 
 Matrices = Tensor | QuantizedMatrix
-FEW_PAIRS = 8  # for each expert on average; with more, the products take taller tiles
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int  # of weights, so half as many outputs for gate and up
+    depth: int  # for 16-bit weights
+    warps: int
+    stages: int
+
+
+# By the most pairs for each expert on average. A tile is about twice as tall as that, so that most experts are read
+# once. Each needs at most 99 KiB of shared memory, which every card from Ampere on has.
+TILES = {8: Tile(16, 64, 128, 4, 4), 40: Tile(64, 128, 64, 4, 4), math.inf: Tile(128, 128, 64, 8, 3)}
+# Quantized weights are widened in registers, which leaves room for fewer of them.
+QUANTIZED_TILES = {8: Tile(16, 64, 0, 4, 3), 40: Tile(64, 64, 0, 4, 3), math.inf: Tile(128, 64, 0, 8, 2)}
+GATHER_TOKENS = 512
 
 
 @triton.jit
@@ -57,21 +75,34 @@ def _multiply(
     DEPTH: constexpr, GROUP: constexpr,
 ) -> None:  # fmt: skip
     """Without `shares`, from tokens through gate and up to pairs. With them, from pairs through down."""
-    column, expert = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
-    count, wide = tl.load(counts + expert), column < OUTPUTS
-    own = expert.to(tl.int64) * ((2 if shares is None else 1) * OUTPUTS) + column  # among all experts' outputs
+    expert = tl.program_id(1)
+    count = tl.load(counts + expert)
+    place = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    if shares is None:  # gate and up take turns, so that one pass over x makes both
+        column = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+        matrix_row = (expert.to(tl.int64) * 2 + place % 2) * OUTPUTS + place // 2
+        wide = place < 2 * OUTPUTS
+    else:
+        column = place
+        matrix_row = expert.to(tl.int64) * OUTPUTS + place
+        wide = place < OUTPUTS
     for first in range(0, count, ROWS):
         row = first + tl.arange(0, ROWS)
         live = row < count
         pair = tl.load(pairs + expert * tokens + row, live, 0).to(tl.int64)
         rows = x + (pair // TOP_K if shares is None else pair) * INPUTS
-        y = product(rows, live, weights, scales, own, wide, INPUTS, BITS, ROWS, COLUMNS, DEPTH, GROUP)
+        y = product(rows, live, weights, scales, matrix_row, wide, INPUTS, BITS, ROWS, COLUMNS, DEPTH, GROUP)
         if shares is None:
-            up = product(rows, live, weights, scales, own + OUTPUTS, wide, INPUTS, BITS, ROWS, COLUMNS, DEPTH, GROUP)
-            y *= tl.sigmoid(y) * up
+            gate, up = tl.split(tl.reshape(y, [ROWS, COLUMNS // 2, 2]))
+            result = gate * tl.sigmoid(gate) * up
         else:
-            y *= tl.load(shares + pair, live, 0.0)[:, None]
-        tl.store(out + pair[:, None] * OUTPUTS + column[None, :], y, live[:, None] & wide[None, :])
+            result = y * tl.load(shares + pair, live, 0.0)[:, None]
+        tl.store(out + pair[:, None] * OUTPUTS + column[None, :], result, live[:, None] & (column < OUTPUTS)[None, :])
+
+
+def trial_tokens(experts: int, top_k: int) -> list[int]:
+    """A number of tokens for each size of tile."""
+    return [3, *(int(pairs) * experts // top_k + 3 for pairs in list(TILES)[:-1])]
 
 
 def mix(gate_up: Matrices, down: Matrices, top_k: int, normalize: bool, x: Tensor, logits: Tensor) -> Tensor:
@@ -80,14 +111,18 @@ def mix(gate_up: Matrices, down: Matrices, top_k: int, normalize: bool, x: Tenso
     ranks, pairs, counts = (x.new_empty(experts * size, dtype=torch.int32) for size in (tokens, tokens, 1))
     shares, padded = x.new_empty(tokens * top_k, dtype=torch.float32), triton.next_power_of_2(experts)
     fused.launch(_route, (tokens,), logits.contiguous(), ranks, shares, experts, padded, top_k, normalize, num_warps=1)
-    fused.launch(_gather, (experts,), ranks, pairs, counts, tokens, experts, top_k, 128)
-    rows = 16 if tokens * top_k <= FEW_PAIRS * experts else 64
-    for matrices, factors, outputs, columns in ((gate_up, None, inner, 32), (down, shares, hidden, 64)):
+    fused.launch(_gather, (experts,), ranks, pairs, counts, tokens, experts, top_k, GATHER_TOKENS)
+    for matrices, factors, outputs in ((gate_up, None, inner), (down, shares, hidden)):
         weights, scales, bits, depth = arguments_of(matrices, x)
+        tiles = TILES if bits == 16 else QUANTIZED_TILES
+        tile = next(tile for most_pairs, tile in tiles.items() if tokens * top_k <= most_pairs * experts)
+        if bits == 16:
+            depth = tile.depth * 2 // x.dtype.itemsize
         out = x.new_empty(tokens * top_k, outputs)
         fused.launch(
-            _multiply, (triton.cdiv(outputs, columns), experts), x.contiguous(), weights, scales, factors, pairs,
-            counts, out, tokens, x.shape[1], outputs, top_k, bits, rows, columns, depth, GROUP,
+            _multiply, (triton.cdiv(matrices.shape[1], tile.columns), experts), x.contiguous(), weights, scales,
+            factors, pairs, counts, out, tokens, x.shape[1], outputs, top_k, bits, tile.rows, tile.columns, depth,
+            GROUP, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         x = out
     return x.view(tokens, top_k, hidden).sum(1)

@@ -1,0 +1,166 @@
+"""A mixture of experts for a few rows, as two launches of matrix-vector products.
+
+The first norms, routes, and goes through gate and up. The second goes through down, sums, and adds the residual.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from voxmesh.kernels import fused
+from voxmesh.kernels.fused.matvec import dot, inverse_rms, load_rows, load_vector, tiling
+from voxmesh.kernels.fused.sampling import ordered
+from voxmesh.kernels.reference import RmsNorm
+
+# The weights that one program holds, and its warps.
+UP_TILE = (16384, 4)
+DOWN_TILE = (16384, 4)
+
+
+@dataclass
+class ExpertWeights:
+    gate_up: Tensor  # [experts, 2 * inner, hidden]
+    down: Tensor  # [experts, hidden, inner]
+    top_k: int
+    normalize: bool
+    shared_gate_up: Tensor | None = None
+    shared_down: Tensor | None = None
+    shared_gate: Tensor | None = None
+
+
+@triton.jit
+def _expert_at_rank(scores: tensor, rank: tensor, EXPERTS: constexpr, PADDED: constexpr) -> tensor:
+    """Each expert's index rides in the low bits of its score, so a place costs one reduction. The first wins a tie."""
+    expert = tl.arange(0, PADDED)
+    orders = ordered(scores.to(tl.float32))
+    lowest = -0x7FFFFFFF
+    if scores.dtype == tl.float32:  # a 16-bit score leaves 13 bits free as it is
+        orders = orders.to(tl.int64) << 13
+        lowest = -0x7FFFFFFFFFFFFFFF
+    orders = tl.where(expert < EXPERTS, orders | (PADDED - 1 - expert), lowest)
+    top = tl.max(orders, 0)
+    for _ in range(rank):
+        top = tl.max(tl.where(orders < top, orders, lowest), 0)
+    return (PADDED - 1 - (top & (PADDED - 1))).to(tl.int32)
+
+
+@triton.jit
+def _share(scores: tensor, expert: tensor, EXPERTS: constexpr, PADDED: constexpr, NORMALIZE: constexpr) -> tensor:
+    """An expert's softmax, or with NORMALIZE only its numerator, which the sum over the top k must still divide."""
+    index = tl.arange(0, PADDED)
+    scores = tl.where(index < EXPERTS, scores.to(tl.float32), -float("inf"))
+    weights = tl.exp(scores - tl.max(scores, 0))
+    share = tl.sum(tl.where(index == expert, weights, 0.0), 0)
+    if not NORMALIZE:
+        share /= tl.sum(weights, 0)
+    return share
+
+
+@triton.jit
+def _experts_up(
+    x: tensor, norm_weight: tensor, logits: tensor, gate_up: tensor, shared_gate_up: tensor, shared_gate: tensor,
+    chosen: tensor, shares: tensor, out: tensor, eps: tensor,
+    HIDDEN: constexpr, PADDED: constexpr, INNER: constexpr, SHARED: constexpr, EXPERTS: constexpr,
+    PADDED_EXPERTS: constexpr, TOP_K: constexpr, NORMALIZE: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """A token's activations: its experts' by rank, then the shared expert's, whose rank is TOP_K.
+
+    Every program finds its expert for itself, and the first of each rank notes it and its share.
+    """
+    TILES: constexpr = (INNER + COLUMNS - 1) // COLUMNS
+    token = tl.program_id(1)
+    rank = tl.minimum(tl.program_id(0) // TILES, TOP_K)
+    tile = tl.program_id(0) - rank * TILES
+    index = tl.arange(0, PADDED_EXPERTS)
+    scores = tl.load(logits + token * EXPERTS + index, index < EXPERTS, 0.0)
+    values = load_vector(x + token * HIDDEN, True, HIDDEN, PADDED)
+    gains = load_vector(norm_weight, True, HIDDEN, PADDED)
+    expert = _expert_at_rank(scores, rank % TOP_K, EXPERTS, PADDED_EXPERTS)
+    matrix = gate_up + expert.to(tl.int64) * (2 * INNER * HIDDEN)
+    inner = INNER
+    if shared_gate is not None:
+        inner = tl.where(rank < TOP_K, INNER, SHARED)
+        if rank == TOP_K:
+            matrix = shared_gate_up
+    column = tile * COLUMNS + tl.arange(0, COLUMNS)
+    gate_weights = load_rows(matrix, column, column < inner, HIDDEN, PADDED)
+    up_weights = load_rows(matrix, column + inner, column < inner, HIDDEN, PADDED)
+    values = values.to(tl.float32)
+    values *= inverse_rms(values, eps, HIDDEN) * gains.to(tl.float32)
+    y = dot(gate_weights, values)
+    y *= tl.sigmoid(y) * dot(up_weights, values)
+    tl.store(out + token * (TOP_K * INNER + SHARED) + rank * INNER + column, y, column < inner)
+    if tile == 0:
+        share = _share(scores, expert, EXPERTS, PADDED_EXPERTS, NORMALIZE)
+        if shared_gate is not None:
+            opening = tl.sum(dot(load_vector(shared_gate, True, HIDDEN, PADDED), values), 0)
+            share = tl.where(rank < TOP_K, share, 1 / (1 + tl.exp(-opening)))
+        tl.store(chosen + token * (TOP_K + 1) + rank, expert)
+        tl.store(shares + token * (TOP_K + 1) + rank, share)
+
+
+@triton.jit
+def _experts_down(
+    activations: tensor, chosen: tensor, shares: tensor, down: tensor, shared_down: tensor, x: tensor, out: tensor,
+    HIDDEN: constexpr, INNER: constexpr, PADDED_INNER: constexpr, SHARED: constexpr, PADDED_SHARED: constexpr,
+    TOP_K: constexpr, RANKS: constexpr, NORMALIZE: constexpr, COLUMNS: constexpr,
+) -> None:  # fmt: skip
+    """Some columns of x plus the weighted sum of all a token's experts."""
+    token = tl.program_id(1)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = column < HIDDEN
+    rank = tl.arange(0, RANKS)[None, :, None]
+    k = tl.arange(0, PADDED_INNER)[None, None, :]
+    used = (rank < TOP_K) & (k < INNER)
+    activations += token * (TOP_K * INNER + SHARED)
+    shares += token * (TOP_K + 1)
+    expert = tl.load(chosen + token * (TOP_K + 1) + rank, rank < TOP_K, 0)
+    matrix_row = expert.to(tl.int64) * HIDDEN + column[:, None, None]
+    weights = tl.load(down + matrix_row * INNER + k, used & inside[:, None, None], 0.0)
+    values = tl.load(activations + rank * INNER + k, used, 0.0)
+    share = tl.load(shares + rank, rank < TOP_K, 0.0)
+    residual = tl.load(x + token * HIDDEN + column, inside, 0.0)
+    if shared_down is not None:
+        shared_weights = load_rows(shared_down, column, inside, SHARED, PADDED_SHARED)
+        shared_values = load_vector(activations + TOP_K * INNER, True, SHARED, PADDED_SHARED)
+        shared_share = tl.load(shares + TOP_K)
+    y = tl.sum(tl.sum(weights.to(tl.float32) * (values.to(tl.float32) * share), 1), 1)
+    if NORMALIZE:
+        y /= tl.sum(tl.sum(tl.sum(share, 1), 1), 0)
+    if shared_down is not None:
+        y += dot(shared_weights, shared_values.to(tl.float32)) * shared_share
+    tl.store(out + token * HIDDEN + column, y + residual.to(tl.float32), inside)
+
+
+def add_experts(weights: ExpertWeights, norm: RmsNorm, x: Tensor, logits: Tensor) -> Tensor:
+    """x + mixture(norm(x)), given the router's logits."""
+    assert x.is_contiguous() and logits.is_contiguous()
+    padded = triton.next_power_of_2
+    tokens = len(x)
+    experts, hidden, inner = weights.down.shape
+    top_k = weights.top_k
+    shared = 0 if weights.shared_down is None else weights.shared_down.shape[1]
+    chosen = x.new_empty(tokens, top_k + 1, dtype=torch.int32)
+    shares = x.new_empty(tokens, top_k + 1, dtype=torch.float32)
+    activations = x.new_empty(tokens, top_k * inner + shared)
+    columns, warps = tiling(UP_TILE, top_k * inner + shared, 2 * padded(hidden))
+    fused.launch(
+        _experts_up, (top_k * triton.cdiv(inner, columns) + triton.cdiv(shared, columns), tokens),
+        x, norm.weight, logits, weights.gate_up, weights.shared_gate_up, weights.shared_gate, chosen, shares,
+        activations, norm.eps,
+        hidden, padded(hidden), inner, shared, experts, padded(experts), top_k, weights.normalize, columns,
+        num_warps=warps,
+    )  # fmt: skip
+    out = torch.empty_like(x)
+    columns, warps = tiling(DOWN_TILE, hidden, padded(top_k) * padded(inner))
+    fused.launch(
+        _experts_down, (triton.cdiv(hidden, columns), tokens),
+        activations, chosen, shares, weights.down, weights.shared_down, x, out,
+        hidden, inner, padded(inner), shared, padded(shared), top_k, padded(top_k), weights.normalize, columns,
+        num_warps=warps,
+    )  # fmt: skip
+    return out
