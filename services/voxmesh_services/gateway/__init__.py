@@ -108,11 +108,14 @@ class Service:
         while mesh.replicas.waiting_for:
             await wait_until_set(mesh.replicas.changed, heartbeat_seconds(self._settings))
         mesh.replicas.check_fit()
+        mesh.adopt_stage_limits()
         await rpc.set_health(ready=True)
         self._supervisor.ready()
         while True:
             await wait_until_set(mesh.replicas.changed, heartbeat_seconds(self._settings))
             self._supervisor.alive()
+            if not mesh.replicas.waiting_for:
+                mesh.adopt_stage_limits()
             await rpc.set_health(ready=not (mesh.draining or mesh.replicas.waiting_for))
 
     async def drain(self) -> None:

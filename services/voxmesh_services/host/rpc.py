@@ -1,10 +1,9 @@
 """What every gRPC server of the mesh has: health, reflection, a key, and errors as statuses."""
 
-import asyncio
 import hashlib
 import hmac
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from typing import Any, TypeVar
 
 import grpc
@@ -14,9 +13,10 @@ from grpc_reflection.v1alpha import reflection
 
 from voxmesh.core.limits import GRPC_OPTIONS
 from voxmesh.core.metrics import REFUSED
-from voxmesh.errors import REASON_TRAILER, MeshError, StartupError, TimedOut
+from voxmesh.errors import REASON_TRAILER, MeshError, StartupError
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.host.addresses import join_address
+from voxmesh_services.host.wait_limit import WaitLimit
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
@@ -39,13 +39,13 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, key: str, on_wrong_key: Callable[[], None]) -> None:
         self._key = key
         self._on_wrong_key = on_wrong_key
+        self._num_malformed = REFUSED.labels("grpc", "malformed")
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        given = dict(details.invocation_metadata).get("authorization", "")
         if (
             self._key
             and not details.method.startswith(f"/{health.SERVICE_NAME}/")
-            and not has_bearer_key(self._key, given)
+            and not has_bearer_key(self._key, dict(details.invocation_metadata).get("authorization", ""))
         ):
             REFUSED.labels("grpc", "key").inc()
             self._on_wrong_key()
@@ -54,8 +54,11 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             return REFUSED.labels("grpc", "method").inc()
 
         def parse(data: bytes) -> Any:
-            with REFUSED.labels("grpc", "malformed").count_exceptions(DecodeError):
+            try:
                 return handler.request_deserializer(data)
+            except DecodeError:
+                self._num_malformed.inc()
+                raise
 
         return handler._replace(request_deserializer=parse)
 
@@ -114,34 +117,13 @@ async def with_idle_timeout(
     requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = bool
 ) -> AsyncIterator[T]:
     """A client's stream, with a bound on the wait for each message. It is extended while we are `busy`."""
-    loop = asyncio.get_running_loop()
-    waiting: asyncio.Timeout | None = None
-    waiting_since = 0.0
-    timer: asyncio.TimerHandle
-
-    def watch() -> None:
-        """One timer for the whole stream, since a microphone sends fifty messages a second."""
-        nonlocal timer
-        waited = loop.time() - waiting_since if waiting else 0
-        if waiting and waited >= seconds and not (waiting.expired() or busy()):
-            waiting.reschedule(0)
-        timer = loop.call_later(seconds - waited % seconds, watch)
-
-    timer = loop.call_later(seconds, watch)
-    try:
+    with closing(WaitLimit(seconds, "the client sent nothing", busy)) as limit:
         while True:
-            waiting_since = loop.time()
-            try:
-                async with asyncio.timeout(None) as waiting:
-                    request = await anext(requests, None)
-            except TimeoutError:
-                raise TimedOut(f"the client sent nothing for {seconds:g} s") from None
-            waiting = None
+            with limit:
+                request = await anext(requests, None)
             if request is None:
                 return
             yield request
-    finally:
-        timer.cancel()
 
 
 def apply_deadline(options: Options, context: Context) -> Options:
@@ -149,11 +131,3 @@ def apply_deadline(options: Options, context: Context) -> Options:
     if (seconds := context.time_remaining()) is not None and seconds < (options.timeout_seconds or 1e9):
         options.timeout_seconds = max(seconds, 1e-3)
     return options
-
-
-async def write(context: Context, message: object, seconds: float) -> None:
-    try:
-        async with asyncio.timeout(seconds):
-            await context.write(message)
-    except TimeoutError:
-        raise TimedOut(f"the client read nothing for {seconds:g} s") from None

@@ -20,6 +20,7 @@ JOINABLE = ("mp3", "aac", "ogg", "mpeg", "mpegts")
 STATE_EXACT_LENGTH = ("flac", "mov", "matroska")  # a cut leaves any other a valid shorter file
 MAX_BAD_PACKETS = 64  # in a row
 BLOCK_SECONDS = 2
+PCM_PEAK = np.float32(32767)
 
 
 def open_media(file: IO[bytes]) -> av.container.InputContainer:
@@ -149,4 +150,6 @@ class PcmStream:
 
 
 def _pcm16(samples: np.ndarray) -> bytes:
-    return np.rint(samples.clip(-1, 1) * 32767).astype("<i2").tobytes()
+    scaled = samples * PCM_PEAK
+    scaled.clip(-PCM_PEAK, PCM_PEAK, out=scaled)
+    return np.rint(scaled, out=scaled).astype("<i2").tobytes()

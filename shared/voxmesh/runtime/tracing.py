@@ -43,10 +43,15 @@ class Record:
         self._stage = stage
         self._request_id = request_id
         self._started_at = time.monotonic()
-        self.span = self._tracer.start_span(stage, W3C.extract({"traceparent": traceparent}))
+        self.span: trace.Span = trace.INVALID_SPAN
+        # Without an exporter, the span is still needed to pass a caller's trace on to the stages.
+        if traceparent or not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+            self.span = self._tracer.start_span(stage, W3C.extract({"traceparent": traceparent}))
 
     @property
     def traceparent(self) -> str:
+        if self.span is trace.INVALID_SPAN:
+            return ""
         carrier: dict[str, str] = {}
         W3C.inject(carrier, trace.set_span_in_context(self.span))
         return carrier.get("traceparent", "")
@@ -54,10 +59,11 @@ class Record:
     def end_span(self, error: MeshError | None, **facts: float) -> dict[str, str | float]:
         seconds = round(time.monotonic() - self._started_at, 3)
         fields = {"request_id": self._request_id, "code": error.code if error else "OK", "seconds": seconds, **facts}
-        self.span.set_attributes({f"voxmesh.{name}": value for name, value in fields.items()})  # type: ignore[misc]
-        if error and error.http_status >= 500:
-            self.span.set_status(trace.StatusCode.ERROR)
-        self.span.end()
+        if self.span.is_recording():
+            self.span.set_attributes({f"voxmesh.{name}": value for name, value in fields.items()})  # type: ignore[misc]
+            if error and error.http_status >= 500:
+                self.span.set_status(trace.StatusCode.ERROR)
+            self.span.end()
         return fields  # type: ignore[return-value]
 
     def close(self, error: MeshError | None, **facts: float) -> None:

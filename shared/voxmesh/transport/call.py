@@ -12,14 +12,24 @@ from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, U
 from voxmesh.transport.socket import Links, Wire
 from voxmesh.transport.stream import Inlet, Key, Outlet
 from voxmesh.v1.stream_pb2 import Frame, Open, Timing
-from voxmesh.v1.types_pb2 import Finish, Options, Signal
+from voxmesh.v1.types_pb2 import Finish, Options, Signal, Trail
 
 PING_SECONDS = 1.0
+Input = Sequence[Chunk] | AsyncIterable[Chunk]
 
 
 class Hop(NamedTuple):
     stage: str
     endpoint: str
+
+
+def _joined_text(first: Chunk, second: Chunk) -> Chunk:
+    trail = Trail()
+    for chunk in (first, second):
+        if chunk.trail is not None:
+            trail.MergeFrom(chunk.trail)
+    tokens = [*first.tokens, *second.tokens]
+    return Chunk("text", first.text + second.text, tokens, trail=trail, logprobs=[*first.logprobs, *second.logprobs])
 
 
 class Call:
@@ -34,16 +44,19 @@ class Call:
         self._reports = {hop.endpoint: Inlet(key, caller.window) for hop in route}
         self._input = Outlet(key, self._links[route[0].endpoint].send, caller.window)
         self._unopened = set(self._links)
+        self._unstarted_input: Input | None = None
         self._arrived: deque[tuple[str, Chunk]] = deque()
-        self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._report_waiter: asyncio.Future[None] | None = None
+        self._has_credit = asyncio.Event()
         self._feeder: asyncio.Task[None] | None = None
         self._error: MeshError | None = None
         self.finishes: dict[str, Finish] = {}
         self.timings: dict[str, Timing] = {}  # as each stage last gave it
         self.progressed_at = time.monotonic()
+        opening.window = caller.window
         for hop, following in zip(route, [*route[1:], Hop("", "")], strict=True):
             opening.next_endpoint = following.endpoint
-            opening.window = caller.window
             self._links[hop.endpoint].send(key.frame(open=opening))
 
     def __enter__(self) -> "Call":
@@ -52,24 +65,52 @@ class Call:
     def __exit__(self, *_: object) -> None:
         self.fail(Cancelled("the caller hung up"))
 
-    async def exchange(self, chunks: AsyncIterable[Chunk]) -> AsyncIterator[tuple[str, Chunk]]:
+    async def exchange(self, chunks: Input) -> AsyncIterator[tuple[str, Chunk]]:
         """Feed `chunks` to the first stage, and yield (stage, chunk) until every stage has finished."""
-        # Data leaves only once every stage knows the request, so an unknown frame is always a late one.
-        await self._until(lambda: not self._unopened)
-        self._feeder = asyncio.create_task(self._feed(chunks))
-        while True:
-            await self._until(lambda: bool(self._arrived) or len(self.finishes) == len(self.route))
-            if not self._arrived:
-                return
-            endpoint, chunk = self._arrived.popleft()
+        self.start(chunks)
+        while report := await self.next_report():
+            yield report
+
+    def start(self, chunks: Input) -> None:
+        """Data leaves only once every stage knows the request, so an unknown frame is always a late one."""
+        if self._error:
+            return
+        if self._unopened:
+            self._unstarted_input = chunks
+        elif isinstance(chunks, AsyncIterable):
+            self._feeder = asyncio.create_task(self._feed(chunks))
+        else:  # they are in memory already, so the outlet may as well hold those that lack credit
+            for chunk in chunks:
+                self._input.put(chunk)
+            self._input.end(Finish())
+
+    async def next_report(self, joins_text: bool = False) -> tuple[str, Chunk] | None:
+        """The next (stage, chunk), or None once every stage has finished.
+
+        With `joins_text`, text chunks of one stage that have queued up behind each other come as one.
+        """
+        arrived = self._arrived
+        while not arrived:
+            if self._error:
+                raise self._error
+            if len(self.finishes) == len(self.route):
+                return None
+            self._report_waiter = self._loop.create_future()
+            await self._report_waiter
+        endpoint, chunk = arrived.popleft()
+        self._reports[endpoint].consumed()
+        while joins_text and arrived and arrived[0][0] == endpoint and chunk.kind == arrived[0][1].kind == "text":
+            chunk = _joined_text(chunk, arrived.popleft()[1])
             self._reports[endpoint].consumed()
-            self.progressed_at = time.monotonic()
-            yield self.stages[endpoint], chunk
+        self.progressed_at = time.monotonic()
+        return self.stages[endpoint], chunk
 
     async def _feed(self, chunks: AsyncIterable[Chunk]) -> None:
         try:
             async for chunk in chunks:
-                await self._until(lambda: not self._input.blocked)
+                while self._input.blocked:
+                    self._has_credit.clear()
+                    await self._has_credit.wait()
                 self._input.put(chunk)
                 self.progressed_at = time.monotonic()
             self._input.end(Finish())
@@ -78,24 +119,13 @@ class Call:
         except Exception as error:
             self.fail(Cancelled(f"the input stream broke: {error!r}"))
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
-        while self._error is None:
-            if condition():
-                return
-            self._changed.clear()
-            await self._changed.wait()
-        raise self._error
+    def _wake_reader(self) -> None:
+        if self._report_waiter and not self._report_waiter.done():
+            self._report_waiter.set_result(None)
 
     def receive(self, endpoint: str, frame: Frame, buffers: list[bytes]) -> None:
         self.progressed_at = time.monotonic()
-        self._changed.set()
         match frame.WhichOneof("body"):
-            case "opened":
-                self._unopened.discard(endpoint)
-                if frame.HasField("timing"):
-                    self.timings[self.stages[endpoint]] = frame.timing
-            case "credit" | "decline":
-                self._input.receive(frame)
             case "data" | "end":
                 try:
                     event = self._reports[endpoint].receive(frame, buffers, self._links[endpoint].send)
@@ -103,8 +133,21 @@ class Call:
                     return self.fail(error)
                 if isinstance(event, Chunk):
                     self._arrived.append((endpoint, event))
+                    self._wake_reader()
                 elif event is not None:
                     self.finishes[self.stages[endpoint]] = event
+                    if len(self.finishes) == len(self.route):
+                        self._wake_reader()
+            case "opened":
+                self._unopened.discard(endpoint)
+                if frame.HasField("timing"):
+                    self.timings[self.stages[endpoint]] = frame.timing
+                if not self._unopened and (chunks := self._unstarted_input) is not None:
+                    self._unstarted_input = None
+                    self.start(chunks)
+            case "credit" | "decline":
+                self._input.receive(frame)
+                self._has_credit.set()
 
     def needs(self, endpoint: str) -> bool:
         return endpoint in self._reports and not self._reports[endpoint].closed
@@ -115,7 +158,7 @@ class Call:
             return
         self._error = error
         self._arrived.clear()
-        self._changed.set()
+        self._wake_reader()
         if self._feeder:
             self._feeder.cancel()
         for endpoint, link in self._links.items():
@@ -128,7 +171,7 @@ class Caller:
 
     def __init__(self, window: int, max_calls: int, stall_seconds: float, wire: Wire = Wire()) -> None:  # noqa: B008
         self.window = window
-        self._max_calls = max_calls
+        self.max_calls = max_calls
         self._stall_seconds = stall_seconds
         self.calls: dict[Key, Call] = {}
         self.links = Links(wire, self._receive, self._lose)
@@ -137,8 +180,8 @@ class Caller:
 
     def open(self, route: Sequence[Hop], options: Options, key: Key | None = None, **opening: Any) -> Call:
         """`opening` holds further fields of `Open`."""
-        if len(self.calls) >= self._max_calls:
-            raise Overloaded(f"the limit of {self._max_calls} requests at once is reached; try again shortly")
+        if len(self.calls) >= self.max_calls:
+            raise Overloaded(f"the limit of {self.max_calls} requests at once is reached; try again shortly")
         key = key or Key(uuid.uuid4().hex, 0)
         self.calls[key] = Call(self, key, route, Open(options=options, **opening))
         self._opened.set()

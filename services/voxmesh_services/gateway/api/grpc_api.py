@@ -1,7 +1,7 @@
 """The Gateway service of gateway.proto."""
 
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing
 
 from voxmesh.core.limits import MAX_REQUEST_BYTES, check_size
 from voxmesh.errors import MeshError, Unauthenticated, Unavailable
@@ -24,7 +24,8 @@ from voxmesh_services.gateway.routing.journal import Journal, journaled
 from voxmesh_services.gateway.routing.leg import Events
 from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
 from voxmesh_services.gateway.routing.recording import Parts, Recording
-from voxmesh_services.host.rpc import Context, apply_deadline, errors_as_status, with_idle_timeout, write
+from voxmesh_services.host.rpc import Context, apply_deadline, errors_as_status, with_idle_timeout
+from voxmesh_services.host.wait_limit import WaitLimit
 
 
 def note_wrong_key() -> None:
@@ -115,6 +116,8 @@ class GrpcApi:
         return await self._mesh.replicas.status()
 
     async def _write_all(self, events: Events | Parts, context: Context) -> None:
-        async with aclosing(events):
-            async for event in events:
-                await write(context, event, self._stall_seconds)
+        with closing(WaitLimit(self._stall_seconds, "the client read nothing")) as limit:
+            async with aclosing(events):
+                async for event in events:
+                    with limit:
+                        await context.write(event)

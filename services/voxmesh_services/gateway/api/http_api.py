@@ -6,7 +6,7 @@ import logging
 import time
 import zlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -39,6 +39,7 @@ from voxmesh_services.gateway.routing.leg import Events, each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.recording import Recording
 from voxmesh_services.host.monitoring import merged_metrics
+from voxmesh_services.host.wait_limit import WaitLimit
 
 T = TypeVar("T")
 Pieces = AsyncGenerator[bytes, None]
@@ -268,9 +269,10 @@ class HttpApi:
             try:
                 await response.prepare(request)
                 await response.write(first)
-                async for piece in pieces:
-                    async with asyncio.timeout(self._stall_seconds):
-                        await response.write(piece)
+                with closing(WaitLimit(self._stall_seconds, "the client read nothing")) as limit:
+                    async for piece in pieces:
+                        with limit:
+                            await response.write(piece)
             except (MeshError, TimeoutError, ConnectionError):
                 if request.transport:
                     request.transport.abort()  # the body stays unfinished, so the client raises

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Self, TypeVar
 
 from voxmesh.errors import Cancelled, MeshError, TimedOut
+from voxmesh_services.host.wait_limit import WaitLimit
 
 T = TypeVar("T")
 ROOM_EVENTS = 32
@@ -45,16 +46,19 @@ class Outbox(Generic[T]):
             raise self._error
 
     async def _write_all(self) -> None:
+        limit = WaitLimit(self._stall_seconds, "the client read nothing")
         try:
             while await self._filled.wait():
                 self._filled.clear()
                 while self._events:
-                    async with asyncio.timeout(self._stall_seconds):
+                    with limit:
                         await self._write(self._events[0])
                     self._events.popleft()
                     self._written.set()
-        except TimeoutError:
-            self._error = TimedOut(f"the client read nothing for {self._stall_seconds:g} s")
+        except TimedOut as error:
+            self._error = error
         except Exception:
             self._error = Cancelled("the client hung up")
+        finally:
+            limit.close()
         self._written.set()

@@ -4,12 +4,10 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import aclosing
 from dataclasses import dataclass
 
 from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import Overloaded, TimedOut
-from voxmesh_services.gateway.routing.leg import Events
 from voxmesh_services.gateway.routing.slack import Listener, Slack
 
 NEWCOMER_WAIT_SECONDS = 10.0  # only the last of a burst wait this long
@@ -29,14 +27,18 @@ class Admission:
     """A turn of an open conversation goes before any newcomer. If not `enforced`, it only measures."""
 
     def __init__(
-        self, enforced: bool, count_requests: Callable[[], int], clock: Callable[[], float] = time.monotonic
+        self,
+        enforced: bool,
+        count_requests: Callable[[], int],
+        expected_listeners: int,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._enforced = enforced
         self._clock = clock
         self._turns: deque[Waiter] = deque()
         self._newcomers: deque[Waiter] = deque()
         self._recheck: asyncio.TimerHandle | None = None
-        self.slack = Slack(clock(), lambda: count_requests() - self.num_waiting)
+        self.slack = Slack(clock(), lambda: count_requests() - self.num_waiting, expected_listeners)
 
     @property
     def num_waiting(self) -> int:
@@ -50,34 +52,16 @@ class Admission:
         if any(queue and now - queue[0].since > STANDING_SECONDS for queue in (self._turns, self._newcomers)):
             raise _refusal()
 
-    async def listen(
-        self,
-        events: Events,
-        sample_rate: int,
-        is_turn: bool,
-        awaits_text: Callable[[], bool],
-        expires_at: float | None = None,
-    ) -> Events:
-        """The events of a spoken reply, which starts once it is admitted."""
+    async def admit(self, is_turn: bool, awaits_text: Callable[[], bool], expires_at: float | None = None) -> Listener:
+        """Wait until a spoken reply may start. The caller must remove the listener from `slack` when it ends."""
+        now = self._clock()
+        if not self.num_waiting and (not self._enforced or self.slack.has_room(now)):
+            return self.slack.add(now, awaits_text)
         try:
-            async with asyncio.timeout_at(expires_at):
-                listener = await self._wait(is_turn, awaits_text)
+            async with asyncio.timeout(expires_at and expires_at - now):
+                return await self._wait(is_turn, awaits_text)
         except TimeoutError:
             raise TimedOut("the request's deadline passed while it waited to be admitted") from None
-        finished = False
-        try:
-            async with aclosing(events):
-                async for event in events:
-                    if audio := event.audio:
-                        self.slack.deliver(self._clock(), listener, len(audio) / 2 / sample_rate)
-                    finished = event.HasField("finish")
-                    listener.holding = True
-                    yield event
-                    if audio:
-                        self.slack.measure(self._clock())
-                    listener.holding = False
-        finally:
-            self.slack.remove(self._clock(), listener, plays_on=finished)
 
     async def _wait(self, is_turn: bool, awaits_text: Callable[[], bool]) -> Listener:
         if not is_turn:

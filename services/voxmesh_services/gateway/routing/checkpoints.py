@@ -32,13 +32,13 @@ class Checkpoints:
         progress.delivered["samples"] = seconds * resume.vocoder_rate
         self._told = Counter({field.name: len(choices) for field, choices in resume.trail.ListFields()})
 
-    def stamp(self, event: Event) -> Event | None:
-        """The event with what it adds to the checkpoint, or None if the client has had all of it."""
-        if event.audio and self._repeated_bytes:
+    def stamp(self, event: Event) -> bool:
+        """Give the event what it adds to the checkpoint. False if the client has had all of it."""
+        if self._repeated_bytes and event.audio:
             fresh = event.audio[self._repeated_bytes :]
             self._repeated_bytes -= len(event.audio) - len(fresh)
             if not fresh:
-                return None
+                return False
             event.audio = fresh
         self._audio_bytes += len(event.audio)
         progress = self._progress
@@ -50,7 +50,7 @@ class Checkpoints:
         for field, choices in progress.trail.ListFields():
             getattr(checkpoint.trail, field.name).extend(choices[self._told[field.name] :])
             self._told[field.name] = max(self._told[field.name], len(choices))
-        return event
+        return True
 
 
 def _check(resume: Checkpoint) -> None:

@@ -3,8 +3,8 @@
 import itertools
 import logging
 import re
+import secrets
 import time
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from voxmesh.core.metrics import REQUESTS
 from voxmesh.errors import Cancelled, MeshError
 from voxmesh.v1.stream_pb2 import Timing
-from voxmesh.v1.types_pb2 import Event
+from voxmesh.v1.types_pb2 import Usage
 
 log = logging.getLogger("voxmesh.requests")
 CALLERS_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
@@ -26,7 +26,7 @@ class Journal:
     def __init__(self, route: str, callers_id: str = "", traceparent: str = "", session_id: str = "") -> None:
         self.route = route
         self.traceparent = traceparent
-        self.id = self._mesh_id = uuid.uuid4().hex
+        self.id = self._mesh_id = secrets.token_hex(16)
         if CALLERS_ID.fullmatch(callers_id):  # callers may repeat theirs, and the stages tell requests apart by it
             self.id = callers_id
             self._mesh_id = f"{callers_id}-{self._mesh_id[:12]}"
@@ -51,17 +51,17 @@ class Journal:
             self.totals[f"{stage}_queue_seconds"] += timing.queue_seconds
             self.totals[f"{stage}_work_seconds"] += timing.work_seconds
 
-    def note_event(self, event: Event, sample_rate: int) -> None:
-        if event.audio:
-            now = time.monotonic()
-            if self._first_audio_seconds is None:
-                self._first_audio_seconds = now - self._started_at
-            else:
-                self._worst_gap_seconds = max(self._worst_gap_seconds, now - self._dry_at)
-            self._dry_at = max(self._dry_at, now) + len(event.audio) / 2 / sample_rate
-        elif event.HasField("finish") and event.finish.usage.prompt_tokens:
+    def note_audio(self, now: float, seconds: float) -> None:
+        if self._first_audio_seconds is None:
+            self._first_audio_seconds = now - self._started_at
+        else:
+            self._worst_gap_seconds = max(self._worst_gap_seconds, now - self._dry_at)
+        self._dry_at = max(self._dry_at, now) + seconds
+
+    def note_usage(self, usage: Usage) -> None:
+        if usage.prompt_tokens:
             for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
-                self.totals[name] += getattr(event.finish.usage, name)
+                self.totals[name] += getattr(usage, name)
 
     def write(self) -> None:
         code = self.error.code if self.error else "OK"

@@ -5,17 +5,16 @@ import hashlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.metrics import RESUMES
 from voxmesh.core.settings import Stage
 from voxmesh.errors import MeshError, NotFound, Reason, TimedOut, Unavailable
 from voxmesh.media.audio import PcmStream
-from voxmesh.transport.call import Call, Hop
+from voxmesh.transport.call import Call, Hop, Input
 from voxmesh.transport.stream import Key
 from voxmesh.v1.types_pb2 import Checkpoint, Event, Finish, Message, Options, Trail
 from voxmesh_services.gateway.routing.checkpoints import Checkpoints
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Events = AsyncGenerator[Event, None]
-Plan = Callable[[Trail], tuple[Sequence[Stage], AsyncIterable[Chunk]]]  # an attempt's stages and input
+Plan = Callable[[Trail], tuple[Sequence[Stage], Input]]  # an attempt's stages and input
 SPEECH: tuple[Stage, ...] = ("talker", "vocoder")
 MAX_DEATHS = 4  # of replicas, in attempts that got no further. The request may be what kills them
 MAX_FRUITLESS_ATTEMPTS = 8  # also those that lost only a link
@@ -85,11 +84,13 @@ class Leg:
                 instances = self._mesh.replicas.instances()
                 try:
                     with call:
-                        async for stage, chunk in call.exchange(chunks):
+                        call.start(chunks)
+                        while report := await call.next_report(joins_text=True):
+                            stage, chunk = report
                             if chat and stage == "thinker" and not chunk.work:
                                 chat.note_arrival()
                             for event in self.progress.events(stage, chunk):
-                                if self.progress.amount > amount:
+                                if losses and self.progress.amount > amount:
                                     probation.close()
                                 yield event
                     break
@@ -139,21 +140,28 @@ class Leg:
         request.num_resumes += 1
         request.journal.totals["resumes"] += 1
 
-    async def _open(self, stages: Sequence[Stage], suspects: set[Hop], probation: ExitStack | None) -> Call:
+    async def _wait_for_route(
+        self, stages: Sequence[Stage], suspects: set[Hop], probation: ExitStack | None
+    ) -> list[Hop]:
         """A request that has lost a replica and got no further may be what kills them. Those go one at a time."""
-        request = self._request
         replicas = self._mesh.replicas
+        expires_at = self._request.expires_at
         try:
-            async with asyncio.timeout_at(request.expires_at):
+            async with asyncio.timeout(expires_at and expires_at - time.monotonic()):
                 if probation:
                     await replicas.route(stages)
                     with suppress(TimeoutError):
                         async with asyncio.timeout(PROBATION_SECONDS):
                             await self._mesh.probation.acquire()
                         probation.callback(self._mesh.probation.release)
-                route = await replicas.route(stages, suspects, self._topic, self._returning)
+                return await replicas.route(stages, suspects, self._topic, self._returning)
         except TimeoutError:
             raise TimedOut("the request's deadline passed while it waited for a stage") from None
+
+    async def _open(self, stages: Sequence[Stage], suspects: set[Hop], probation: ExitStack | None) -> Call:
+        request = self._request
+        route = None if probation else self._mesh.replicas.route_now(stages, suspects, self._topic, self._returning)
+        route = route or await self._wait_for_route(stages, suspects, probation)
         if request.expires_at:
             self._options.timeout_seconds = max(request.expires_at - time.monotonic(), 1e-3)
         key = Key(request.id, next(request.epochs))

@@ -11,6 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from voxmesh.core.chunk import HIGH_DETAIL, LOW_DETAIL, Chunk, tensor_from_proto
+from voxmesh.core.device_defaults import adopt_limits
 from voxmesh.core.limits import MAX_REQUEST_BYTES, OUTPUT_RATE, check_messages, check_options, check_size
 from voxmesh.core.metrics import ACTIVE, CONVERSATIONS, REFUSED, RESUMES, SLACK_USED, SPEED, UNDERRUNS
 from voxmesh.core.settings import Settings
@@ -24,7 +25,7 @@ from voxmesh.v1.types_pb2 import Event, Media, Message, Options
 from voxmesh_services.gateway.routing.admission import Admission
 from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
 from voxmesh_services.gateway.routing.hooks import Hooks
-from voxmesh_services.gateway.routing.leg import SPEECH, Events, each
+from voxmesh_services.gateway.routing.leg import SPEECH, Events
 from voxmesh_services.gateway.routing.prompts import ChatPlan
 from voxmesh_services.gateway.routing.relay import RelayedChat
 from voxmesh_services.gateway.routing.replicas import Replicas
@@ -43,12 +44,11 @@ class Mesh:
 
     def __init__(self, settings: Settings, board_fd: int = -1, seat: int = 0) -> None:
         """The board is that of `CoreShare`."""
-        self.settings = settings
+        self.settings = self._given_settings = settings
         self.model = settings.model
         self.hooks = Hooks(settings)
         wire = Wire(settings.mesh_secret, settings.silence_seconds)
-        # `admit` holds the limit. A request has at most two legs at once, and one more may be closing.
-        self.caller = Caller(settings.stream_window, 3 * settings.max_requests_with_turns, settings.stall_seconds, wire)
+        self.caller = Caller(settings.stream_window, 0, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
         self.vad = VadBatcher()
         self.turn_model = TurnModel(settings.turn_model, board_fd, seat)
@@ -58,6 +58,28 @@ class Mesh:
         self.closed = False
         self._drain_began = asyncio.Event()
         self._hang_up_at = math.inf  # on live conversations that are still busy
+        self.admission = Admission(settings.admission == "slack", self._count_requests, settings.expected_listeners)
+        self._apply_limits()
+        self._expect_listeners()
+        self.held = dict.fromkeys(self._limits, 0)
+        for counter in (RESUMES, UNDERRUNS):  # a rate needs the zero before the first
+            counter.labels("gateway")
+        ACTIVE.labels("gateway").set_function(self._count_requests)
+        SLACK_USED.labels("gateway").set_function(self.admission.used_share)
+        SPEED.labels("gateway").set_function(lambda: self.admission.slack.speed)
+        CONVERSATIONS.labels("gateway").set_function(lambda: self.held["conversations"])
+
+    def adopt_stage_limits(self) -> None:
+        """Take the limits that suit the stages' devices, except those that the user has set on this gateway."""
+        published = [replica.description.limits for replica in self.replicas.all if replica.admits]
+        before = self.settings
+        self.settings = adopt_limits(self._given_settings, published)
+        self._apply_limits()
+        if self.settings.expected_listeners != before.expected_listeners:
+            self._expect_listeners()
+
+    def _apply_limits(self) -> None:
+        settings = self.settings
         # A call is an API's handler, from before it reads its input. It makes requests, and a conversation turns.
         self._limits = {
             "calls": settings.max_requests,
@@ -65,14 +87,13 @@ class Mesh:
             "conversations": settings.max_conversations,
             "turns": settings.max_requests_with_turns - settings.max_requests,
         }
-        self.held = dict.fromkeys(self._limits, 0)
-        self.admission = Admission(settings.admission == "slack", self._count_requests)
-        for counter in (RESUMES, UNDERRUNS):  # a rate needs the zero before the first
-            counter.labels("gateway")
-        ACTIVE.labels("gateway").set_function(self._count_requests)
-        SLACK_USED.labels("gateway").set_function(self.admission.used_share)
-        SPEED.labels("gateway").set_function(lambda: self.admission.slack.speed)
-        CONVERSATIONS.labels("gateway").set_function(lambda: self.held["conversations"])
+        # `admit` holds the limit. A request has at most two legs at once, and one more may be closing.
+        self.caller.max_calls = 3 * settings.max_requests_with_turns
+
+    def _expect_listeners(self) -> None:
+        """Only batching lets a mesh serve more listeners than the default, which is a CPU's."""
+        expected = self.settings.expected_listeners
+        self.admission.slack.expect(expected, expected > Settings.model_fields["expected_listeners"].default)
 
     async def run(self) -> None:
         """Its background work. Once this is cancelled or fails, the mesh is closed."""
@@ -217,7 +238,7 @@ class Mesh:
         """The encoder alone, which keeps the result for the next request."""
         check_options(options)
         chunk = self.chunk(clip)
-        return Request(self, options, lambda _: (["encoder"], each([chunk]))).events()
+        return Request(self, options, lambda _: (["encoder"], [chunk])).events()
 
     def media_chunks(self, messages: Sequence[Message]) -> list[Chunk]:
         return [self.chunk(part.media) for message in messages for part in message.parts if part.HasField("media")]

@@ -2,12 +2,13 @@
 
 import time
 import uuid
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.metrics import FIRST_AUDIO, UNDERRUNS
+from voxmesh.core.settings import STAGES
 from voxmesh.media.audio import PcmStream
 from voxmesh.v1.types_pb2 import Event, Options, ToolCall, Trail
 
@@ -22,19 +23,14 @@ class Progress:
         self.rate = 0  # the vocoder's
         self.started_at = time.monotonic()
         self._dry_at = 0.0
-        self.delivered: Counter[str] = Counter()
-        self._received: Counter[str] = Counter()  # in this attempt
-        self._trails: dict[str, Counter[str]] = {}  # how far each stage's trail has come in it
-        self._skipped_utterances = 0
-
-    @property
-    def amount(self) -> int:
-        """It grows whenever the request gets further."""
-        return self.delivered.total()
+        self.amount = 0  # it grows whenever the request gets further
+        self.delivered: defaultdict[str, int] = defaultdict(int)
+        self._received: defaultdict[str, int] = defaultdict(int)  # in this attempt
+        self._trail_lengths: dict[tuple[str, str], int] = {}  # by stage and field, in this attempt
 
     @property
     def reply_has_begun(self) -> bool:
-        return self.amount > self.delivered["heard"]
+        return any(count for name, count in self.delivered.items() if name != "heard")
 
     def restart(self) -> dict[str, Any]:
         """Begin an attempt. Returns its fields of `Open`."""
@@ -45,9 +41,8 @@ class Progress:
             kept = kept + 1
             samples = samples + utterance.samples
         del self.trail.utterances[kept:]
-        self._received = Counter(samples=samples)
-        self._trails = {}
-        self._skipped_utterances = kept
+        self._received = defaultdict(int, samples=samples)
+        self._trail_lengths = {(stage, "utterances"): kept for stage in STAGES} if kept else {}
         return {
             "replay": self.trail,
             "slack_seconds": max(0, self._dry_at - time.monotonic()),
@@ -55,42 +50,59 @@ class Progress:
         }
 
     def _new(self, name: str, items: Any) -> Any:
-        fresh = items[max(0, self.delivered[name] - self._received[name]) :]
+        num_repeated = self.delivered[name] - self._received[name]
         self._received[name] += len(items)
-        self.delivered[name] += len(fresh)
-        return fresh
+        if num_repeated > 0:
+            items = items[num_repeated:]
+        self.delivered[name] += len(items)
+        self.amount += len(items)
+        return items
+
+    def _extend_trail(self, stage: str, more: Trail) -> None:
+        """It deletes from `more` what is already held. Merging the rest needs no Python int for each code."""
+        for field, choices in more.ListFields():
+            place = stage, field.name
+            length = self._trail_lengths.get(place, 0)
+            self._trail_lengths[place] = length + len(choices)
+            if (num_held := len(getattr(self.trail, field.name)) - length) > 0:
+                del choices[:num_held]
+        self.trail.MergeFrom(more)
 
     def events(self, stage: str, chunk: Chunk) -> Iterator[Event]:
-        if chunk.trail:
-            reached = self._trails.setdefault(stage, Counter(utterances=self._skipped_utterances))
-            for field, choices in chunk.trail.ListFields():
-                held = getattr(self.trail, field.name)
-                held.extend(choices[len(held) - reached[field.name] :])
-                reached[field.name] += len(choices)
+        """The counts move with each event, so that a checkpoint covers only those that have been taken."""
+        if chunk.trail is not None:
+            self._extend_trail(stage, chunk.trail)
         # A transcript may come by way of a later stage, if the encoder died as it reported it.
-        for heard in self.trail.heard[self.delivered["heard"] :]:
+        while self.delivered["heard"] < len(self.trail.heard):
+            heard = self.trail.heard[self.delivered["heard"]]
             self.delivered["heard"] += 1
+            self.amount += 1
             yield Event(heard=heard, language=chunk.language, segments=chunk.segments)
+        if (event := self._event(chunk)) is not None:
+            yield event
+
+    def _event(self, chunk: Chunk) -> Event | None:
         if chunk.kind == "text":
             text = self._new("characters", chunk.text)
             tokens = self._new("tokens", chunk.tokens)
-            logprobs = self._new("logprobs", chunk.logprobs) if chunk.logprobs else ()
+            logprobs = self._new("logprobs", chunk.logprobs) if chunk.logprobs else None
             if text or tokens or logprobs:
-                yield Event(text=text, tokens=tokens, logprobs=logprobs)
+                return Event(text=text, tokens=tokens, logprobs=logprobs)
         elif chunk.kind == "reasoning":
             if reasoning := self._new("reasoning", chunk.text):
-                yield Event(reasoning=reasoning)
+                return Event(reasoning=reasoning)
         elif chunk.tool_call:
             for call in self._new("calls", [chunk.tool_call]):
                 call_id = call.id or f"call_{uuid.uuid4().hex[:24]}"
-                yield Event(tool_call=ToolCall(id=call_id, name=call.name, arguments=call.arguments))
+                return Event(tool_call=ToolCall(id=call_id, name=call.name, arguments=call.arguments))
         elif chunk.work:
-            yield Event(work=chunk.work)
+            return Event(work=chunk.work)
         elif chunk.kind == "audio" and len(samples := self._new("samples", chunk.tensors["samples"])):
             self.rate = chunk.sample_rate
             self._play(len(samples) / self.rate)
             if audio := self._pcm.push(samples, self.rate):
-                yield Event(audio=audio)
+                return Event(audio=audio)
+        return None
 
     def _play(self, seconds: float) -> None:
         now = time.monotonic()

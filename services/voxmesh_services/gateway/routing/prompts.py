@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from voxmesh.core.chunk import Chunk
@@ -47,7 +47,7 @@ class ChatPlan:
     def _make_digests(self) -> list[bytes]:
         return [b"" if is_text else _digest(own) for own, is_text in zip(self._media, self._becomes_text, strict=True)]
 
-    def __call__(self, trail: Trail) -> tuple[Sequence[Stage], AsyncIterator[Chunk]]:
+    def __call__(self, trail: Trail) -> tuple[Sequence[Stage], Sequence[Chunk]]:
         left_out = [digest in self._sent and not self._must_resend for digest in self._digests]
         transcripts = list(trail.heard)
         sent = [self._prompt(left_out)]
@@ -59,14 +59,11 @@ class ChatPlan:
                 sent.append(chunk)
                 needs_encoder = True
         stages: list[Stage] = ["encoder", "thinker"] if needs_encoder else ["thinker"]
-
-        async def chunks() -> AsyncIterator[Chunk]:
-            for chunk in sent:
-                yield chunk
-
-        return [*stages, *self._after], chunks()
+        return [*stages, *self._after], sent
 
     def _prompt(self, left_out: Sequence[bool]) -> Chunk:
+        if not self._media:
+            return Chunk("prompt", messages=self._messages)
         stand_ins = (
             Part(media=Media(kind=chunk.kind, digest=digest, is_left_out=is_left_out))
             for chunk, digest, is_left_out in zip(self._media, self._digests, left_out, strict=True)

@@ -13,7 +13,7 @@ from voxmesh.text.sentences import SentenceCutter
 from voxmesh.text.tools import ToolCallReader
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Event, Finish, Message
-from voxmesh_services.gateway.routing.leg import SPEECH, Events, Leg, each, final_event
+from voxmesh_services.gateway.routing.leg import SPEECH, Events, Leg, final_event
 from voxmesh_services.gateway.routing.prompts import ChatPlan
 from voxmesh_services.gateway.routing.request import Request
 from voxmesh_services.gateway.routing.script import Script
@@ -55,7 +55,7 @@ class RelayedChat(Request):
         yield final_event(self._thinker_finish, [self._speech_finish])
 
     def _hear(self, clips: Sequence[Chunk]) -> Events:
-        leg = Leg(self, self._chat.options, lambda _: (["encoder"], each(clips)))
+        leg = Leg(self, self._chat.options, lambda _: (["encoder"], clips))
         return leg.events()
 
     async def _think(self, messages: Sequence[Message], media: Sequence[Chunk]) -> Events:

@@ -44,6 +44,8 @@ class Replica:
         self.stage = stage
         self.address = address
         self.description = Description()  # the last one, kept while it is down
+        self.is_described = False  # it has loaded its model, and said what that takes
+        self.hop = self._hop()
         self.listed = True  # DNS still names it
         self._caller = caller
         self._settings = settings
@@ -56,8 +58,7 @@ class Replica:
         self._num_failures = 0  # since the last request that it finished
         self._shunned_until = 0.0
 
-    @property
-    def hop(self) -> Hop:
+    def _hop(self) -> Hop:
         return Hop(self.stage, f"tcp://{self.address.rpartition(':')[0]}:{self.description.stream_port}")
 
     @property
@@ -113,6 +114,8 @@ class Replica:
         if (fresh.serving, fresh.draining) != (self.description.serving, self.description.draining):
             self._on_change()
         self.description = fresh
+        self.is_described = bool(fresh.inputs)
+        self.hop = self._hop()
         self._num_other_requests = max(0, fresh.active - max(num_before, self.num_own_requests))
         return fresh.metrics
 

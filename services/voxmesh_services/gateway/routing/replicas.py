@@ -94,7 +94,7 @@ class Replicas:
 
     def _remember(self, stage: Stage) -> None:
         for replica in self._by_stage[stage].values():
-            if replica.description.inputs:
+            if replica.is_described:
                 self._descriptions[stage] = replica.description
 
     def describe(self, stage: Stage) -> Description:
@@ -132,18 +132,32 @@ class Replicas:
         `topic` names a conversation, and `returning` says that a thinker may hold its prefix.
         """
         give_up_at = time.monotonic() + self._settings.resume_seconds
+        while (route := self.route_now(stages, avoid, topic, returning)) is None:
+            if time.monotonic() >= give_up_at:
+                missing = next(stage for stage in self.waiting_for if stage in stages)
+                raise Unavailable(f"the {missing} is not serving")
+            await asyncio.sleep(WAIT_SECONDS)
+        return route
+
+    def route_now(
+        self, stages: Sequence[Stage], avoid: Collection[Hop], topic: bytes, returning: bool
+    ) -> list[Hop] | None:
+        """As `route`, but None if that would wait."""
         for stage in stages:
             self.describe(stage)
         for replica in self.all:
             replica.end_rest()
-        while missing := [stage for stage in self.waiting_for if stage in stages]:
-            if time.monotonic() >= give_up_at:
-                raise Unavailable(f"the {missing[0]} is not serving")
-            await asyncio.sleep(WAIT_SECONDS)
-        return [self._pick(stage, avoid, topic if stage == "thinker" else b"", returning).hop for stage in stages]
+        serving = [[replica for replica in self._by_stage[stage].values() if replica.admits] for stage in stages]
+        if not all(serving):
+            return None
+        return [
+            self._pick(replicas, avoid, topic if stage == "thinker" else b"", returning).hop
+            for stage, replicas in zip(stages, serving, strict=True)
+        ]
 
-    def _pick(self, stage: Stage, avoid: Collection[Hop], topic: bytes, returning: bool) -> Replica:
-        serving = [replica for replica in self._by_stage[stage].values() if replica.admits]
+    def _pick(self, serving: list[Replica], avoid: Collection[Hop], topic: bytes, returning: bool) -> Replica:
+        if len(serving) == 1:
+            return serving[0]
         serving = [replica for replica in serving if replica.hop not in avoid] or serving
         serving = [replica for replica in serving if not replica.is_shunned] or serving
         if len(serving) == 1 or not topic:

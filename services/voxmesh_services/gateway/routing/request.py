@@ -15,6 +15,7 @@ from voxmesh_services.gateway.routing.checkpoints import Checkpoints
 from voxmesh_services.gateway.routing.journal import JOURNAL, Journal
 from voxmesh_services.gateway.routing.leg import Events, Leg, Plan
 from voxmesh_services.gateway.routing.script import Script
+from voxmesh_services.gateway.routing.slack import Listener
 
 if TYPE_CHECKING:
     from voxmesh_services.gateway.routing.mesh import Mesh
@@ -83,24 +84,42 @@ class Request(Admitted):
         self._checkpoints = self.last_leg.checkpoints(checkpoint)
 
     async def events(self) -> Events:
+        """One loop does all the work for each event, since every generator that an event passes through costs time."""
+        slack = self.mesh.admission.slack
         with self.admitted():
-            events = self._run_in_turn(time.monotonic())
-            if self._has_listener:
-                admission = self.mesh.admission
-                events = admission.listen(events, self._sample_rate, self._is_turn, self._awaits_text, self.expires_at)
-            async with aclosing(events):
-                async for event in events:
-                    self.finished = event.HasField("finish")
-                    self.journal.note_event(event, self._sample_rate)
-                    yield event
+            listener = await self._wait_for_slack()
+            try:
+                async with aclosing(self._run()) as events:
+                    async for event in events:
+                        if self._checkpoints and not self._checkpoints.stamp(event):
+                            continue
+                        kind = event.WhichOneof("event")
+                        if kind == "audio":
+                            now = time.monotonic()
+                            seconds = len(event.audio) / 2 / self._sample_rate
+                            self.journal.note_audio(now, seconds)
+                            if listener:
+                                slack.deliver(now, listener, seconds)
+                        elif kind == "finish":
+                            self.finished = True
+                            self.journal.note_usage(event.finish.usage)
+                        if listener:
+                            slack.hold(listener)
+                        yield event
+                        if listener:
+                            slack.release(time.monotonic(), listener)
+            finally:
+                if listener:
+                    slack.remove(time.monotonic(), listener, plays_on=self.finished)
 
-    async def _run_in_turn(self, admitted_at: float) -> Events:
-        """It starts once admission has let it."""
-        self.journal.totals["admission_seconds"] += time.monotonic() - admitted_at
-        async with aclosing(self._run()) as events:
-            async for event in events:
-                if stamped := self._checkpoints.stamp(event) if self._checkpoints else event:
-                    yield stamped
+    async def _wait_for_slack(self) -> Listener | None:
+        """Only a streamed spoken reply has a listener, and waits."""
+        started_at = time.monotonic()
+        listener = None
+        if self._has_listener:
+            listener = await self.mesh.admission.admit(self._is_turn, self._awaits_text, self.expires_at)
+        self.journal.totals["admission_seconds"] += time.monotonic() - started_at
+        return listener
 
     def _run(self) -> Events:
         return self.last_leg.events()
