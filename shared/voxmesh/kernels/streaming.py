@@ -61,9 +61,8 @@ class JoinedConvolution:
     ) -> tuple[Tensor, Tensor | None]:
         streams, time, _ = x.shape
         if tails.shape[1]:
-            joined = join_tails(x, tails, chunks)
-            starts = torch.arange(streams * joined.shape[1], device=x.device).view(streams, -1)[:, :time]
-            y = self._multiply(joined.flatten(0, 1), starts.flatten())
+            starts = torch.arange(streams * (tails.shape[1] + time), device=x.device).view(streams, -1)[:, :time]
+            y = self._multiply(join_tails(x, tails, chunks).flatten(0, 1), starts.flatten())
         else:
             y = self._multiply(x.flatten(0, 1))
         total = y.view(streams, time, -1)
