@@ -191,6 +191,8 @@ def _sample(
     floor, best = _held_floor(held, heat, top_k, top_p, SIZE)
     groups = _load_groups(logits, tl.arange(0, PADDED), SIZE, SIDE, PADDED)
     masses = tl.sum(tl.exp(_scores(groups, floor, best, heat)), 1)
+    # This moves one mass to each thread. Otherwise each would compute the noise of all the groups that it summed.
+    masses = tl.gather(masses, tl.arange(0, PADDED), 0)
     drawn = _draw(logits, masses, key, greedy, floor, best, heat, SIZE, SIDE, PADDED)
     _store_token(drawn, row, out, table, embedded, WIDTH)
 
