@@ -78,7 +78,7 @@ class ChaosMesh(AsyncExitStack):
             await asyncio.sleep(0.1)
 
     def survivors(self) -> dict[str, psutil.Process]:
-        by_port = {child.status.ports["grpc_port"]: child for child in self._launcher.children}
+        by_port = {child.status.ports[child.name]["grpc_port"]: child for child in self._launcher.children}
         stages = {by_port[port].name: by_port[port].process for port in sorted(by_port)}
         return {name: psutil.Process(own.pid) for name, own in {"gateway": self._gateways[-1], **stages}.items()}
 

@@ -1,33 +1,30 @@
-"""The GPU tests, then Qwen3-Omni at the published sizes, on random weights, beside transformers.
+"""The GPU tests, then Qwen3-Omni at the published sizes, on random weights, under load.
 
 What is likeliest to fail comes first, and each result is printed as soon as it is known, so a run that is cut short
 still tells the most. Only --only cascade downloads anything. The mesh takes other settings from VOXMESH_* variables.
 """
 
 import argparse
-import asyncio
-import random
 import statistics
-import string
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import torch
-from transformers import Qwen3OmniMoeForConditionalGeneration
 
-from common import Timing, decode_rate, print_head, print_machine, print_row, time_stream
+from common import print_head, print_machine, print_row
+from omni_load import START_DELAY_SECONDS, Callers, Reply, Work, first_audio_ms
 from qwen3_omni import PUBLISHED, random_module
-from voxmesh import AsyncClient
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings
-from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.models.qwen3_omni.source import Source, frame_seconds
 from voxmesh_services.launch.launcher import Launcher
 
 ROOT = Path(__file__).parent.parent
@@ -35,26 +32,18 @@ TESTS = {  # files of tests/model, and which of their tests run on the card
     "triton": "not compile_for",
     "static": "not no_captured_step and not fake_tensors",
     "gpu": "not downloads",
+    "overlap": "",
+    "fp8": "not compile",
     "quantized": "as_few_bits",
     "recurrent": "logits",
     "ranks": "split",
 }
 DOWNLOADING_TESTS = {"gpu": "downloads"}
-COLUMNS = ("Server", "Streams", "First audio, ms", "Worst, ms", "Real-time factor", "Underruns", "Text tokens/s")
-PARTS = ("doctor", "tests", "mesh", "int4", "transformers", "no-graphs", "cascade")
-
-
-@dataclass
-class Load:
-    tokens: int  # of text, in and out
-    frames: int
-
-    def text(self) -> str:
-        """Without a tokenizer a letter is a token. No two texts share a prefix that could be reused."""
-        return "".join(random.choices(string.ascii_letters, k=self.tokens))
-
-
-WARM_UP = Load(8, 8)
+PARTS = ("doctor", "tests", "mesh", "fp8", "int4", "no-graphs", "transformers", "cascade")
+DEFAULT_PARTS = PARTS[:4]
+CLIENT_PROCESSES = 6
+SPOKEN_SECONDS = 4
+WARM_UP_SECONDS = 3  # of a load that keeps its streams busy, which are left out of its figures
 
 
 def run_doctor(device: str) -> bool:
@@ -75,69 +64,77 @@ def run_tests(tests: dict[str, str]) -> bool:
         return all(list(pool.map(run, tests)))
 
 
-def report(name: str, rounds: list[list[Timing]]) -> None:
-    """A talker with random weights may end its speech at any frame, the first too."""
-    timings = [timing for own in rounds for timing in own if timing.audio_seconds]
-    first = [1000 * timing.first_audio for timing in timings]
-    print_row(
-        name,
-        len(rounds[0]),
-        round(statistics.median(first)),
-        round(max(first)),
-        f"{statistics.median(timing.end / timing.audio_seconds for timing in timings):.3f}",
-        sum(timing.gaps for timing in timings),
-        round(statistics.median(map(decode_rate, rounds))),
+def print_first_audio(name: str, replies: list[Reply], target: object = "") -> None:
+    times = first_audio_ms(replies)
+    print_row(f"first audio, ms, {name}", f"{np.median(times):.0f} (p95 {np.percentile(times, 95):.0f})", target)
+
+
+def measure_busy(callers: Callers, work: Work, streams: int, seconds: float, targets: tuple[object, object]) -> None:
+    """Audio counts for the share of its reply's time that lies in the measured seconds."""
+    start = time.monotonic() + START_DELAY_SECONDS + WARM_UP_SECONDS
+    replies = callers.run(work, streams, "busy", WARM_UP_SECONDS + seconds, ramp=WARM_UP_SECONDS / 2)
+    shares = [
+        max(0, min(reply.ended_at, start + seconds) - max(reply.asked_at, start)) / (reply.ended_at - reply.asked_at)
+        for reply in replies
+    ]
+    audio_seconds = sum(share * reply.audio_seconds for share, reply in zip(shares, replies, strict=True))
+    print_first_audio(
+        f"{streams} streams kept busy", [reply for reply in replies if reply.asked_at > start], targets[0]
     )
+    print_row(f"seconds of audio a second, {streams} streams", round(audio_seconds / seconds), targets[1])
 
 
-async def reply(address: str, streams: int, load: Load) -> list[Timing]:
-    options = {"max_tokens": load.tokens, "max_frames": load.frames, "ignore_eos": True, "temperature": 1}
-    async with AsyncClient(address) as client:
-        await client.status()
-        calls = (client.chat(load.text(), seed=seed, **options) for seed in range(streams))
-        return await asyncio.gather(*map(time_stream, calls))
-
-
-def measure_mesh(settings: Settings, load: Load, crowd: int, rounds: int) -> None:
-    with Launcher(settings.model_copy(update={"admission": "off"})) as mesh:
-        print_head(*COLUMNS)
-        for streams in (1, crowd):
-            asyncio.run(reply(mesh.grpc_address, streams, WARM_UP))
-            timings = [asyncio.run(reply(mesh.grpc_address, streams, load)) for _ in range(rounds)]
-            report(f"voxmesh, {settings.quantize or '16-bit'}, graphs {settings.cuda_graphs}", timings)
+def measure_mesh(settings: Settings, work: Work, listeners: list[int], seconds: float) -> None:
+    started_at = time.monotonic()
+    spoken = replace(work, spoken_seconds=SPOKEN_SECONDS)
+    with Launcher(settings) as mesh, Callers(mesh.grpc_address, CLIENT_PROCESSES) as callers:
+        print(f"ready after {time.monotonic() - started_at:.0f} s\n")
+        print_head(f"{settings.quantize or 'bfloat16'}, graphs {settings.cuda_graphs}", "Measured", "Target")
+        for kind in (work, spoken):
+            callers.run(replace(kind, tokens_out=8, frames=8), 2 * CLIENT_PROCESSES)
+        texts = [callers.run(replace(work, frames=0, tokens_out=200), 1)[0] for _ in range(3)]
+        rates = [(reply.tokens - 1) / (reply.last_token_at - reply.first_token_at) for reply in texts]
+        print_row("thinker, batch 1, tokens a second", round(statistics.median(rates)), 300)
+        for name, kind in (("one caller, typed", work), ("one caller, spoken", spoken)):
+            short = replace(kind, tokens_out=8, frames=8)
+            print_first_audio(name, [reply for _ in range(7) for reply in callers.run(short, 1)], 50)
+        measure_busy(callers, work, 32, seconds, (64, ""))
+        measure_busy(callers, work, 64, seconds, ("", 220))
+        reply_seconds = work.frames * frame_seconds(Source(settings).config)
+        for count in listeners:
+            replies = callers.run(spoken, count, "listen", 1.5 * reply_seconds, ramp=reply_seconds)
+            without_gap = f"{sum(not reply.gaps for reply in replies)} of {len(replies)}"
+            print_row(f"replies with no gap, {count} listeners who speak", without_gap, "all, at 200")
+            print_first_audio(f"{count} listeners who speak", replies)
 
 
 @torch.no_grad()
-def measure_transformers(settings: Settings, load: Load) -> None:
+def measure_transformers(settings: Settings, work: Work) -> None:
     """It does not stream, so its first audio is its last."""
+    from transformers import Qwen3OmniMoeForConditionalGeneration
+
     source = Source(settings)
     model = random_module(Qwen3OmniMoeForConditionalGeneration, source.config, settings.device)
 
-    def run(load: Load) -> Timing:
-        tokens = source.template.encode([{"role": "user", "content": load.text()}])
-        ids, timing = torch.tensor([tokens], device=settings.device), Timing()
-
-        def tick(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            timing.token_times.append(time.perf_counter())
-            return scores
-
+    def run(work: Work) -> tuple[float, float]:
+        tokens = source.template.encode([{"role": "user", "content": work.arguments()["messages"]}])
+        ids = torch.tensor([tokens], device=settings.device)
         started_at = time.perf_counter()
         _, audio = model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             thinker_do_sample=True,
             thinker_eos_token_id=source.config.im_end_token_id,
-            thinker_logits_processor=[tick],
-            **{f"thinker_{bound}_new_tokens": load.tokens for bound in ("min", "max")},
-            **{f"talker_{bound}_new_tokens": load.frames + 1 for bound in ("min", "max")},
+            **{f"thinker_{bound}_new_tokens": work.tokens_out for bound in ("min", "max")},
+            **{f"talker_{bound}_new_tokens": work.frames + 1 for bound in ("min", "max")},
         )
-        timing.audio_seconds = audio.cpu().numel() / OUTPUT_RATE
-        timing.first_audio = timing.end = time.perf_counter() - started_at
-        return timing
+        return audio.cpu().numel() / OUTPUT_RATE, time.perf_counter() - started_at
 
-    run(WARM_UP)
-    print_head(*COLUMNS)
-    report("transformers", [[run(load)]])
+    run(Work(8, 8, 8))
+    audio_seconds, seconds = run(work)
+    print_head("transformers", "Measured")
+    print_row("first audio, ms, one caller, typed", round(1000 * seconds))
+    print_row("seconds of audio a second, one stream", audio_seconds / seconds)
 
 
 def in_own_process(work: Callable[[], None]) -> bool:
@@ -150,42 +147,45 @@ def in_own_process(work: Callable[[], None]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS[:-1])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=DEFAULT_PARTS)
     parser.add_argument("--model", default=str(PUBLISHED), help="a folder with a Qwen3-Omni config.json")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tokens", type=int, default=100, help="of text, in and out")
     parser.add_argument("--frames", type=int, default=200, help="of speech in a reply")
-    parser.add_argument("--streams", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=3, help="with graphs on; the slower rows take one")
+    parser.add_argument("--seconds", type=float, default=10, help="for which busy streams are measured")
+    parser.add_argument("--listeners", type=int, nargs="*", default=[200], help="a row for each of these")
     arguments = parser.parse_args()
     if arguments.device.startswith("cuda"):
         if not torch.cuda.is_available():
             sys.exit("PyTorch finds no GPU")
         print(f"{torch.cuda.get_device_name(arguments.device)}, CUDA {torch.version.cuda}")
     print_machine()
-    load = Load(arguments.tokens, arguments.frames)
+    work = Work(arguments.tokens, arguments.tokens, arguments.frames)
     settings = Settings(
         model=arguments.model,
         device=arguments.device,
         random_weights=True,
         dtype="bfloat16",
         speculate="off",  # what drafts gain on random weights says nothing
+        admission="off",
+        turn_model="off",
         http_port=0,
         grpc_port=0,
         log_level="warning",
     )
 
-    def mesh(rounds: int, **changes: str) -> bool:
+    def mesh(**changes: str) -> bool:
         changed = settings.model_copy(update=changes)
-        return in_own_process(partial(measure_mesh, changed, load, arguments.streams, rounds))
+        return in_own_process(partial(measure_mesh, changed, work, arguments.listeners, arguments.seconds))
 
     parts = {
         "doctor": partial(run_doctor, arguments.device),
         "tests": partial(run_tests, TESTS),
-        "mesh": partial(mesh, arguments.rounds),
-        "int4": partial(mesh, 1, quantize="int4"),
-        "transformers": partial(in_own_process, partial(measure_transformers, settings, load)),
-        "no-graphs": partial(mesh, 1, cuda_graphs="off"),
+        "mesh": mesh,
+        "fp8": partial(mesh, quantize="fp8"),
+        "int4": partial(mesh, quantize="int4"),
+        "transformers": partial(in_own_process, partial(measure_transformers, settings, work)),
+        "no-graphs": partial(mesh, cuda_graphs="off"),
         "cascade": partial(run_tests, DOWNLOADING_TESTS),
     }
     failed = []

@@ -26,7 +26,7 @@ from voxmesh.stages import thinker
 from voxmesh.v1.types_pb2 import Message, Part
 
 Steps = Iterator[tuple[str, Callable[[], object]]]
-SHAPES = [(1, 150, 1), (8, 150, 1), (32, 150, 1), (1, 4000, 1), (1, 0, 110), (4, 0, 110), (16, 0, 110)]
+SHAPES = [(1, 150, 1), (8, 150, 1), (32, 150, 1), (64, 150, 1), (1, 4000, 1), (1, 0, 110), (16, 0, 110)]
 REPEATS = 15
 rng = np.random.default_rng(0)
 
@@ -48,13 +48,16 @@ def thinker_steps(worker: Any) -> Steps:
 
 
 def talker_steps(worker: Any) -> Steps:
-    def row(span: Span) -> talker_model.Row:
+    def row(slot: int, span: Span) -> talker_model.Row:
         inputs = rng.integers(2048, size=(len(span.tokens), 17))
         positions = np.arange(span.start, span.end, dtype=np.float32)[:, None].repeat(3, 1)
-        return talker_model.Row(span, inputs, positions[:0], positions, 0, talker.SAMPLING, [1, 2])
+        prefill = talker_model.Prefill(inputs[:-1], positions[:0], positions[:-1]) if len(inputs) > 1 else None
+        state = talker_model.SlotState(talker.SAMPLING, positions[-1], inputs[-1, 1:].tolist())
+        worker._model._fill_slots({slot: state})
+        return talker_model.Row(span, slot, 0, inputs[-1, :1].tolist(), prefill)
 
     for name, spans in (spans_of(*shape) for shape in SHAPES):
-        yield name, partial(worker.run, [row(span) for span in spans])
+        yield name, partial(worker.run, [row(slot, span) for slot, span in enumerate(spans, 1)])
 
 
 def vocoder_steps(worker: Any) -> Steps:

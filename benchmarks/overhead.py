@@ -15,11 +15,13 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.core.settings import Settings
 from voxmesh.runtime.actor import Actor
+from voxmesh.runtime.executor import DeviceExecutor
 from voxmesh.runtime.worker import Worker
 from voxmesh.scheduling.budget import Budget
 from voxmesh.scheduling.scheduler import Scheduler, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
 from voxmesh.transport.call import Caller, Hop
+from voxmesh.transport.stage import StageTransport
 from voxmesh.v1.types_pb2 import Finish, Options
 from voxmesh_services.bench.listener import QUESTIONS
 from voxmesh_services.launch.launcher import Launcher
@@ -50,8 +52,8 @@ class Echo(Worker):
 
 def stage(ports) -> None:
     async def serve() -> None:
-        actor = Actor("echo", Echo(), ThreadPoolExecutor(1))
-        ports.put(actor.listener.port)
+        actor = Actor("echo", Echo(), DeviceExecutor().add_stage("echo", 0), StageTransport())
+        ports.put(actor.transport.port)
         await actor.serve()
 
     asyncio.run(serve())

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import signal
 import subprocess
 import sys
 
@@ -68,9 +69,10 @@ def cases(geometry):
 
 @pytest.fixture(scope="module", params=GEOMETRIES)
 def omni(request, tmp_path_factory):
-    """The small token budget cuts prompts inside their media."""
+    """The small token budget cuts prompts inside their media. In the second mesh, talker and vocoder share a process."""
+    shared = "talker,vocoder" if request.param == "b" else "off"
     folder = write_omni(tmp_path_factory.mktemp("omni"), request.param)
-    with launch(model=str(folder), dtype="float32", max_batch_tokens=19, threads=1) as mesh:
+    with launch(model=str(folder), dtype="float32", max_batch_tokens=19, threads=1, share_process=shared) as mesh:
         mesh.folder, mesh.geometry, mesh.reference = folder, request.param, Reference(str(folder))
         yield mesh
 
@@ -160,6 +162,25 @@ def test_earlier_media_is_named_and_not_sent_until_a_thinker_has_lost_it(mesh, c
         events, num_requests = encoder_requests_for(later)
         assert_equal(events, expected)
         assert num_requests == is_lost
+
+
+def test_stages_that_share_a_process_are_still_services_and_a_reply_outlives_them(mesh, client):
+    status = stage_status(mesh)
+    assert (status["talker"].pid == status["vocoder"].pid) == (mesh.geometry == "b")
+    assert status["talker"].address != status["vocoder"].address
+    turns, messages = conversation(("user", text("what is this")))
+    expected = mesh.reference.reply(turns, TOKENS, FRAMES, SPEAKERS[0])
+    before = metric(mesh, "voxmesh_requests_total", stage="vocoder")
+    assert_equal(list(client.chat(messages, **GREEDY)), expected)
+    assert_idle(mesh)
+    assert metric(mesh, "voxmesh_requests_total", stage="vocoder") == before + 1
+    process = process_of(mesh, "vocoder")
+    process.send_signal(signal.SIGSTOP)
+    events = client.chat(messages, **GREEDY)
+    wait_for(lambda: stage_status(mesh)["thinker"].active)
+    process.kill()
+    assert_equal(list(events), expected)
+    assert stage_status(mesh)["vocoder"].address == status["vocoder"].address
 
 
 async def test_a_live_turn_is_judged_by_its_sound_and_exact_words_are_spoken(mesh):

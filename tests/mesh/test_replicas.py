@@ -95,7 +95,7 @@ async def test_two_gateways_keep_each_conversation_on_the_thinker_that_has_its_p
             assert reply.finish.usage.cached_tokens >= known // 16 * 16
             known = reply.finish.usage.prompt_tokens
             turns += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "More. " * 12}]
-    assert all(actor.largest_batch for actor in pods.services.values())
+    assert all(actor.steps.largest_batch for actor in pods.services.values())
 
 
 async def test_a_request_that_keeps_losing_replicas_a_deadline_and_a_step_out_of_memory_each_fail_alone(

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import grpc
 import numpy as np
@@ -15,10 +16,11 @@ from tiny_towers import FAMILIES, clip, picture, write_towers
 from voxmesh import Client
 from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
-from voxmesh.core.sampling import SamplingParams, sampling_settings
+from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.settings import Settings
+from voxmesh.engine.token_choice import Row
 from voxmesh.errors import StartupError
-from voxmesh.kernels import Kernels
+from voxmesh.kernels import Kernels, has_fp8
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import download, upload
 from voxmesh.models.qwen3_omni import talker_model
@@ -50,13 +52,20 @@ def spans_of(step):
     ]
 
 
-def talker_rows(spans):
-    def row(span):
-        inputs = np.random.default_rng([span.start, span.blocks[0]]).integers(2048, size=(len(span.tokens), 17))
-        at = np.arange(span.start, span.end, dtype=np.float32)[:, None].repeat(3, 1)
-        return talker_model.Row(span, inputs, at[:0], at, 0, SamplingParams(), ())
+def talker_prefill(span):
+    inputs = np.random.default_rng([span.start, span.blocks[0]]).integers(2048, size=(len(span.tokens), 17))
+    at = np.arange(span.start, span.end, dtype=np.float32)[:, None].repeat(3, 1)
+    return talker_model.Prefill(inputs, at[:0], at)
 
-    return [row(span) for span in spans]
+
+def talker_rows(spans):
+    def row(slot, span):
+        whole = talker_prefill(span)
+        prefill = talker_model.Prefill(whole.inputs[:-1], whole.hidden, whole.positions[:-1])
+        state = talker_model.SlotState(SamplingParams(), whole.positions[-1], whole.inputs[-1, 1:].tolist())
+        return talker_model.Row(span, slot, 0, [whole.inputs[-1, 0]], prefill if len(prefill.inputs) else None, state)
+
+    return [row(slot, span) for slot, span in enumerate(spans, 1)]
 
 
 def vocoder_rows(model, sizes):
@@ -73,7 +82,7 @@ def thinker_logits(model):
 
 def talker_states(model):
     steps = map(spans_of, STEPS)
-    return torch.cat([model._compute(talker_rows(spans), Layout(spans, DEVICE)) for spans in steps])
+    return torch.cat([model.prefill(list(map(talker_prefill, spans)), Layout(spans, DEVICE)) for spans in steps])
 
 
 def vocoder_samples(model):
@@ -84,7 +93,7 @@ def vocoder_samples(model):
 def first_codes(model):
     """Of 48 frames. The later codes follow from these, so one rounding would change them all."""
     spans = [Span(TokenSequence([]), 0, [0] * 4, [row], True) for row in range(48)]
-    return np.array(model.step(talker_rows(spans)))[:, :2]
+    return np.concatenate(model.launch(talker_rows(spans))())[:, :2]
 
 
 OUTPUTS = {"thinker": thinker_logits, "talker": talker_states, "vocoder": vocoder_samples}
@@ -130,21 +139,21 @@ def test_the_published_widths_equal_the_reference_within_bfloat16_rounding(setti
 @torch.inference_mode()
 def test_the_host_waits_only_for_the_result_of_a_step(settings, graphs):
     settings = settings.model_copy(update={"cuda_graphs": graphs, "max_batch_rows": 4, "max_batch_tokens": 8})
-    thinker, talker, vocoder = (load_worker(stage, settings)[0]._model for stage in OUTPUTS)
-    rows, chunks = talker_rows(spans_of(STEPS[2])), vocoder_rows(vocoder, [2, 2, 1])[0]
-    choices = sampling_settings([SamplingParams(1, 20, 0.9)] * 9)
+    thinker, talker, vocoder = (load_worker(stage, settings)[0] for stage in OUTPUTS)
+    prompt = thinker._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
+    prompt.tokens.clear()
+    rows = [Row(span, prompt, SamplingParams(1, 20, 0.9)) for span in spans_of(STEPS[1])]
+    next_rows = [
+        replace(row, span=replace(row.span, start=row.span.end, tokens=[0], awaits_token=True)) for row in rows
+    ]
+    thinker._runner._drafter = None
     with never_waiting():
-        thinker.sampler(upload(choices, DEVICE))(thinker_logits(thinker), upload(np.arange(9), DEVICE))
-        states = talker_states(talker)
-        talker._codes(states[:3], *(upload(own, DEVICE) for own in talker._choices(rows)))
-        if graphs == "on":
-            for step, (spans, inputs) in [
-                (talker._frames, talker._frame_inputs(rows)),
-                (vocoder._steps[2], vocoder._chunk_inputs(2, chunks)),
-            ]:
-                download(step(spans, *inputs))
+        steps = [thinker.launch(rows), thinker.launch(next_rows)]
+        steps += [talker.launch(talker_rows(spans_of(step))) for step in STEPS[1:]]
+        steps.append(vocoder._model.launch(vocoder_rows(vocoder._model, [2, 2, 1])[0]))
         with pytest.raises(RuntimeError, match="synchroniz"):
-            states.tolist()
+            torch.ones(1, device=DEVICE).tolist()
+    assert [len(collect()) for collect in steps] == [3] * 5
 
 
 def test_copies_keep_their_values_while_the_host_runs_ahead():
@@ -219,9 +228,11 @@ async def test_towers_whose_tokenizer_downloads_answer_as_on_a_cpu(tmp_path, fam
     assert replies[0] == replies[1]
 
 
-@pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.05), ("int4", 0.4)])
+@pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.05), ("fp8", 0.15), ("int4", 0.4)])
 @torch.inference_mode()
 def test_quantized_published_widths_stay_near_bfloat16(settings, quantize, limit, caplog, monkeypatch):
+    if quantize == "fp8" and not has_fp8(DEVICE):
+        pytest.skip("needs a GPU with FP8")
     monkeypatch.setattr(RandomWeights, "EMBEDDING_SCALE", 0.03)
     for stage in ("thinker", "talker"):
         plain, ours = (
@@ -236,15 +247,14 @@ def test_a_stage_notices_that_its_card_is_lost():
     """In a process of its own, which that ruins."""
     script = """
 import torch
-from voxmesh_services.host.compute import LoadedStage
-stage = object.__new__(LoadedStage)
-stage.device = "cuda:0"
-stage.check_device()
+from voxmesh.runtime.executor import DeviceExecutor
+queue = DeviceExecutor("cuda:0", uses_torch=True).add_stage("talker", 0)
+print(queue._loss_of_device())
 try:
     torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")].item()
 except RuntimeError:
     print("the step failed")
-stage.check_device()
+print(queue._loss_of_device())
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "the step failed" in result.stdout and "in check_device" in result.stderr
+    assert "None\nthe step failed\ncuda:0 is lost" in result.stdout

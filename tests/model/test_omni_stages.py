@@ -62,7 +62,7 @@ async def test_sixty_four_streams_of_any_chunking_equal_whole_decodes(folder, re
         outputs = await asyncio.gather(
             *(stage.run(code_chunks(c, size)) for c, (_, size) in zip(inputs, cases, strict=True))
         )
-        assert stage.actors[0].largest_batch > 32
+        assert stage.actors[0].steps.largest_batch > 32
         await stage.idle()
     for codes, (chunks, _) in zip(inputs, outputs, strict=True):
         assert_same_audio(samples_of(chunks), reference.model.code2wav(codes.T[None]).ravel().numpy(), tolerance)
@@ -92,8 +92,8 @@ async def test_codes_outside_the_codebook_fail_alone(folder, reference):
 
 async def test_a_request_whose_text_runs_dry_waits_alone_and_the_predictor_sees_only_sampling_rows(folder, monkeypatch):
     [worker], steps, predict = workers(folder, "talker", max_batch_tokens=7), [], CodePredictor.__call__
-    run = worker.run
-    monkeypatch.setattr(worker, "run", lambda rows: steps.append([[r.span.samples for r in rows], 0]) or run(rows))
+    run = worker.launch
+    monkeypatch.setattr(worker, "launch", lambda rows: steps.append([[r.span.samples for r in rows], 0]) or run(rows))
 
     def counting(self, hidden, *rest):
         steps[-1][1] += len(hidden)
@@ -112,10 +112,13 @@ async def test_a_request_whose_text_runs_dry_waits_alone_and_the_predictor_sees_
         def speak(chunks, seed):
             return stage.run(chunks, make_options(seed=seed, max_frames=25))
 
+        def frames():
+            return [len(job.state.codes) // worker._groups for job in stage.actors[0].jobs.values() if job.state]
+
         waiting = asyncio.create_task(speak(dry(), 0))
-        await eventually(lambda: any(job.state and job.state.frames == 3 for job in stage.actors[0].jobs.values()))
+        await eventually(lambda: frames() == [3])
         others = await asyncio.gather(*(speak([Chunk("tokens", tokens=tokens)], seed) for seed in range(4)))
-        assert [job.state.frames for job in stage.actors[0].jobs.values()] == [3]
+        assert frames() == [3]
         resume.set()
         codes = codes_of((await waiting)[0])
         assert [np.array_equal(codes, codes_of(chunks)) for chunks, _ in others] == [True, False, False, False]
@@ -144,8 +147,8 @@ async def test_preemption_and_forced_prefixes_change_no_code(folder):
 
 async def test_nothing_from_a_stop_string_on_is_spoken(folder, monkeypatch):
     think, talk = workers(folder, "thinker", "talker")
-    template, spoken, take = Source(Settings(model=str(folder))).template, [], talk._take_text
-    monkeypatch.setattr(talk, "_take_text", lambda job, tokens: spoken.extend(tokens) or take(job, tokens))
+    template, spoken, take = Source(Settings(model=str(folder))).template, [], talk.accept
+    monkeypatch.setattr(talk, "accept", lambda job, chunk: spoken.extend(chunk.tokens) or take(job, chunk))
     forced = template.encode_text("what is this thing that you hear")
     async with chain(think, talk) as stages:
         await stages.run([prompt("Hi")], make_options(forced_tokens=forced, stop="ing that y", max_frames=3))
@@ -160,8 +163,7 @@ async def test_a_talker_that_never_ends_stops_at_a_budget_tied_to_the_text(folde
 
 def forget_tails(call):
     def broken(self, signal):
-        for tails in signal.tails:
-            tails.pop(self, None)
+        self.tails.zero_()
         return call(self, signal)
 
     return broken

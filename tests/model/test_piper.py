@@ -104,7 +104,7 @@ async def test_any_chunking_and_length_gives_the_samples_of_a_whole_decode(vocod
 
         for samples, voice, latents in await asyncio.gather(*(check(i, *case) for i, case in enumerate(cases))):
             assert_same_audio(samples, whole_decode(voice, latents))
-        assert stage.actors[0].largest_batch > 2
+        assert stage.actors[0].steps.largest_batch > 2
         await stage.idle()
 
 

@@ -80,7 +80,7 @@ async def test_a_split_omni_thinker_in_static_steps_equals_one_process(tmp_path,
         async with chain(worker("encoder", folder), thinker, worker("talker", folder)) as stages:
             replies = await asyncio.gather(*(stages.run(chunks, options) for chunks in requests))
             await stages.idle()
-        return np.array([[chunk.tensors["codes"] for chunk in chunks] for chunks, _ in replies])
+        return np.array([np.concatenate([chunk.tensors["codes"] for chunk in chunks]) for chunks, _ in replies])
 
     four_tokens = Layout([bare_span(0, 4, [0])], torch.device(DEVICE))
 

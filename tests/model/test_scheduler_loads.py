@@ -1,20 +1,20 @@
 """The scheduler under thousands of random loads, with a stand-in for the model."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
+from dataclasses import dataclass
 
 import pytest
 
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.budget import Budget
-from voxmesh.scheduling.scheduler import Scheduler, TokenSequence, blocks_for
+from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence, blocks_for
 from voxmesh.scheduling.speculation import DraftPolicy
 from voxmesh.scheduling.states import EMPTY
 
 
-def compute(cache, states, span):
+def compute(cache, states, span, tokens):
     """`states` holds the hash of each prefix of the sequence's known tokens."""
-    tokens = span.sequence.tokens
     while len(states) <= span.start:
         states.append(hash((states[-1], tokens[len(states) - 1])))
     held = [state for block in span.blocks for state in cache[block]]
@@ -44,6 +44,35 @@ class Erratic(DraftPolicy):
         return [self.rng.randint(0, self.max_drafts) for _ in rows]
 
 
+@dataclass
+class Launched:
+    planned: Span
+    end: int  # the true one, without drafts
+    num_drafts: int
+    drawn: list[int]  # the accepted drafts, and one more
+
+
+def launch(rng, skill, planned, before, cache, states, slots):
+    """What the device does. `before` is the sequence's part of the step before, which may not be complete."""
+    span = planned.after(before.end, before.drawn) if planned.awaits_token else planned
+    drafts = [rng.randrange(2) for _ in range(rng.choice([span.room, span.room // 2]))]
+    compute(cache, states, span.with_drafts(drafts), span.history())
+    if slots:
+        advance_states(slots, states, span.with_drafts(drafts))
+    accepted = next((n for n in range(len(drafts)) if rng.random() > skill), len(drafts))
+    return Launched(planned, span.end, len(drafts), drafts[:accepted] + [rng.randrange(2)] * span.samples)
+
+
+def complete(scheduler, row):
+    sequence, accepted = row.planned.sequence, max(0, len(row.drawn) - 1)
+    sequence.tokens += row.drawn
+    sequence.acceptance.observe(row.num_drafts, accepted)
+    scheduler.complete(row.planned, accepted)
+    assert sequence.num_computed_tokens == row.end + accepted, "the scheduler's count has drifted"
+    assert len(sequence.blocks) <= blocks_for(sequence.num_expected_tokens), "a rejected draft kept a block"
+    return accepted
+
+
 def simulate(seed, is_recurrent):
     rng, seen = random.Random(seed), Counter()
     blocks, budget, rows = (rng.randint(7, 24), rng.choice([3, 9, 16, 64] * 4 + [1]), rng.choice([1, 3, 64, 64]))
@@ -55,6 +84,7 @@ def simulate(seed, is_recurrent):
     live, cache, shuffles = {}, [[0] * BLOCK_TOKENS for _ in range(blocks)], rng.choice([0, 0.05])
     stems = [[rng.randrange(2) for _ in range(70)] for _ in range(2)]
     arrivals, skill, stalls = rng.randint(1, 7), rng.random(), rng.choice([0, 0.1])
+    in_flight, overlap = deque(), 0 if is_recurrent else rng.choice([0.5, 1])
     for _ in range(5000):
         if arrivals and rng.random() < 0.4:
             arrivals -= 1
@@ -63,40 +93,40 @@ def simulate(seed, is_recurrent):
         ready = [sequence for sequence in live if rng.random() >= stalls]
         if rng.random() < shuffles:
             rng.shuffle(ready)
-        num_leaders = rng.choice([1, 2, None, None])
-        spans = scheduler.schedule(ready, num_leaders)
+        num_urgent = rng.choice([1, 2, None, None])
+        spans = scheduler.schedule(ready, num_urgent)
         assert sum(len(span.tokens) + span.room for span in spans) <= budget and len(spans) <= rows
         assert all(span.tokens and span.sequence in ready for span in spans)
         assert all(span.end + span.room < span.sequence.max_tokens for span in spans)
-        assert spans or not ready, "it idles while there is work"
+        assert spans or in_flight or not ready, "it idles while there is work"
         assert scheduler.pool.size - scheduler.pool.free == len({b for s in live for b in s.blocks})
-        drafts = [[rng.randrange(2) for _ in range(rng.choice([span.room, span.room // 2]))] for span in spans]
-        for span, own in zip(spans, drafts, strict=True):
-            compute(cache, live[span.sequence], span.with_drafts(own))
-            if is_recurrent:
-                advance_states(slots, live[span.sequence], span.with_drafts(own))
-        if rng.random() < 0.8:
-            scheduler.plan_ahead(ready, num_leaders)
-        if live and rng.random() < 0.01:  # a hang-up while the step runs
+        before = in_flight[0] if in_flight else {}
+        step = {
+            s.sequence: launch(rng, skill, s, before.get(s.sequence), cache, live[s.sequence], slots) for s in spans
+        }
+        seen["overestimated"] += sum(row.end < row.planned.end for row in step.values())
+        if step:
+            in_flight.append(step)
+        if live and rng.random() < 0.01:  # a hang-up while steps run
             scheduler.release(gone := rng.choice(list(live)))
             del live[gone]
-        for span, own in zip(spans, drafts, strict=True):
-            if (sequence := span.sequence) in live:
-                accepted = next((n for n in range(len(own)) if rng.random() > skill), len(own))
-                seen.update(
-                    accepted=accepted,
-                    rejected=len(own) - accepted,
-                    mixed=bool(own) and any(len(other.tokens) > 1 for other in spans),
-                )
-                sequence.tokens += own[:accepted] + [rng.randrange(2)] * span.samples
-                sequence.acceptance.observe(len(own), accepted)
-                scheduler.complete(span, accepted)
-                assert len(sequence.blocks) <= blocks_for(len(sequence.tokens)), "a rejected draft kept a block"
-                if len(sequence.tokens) == sequence.max_tokens:
-                    seen["reuse"] += bool(sequence.reused_tokens)
-                    scheduler.release(sequence)
-                    del live[sequence]
-        assert all(own.num_running_tokens == 0 and own.num_computed_tokens < len(own.tokens) for own in live)
+        while len(in_flight) > (1 if step and rng.random() < overlap else 0):
+            oldest = in_flight.popleft()
+            for sequence, row in oldest.items():
+                if sequence in live:
+                    accepted = complete(scheduler, row)
+                    is_mixed = row.num_drafts and any(len(other.planned.tokens) > 1 for other in oldest.values())
+                    seen.update(accepted=accepted, rejected=row.num_drafts - accepted, mixed=bool(is_mixed))
+                    assert len(sequence.tokens) <= sequence.max_tokens
+                    is_stopped = row.drawn and rng.random() < 0.01
+                    if is_stopped or len(sequence.tokens) == sequence.max_tokens:
+                        seen["reuse"] += bool(sequence.reused_tokens)
+                        scheduler.release(sequence)
+                        del live[sequence]
+        for sequence in live:
+            planned = [step[sequence].planned for step in in_flight if sequence in step]
+            assert sequence.num_tokens_in_flight == sum(len(span.tokens) + span.room for span in planned)
+            assert sequence.num_computed_tokens < len(sequence.tokens)
         if not live and not arrivals:
             assert sorted(scheduler.pool.allocate() for _ in range(blocks)) == list(range(blocks))
             assert scheduler.gauges().get("states_held", 0) == 0
@@ -107,5 +137,21 @@ def simulate(seed, is_recurrent):
 @pytest.mark.parametrize("is_recurrent", [False, True])
 def test_random_loads_stay_in_budget_finish_and_leak_nothing(is_recurrent):
     seen = sum((simulate(seed, is_recurrent) for seed in range(2000)), Counter())
-    for event in ("reuse", "preemptions", "accepted", "rejected", "mixed", "steps_planned_ahead"):
+    overlapping = () if is_recurrent else ("steps_overlapped", "overestimated")
+    for event in ("reuse", "preemptions", "accepted", "rejected", "mixed", *overlapping):
         assert seen[event] > 500, event
+
+
+def test_the_upper_bound_does_not_drift_over_thousands_of_overlapped_speculative_steps():
+    rng, policy, sequence = random.Random(0), Erratic(7, 0), TokenSequence([1], 10**6)
+    policy.rng = rng
+    scheduler, before, errors = Scheduler(2000, Budget(64, 1), policy), None, Counter()
+    for _ in range(5000):
+        [planned] = scheduler.schedule([sequence])
+        span = planned.after(before.end, before.drawn) if before else planned
+        errors[planned.start - span.start] += 1
+        row = Launched(planned, span.end, span.room, [1] * rng.randint(1, span.room + 1))
+        if before:
+            complete(scheduler, before)
+        before = row
+    assert set(errors) == set(range(8)), "it is off by the drafts of one step at most"

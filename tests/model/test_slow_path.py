@@ -63,7 +63,7 @@ async def test_batched_chunked_preempted_and_resumed_replies_equal_generate(tmp_
     async with chain(thinker) as stage:
         assert await asyncio.gather(*map(tokens, TEXTS)) == expected
         assert await tokens(TEXTS[1], forced_tokens=expected[1][:11]) == expected[1]
-        assert stage.actors[0].largest_batch > 1 and thinker.gauges()["preemptions"]
+        assert stage.actors[0].steps.largest_batch > 1 and thinker.gauges()["preemptions"]
         await stage.idle()
     await eventually(holds_no_state)  # law 4; the compute thread may still be returning from its last step
 

@@ -152,7 +152,7 @@ async def test_an_mtp_head_changes_nothing_with_small_budgets_preemption_and_for
     outcomes = watched(thinker)
     assert_same(await replies([thinker, *speech], requests), plain, outcomes)
     gauges = thinker.gauges()
-    assert gauges["preemptions"] and gauges["steps_planned_ahead"] and gauges["largest_step_tokens"] == 11
+    assert gauges["preemptions"] and gauges["steps_overlapped"] and gauges["largest_step_tokens"] == 11
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.1)])

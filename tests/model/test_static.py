@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from graphs import run_on_fake_tensors, taped, tensors_in
-from helpers import DEVICE, FLOAT32, assert_same_audio, chain, prompt, samples_of
+from helpers import ACCELERATOR, DEVICE, FLOAT32, assert_same_audio, chain, prompt, samples_of
 from tiny_omni import image, random_codes, request, sound, text, write_chat_model, write_omni
 from tiny_thinkers import reference_tokens, write_mtp_head
 from voxmesh.client import make_options
@@ -72,6 +72,8 @@ def padded(monkeypatch, caplog):
 
 def static(kernels=None, tokens=24):
     kernels = kernels or choose_kernels(str(DEVICE), "float32")
+    if kernels.device.type == "cpu":
+        kernels.device = ACCELERATOR
     kernels.static_tokens = tokens
     return kernels
 
@@ -136,7 +138,7 @@ async def test_seeded_frames_ignore_padding_and_preemption(folder, padded):
             runs = (stage.run(tokens, make_options(seed=seed, max_frames=20 + seed)) for seed in range(7))
             replies = await asyncio.gather(*runs)
             await stage.idle()
-            codes = [[chunk.tensors["codes"].tolist() for chunk in chunks] for chunks, _ in replies]
+            codes = [[frame for chunk in chunks for frame in chunk.tensors["codes"].tolist()] for chunks, _ in replies]
             return codes, stage.actors[0].worker.gauges()["preemptions"]
 
     codes, preemptions = await speak(static, kv_cache_tokens=192)
@@ -207,7 +209,7 @@ async def test_triton_kernels_replayed_from_a_recording_equal_transformers(folde
     built = workers(folder, lambda: kernels, *STAGES[1:], max_batch_rows=1, max_chunk_frames=1, speculate="off")
     async with chain(*built) as stages:  # the interpreter is not thread-safe, so the stages take turns
         for actor in stages.actors:
-            actor._compute = stages.actors[0]._compute
+            actor._queue._compute = stages.actors[0]._queue._compute
         audio, _ = await stages.run(chunks, make_options(**GREEDY, max_tokens=3, max_frames=3))
     assert_same_audio(samples_of(audio), expected.audio)
     assert set(padded) == {"step", "draw", "frame", "frames"}

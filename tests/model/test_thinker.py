@@ -14,11 +14,10 @@ from tiny_thinkers import ARCHITECTURES, reference_tokens, write_thinker
 from voxmesh.client import make_options
 from voxmesh.core.settings import Settings
 from voxmesh.engine.language_model import Prompt
-from voxmesh.engine.steps import count_leaders
 from voxmesh.errors import StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.models.causal_lm.loading import load_chat_model
-from voxmesh.runtime.deadline import Deadline
+from voxmesh.scheduling.deadline import CPU_HORIZONS, Deadline, rank
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.stages.thinker import ThinkerWorker
 from voxmesh.v1.types_pb2 import Trail
@@ -47,7 +46,7 @@ async def test_tokens_equal_transformers_alone_batched_chunked_and_preempted(tmp
             assert (await think(stage, TEXTS[3], repetition_penalty=1.3))[0] == expected[3]
             replies = await asyncio.gather(*(think(stage, text, repetition_penalty=1.3) for text in TEXTS))
             assert [tokens for tokens, _ in replies] == expected
-            assert stage.actors[0].largest_batch > 2
+            assert stage.actors[0].steps.largest_batch > 2
             assert (stage.actors[0].worker.gauges()["preemptions"] > 0) == (cache_tokens == 320)
             await stage.idle()
 
@@ -66,8 +65,12 @@ async def test_seeds_prefix_reuse_and_forced_prefixes(tmp_path):
 
 def test_a_text_reply_shuts_no_newcomer_out_however_slowly_it_is_written(tmp_path):
     write_thinker(tmp_path, "qwen3")
-    worker, deadline, options = worker_for(tmp_path), Deadline(now=0), make_options(max_tokens=9, ignore_eos=True)
-    job = Mock(options=options, state=worker.open(options), last=True, due_in_seconds=0.6, replay=Trail())
+    worker, deadline, options = (
+        worker_for(tmp_path),
+        Deadline(0, is_spoken=False),
+        make_options(max_tokens=9, ignore_eos=True),
+    )
+    job = Mock(options=options, state=worker.open(options), last=True, is_urgent=True, replay=Trail())
     job.defer = lambda work, then: then(work())
     worker.accept(job, prompt("Hi"))
     worker.end_input(job)
@@ -75,8 +78,8 @@ def test_a_text_reply_shuts_no_newcomer_out_however_slowly_it_is_written(tmp_pat
         job.gained, job.slack_seconds = partial(deadline.extend, now), deadline.dry_at - now
         [(_, row)] = worker.choose([job])
         worker.record(job, row, worker.run([row])[0])
-        dues = sorted([deadline.due(now) - now, Deadline(now).due(now) - now])
-        assert deadline.dry_at > now and count_leaders([Mock(due_in_seconds=due) for due in dues]) == 2
+        both = [Mock(deadline=deadline), Mock(deadline=Deadline(now))]
+        assert deadline.dry_at > now and len(rank(both, now, CPU_HORIZONS)) == 2
 
 
 async def test_a_reply_ends_with_the_context(tmp_path):

@@ -125,7 +125,7 @@ async def test_smolvlm_on_its_real_weights_equals_transformers(tmp_path):
     ]
     async with chain(*workers_of(tmp_path, max_batch_tokens=256)) as stages:
         replies = await asyncio.gather(*(answer(stages, file_chunk("image", file, own)) for own in ("", "low")))
-        assert stages.actors[0].largest_batch > 1
+        assert stages.actors[0].steps.largest_batch > 1
     assert replies == expected
 
 

@@ -7,7 +7,6 @@ import json
 import os
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -25,7 +24,9 @@ from voxmesh.core.settings import Settings
 from voxmesh.errors import Cancelled
 from voxmesh.kernels import choose_kernels
 from voxmesh.runtime.actor import Actor
+from voxmesh.runtime.executor import DeviceExecutor
 from voxmesh.transport.call import Caller, Hop
+from voxmesh.transport.stage import InProcessLinks, StageTransport
 from voxmesh.v1.types_pb2 import Message, Options, Part
 from voxmesh_services.gateway.routing.leg import each
 from voxmesh_services.launch.launcher import Launcher
@@ -38,6 +39,8 @@ KOKORO_VOICES = ROOT / ".tools-kokoro/voices"  # from install_tools.sh
 TURN_MODEL = ROOT / ".tools-turn/smart-turn-v3.2-cpu.onnx"  # the same
 FLOAT32 = choose_kernels("cpu", "float32")
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")  # for the CUDA back end's tests
+# The runtime treats it as a GPU: it overlaps steps, keeps tokens on it, and makes several frames in a launch.
+ACCELERATOR = DEVICE if DEVICE.type == "cuda" else torch.device("cpu", 1)
 if DEVICE.type == "cpu":
     os.environ.setdefault("TRITON_INTERPRET", "1")  # it must be set before transformers imports Triton
 
@@ -59,7 +62,7 @@ class Chain:
 
     def __init__(self, actors, caller):
         self.actors, self.caller = actors, caller
-        self.route = [Hop(actor.stage, f"tcp://127.0.0.1:{actor.listener.port}") for actor in actors]
+        self.route = [Hop(actor.stage, f"tcp://127.0.0.1:{actor.transport.port}") for actor in actors]
 
     async def run(self, chunks, options=None, delay=0):
         """The last stage's chunks, and its finish."""
@@ -76,10 +79,16 @@ class Chain:
 
 
 @asynccontextmanager
-async def chain(*workers, window=16, stall_seconds=120, **actor_options):
+async def chain(*workers, window=16, stall_seconds=120, executor=None, in_process=False, **actor_options):
+    """Without an `executor`, each stage has a device of its own."""
+    links = InProcessLinks() if in_process else None
     actors = [
         Actor(
-            f"stage{i}", worker, ThreadPoolExecutor(1), step_context=lambda _: torch.inference_mode(), **actor_options
+            f"stage{i}",
+            worker,
+            (executor or DeviceExecutor("cpu", uses_torch=True)).add_stage(f"stage{i}", i),
+            StageTransport(in_process=links),
+            **actor_options,
         )
         for i, worker in enumerate(workers)
     ]
@@ -169,7 +178,7 @@ def metric(mesh, name, **labels):
 
 
 def process_of(mesh, stage):
-    return next(child.process for child in mesh.children if child.name == stage)
+    return next(child.process for child in mesh.children if stage in child.seats)
 
 
 def wait_until_ready(mesh):

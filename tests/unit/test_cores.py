@@ -6,7 +6,8 @@ import os
 import psutil
 from joblib.externals.loky.backend import context
 
-from voxmesh.runtime.cores import BOARD_BYTES, CoreShare, available_cores
+from voxmesh.runtime.cores import CoreShare, available_cores
+from voxmesh.runtime.stage_table import TABLE_BYTES, StageTable
 
 
 def test_a_containers_cpu_quota_bounds_the_cores(monkeypatch):
@@ -20,10 +21,10 @@ def test_a_containers_cpu_quota_bounds_the_cores(monkeypatch):
 
 
 def test_a_lone_stage_gets_every_core_and_two_share_them(tmp_path):
-    (tmp_path / "board").write_bytes(bytes(BOARD_BYTES))
+    (tmp_path / "board").write_bytes(bytes(TABLE_BYTES))
     threads = []
     with open(tmp_path / "board", "r+b") as board:
-        first, second = (CoreShare(8, threads.append, board.fileno(), seat) for seat in range(2))
+        first, second = (CoreShare(8, threads.append, StageTable(board.fileno()), seat) for seat in range(2))
     first.claim()
     second.claim()
     first.rest()

@@ -8,9 +8,10 @@ import pytest
 from test_transport import Relay, numbered, relay
 
 from helpers import chain, eventually
-from voxmesh.engine.steps import count_leaders
-from voxmesh.runtime.deadline import FIRST_AUDIO_DUE, STAND_ASIDE_SECONDS, STARVED_SECONDS, Deadline, StandAside
+from voxmesh.runtime.executor import MAX_YIELD_SECONDS, DeviceExecutor
+from voxmesh.runtime.stage_table import StageTable
 from voxmesh.scheduling.budget import Budget
+from voxmesh.scheduling.deadline import CPU_HORIZONS, STARVED_SECONDS, Deadline, Priority, priority_of, rank
 from voxmesh.scheduling.scheduler import Scheduler, TokenSequence
 from voxmesh.v1.types_pb2 import Options
 
@@ -28,6 +29,7 @@ class Request:
     gaps: int = 0
     ended_at: float = math.inf
     due_in_seconds: float = 0
+    is_urgent: bool = False
     deadline: Deadline = field(init=False)
 
     def __post_init__(self):
@@ -44,9 +46,12 @@ class Request:
 
 def in_order(requests, now):
     ready = [request for request in requests if request.arrival <= now < request.ended_at]
-    for request in ready:
-        request.due_in_seconds = request.deadline.due(now) - now
-    return sorted(ready, key=lambda request: (request.due_in_seconds, request.deadline.served_at))
+    rank(ready, now, CPU_HORIZONS)
+    return ready
+
+
+def count_urgent(requests):
+    return sum(request.is_urgent for request in requests)
 
 
 def serve_one_by_one(requests, seconds):
@@ -93,7 +98,7 @@ def test_batch_jobs_give_way_to_listeners_but_never_starve():
     assert all(5 < job.seconds < STARVED_SECONDS + 5 for job in jobs)
 
 
-BUDGET = Budget(64, 64, rider_tokens=16, attention_tokens=1200)
+BUDGET = Budget(64, 64, piggyback_tokens=16, attention_tokens=1200)
 
 
 def chat(arrival, prompt_tokens, reply_tokens, first_token=0, **more):
@@ -108,7 +113,7 @@ def serve_in_engine(requests, seconds, blocks=1100):
     while now < seconds:
         ready = in_order(requests, now)
         owners = {request.sequence: request for request in ready}
-        spans = scheduler.schedule(list(owners), count_leaders(ready))
+        spans = scheduler.schedule(list(owners), count_urgent(ready))
         step = 0.012 + sum(0.001 * len(span.tokens) * (1 + span.start / BUDGET.attention_tokens) for span in spans)
         now, longest = now + step, max(longest, step)
         for span in spans:
@@ -155,11 +160,11 @@ def test_a_playing_listener_has_no_gap_beside_a_long_prompt():
     assert listener.gaps == 0 and listener.ended_at < 60 and heavy.ended_at < 60
 
 
-@pytest.mark.parametrize(("slack_seconds", "leaders"), [(1.4, 2), (0.9, 2), (0.6, 1)])
-def test_a_newcomer_shares_the_steps_that_write_a_second_clause_unless_that_is_late(slack_seconds, leaders):
+@pytest.mark.parametrize(("slack_seconds", "num_urgent"), [(1.4, 2), (0.9, 2), (0.6, 1)])
+def test_a_newcomer_shares_the_steps_that_write_a_second_clause_unless_that_is_late(slack_seconds, num_urgent):
     listener, newcomer = Request(0, 1, lead_seconds=1.2), Request(1, 1, lead_seconds=1.2)
     listener.gain(1, slack_seconds)
-    assert count_leaders(in_order([newcomer, listener], 1)) == leaders
+    assert count_urgent(in_order([newcomer, listener], 1)) == num_urgent
     assert listener.due_in_seconds <= newcomer.due_in_seconds
 
 
@@ -176,42 +181,66 @@ def test_equal_prompts_that_arrive_together_are_computed_about_once():
     assert max(request.seconds for request in together) < 1.5 * alone.seconds
 
 
-class Neighbour:
-    def __init__(self, due):
-        self.due, self.asked = due, 0
-
-    def earliest_due(self):
-        self.asked += 1
-        return self.due
-
-
 @pytest.mark.parametrize(
-    ("due", "makes_speech", "due_in_seconds", "stands_aside"),
+    ("slack_seconds", "makes_speech", "priority"),
     [
-        (math.inf, False, 2, False),
-        (105, False, 2, False),
-        (100.6, False, 2, True),
-        (100.7, False, 0.6, False),
-        (100.2, True, 0.6, True),
-        (100.2, False, 0.3, False),
-        (FIRST_AUDIO_DUE, False, 0.6, True),
-        (FIRST_AUDIO_DUE, False, 0.3, False),
-        (FIRST_AUDIO_DUE, True, 0.6, False),
+        (2, True, Priority.CAN_WAIT),
+        (0.7, True, Priority.URGENT),
+        (0, False, Priority.URGENT),
+        (0, True, Priority.FIRST_AUDIO),
+        (0.3, False, Priority.PRESSING),
     ],
 )
-def test_who_stands_aside_and_for_how_long(due, makes_speech, due_in_seconds, stands_aside):
-    aside = StandAside(Neighbour(due), makes_speech)
-    assert [aside.should(100 + seconds, due_in_seconds) for seconds in (0, 0.1)] == [stands_aside] * 2
-    assert not aside.should(100 + STAND_ASIDE_SECONDS, due_in_seconds)
+def test_a_steps_priority_follows_its_nearest_deadline(slack_seconds, makes_speech, priority):
+    request = Request(1, 1)
+    if slack_seconds:
+        request.gain(1, slack_seconds)
+    assert priority_of(in_order([request], 1), CPU_HORIZONS, makes_speech) == priority
 
 
-async def test_an_urgent_request_does_not_wait_for_a_step_that_stands_aside():
-    """The clock stands still, so the batch job would stand aside for ever."""
-    now, neighbour = [100.0], Neighbour(100.5)
-    async with chain(Relay(), neighbours=neighbour, clock=lambda: now[0]) as stages:
+def queues(*stages, device="cpu", table=None):
+    """Each in an executor of its own, as in separate processes."""
+    table = table or StageTable()
+    first_seat = sum(map(bool, table.device))
+    return [DeviceExecutor(device, table).add_stage(stage, seat) for seat, stage in enumerate(stages, first_seat)]
+
+
+@pytest.mark.parametrize("theirs", [None, *Priority])
+@pytest.mark.parametrize("ours", Priority)
+async def test_a_stage_yields_to_a_higher_priority_on_its_device_alone_and_not_for_ever(ours, theirs):
+    table = StageTable()
+    thinker, vocoder = queues("thinker", "vocoder", table=table)
+    [elsewhere] = queues("talker", device="cpu:1", table=table)
+    vocoder.publish(theirs)
+    assert elsewhere.may_launch(ours, 100)
+    assert [thinker.may_launch(ours, now) for now in (100, 100.1)] == [ours >= (theirs or 0)] * 2
+    assert thinker.may_launch(ours, 100 + MAX_YIELD_SECONDS)
+
+
+async def test_the_device_is_kept_free_between_two_stages_of_a_first_audio(monkeypatch):
+    monkeypatch.setattr("voxmesh.runtime.executor.HANDOFF_SECONDS", 1000)
+    thinker, talker, vocoder = queues("thinker", "talker", "vocoder")
+    thinker.hand_off()
+    assert not any(queue.may_launch(Priority.URGENT, 100) for queue in (thinker, talker, vocoder))
+    assert talker.may_launch(Priority.FIRST_AUDIO, 100)
+    talker.publish(Priority.FIRST_AUDIO)
+    talker.publish(None)
+    assert thinker.may_launch(Priority.CAN_WAIT, 100)
+    [alone] = queues("thinker")
+    alone.hand_off()
+    assert alone.may_launch(Priority.CAN_WAIT, 100)
+
+
+@pytest.mark.parametrize("in_one_process", [False, True])
+async def test_an_urgent_request_does_not_wait_for_a_step_that_yields(in_one_process):
+    """The clock stands still, so the batch job would yield for ever."""
+    executor = DeviceExecutor("cpu")
+    neighbour = (executor if in_one_process else DeviceExecutor("cpu", executor.table)).add_stage("vocoder", 9)
+    neighbour.publish(Priority.URGENT)
+    async with chain(Relay(), executor=executor, clock=lambda: 100.0) as stages:
         waiting = asyncio.create_task(stages.run(list(numbered([1])), Options(batch=True)))
-        await eventually(lambda: neighbour.asked > 5)
+        await eventually(lambda: executor.queues[-1].is_yielding)
         assert await relay(stages, [2]) == [2]
         assert not waiting.done()
-        neighbour.due = math.inf
+        neighbour.publish(None)
         assert len((await waiting)[0]) == 1

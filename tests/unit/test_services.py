@@ -18,7 +18,7 @@ from voxmesh.runtime.actor import Actor
 from voxmesh.transport.call import Caller
 from voxmesh_services import gateway, talker, thinker
 from voxmesh_services.gateway.routing.replica import Replica
-from voxmesh_services.host import compute
+from voxmesh_services.host import process
 from voxmesh_services.host.supervision import Supervisor
 from voxmesh_services.launch.launcher import Launcher
 
@@ -75,7 +75,7 @@ async def test_a_gateway_refuses_stages_that_were_started_apart_and_do_not_fit(s
         worker.inputs = worker.outputs = edge
         return worker, ""
 
-    monkeypatch.setattr(compute, "load_worker", load_worker)
+    monkeypatch.setattr(process, "load_worker", load_worker)
     running, _ = start(gateway, stages=f"thinker={start(thinker)[1]},talker={start(talker)[1]}")
     with pytest.raises(StartupError, match=r"my-thinker does not fit the talker my-talker.*width=8.*width=16"):
         await running

@@ -78,12 +78,13 @@ async def relay(stages, numbers, text="", delay=0):
 
 
 @pytest.mark.parametrize("window", [1, 2, 16])
-async def test_nothing_is_lost_or_mixed_up(window):
+@pytest.mark.parametrize("in_process", [False, True])
+async def test_nothing_is_lost_or_mixed_up(window, in_process):
     rng = random.Random(window)
     inputs = [list(range(100 * i, 100 * i + rng.randrange(60))) for i in range(40)]
-    async with chain(Relay(), Relay(), Relay(), window=window) as stages:
+    async with chain(Relay(), Relay(), Relay(), window=window, in_process=in_process) as stages:
         assert await asyncio.gather(*(relay(stages, own, delay=rng.random() / 10) for own in inputs)) == inputs
-        assert stages.actors[1].largest_batch in range(2, 9)
+        assert stages.actors[1].steps.largest_batch in range(2, 9)
         await stages.idle()
 
 
@@ -131,9 +132,24 @@ async def test_bad_items_fail_alone_and_a_crash_costs_one_step():
         await stages.idle()
 
 
-async def test_hang_ups_at_any_moment_release_each_job_once():
+@pytest.mark.parametrize("in_process", [False, True])
+async def test_a_chunk_goes_by_reference_only_within_a_process(in_process):
+    seen = []
+
+    class Watching(Relay):
+        def accept(self, job, chunk):
+            seen.append(chunk.tensors["x"])
+            super().accept(job, chunk)
+
+    async with chain(Watching(), Watching(), in_process=in_process) as stages:
+        assert await relay(stages, [7]) == [7]
+    assert (seen[0] is seen[1]) == in_process
+
+
+@pytest.mark.parametrize("in_process", [False, True])
+async def test_hang_ups_at_any_moment_release_each_job_once(in_process):
     workers, rng = [Relay(), Relay()], random.Random(0)
-    async with chain(*workers, window=2) as stages:
+    async with chain(*workers, window=2, in_process=in_process) as stages:
         for _ in range(20):
             tasks = [asyncio.create_task(relay(stages, itertools.count())) for _ in range(10)]
             for task in tasks:
@@ -220,7 +236,7 @@ async def test_a_web_pages_post_cannot_pass_for_a_stream():
     """Without a guard, ZeroMQ reads it as version 1.0 of its protocol: a length, a flag, and that many bytes."""
     opening = Key("page", 0).frame(open={"window": 1}).SerializeToString()
     async with chain(worker := Relay()) as stages:
-        reader, writer = await asyncio.open_connection("127.0.0.1", stages.actors[0].listener.port)
+        reader, writer = await asyncio.open_connection("127.0.0.1", stages.actors[0].transport.port)
         writer.write(b"POST / HTTP/1.1".ljust(ord("P") + 1) + bytes([len(opening) + 1, 0]) + opening)
         with suppress(ConnectionError):
             async with asyncio.timeout(20):
@@ -291,7 +307,7 @@ async def test_a_lost_replica_is_named_by_its_endpoint():
         with stages.caller.open(stages.route, Options()) as call:
             stream = call.exchange(each(numbered(itertools.count())))
             await anext(stream)
-            stages.actors[1].listener.close()
+            stages.actors[1].transport._listener.close()
             with pytest.raises(Unavailable) as loss:
                 async for _ in stream:
                     pass

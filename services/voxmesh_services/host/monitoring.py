@@ -1,9 +1,9 @@
 """A process's logs, and its port for metrics."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from prometheus_client import REGISTRY, Metric, generate_latest, start_http_server
+from prometheus_client import REGISTRY, CollectorRegistry, Metric, generate_latest, start_http_server
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 from pythonjsonlogger.json import JsonFormatter
@@ -24,10 +24,27 @@ def set_up_logs(name: str, settings: Settings) -> None:
         logging.getLogger(package).setLevel((settings.log_level or "info").upper())
 
 
-def serve_metrics(settings: Settings) -> None:
+def metrics_of(stage: str, stages_in_process: Sequence[str]) -> CollectorRegistry:
+    """One stage's part of the process's metrics. Those that name no stage go with the first, so none counts twice."""
+
+    class Part(Collector):
+        def collect(self) -> Iterable[Metric]:
+            for family in REGISTRY.collect():
+                first = stages_in_process[0]
+                family.samples = [sample for sample in family.samples if sample.labels.get("stage", first) == stage]
+                yield family
+
+    if len(stages_in_process) == 1:
+        return REGISTRY
+    registry = CollectorRegistry()
+    registry.register(Part())
+    return registry
+
+
+def serve_metrics(settings: Settings, registry: CollectorRegistry = REGISTRY) -> None:
     if settings.metrics_port is not None:
         try:
-            start_http_server(settings.metrics_port, settings.host)
+            start_http_server(settings.metrics_port, settings.host, registry)
         except OSError as error:
             raise StartupError(f"cannot listen on --metrics-port {settings.metrics_port}: {error}") from None
 

@@ -1,18 +1,18 @@
-"""One stage as a process: its actor, behind a ZeroMQ socket and a gRPC port."""
+"""One stage as a service: its actor, behind a ZeroMQ socket and a gRPC port."""
 
 import asyncio
 import math
 import os
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, ClassVar
 
 import zmq
 from prometheus_client import generate_latest
 
 from voxmesh.core.chunk import Chunk
+from voxmesh.core.device_defaults import gateway_limits
 from voxmesh.core.limits import MAX_SPEED, MAX_TOOLS
 from voxmesh.core.metrics import ACTIVE, KV_USE
 from voxmesh.core.settings import Settings, Stage
@@ -22,9 +22,11 @@ from voxmesh.runtime.actor import Actor
 from voxmesh.runtime.worker import Worker
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.transport.socket import Wire
+from voxmesh.transport.stage import StageTransport
 from voxmesh.v1.stages_pb2 import DescribeRequest, Description, StageRequest, StageResponse
 from voxmesh_services.host.addresses import check_port_is_free, join_address
-from voxmesh_services.host.compute import LoadedStage
+from voxmesh_services.host.monitoring import metrics_of, serve_metrics
+from voxmesh_services.host.process import StageProcess
 from voxmesh_services.host.rpc import Context, RpcServer, apply_deadline, errors_as_status, stage_key, with_idle_timeout
 from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
@@ -37,8 +39,10 @@ class StageService:
     stage: ClassVar[Stage]
     register: ClassVar[Callable[..., None]]
 
-    def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
+    def __init__(self, settings: Settings, supervisor: Supervisor, process: StageProcess | None = None) -> None:
         self._settings = settings
+        self._process = process or StageProcess([self.stage])
+        self._metrics = metrics_of(self.stage, self._process.stages)
         self._supervisor = supervisor
         self._instance = uuid.uuid4().hex
         self._device = ""
@@ -49,18 +53,22 @@ class StageService:
         """If any of its tasks dies, it raises, and the process exits to be restarted."""
         settings = self._settings
         check_port_is_free(settings.host, settings.stream_port, "--stream-port")
+        if len(self._process.stages) > 1:  # otherwise the process's own port serves them
+            serve_metrics(settings, self._metrics)
         rpc = RpcServer(self.stage.title(), settings.host, settings.grpc_port, stage_key(settings.mesh_secret))
         self.register(rpc.server)
         await rpc.start()
         self._supervisor.listening(grpc_port=rpc.port)
         wire = Wire(settings.mesh_secret, settings.silence_seconds)
-        self._caller = Caller(settings.stream_window, settings.max_requests, settings.stall_seconds, wire)
         try:
-            actor = self._actor = await self._load(wire)
+            actor = await self._load(wire)
+            self._caller = Caller(settings.stream_window, self._settings.max_requests, settings.stall_seconds, wire)
+            self._actor = actor
             self._supervisor.ready()
             await run_together(actor.serve(), self._caller.run(), self._report_health(rpc, actor))
         finally:
-            self._caller.close(Unavailable(f"the {self.stage} is shutting down"))
+            if self._actor:
+                self._caller.close(Unavailable(f"the {self.stage} is shutting down"))
             self._actor = None
             await rpc.set_health(ready=False, alive=False)
             await rpc.server.stop(0.5)
@@ -74,25 +82,17 @@ class StageService:
             await asyncio.sleep(LAST_FRAMES_SECONDS)
 
     async def _load(self, wire: Wire) -> Actor:
-        settings = self._settings
-        compute = ThreadPoolExecutor(1, "compute")
-        loop = asyncio.get_running_loop()
-        loaded = await loop.run_in_executor(compute, LoadedStage, self.stage, settings, self._supervisor)
+        loaded = await self._process.load(self.stage, self._settings, self._supervisor)
+        settings = self._settings = loaded.settings
         self._device = loaded.device
         try:
             return Actor(
                 self.stage,
                 loaded.worker,
-                compute,
-                settings.host,
-                settings.stream_port,
+                loaded.queue,
+                StageTransport(settings.host, settings.stream_port, wire, self._process.links),
                 max_jobs=2 * settings.max_requests_with_turns,
-                step_context=loaded.step_context,
-                on_idle=loaded.cores.rest,
-                wire=wire,
                 by_deadline=settings.scheduling == "deadline",
-                neighbours=loaded.cores if loaded.device == "cpu" else None,
-                check_device=loaded.check_device,
             )
         except zmq.ZMQError as error:
             raise StartupError(f"cannot listen on --stream-port {settings.stream_port}: {error}") from None
@@ -126,7 +126,7 @@ class StageService:
                 Description(
                     model=worker.model_name,
                     device=self._device,
-                    stream_port=actor.listener.port,
+                    stream_port=actor.transport.port,
                     serving=self._serving(),
                     inputs=worker.inputs.describe(),
                     outputs=worker.outputs.describe(),
@@ -134,16 +134,16 @@ class StageService:
                     voice_languages=worker.voice_languages,
                     refused_voices=worker.refused_voices,
                     languages=worker.languages,
-                    limits=_limits(self.stage, worker),
+                    limits=_limits(self.stage, worker) | (gateway_limits(self._settings) if self._device else {}),
                     capabilities=worker.capabilities,
                     active=len(actor.jobs),
-                    largest_batch=actor.largest_batch,
+                    largest_batch=actor.steps.largest_batch,
                     gauges=worker.gauges(),
                     draining=actor.draining,
                 )
             )
         if request.with_metrics and self._settings.metrics_port is None:
-            description.metrics = generate_latest().decode()
+            description.metrics = generate_latest(self._metrics).decode()
         return description
 
     async def work(self, requests: AsyncIterator[StageRequest], context: Context) -> None:
@@ -163,11 +163,24 @@ class StageService:
                     yield Chunk.from_proto(request.chunk)
 
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._settings.host, self._settings.host)
-            hop = Hop(self.stage, f"tcp://{join_address(host, actor.listener.port)}")
+            hop = Hop(self.stage, f"tcp://{join_address(host, actor.transport.port)}")
             with self._caller.open([hop], apply_deadline(first.options, context)) as call:
                 async for _, chunk in call.exchange(chunks()):
                     await context.write(StageResponse(chunk=chunk.to_proto()))
             await context.write(StageResponse(finish=call.finishes[self.stage]))
+
+
+class StageGroup:
+    """Several stages in one process. Each keeps its own ports and health, and if one fails they all stop."""
+
+    def __init__(self, services: Sequence[StageService]) -> None:
+        self._services = services
+
+    async def run(self) -> None:
+        await run_together(*(service.run() for service in self._services))
+
+    async def drain(self) -> None:
+        await run_together(*(service.drain() for service in self._services))
 
 
 def _limits(stage: Stage, worker: Worker[Any, Any]) -> dict[str, int]:

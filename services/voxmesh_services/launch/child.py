@@ -6,13 +6,13 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO
 
 from voxmesh.core.settings import Settings, Stage
-from voxmesh.runtime.cores import SEAT_BYTES
+from voxmesh.runtime.stage_table import SEAT_BYTES
 from voxmesh_services.launch.processes import Process
 
 FIRST_DELAY_SECONDS = 0.5
@@ -26,9 +26,10 @@ Starter = Callable[[str, int, int], Process]  # given the service's name, its ch
 class Status:
     """Of one run of the process."""
 
-    ports: dict[str, int] = field(default_factory=dict)
-    ready_at: float | None = None
-    silent_seconds: float = 0.0
+    ports: dict[str, dict[str, int]] = field(default_factory=dict)  # by service, like `silent_seconds`
+    ready: set[str] = field(default_factory=set)
+    ready_at: float | None = None  # once all its services are
+    silent_seconds: dict[str, float] = field(default_factory=dict)
     error: str = ""
     exit_code: int | None = None
 
@@ -41,12 +42,13 @@ class Status:
 class Child:
     """A process that exits when our end of its channel closes, however we die. `changed` is set as its status moves."""
 
-    def __init__(self, name: str, starter: Starter, board: IO[bytes], seat: int, changed: threading.Event) -> None:
-        self.name = name
+    def __init__(self, seats: Mapping[str, int], starter: Starter, board: IO[bytes], changed: threading.Event) -> None:
+        """`seats` has each of its services' row in the `StageTable`."""
+        self.seats = seats
+        self.name = ",".join(seats)
         self.restart_at = 0.0
         self._starter = starter
         self._board = board
-        self._seat = seat
         self._changed = changed
         self._delay_seconds = 0.0
         self._start()
@@ -64,18 +66,19 @@ class Child:
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
-    def configure(self, settings: Settings, together: Sequence[Stage]) -> None:
-        """Until this, the process only imports."""
+    def configure(self, settings: Mapping[str, Settings], together: Sequence[Stage]) -> None:
+        """With each service's settings. Until this, the process only imports."""
         self._settings = settings
         self._together = together
-        orders = {"settings": settings.model_dump(exclude_unset=True), "seat": self._seat, "together": together}
+        values = {name: settings[name].model_dump(exclude_unset=True) for name in self.seats}
+        orders = {"settings": values, "seats": self.seats, "together": together}
         with suppress(OSError):  # it has died already
             self._channel.sendall(json.dumps(orders).encode() + b"\n")
 
     def restart(self) -> None:
         """On the ports that it had."""
         self._back_off()  # in case it cannot even start
-        settings = self._settings.model_copy(update=self.status.ports)
+        settings = {name: self._settings[name].model_copy(update=self.status.ports.get(name)) for name in self.seats}
         self._start()
         self.configure(settings, self._together)
 
@@ -83,16 +86,21 @@ class Child:
         status = self.status
         with suppress(ConnectionError), self._channel.makefile("rb") as lines:
             for line in lines:
-                status.silent_seconds = 0
-                if report := json.loads(line):
-                    status.ports = report.get("ports", status.ports)
-                    status.error = report.get("error", status.error)
-                    if report.get("ready"):
-                        status.ready_at = time.monotonic()
+                report = json.loads(line)
+                name = report.pop("name")
+                status.silent_seconds[name] = 0
+                if "ports" in report:
+                    status.ports[name] = report["ports"]
+                if "ready" in report:
+                    status.ready.add(name)
+                    status.ready_at = time.monotonic() if status.ready == self.seats.keys() else None
+                status.error = report.get("error", status.error)
+                if report:
                     self._changed.set()
         exit_code = self.process.wait()
         self._channel.close()
-        os.pwrite(self._board.fileno(), bytes(SEAT_BYTES), self._seat * SEAT_BYTES)  # it may have died in a step
+        for seat in self.seats.values():  # it may have died in a step
+            os.pwrite(self._board.fileno(), bytes(SEAT_BYTES), seat * SEAT_BYTES)
         now = time.monotonic()
         if status.ready_at is not None and now - status.ready_at > STEADY_SECONDS:
             self._delay_seconds = 0

@@ -1,4 +1,4 @@
-"""Where a service's process begins. As a program: NAME CHANNEL_FD BOARD_FD, for one of the launcher's."""
+"""Where a service's process begins. As a program: NAMES CHANNEL_FD BOARD_FD, for one of the launcher's."""
 
 import importlib
 import json
@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+from functools import partial
 from typing import Any, NoReturn
 
 from setproctitle import setproctitle
@@ -15,20 +16,16 @@ from voxmesh_services.host.supervision import Supervisor, run_service
 from voxmesh_services.launch.processes import tuned_environment
 
 
-class LauncherChannel(Supervisor):
+class LauncherChannel:
     """The launcher sends one line of JSON, and keeps the socket open for as long as it lives."""
 
-    def __init__(self, channel_fd: int, board_fd: int) -> None:
+    def __init__(self, channel_fd: int) -> None:
         self._channel = socket.socket(fileno=channel_fd)
         self._channel.set_inheritable(False)
         line = self._channel.makefile("rb").readline()
         if not line:
             os._exit(1)
-        orders = json.loads(line)
-        self.settings = Settings(**orders["settings"])
-        self.board_fd = board_fd
-        self.seat = orders["seat"]
-        self.together = orders["together"]
+        self.orders = json.loads(line)
         threading.Thread(target=self._exit_with_launcher, daemon=True).start()
 
     def _exit_with_launcher(self) -> None:
@@ -37,8 +34,19 @@ class LauncherChannel(Supervisor):
         finally:
             os._exit(1)
 
-    def _send(self, **status: Any) -> None:
+    def send(self, **status: Any) -> None:
         self._channel.sendall(json.dumps(status).encode() + b"\n")
+
+
+class LauncherSupervisor(Supervisor):
+    """For one of the services in a launcher's process."""
+
+    def __init__(self, name: str, channel: LauncherChannel, board_fd: int) -> None:
+        self._send = partial(channel.send, name=name)
+        self.settings = Settings(**channel.orders["settings"][name])
+        self.board_fd = board_fd
+        self.seat = channel.orders["seats"][name]
+        self.together = channel.orders["together"]
 
     def listening(self, **ports: int) -> None:
         self._send(ports=ports)
@@ -67,10 +75,22 @@ def run_alone(name: str, settings: Settings) -> NoReturn:
 
 
 def run_supervised(name: str, channel_fd: int, board_fd: int) -> NoReturn:
+    """`name` is a service's, or for stages that share the process, theirs with commas between."""
     setproctitle(f"voxmesh stage {name}")
-    service_class = _import_service(name)  # before the wait for orders, which may come late
-    launcher = LauncherChannel(channel_fd, board_fd)
-    run_service(name, service_class(launcher.settings, launcher), launcher.settings, launcher)
+    classes = {part: _import_service(part) for part in name.split(",")}  # before the wait for orders
+    channel = LauncherChannel(channel_fd)
+    supervisors = {part: LauncherSupervisor(part, channel, board_fd) for part in classes}
+    first = next(iter(supervisors.values()))
+    if len(classes) == 1:
+        run_service(name, classes[name](first.settings, first), first.settings, first)
+    from voxmesh_services.host.process import StageProcess
+    from voxmesh_services.host.stage import StageGroup
+
+    process = StageProcess([service.stage for service in classes.values()])
+    group = StageGroup(
+        [classes[part](supervisor.settings, supervisor, process) for part, supervisor in supervisors.items()]
+    )
+    run_service(name, group, first.settings.model_copy(update={"metrics_port": None}), first)
 
 
 if __name__ == "__main__":

@@ -9,19 +9,24 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
+from voxmesh.core.processes import process_groups
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import StartupError
 from voxmesh.registry import plan_mesh
-from voxmesh.runtime.cores import BOARD_BYTES, SEATS
+from voxmesh.runtime.stage_table import SEATS, TABLE_BYTES
 from voxmesh_services.host.addresses import check_port_is_free, join_address
 from voxmesh_services.host.supervision import heartbeat_seconds
-from voxmesh_services.launch.child import Child, Starter, Status
-from voxmesh_services.launch.processes import Forker, can_fork, spawn
+from voxmesh_services.launch.child import Child, Starter
+from voxmesh_services.launch.processes import Forker, can_fork, may_use_cuda, spawn
 
 log = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
 STOP_SECONDS = 3
 STAGE_PORTS = ("grpc_port", "stream_port", "metrics_port")
+
+
+def _is_listening(child: Child) -> bool:
+    return len(child.status.ports) == len(child.seats)
 
 
 class Launcher:
@@ -42,6 +47,7 @@ class Launcher:
         self._together = [stage for stage in order for _ in range(settings.replicas.get(stage, 1))]
         if len(self._together) >= SEATS:
             raise StartupError(f"--replicas asks for more than {SEATS - 1} processes")
+        self._groups = process_groups(settings, self._together, lambda stage: may_use_cuda(stage, settings))
         self.children: list[Child] = []
         self._forker = Forker(settings)
         self._spawn = partial(spawn, settings)
@@ -68,13 +74,13 @@ class Launcher:
 
     def __enter__(self) -> Self:
         self._board = tempfile.TemporaryFile()
-        self._board.truncate(BOARD_BYTES)
+        self._board.truncate(TABLE_BYTES)
         try:
             if self._has_gateway:
                 self._start_mesh()
             else:
                 self._start_stages()
-            self._wait_for_all(lambda status: status.ready_at is not None, self.children)
+            self._wait_for_all(lambda child: child.status.ready_at is not None, self.children)
             self._supervisor.start()
         except BaseException:
             self.__exit__()
@@ -83,56 +89,66 @@ class Launcher:
 
     def _start_stages(self) -> list[Child]:
         """Last first: a voice needs the fewest imports, so it loads while the fork server imports for the rest."""
+        processes: dict[tuple[tuple[Stage, ...], int], dict[str, int]] = {}  # by group and replica: each stage's index
+        for index, stage in enumerate(self._together):
+            group = next(group for group in self._groups if stage in group)
+            processes.setdefault((group, self._together[:index].count(stage)), {})[stage] = index
         started = []
-        for index, stage in reversed(list(enumerate(self._together))):
-            if self._has_gateway:
-                changes = {"host": LOOPBACK, "grpc_port": 0, "stream_port": 0, "metrics_port": None}
-            else:
-                changes = self._stage_ports(index)
-            child = self._add_child(stage, self._starter(stage))
-            child.configure(self._settings.model_copy(update=changes), self._together)
+        for (group, _), indices in reversed(processes.items()):
+            child = self._add_child(group, self._starter(group))
+            child.configure({stage: self._stage_settings(index) for stage, index in indices.items()}, self._together)
             started.append(child)
         return started
+
+    def _stage_settings(self, index: int) -> Settings:
+        if not self._has_gateway:
+            return self._settings.model_copy(update=self._stage_ports(index))
+        return self._settings.model_copy(
+            update={"host": LOOPBACK, "grpc_port": 0, "stream_port": 0, "metrics_port": None}
+        )
 
     def _start_mesh(self) -> None:
         # It goes first, so it shares the fork server's pages from before torch was imported.
         any_forked = any(self._is_forked(stage) for stage in self._plan)
-        gateway = self._add_child("gateway", partial(self._forker.fork, []) if any_forked else self._spawn)
+        gateway = self._add_child(["gateway"], partial(self._forker.fork, []) if any_forked else self._spawn)
         stages = self._start_stages()
-        self._wait_for_all(lambda status: bool(status.ports), stages)
+        self._wait_for_all(_is_listening, stages)
         addresses: dict[str, list[str]] = {stage: [] for stage in self._together}
         for child in stages:
-            addresses[child.name].append(join_address(LOOPBACK, child.status.ports["grpc_port"]))
-        gateway.configure(self._settings.model_copy(update={"stages": addresses}), self._together)
-        self._wait_for_all(lambda status: bool(status.ports), [gateway])
+            for stage, ports in child.status.ports.items():
+                addresses[stage].append(join_address(LOOPBACK, ports["grpc_port"]))
+        gateway.configure({"gateway": self._settings.model_copy(update={"stages": addresses})}, self._together)
+        self._wait_for_all(_is_listening, [gateway])
         host = self._settings.host
+        ports = gateway.status.ports["gateway"]
         scheme = "https" if self._settings.tls_cert else "http"
-        self.grpc_address = join_address(host, gateway.status.ports["grpc_port"])
-        self.http_url = f"{scheme}://{join_address(host, gateway.status.ports['http_port'])}"
-        wyoming_port = gateway.status.ports.get("wyoming_port")
+        self.grpc_address = join_address(host, ports["grpc_port"])
+        self.http_url = f"{scheme}://{join_address(host, ports['http_port'])}"
+        wyoming_port = ports.get("wyoming_port")
         self.wyoming_address = join_address(host, wyoming_port) if wyoming_port else ""
 
     def _is_forked(self, stage: Stage) -> bool:
         return self._plan[stage].spec.uses_torch and can_fork(stage, self._settings)
 
-    def _starter(self, stage: Stage) -> Starter:
-        if not self._is_forked(stage):
+    def _starter(self, group: Sequence[Stage]) -> Starter:
+        if not all(map(self._is_forked, group)):
             return self._spawn
-        loader_module = self._plan[stage].spec.loader.partition(":")[0]
-        return partial(self._forker.fork, ["torch", loader_module])
+        loader_modules = [self._plan[stage].spec.loader.partition(":")[0] for stage in group]
+        return partial(self._forker.fork, ["torch", *loader_modules])
 
-    def _add_child(self, name: str, starter: Starter) -> Child:
-        child = Child(name, starter, self._board, len(self.children), self._changed)
+    def _add_child(self, names: Sequence[str], starter: Starter) -> Child:
+        first_seat = sum(len(child.seats) for child in self.children)
+        child = Child({name: seat for seat, name in enumerate(names, first_seat)}, starter, self._board, self._changed)
         self.children.append(child)
         return child
 
-    def _wait_for_all(self, condition: Callable[[Status], bool], children: Sequence[Child]) -> None:
+    def _wait_for_all(self, condition: Callable[[Child], bool], children: Sequence[Child]) -> None:
         while True:
             self._changed.clear()
             for child in self.children:
                 if child.status.exit_code is not None:
                     raise StartupError(f"the {child.name} failed to start: {child.status.fate}")
-            if all(condition(child.status) for child in children):
+            if all(condition(child) for child in children):
                 return
             self._changed.wait()
 
@@ -162,8 +178,10 @@ class Launcher:
                 log.error("cannot restart the %s, and will try again: %s", child.name, error)
 
     def _kill_if_silent(self, child: Child, tick_seconds: float) -> None:
-        child.status.silent_seconds += tick_seconds  # in ticks, since the whole machine may have slept
-        if child.status.silent_seconds > self._settings.step_seconds:
+        silent_seconds = child.status.silent_seconds
+        for name in child.seats:
+            silent_seconds[name] += tick_seconds  # in ticks, since the whole machine may have slept
+        if max(silent_seconds.values()) > self._settings.step_seconds:
             child.status.error = "it was frozen or stuck"
             child.process.kill()
 

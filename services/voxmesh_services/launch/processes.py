@@ -31,10 +31,15 @@ ORPHAN_POLL_SECONDS = 0.5
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 
 
+def may_use_cuda(stage: Stage, settings: Settings) -> bool:
+    """Judged without torch, which the launcher does not import."""
+    device = settings.device_of(stage)
+    return device.startswith("cuda") or (device == "auto" and any(Path(driver).exists() for driver in GPU_DRIVERS))
+
+
 def can_fork(stage: Stage, settings: Settings) -> bool:
     """macOS's libraries do not survive a fork. Nor does a GPU's driver, which an import may start."""
-    device = settings.device_of(stage)
-    on_cpu = device == "cpu" or (device == "auto" and not any(Path(driver).exists() for driver in GPU_DRIVERS))
+    on_cpu = settings.device_of(stage) in ("cpu", "auto") and not may_use_cuda(stage, settings)
     return sys.platform == "linux" and on_cpu
 
 

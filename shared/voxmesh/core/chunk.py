@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from voxmesh.v1 import stages_pb2
 from voxmesh.v1.types_pb2 import Message, Segment, Tensor, TokenLogprob, ToolCall, Trail, Work
 
 DTYPES = ("float32", "int64", "int32", "uint8")
+MESSAGE_FIELDS = frozenset(("trail", "tool_call", "work"))
+REPEATED_FIELDS = frozenset(("tokens", "messages", "segments", "logprobs"))
 LOW_DETAIL = "low"  # as the text of an image's chunk
 HIGH_DETAIL = "high"
 
@@ -36,64 +39,57 @@ class Chunk:
     logprobs: Sequence[TokenLogprob] = ()
 
     def to_proto(self, with_data: bool = True) -> stages_pb2.Chunk:
-        return stages_pb2.Chunk(
-            kind=self.kind,
-            text=self.text,
-            tokens=self.tokens,
-            messages=self.messages,
-            tensors={name: tensor_to_proto(array, with_data) for name, array in self.tensors.items()},
-            boundary=self.boundary,
-            sample_rate=self.sample_rate,
-            language=self.language,
-            trail=self.trail,
-            tool_call=self.tool_call,
-            work=self.work,
-            segments=self.segments,
-            pause_frames=self.pause_frames,
-            voice=self.voice,
-            logprobs=self.logprobs,
-        )
+        proto = stages_pb2.Chunk()
+        self.fill(proto, with_data)
+        return proto
+
+    def fill(self, proto: stages_pb2.Chunk, with_data: bool = True) -> None:
+        """Write it into an empty message. Most fields of most chunks are empty, and those cost nothing."""
+        proto.SetInParent()
+        for name, value in vars(self).items():
+            if name in MESSAGE_FIELDS:
+                if value is not None:
+                    getattr(proto, name).CopyFrom(value)
+            elif not value or name == "tensors":
+                continue
+            elif name in REPEATED_FIELDS:
+                getattr(proto, name).extend(value)
+            else:
+                setattr(proto, name, value)
+        for name, array in self.tensors.items():
+            proto.tensors[name].CopyFrom(tensor_to_proto(array, with_data))
 
     @classmethod
     def from_proto(cls, proto: stages_pb2.Chunk, buffers: Sequence[bytes] | None = None) -> "Chunk":
         """`buffers` holds the tensors' bytes, in name order, when they travelled beside the header."""
-        names = sorted(proto.tensors)
+        fields = {descriptor.name: value for descriptor, value in proto.ListFields()}
+        described = fields.get("tensors", {})
+        names = sorted(described)
         if buffers is None:
-            buffers = [proto.tensors[name].data for name in names]
+            buffers = [described[name].data for name in names]
         if len(buffers) != len(names):
             raise InvalidInput(f"{len(names)} tensors came with {len(buffers)} buffers")
-        tensors = {
-            name: tensor_from_proto(name, proto.tensors[name], data) for name, data in zip(names, buffers, strict=True)
+        fields["tensors"] = {
+            name: tensor_from_proto(name, described[name], data) for name, data in zip(names, buffers, strict=True)
         }
-        return cls(
-            proto.kind,
-            proto.text,
-            proto.tokens,
-            proto.messages,
-            tensors,
-            proto.boundary,
-            proto.sample_rate,
-            proto.language,
-            proto.trail if proto.HasField("trail") else None,
-            proto.tool_call if proto.HasField("tool_call") else None,
-            proto.work if proto.HasField("work") else None,
-            proto.segments,
-            proto.pause_frames,
-            proto.voice,
-            proto.logprobs,
-        )
+        return cls(**{"kind": "", **fields})
+
+
+@cache
+def _dtype_name(dtype: np.dtype) -> str:
+    return dtype.name  # NumPy works it out anew each time
 
 
 def tensor_to_proto(array: np.ndarray, with_data: bool = True) -> Tensor:
-    return Tensor(dtype=array.dtype.name, shape=array.shape, data=array.tobytes() if with_data else b"")
+    return Tensor(dtype=_dtype_name(array.dtype), shape=array.shape, data=array.tobytes() if with_data else b"")
 
 
 def tensor_from_proto(name: str, proto: Tensor, data: bytes) -> np.ndarray:
     if proto.dtype not in DTYPES:
         raise InvalidInput(f"field '{name}': dtype must be one of {', '.join(DTYPES)}, got {proto.dtype!r:.40}")
-    shape = list(proto.shape)
+    shape = proto.shape[:]
     try:
-        typed = list(proto.floats) + list(proto.ints)
+        typed = proto.floats[:] + proto.ints[:]
         if typed and (data or (proto.floats and proto.dtype != "float32")):
             raise ValueError("give either `data`, `ints` or, for float32, `floats`")
         values = np.array(typed, proto.dtype) if typed else np.frombuffer(data, proto.dtype)

@@ -48,14 +48,13 @@ class Field:
                 f"got rank {tensor.ndim}, shape {list(tensor.shape)}"
             )
         for dim, size in zip(self.dims, tensor.shape, strict=True):
-            where = f"field '{name}', dimension '{dim.name}'"
             expected = dim.size if dim.size is not None else bound.setdefault(dim.name, size)
             if size != expected:
-                raise InvalidInput(f"{where}: expected {expected}, got {size}")
+                raise InvalidInput(f"field '{name}', dimension '{dim.name}': expected {expected}, got {size}")
             if size < dim.min:
-                raise InvalidInput(f"{where}: expected at least {dim.min}, got {size}")
+                raise InvalidInput(f"field '{name}', dimension '{dim.name}': expected at least {dim.min}, got {size}")
             if dim.max is not None and size > dim.max:
-                raise InvalidInput(f"{where}: expected at most {dim.max}, got {size}")
+                raise InvalidInput(f"field '{name}', dimension '{dim.name}': expected at most {dim.max}, got {size}")
         if self.dtype.kind == "f" and not np.isfinite(tensor).all():
             raise InvalidInput(f"field '{name}': holds NaN or infinity")
         if self.values is not None and tensor.size:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.engine.drafters import Drafter
-from voxmesh.engine.language_model import LanguageModel, Prompt
+from voxmesh.engine.language_model import DeviceTokens, LanguageModel, Prompt
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.kernels.layout import Layout
@@ -32,6 +32,10 @@ def with_decoder_at(take: Take, prefix: str, head: str = "lm_head.weight") -> Ta
         return take(head if name == "lm_head.weight" else prefix + name.removeprefix("model."), *shape)
 
     return take_renamed
+
+
+def packed_tokens(spans: Sequence[Span]) -> np.ndarray:
+    return np.array([token for span in spans for token in span.tokens])
 
 
 class ChatModel(LanguageModel):
@@ -69,20 +73,34 @@ class ChatModel(LanguageModel):
         self.num_states = self.decoder.num_states
         self.context_tokens = self.decoder.context_tokens
 
-    def embed(self, tokens: Sequence[int]) -> Tensor:
-        return self._embed(upload(np.array(tokens), self.kernels.device))
+    def embed(
+        self, tokens: np.ndarray, layout: Layout | None = None, device_tokens: DeviceTokens | None = None
+    ) -> Tensor:
+        device = self.kernels.device
+        if layout is None or device_tokens is None:
+            return self._embed(upload(tokens, device))
+        known, indices = upload(np.stack([tokens, np.repeat(device_tokens.indices, np.diff(layout.offsets))]), device)
+        return self._embed(torch.where(indices < 0, known, device_tokens.drawn[indices]))
 
-    def final_states(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
+    def final_states(
+        self,
+        spans: Sequence[Span],
+        prompts: Sequence[Prompt],
+        drafter: Drafter | None = None,
+        device_tokens: DeviceTokens | None = None,
+    ) -> Tensor:
         layout = Layout(spans, self.kernels.device)
-        hidden = self.hidden_states(layout, prompts)
+        hidden = self.hidden_states(layout, prompts, device_tokens)
         if drafter:
             drafter.observe(layout, hidden)
         if all(span.samples and len(span.tokens) == 1 + span.drafts for span in spans):  # a step of decodes
             return hidden
         return hidden.index_select(0, layout.sampled)
 
-    def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
-        return self.decoder(self.embed([token for span in layout.spans for token in span.tokens]), layout)
+    def hidden_states(
+        self, layout: Layout, prompts: Sequence[Prompt], device_tokens: DeviceTokens | None = None
+    ) -> Tensor:
+        return self.decoder(self.embed(packed_tokens(layout.spans), layout, device_tokens), layout)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.head(self.decoder.norm(hidden)).float() if hidden.shape[0] else hidden.float()

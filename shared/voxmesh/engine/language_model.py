@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -31,6 +31,14 @@ class Prompt:
     tokens: list[int]
 
 
+@dataclass
+class DeviceTokens:
+    """The input tokens of the spans that await theirs, which the step before has left on the device."""
+
+    drawn: Tensor
+    indices: list[int]  # into `drawn`, for each span; -1 for one that has its tokens
+
+
 class LanguageModel(ABC):
     """As it stands, a text model, which hears a clip as the encoder's transcript."""
 
@@ -41,6 +49,7 @@ class LanguageModel(ABC):
     has_experts = False
     attention_tokens = math.inf  # see `Budget`
     speaks_tokens = False  # the talker takes `context` and then tokens, in place of text
+    seconds_per_spoken_token = 0.0  # of the audio that such a talker can make with each
 
     def __init__(self, checkpoint: Checkpoint, template: Template, config: Any, kernels: Kernels) -> None:
         self.name = checkpoint.name
@@ -73,7 +82,13 @@ class LanguageModel(ABC):
         return Prompt(self.template.encode(turns, options))
 
     @abstractmethod
-    def final_states(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
+    def final_states(
+        self,
+        spans: Sequence[Span],
+        prompts: Sequence[Prompt],
+        drafter: Drafter | None = None,
+        device_tokens: DeviceTokens | None = None,
+    ) -> Tensor:
         """Compute the spans. For each that samples, return what `logits` takes for its last known token and drafts."""
 
     @abstractmethod
@@ -88,6 +103,6 @@ class LanguageModel(ABC):
     def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
         return self.logits(self.final_states(spans, prompts, drafter))
 
-    def context(self, prompt: Prompt, blocks: Sequence[int]) -> Chunk | None:
-        """What the talker needs before the reply, given the blocks of the computed prompt."""
+    def context(self, prompt: Prompt, blocks: Sequence[int]) -> Callable[[], Chunk] | None:
+        """Start reading what the talker needs before the reply, given the blocks of the computed prompt."""
         return None

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from voxmesh.engine.chat_model import ChatModel
+from voxmesh.engine.chat_model import ChatModel, packed_tokens
 from voxmesh.engine.drafters import Drafter
 from voxmesh.errors import StartupError
 from voxmesh.kernels.layout import Layout, cache_slots
@@ -74,7 +74,7 @@ class MtpDrafter(Drafter):
         if before is None:
             slots = np.concatenate([cache_slots(s.blocks, np.arange(s.start - 1, s.end - 1)) for s in spans])
             before = self._hidden[upload(slots, self._device)]
-        tokens = self._model.embed([token for span in spans for token in span.tokens])
+        tokens = self._model.embed(packed_tokens(spans))
         x = self._join(torch.cat([self._token_norm(tokens), self._hidden_norm(before)], 1))
         return self._decoder.norm(self._decoder(x, Layout(spans, self._device, first_key=1)))
 

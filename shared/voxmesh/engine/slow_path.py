@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from voxmesh.engine.drafters import Drafter
-from voxmesh.engine.language_model import LanguageModel, Prompt
+from voxmesh.engine.language_model import DeviceTokens, LanguageModel, Prompt
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.runtime.cores import reshare
@@ -66,7 +66,13 @@ class TransformersModel(LanguageModel):
         max_positions = getattr(config, "max_position_embeddings", None) or 0
         self.context_tokens = min(max_positions, capacity) if max_positions > 0 else capacity
 
-    def final_states(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
+    def final_states(
+        self,
+        spans: Sequence[Span],
+        prompts: Sequence[Prompt],
+        drafter: Drafter | None = None,
+        device_tokens: DeviceTokens | None = None,
+    ) -> Tensor:
         for sequence in [sequence for sequence in self._states if not sequence.blocks]:  # preempted
             del self._states[sequence]
         logits = torch.stack(list(map(self._forward_span, spans, prompts)))

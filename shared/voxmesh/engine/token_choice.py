@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,8 +19,10 @@ from voxmesh.scheduling.scheduler import Span
 from voxmesh.text.constraint import Constraint
 from voxmesh.v1.types_pb2 import TokenLogprob
 
+ReadLogprob = Callable[[], TokenLogprob]  # waits for the device
 
-@dataclass
+
+@dataclass(slots=True)
 class Row:
     span: Span
     prompt: Prompt
@@ -31,11 +33,16 @@ class Row:
     constraint: Constraint | None = None
     num_top_logprobs: int | None = None  # None if no log probabilities are wanted
 
+    @property
+    def reads_history(self) -> bool:
+        """Its draw depends on the tokens before it other than through the model."""
+        return bool(self.seen or self.constraint or self.params.frequency_penalty or self.params.presence_penalty)
+
     def reply_tokens(self, start: int = 0) -> list[int]:
-        return self.span.sequence.tokens[len(self.prompt.tokens) + start : self.span.end]
+        return self.span.history(len(self.prompt.tokens) + start)
 
 
-@dataclass
+@dataclass(slots=True)
 class Draw:
     """One row of logits. Each position gets the draw that it would get without speculation."""
 
@@ -69,27 +76,34 @@ def make_masks(rows: Sequence[Row], drafts: Sequence[list[int]]) -> list[np.ndar
     return masks
 
 
-def choose_tokens(
-    model: LanguageModel, states: Tensor, draws: Sequence[Draw]
-) -> tuple[list[int], list[TokenLogprob | None]]:
-    """`states` are the model's `final_states`."""
+def choose_tokens(model: LanguageModel, states: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, dict[int, ReadLogprob]]:
+    """Each draw's token, on the device, and by index the log probabilities that are wanted. Nothing here waits.
+
+    `states` are the model's `final_states`.
+    """
+    if not draws:
+        return torch.empty(0, dtype=torch.int64, device=states.device), {}
     logprobs = {}
     if model.kernels.static_tokens and all(draw.is_plain for draw in draws):
-        chosen = model.draw(states, *_sampler_inputs(draws))
+        tokens = model.draw(states, *_sampler_inputs(draws))
     else:
         logits = model.logits(states)
         for index, draw in enumerate(draws):
             if draw.row.num_top_logprobs is not None:  # they are the model's own, from before any change
                 logprobs[index] = logits[index].log_softmax(0)
-        chosen = _choose_from_logits(model, logits, draws)
-    tokens = chosen.tolist()  # here the step waits for a GPU
-    described: list[TokenLogprob | None] = [None] * len(draws)
-    for index, draw in enumerate(draws):
-        if draw.row.forced and draw.position < len(draw.row.forced):
-            tokens[index] = draw.row.forced[draw.position]
-        if index in logprobs:
-            described[index] = _describe(model, logprobs[index], tokens[index], draw.row.num_top_logprobs or 0)
-    return tokens, described
+        tokens = _choose_from_logits(model, logits, draws)
+    forced = [
+        (index, draw.row.forced[draw.position])
+        for index, draw in enumerate(draws)
+        if draw.row.forced and draw.position < len(draw.row.forced)
+    ]
+    if forced:
+        indices, values = upload(np.array(forced).T, tokens.device)
+        tokens[indices] = values
+    return tokens, {
+        index: _describe(model, logprobs[index], tokens[index : index + 1], draws[index].row.num_top_logprobs or 0)
+        for index in logprobs
+    }
 
 
 def _sampler_inputs(draws: Sequence[Draw]) -> tuple[np.ndarray, np.ndarray]:
@@ -101,7 +115,10 @@ def _sampler_inputs(draws: Sequence[Draw]) -> tuple[np.ndarray, np.ndarray]:
 def _choose_from_logits(model: LanguageModel, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """It changes the logits in place."""
     params = [draw.row.params for draw in draws]
-    penalize(logits, params, [draw.row.seen + array("q", draw.drafts) if draw.row.seen else () for draw in draws])
+    seen = [
+        draw.row.seen + array("q", [*draw.row.span.recent, *draw.drafts]) if draw.row.seen else () for draw in draws
+    ]
+    penalize(logits, params, seen)
     for index, draw in enumerate(draws):
         if draw.forbidden is not None or draw.row.params.adjusts_logits:
             _adjust(logits[index], draw)
@@ -136,11 +153,16 @@ def _add(logits: Tensor, tokens: np.ndarray, amounts: np.ndarray) -> None:
     logits.index_add_(0, upload(tokens, logits.device), upload(amounts.astype(np.float32), logits.device))
 
 
-def _describe(model: LanguageModel, logprobs: Tensor, token: int, num_top: int) -> TokenLogprob:
-    def entry(own: int, logprob: float) -> TokenLogprob:
-        return TokenLogprob(token=model.token_vocabulary.bytes_of(own), logprob=max(logprob, MIN_LOGPROB))
+def _describe(model: LanguageModel, logprobs: Tensor, token: Tensor, num_top: int) -> ReadLogprob:
+    tokens = torch.cat([token, logprobs.topk(num_top).indices])
+    downloads = [model.kernels.download(tensor) for tensor in (tokens, logprobs[tokens])]
 
-    top = logprobs.topk(num_top)
-    described = entry(token, logprobs[token].item())
-    described.top.extend(map(entry, top.indices.tolist(), top.values.tolist()))
-    return described
+    def entry(token: int, logprob: float) -> TokenLogprob:
+        return TokenLogprob(token=model.token_vocabulary.bytes_of(token), logprob=max(logprob, MIN_LOGPROB))
+
+    def read() -> TokenLogprob:
+        described, *top = map(entry, *(download().tolist() for download in downloads))
+        described.top.extend(top)
+        return described
+
+    return read

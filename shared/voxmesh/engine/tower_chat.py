@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.engine.chat_model import ChatModel
-from voxmesh.engine.language_model import LanguageModel, Prompt
+from voxmesh.engine.chat_model import ChatModel, packed_tokens
+from voxmesh.engine.language_model import DeviceTokens, LanguageModel, Prompt
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import upload
@@ -96,9 +96,11 @@ class MediaChat(LanguageModel):
 
 
 class TowerChatModel(MediaChat, ChatModel):
-    def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
-        tokens = np.concatenate([span.tokens for span in layout.spans])
-        x = self.embed(tokens.clip(0).tolist())
+    def hidden_states(
+        self, layout: Layout, prompts: Sequence[Prompt], device_tokens: DeviceTokens | None = None
+    ) -> Tensor:
+        tokens = packed_tokens(layout.spans)
+        x = self.embed(np.maximum(tokens, 0), layout, device_tokens)
         if len(rows := np.flatnonzero(tokens < 0)):
             x[upload(rows, x.device)] = upload(step_features(layout, prompts), x.device).to(x)
         return self.decoder(x, layout)

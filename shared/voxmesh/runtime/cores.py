@@ -1,15 +1,12 @@
 """Sharing the cores among the stages of one machine."""
 
-import math
-import mmap
 import os
 import sys
 import threading
 from collections.abc import Callable
 
-SEATS = 64  # one for each process
-SEAT_BYTES = 8
-BOARD_BYTES = SEATS * SEAT_BYTES
+from voxmesh.runtime.stage_table import StageTable
+
 BACKGROUND_NICENESS = 10
 _claimed = threading.local()
 
@@ -21,7 +18,7 @@ def reshare() -> None:
 
 
 def lower_priority() -> None:
-    """For a thread of long work that the board does not know of, so that it stalls no stage's step. It is for good."""
+    """For a thread of long work that the table does not know of, so that it stalls no stage's step. It is for good."""
     if sys.platform == "linux":  # elsewhere the threads of a process have one priority
         os.nice(BACKGROUND_NICENESS)
 
@@ -38,34 +35,27 @@ def available_cores() -> int:
 class CoreShare:
     """Gives a step its share of the cores: all of them when no other stage has work.
 
-    More compute threads than cores is ten times slower, since OpenMP's waiting threads spin. So each stage writes
-    when its step is due, or 0, on a board: an unnamed file that it inherits from the launcher.
+    More compute threads than cores is ten times slower, since OpenMP's waiting threads spin.
     """
 
-    def __init__(self, cores: int, set_threads: Callable[[int], None], board_fd: int = -1, seat: int = 0) -> None:
+    def __init__(self, cores: int, set_threads: Callable[[int], None], table: StageTable | int, seat: int = 0) -> None:
         self._cores = cores
         self._set_threads = set_threads
         self._seat = seat
-        self._board = memoryview(mmap.mmap(board_fd, BOARD_BYTES)).cast("d")
+        self._busy = (StageTable(table) if isinstance(table, int) else table).busy
         self._threads = 0
 
-    def earliest_due(self) -> float:
-        """Of the other stages' steps."""
-        dues = self._board.tolist()
-        del dues[self._seat]
-        return min(filter(None, dues), default=math.inf)
-
-    def claim(self, due: float = 0) -> None:
+    def claim(self, is_busy: bool = True, due: float = 0) -> None:
         """Call before each step. The mark stays between steps, since that is just when the next stage starts."""
-        self._board[self._seat] = due or 1.0
+        self._busy[self._seat] = is_busy
         _claimed.share = self
         self.divide()
 
     def divide(self) -> None:
-        threads = max(1, self._cores // max(1, SEATS - self._board.tolist().count(0)))
+        threads = max(1, self._cores // max(1, self._busy.tolist().count(1)))
         if threads != self._threads:
             self._threads = threads
             self._set_threads(threads)
 
     def rest(self) -> None:
-        self._board[self._seat] = 0.0
+        self._busy[self._seat] = 0

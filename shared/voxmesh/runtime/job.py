@@ -4,29 +4,48 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable, Coroutine
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from concurrent.futures import Executor
+from typing import Any, Protocol, TypeVar
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.errors import InvalidInput, MeshError
-from voxmesh.runtime.deadline import Deadline
 from voxmesh.runtime.tracing import Record
+from voxmesh.runtime.worker import Worker
+from voxmesh.scheduling.deadline import Deadline, Horizons
+from voxmesh.transport.stage import StageTransport
 from voxmesh.transport.stream import Inlet, Key, Outcome, Outlet
 from voxmesh.v1.stream_pb2 import Open, Timing
-from voxmesh.v1.types_pb2 import Finish, Signal, Trail
-
-if TYPE_CHECKING:
-    from voxmesh.runtime.actor import Actor
+from voxmesh.v1.types_pb2 import Finish, Signal, Trail, Work
 
 T = TypeVar("T")
-HINT_SECONDS = 0.25  # the stage before is told when the deadline has moved this far
+HINT_SECONDS = 0.25  # the stage before is told when the deadline has moved this far, and its slack has doubled
 EASY_SECONDS = 0.5  # with this much audio in hand, text for the talker may be held
+SENTENCE_ENDS = (*".!?\n。！？",)
+HELD_KINDS = ("text", "tokens")
+
+
+class JobHost(Protocol):
+    """What a job needs of its actor."""
+
+    stage: str
+    worker: Worker[Any, Any]
+    transport: StageTransport
+    horizons: Horizons
+    helpers: Executor
+    background: Executor
+    clock: Callable[[], float]
+
+    def attend(self, job: "LiveJob", change: Callable[..., None], *arguments: Any) -> None: ...
+
+    def end(self, job: "LiveJob", outcome: Outcome) -> None: ...
+
+    def send_text_soon(self, job: "LiveJob") -> None: ...
 
 
 class LiveJob:
     """A request's streams and state in this stage. It implements `worker.Job`."""
 
-    def __init__(self, actor: "Actor", key: Key, owner: bytes, opening: Open) -> None:
+    def __init__(self, actor: JobHost, key: Key, owner: bytes, opening: Open) -> None:
         self._actor = actor
         self.key = key
         self.owner = owner
@@ -34,9 +53,20 @@ class LiveJob:
         self.next_endpoint = opening.next_endpoint
         self.state: Any = None
         now = actor.clock()
-        lead_seconds = 0 if self.last else actor.worker.lead_seconds
-        self.deadline = Deadline(now, opening.slack_seconds, self.options.batch, lead_seconds)
+        self.last = not self.next_endpoint
+        self.released = False
+        worker = actor.worker
+        self.deadline = Deadline(
+            now,
+            actor.horizons,
+            opening.slack_seconds,
+            is_batch=self.options.batch,
+            is_spoken=worker.makes_speech or not self.last,
+            lead_seconds=0 if self.last else worker.lead_seconds,
+        )
         self.due_in_seconds = 0.0
+        self.is_urgent = True
+        self._wants_timeline = self.options.timeline
         self._hinted = self.deadline.dry_at
         self.expires_at = now + (self.options.timeout_seconds or math.inf)
         self._replayed_seconds = opening.replayed_seconds
@@ -54,19 +84,17 @@ class LiveJob:
         self.outcome: Outcome | None = None
         self.inbox: deque[Chunk | Finish] = deque()  # bounded by the credit window
         self.inlet = Inlet(key, opening.window)
-        self.reports = self.output = Outlet(key, actor.listener.sender(owner), opening.window)
+        self._to_caller = actor.transport.to_peer(owner)
+        self.reports = self.output = Outlet(key, self._to_caller, opening.window)
         if self.next_endpoint:
-            self.output = Outlet(key, actor.links[self.next_endpoint].send, opening.window)
+            is_in_process = actor.transport.is_in_process(self.next_endpoint)
+            self.output = Outlet(key, actor.transport.to_next(self.next_endpoint), opening.window, is_in_process)
         self.deferred: set[asyncio.Future[Any]] = set()
         self.record = Record(actor.stage, key.request_id, opening.traceparent)
 
     @property
-    def released(self) -> bool:
-        return self.outcome is not None
-
-    @property
-    def last(self) -> bool:
-        return not self.next_endpoint
+    def can_wait(self) -> bool:
+        return self.due_in_seconds >= self._actor.horizons.can_wait
 
     @property
     def slack_seconds(self) -> float:
@@ -78,14 +106,23 @@ class LiveJob:
 
     def report_timing(self) -> None:
         timing = Timing(queue_seconds=self.queue_seconds, work_seconds=self.compute_seconds)
-        self._actor.listener.sender(self.owner)(self.key.frame(opened=Signal(), timing=timing), ())
+        self._to_caller(self.key.frame(opened=Signal(), timing=timing), ())
+
+    def count_step(self, seconds: float, batch_rows: int) -> None:
+        self.steps += 1
+        self.compute_seconds += seconds
+        if self.compute_seconds % 1 < seconds:  # or the caller would take long, silent work for a stall
+            self.report_timing()
+        if self._wants_timeline:
+            self.report(Chunk("work", work=Work(stage=self._actor.stage, seconds=seconds, batch_rows=batch_rows)))
 
     def gained(self, seconds: float) -> None:
         now = self._actor.clock()
         fresh = max(0, seconds - self._replayed_seconds)
         self._replayed_seconds -= seconds - fresh
         self.deadline.extend(now, fresh)
-        if self.deadline.dry_at > self._hinted + HINT_SECONDS and not self.last:
+        hint_seconds = max(HINT_SECONDS, self._hinted - now)
+        if self.deadline.dry_at > self._hinted + hint_seconds and not (self.last or self.inlet.closed):
             self._hinted = self.deadline.dry_at
             self.inlet.needed_in(self._hinted - now)
 
@@ -95,39 +132,47 @@ class LiveJob:
                 self._actor.worker.outputs.validate(chunk.kind, chunk.tensors)
             except InvalidInput as error:
                 raise MeshError(f"the {self._actor.stage} made bad output: {error}") from None
-        self._put(self.output, chunk, self.slack_seconds > EASY_SECONDS)
+        self._put(self.output, chunk, chunk.kind in HELD_KINDS and self.slack_seconds > EASY_SECONDS)
 
     def report(self, chunk: Chunk) -> None:
-        self._put(self.reports, chunk, not chunk.text.rstrip(" ").endswith((*".!?\n。！？",)))
+        self._put(self.reports, chunk, not chunk.text.rstrip(" ").endswith(SENTENCE_ENDS))
 
     def _put(self, outlet: Outlet, chunk: Chunk, may_wait: bool) -> None:
         """A message wakes three processes, which on few cores costs a good part of a decode step.
 
         So text after the first is held until the actor sends that of all its jobs together.
         """
-        if held := self._held.pop(outlet, None):
-            if chunk.kind == held.kind:
-                logprobs = [*held.logprobs, *chunk.logprobs]
-                chunk = Chunk(chunk.kind, held.text + chunk.text, [*held.tokens, *chunk.tokens], logprobs=logprobs)
-            else:
+        held = self._held.pop(outlet, None)
+        if held and held.kind == chunk.kind:
+            held.text += chunk.text
+            held.tokens = [*held.tokens, *chunk.tokens]
+            held.logprobs = [*held.logprobs, *chunk.logprobs]
+            chunk = held
+        else:
+            if held:
                 self._send(outlet, held)
-        if may_wait and (chunk.kind == "reasoning" or (chunk.kind == "text" and outlet in self._began_text)):
+            chunk = Chunk(**vars(chunk))  # the worker's own may be cached, and this one gets a trail
+        if may_wait and (chunk.kind == "reasoning" or (chunk.kind in HELD_KINDS and outlet in self._began_text)):
             self._held[outlet] = chunk
+            self._actor.send_text_soon(self)
         else:
             self._send(outlet, chunk)
 
     def _send(self, outlet: Outlet, chunk: Chunk) -> None:
-        if chunk.kind == "text":
+        if chunk.kind in HELD_KINDS:
             self._began_text.add(outlet)
-        outlet.put(replace(chunk, trail=self._unsent.pop(outlet, None)))
+        chunk.trail = self._unsent.pop(outlet, None)
+        outlet.put(chunk)
 
     def send_held_text(self) -> None:
         while self._held:
             self._send(*self._held.popitem())
 
     def chose(self, trail: Trail) -> None:
-        for outlet in {self.output, self.reports}:
-            self._unsent.setdefault(outlet, Trail()).MergeFrom(trail)
+        for outlet in (self.output,) if self.last else (self.output, self.reports):
+            if outlet not in self._unsent:
+                self._unsent[outlet] = Trail()
+            self._unsent[outlet].MergeFrom(trail)
 
     def finish(self, finish: Finish) -> None:
         self.send_held_text()
@@ -135,19 +180,21 @@ class LiveJob:
 
     def defer(self, work: Callable[[], T], then: Callable[[T], None], is_long: bool = False) -> None:
         threads = self._actor.background if is_long else self._actor.helpers
-        self._own(asyncio.get_running_loop().run_in_executor(threads, work), then)
+        self._watch(asyncio.get_running_loop().run_in_executor(threads, work), then)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._own(asyncio.create_task(work), lambda _: None)
+        self._watch(asyncio.create_task(work), lambda _: None)
 
-    def _own(self, future: asyncio.Future[T], then: Callable[[T], None]) -> None:
+    def _watch(self, future: asyncio.Future[T], then: Callable[[T], None]) -> None:
+        def take_result() -> None:
+            result = future.result()
+            if not self.released:
+                then(result)
+
         def done(_: object) -> None:
             self.deferred.discard(future)
             if not future.cancelled():
-                with self._actor.attending(self):
-                    result = future.result()
-                    if not self.released:
-                        then(result)
+                self._actor.attend(self, take_result)
 
         self.deferred.add(future)
         future.add_done_callback(done)

@@ -21,19 +21,21 @@ class Job(Protocol[State]):
     state: State
     input_ended: bool
     due_in_seconds: float  # from the start of the `choose` that is given it
+    is_urgent: bool  # it is about as soon due as the first job of that `choose`, so the step is made for it
+    last: bool  # no stage follows: output goes to the caller
     paced: bool  # it waits while the next stage has no room; a worker that clears this bounds its own output
     replay: Trail  # the choices of an earlier attempt, which the worker makes again
-
-    @property
-    def last(self) -> bool:
-        """No stage follows: output goes to the caller."""
 
     @property
     def slack_seconds(self) -> float:
         """Of audio that the listener has in hand. It is negative once they have run dry."""
 
+    @property
+    def can_wait(self) -> bool:
+        """It is due so late that its work may gather into a larger step."""
+
     def emit(self, chunk: Chunk) -> None:
-        """Send output to the next stage, or to the caller from the last one."""
+        """Send output to the next stage, or to the caller from the last one. Its tensors must not change later."""
 
     def report(self, chunk: Chunk) -> None:
         """Send something to the caller."""
@@ -59,9 +61,9 @@ class Job(Protocol[State]):
 class Worker(ABC, Generic[State, Work]):
     """A stage's policy and model.
 
-    `run` is called on the compute thread and everything else on the event loop, also while a step runs.
-    So `choose` must hand `run` all that it needs. An exception in a method that is given one job fails
-    that job alone.
+    `launch`, and so `run`, is called on the compute thread and everything else on the event loop, also while a step
+    runs. So `choose` must hand `run` all that it needs. An exception in a method that is given one job fails that job
+    alone.
     """
 
     model_name: str
@@ -75,6 +77,7 @@ class Worker(ABC, Generic[State, Work]):
     capabilities = Capabilities(replayable=True)
     # `choose` is given the jobs that can wait along with the urgent ones, since some may join a step at little cost.
     takes_all_jobs = False
+    max_steps_in_flight = 1  # see `OverlappingWorker`
     makes_speech = False  # it is a talker or a vocoder
     lead_seconds = 0.0  # the next stage needs its output this long before that plays
 
@@ -101,10 +104,6 @@ class Worker(ABC, Generic[State, Work]):
     def choose(self, jobs: Sequence[Job[State]]) -> list[tuple[Job[State], Work]]:
         """Pick the next step's rows from one or more jobs that may emit, given nearest deadline first."""
 
-    def plan_ahead(self, jobs: Sequence[Job[State]]) -> None:
-        """Prepare the next `choose` while a step runs."""
-        return
-
     def cost(self, row: Work) -> float:
         """A step's time is charged to its rows' jobs in proportion to this."""
         return 1
@@ -112,6 +111,11 @@ class Worker(ABC, Generic[State, Work]):
     @abstractmethod
     def run(self, rows: Sequence[Work]) -> Sequence[Any | MeshError]:
         """Return one result for each row. An error in a row's place fails only its job."""
+
+    def launch(self, rows: Sequence[Work]) -> Callable[[], Sequence[Any | MeshError]]:
+        """Start a step, and return what waits for the results of `run`."""
+        results = self.run(rows)
+        return lambda: results
 
     @abstractmethod
     def record(self, job: Job[State], row: Work, result: Any) -> None:
@@ -131,6 +135,22 @@ class Worker(ABC, Generic[State, Work]):
     async def close(self) -> None:
         """The stage is stopping."""
         return
+
+
+class OverlappingWorker(Worker[State, Work]):
+    """A worker whose next step is chosen and launched while the last one is still on the device.
+
+    So `choose` may be given a job whose last row is not yet recorded. Rows are launched and recorded in order.
+    """
+
+    max_steps_in_flight = 2
+
+    @abstractmethod
+    def launch(self, rows: Sequence[Work]) -> Callable[[], Sequence[Any | MeshError]]:
+        """It must not wait for the device. What it returns may be called on another thread, during the next launch."""
+
+    def run(self, rows: Sequence[Work]) -> Sequence[Any | MeshError]:
+        return self.launch(rows)()
 
 
 def fill_batch(candidates: Iterable[tuple[T, int]], max_rows: int, max_cost: int) -> list[T]:

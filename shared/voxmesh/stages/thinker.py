@@ -1,12 +1,8 @@
 """The thinker's worker: a conversation in, a stream of tokens and text out."""
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
-
-import numpy as np
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, check_size
@@ -16,11 +12,11 @@ from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
 from voxmesh.engine.drafters import Drafter, NgramDrafter
 from voxmesh.engine.language_model import LanguageModel, Prompt
-from voxmesh.engine.steps import count_leaders, step_budget
-from voxmesh.engine.token_choice import Draw, Row, choose_tokens, make_masks
+from voxmesh.engine.model_runner import ModelRunner, Result
+from voxmesh.engine.steps import is_on_cpu, step_budget
+from voxmesh.engine.token_choice import Row
 from voxmesh.errors import InvalidInput, MeshError, Reason, StartupError
-from voxmesh.runtime.deadline import START_SECONDS
-from voxmesh.runtime.worker import Job, Worker
+from voxmesh.runtime.worker import Job, OverlappingWorker
 from voxmesh.scheduling.scheduler import PROMPT_END_TOKENS, Scheduler, Span, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
 from voxmesh.scheduling.states import EMPTY, MAX_DRAFTS, StateRun
@@ -30,7 +26,7 @@ from voxmesh.text.grammar import Grammar, needs_grammar
 from voxmesh.text.messages import split_prompt
 from voxmesh.text.reasoning import Reasoning, reasoning_after
 from voxmesh.text.reply import Reply, Update
-from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, TokenLogprob, Trail, Usage
+from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, Trail, Usage
 
 DEFAULT_MAX_TOKENS = 1024
 READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed
@@ -39,7 +35,7 @@ CLAUSE_LEAD_SECONDS = 1.2  # a whole clause must be written before any of it is 
 
 def _fixed_cost_tokens(model: LanguageModel) -> int:
     """How many more tokens would double a step's time."""
-    if model.kernels.device.type != "cpu":
+    if not is_on_cpu(model.kernels):
         return 128
     return 1 if model.has_experts else 8  # each token of a mixture reads other experts
 
@@ -65,15 +61,7 @@ class Prepared:
     constraint: Constraint | None
 
 
-@dataclass
-class Result:
-    tokens: list[int]  # the accepted drafts, and one more
-    logprobs: list[TokenLogprob]
-    drafted: int
-    context: Chunk | None  # for the talker, with the first token
-
-
-class ThinkerWorker(Worker[Thought, Row]):
+class ThinkerWorker(OverlappingWorker[Thought, Row]):
     takes_all_jobs = True
 
     def __init__(self, model: LanguageModel, settings: Settings) -> None:
@@ -88,7 +76,8 @@ class ThinkerWorker(Worker[Thought, Row]):
         budget = step_budget(settings, "thinker", model.kernels, model.has_experts, model.attention_tokens)
         self._scheduler = Scheduler(model.num_blocks, budget, policy, model.paged, model.num_states)
         self._media = MediaStore()
-        self._mask_thread = ThreadPoolExecutor(1, "masks")
+        self._runner = ModelRunner(model, self._drafter)
+        self.max_steps_in_flight = 2 if model.paged and not model.num_states else 1
         self._accepted_drafts = DRAFTS.labels("accepted")
         self._rejected_drafts = DRAFTS.labels("rejected")
         self.lead_seconds = 0 if model.speaks_tokens else CLAUSE_LEAD_SECONDS
@@ -173,13 +162,10 @@ class ThinkerWorker(Worker[Thought, Row]):
     def has_work(self, job: Job[Thought]) -> bool:
         return bool(job.state.sequence.tokens) and not job.state.is_closing
 
-    def plan_ahead(self, jobs: Sequence[Job[Thought]]) -> None:
-        self._scheduler.plan_ahead([job.state.sequence for job in jobs], count_leaders(jobs))
-
     def choose(self, jobs: Sequence[Job[Thought]]) -> list[tuple[Job[Thought], Row]]:
         owners = {job.state.sequence: job for job in jobs}
         batch = []
-        for span in self._scheduler.schedule(list(owners), count_leaders(jobs)):
+        for span in self._scheduler.schedule(list(owners), sum(job.is_urgent for job in jobs)):
             job = owners[span.sequence]
             thought = job.state
             penalized = span.samples and thought.params.repetition_penalty != 1
@@ -188,7 +174,7 @@ class ThinkerWorker(Worker[Thought, Row]):
                 thought.prompt,
                 thought.params,
                 seen=thought.seen.among(span.sequence.tokens) if penalized else None,
-                wants_context=not (job.last or thought.reply.length),
+                wants_context=not (job.last or thought.reply.length or span.awaits_token),
                 forced=thought.forced,
                 constraint=thought.constraint if span.samples else None,
                 num_top_logprobs=job.options.logprobs if job.options.HasField("logprobs") else None,
@@ -199,39 +185,8 @@ class ThinkerWorker(Worker[Thought, Row]):
     def cost(self, row: Row) -> float:
         return len(row.span.tokens)
 
-    def run(self, rows: Sequence[Row]) -> list[Result | MeshError | None]:
-        drafting = [row.span for row in rows if row.span.room]
-        proposals = iter(self._drafter.propose(drafting) if self._drafter else ())
-        drafts = [next(proposals) if row.span.room else [] for row in rows]
-        spans = [row.span.with_drafts(own) for row, own in zip(rows, drafts, strict=True)]
-        is_constrained = any(row.constraint for row in rows)
-        masking = self._mask_thread.submit(make_masks, rows, drafts) if is_constrained else None
-        states = self._model.final_states(spans, [row.prompt for row in rows], self._drafter)
-        masks = masking.result() if masking else [None] * len(rows)
-        draws = [
-            Draw(row, own[:n], mask[n] if isinstance(mask, np.ndarray) else None)
-            for row, own, mask in zip(rows, drafts, masks, strict=True)
-            if row.span.samples
-            for n in range(len(own) + 1)
-        ]
-        if not draws:
-            return [None] * len(rows)
-        drawn = zip(*choose_tokens(self._model, states, draws), strict=True)
-
-        def verify(row: Row, own: list[int], mask: object) -> Result | MeshError | None:
-            """A draft is accepted if it is the token that its position drew."""
-            if not row.span.samples:
-                return None
-            choices = list(islice(drawn, len(own) + 1))
-            if isinstance(mask, MeshError):
-                return mask
-            accepted = next((n for n, draft in enumerate(own) if draft != choices[n][0]), len(own))
-            tokens = [token for token, _ in choices[: accepted + 1]]
-            logprobs = [logprob for _, logprob in choices[: accepted + 1] if logprob]
-            context = self._model.context(row.prompt, row.span.blocks) if row.wants_context else None
-            return Result(tokens, logprobs, len(own), context)
-
-        return list(map(verify, rows, drafts, masks))
+    def launch(self, rows: Sequence[Row]) -> Callable[[], list[Result | MeshError | None]]:
+        return self._runner.launch(rows)
 
     def record(self, job: Job[Thought], row: Row, result: Result | None) -> None:
         if result is None:
@@ -269,10 +224,10 @@ class ThinkerWorker(Worker[Thought, Row]):
             self._rejected_drafts.inc(result.drafted - accepted)
             usage.accepted_prediction_tokens += accepted
             usage.rejected_prediction_tokens += result.drafted - accepted
-        # The talker says when it needs more. A reader stays level with newcomers, or would shut them out of its steps.
         if job.last:
-            shortfall = START_SECONDS - max(job.slack_seconds, 0)
-            job.gained(max(READING_SECONDS_PER_TOKEN * len(kept), shortfall))
+            job.gained(READING_SECONDS_PER_TOKEN * len(kept))
+        elif update.spoken and self._model.speaks_tokens:  # any other talker says when it needs more
+            job.gained(self._model.seconds_per_spoken_token * len(update.spoken))
         usage.completion_tokens = reply.length
         if result.context:
             job.emit(result.context)

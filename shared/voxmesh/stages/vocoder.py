@@ -10,7 +10,7 @@ import numpy as np
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.core.settings import Settings
-from voxmesh.runtime.worker import Job, Worker, fill_batch
+from voxmesh.runtime.worker import Job, OverlappingWorker, fill_batch
 from voxmesh.v1.types_pb2 import Finish, Options
 
 
@@ -70,11 +70,11 @@ class VocoderModel(ABC):
 class Playback:
     frames: FrameStream
     frame_seconds: float = 0  # known from its first samples
-    in_step: bool = False
+    num_steps_in_flight: int = 0
     last_chunk_frames: int = 0  # that were asked for
 
 
-class VocoderWorker(Worker[Playback, Any]):
+class VocoderWorker(OverlappingWorker[Playback, Any]):
     outputs = Edge(audio=Schema(samples=Field("float32", Dim("samples", dynamic=True))))
     makes_speech = True
 
@@ -140,23 +140,23 @@ class VocoderWorker(Worker[Playback, Any]):
             least, most = self._chunk_frames(job)
             if frames >= least or (frames and ends):
                 frames = min(frames, most)
-                due.append(((job, frames), frames))
+                due.append(((job, frames, most), frames))
         batch = fill_batch(due, self._max_rows, self._model.max_batch_frames)
-        for job, _ in batch:
-            job.state.in_step = True
-            job.state.last_chunk_frames = self._chunk_frames(job)[1]
-        return [(job, (frames, job.state.frames.take(frames))) for job, frames in batch]
+        for job, _, most in batch:
+            job.state.num_steps_in_flight += 1
+            job.state.last_chunk_frames = most
+        return [(job, (frames, job.state.frames.take(frames))) for job, frames, _ in batch]
 
     def cost(self, row: tuple[int, Any]) -> float:
         return row[0]
 
-    def run(self, rows: Sequence[tuple[int, Any]]) -> Sequence[np.ndarray]:
-        return self._model.decode([row for _, row in rows])
+    def launch(self, rows: Sequence[tuple[int, Any]]) -> Callable[[], Sequence[np.ndarray]]:
+        return self._model.launch([row for _, row in rows])
 
     def record(self, job: Job[Playback], row: tuple[int, Any], result: np.ndarray) -> None:
         playback = job.state
         rate = job.state.frames.sample_rate
-        playback.in_step = False
+        playback.num_steps_in_flight -= 1
         playback.frame_seconds = max(playback.frame_seconds, len(result) / rate / row[0])
         job.gained(len(result) / rate)
         if len(result):
@@ -164,5 +164,5 @@ class VocoderWorker(Worker[Playback, Any]):
         self._finish_if_done(job)
 
     def _finish_if_done(self, job: Job[Playback]) -> None:
-        if job.input_ended and not job.state.in_step and job.state.frames.ready()[0] == 0:
+        if job.input_ended and not job.state.num_steps_in_flight and job.state.frames.ready()[0] == 0:
             job.finish(Finish(reason="stop"))

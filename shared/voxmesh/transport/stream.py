@@ -1,17 +1,18 @@
 """The two ends of one stream. They touch no socket: each is given a function that sends."""
 
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from voxmesh import errors
 from voxmesh.core.chunk import Chunk
 from voxmesh.errors import MeshError, Unavailable
-from voxmesh.transport.socket import Send
 from voxmesh.v1.stream_pb2 import End, Frame
 from voxmesh.v1.types_pb2 import Finish, Signal
 
 Outcome = Finish | MeshError
+Payload = Sequence[bytes] | Chunk  # what goes with a frame: its tensors' bytes, or within a process the chunk itself
+Send = Callable[[Frame, Any], None]
 
 
 class Key(NamedTuple):
@@ -31,9 +32,10 @@ class Key(NamedTuple):
 class Outlet:
     """The sending end. Its owner stops producing while it is `blocked`, which bounds the backlog."""
 
-    def __init__(self, key: Key, send: Send, window: int) -> None:
+    def __init__(self, key: Key, send: Send, window: int, by_reference: bool = False) -> None:
         self._key = key
         self._send = send
+        self._by_reference = by_reference
         self._credit = window
         self._sequence = 0
         self._backlog: deque[Chunk] = deque()
@@ -45,7 +47,7 @@ class Outlet:
         return not self.closed and self._credit <= 0
 
     def put(self, chunk: Chunk) -> None:
-        """Send the chunk when there is credit. What is sent is a copy of its tensors."""
+        """Send the chunk when there is credit. What leaves the process is a copy of its tensors."""
         if not self.closed:
             self._backlog.append(chunk)
             self._flush()
@@ -68,8 +70,13 @@ class Outlet:
     def _flush(self) -> None:
         while self._backlog and self._credit > 0:
             chunk = self._backlog.popleft()
-            buffers = [chunk.tensors[name].tobytes() for name in sorted(chunk.tensors)]
-            self._send(self._key.frame(sequence=self._sequence, data=chunk.to_proto(False)), buffers)
+            frame = Frame(request_id=self._key.request_id, epoch=self._key.epoch, sequence=self._sequence)
+            if self._by_reference:
+                frame.data.SetInParent()
+                self._send(frame, chunk)
+            else:
+                chunk.fill(frame.data, with_data=False)
+                self._send(frame, [chunk.tensors[name].tobytes() for name in sorted(chunk.tensors)])
             self._sequence += 1
             self._credit -= 1
         if self._finish is not None and not self._backlog:
@@ -94,13 +101,13 @@ class Inlet:
         self._owed = 0
         self.closed = False
 
-    def receive(self, frame: Frame, buffers: Sequence[bytes], send: Send) -> Chunk | Finish | None:
+    def receive(self, frame: Frame, payload: Payload, send: Send) -> Chunk | Finish | None:
         """Return what a `data` or `end` frame holds, or None for a late one. Raise the sender's error."""
         if self.closed:
             return None
         self._send = send
         self.closed = frame.HasField("end")
-        if frame.end.HasField("error"):
+        if self.closed and frame.end.HasField("error"):
             raise errors.from_proto(frame.end.error)
         if frame.sequence != self._sequence:
             raise Unavailable(f"a stream lost data: expected frame {self._sequence}, got {frame.sequence}")
@@ -110,7 +117,7 @@ class Inlet:
             raise MeshError("a sender went past its credit")
         self._sequence += 1
         self._credit -= 1
-        return Chunk.from_proto(frame.data, buffers)
+        return payload if isinstance(payload, Chunk) else Chunk.from_proto(frame.data, payload)
 
     def consumed(self) -> None:
         self._owed += 1

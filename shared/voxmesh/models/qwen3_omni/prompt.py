@@ -9,6 +9,7 @@ import numpy as np
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.tower_chat import MediaPrompt, media_token, placeholder_places, typed_turns
 from voxmesh.errors import InvalidInput
+from voxmesh.kernels.layout import Layout
 from voxmesh.text.template import NO_OPTIONS, Template
 from voxmesh.v1.types_pb2 import Message, Options
 
@@ -116,6 +117,19 @@ def positions_between(known: np.ndarray, start: int, end: int) -> np.ndarray:
     return np.concatenate(
         [known[start:end], (known[-1] if len(known) else np.full(3, -1, np.float32)) + beyond[:, None]]
     )
+
+
+def step_positions(layout: Layout, prompts: Sequence[OmniPrompt]) -> np.ndarray:
+    """`positions_between` for each span of a step, end to end. Only a span inside its prompt costs time of its own."""
+    counts = np.diff(layout.offsets)
+    beyond = layout.block_tables[0] - np.repeat([len(prompt.positions) - 1 for prompt in prompts], counts)
+    positions = np.array([prompt.positions[-1] for prompt in prompts]).repeat(counts, 0)
+    positions += beyond[:, None].astype(np.float32)
+    for span, prompt, offset in zip(layout.spans, prompts, layout.offsets, strict=False):
+        if span.start < len(prompt.positions):
+            known = prompt.positions[span.start : span.end]
+            positions[offset : offset + len(known)] = known
+    return positions
 
 
 def talker_context(prompt: OmniPrompt, hidden: np.ndarray) -> Chunk:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from transformers import Qwen3OmniMoeConfig
 
+from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.text.instructions import Turn
@@ -33,6 +35,11 @@ logging.getLogger("transformers.modeling_rope_utils").addFilter(lambda record: "
 
 def read_config(checkpoint: Checkpoint) -> Any:
     return Qwen3OmniMoeConfig.from_dict(checkpoint.json("config.json"))
+
+
+def frame_seconds(config: Any) -> float:
+    """Of the audio that code2wav makes from one frame of codes."""
+    return math.prod([*config.code2wav_config.upsample_rates, *config.code2wav_config.upsampling_ratios]) / OUTPUT_RATE
 
 
 class Source:

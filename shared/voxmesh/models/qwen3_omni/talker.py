@@ -1,11 +1,9 @@
 """The talker's worker: a reply's tokens in, one a frame, and codes out."""
 
 import hashlib
-import math
 import re
 import secrets
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,16 +14,15 @@ from voxmesh.core.sampling import SamplingParams, seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
 from voxmesh.core.voices import choose_voice
-from voxmesh.engine.steps import count_leaders, step_budget
-from voxmesh.errors import InvalidInput, Reason
+from voxmesh.engine.steps import is_on_cpu, step_budget
+from voxmesh.errors import InvalidInput, Overloaded, Reason
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import attention_tokens
 from voxmesh.models.qwen3_omni import edges
-from voxmesh.models.qwen3_omni.code2wav import SAMPLE_RATE
 from voxmesh.models.qwen3_omni.prompt import build_prompt, positions_between, talker_context
-from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.models.qwen3_omni.talker_model import NONE, Row, TalkerModel
-from voxmesh.runtime.worker import Job, Worker
+from voxmesh.models.qwen3_omni.source import Source, frame_seconds
+from voxmesh.models.qwen3_omni.talker_model import NONE, PADDING_SLOT, Prefill, Row, SlotState, TalkerModel
+from voxmesh.runtime.worker import Job, OverlappingWorker
 from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, Trail
 from voxmesh.weights.tensors import Take
@@ -34,6 +31,9 @@ SAMPLING = SamplingParams(temperature=0.9, top_k=50, repetition_penalty=1.05)  #
 DEFAULT_SPEAKER = "ethan"
 HEADER_TOKENS = 3  # <|im_start|>, assistant, newline
 TEXT_TOKENS_HELD = 256
+QUICK_CONTEXT_BYTES = 2**14  # a smaller context is hashed sooner than a helper thread could be asked to
+# On a GPU, a launch for listeners who can wait makes this many frames. More would keep a newcomer waiting behind it.
+FRAMES_PER_LAUNCH = 4
 # A talker that never ends is stopped after this many frames. Speech takes about four a token.
 BUDGET_FRAMES, BUDGET_FRAMES_PER_TOKEN = 50, 12
 SAY = [Message(role="user", parts=[Part(text="Read this aloud.")])]  # the context of a text that no thinker wrote
@@ -43,54 +43,58 @@ SAFE_CUT = re.compile(r".*(?:(?<=\S)(?= )|(?<=\w)(?=[，。！？]))", re.DOTALL
 
 @dataclass
 class Speech:
+    """The sequence has a token for each row of `prompt`, and then one for each frame."""
+
     params: SamplingParams
     speaker: int
-    opened: bool = False  # its context has come
-    text: deque[int] = field(default_factory=deque)
-    text_tokens: int = -HEADER_TOKENS
-    blanks: deque[int] = field(default_factory=deque)  # the rows of `inputs` that wait for their text
+    slot: int
+    text: list[int] = field(default_factory=list)  # the header, a token for each frame, and at the end tts_eos
     unread: str = ""
-    closed: bool = False  # it has been given tts_eos
-    inputs: list[list[int]] = field(default_factory=list)  # see Row
-    hidden: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
-    media_rows: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    positions: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))
+    prompt: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))  # see `Prefill`; empty until the context
+    hidden: np.ndarray = field(init=False)
+    media_rows: np.ndarray = field(init=False)
+    positions: np.ndarray = field(init=False)
     sequence: TokenSequence = field(default_factory=lambda: TokenSequence([]))
-    frames: int = 0
-    seen: set[int] = field(default_factory=set)
-    forced: list[list[int]] = field(default_factory=list)  # the frames of an earlier attempt
+    codes: list[int] = field(default_factory=list)  # of all its frames, end to end
+    has_drawn: bool = False  # so its slot is filled
+
+    def text_index(self, position: int) -> int:
+        """For the token at that position, which draws a frame."""
+        return HEADER_TOKENS + 1 + position - len(self.prompt)
+
+    @property
+    def num_texts_in_hand(self) -> int:
+        """Those that no step has been given."""
+        return len(self.text) - self.text_index(self.sequence.num_expected_tokens - 1)
 
 
 def _row_keys(context: Mapping[str, np.ndarray]) -> list[int]:
     """Names for prefix reuse, from all that a row's keys and values depend on."""
-    hidden = iter(context["hidden"])
-    rows = (
-        position.tobytes() + (next(hidden) if token == NONE else token).tobytes()
-        for token, position in zip(context["tokens"], context["positions"], strict=True)
-    )
-    return [int.from_bytes(hashlib.blake2b(row, digest_size=7).digest()) for row in rows]
+    rows = np.concatenate([context["tokens"][:, None].view(np.int32), context["positions"].view(np.int32)], 1)
+    names = [row.tobytes() for row in rows]
+    for row, hidden in zip(np.flatnonzero(context["tokens"] == NONE), context["hidden"], strict=True):
+        names[row] += hidden.tobytes()
+    return [int.from_bytes(hashlib.blake2b(name, digest_size=7).digest()) for name in names]
 
 
-def _append(speech: Speech, frame: list[int]) -> None:
-    speech.seen.add(frame[0])
-    speech.blanks.append(len(speech.inputs))
-    speech.inputs.append([NONE, *frame])
-
-
-class OmniTalker(Worker[Speech, Row]):
+class OmniTalker(OverlappingWorker[Speech, Row]):
     takes_all_jobs = True
     makes_speech = True
 
     def __init__(self, source: Source, take: Take, kernels: Kernels, settings: Settings) -> None:
         config = self._config = source.config
         self._template = source.template
-        self._model = TalkerModel(config, take, kernels, settings.kv_cache_tokens, settings.rows("talker"))
+        num_slots = 1 + 2 * settings.max_requests_with_turns
+        self._model = TalkerModel(config, take, kernels, settings.kv_cache_tokens, settings.rows("talker"), num_slots)
+        self._groups = self._model.predictor.groups
+        self._free_slots = [slot for slot in range(num_slots) if slot != PADDING_SLOT]
+        self._num_slots = len(self._free_slots)
+        self._frames_per_launch = 1 if is_on_cpu(kernels) else FRAMES_PER_LAUNCH
         budget = step_budget(settings, "talker", kernels, True, attention_tokens(config.talker_config.text_config))
         self._scheduler = Scheduler(self._model.decoder.blocks, budget)
         self._speakers = config.talker_config.speaker_id
-        wav = config.code2wav_config
         width = config.thinker_config.text_config.hidden_size
-        self._frame_seconds = math.prod([*wav.upsample_rates, *wav.upsampling_ratios]) / SAMPLE_RATE
+        self._frame_seconds = frame_seconds(config)
         self._say = talker_context(build_prompt(self._template, config, SAY, []), np.zeros((0, width), np.float32))
         self.model_name = source.checkpoint.name
         self.voices = sorted(self._speakers, key=lambda name: name != DEFAULT_SPEAKER)
@@ -99,28 +103,34 @@ class OmniTalker(Worker[Speech, Row]):
         self.capabilities = Capabilities(replayable=True, context_tokens=self._model.decoder.context_tokens)
 
     def warm_up(self) -> None:
-        inputs = np.array([self._input(0)])
-        span = Span(TokenSequence([]), 0, [0], [0], True)
-        self.run([Row(span, inputs, self._say.tensors["hidden"], np.zeros((1, 3), np.float32), 0, SAMPLING, ())])
+        inputs = np.array([self._input(0, 0)])
+        positions = np.zeros((1, 3), np.float32)
+        prefill = Prefill(inputs, self._say.tensors["hidden"], positions)
+        state = SlotState(SAMPLING, positions[0], inputs[0, 1:].tolist())
+        self.run([Row(Span(TokenSequence([]), 0, [0, 0], [0], True), PADDING_SLOT, 0, [0], prefill, state)])
 
     def gauges(self) -> Mapping[str, int]:
-        return self._scheduler.gauges()
+        return self._scheduler.gauges() | {"slots_held": self._num_slots - len(self._free_slots)}
 
     def open(self, options: Options) -> Speech:
         if options.speed not in (0, 1):
             raise InvalidInput("speed must be 1: this model's talker has no control of its pace")
         speaker = self._speakers[choose_voice(options.voice, self.voices)]
-        return Speech(SAMPLING.overridden(options.talker, seed_of(options)), speaker)
+        params = SAMPLING.overridden(options.talker, seed_of(options))
+        if not self._free_slots:
+            raise Overloaded(f"the talker holds its limit of {self._num_slots} requests")
+        return Speech(params, speaker, self._free_slots.pop())
 
     def has_room(self, job: Job[Speech]) -> bool:
-        return len(job.state.text) < TEXT_TOKENS_HELD
+        speech = job.state
+        return len(speech.text) - len(speech.codes) // self._groups < HEADER_TOKENS + 1 + TEXT_TOKENS_HELD
 
     def accept(self, job: Job[Speech], chunk: Chunk) -> None:
         speech = job.state
-        if not speech.opened:
+        if not len(speech.prompt):
             self._take_context(job, chunk if chunk.kind == "context" else self._say)
             if chunk.kind != "context":
-                self._take_text(job, self._say.tokens)
+                speech.text += self._say.tokens
         elif chunk.kind == "context":
             raise InvalidInput("a chunk of kind context must be the first")
         if chunk.kind == "text":
@@ -128,126 +138,156 @@ class OmniTalker(Worker[Speech, Row]):
             check_size("the text", len(speech.unread), MAX_SPEECH_CHARACTERS, "characters")
             if whole := SAFE_CUT.match(speech.unread):
                 speech.unread = speech.unread[whole.end() :]
-                self._take_text(job, self._template.encode_text(whole[0]))
+                speech.text += self._template.encode_text(whole[0])
         else:
             vocabulary = self._config.thinker_config.text_config.vocab_size
             if not all(0 <= token < vocabulary for token in chunk.tokens):
                 raise InvalidInput(f"tokens must be from 0 to {vocabulary - 1}")
-            self._take_text(job, chunk.tokens)
+            speech.text += chunk.tokens
 
     def end_input(self, job: Job[Speech]) -> None:
-        self._take_text(job, self._template.encode_text(job.state.unread))
-        if job.state.text_tokens <= 0:
-            job.finish(Finish(reason="stop"))
+        speech = job.state
+        speech.text += self._template.encode_text(speech.unread)
+        num_tokens = len(speech.text) - HEADER_TOKENS
+        if num_tokens <= 0:
+            return job.finish(Finish(reason="stop"))
+        speech.text.append(self._config.tts_eos_token_id)
+        if not job.options.max_frames:
+            self._limit_frames(job, BUDGET_FRAMES + BUDGET_FRAMES_PER_TOKEN * num_tokens)
+
+    def _limit_frames(self, job: Job[Speech], max_frames: int) -> None:
+        speech = job.state
+        speech.sequence.max_tokens = min(len(speech.prompt) + max_frames, self._model.decoder.context_tokens + 1)
+        self._finish_if_at_limit(job)
+
+    def _finish_if_at_limit(self, job: Job[Speech]) -> None:
+        speech = job.state
+        if len(speech.prompt) + len(speech.codes) // self._groups >= speech.sequence.max_tokens:
+            job.finish(Finish(reason="length"))
 
     def _input(self, text: int, code: int = NONE) -> list[int]:
-        return [text, code] + [NONE] * (self._model.predictor.groups - 1)
+        return [text, code] + [NONE] * (self._groups - 1)
 
     def _take_context(self, job: Job[Speech], chunk: Chunk) -> None:
         speech = job.state
         config = self._config
         talker = self._config.talker_config
         tokens, speech.hidden, speech.positions = (chunk.tensors[name] for name in ("tokens", "hidden", "positions"))
-        speech.opened = True
         speech.media_rows = np.flatnonzero(tokens == NONE)
         if len(speech.media_rows) != len(speech.hidden):
             raise InvalidInput(
                 f"field 'hidden', dimension 'media_rows': expected {len(speech.media_rows)}, got {len(speech.hidden)}"
             )
         preamble = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id, speech.speaker]
-        speech.inputs = [
-            *map(self._input, tokens.tolist() + [NONE] * HEADER_TOKENS),
+        opening = [  # `_prefill` gives the rows of NONE their text
+            *[self._input(NONE)] * HEADER_TOKENS,
             *(self._input(config.tts_pad_token_id, code) for code in preamble),
             self._input(config.tts_bos_token_id, talker.codec_pad_id),
             self._input(NONE, talker.codec_bos_id),
         ]
-        speech.blanks += [*range(len(tokens), len(tokens) + HEADER_TOKENS), len(speech.inputs) - 1]
-        if len(speech.inputs) >= (context := self._model.decoder.context_tokens):
+        speech.prompt = np.full((len(tokens) + len(opening), 1 + self._groups), NONE)
+        speech.prompt[: len(tokens), 0] = tokens
+        speech.prompt[len(tokens) :] = opening
+        if len(speech.prompt) >= (context := self._model.decoder.context_tokens):
             raise InvalidInput(
                 f"the user turns have {len(tokens)} tokens: too many for the talker's context of {context}",
                 reason=Reason.CONTEXT_FULL,
             )
-        # They are computed with the context, and the last takes the place of the first draw.
-        speech.forced = self._replayed_frames(job, room=context - len(speech.inputs))
-        for frame in speech.forced[:-1]:
-            _append(speech, frame)
+        replayed = self._replayed_frames(job, room=context + 1 - len(speech.prompt))
 
         def begin(keys: list[int]) -> None:  # nothing after the context is shared with another request
-            speech.sequence.tokens += keys + [secrets.randbits(63)] * (len(speech.inputs) - len(keys))
+            speech.sequence.tokens += keys + [secrets.randbits(63)] * (len(opening) + len(replayed))
 
-        job.defer(lambda: _row_keys(chunk.tensors), begin)
+        if sum(tensor.nbytes for tensor in chunk.tensors.values()) > QUICK_CONTEXT_BYTES:
+            job.defer(lambda: _row_keys(chunk.tensors), begin)
+        else:
+            begin(_row_keys(chunk.tensors))
+        if len(replayed):
+            self._send(job, replayed)
+        self._limit_frames(job, job.options.max_frames or context)
 
-    def _replayed_frames(self, job: Job[Speech], room: int) -> list[list[int]]:
-        """A client may have brought them."""
+    def _replayed_frames(self, job: Job[Speech], room: int) -> np.ndarray:
+        """Those of an earlier attempt, which a client may have brought. They are computed with the context."""
         codes = np.array(job.replay.codes, np.int64)
-        groups = self._model.predictor.groups
         is_known = ((codes >= 0) & (codes < self._config.code2wav_config.codebook_size)).all()
-        if len(codes) % groups or len(codes) // groups > room + 1 or not is_known:
+        if len(codes) % self._groups or len(codes) // self._groups > room or not is_known:
             raise InvalidInput("resume: its codes are not this model's")
-        return codes.reshape(-1, groups).tolist()
-
-    def _take_text(self, job: Job[Speech], tokens: Sequence[int]) -> None:
-        job.state.text += tokens
-        job.state.text_tokens += len(tokens)
-        self._feed(job)
-
-    def _feed(self, job: Job[Speech]) -> None:
-        """Give the blank rows their text. While there is none, the request waits, and it alone."""
-        speech = job.state
-        config = self._config
-        while speech.blanks and (speech.text or job.input_ended):
-            if speech.text:
-                token = speech.text.popleft()
-            else:
-                token = config.tts_pad_token_id if speech.closed else config.tts_eos_token_id
-                speech.closed = True
-            speech.inputs[speech.blanks.popleft()][0] = token
+        return codes.reshape(-1, self._groups)
 
     def has_work(self, job: Job[Speech]) -> bool:
-        return bool(job.state.sequence.tokens) and not job.state.blanks
-
-    def plan_ahead(self, jobs: Sequence[Job[Speech]]) -> None:
-        self._scheduler.plan_ahead([job.state.sequence for job in jobs], count_leaders(jobs))
+        """While its next frame has no text, the request waits, and it alone."""
+        return bool(job.state.sequence.tokens) and (job.input_ended or job.state.num_texts_in_hand > 0)
 
     def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
+        wanted = self._frames_per_launch if jobs[0].can_wait else 1
+        counts = [wanted if job.input_ended else min(wanted, job.state.num_texts_in_hand) for job in jobs]
+        if max(counts) < wanted:  # all can wait for more text
+            return []
+        for job, count in zip(jobs, counts, strict=True):
+            job.state.sequence.num_lookahead_tokens = count - 1
         owners = {job.state.sequence: job for job in jobs}
-        batch = []
-        for span in self._scheduler.schedule(list(owners), count_leaders(jobs)):
-            speech = owners[span.sequence].state
-            first, last = np.searchsorted(speech.media_rows, [span.start, span.end])
-            inputs = np.array(speech.inputs[span.start : span.end])
-            hidden = speech.hidden[first:last]
-            positions = positions_between(speech.positions, span.start, span.end)
-            row = Row(span, inputs, hidden, positions, speech.frames, speech.params, list(speech.seen))
-            batch.append((owners[span.sequence], row))
-        return batch
+        spans = self._scheduler.schedule(list(owners), sum(job.is_urgent for job in jobs))
+        return [(owners[span.sequence], self._row(owners[span.sequence].state, span)) for span in spans]
+
+    def _texts(self, speech: Speech, position: int, count: int) -> list[int]:
+        first = speech.text_index(position)
+        texts = speech.text[first : first + count]
+        return texts + [self._config.tts_pad_token_id] * (count - len(texts))
+
+    def _row(self, speech: Speech, span: Span) -> Row:
+        end = span.end - span.samples
+        prefill = self._prefill(speech, span.start, end) if span.start < end else None
+        if not span.samples:
+            return Row(span, speech.slot, 0, (), prefill)
+        new_state = None
+        if not speech.has_drawn:
+            speech.has_drawn = True
+            [position] = positions_between(speech.positions, len(speech.prompt) - 1, len(speech.prompt))
+            last_codes = speech.codes[-self._groups :] or speech.prompt[-1, 1:].tolist()
+            new_state = SlotState(speech.params, position, last_codes, speech.codes[:: self._groups])
+        frame = span.end - len(speech.prompt)
+        return Row(span, speech.slot, frame, self._texts(speech, end, 1 + span.room), prefill, new_state)
+
+    def _prefill(self, speech: Speech, start: int, end: int) -> Prefill:
+        prompt = speech.prompt
+        num_context_rows = len(speech.positions)
+        prompt[num_context_rows : num_context_rows + HEADER_TOKENS, 0] = speech.text[:HEADER_TOKENS]
+        prompt[-1, 0] = speech.text[HEADER_TOKENS]
+        inputs = prompt[start:end]
+        if end > len(prompt):  # frames that are replayed, or recomputed after a preemption
+            first = max(start, len(prompt))
+            codes = speech.codes[(first - len(prompt)) * self._groups : (end - len(prompt)) * self._groups]
+            frames = np.column_stack([self._texts(speech, first, end - first), np.reshape(codes, (-1, self._groups))])
+            inputs = np.concatenate([inputs, frames])
+        first_media, last_media = np.searchsorted(speech.media_rows, [start, end])
+        return Prefill(inputs, speech.hidden[first_media:last_media], positions_between(speech.positions, start, end))
 
     def cost(self, row: Row) -> float:
-        return len(row.span.tokens)
+        return len(row.span.tokens) + row.span.room
 
-    def run(self, rows: Sequence[Row]) -> list[list[int] | None]:
-        frames = iter(self._model.step(rows))
-        return [next(frames) if row.span.samples else None for row in rows]
+    def launch(self, rows: Sequence[Row]) -> Callable[[], list[np.ndarray]]:
+        return self._model.launch(rows)
 
-    def record(self, job: Job[Speech], row: Row, result: list[int] | None) -> None:
-        speech = job.state
-        self._scheduler.complete(row.span)
-        if result is None:
-            return
-        frames = speech.forced or [result]
-        speech.forced = []
-        if frames[-1][0] == self._model.eos:
-            return job.finish(Finish(reason="stop"))
-        job.chose(Trail(codes=[code for frame in frames for code in frame]))
-        job.emit(Chunk("codes", tensors={"codes": np.array(frames)}))
+    def record(self, job: Job[Speech], row: Row, result: np.ndarray) -> None:
+        first_codes = result[:, 0].tolist()
+        job.state.sequence.tokens += [0] * len(first_codes)
+        self._scheduler.complete(row.span, row.span.room)
+        has_ended = self._model.eos in first_codes
+        frames = result[: first_codes.index(self._model.eos)] if has_ended else result
+        if len(frames):
+            self._send(job, frames)
+        if has_ended:
+            job.finish(Finish(reason="stop"))
+        else:
+            self._finish_if_at_limit(job)
+
+    def _send(self, job: Job[Speech], frames: np.ndarray) -> None:
+        codes = frames.ravel().tolist()
+        job.state.codes += codes
+        job.chose(Trail(codes=codes))
         job.gained(len(frames) * self._frame_seconds)
-        speech.frames += len(frames)
-        budget = job.options.max_frames or BUDGET_FRAMES + BUDGET_FRAMES_PER_TOKEN * speech.text_tokens
-        if speech.frames >= budget or len(speech.inputs) >= self._model.decoder.context_tokens:
-            return job.finish(Finish(reason="length"))
-        _append(speech, frames[-1])
-        speech.sequence.tokens.append(0)
-        self._feed(job)
+        job.emit(Chunk("codes", tensors={"codes": frames}))
 
     def release(self, job: Job[Speech]) -> None:
         self._scheduler.release(job.state.sequence)
+        self._free_slots.append(job.state.slot)

@@ -1,7 +1,11 @@
-"""Qwen3-Omni's talker as a model: rows of text and codes in, one frame of codes out."""
+"""Qwen3-Omni's talker as a model: rows of text and codes in, frames of codes out.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+Each request has a slot. Its last frame and the codes that it has seen stay there on the device, so the next frame can
+be launched before the host has read this one.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,26 +28,41 @@ from voxmesh.scheduling.scheduler import Span
 from voxmesh.weights.tensors import Take, under
 
 NONE = -1
+PADDING_SLOT = 0
 CONTROL_CODES = 1024  # the end of the talker's vocabulary, which transformers never lets it sample
 
 
 @dataclass
-class Row:
-    """One request's part of a step."""
+class Prefill:
+    """The tokens of a span that come before the one that samples."""
 
-    span: Span
     # [tokens, 1 + groups]: a text token and a frame's codes. A text token of NONE takes a row of `hidden`,
     # and a code of NONE adds nothing.
     inputs: np.ndarray
     hidden: np.ndarray
     positions: np.ndarray
-    frame: int
-    params: SamplingParams
-    seen: Sequence[int]
 
-    def before(self, end: int) -> "Row":
-        span = bare_span(self.span.start, end, self.span.blocks)
-        return replace(self, span=span, inputs=self.inputs[:end], positions=self.positions[:end])
+
+@dataclass
+class SlotState:
+    """What a slot holds before its request's first draw."""
+
+    params: SamplingParams
+    position: np.ndarray  # [3], of the token that draws frame 0
+    codes: Sequence[int]  # of the token that draws next
+    seen: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Row:
+    """One request's part of a step."""
+
+    span: Span
+    slot: int
+    frame: int  # the number of the first frame that it draws
+    texts: Sequence[int]  # a text token for each frame that it draws; none if its span does not sample
+    prefill: Prefill | None = None
+    new_state: SlotState | None = None
 
 
 def _projection(take: Take, kernels: Kernels, config: Any) -> Linear:
@@ -54,16 +73,18 @@ def _projection(take: Take, kernels: Kernels, config: Any) -> Linear:
 
 
 class TalkerModel:
-    def __init__(self, config: Any, take: Take, kernels: Kernels, cache_tokens: int | None, max_rows: int) -> None:
+    def __init__(
+        self, config: Any, take: Take, kernels: Kernels, cache_tokens: int | None, max_rows: int, num_slots: int
+    ) -> None:
         talker = config.talker_config
         text = config.talker_config.text_config
         thinker = config.thinker_config.text_config
         text.mlp_only_layers, text.decoder_sparse_step, text.sliding_window = ([], 1, None)  # as transformers builds it
-        self._device = kernels.device
-        self._dtype = kernels.dtype
+        self._kernels = kernels
+        device = self._device = kernels.device
         self.eos = talker.codec_eos_token_id
         table = take("thinker.model.embed_tokens.weight", thinker.vocab_size, thinker.hidden_size)
-        self._text_embeddings = table.to(kernels.device, copy=True)
+        self._text_embeddings = table.to(device, copy=True)
         take = under(take, "talker.")
         self._project_text = _projection(under(take, "text_projection."), kernels, talker)
         self._project_hidden = _projection(under(take, "hidden_projection."), kernels, talker)
@@ -72,92 +93,115 @@ class TalkerModel:
         self.predictor = CodePredictor(under(take, "code_predictor."), kernels, talker.code_predictor_config, max_rows)
         self.decoder = Decoder(under(take, "model."), kernels, text, cache_tokens)
         codes = config.code2wav_config.codebook_size
-        self._allowed = torch.full((text.vocab_size,), -torch.inf, device=kernels.device)
+        self._allowed = torch.full((text.vocab_size,), -torch.inf, device=device)
         self._allowed[: min(codes, text.vocab_size - CONTROL_CODES) if text.vocab_size > CONTROL_CODES else codes] = 0
         self._allowed[self.eos] = 0
-        self._books = torch.arange(self.predictor.groups - 1, device=kernels.device)
+        groups = self.predictor.groups
+        self._books = torch.arange(groups - 1, device=device)
         self._sampler = kernels.sampling(text.vocab_size)
-        self._frames = None
-        if kernels.static_tokens:
-            self._frames = GraphRunner(
-                "the talker's frame", kernels, self._frame, self._example, max_rows, self.decoder.paging
-            )
-            self.decoder.capture("the talker's prefill")
+        # Frame n reads its input codes at [slot, n % 2] and writes the other, so running a step twice does no harm.
+        self._codes = torch.zeros(num_slots, 2, groups, dtype=torch.int64, device=device)
+        self._seen = torch.zeros(num_slots, text.vocab_size, dtype=torch.bool, device=device)
+        self._seeds = np.zeros((num_slots, 1), np.int64)
+        self._positions = np.zeros((num_slots, 3), np.float32)
+        self._penalties = np.ones((num_slots, 1), np.float32)
+        self._settings = np.zeros((2, num_slots, 3), np.float32)  # of the first code, and of the others
+        self._next_frame = GraphRunner(
+            "the talker's frame", kernels, self._frame, self._example, max_rows, self.decoder.paging
+        )
+        self.decoder.capture("the talker's prefill")
 
-    def _embed(self, inputs: Tensor, media: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        x = self._project_text(self._text_embeddings[inputs[:, 0]].to(self._dtype))
+    def _embed(self, texts: Tensor, codes: Tensor, media: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        x = self._project_text(self._text_embeddings[texts].to(self._kernels.dtype))
         if media:
             x[media[0]] = self._project_hidden(media[1].to(x))
-        residuals = self.predictor.embeddings[self._books, inputs[:, 2:]].to(x.dtype)
-        codes = torch.cat([self._embeddings[inputs[:, 1:2]], residuals], 1)
-        return x + (codes * (inputs[:, 1:, None] != NONE)).sum(1)
+        residuals = self.predictor.embeddings[self._books, codes[:, 1:]].to(x.dtype)
+        embedded = torch.cat([self._embeddings[codes[:, :1]], residuals], 1)
+        return x + (embedded * (codes[:, :, None] != NONE)).sum(1)
 
-    def _compute(self, rows: Sequence[Row], layout: Layout) -> Tensor:
+    def prefill(self, prefills: Sequence[Prefill], layout: Layout) -> Tensor:
         decoder = self.decoder
         device = self._device
         media = None
-        inputs = np.concatenate([row.inputs for row in rows])
+        inputs = np.concatenate([prefill.inputs for prefill in prefills])
         if len(places := np.flatnonzero(inputs[:, 0] == NONE)):
-            media = upload(places, device), upload(np.concatenate([row.hidden for row in rows]), device)
-        angles = decoder.rotary(upload(np.concatenate([row.positions for row in rows]), device))
-        x = self._embed(upload(inputs, device), media)
+            media = upload(places, device), upload(np.concatenate([prefill.hidden for prefill in prefills]), device)
+        angles = decoder.rotary(upload(np.concatenate([prefill.positions for prefill in prefills]), device))
+        on_device = upload(inputs, device)
+        x = self._embed(on_device[:, 0], on_device[:, 1:], media)
         return decoder.run_layers(x, angles, layout, range(len(decoder.layers)))
 
-    def _choices(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        """What `_codes` needs of the rows that sample."""
-        params = [row.params for row in rows]
-        groups = self.predictor.groups
-        seen = np.zeros((len(rows), len(self._allowed)), bool)
-        for own, row in zip(seen, rows, strict=True):
-            own[list(row.seen)] = True
-        penalties = np.array([[own.repetition_penalty] for own in params], np.float32)
-        residual = [SamplingParams(0 if own.greedy else 1, top_k=50, top_p=0.8) for own in params]
-        positions = np.array([[row.frame * groups] for row in rows]) + np.arange(groups)
-        keys = draws.keys(np.array([[own.seed] for own in params]), draws.Stream.TALKER, positions)
-        return [seen, penalties, sampling_settings(params), sampling_settings(residual), keys]
+    def _fill_slots(self, states: dict[int, SlotState]) -> None:
+        slots = np.array(list(states))
+        params = [state.params for state in states.values()]
+        self._seeds[slots, 0] = [row.seed for row in params]
+        self._positions[slots] = [state.position for state in states.values()]
+        self._penalties[slots, 0] = [row.repetition_penalty for row in params]
+        residual = [SamplingParams(0 if row.greedy else 1, top_k=50, top_p=0.8) for row in params]
+        self._settings[:, slots] = sampling_settings(params), sampling_settings(residual)
+        seen = np.zeros((len(states), len(self._allowed)), bool)
+        for mask, state in zip(seen, states.values(), strict=True):
+            mask[list(state.seen)] = True
+        places = upload(slots, self._device)
+        self._seen[places] = upload(seen, self._device)
+        self._codes[places] = upload(np.array([[state.codes] for state in states.values()]), self._device)
 
-    def _codes(self, x: Tensor, *choices: Tensor) -> Tensor:
-        (seen, penalties, settings, residual, keys) = choices
-        hidden = self.decoder.norm(x)
-        logits = self._head(hidden).float() + self._allowed
-        first = self._sampler(settings)(torch.where(seen, penalized(logits, penalties), logits), keys[:, 0])
-        rest = self.predictor(hidden, self._embeddings[first], residual, keys[:, 1:])
-        return torch.cat([first[:, None], rest], 1)
-
-    def _frame(self, layout: Layout, inputs: Tensor, positions: Tensor, *choices: Tensor) -> Tensor:
-        """The static step: from one token of each row to all the codes of its next frame."""
+    def _frame(self, layout: Layout, ids: Tensor, positions: Tensor, *choices: Tensor) -> Tensor:
+        """From one token of each row to all the codes of its next frame. `ids` holds slot, frame number and text."""
         decoder = self.decoder
-        x = decoder.stack(self._embed(inputs), decoder.rotary(positions), layout, range(len(decoder.layers)))
-        return self._codes(x, *choices)
+        (slots, frames, texts) = ids.unbind(1)
+        (keys, penalties, settings, residual_settings) = choices
+        parity = frames % 2
+        codes = self._codes[slots, parity]
+        self._seen[slots, codes[:, 0]] = frames > 0  # the code before frame 0 was not drawn
+        x = decoder.stack(self._embed(texts, codes), decoder.rotary(positions), layout, range(len(decoder.layers)))
+        hidden = decoder.norm(x)
+        logits = self._head(hidden).float() + self._allowed
+        logits = torch.where(self._seen[slots], penalized(logits, penalties), logits)
+        first = self._sampler(settings)(logits, keys[:, 0])
+        rest = self.predictor(hidden, self._embeddings[first], residual_settings, keys[:, 1:])
+        frame = torch.cat([first[:, None], rest], 1)
+        self._codes[slots, 1 - parity] = frame
+        return frame
 
-    def _frame_inputs(self, rows: Sequence[Row]) -> Inputs:
-        inputs = np.array([row.inputs[-1] for row in rows])
-        positions = np.array([row.positions[-1] for row in rows])
-        spans = [bare_span(row.span.end - 1, 1, row.span.blocks) for row in rows]
-        return [Layout(spans, self._device), inputs, positions, *self._choices(rows)]
+    def _frame_inputs(self, rows: Sequence[Row], ahead: int) -> Inputs:
+        """For the frame that lies `ahead` of each row's first."""
+        groups = self.predictor.groups
+        ids = np.array([(row.slot, row.frame + ahead, row.texts[ahead]) for row in rows])
+        slots = ids[:, 0]
+        frames = ids[:, 1:2]
+        layout = Layout([bare_span(row.span.end - 1 + ahead, 1, row.span.blocks) for row in rows], self._device)
+        keys = draws.keys(self._seeds[slots], draws.Stream.TALKER, frames * groups + np.arange(groups))
+        positions = self._positions[slots] + frames.astype(np.float32)
+        return [layout, ids, positions, keys, self._penalties[slots], *self._settings[:, slots]]
 
     def _example(self, count: int) -> Inputs:
-        def row(index: int) -> Row:
-            inputs = np.full((1, 1 + self.predictor.groups), 1 + index % 2)
-            at = np.ones((1, 3), np.float32)
-            params = SamplingParams(1, 9, repetition_penalty=2, seed=index)
-            return Row(bare_span(0, 1, [index]), inputs, at[:0], at, index, params, [1])
+        slots = range(1, min(count + 1, self.decoder.blocks + 1, len(self._seeds)))
+        position = np.ones(3, np.float32)
+        codes = [1] * self.predictor.groups
+        params = {slot: SamplingParams(1, 9, repetition_penalty=2, seed=slot) for slot in slots}
+        self._fill_slots({slot: SlotState(params[slot], position, codes) for slot in slots})
+        return self._frame_inputs([Row(bare_span(0, 1, [slot - 1]), slot, slot, [1 + slot % 2]) for slot in slots], 0)
 
-        return self._frame_inputs([row(index) for index in range(min(count, self.decoder.blocks))])
+    def launch(self, rows: Sequence[Row]) -> Callable[[], list[np.ndarray]]:
+        """Returns what waits for each row's codes, [frames, groups]. A frame that starts with `eos` ends the speech."""
+        if new_states := {row.slot: row.new_state for row in rows if row.new_state}:
+            self._fill_slots(new_states)
+        outputs = []
+        if prefills := [(row.span, row.prefill) for row in rows if row.prefill]:
+            spans = [bare_span(span.start, len(prefill.inputs), span.blocks) for span, prefill in prefills]
+            self.prefill([prefill for _, prefill in prefills], Layout(spans, self._device))
+        counts = np.array([len(row.texts) for row in rows])
+        for ahead in range(counts.max()):
+            outputs.append(
+                self._next_frame(*self._frame_inputs([row for row in rows if len(row.texts) > ahead], ahead))
+            )
+        download = self._kernels.download(torch.cat(outputs) if outputs else self._codes[:0, 0])
 
-    def step(self, rows: Sequence[Row]) -> list[list[int]]:
-        """A frame for each row whose span samples. One that starts with `eos` ends the speech."""
-        sampling = [row for row in rows if row.span.samples]
-        if self._frames is None:
-            layout = Layout([row.span for row in rows], self._device)
-            x = self._compute(rows, layout)
-            if not sampling:
-                return []
-            choices = [upload(array, self._device) for array in self._choices(sampling)]
-            return self._codes(x[layout.sampled], *choices).tolist()
-        # A token that samples is never a media row. All the tokens before it are computed first.
-        if early := [row.before(count) for row in rows if (count := len(row.inputs) - row.span.samples)]:
-            self._compute(early, Layout([row.span for row in early], self._device))
-        if not sampling:
-            return []
-        return self._frames(*self._frame_inputs(sampling)).tolist()
+        def collect() -> list[np.ndarray]:
+            is_drawn = np.arange(len(outputs))[:, None] < counts
+            codes = np.empty((len(rows), len(outputs), self.predictor.groups), np.int64)
+            codes.swapaxes(0, 1)[is_drawn] = download()
+            return [frames[:count] for frames, count in zip(codes, counts.tolist(), strict=True)]
+
+        return collect

@@ -1,15 +1,16 @@
 """Qwen3-Omni's thinker: a chat model with media rows, M-RoPE and deepstack features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.engine.chat_model import ChatModel
-from voxmesh.engine.language_model import Prompt
+from voxmesh.engine.chat_model import ChatModel, packed_tokens
+from voxmesh.engine.language_model import DeviceTokens, Prompt
 from voxmesh.engine.tower_chat import step_features
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, cache_slots
@@ -17,8 +18,8 @@ from voxmesh.kernels.transfer import upload
 from voxmesh.layers.decoder import Reserve
 from voxmesh.layers.ranks import Ranks
 from voxmesh.models.qwen3_omni import edges
-from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, positions_between, talker_context
-from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, step_positions, talker_context
+from voxmesh.models.qwen3_omni.source import Source, frame_seconds
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.text.template import NO_OPTIONS
 from voxmesh.v1.types_pb2 import Message, Options
@@ -46,6 +47,7 @@ class OmniThinker(ChatModel):
         parts = self._media_parts[:-1]
         super().__init__(source.checkpoint, source.template, text, take, kernels, cache_tokens, ranks, reserve, parts)
         self.eos_tokens.add(config.im_end_token_id)
+        self.seconds_per_spoken_token = frame_seconds(config)
         self.inputs = edges.embeddings(config)
         self.outputs = edges.reply(config)
         # What the talker needs of a media row is paged like its keys, so a reused prefix brings it along.
@@ -55,16 +57,14 @@ class OmniThinker(ChatModel):
     def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> OmniPrompt:
         return build_prompt(self.template, self._config, messages, media, options)
 
-    def hidden_states(self, layout: Layout, prompts: Sequence[Prompt]) -> Tensor:
+    def hidden_states(
+        self, layout: Layout, prompts: Sequence[Prompt], device_tokens: DeviceTokens | None = None
+    ) -> Tensor:
         decoder = self.decoder
         device = self.kernels.device
-        positions = []
-        for span, prompt in zip(layout.spans, prompts, strict=True):
-            assert isinstance(prompt, OmniPrompt)
-            positions.append(positions_between(prompt.positions, span.start, span.end))
-        tokens = np.concatenate([span.tokens for span in layout.spans])
-        x = self.embed(tokens.clip(0).tolist())
-        angles = decoder.rotary(upload(np.concatenate(positions), device))
+        tokens = packed_tokens(layout.spans)
+        x = self.embed(np.maximum(tokens, 0), layout, device_tokens)
+        angles = decoder.rotary(upload(step_positions(layout, cast(Sequence[OmniPrompt], prompts)), device))
         depth = len(decoder.layers)
         if tokens.min() >= 0:
             return decoder.run_layers(x, angles, layout, range(depth))
@@ -82,8 +82,10 @@ class OmniThinker(ChatModel):
                 x = decoder.run_layers(x, angles, layout, layers)
         return x
 
-    def context(self, prompt: Prompt, blocks: Sequence[int]) -> Chunk:
+    def context(self, prompt: Prompt, blocks: Sequence[int]) -> Callable[[], Chunk]:
         assert isinstance(prompt, OmniPrompt)
+        if not len(prompt.media_rows):
+            return lambda: talker_context(prompt, np.zeros((0, self._accepted.shape[1]), np.float32))
         slots = cache_slots(blocks, np.intersect1d(prompt.media_rows, prompt.talker_rows))
-        hidden = self._accepted[upload(slots, self.kernels.device)]
-        return talker_context(prompt, hidden.float().cpu().numpy())
+        hidden = self.kernels.download(self._accepted[upload(slots, self.kernels.device)].float())
+        return lambda: talker_context(prompt, hidden())

@@ -1,0 +1,149 @@
+"""What the host costs when Qwen3-Omni runs at a GPU's pace. Every figure is simulated, and no GPU is needed.
+
+The processes, actors, scheduler and sockets are real. Only the device is replaced, by the plug-in `simulated_card`.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from common import Server, print_head, print_machine, print_row, serve
+from omni_load import START_DELAY_SECONDS, Callers, Work, first_audio_ms
+from simulated_card.card import PUBLISHED, Card, least_first_audio_seconds
+from voxmesh.core.device_defaults import GIB, for_card
+from voxmesh.core.settings import Settings
+
+WORK = Work(tokens_in=100, tokens_out=20, frames=64)
+FRAME_SECONDS = 0.08
+THINKER_TOKENS = WORK.tokens_in + 8  # with the chat template's
+TALKER_TOKENS = WORK.tokens_in + 13  # the user's turn, and the opening of its own but for the token that draws
+CARD_BYTES = 79 * GIB
+BURST = 32
+NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+
+
+def write_model(folder: Path) -> None:
+    """The published config with tiny layers, and beside it the metadata by which the plug-in is found."""
+    config = json.loads(json.dumps(PUBLISHED))
+    thinker, talker = config["thinker_config"], config["talker_config"]
+    for decoder in (thinker["text_config"], talker["text_config"], talker["code_predictor_config"]):
+        decoder |= NARROW | {"num_hidden_layers": 1, "head_dim": 16}
+        decoder.pop("layer_types", None)
+        if "num_experts" in decoder:
+            decoder |= {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+    config["code2wav_config"] |= NARROW | {"num_hidden_layers": 1, "decoder_dim": 16}
+    talker |= {"thinker_hidden_size": 16, "accept_hidden_layer": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    (metadata := folder / "simulated_card-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: simulated-card\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(f"[voxmesh.models]\n{config['model_type']} = simulated_card:MODEL\n")
+
+
+@contextmanager
+def simulated_mesh(options: list[str]) -> Iterator[tuple[Server, Card]]:
+    """With the defaults of a large card. To the runtime, any device but plain `cpu` is asynchronous."""
+    defaults = for_card(Settings(), CARD_BYTES).model_dump(exclude_unset=True)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in defaults.items()]
+    flags += ["--device=cpu:1", "--threads=1", "--random-weights", "--only=text,speech", "--kv-cache-tokens=65536"]
+    flags += ["--speculate=off", "--share-process=talker,vocoder"]
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder))
+        paths = [folder, str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        with serve(sys.executable, folder, *flags, *options) as server:
+            yield server, Card(Path(folder))
+
+
+def cpu_seconds(server: Server) -> dict[str, float]:
+    """Of the gateway and the stages, by the names in each one's title."""
+    titles = {child: " ".join(child.cmdline()).split() for child in psutil.Process(server.pid).children(recursive=True)}
+    return {title[2]: sum(child.cpu_times()[:2]) for child, title in titles.items() if title[1:2] == ["stage"]}
+
+
+def cpu_us_per_frame(server: Server, callers: Callers, streams: int, rounds: int) -> dict[str, float]:
+    before = cpu_seconds(server)
+    replies = [reply for _ in range(rounds) for reply in callers.run(WORK, streams)]
+    frames = sum(round(reply.audio_seconds / FRAME_SECONDS) for reply in replies)
+    assert frames == rounds * streams * WORK.frames, "a reply was cut short"
+    return {name: round(1e6 * (seconds - before[name]) / frames, 1) for name, seconds in cpu_seconds(server).items()}
+
+
+def idle_share(card: Card, load: Callable[[], object], seconds: float) -> float:
+    """Of the card's time over those seconds, from one second into a load that keeps it supplied with work."""
+    running = threading.Thread(target=load)
+    running.start()
+    time.sleep(START_DELAY_SECONDS + 1)
+    started_at, before = time.monotonic(), card.busy_seconds()
+    time.sleep(seconds)
+    share = 1 - (card.busy_seconds() - before) / (time.monotonic() - started_at)
+    assert running.is_alive(), "the load ended before the measurement"
+    running.join()
+    return round(share, 3)
+
+
+def first_audio(callers: Callers, count: int, rounds: int) -> dict[str, float]:
+    times = [first_audio_ms(callers.run(WORK, count)) for _ in range(rounds)]
+    return {
+        "median_ms": round(statistics.median(map(np.median, times)), 1),
+        "last_ms": round(statistics.median(map(max, times)), 1),
+        "least_ms": round(1000 * least_first_audio_seconds(count, THINKER_TOKENS, TALKER_TOKENS), 1),
+    }
+
+
+def measure(server: Server, card: Card, streams: int, rounds: int) -> dict[str, Any]:
+    with Callers(server.grpc_address, 1) as callers:
+        for count in (1, streams, streams):
+            callers.run(WORK, count)
+        return {
+            "simulated": True,
+            "streams": streams,
+            "cpu_us_per_frame": cpu_us_per_frame(server, callers, streams, rounds),
+            "first_audio_one": first_audio(callers, 1, 2 * rounds),
+            "first_audio_burst": first_audio(callers, BURST, rounds),
+            "idle_share_busy": idle_share(card, lambda: callers.run(WORK, streams, "busy", 6, ramp=1), 4),
+            "idle_share_lone_thinker": idle_share(card, lambda: callers.run(Work(100, 1500, 0), 1), 2),
+        }
+
+
+def report(figures: dict[str, Any]) -> None:
+    cpu, one, burst = (figures[name] for name in ("cpu_us_per_frame", "first_audio_one", "first_audio_burst"))
+    print_head("Simulated", "Measured", "Target")
+    print_row(f"CPU µs a frame at {figures['streams']} streams", round(sum(cpu.values())), "200 on a Zen 3")
+    for name, microseconds in cpu.items():
+        print_row(f"of which {name}", round(microseconds), "80 on a Zen 3")
+    print_row("the card waits, all streams kept busy", f"{figures['idle_share_busy']:.1%}", "5%")
+    print_row("the card waits, one text stream", f"{figures['idle_share_lone_thinker']:.1%}", "5%")
+    print_row(f"first audio, ms beyond the steps' {one['least_ms']}", one["median_ms"] - one["least_ms"], 5)
+    for name in ("median", "last"):
+        label = f"first audio of {BURST} at once, the {name}, times the least of {burst['least_ms']} ms"
+        print_row(label, burst[f"{name}_ms"] / burst["least_ms"], 1.5)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `voxmesh serve`.")
+    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--json", action="store_true", help="end with the figures as one line of JSON")
+    arguments, options = parser.parse_known_args()
+    print_machine()
+    with simulated_mesh(options) as (server, card):
+        figures = measure(server, card, arguments.streams, arguments.rounds)
+    report(figures)
+    if arguments.json:
+        print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

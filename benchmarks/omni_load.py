@@ -1,0 +1,133 @@
+"""Callers for a Qwen3-Omni mesh with random weights, spread over several processes. `host.py` and `gpu.py` use them."""
+
+import asyncio
+import random
+import string
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from multiprocessing import get_context
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from voxmesh import AsyncClient
+from voxmesh.core.limits import OUTPUT_RATE
+from voxmesh.media.formats import make_encoder
+
+AUDIBLE = 328  # 40 dB under full scale
+START_DELAY_SECONDS = 0.3  # for every process to connect and make its first prompt
+# A caller asks once; again as soon as its reply has arrived; or again when that has played in real time.
+Pattern = Literal["burst", "busy", "listen"]
+
+
+@dataclass(frozen=True)
+class Work:
+    tokens_in: int
+    tokens_out: int
+    frames: int  # 0 for a reply in text alone
+    spoken_seconds: float = 0  # of a clip that takes the place of the text
+
+    def arguments(self) -> dict[str, Any]:
+        """Without a tokenizer a letter is a token. No two prompts share a prefix, or a clip, that could be reused."""
+        options = {"max_tokens": self.tokens_out, "ignore_eos": True, "temperature": 1}
+        options |= {"max_frames": self.frames} if self.frames else {"text_only": True}
+        if self.spoken_seconds:
+            noise = np.random.default_rng().integers(-3000, 3000, int(16_000 * self.spoken_seconds), np.int16)
+            return options | {"audio": make_encoder("wav", 16_000).encode(noise.tobytes(), last=True)}
+        return options | {"messages": "".join(random.choices(string.ascii_letters, k=self.tokens_in))}
+
+
+@dataclass
+class Reply:
+    """Moments are on the monotonic clock, which the processes share."""
+
+    asked_at: float
+    audible_at: float | None = None  # when a player that starts with the first sample plays one that can be heard
+    played_at: float = 0.0
+    gaps: int = 0
+    audio_seconds: float = 0.0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+    tokens: int = 0
+    ended_at: float = 0.0
+
+    def play(self, now: float, pcm: bytes) -> None:
+        self.gaps += 0 < self.played_at < now
+        starts_at = max(self.played_at, now)
+        if self.audible_at is None and len(loud := np.flatnonzero(abs(np.frombuffer(pcm, "<i2")) > AUDIBLE)):
+            self.audible_at = starts_at + loud[0] / OUTPUT_RATE
+        self.audio_seconds += len(pcm) / 2 / OUTPUT_RATE
+        self.played_at = starts_at + len(pcm) / 2 / OUTPUT_RATE
+
+
+def first_audio_ms(replies: list[Reply]) -> np.ndarray:
+    """A talker with random weights may end its speech at any frame, so a reply can have none."""
+    return np.array([1000 * (reply.audible_at - reply.asked_at) for reply in replies if reply.audible_at])
+
+
+async def _ask(client: AsyncClient, arguments: dict[str, Any], asked_at: float) -> Reply:
+    reply = Reply(asked_at)
+    async for event in client.chat(**arguments):
+        now = reply.ended_at = time.monotonic()
+        if audio := event.audio:
+            reply.play(now, audio)
+        elif tokens := len(event.tokens):
+            reply.first_token_at = reply.first_token_at or now
+            reply.last_token_at = now
+            reply.tokens += tokens
+    return reply
+
+
+async def _call(address: str, work: Work, pattern: Pattern, starts: list[float], until: float) -> list[Reply]:
+    replies = []
+
+    async def caller(client: AsyncClient, arguments: dict[str, Any]) -> None:
+        while True:
+            replies.append(reply := await _ask(client, arguments, time.monotonic()))
+            next_at = reply.played_at if pattern == "listen" else reply.ended_at
+            if pattern == "burst" or next_at > until:
+                return
+            arguments = work.arguments()
+            await asyncio.sleep(next_at - time.monotonic())
+
+    async with AsyncClient(address) as client, asyncio.TaskGroup() as callers:
+        await client.status()
+        for start, arguments in [(start, work.arguments()) for start in starts]:
+            if (delay := start - time.monotonic()) > 0:
+                await asyncio.sleep(delay)
+            callers.create_task(caller(client, arguments))
+    return replies
+
+
+def _run_callers(*arguments: Any) -> list[Reply]:
+    return asyncio.run(_call(*arguments))
+
+
+class Callers:
+    def __init__(self, address: str, num_processes: int) -> None:
+        self._address = address
+        self._num_processes = num_processes
+        self._pool = ProcessPoolExecutor(num_processes, get_context("spawn"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def run(
+        self, work: Work, count: int, pattern: Pattern = "burst", seconds: float = 0, ramp: float = 0
+    ) -> list[Reply]:
+        """The callers join evenly over `ramp` seconds, and start no request after `seconds`."""
+        start = time.monotonic() + START_DELAY_SECONDS
+        starts = [start + ramp * index / count for index in range(count)]
+        shares = [starts[index :: self._num_processes] for index in range(min(count, self._num_processes))]
+        runs = [
+            self._pool.submit(_run_callers, self._address, work, pattern, share, start + seconds) for share in shares
+        ]
+        replies = [reply for run in runs for reply in run.result()]
+        if pattern != "burst":
+            return replies
+        asked_at = min(reply.asked_at for reply in replies)  # so the callers' own delays count against the mesh
+        return [replace(reply, asked_at=asked_at) for reply in replies]

@@ -1,0 +1,151 @@
+"""The thinker's step on the compute thread: drafts, the forward pass, the draws, and their verification.
+
+A step is launched before the one before it has been read. A row that continues that step takes its input token straight
+from the device. Only if the host needs the token, for drafts, penalties or a grammar, does the launch wait for it.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch import Tensor
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.engine.drafters import Drafter
+from voxmesh.engine.language_model import DeviceTokens, LanguageModel
+from voxmesh.engine.steps import is_on_cpu
+from voxmesh.engine.token_choice import Draw, ReadLogprob, Row, choose_tokens, make_masks
+from voxmesh.errors import MeshError
+from voxmesh.kernels.transfer import Download
+from voxmesh.scheduling.scheduler import TokenSequence
+from voxmesh.v1.types_pb2 import TokenLogprob
+
+
+@dataclass(slots=True)
+class Result:
+    tokens: list[int]  # the accepted drafts, and one more
+    logprobs: list[TokenLogprob]
+    drafted: int
+    context: Chunk | None  # for the talker, with the first token
+
+
+@dataclass(slots=True)
+class _SampledRow:
+    first_draw: int
+    drafts: list[int]
+    end: int  # of its span, without the drafts
+    error: MeshError | None
+    read_context: Callable[[], Chunk] | None
+
+
+class LaunchedStep:
+    """Any thread may ask for its results, and more than once."""
+
+    def __init__(
+        self,
+        rows: dict[TokenSequence, _SampledRow],
+        tokens: Tensor,
+        download: Download,
+        logprobs: dict[int, ReadLogprob],
+    ) -> None:
+        self.rows = rows
+        self.tokens = tokens  # one for each draw, on the device
+        self._download = download
+        self._logprobs = logprobs
+        self._lock = threading.Lock()
+        self._results: dict[TokenSequence, Result | MeshError] | None = None
+
+    def results(self) -> dict[TokenSequence, Result | MeshError]:
+        with self._lock:
+            if self._results is None:
+                tokens = self._download().tolist()
+                self._results = {
+                    sequence: row.error or self._verify(row, tokens) for sequence, row in self.rows.items()
+                }
+            return self._results
+
+    def _verify(self, row: _SampledRow, tokens: list[int]) -> Result:
+        """A draft is accepted if it is the token that its position drew."""
+        last = row.first_draw
+        for draft in row.drafts:
+            if draft != tokens[last]:
+                break
+            last += 1
+        kept = range(row.first_draw, last + 1)
+        logprobs = [self._logprobs[draw]() for draw in kept] if last in self._logprobs else []
+        context = row.read_context() if row.read_context else None
+        return Result(tokens[kept.start : kept.stop], logprobs, len(row.drafts), context)
+
+
+class ModelRunner:
+    def __init__(self, model: LanguageModel, drafter: Drafter | None) -> None:
+        self._model = model
+        self._drafter = drafter
+        self._on_cpu = is_on_cpu(model.kernels)
+        self._mask_thread = ThreadPoolExecutor(1, "masks")
+        self._previous: LaunchedStep | None = None
+
+    def launch(self, rows: Sequence[Row]) -> Callable[[], list[Result | MeshError | None]]:
+        """Returns what waits for the results. A row that does not sample has None."""
+        previous = self._previous
+        self._previous = None
+        sequences = [row.span.sequence for row in rows]
+        # A row whose step before has failed has no token to go on from, and its request is ending.
+        rows = [row for row in rows if not row.span.awaits_token or (previous and row.span.sequence in previous.rows)]
+        device_tokens = None
+        if previous and any(row.span.awaits_token for row in rows):
+            if self._on_cpu or any(self._needs_token_on_host(row, previous) for row in rows):
+                rows = self._with_true_tokens(rows, previous)
+            else:
+                draws = [previous.rows[row.span.sequence].first_draw if row.span.awaits_token else -1 for row in rows]
+                device_tokens = DeviceTokens(previous.tokens, draws)
+        if not rows:
+            return lambda: [None] * len(sequences)
+        step = self._previous = self._launch(rows, device_tokens)
+        return lambda: list(map(step.results().get, sequences))
+
+    def _needs_token_on_host(self, row: Row, previous: LaunchedStep) -> bool:
+        span = row.span
+        if not span.awaits_token:
+            return False
+        if row.reads_history or previous.rows[span.sequence].end != span.start:  # drafts leave its position open
+            return True
+        return self._drafter is not None and self._drafter.needs_token(span)
+
+    def _with_true_tokens(self, rows: Sequence[Row], previous: LaunchedStep) -> list[Row]:
+        """Wait for the previous step, and move each row that continues it to its true position."""
+        results = previous.results()
+        settled = []
+        for row in rows:
+            if not row.span.awaits_token:
+                settled.append(row)
+            elif isinstance(result := results[row.span.sequence], Result):
+                settled.append(replace(row, span=row.span.after(previous.rows[row.span.sequence].end, result.tokens)))
+        return settled
+
+    def _propose(self, rows: Sequence[Row]) -> list[list[int]]:
+        drafting = [row.span for row in rows if row.span.room and not row.span.awaits_token]
+        proposals = dict(zip(drafting, self._drafter.propose(drafting), strict=True)) if self._drafter else {}
+        return [proposals.get(row.span, []) for row in rows]
+
+    def _launch(self, rows: Sequence[Row], device_tokens: DeviceTokens | None) -> LaunchedStep:
+        model = self._model
+        all_drafts = self._propose(rows)
+        spans = [row.span.with_drafts(drafts) for row, drafts in zip(rows, all_drafts, strict=True)]
+        is_constrained = any(row.constraint for row in rows)
+        masking = self._mask_thread.submit(make_masks, rows, all_drafts) if is_constrained else None
+        states = model.final_states(spans, [row.prompt for row in rows], self._drafter, device_tokens)
+        masks = masking.result() if masking else [None] * len(rows)
+        sampled = {}
+        draws: list[Draw] = []
+        for row, drafts, mask in zip(rows, all_drafts, masks, strict=True):
+            if row.span.samples:
+                error = mask if isinstance(mask, MeshError) else None
+                read_context = model.context(row.prompt, row.span.blocks) if row.wants_context else None
+                sampled[row.span.sequence] = _SampledRow(len(draws), drafts, row.span.end, error, read_context)
+                for count in range(len(drafts) + 1):
+                    draws.append(Draw(row, drafts[:count], mask[count] if isinstance(mask, np.ndarray) else None))
+        tokens, logprobs = choose_tokens(model, states, draws)
+        return LaunchedStep(sampled, tokens, model.kernels.download(tokens), logprobs)

@@ -1,0 +1,204 @@
+"""The owner of a device: it runs the steps of the stages on it, and decides which of them may launch."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from voxmesh.core.settings import STAGES
+from voxmesh.runtime.cores import CoreShare
+from voxmesh.runtime.stage_table import StageTable, device_number
+from voxmesh.scheduling.deadline import CPU_HORIZONS, GPU_HORIZONS, Priority
+
+Launch = Callable[[], Callable[[], Sequence[Any]]]  # starts a step, and returns what waits for its results
+Done = Callable[[Sequence[Any] | Exception, float], None]  # given the results, and the moment at which they came
+
+MAX_YIELD_SECONDS = 0.25  # at a time, since the stage that is waited for may be stuck
+HANDOFF_SECONDS = 0.01  # the most that the next stage takes to receive a chunk and ask for the device
+CPU_POLL_SECONDS = 0.01
+GPU_POLL_SECONDS = 0.001
+# CUDA runs the kernels of a lower number first. The later a stage, the shorter its steps and the nearer its deadline.
+STREAM_PRIORITIES = {"talker": -1, "vocoder": -2}
+
+
+class DeviceLost(Exception):
+    """After an error such as an illegal address, a GPU fails every call until its process has ended."""
+
+
+class DeviceExecutor:
+    """One for each process. Those of several processes on one device act as one, through `table`.
+
+    A `device` of "" is for a stage that computes nothing here. With `uses_torch`, steps run in inference mode.
+    """
+
+    def __init__(
+        self, device: str = "", table: StageTable | None = None, num_cores: int = 1, uses_torch: bool = False
+    ) -> None:
+        self.device = device
+        self.table = table or StageTable()
+        self.is_accelerator = device not in ("", "cpu")
+        self.horizons = GPU_HORIZONS if self.is_accelerator else CPU_HORIZONS
+        self.queues: list[StepQueue] = []
+        self.num_cores = num_cores
+        self.torch: Any = None
+        if uses_torch:
+            import torch
+
+            self.torch = torch
+
+    def add_stage(self, stage: str, seat: int) -> "StepQueue":
+        self.queues.append(StepQueue(self, stage, seat))
+        return self.queues[-1]
+
+
+class StepQueue:
+    """One stage's part of an executor: its compute thread, its CUDA stream and its row of the table.
+
+    `wake` is called on the event loop when a stage that had to yield may launch.
+    """
+
+    def __init__(self, executor: DeviceExecutor, stage: str, seat: int) -> None:
+        self._executor = executor
+        self._table = table = executor.table
+        self._seat = seat
+        self.horizons = executor.horizons
+        self.wake: Callable[[], None] = lambda: None
+        self._torch = torch = executor.torch
+        self._stream = None
+        if executor.device.startswith("cuda"):
+            self._stream = torch.cuda.Stream(executor.device, STREAM_PRIORITIES.get(stage, 0))
+        self._cores = CoreShare(executor.num_cores, torch.set_num_threads if torch else lambda _: None, table, seat)
+        self._compute = ThreadPoolExecutor(1, "compute", self.enter_thread)
+        self._collector = ThreadPoolExecutor(1, "collect")
+        self._device = table.device[seat] = device_number(executor.device) if executor.device else -seat - 1
+        self._place = table.place[seat] = 1 + STAGES.index(stage) if stage in STAGES else 0
+        self._waiting: tuple[Priority, float] | None = None  # to launch at that priority, since that moment
+        self._poll: asyncio.TimerHandle | None = None
+
+    def enter_thread(self) -> None:
+        """For each thread that touches the stage's tensors, so that all its work is in order on one stream."""
+        if self._stream is not None:
+            self._torch.cuda.set_device(self._stream.device)
+            self._torch.cuda.set_stream(self._stream)
+
+    def _computing(self) -> AbstractContextManager[object]:
+        self._cores.claim(is_busy=self._executor.device == "cpu")
+        return self._torch.inference_mode() if self._torch else nullcontext()
+
+    async def load(self, loader: Callable[[], Any]) -> Any:
+        def run() -> Any:
+            with self._computing():
+                return loader()
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._compute, run)
+        finally:
+            self._cores.rest()
+
+    def submit(self, launch: Launch, done: Done) -> None:
+        """`done` is called on the event loop, for one step after another."""
+        loop = asyncio.get_running_loop()
+
+        def collect(wait: Callable[[], Sequence[Any]] | Exception) -> None:
+            try:
+                outcome = wait if isinstance(wait, Exception) else wait()
+            except Exception as error:
+                outcome = error
+            if isinstance(outcome, Exception):
+                outcome = self._loss_of_device() or outcome
+            loop.call_soon_threadsafe(done, outcome, time.monotonic())
+
+        def run() -> None:
+            wait: Callable[[], Sequence[Any]] | Exception
+            try:
+                with self._computing():
+                    wait = launch()
+            except Exception as error:
+                wait = error
+            if self._executor.is_accelerator:  # the compute thread is then free to launch the next step
+                self._collector.submit(collect, wait)
+            else:
+                collect(wait)
+
+        self._compute.submit(run)
+
+    def _loss_of_device(self) -> DeviceLost | None:
+        try:
+            if self._stream is not None:
+                self._stream.synchronize()
+        except RuntimeError as error:
+            return DeviceLost(f"{self._executor.device} is lost: {error}")
+        return None
+
+    @property
+    def is_yielding(self) -> bool:
+        return self._waiting is not None
+
+    def may_launch(self, priority: Priority, now: float) -> bool:
+        """If not, the stage yields to a higher priority, and is woken later."""
+        since = self._waiting[1] if self._waiting else now
+        if now - since >= MAX_YIELD_SECONDS or not self._is_outranked(priority):
+            self._waiting = None
+            return True
+        self._waiting = priority, since
+        self._poll_soon()
+        return False
+
+    def stop_yielding(self) -> None:
+        self._waiting = None
+
+    def _neighbours(self) -> list[int]:
+        """The seats of the stages on this device, its own too."""
+        return [seat for seat, device in enumerate(self._table.device.tolist()) if device == self._device]
+
+    def _is_outranked(self, priority: Priority) -> bool:
+        table = self._table
+        now = time.monotonic()
+        return any(
+            (seat != self._seat and table.priority[seat] > priority)
+            or (priority < Priority.FIRST_AUDIO and table.handoff_until[seat] > now)
+            for seat in self._neighbours()
+        )
+
+    def _poll_soon(self) -> None:
+        """A stage in another process cannot wake this one."""
+
+        def poll() -> None:
+            self._poll = None
+            self._wake_if_free()
+            if self._waiting:
+                self._poll_soon()
+
+        if self._poll is None:
+            seconds = GPU_POLL_SECONDS if self._executor.is_accelerator else CPU_POLL_SECONDS
+            self._poll = asyncio.get_running_loop().call_later(seconds, poll)
+
+    def _wake_if_free(self) -> None:
+        if self._waiting and not self._is_outranked(self._waiting[0]):
+            self.wake()
+
+    def publish(self, priority: Priority | None) -> None:
+        """Of the stage's steps in flight, or None at rest."""
+        table = self._table
+        before = table.priority[self._seat]
+        table.priority[self._seat] = priority or 0
+        if priority is None:
+            self._cores.rest()
+        elif priority >= Priority.FIRST_AUDIO > before:
+            for seat in self._neighbours():
+                if table.place[seat] == self._place - 1:
+                    table.handoff_until[seat] = 0
+        if (priority or 0) < before:
+            for queue in self._executor.queues:
+                queue._wake_if_free()
+
+    def hand_off(self) -> None:
+        """A reply's first output is on its way to the next stage. If that is on this device, keep it free for it."""
+        if self._place and any(self._table.place[seat] == self._place + 1 for seat in self._neighbours()):
+            self._table.handoff_until[self._seat] = time.monotonic() + HANDOFF_SECONDS
+
+    def close(self) -> None:
+        self._waiting = None
+        self.publish(None)

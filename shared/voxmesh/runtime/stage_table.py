@@ -1,0 +1,28 @@
+"""The table in which the stages of one machine tell each other what they are running."""
+
+import mmap
+import zlib
+
+SEATS = 64  # a row for each stage's replica, and one for the gateway
+BUSY, PRIORITY, HANDOFF_UNTIL, DEVICE, PLACE = COLUMNS = range(5)
+SEAT_BYTES = 8 * len(COLUMNS)
+TABLE_BYTES = SEATS * SEAT_BYTES
+
+
+class StageTable:
+    """It is an unnamed file that each process inherits from the launcher, or without one this process's own memory.
+
+    Each stage writes its own row, and the launcher zeroes the row of one that has died.
+    """
+
+    def __init__(self, fd: int = -1) -> None:
+        cells = memoryview(mmap.mmap(fd, TABLE_BYTES)).cast("d")
+        self.busy = cells[BUSY :: len(COLUMNS)]  # 1 while it computes on the CPU's cores
+        self.priority = cells[PRIORITY :: len(COLUMNS)]  # of its steps, or 0 at rest
+        self.handoff_until = cells[HANDOFF_UNTIL :: len(COLUMNS)]  # see `StepQueue.hand_off`
+        self.device = cells[DEVICE :: len(COLUMNS)]  # see `device_number`
+        self.place = cells[PLACE :: len(COLUMNS)]  # in the pipeline, from 1
+
+
+def device_number(device: str) -> int:
+    return 1 + zlib.crc32(device.encode())
