@@ -1,6 +1,6 @@
 """Checks the decoding kernels at Qwen3-Omni's published sizes, times them in CUDA graphs, and sweeps their tiles.
 
-    python benchmarks/gpu_kernels.py [--only layers,predictor,products,experts,grouped,sampling]
+    python benchmarks/gpu_kernels.py [--only layers,predictor,products,experts,grouped,sampling] [--quantize fp8]
 
 Times are microseconds. A star marks the constants in use. `differs` is the largest relative difference between a
 line's first result and its others; a flipped route or draw shows there too. Without a GPU it interprets the kernels
@@ -36,7 +36,7 @@ from voxmesh.kernels import Kernels, check, cuda, fused  # noqa: E402
 from voxmesh.kernels.frames import code_sampling  # noqa: E402
 from voxmesh.kernels.fused import expert_matvec, experts, frame_attention, matvec, sampling  # noqa: E402
 from voxmesh.kernels.layout import Layout, bare_span  # noqa: E402
-from voxmesh.kernels.reference import Dense, RmsNorm  # noqa: E402
+from voxmesh.kernels.reference import RmsNorm  # noqa: E402
 from voxmesh.kernels.sampler import Sampler  # noqa: E402
 from voxmesh.layers.decoder import Decoder  # noqa: E402
 from voxmesh.models.qwen3_omni.predictor import CodePredictor  # noqa: E402
@@ -48,9 +48,9 @@ COLD_BYTES = 200 * 2**20 if ON_GPU else 0  # a timed step reads this many weight
 CONTEXT_TOKENS = 512 if ON_GPU else 8
 MAX_DECODE_ROWS = 8
 REPLAYS = 10
-TINY = {"hidden_size": 32, "intermediate_size": 24, "moe_intermediate_size": 16, "num_hidden_layers": 1}
-TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 40, "num_code_groups": 3}
-TINY |= {"num_experts": 3, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 24}
+TINY = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 1}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "vocab_size": 40, "num_code_groups": 3}
+TINY |= {"num_experts": 3, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 128}
 MATVEC_TILES = [(4096, 4), (8192, 4), (16384, 4), (8192, 8), (16384, 8), (4096, 2)]
 EXPERT_TILES = [(8192, 4), (16384, 4), (16384, 8), (32768, 8)]
 SHORT_TILES = [(16, 64, 128, 4, 4), (16, 128, 128, 4, 3), (16, 64, 256, 4, 3), (32, 128, 64, 4, 4), (64, 128, 64, 4, 4)]
@@ -181,8 +181,8 @@ def product_lines() -> Iterator[Line]:
         "predictor down": (1024, 3072, False),
     }
     for name, (outputs, inputs, has_norm) in shapes.items():
-        outputs, inputs = (outputs, inputs) if ON_GPU else (outputs // 128, inputs // 128)
-        copies = [Dense(take(name, outputs, inputs), None) for _ in range(1 + COLD_BYTES // (2 * outputs * inputs))]
+        outputs, inputs = (outputs, inputs) if ON_GPU else (outputs // 256, 128)
+        copies = [KERNELS.linear(take(name, outputs, inputs)) for _ in range(1 + COLD_BYTES // (2 * outputs * inputs))]
         norm = KERNELS.rms_norm(take("norm", inputs), 1e-6) if has_norm else None
         for rows in on_card([1, 4]):
             rest = (norm, "gate" in name, noise(rows, inputs), None if has_norm else noise(rows, outputs))
@@ -219,7 +219,8 @@ def grouped_lines() -> Iterator[Line]:
             step = partial(last_of, [partial(layer.mlp.mix, x, logits) for layer in layers])
             steps = {"in use": step}
             for tile in on_card(SHORT_TILES if tokens <= 256 else TALL_TILES):
-                steps[str(tile)] = with_constant(experts, "TILES", {tokens: experts.Tile(*tile)}, step)
+                table = "QUANTIZED_TILES" if KERNELS._quantize else "TILES"
+                steps[str(tile)] = with_constant(experts, table, {tokens: experts.Tile(*tile)}, step)
             yield Line(f"{model} grouped, {tokens} tokens", steps, len(layers))
 
 
@@ -303,7 +304,10 @@ def report(line: Line) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default=",".join(SECTIONS))
-    names = parser.parse_args().only.split(",")
+    parser.add_argument("--quantize", choices=["int8", "fp8"])
+    options = parser.parse_args()
+    KERNELS._quantize = options.quantize
+    names = options.only.split(",")
     if unknown := set(names) - set(SECTIONS):
         parser.error(f"--only takes {', '.join(SECTIONS)}, not {', '.join(sorted(unknown))}")
     began = time.monotonic()

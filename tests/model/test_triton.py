@@ -203,7 +203,7 @@ def test_a_kernel_that_raises_stops_startup_with_its_error(monkeypatch):
 def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():
     command = [sys.executable, ROOT / "tests/support/compile_ahead.py"]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
-    names = ["rotate", "attend", "merge", "route", "gather", "multiply", "norm", "gate", "snake", "dense", "matvec"]
-    names += ["experts_up", "experts_down", "attend_frame"]
+    names = ["rotate", "attend", "merge", "route", "gather", "multiply", "norm", "gate", "dense", "matvec"]
+    names += ["experts_up", "experts_down", "attend_frame", "convolve", "depthwise"]
     names += ["sample", "chunk_top_k", "find_floor", "group_masses", "sample_from_masses"]
     assert set(output.splitlines()) == {f"_{name} sm_{arch}" for name in names for arch in (80, 90)}

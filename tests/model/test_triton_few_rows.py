@@ -74,6 +74,21 @@ def test_a_folded_decoder_equals_the_reference(unchecked, model):
     torch.testing.assert_close(*outputs, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize(("quantize", "folds"), [("int8", True), ("fp8", True), ("int4", False)])
+def test_weights_of_8_bits_are_folded_too(unchecked, monkeypatch, quantize, folds):
+    wide = {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 384}
+    sizes = config(**MODELS["a shared expert"] | wide | {"num_experts": 3, "num_experts_per_tok": 2})
+    if quantize == "fp8" and DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    decoder = Decoder(take, cuda.Cuda(DEVICE, torch.float16, quantize), sizes, 16)
+    layout, x = Layout([bare_span(0, 1, [0])], DEVICE), noise(1, 128).half()
+    inputs = (x, decoder.rotary(layout.positions), layout, range(1))
+    if folds:
+        tiled = Kernels.stack(decoder.kernels, decoder.layers, decoder.caches)(*inputs)
+        torch.testing.assert_close(decoder.stack(*inputs), tiled, rtol=0, atol=0.01)
+    assert (count_launches(monkeypatch, lambda: decoder.stack(*inputs)) == 7) == folds
+
+
 def test_a_product_of_several_tiles_reads_strided_rows():
     dense, norm, x = Dense(noise(2 * 70, 72), noise(2 * 70)), RmsNorm(noise(72), 0.1), noise(6, 72)[1::2]
     arguments = (dense, norm, True, x, noise(3, 70))

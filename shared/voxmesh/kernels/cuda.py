@@ -15,7 +15,7 @@ from torch import Tensor
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.errors import StartupError
 from voxmesh.kernels.check import agrees
-from voxmesh.kernels.folded import AttendProjected, FoldedLayer, can_fold, folded_stack, with_attention
+from voxmesh.kernels.folded import AttendProjected, FoldedLayer, bits_of, can_fold, folded_stack, with_attention
 from voxmesh.kernels.frames import CodeSampling, frame_layout
 from voxmesh.kernels.fused import (
     attention,
@@ -158,7 +158,7 @@ class Cuda(Kernels):
             return [mix(x[:tokens], logits[:tokens]) for tokens in sizes]
 
         fast: Mix = partial(experts.mix, gate_up, down, top_k, normalize)
-        key = ("mixture", *down.shape, top_k, normalize, *(getattr(stack, "bits", 16) for stack in (gate_up, down)))
+        key = ("mixture", *down.shape, top_k, normalize, bits_of(gate_up), bits_of(down))
         return self._checked(key, fast, super().mixture(mlps, top_k, normalize), trial)
 
     def _trial_draws(self, vocabulary: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -190,7 +190,8 @@ class Cuda(Kernels):
         def trial(project: Callable[..., Tensor]) -> list[Tensor]:
             return [project(self._noise(3, inputs), self._noise(3, outputs, seed=1) / 8 if adds else None)]
 
-        key = ("matrix-vector", outputs, inputs, dense.bias is not None, norm is not None, gated, adds)
+        key: tuple[Any, ...] = ("matrix-vector", outputs, inputs, bits_of(dense.weight), bool(norm), gated, adds)
+        key += (dense.bias is not None,)
         fast, reference = (partial(run, dense, norm, gated) for run in (matvec.project, matvec.project_reference))
         return self._checked(key, fast, reference, trial)
 
@@ -206,7 +207,8 @@ class Cuda(Kernels):
             return [add(self._noise(2, hidden) / 64, self._router_logits(2, num_experts))]
 
         shared_inner = shared.down.weight.shape[1] if shared else 0
-        key = ("matrix-vector mixture", *weights.down.shape, weights.top_k, weights.normalize, shared_inner)
+        formats = map(bits_of, (weights.gate_up, weights.down, weights.shared_down))
+        key = ("matrix-vector mixture", *weights.down.shape, weights.top_k, weights.normalize, shared_inner, *formats)
         fast: Mix = partial(expert_matvec.add_experts, weights, norm)
         add = self._checked(key, fast, lambda x, logits: x + mixture.routed_by(norm(x), logits), trial)
         route = self._matvec(mixture.router, norm)

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from voxmesh.kernels.fused.matvec import MAX_INPUTS
+from voxmesh.kernels.fused.matvec import can_read
 from voxmesh.kernels.layout import Layout
-from voxmesh.kernels.reference import Angles, Dense, Linear, Stack
+from voxmesh.kernels.reference import Angles, Linear, Stack
 
 # From (qkv, angles, cache, layout) to the input of the output projection.
 AttendProjected = Callable[[Tensor, Angles, Tensor, Layout], Tensor]
@@ -20,15 +20,20 @@ class FoldedLayer:
     add_mlp: Linear  # x + mlp(norm(x))
 
 
+def bits_of(weight: Any) -> int | str:
+    return getattr(weight, "bits", 16)
+
+
 def can_fold(layer: Any) -> bool:
-    """Quantized weights keep their tiled products, and so do very wide ones."""
+    """Weights of 4 bits keep their tiled products, and so do very wide ones."""
     mlps = [layer.mlp]
     if hasattr(layer.mlp, "experts"):
         mlps = [mlp for mlp in (layer.mlp.experts[0], layer.mlp.shared) if mlp]
     products = [product for mlp in mlps for product in (mlp.gate_up, mlp.down)]
     if not layer.keeps_state:
         products += [layer.attention.qkv, layer.attention.out]
-    return all(isinstance(product, Dense) and product.weight.shape[1] <= MAX_INPUTS for product in products)
+    has_one_format = len({bits_of(mlp.gate_up.weight) for mlp in mlps}) == 1
+    return has_one_format and all(can_read(product.weight) for product in products)
 
 
 def folded_stack(layers: Sequence[FoldedLayer], caches: Sequence[Tensor]) -> Stack:

@@ -12,7 +12,8 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from voxmesh.kernels import fused
-from voxmesh.kernels.fused.matvec import dot, inverse_rms, load_rows, load_vector, tiling
+from voxmesh.kernels.fused.experts import Matrices
+from voxmesh.kernels.fused.matvec import dot, inverse_rms, load_rows, load_vector, tiling, unpack
 from voxmesh.kernels.fused.sampling import ordered
 from voxmesh.kernels.reference import RmsNorm
 
@@ -23,12 +24,14 @@ DOWN_TILE = (16384, 4)
 
 @dataclass
 class ExpertWeights:
-    gate_up: Tensor  # [experts, 2 * inner, hidden]
-    down: Tensor  # [experts, hidden, inner]
+    """The shared expert's gate and up are stored in the same format as the others'."""
+
+    gate_up: Matrices  # [experts, 2 * inner, hidden]
+    down: Matrices  # [experts, hidden, inner]
     top_k: int
     normalize: bool
-    shared_gate_up: Tensor | None = None
-    shared_down: Tensor | None = None
+    shared_gate_up: Matrices | None = None
+    shared_down: Matrices | None = None
     shared_gate: Tensor | None = None
 
 
@@ -62,10 +65,10 @@ def _share(scores: tensor, expert: tensor, EXPERTS: constexpr, PADDED: constexpr
 
 @triton.jit
 def _experts_up(
-    x: tensor, norm_weight: tensor, logits: tensor, gate_up: tensor, shared_gate_up: tensor, shared_gate: tensor,
-    chosen: tensor, shares: tensor, out: tensor, eps: tensor,
+    x: tensor, norm_weight: tensor, logits: tensor, gate_up: tensor, scales: tensor, shared_gate_up: tensor,
+    shared_scales: tensor, shared_gate: tensor, chosen: tensor, shares: tensor, out: tensor, eps: tensor,
     HIDDEN: constexpr, PADDED: constexpr, INNER: constexpr, SHARED: constexpr, EXPERTS: constexpr,
-    PADDED_EXPERTS: constexpr, TOP_K: constexpr, NORMALIZE: constexpr, COLUMNS: constexpr,
+    PADDED_EXPERTS: constexpr, TOP_K: constexpr, NORMALIZE: constexpr, COLUMNS: constexpr, GROUP: constexpr,
 ) -> None:  # fmt: skip
     """A token's activations: its experts' by rank, then the shared expert's, whose rank is TOP_K.
 
@@ -80,15 +83,18 @@ def _experts_up(
     values = load_vector(x + token * HIDDEN, True, HIDDEN, PADDED)
     gains = load_vector(norm_weight, True, HIDDEN, PADDED)
     expert = _expert_at_rank(scores, rank % TOP_K, EXPERTS, PADDED_EXPERTS)
-    matrix = gate_up + expert.to(tl.int64) * (2 * INNER * HIDDEN)
+    first_row = expert.to(tl.int64) * (2 * INNER)
     inner = INNER
     if shared_gate is not None:
         inner = tl.where(rank < TOP_K, INNER, SHARED)
+        first_row = tl.where(rank < TOP_K, first_row, 0)
         if rank == TOP_K:
-            matrix = shared_gate_up
+            gate_up = shared_gate_up
+            if scales is not None:
+                scales = shared_scales
     column = tile * COLUMNS + tl.arange(0, COLUMNS)
-    gate_weights = load_rows(matrix, column, column < inner, HIDDEN, PADDED)
-    up_weights = load_rows(matrix, column + inner, column < inner, HIDDEN, PADDED)
+    gate_weights = load_rows(gate_up, scales, first_row + column, column < inner, HIDDEN, PADDED, GROUP)
+    up_weights = load_rows(gate_up, scales, first_row + inner + column, column < inner, HIDDEN, PADDED, GROUP)
     values = values.to(tl.float32)
     values *= inverse_rms(values, eps, HIDDEN) * gains.to(tl.float32)
     y = dot(gate_weights, values)
@@ -105,9 +111,11 @@ def _experts_up(
 
 @triton.jit
 def _experts_down(
-    activations: tensor, chosen: tensor, shares: tensor, down: tensor, shared_down: tensor, x: tensor, out: tensor,
+    activations: tensor, chosen: tensor, shares: tensor, down: tensor, scales: tensor, shared_down: tensor,
+    shared_scales: tensor, x: tensor, out: tensor,
     HIDDEN: constexpr, INNER: constexpr, PADDED_INNER: constexpr, SHARED: constexpr, PADDED_SHARED: constexpr,
-    TOP_K: constexpr, RANKS: constexpr, NORMALIZE: constexpr, COLUMNS: constexpr,
+    TOP_K: constexpr, RANKS: constexpr, NORMALIZE: constexpr, COLUMNS: constexpr, GROUP: constexpr,
+    SHARED_GROUP: constexpr,
 ) -> None:  # fmt: skip
     """Some columns of x plus the weighted sum of all a token's experts."""
     token = tl.program_id(1)
@@ -118,14 +126,17 @@ def _experts_down(
     used = (rank < TOP_K) & (k < INNER)
     activations += token * (TOP_K * INNER + SHARED)
     shares += token * (TOP_K + 1)
-    expert = tl.load(chosen + token * (TOP_K + 1) + rank, rank < TOP_K, 0)
-    matrix_row = expert.to(tl.int64) * HIDDEN + column[:, None, None]
-    weights = tl.load(down + matrix_row * INNER + k, used & inside[:, None, None], 0.0)
+    place = tl.arange(0, COLUMNS * RANKS)  # a row of weights for each column and rank
+    place_column = tl.program_id(0) * COLUMNS + place // RANKS
+    wanted = (place % RANKS < TOP_K) & (place_column < HIDDEN)
+    expert = tl.load(chosen + token * (TOP_K + 1) + place % RANKS, wanted, 0)
+    weights = load_rows(down, scales, expert.to(tl.int64) * HIDDEN + place_column, wanted, INNER, PADDED_INNER, GROUP)
+    weights = tl.reshape(weights, [COLUMNS, RANKS, PADDED_INNER])
     values = tl.load(activations + rank * INNER + k, used, 0.0)
     share = tl.load(shares + rank, rank < TOP_K, 0.0)
     residual = tl.load(x + token * HIDDEN + column, inside, 0.0)
     if shared_down is not None:
-        shared_weights = load_rows(shared_down, column, inside, SHARED, PADDED_SHARED)
+        shared_weights = load_rows(shared_down, shared_scales, column, inside, SHARED, PADDED_SHARED, SHARED_GROUP)
         shared_values = load_vector(activations + TOP_K * INNER, True, SHARED, PADDED_SHARED)
         shared_share = tl.load(shares + TOP_K)
     y = tl.sum(tl.sum(weights.to(tl.float32) * (values.to(tl.float32) * share), 1), 1)
@@ -147,20 +158,24 @@ def add_experts(weights: ExpertWeights, norm: RmsNorm, x: Tensor, logits: Tensor
     chosen = x.new_empty(tokens, top_k + 1, dtype=torch.int32)
     shares = x.new_empty(tokens, top_k + 1, dtype=torch.float32)
     activations = x.new_empty(tokens, top_k * inner + shared)
+    gate_up, scales, group = unpack(weights.gate_up)
+    shared_gate_up, shared_scales, _ = unpack(weights.shared_gate_up)
     columns, warps = tiling(UP_TILE, top_k * inner + shared, 2 * padded(hidden))
     fused.launch(
         _experts_up, (top_k * triton.cdiv(inner, columns) + triton.cdiv(shared, columns), tokens),
-        x, norm.weight, logits, weights.gate_up, weights.shared_gate_up, weights.shared_gate, chosen, shares,
+        x, norm.weight, logits, gate_up, scales, shared_gate_up, shared_scales, weights.shared_gate, chosen, shares,
         activations, norm.eps,
-        hidden, padded(hidden), inner, shared, experts, padded(experts), top_k, weights.normalize, columns,
+        hidden, padded(hidden), inner, shared, experts, padded(experts), top_k, weights.normalize, columns, group,
         num_warps=warps,
     )  # fmt: skip
     out = torch.empty_like(x)
+    down, scales, group = unpack(weights.down)
+    shared_down, shared_scales, shared_group = unpack(weights.shared_down)
     columns, warps = tiling(DOWN_TILE, hidden, padded(top_k) * padded(inner))
     fused.launch(
         _experts_down, (triton.cdiv(hidden, columns), tokens),
-        activations, chosen, shares, weights.down, weights.shared_down, x, out,
+        activations, chosen, shares, down, scales, shared_down, shared_scales, x, out,
         hidden, inner, padded(inner), shared, padded(shared), top_k, padded(top_k), weights.normalize, columns,
-        num_warps=warps,
+        group, shared_group, num_warps=warps,
     )  # fmt: skip
     return out

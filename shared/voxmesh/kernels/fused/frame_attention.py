@@ -13,7 +13,7 @@ from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.reference import Angles, RmsNorm
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
-WARPS = 2
+WARPS = 1  # with more, barriers come between the loads
 
 
 @triton.jit
