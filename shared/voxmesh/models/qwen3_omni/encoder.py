@@ -1,25 +1,22 @@
 """The audio and vision towers: media files to the thinker's embeddings."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
-from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
 from voxmesh.core.chunk import HIGH_DETAIL, LOW_DETAIL, Chunk
 from voxmesh.core.limits import MAX_VIDEO_TOKENS, check_size
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
-from voxmesh.layers.modules import fill
 from voxmesh.media.audio import decode_audio
 from voxmesh.media.pictures import decode_image, decode_video, video_seconds
 from voxmesh.models.qwen3_omni import edges
+from voxmesh.models.qwen3_omni.audio import MEL_FRAMES_PER_TOKEN, AudioTower
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.vision import VisionTower
 from voxmesh.runtime.resumable import Resumable, advance_in_order, run_to_end
@@ -32,7 +29,6 @@ PIXEL_BUDGETS = {LOW_DETAIL: 512 * 512, HIGH_DETAIL: math.inf}
 DEFAULT_PIXEL_BUDGET = 1280 * 1024
 VIDEO_FPS = 2
 STEP_TOKENS = (128, 768)  # the least and most in one step of a video, as in transformers' processor
-MEL_FRAMES_PER_TOKEN = 8
 PICTURE_STEP_SECONDS = 0.08
 
 
@@ -62,17 +58,11 @@ class Towers(EncoderModel):
 
     def __init__(self, source: Source, take: Take, kernels: Kernels) -> None:
         thinker = source.config.thinker_config
-        self._audio = thinker.audio_config
         self._vision = thinker.vision_config
-        self._kernels = kernels
-        self._audio._attn_implementation = "sdpa"
-        self._audio_tower = fill(
-            lambda: modeling.Qwen3OmniMoeAudioEncoder(self._audio), under(take, "thinker.audio_tower."), kernels
-        )
+        self._audio_tower = AudioTower(under(take, "thinker.audio_tower."), kernels, thinker.audio_config)
         self._vision_tower = VisionTower(under(take, "thinker.visual."), kernels, self._vision)
         self._mel = WhisperFeatureExtractor.from_dict(source.preprocessor())
         self._patcher = Qwen2VLImageProcessorPil.from_dict(source.preprocessor())
-        self._chunk_frames = 2 * self._audio.n_window
         self.name = source.checkpoint.name
         self.sample_rate = self._mel.sampling_rate
         self.max_batch_cost = 128 if kernels.device.type == "cpu" else 2048  # output tokens
@@ -101,11 +91,12 @@ class Towers(EncoderModel):
             raise InvalidInput(f"the audio is shorter than {1000 * self._mel.n_fft / self.sample_rate:g} ms")
         mel = self._mel(samples, sampling_rate=self.sample_rate, padding=True, truncation=False, return_tensors="np")
         features = mel.input_features[0].T
-        window = self._audio.n_window_infer // self._chunk_frames * self._chunk_frames
+        chunk_frames = self._audio_tower.chunk_frames
+        window = self._audio_tower.window_chunks * chunk_frames
         if not np.isfinite(features).all():
             raise InvalidInput("the audio holds samples that are not finite or far out of range")
         starts = list(range(window, len(features), window))
-        if starts and len(features) - starts[-1] < self._chunk_frames:
+        if starts and len(features) - starts[-1] < chunk_frames:
             starts.pop()  # so short a tail would be padded otherwise than within its clip
         return [Piece(Sound(part), 1 + len(part) // MEL_FRAMES_PER_TOKEN) for part in np.split(features, starts)]
 
@@ -146,24 +137,10 @@ class Towers(EncoderModel):
         return pieces
 
     def encode(self, pieces: Sequence[Sound | Picture]) -> list[np.ndarray | None]:
-        # The tower pads clips to the longest, which changes those shorter than one chunk. They go by length.
-        groups: dict[int, list[Sound]] = defaultdict(list)
-        for piece in pieces:
-            if isinstance(piece, Sound):
-                groups[min(len(piece.features), self._chunk_frames)].append(piece)
-        heard: dict[Sound, np.ndarray] = {}
-        for sounds in groups.values():
-            heard.update(zip(sounds, self._hear(sounds), strict=True))
+        sounds = [piece for piece in pieces if isinstance(piece, Sound)]
+        heard = dict(zip(sounds, self._audio_tower([sound.features for sound in sounds]), strict=True))
         advance_in_order((self._work_on(piece) for piece in pieces if isinstance(piece, Picture)), PICTURE_STEP_SECONDS)
         return [heard[piece] if isinstance(piece, Sound) else piece.result for piece in pieces]
-
-    def _hear(self, sounds: Sequence[Sound]) -> list[np.ndarray]:
-        """Each result is [tokens, width]."""
-        lengths = torch.tensor([len(sound.features) for sound in sounds], device=self._kernels.device)
-        features = torch.from_numpy(np.concatenate([sound.features for sound in sounds]))
-        output = self._audio_tower(features.to(self._kernels.device, self._kernels.dtype).T, feature_lens=lengths)
-        tokens = modeling._get_feat_extract_output_lengths(lengths, self._audio.n_window).tolist()
-        return [part.numpy() for part in output.last_hidden_state.float().cpu().split(tokens)]
 
     def _work_on(self, picture: Picture) -> Resumable[np.ndarray]:
         picture.work = picture.work or Resumable(self._vision_tower(picture.patches, picture.rows, picture.columns))
