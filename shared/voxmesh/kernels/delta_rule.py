@@ -7,12 +7,21 @@ For each token and head, with a state S of [key dim, value dim]:
     output = q @ S
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from voxmesh.kernels.layout import Layout
+from voxmesh.scheduling.states import EMPTY
+
 CHUNK_TOKENS = 64
+UNIT_EPS = 1e-6
+
+Recurrence = Callable[[Tensor, Tensor, Layout], Tensor]  # as `DeltaRecurrence`
 
 
 class DeltaInputs(NamedTuple):
@@ -48,3 +57,87 @@ def _chunk(state: Tensor, inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
     updates = torch.linalg.solve_triangular(overlaps, errors, upper=False, unitriangular=True)
     outputs = kept * (q @ state) + (kept_between * (q @ k.mT)) @ updates
     return outputs, kept[:, -1:] * state + (k.mT * kept_between[:, -1:]) @ updates
+
+
+@dataclass
+class DeltaRecurrence:
+    """All that lies between the two projections of a Gated DeltaNet. Its weights and its cache are float32.
+
+    The cache is [slots, `sizes.state_slot_floats`]. A slot holds each head's state, and then a history of inputs: those
+    that the convolution reaches back to, and those of the last drafts. A token's inputs are its q, k and v before the
+    convolution, its rates and its decays.
+    """
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    taps: Tensor  # [taps, the channels of q, k and v]
+    decay_speed: Tensor
+    decay_bias: Tensor
+    norm_weight: Tensor
+    eps: float
+
+    @property
+    def state_floats(self) -> int:
+        return self.heads * self.key_dim * self.value_dim
+
+    @property
+    def input_width(self) -> int:
+        return self.taps.shape[1] + 2 * self.heads
+
+    @property
+    def _reach(self) -> int:
+        return len(self.taps) - 1
+
+    def __call__(self, projected: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+        """From each token's inputs and output gate to [tokens, heads * value dim]. Padding tokens give zeros."""
+        inputs = projected[:, : self.input_width].float()
+        mixed = inputs.new_zeros(len(inputs), self.heads, self.value_dim)
+        for source, target, first, count, num_replayed, num_drafts in layout.state_runs.tolist():
+            before = torch.zeros_like(cache[0]) if source == EMPTY else cache[source]
+            outputs = self._run(before, cache[target], inputs[first : first + count], num_replayed, num_drafts)
+            mixed[first : first + count] = outputs.transpose(0, 1)
+        normed = torch.rms_norm(mixed, [self.value_dim], self.norm_weight, self.eps).flatten(1)
+        return (normed * F.silu(projected[:, self.input_width :].float())).to(projected.dtype)
+
+    def _open(self, slot: Tensor) -> tuple[Tensor, Tensor]:
+        state = slot[: self.state_floats].view(self.heads, self.key_dim, self.value_dim)
+        return state, slot[self.state_floats :].view(-1, self.input_width)
+
+    def _run(self, source: Tensor, target: Tensor, rows: Tensor, num_replayed: int, num_drafts: int) -> Tensor:
+        """See `StateRun`. Returns [heads, tokens, value dim]."""
+        state, history = self._open(source)
+        rows = torch.cat([history[: self._reach + num_replayed], rows])
+        inputs = self._prepare(rows)
+        num_known = len(rows) - self._reach - num_drafts
+        outputs, state = delta_rule(state, inputs.between(0, num_known))
+        if num_drafts:
+            drafted, _ = delta_rule(state, inputs.between(num_known, num_known + num_drafts))
+            outputs = torch.cat([outputs, drafted], 1)
+        new_state, new_history = self._open(target)
+        new_state.copy_(state)
+        new_history[: self._reach + num_drafts] = rows[num_known:]
+        return outputs[:, num_replayed:]
+
+    def _prepare(self, rows: Tensor) -> DeltaInputs:
+        """For all but the first rows, which only the convolution reads."""
+        channels = self.taps.shape[1]
+        windows = rows[:, :channels].unfold(0, len(self.taps), 1)
+        convolved = F.silu((windows * self.taps.T).sum(2))
+        keys = self.key_heads * self.key_dim
+        q, k, v = convolved.split([keys, keys, channels - 2 * keys], 1)
+        rate, decay = rows[self._reach :, channels:].chunk(2, 1)
+        log_decay = -self.decay_speed * F.softplus(decay + self.decay_bias)
+        return DeltaInputs(
+            q=self._unit_heads(q) * self.key_dim**-0.5,
+            k=self._unit_heads(k),
+            v=v.unflatten(1, (self.heads, -1)).transpose(0, 1),
+            rate=rate.sigmoid().T[:, :, None],
+            log_decay=log_decay.T[:, :, None],
+        )
+
+    def _unit_heads(self, x: Tensor) -> Tensor:
+        x = x.unflatten(1, (self.key_heads, -1)).transpose(0, 1)
+        x = x * (x.square().sum(2, keepdim=True) + UNIT_EPS).rsqrt()
+        return x.repeat_interleave(self.heads // self.key_heads, 0)

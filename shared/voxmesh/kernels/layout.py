@@ -117,6 +117,12 @@ class Layout:
         assert first == self.offsets[-1], "a span lacks its state"
         return np.array(rows, np.int32)
 
+    @cached_property
+    def state_waves(self) -> list[Tensor]:
+        """`state_runs` on the device, in tables of independent runs: each span's first, its second, and so on."""
+        waves = np.concatenate([np.arange(len(span.state_runs)) for span in self.spans])
+        return [upload(self.state_runs[waves == wave], self._device) for wave in range(waves.max() + 1)]
+
     def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
         """The same as [tokens, 3] and the tables. The third column is the size of the tile that a token starts."""
         (positions, starts, blocks) = self.block_tables
@@ -203,3 +209,9 @@ class BufferLayout(Layout):
             for start, table, count in pages.tolist()
             if count
         ]
+
+    @cached_property
+    def state_runs(self) -> np.ndarray:
+        """Read back too, from the `state_waves` that the step has set. A run of no tokens is padding."""
+        runs = torch.cat(self.state_waves).cpu().numpy()
+        return runs[runs[:, 3] > 0]

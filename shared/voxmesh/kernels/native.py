@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from voxmesh.kernels.delta_rule import DeltaRecurrence
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.library import DeltaNet, Format, Layer, Mlp, Step, load_library
 from voxmesh.kernels.native_cross import NativeCrossStack
@@ -192,7 +193,7 @@ class Native(Kernels):
         return NativeCrossStack(self._library, layers)
 
 
-def _describe_delta_net(net: Any, cache: Tensor) -> DeltaNet:
+def _describe_delta_net(net: DeltaRecurrence, cache: Tensor) -> DeltaNet:
     tensors = (net.taps, net.decay_speed, net.decay_bias, net.norm_weight, cache)
     sizes = (cache.stride(0), net.heads, net.key_heads, net.key_dim, net.value_dim, len(net.taps))
     return DeltaNet(*(tensor.data_ptr() for tensor in tensors), *sizes)
@@ -209,7 +210,7 @@ def _describe(layer: Any, cache: Tensor) -> Layer:
         eps=layer.before_mlp.eps,
     )
     if layer.keeps_state:
-        described.delta_net = _describe_delta_net(attention, cache)
+        described.delta_net = _describe_delta_net(attention.recurrence, cache)
     else:
         described.qk_norm = attention.qk_norm and attention.qk_norm.weight.data_ptr()
         described.cache = cache.data_ptr()

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from voxmesh.kernels.delta_rule import DeltaRecurrence, Recurrence
 from voxmesh.kernels.layout import Group, Layout
 from voxmesh.kernels.sampler import Sampler
 from voxmesh.kernels.streaming import JoinedConvolution, Snake, StreamingConvolution, StreamingDepthwise, depthwise
@@ -259,6 +260,9 @@ class Kernels:
     def attention(self, heads: int, kv_heads: int, dim: int, window: int | None) -> Attend:
         """From q [tokens, heads, dim] and a cache [slots, 2 * kv_heads, dim] to [tokens, heads * dim]."""
         return partial(_attend, window)
+
+    def recurrence(self, reference: DeltaRecurrence) -> Recurrence:
+        return reference
 
     def mixture(self, mlps: Sequence[Linear], top_k: int, normalize: bool) -> Mix:
         """From tokens and their router logits to the weighted sum of each one's `top_k` experts."""

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from voxmesh.layers.ranks import Ranks
 from voxmesh.layers.rotary import Rotary, UnsupportedArchitecture
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import blocks_for
+from voxmesh.scheduling.states import EMPTY
 from voxmesh.weights.tensors import Take, under
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe", "mellum", *qwen3_5.TEXT_TYPES)
@@ -91,6 +93,13 @@ def _cache_bytes(kernels: Kernels, reserved_bytes: int = 0) -> int:
     return min(most, free - headroom)
 
 
+def _for_each_token(state_runs: np.ndarray, tokens: int) -> np.ndarray:
+    """A graph's inputs have a row for each token. Runs of no tokens fill the rest, and touch no slot."""
+    padded = np.zeros((tokens, state_runs.shape[1]), np.int32)
+    padded[: len(state_runs)] = state_runs
+    return padded
+
+
 class Decoder:
     """Embeddings in, hidden states out. `cache_tokens` of None sizes the cache from the device.
 
@@ -158,19 +167,25 @@ class Decoder:
         self.run_layers = ranks.leading(self.stack) if ranks else self.stack
 
     def capture(self, name: str, parts: Sequence[range] = ()) -> None:
-        """Make `run_layers` replay graphs, for the whole stack and for these parts of it. Recurrent layers cannot."""
-        if self.num_states or not self.kernels.static_tokens:
+        """Make `run_layers` replay graphs, for the whole stack and for these parts of it.
+
+        Recurrent layers take their state runs as one more input. A step in which a span has several, since it leaves a
+        snapshot on its way, needs a launch for each and runs without a graph.
+        """
+        if not self.kernels.static_tokens:
             return
         device = self.kernels.device
 
-        def step(which: range, layout: Layout, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        def step(which: range, layout: Layout, x: Tensor, cos: Tensor, sin: Tensor, *runs: Tensor) -> Tensor:
+            layout.state_waves = list(runs)
             return self.stack(x, (cos, sin), layout, which)
 
         def example(rows: int) -> Inputs:
             tokens = min(rows, self.context_tokens - self.first_key)
             layout = Layout([bare_span(self.first_key, tokens, range(blocks_for(self.first_key + tokens)))], device)
             x = torch.randn(tokens, len(self.norm.weight), generator=torch.Generator().manual_seed(0))
-            return [layout, self.kernels.place(x), *self.rotary(layout.positions)]
+            runs = _for_each_token(np.array([[EMPTY, 0, 0, tokens, 0, 0]], np.int32), tokens)
+            return [layout, self.kernels.place(x), *self.rotary(layout.positions), *[runs] * bool(self.num_states)]
 
         runners = {
             which: GraphRunner(
@@ -180,7 +195,10 @@ class Decoder:
         }
 
         def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
-            return runners[which](layout, x, *angles) if which in runners else self.stack(x, angles, layout, which)
+            if which not in runners or (self.num_states and len(layout.state_runs) > len(layout.spans)):
+                return self.stack(x, angles, layout, which)
+            runs = [_for_each_token(layout.state_runs, len(x))] if self.num_states else []
+            return runners[which](layout, x, *angles, *runs)
 
         self.run_layers = self._ranks.leading(run) if self._ranks else run
 
