@@ -29,13 +29,13 @@ def _read(
 
 @triton.jit
 def _convolved(
-    history: tensor, tokens: tensor, taps: tensor, first: tensor, column: tensor, inside: tensor, num_old: tensor,
-    has_source: tensor, TAPS: constexpr, CHANNELS: constexpr, INPUTS: constexpr, PROJECTED: constexpr,
+    history: tensor, tokens: tensor, taps: tensor, tap: tensor, first: tensor, column: tensor, inside: tensor,
+    num_old: tensor, has_source: tensor, TAPS: constexpr, CHANNELS: constexpr, INPUTS: constexpr, PROJECTED: constexpr,
 ) -> tensor:  # fmt: skip
-    y = tl.zeros(column.shape, tl.float32)
-    for tap in tl.static_range(TAPS):
-        values = _read(history, tokens, first + tap, column, inside, num_old, has_source, INPUTS, PROJECTED)
-        y += values * tl.load(taps + tap * CHANNELS + column, inside, 0.0)
+    """The taps are one tile. Were each a vector, every thread would load all that its part of the state needs."""
+    inside = inside[None, :] & (tap < TAPS)
+    values = _read(history, tokens, first + tap, column[None, :], inside, num_old, has_source, INPUTS, PROJECTED)
+    y = tl.sum(values * tl.load(taps + tap * CHANNELS + column[None, :], inside, 0.0), 0)
     return y * tl.sigmoid(y)
 
 
@@ -44,7 +44,7 @@ def _delta_rule(
     projected: tensor, cache: tensor, runs: tensor, taps: tensor, decay_speed: tensor, decay_bias: tensor,
     norm_weight: tensor, out: tensor, eps: tensor, unit_eps: tensor, query_scale: tensor,
     HEADS: constexpr, KEY_HEADS: constexpr, KEY_DIM: constexpr, VALUE_DIM: constexpr, TAPS: constexpr,
-    SLOT: constexpr, PADDED_KEY: constexpr, PADDED_VALUE: constexpr,
+    SLOT: constexpr, PADDED_TAPS: constexpr, PADDED_KEY: constexpr, PADDED_VALUE: constexpr,
 ) -> None:  # fmt: skip
     """One head of one run: its convolution, its recurrence, and its gated norm."""
     CHANNELS: constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
@@ -63,6 +63,7 @@ def _delta_rule(
         has_source = source >= 0
         history = cache + source * SLOT + HEADS * KEY_DIM * VALUE_DIM
         tokens = projected + first * PROJECTED
+        tap = tl.arange(0, PADDED_TAPS)[:, None]
         key = tl.arange(0, PADDED_KEY)
         value = tl.arange(0, PADDED_VALUE)
         is_key = key < KEY_DIM
@@ -75,13 +76,13 @@ def _delta_rule(
         state = tl.load(cache + source * SLOT + state_at, in_state & has_source, 0.0)
         for step in range(num_replayed + count):
             q = _convolved(
-                history, tokens, taps, step, q_at, is_key, num_old, has_source, TAPS, CHANNELS, INPUTS, PROJECTED
+                history, tokens, taps, tap, step, q_at, is_key, num_old, has_source, TAPS, CHANNELS, INPUTS, PROJECTED
             )
             k = _convolved(
-                history, tokens, taps, step, k_at, is_key, num_old, has_source, TAPS, CHANNELS, INPUTS, PROJECTED
+                history, tokens, taps, tap, step, k_at, is_key, num_old, has_source, TAPS, CHANNELS, INPUTS, PROJECTED
             )
             v = _convolved(
-                history, tokens, taps, step, v_at, is_value, num_old, has_source, TAPS, CHANNELS, INPUTS, PROJECTED
+                history, tokens, taps, tap, step, v_at, is_value, num_old, has_source, TAPS, CHANNELS, INPUTS, PROJECTED
             )
             q *= tl.rsqrt(tl.sum(q * q, 0) + unit_eps) * query_scale
             k *= tl.rsqrt(tl.sum(k * k, 0) + unit_eps)
@@ -140,7 +141,7 @@ def recur(net: DeltaRecurrence, projected: Tensor, cache: Tensor, layout: Layout
             _delta_rule, (len(runs), net.heads), projected, cache, runs, net.taps, net.decay_speed, net.decay_bias,
             net.norm_weight, out, net.eps, UNIT_EPS, net.key_dim**-0.5,
             net.heads, net.key_heads, net.key_dim, net.value_dim, len(net.taps), cache.shape[1],
-            triton.next_power_of_2(net.key_dim), triton.next_power_of_2(net.value_dim), num_warps=8,
+            *map(triton.next_power_of_2, (len(net.taps), net.key_dim, net.value_dim)), num_warps=8,
         )  # fmt: skip
         fused.launch(
             _save_history, (len(runs), triton.cdiv(net.input_width, HISTORY_COLUMNS)), projected, cache, runs,

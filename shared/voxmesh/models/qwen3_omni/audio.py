@@ -101,7 +101,7 @@ class AudioTower:
 
     def _inputs(self, clips: Sequence[np.ndarray]) -> Inputs:
         """transformers pads a clip's last chunk with zeros, unless that is its only one."""
-        chunks = []
+        chunks: list[np.ndarray] = []
         widths = []
         numbers = []
         for clip in clips:
