@@ -152,7 +152,9 @@ def test_the_fused_convolution_equals_the_reference(dtype, taps, dilation, outpu
     snake = Snake(4 * frequency, gain) if outputs > 1 else None
     residual = noise(*x.shape[:2], outputs, dtype=dtype) if taps == 1 else None
     exact_tails = tails.to(torch.float32, copy=True)
-    exact = EXACT.streaming_convolution(weight, bias, dilation, snake)(x.float(), exact_tails, chunks, residual, True)
+    exact_residual = None if residual is None else residual.to(torch.float32, copy=True)
+    convolve_exactly = EXACT.streaming_convolution(weight, bias, dilation, snake)
+    exact = convolve_exactly(x.float(), exact_tails, chunks, exact_residual, True)
     tile = convolutions.choose_tiles(outputs, 72, dtype)[size]
     convolve = convolutions.FusedConvolution(weight, bias, dilation, snake, (tile, tile))
     for actual, expected in zip(convolve(x, tails, chunks, residual, True), exact, strict=True):

@@ -33,7 +33,7 @@ class StreamingConvolution(Protocol):
     def __call__(
         self, x: Tensor, tails: Tensor, chunks: Chunks, residual: Tensor | None = None, keeps_sum: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """The Snake of convolution + bias + residual, and with `keeps_sum` that sum too."""
+        """The Snake of convolution + bias + residual, and with `keeps_sum` that sum too. It may reuse `residual`."""
 
 
 StreamingDepthwise = Callable[[Tensor, Tensor, Chunks], Tensor]  # of (x, tails, chunks)
@@ -65,12 +65,13 @@ class JoinedConvolution:
             y = self._multiply(join_tails(x, tails, chunks).flatten(0, 1), starts.flatten())
         else:
             y = self._multiply(x.flatten(0, 1))
-        total = y.view(streams, time, -1)
+        y = y.view(streams, time, -1)
         if residual is not None:
-            total += residual
+            y = residual.add_(y)
         if chunks.lead_rows:
-            total[:, : chunks.lead_rows].masked_fill_(chunks.table[:, :1, None] == SILENCE, 0)
-        return self._activate(y).view_as(total) if self._activate else total, total if keeps_sum else None
+            y[:, : chunks.lead_rows].masked_fill_(chunks.table[:, :1, None] == SILENCE, 0)
+        activated = self._activate(y.flatten(0, 1)).view_as(y) if self._activate else y
+        return activated, y if keeps_sum else None
 
 
 def depthwise(

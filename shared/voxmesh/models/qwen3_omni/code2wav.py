@@ -18,6 +18,7 @@ from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded, StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.graphs import GraphRunner, Inputs
+from voxmesh.kernels.heap import keep_freed_memory
 from voxmesh.kernels.layout import Layout, UniformLayout
 from voxmesh.kernels.streaming import SILENCE, Chunks
 from voxmesh.layers.decoder import Decoder
@@ -161,6 +162,8 @@ class Code2Wav(VocoderModel):
         self._books = torch.arange(config.num_quantizers, device=kernels.device) * config.codebook_size
         # A CPU pays for each frame, so it pads nothing. A GPU pays for each launch.
         self._pads = bool(kernels.static_tokens) or kernels.device.type != "cpu"
+        if not self._pads:
+            keep_freed_memory()
         sizes = {min(2**exponent, chunk_frames) for exponent in range(chunk_frames.bit_length() + 1)}
         self._max_rows = {
             frames: min(max(1, REPLAY_FRAMES // frames), settings.rows("vocoder"), self._num_slots)
