@@ -1,6 +1,7 @@
 """The gateway: the mesh's public gRPC and HTTP ports."""
 
 import asyncio
+import gc
 import logging
 import ssl
 from functools import partial
@@ -20,6 +21,7 @@ from voxmesh_services.gateway.api.grpc_api import GrpcApi, note_wrong_key
 from voxmesh_services.gateway.api.http_api import HttpApi, server_log
 from voxmesh_services.gateway.routing.mesh import DRAIN_POLL_SECONDS, Mesh
 from voxmesh_services.host.addresses import cannot_listen
+from voxmesh_services.host.event_loop import CoalescingEventLoop
 from voxmesh_services.host.rpc import RpcServer
 from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
@@ -73,6 +75,8 @@ class Service:
         if "encoder" in settings.stages:
             silero()
         mesh = self._mesh = Mesh(settings, self._supervisor.board_fd, self._supervisor.seat)
+        if isinstance(loop := asyncio.get_running_loop(), CoalescingEventLoop):
+            loop.coalesce_while(mesh.can_wait_for_input)
         rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls, note_wrong_key)
         add_GatewayServicer_to_server(GrpcApi(mesh), rpc.server)
         application = HttpApi(mesh, rpc.port).application()
@@ -94,6 +98,7 @@ class Service:
         wyoming = await _start_wyoming(mesh)
         if wyoming:
             ports["wyoming_port"] = wyoming.sockets[0].getsockname()[1]
+        gc.freeze()  # or each full collection walks every imported module, and stalls all streams
         self._supervisor.listening(**ports)
         try:
             await run_together(mesh.run(), self._report_health(rpc, mesh))

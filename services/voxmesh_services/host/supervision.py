@@ -11,6 +11,7 @@ from typing import NoReturn, Protocol
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import StartupError
 from voxmesh.runtime.tracing import export_spans
+from voxmesh_services.host.event_loop import CoalescingEventLoop
 from voxmesh_services.host.monitoring import serve_metrics, set_up_logs
 
 log = logging.getLogger(__name__)
@@ -85,4 +86,5 @@ def run_service(name: str, service: Service, settings: Settings, supervisor: Sup
             flush_spans()
             os._exit(status)  # a normal exit would wait for a compute thread that may be loading or stuck
 
-    asyncio.run(main())
+    with asyncio.Runner(loop_factory=CoalescingEventLoop) as runner:
+        runner.run(main())

@@ -49,7 +49,7 @@ class Body(BaseModel):
             ) from None
 
     @classmethod
-    async def parse_aside(cls, body: bytes) -> Self:
+    async def parse_aside(cls, body: bytes | str) -> Self:
         return await asyncio.to_thread(cls.parse, body) if len(body) > LARGE_BYTES else cls.parse(body)
 
 

@@ -1,6 +1,6 @@
 """Media by URL: data: URLs, and the hosts that the operator lists."""
 
-import base64
+import binascii
 from collections.abc import Collection
 
 import aiohttp
@@ -14,7 +14,10 @@ FETCH_SECONDS = 20
 
 def decode_base64(what: str, text: str) -> bytes:
     try:
-        return base64.b64decode("".join(text.split()), validate=True)
+        try:
+            return binascii.a2b_base64(text, strict_mode=True)
+        except ValueError:  # it may be wrapped in lines
+            return binascii.a2b_base64("".join(text.split()), strict_mode=True)
     except ValueError:
         raise InvalidInput(f"{what} is not valid base64") from None
 

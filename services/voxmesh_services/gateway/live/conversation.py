@@ -145,6 +145,8 @@ class Conversation:
         self._turns.configure(settings.turn_detection, settings.input_rate or OUTPUT_RATE)
 
     async def hear(self, pcm: bytes) -> None:
+        if self._turns.gather(pcm):
+            return
         await self._turns.hear(pcm)
         microphone = self.microphone
         patience = microphone.rules.idle_timeout_ms / 1000

@@ -155,6 +155,16 @@ class Microphone:
         held = len(self._pcm) if self.rules.off else 0
         check_size("the turn", (held + len(pcm)) / 2 / self.rate, MAX_TURN_SECONDS, "seconds")
 
+    def gather(self, pcm: bytes, least_ms: float) -> bool:
+        """A short way to `append` whole samples that would yield no frames yet. False if it has not taken them."""
+        size = len(pcm)
+        if (len(self._unread) + size) * 500 >= least_ms * self.rate or size % 2 or self._odd_byte or self.rules.off:
+            return False
+        self.num_bytes += size
+        self._pcm += pcm
+        self._unread += pcm
+        return True
+
     def append(self, pcm: bytes, least_ms: float = 0) -> np.ndarray:
         """Returns the new whole frames for `vad`, if turns are detected and that much input has gathered."""
         self.num_bytes += len(pcm)

@@ -23,6 +23,7 @@ from voxmesh_services.gateway.live.microphone import PAUSE_MS, Microphone, Taken
 from voxmesh_services.gateway.live.overlap import OverlapJudge
 from voxmesh_services.gateway.live.transcript import TurnTranscript
 from voxmesh_services.gateway.routing.mesh import Mesh
+from voxmesh_services.host.event_loop import COALESCE_SECONDS
 
 if TYPE_CHECKING:
     from voxmesh_services.gateway.live.conversation import Conversation
@@ -90,6 +91,10 @@ class TurnTaker:
         self.close()
         self.microphone.clear()
 
+    def gather(self, pcm: bytes) -> bool:
+        """Keep a silent caller's piece until more has come, if that is allowed. Otherwise it must go to `hear`."""
+        return self.microphone.gather(pcm, self._spare_ms)
+
     async def hear(self, pcm: bytes) -> None:
         microphone = self.microphone
         microphone.check_room(pcm)
@@ -116,7 +121,9 @@ class TurnTaker:
         microphone = self.microphone
         if not microphone.speaking and microphone.room.is_all_of(samples):
             return [0.0] * (len(samples) // FRAME_SAMPLES)
-        probs = await self._mesh.vad.speech_probs(microphone.vad, samples, wait_seconds=self._spare_ms / 4000)
+        # The event loop may have held the audio, and may hold the model's answer, so the batch waits that much less.
+        wait_seconds = max(0, self._spare_ms / 4000 - 2 * COALESCE_SECONDS * self._mesh.can_wait_for_input())
+        probs = await self._mesh.vad.speech_probs(microphone.vad, samples, wait_seconds)
         microphone.room.learn(samples, is_silent=max(probs) < SILENT_SHARE * microphone.rules.threshold)
         return probs
 

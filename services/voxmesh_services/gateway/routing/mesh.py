@@ -36,6 +36,7 @@ EMPTY_SPEECH_SECONDS = 0.2  # of silence, for a text with nothing to pronounce
 MAX_LATER_WINDOWS = 64  # that are being heard, of all recordings
 MAX_SENT_MEDIA = 10_000
 DRAIN_POLL_SECONDS = 0.1
+CROWD_SIZE = 16  # of requests and conversations
 DETAILS = {"low": LOW_DETAIL, "high": HIGH_DETAIL, "original": HIGH_DETAIL}
 
 
@@ -55,6 +56,7 @@ class Mesh:
         self.probation = asyncio.Lock()
         self.later_windows = asyncio.Semaphore(MAX_LATER_WINDOWS)
         self.sent_media: LRUCache[bytes, bool] = LRUCache(MAX_SENT_MEDIA)  # the digests that a thinker has had
+        self.starting: set[Request] = set()  # admitted, and yet to give their first audio or, if silent, first event
         self.closed = False
         self._drain_began = asyncio.Event()
         self._hang_up_at = math.inf  # on live conversations that are still busy
@@ -134,6 +136,10 @@ class Mesh:
             if not limit.expired():
                 raise
             raise Unavailable("the gateway is shutting down; connect again", reason=Reason.DRAINING) from None
+
+    def can_wait_for_input(self) -> bool:
+        """It has a crowd, and each request has had its first output. A few milliseconds then go unnoticed."""
+        return not self.starting and self.held["conversations"] + self.held["requests"] >= CROWD_SIZE
 
     def _count_requests(self) -> int:
         return self.held["requests"] + self.held["turns"]

@@ -20,6 +20,7 @@ from voxmesh_services.host.rpc import stage_key
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.25
+LONE_POLL_SECONDS = 1.0  # with no other replica to choose, its load matters to no route
 IDLE_POLL_SECONDS = 15.0  # its health stream tells of a drain or a death, and ZeroMQ's heartbeats of a freeze
 MAX_FAILURES = 3  # in a row
 SHUN_SECONDS = 10.0
@@ -46,6 +47,7 @@ class Replica:
         self.description = Description()  # the last one, kept while it is down
         self.is_described = False  # it has loaded its model, and said what that takes
         self.hop = self._hop()
+        self.is_alone = False  # its stage has no other replica
         self.listed = True  # DNS still names it
         self._caller = caller
         self._settings = settings
@@ -139,7 +141,11 @@ class Replica:
         """Requests are coming, so its load matters again."""
         if self._at_rest:
             self._at_rest = False
-            asyncio.get_running_loop().call_later(POLL_SECONDS, self._poll_now.set)
+            asyncio.get_running_loop().call_later(self._poll_seconds, self._poll_now.set)
+
+    @property
+    def _poll_seconds(self) -> float:
+        return LONE_POLL_SECONDS if self.is_alone and self.admits else POLL_SECONDS
 
     async def _poll(self) -> None:
         linked_instance = ""
@@ -149,7 +155,7 @@ class Replica:
                 linked_instance = self.description.instance
                 self._caller.links.connect(self.hop.endpoint)
             self._at_rest = self.admits and not (self._caller.calls or self.description.active)
-            await wait_until_set(self._poll_now, IDLE_POLL_SECONDS if self._at_rest else POLL_SECONDS)
+            await wait_until_set(self._poll_now, IDLE_POLL_SECONDS if self._at_rest else self._poll_seconds)
 
     async def _follow_health(self) -> None:
         while True:

@@ -66,6 +66,8 @@ class Replicas:
                 if address not in known:
                     known[address] = Replica(stage, address, self._caller, self._settings, self.changed.set)
                     watchers[address] = tasks.create_task(known[address].watch())
+            for replica in known.values():
+                replica.is_alone = len(known) == 1
             if found == names:  # they are IP addresses, which cannot change
                 return
             self._remember(stage)

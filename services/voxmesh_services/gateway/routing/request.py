@@ -88,6 +88,7 @@ class Request(Admitted):
         slack = self.mesh.admission.slack
         with self.admitted():
             listener = await self._wait_for_slack()
+            self.mesh.starting.add(self)
             try:
                 async with aclosing(self._run()) as events:
                     async for event in events:
@@ -103,12 +104,15 @@ class Request(Admitted):
                         elif kind == "finish":
                             self.finished = True
                             self.journal.note_usage(event.finish.usage)
+                        if kind == "audio" or not listener:
+                            self.mesh.starting.discard(self)
                         if listener:
                             slack.hold(listener)
                         yield event
                         if listener:
                             slack.release(time.monotonic(), listener)
             finally:
+                self.mesh.starting.discard(self)
                 if listener:
                     slack.remove(time.monotonic(), listener, plays_on=self.finished)
 

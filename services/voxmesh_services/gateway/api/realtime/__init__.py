@@ -1,11 +1,12 @@
 """/v1/realtime: a live conversation over a WebSocket, in OpenAI's Realtime protocol."""
 
+import asyncio
 import json
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
-from aiohttp import web
+from aiohttp import WSMsgType, web
 
 from voxmesh.core.voices import OPENAI_VOICES
 from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, Unavailable, from_proto
@@ -22,14 +23,15 @@ from voxmesh_services.gateway.api.realtime.requests import (
     Envelope,
     ResponseBody,
     Session,
+    appended_audio,
 )
-from voxmesh_services.gateway.api.websocket import close_socket, make_socket, messages_of
+from voxmesh_services.gateway.api.websocket import close_socket, make_socket
 from voxmesh_services.gateway.live.conversation import Conversation, check_settings
 from voxmesh_services.gateway.live.history import new_id
 from voxmesh_services.gateway.live.outbox import Outbox
 from voxmesh_services.gateway.routing.journal import JOURNAL
 from voxmesh_services.gateway.routing.mesh import Mesh
-from voxmesh_services.host.rpc import with_idle_timeout
+from voxmesh_services.host.wait_limit import WaitLimit
 
 SIGNALS = {"input_audio_buffer.commit": "commit", "input_audio_buffer.clear": "clear", "response.cancel": "cancel"}
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
@@ -90,13 +92,10 @@ async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web
                 link = Link(mesh, outbox, session)
                 async with link.conversation:
                     await link.configure("session.created", session)
-                    conversation = link.conversation
-                    texts = with_idle_timeout(messages_of(socket), mesh.settings.idle_seconds, conversation.replying)
                     try:
-                        async with mesh.until_drained(conversation.is_busy):
-                            async for text in texts:
-                                await link.receive(text)
-                                await outbox.room()
+                        async with mesh.until_drained(link.conversation.is_busy):
+                            # In a task of its own, a message resumes one coroutine and not aiohttp's whole stack.
+                            await asyncio.create_task(link.receive_all(socket))
                     except (TimedOut, Unavailable) as error:
                         link.send_error(error)
         await close_socket(socket, mesh)
@@ -124,9 +123,24 @@ class Link:
         self._session = session
         self._send(answer, session=_session_json(self._mesh, session))
 
-    async def receive(self, text: bytes) -> None:
+    async def receive_all(self, socket: web.WebSocketResponse) -> None:
+        """Until the socket closes."""
+        idle_limit = WaitLimit(self._mesh.settings.idle_seconds, "the client sent nothing", self.conversation.replying)
+        with closing(idle_limit):
+            while True:
+                with idle_limit:
+                    message = await socket.receive()
+                if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    await self._receive(message.data)
+                    await self._outbox.room()
+                elif message.type in (WSMsgType.CLOSE, WSMsgType.CLOSING, WSMsgType.CLOSED):
+                    return
+
+    async def _receive(self, text: bytes | str) -> None:
         event = None
         try:
+            if (audio := appended_audio(text)) is not None:
+                return await self.conversation.hear(self._session.audio.input.format.decode("audio", audio))
             event = await ClientEvent.parse_aside(text)
             if request := await self._request(event):
                 await self.conversation.handle(request)
@@ -157,7 +171,7 @@ class Link:
                 self._send("conversation.item.retrieved", item=item_json(self._history[event.need("item_id")]))
             case "response.create":
                 body = event.response or ResponseBody()
-                session = self._session.updated(body.model_extra or {})
+                session = self._session.updated(body.model_extra) if body.model_extra else self._session
                 items = [await item.to_item(heard_as, fetcher) for item in body.input or ()]
                 aside = body.conversation == "none"
                 own_input = body.input is not None

@@ -4,13 +4,15 @@ import json
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
+from pydantic_core import from_json
 
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.errors import InvalidInput
-from voxmesh.media.formats import G711, Format, decode_g711, make_encoder, rate_of
+from voxmesh.media.formats import Format, decode_g711, make_encoder, rate_of
 from voxmesh.v1.live_pb2 import Item, LiveSettings, TurnDetection
 from voxmesh.v1.types_pb2 import Media, Message, Options, Part, ToolCall
 from voxmesh_services.gateway.api.bodies import (
+    LARGE_BYTES,
     Body,
     Extensions,
     Function,
@@ -41,7 +43,7 @@ class AudioFormat(Body):
 
     def decode(self, what: str, text: str) -> bytes:
         data = decode_base64(what, text)
-        return decode_g711(self.name, data) if self.name in G711 else data
+        return data if self.type == "audio/pcm" else decode_g711(self.name, data)
 
 
 class Detection(Body):
@@ -234,6 +236,24 @@ class Envelope(Body):
 
     model_config = ConfigDict(extra="ignore")
     event_id: str | None = None
+
+
+def appended_audio(text: bytes | str) -> str | None:
+    """The audio of a plain `input_audio_buffer.append`, or None for whatever needs `ClientEvent`.
+
+    A microphone sends fifty a second, and this takes a fraction of the model's time.
+    """
+    if len(text) > LARGE_BYTES:
+        return None
+    try:
+        event = from_json(text, cache_strings="keys")
+    except ValueError:
+        return None
+    if not (isinstance(event, dict) and event.get("type") == "input_audio_buffer.append"):
+        return None
+    audio = event.get("audio")
+    is_plain = len(event) == 2 or (len(event) == 3 and isinstance(event.get("event_id"), str))
+    return audio if is_plain and isinstance(audio, str) else None
 
 
 class ClientEvent(Body):
