@@ -173,7 +173,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=100, help="of measuring, in all")
     arguments = parser.parse_args()
     print_machine()
-    with Launcher(Settings(http_port=0, grpc_port=0, log_level="warning")) as mesh:
+    # Admission is the same for all three, and on a small machine its queue would only add noise.
+    with Launcher(Settings(http_port=0, grpc_port=0, log_level="warning", admission="off")) as mesh:
         asyncio.run(measure(mesh, arguments.streams, arguments.seconds))
 
 
