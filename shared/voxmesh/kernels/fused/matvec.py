@@ -129,10 +129,11 @@ def project(
     padded = triton.next_power_of_2(inputs)
     columns, warps = tiling(TILE, outputs, padded * (1 + gated))
     norm_weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    stride = x.stride(0) if rows > 1 else inputs  # a lone row may have any, and Triton would compile for it
     out = x.new_empty(rows, outputs)
     fused.launch(
         _matvec, (triton.cdiv(outputs, columns),), x, weight, scales, dense.bias, norm_weight, residual, out, rows,
-        x.stride(0), eps, inputs, padded, outputs, columns, gated, group, num_warps=warps,
+        stride, eps, inputs, padded, outputs, columns, gated, group, num_warps=warps,
     )  # fmt: skip
     return out
 
