@@ -44,8 +44,9 @@ def think(worker, *step):
 
 def talk(worker, rows, start, tokens):
     inputs, at = np.ones((tokens, 17), np.int64), np.ones((tokens, 3), np.float32)
-    row = talker_model.Row(*spans(1, start, tokens), inputs, at[:0], at, 0, SamplingParams(1), ())
-    worker.run([row] * rows)
+    prefill = talker_model.Prefill(inputs[1:], at[:0], at[1:]) if tokens > 1 else None
+    state = talker_model.SlotState(SamplingParams(1), at[0], [1] * 16)
+    worker.run([talker_model.Row(*spans(1, start, tokens), 1, 0, [1], prefill, state)] * rows)
 
 
 def decode(worker, rows, _, frames):
@@ -95,7 +96,7 @@ def main(folder):
         assert set(launches) == at_start, f"the {stage} compiles while serving: {set(launches) - at_start}"
         known = set() if "--all" in sys.argv else {kernel for kernel, *_ in chosen}
         known -= {experts._multiply} if quantize else set()
-        chosen += [own for own in launches.values() if own[0] not in known]
+        chosen += [variant for variant in launches.values() if variant[0] not in known]
     triton.knobs.runtime.jit_cache_hook = None
     for arch in (80, 90):
         use_card(arch)
