@@ -69,7 +69,7 @@ def cases(geometry):
 
 @pytest.fixture(scope="module", params=GEOMETRIES)
 def omni(request, tmp_path_factory):
-    """The small token budget cuts prompts inside their media. In the second mesh, talker and vocoder share a process."""
+    """The small token budget cuts prompts inside their media. In one mesh, talker and vocoder share a process."""
     shared = "talker,vocoder" if request.param == "b" else "off"
     folder = write_omni(tmp_path_factory.mktemp("omni"), request.param)
     with launch(model=str(folder), dtype="float32", max_batch_tokens=19, threads=1, share_process=shared) as mesh:

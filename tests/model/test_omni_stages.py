@@ -158,7 +158,7 @@ async def test_nothing_from_a_stop_string_on_is_spoken(folder, monkeypatch):
 async def test_a_talker_that_never_ends_stops_at_a_budget_tied_to_the_text(folder):
     async with chain(*workers(folder, "talker")) as stage:
         chunks, finish = await stage.run([Chunk("tokens", tokens=[5, 6])], make_options(talker={"temperature": 0}))
-    assert (len(chunks), finish.reason) == (50 + 2 * 12, "length")
+    assert (len(codes_of(chunks)), finish.reason) == (50 + 2 * 12, "length")
 
 
 def forget_tails(call):

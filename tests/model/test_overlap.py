@@ -167,11 +167,13 @@ async def test_a_stage_whose_device_is_lost_stops_so_that_its_requests_resume_el
 
 @pytest.mark.parametrize("endless", [True, False], ids=["to its limit", "to its end"])
 async def test_frames_made_several_to_a_launch_equal_those_made_one_by_one(tmp_path, endless):
-    folder = write_omni(tmp_path, "a", endless=endless)
+    folder, launched = write_omni(tmp_path, "a", endless=endless), []
 
     async def speak(run, kernels, cache_tokens):
         settings = Settings(model=str(folder), kv_cache_tokens=cache_tokens)
         worker = build_worker("talker", Source(settings), settings, kernels)
+        launch = worker.launch
+        worker.launch = lambda rows: launched.extend(len(row.texts) for row in rows) or launch(rows)
         async with run(worker) as stage:
 
             async def text():
@@ -191,5 +193,5 @@ async def test_frames_made_several_to_a_launch_equal_those_made_one_by_one(tmp_p
     for cache_tokens in (1024, 160):
         codes, sizes = await speak(on_accelerator, kernels(), cache_tokens)
         assert codes == expected
-        assert all(chunks[0] == 1 for chunks in sizes) and max(map(max, sizes)) == 4
+        assert all(chunks[0] == 1 for chunks in sizes) and max(map(max, sizes)) >= 4 and max(launched) == 4
     assert endless or any(len(frames) < 60 for frames in expected)

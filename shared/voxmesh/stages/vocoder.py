@@ -131,16 +131,15 @@ class VocoderWorker(OverlappingWorker[Playback, Any]):
         return frames, most if seconds and slack < 0 else min(2 * frames, most) if seconds else frames
 
     def has_work(self, job: Job[Playback]) -> bool:
-        return job.state.frames.ready()[0] > 0
+        frames, ends = job.state.frames.ready()
+        return frames > 0 and (ends or frames >= self._chunk_frames(job)[0])
 
     def choose(self, jobs: Sequence[Job[Playback]]) -> list[tuple[Job[Playback], tuple[int, Any]]]:
         due = []
         for job in jobs:
-            frames, ends = job.state.frames.ready()
-            least, most = self._chunk_frames(job)
-            if frames >= least or (frames and ends):
-                frames = min(frames, most)
-                due.append(((job, frames, most), frames))
+            most = self._chunk_frames(job)[1]
+            frames = min(job.state.frames.ready()[0], most)
+            due.append(((job, frames, most), frames))
         batch = fill_batch(due, self._max_rows, self._model.max_batch_frames)
         for job, _, most in batch:
             job.state.num_steps_in_flight += 1

@@ -23,6 +23,7 @@ from voxmesh.models.qwen3_omni.prompt import build_prompt, positions_between, ta
 from voxmesh.models.qwen3_omni.source import Source, frame_seconds
 from voxmesh.models.qwen3_omni.talker_model import NONE, PADDING_SLOT, Prefill, Row, SlotState, TalkerModel
 from voxmesh.runtime.worker import Job, OverlappingWorker
+from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, Trail
 from voxmesh.weights.tensors import Take
@@ -34,6 +35,7 @@ TEXT_TOKENS_HELD = 256
 QUICK_CONTEXT_BYTES = 2**14  # a smaller context is hashed sooner than a helper thread could be asked to
 # On a GPU, a launch for listeners who can wait makes this many frames. More would keep a newcomer waiting behind it.
 FRAMES_PER_LAUNCH = 4
+HELD_SHARE = 0.3  # of the audio that a listener has in hand: frames up to that length wait to leave as one chunk
 # A talker that never ends is stopped after this many frames. Speech takes about four a token.
 BUDGET_FRAMES, BUDGET_FRAMES_PER_TOKEN = 50, 12
 SAY = [Message(role="user", parts=[Part(text="Read this aloud.")])]  # the context of a text that no thinker wrote
@@ -56,6 +58,7 @@ class Speech:
     positions: np.ndarray = field(init=False)
     sequence: TokenSequence = field(default_factory=lambda: TokenSequence([]))
     codes: list[int] = field(default_factory=list)  # of all its frames, end to end
+    num_sent_codes: int = 0
     has_drawn: bool = False  # so its slot is filled
 
     def text_index(self, position: int) -> int:
@@ -69,12 +72,16 @@ class Speech:
 
 
 def _row_keys(context: Mapping[str, np.ndarray]) -> list[int]:
-    """Names for prefix reuse, from all that a row's keys and values depend on."""
-    rows = np.concatenate([context["tokens"][:, None].view(np.int32), context["positions"].view(np.int32)], 1)
-    names = [row.tobytes() for row in rows]
-    for row, hidden in zip(np.flatnonzero(context["tokens"] == NONE), context["hidden"], strict=True):
-        names[row] += hidden.tobytes()
-    return [int.from_bytes(hashlib.blake2b(name, digest_size=7).digest()) for name in names]
+    """Names for prefix reuse. Only whole blocks are reused, so each row is named by all that its block depends on."""
+    tokens = context["tokens"]
+    media_ends = np.cumsum(tokens == NONE).tolist()
+    keys: list[int] = []
+    for start in range(0, len(tokens), BLOCK_TOKENS):
+        end = min(start + BLOCK_TOKENS, len(tokens))
+        hidden = context["hidden"][media_ends[start - 1] if start else 0 : media_ends[end - 1]]
+        data = tokens[start:end].tobytes() + context["positions"][start:end].tobytes() + hidden.tobytes()
+        keys += [int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())] * (end - start)
+    return keys
 
 
 class OmniTalker(OverlappingWorker[Speech, Row]):
@@ -93,6 +100,11 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         budget = step_budget(settings, "talker", kernels, True, attention_tokens(config.talker_config.text_config))
         self._scheduler = Scheduler(self._model.decoder.blocks, budget)
         self._speakers = config.talker_config.speaker_id
+        self._openings = {speaker: self._opening(speaker) for speaker in self._speakers.values()}
+        # Reading a field of a config takes microseconds.
+        self._text_vocabulary: int = config.thinker_config.text_config.vocab_size
+        self._codebook_size: int = config.code2wav_config.codebook_size
+        self._text_pad: int = config.tts_pad_token_id
         width = config.thinker_config.text_config.hidden_size
         self._frame_seconds = frame_seconds(config)
         self._say = talker_context(build_prompt(self._template, config, SAY, []), np.zeros((0, width), np.float32))
@@ -140,10 +152,10 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
                 speech.unread = speech.unread[whole.end() :]
                 speech.text += self._template.encode_text(whole[0])
         else:
-            vocabulary = self._config.thinker_config.text_config.vocab_size
-            if not all(0 <= token < vocabulary for token in chunk.tokens):
-                raise InvalidInput(f"tokens must be from 0 to {vocabulary - 1}")
-            speech.text += chunk.tokens
+            tokens = list(chunk.tokens)
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self._text_vocabulary:
+                raise InvalidInput(f"tokens must be from 0 to {self._text_vocabulary - 1}")
+            speech.text += tokens
 
     def end_input(self, job: Job[Speech]) -> None:
         speech = job.state
@@ -163,28 +175,34 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
     def _finish_if_at_limit(self, job: Job[Speech]) -> None:
         speech = job.state
         if len(speech.prompt) + len(speech.codes) // self._groups >= speech.sequence.max_tokens:
-            job.finish(Finish(reason="length"))
+            self._finish(job, "length")
 
     def _input(self, text: int, code: int = NONE) -> list[int]:
         return [text, code] + [NONE] * (self._groups - 1)
 
+    def _opening(self, speaker: int) -> np.ndarray:
+        """The rows that begin the assistant's turn. `_prefill` gives those of NONE their text."""
+        config = self._config
+        talker = config.talker_config
+        preamble = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id, speaker]
+        return np.array(
+            [
+                *[self._input(NONE)] * HEADER_TOKENS,
+                *(self._input(config.tts_pad_token_id, code) for code in preamble),
+                self._input(config.tts_bos_token_id, talker.codec_pad_id),
+                self._input(NONE, talker.codec_bos_id),
+            ]
+        )
+
     def _take_context(self, job: Job[Speech], chunk: Chunk) -> None:
         speech = job.state
-        config = self._config
-        talker = self._config.talker_config
         tokens, speech.hidden, speech.positions = (chunk.tensors[name] for name in ("tokens", "hidden", "positions"))
         speech.media_rows = np.flatnonzero(tokens == NONE)
         if len(speech.media_rows) != len(speech.hidden):
             raise InvalidInput(
                 f"field 'hidden', dimension 'media_rows': expected {len(speech.media_rows)}, got {len(speech.hidden)}"
             )
-        preamble = [talker.codec_nothink_id, talker.codec_think_bos_id, talker.codec_think_eos_id, speech.speaker]
-        opening = [  # `_prefill` gives the rows of NONE their text
-            *[self._input(NONE)] * HEADER_TOKENS,
-            *(self._input(config.tts_pad_token_id, code) for code in preamble),
-            self._input(config.tts_bos_token_id, talker.codec_pad_id),
-            self._input(NONE, talker.codec_bos_id),
-        ]
+        opening = self._openings[speech.speaker]
         speech.prompt = np.full((len(tokens) + len(opening), 1 + self._groups), NONE)
         speech.prompt[: len(tokens), 0] = tokens
         speech.prompt[len(tokens) :] = opening
@@ -193,26 +211,25 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
                 f"the user turns have {len(tokens)} tokens: too many for the talker's context of {context}",
                 reason=Reason.CONTEXT_FULL,
             )
-        replayed = self._replayed_frames(job, room=context + 1 - len(speech.prompt))
+        speech.codes = self._replayed_codes(job, context + 1 - len(speech.prompt))
 
         def begin(keys: list[int]) -> None:  # nothing after the context is shared with another request
-            speech.sequence.tokens += keys + [secrets.randbits(63)] * (len(opening) + len(replayed))
+            speech.sequence.tokens += keys + [secrets.randbits(63)] * (len(opening) + len(speech.codes) // self._groups)
 
         if sum(tensor.nbytes for tensor in chunk.tensors.values()) > QUICK_CONTEXT_BYTES:
             job.defer(lambda: _row_keys(chunk.tensors), begin)
         else:
             begin(_row_keys(chunk.tensors))
-        if len(replayed):
-            self._send(job, replayed)
+        self._send_frames(job)
         self._limit_frames(job, job.options.max_frames or context)
 
-    def _replayed_frames(self, job: Job[Speech], room: int) -> np.ndarray:
+    def _replayed_codes(self, job: Job[Speech], max_frames: int) -> list[int]:
         """Those of an earlier attempt, which a client may have brought. They are computed with the context."""
-        codes = np.array(job.replay.codes, np.int64)
-        is_known = ((codes >= 0) & (codes < self._config.code2wav_config.codebook_size)).all()
-        if len(codes) % self._groups or len(codes) // self._groups > room or not is_known:
+        codes = list(job.replay.codes)
+        is_known = all(0 <= code < self._codebook_size for code in codes)
+        if len(codes) % self._groups or len(codes) // self._groups > max_frames or not is_known:
             raise InvalidInput("resume: its codes are not this model's")
-        return codes.reshape(-1, self._groups)
+        return codes
 
     def has_work(self, job: Job[Speech]) -> bool:
         """While its next frame has no text, the request waits, and it alone."""
@@ -232,7 +249,7 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
     def _texts(self, speech: Speech, position: int, count: int) -> list[int]:
         first = speech.text_index(position)
         texts = speech.text[first : first + count]
-        return texts + [self._config.tts_pad_token_id] * (count - len(texts))
+        return texts + [self._text_pad] * (count - len(texts))
 
     def _row(self, speech: Speech, span: Span) -> Row:
         end = span.end - span.samples
@@ -269,24 +286,31 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         return self._model.launch(rows)
 
     def record(self, job: Job[Speech], row: Row, result: np.ndarray) -> None:
-        first_codes = result[:, 0].tolist()
-        job.state.sequence.tokens += [0] * len(first_codes)
+        speech = job.state
+        codes = result.ravel().tolist()
+        first_codes = codes[:: self._groups]
+        speech.sequence.tokens += [0] * len(first_codes)
         self._scheduler.complete(row.span, row.span.room)
-        has_ended = self._model.eos in first_codes
-        frames = result[: first_codes.index(self._model.eos)] if has_ended else result
-        if len(frames):
-            self._send(job, frames)
-        if has_ended:
-            job.finish(Finish(reason="stop"))
-        else:
-            self._finish_if_at_limit(job)
+        if self._model.eos in first_codes:
+            speech.codes += codes[: first_codes.index(self._model.eos) * self._groups]
+            return self._finish(job, "stop")
+        speech.codes += codes
+        unsent_seconds = (len(speech.codes) - speech.num_sent_codes) // self._groups * self._frame_seconds
+        if unsent_seconds > HELD_SHARE * job.slack_seconds or not self.has_work(job):
+            self._send_frames(job)
+        self._finish_if_at_limit(job)
 
-    def _send(self, job: Job[Speech], frames: np.ndarray) -> None:
-        codes = frames.ravel().tolist()
-        job.state.codes += codes
-        job.chose(Trail(codes=codes))
-        job.gained(len(frames) * self._frame_seconds)
-        job.emit(Chunk("codes", tensors={"codes": frames}))
+    def _send_frames(self, job: Job[Speech]) -> None:
+        speech = job.state
+        if codes := speech.codes[speech.num_sent_codes :]:
+            speech.num_sent_codes = len(speech.codes)
+            job.chose(Trail(codes=codes))
+            job.gained(len(codes) // self._groups * self._frame_seconds)
+            job.emit(Chunk("codes", tensors={"codes": np.array(codes).reshape(-1, self._groups)}))
+
+    def _finish(self, job: Job[Speech], reason: str) -> None:
+        self._send_frames(job)
+        job.finish(Finish(reason=reason))
 
     def release(self, job: Job[Speech]) -> None:
         self._scheduler.release(job.state.sequence)
