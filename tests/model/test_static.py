@@ -128,7 +128,7 @@ async def test_batched_equals_solo_and_transformers_and_idle_is_empty(folder, re
         await stages.idle()
     for (chunks, _), audio in zip([solo, *batched], expected[:1] + expected, strict=True):
         assert_same_audio(samples_of(chunks), audio)
-    assert set(padded) == {"step", "draw", "prefill", "frame", "frames"} and padded.total() > 3
+    assert set(padded) == {"tower", "step", "draw", "prefill", "frame", "frames"} and padded.total() > 3
 
 
 async def test_seeded_frames_ignore_padding_and_preemption(folder, padded):

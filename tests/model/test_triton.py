@@ -64,8 +64,6 @@ def test_norms_and_activations(dtype):
         assert_rounds_to(*pair)
     wide = noise(2, 2 * (pointwise.BLOCK + 6), dtype=dtype)
     assert_rounds_to(pointwise.gate(wide), gate(wide.float()))
-    x, gain = noise(31, 72, dtype=dtype), change[0]
-    assert_rounds_to(pointwise.snake(weight, gain, x), EXACT.snake(weight, gain)(x.float()))
 
 
 @every_dtype

@@ -14,7 +14,9 @@ from torch import Tensor
 
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.errors import StartupError
+from voxmesh.kernels import cuda_recurrence, cuda_streaming
 from voxmesh.kernels.check import agrees
+from voxmesh.kernels.delta_rule import DeltaRecurrence, Recurrence
 from voxmesh.kernels.folded import AttendProjected, FoldedLayer, bits_of, can_fold, folded_stack, with_attention
 from voxmesh.kernels.frames import CodeSampling, frame_layout
 from voxmesh.kernels.fused import (
@@ -29,8 +31,21 @@ from voxmesh.kernels.fused import (
 )
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.quantized import Quantize, QuantizedDense, QuantizedMatrix, bits_for, quantize_matrix
-from voxmesh.kernels.reference import Angles, Attend, Kernels, Linear, Mix, RmsNorm, Rotate, Sampling, Stack, gate
+from voxmesh.kernels.reference import (
+    Angles,
+    Attend,
+    Kernels,
+    LayerNorm,
+    Linear,
+    Mix,
+    RmsNorm,
+    Rotate,
+    Sampling,
+    Stack,
+    gate,
+)
 from voxmesh.kernels.sampler import Sampler
+from voxmesh.kernels.streaming import Snake, StreamingConvolution, StreamingDepthwise
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
 Piece = TypeVar("Piece")
@@ -115,13 +130,16 @@ class Cuda(Kernels):
     def activation(self, inner: int) -> Linear:
         return self._checked(("gate", inner), pointwise.gate, gate, lambda run: [run(self._noise(3, 2 * inner))])
 
-    def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
-        fast: Linear = partial(pointwise.snake, self.place(frequency), self.place(gain))
+    def streaming_convolution(
+        self, weight: Tensor, bias: Tensor, dilation: int, snake: Snake | None
+    ) -> StreamingConvolution:
+        return cuda_streaming.convolution(self, weight, bias, dilation, snake)
 
-        def trial(snake: Linear) -> list[Tensor]:  # on small phases, since 16 bits cannot hold large ones
-            return [snake(self._noise(37, len(gain)) / self.place(frequency).clamp(min=1))]
+    def streaming_depthwise(self, taps: Tensor, bias: Tensor, norm: LayerNorm) -> StreamingDepthwise:
+        return cuda_streaming.depthwise(self, taps, bias, norm)
 
-        return self._checked(("snake", len(gain)), fast, super().snake(frequency, gain), trial)
+    def recurrence(self, reference: DeltaRecurrence) -> Recurrence:
+        return cuda_recurrence.recurrence(self, reference)
 
     def rotation(self, heads: int, kv_heads: int, dim: int, norm: RmsNorm | None) -> Rotate:
         def trial(rotate: Rotate) -> list[Tensor]:

@@ -6,19 +6,11 @@ import torch
 from torch import Tensor
 
 from voxmesh.kernels import Kernels
-from voxmesh.kernels.delta_rule import DeltaRecurrence, Recurrence
+from voxmesh.kernels.delta_rule import DeltaRecurrence
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.reference import Angles
 from voxmesh.layers.feed_forward import fused_linear
 from voxmesh.weights.tensors import Take
-
-
-def _recurrence(kernels: Kernels, reference: DeltaRecurrence) -> Recurrence:
-    if not hasattr(kernels, "_checked"):
-        return kernels.recurrence(reference)
-    from voxmesh.kernels.cuda_recurrence import recurrence  # it needs Triton
-
-    return recurrence(kernels, reference)
 
 
 class GatedDeltaNet:
@@ -44,7 +36,7 @@ class GatedDeltaNet:
             norm_weight=place(take("norm.weight", config.linear_value_head_dim)),
             eps=config.rms_norm_eps,
         )
-        self._mix = _recurrence(kernels, self.recurrence)
+        self._mix = kernels.recurrence(self.recurrence)
 
     def __call__(self, x: Tensor, angles: Angles, cache: Tensor, layout: Layout) -> Tensor:
         return self.out(self._mix(self.qkv(x), cache, layout))

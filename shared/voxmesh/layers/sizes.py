@@ -42,7 +42,7 @@ def key_values_per_token(config: Any, ranks: int = 1) -> int:
 
 
 def state_slot_floats(config: Any) -> int:
-    """Of one layer. `GatedDeltaNet` describes a slot."""
+    """Of one layer. `DeltaRecurrence` describes a slot."""
     history = (config.linear_conv_kernel_dim - 1 + MAX_DRAFTS) * _state_input_width(config)
     return _state_values(config) * config.linear_key_head_dim + history
 

@@ -53,20 +53,3 @@ def gate(gate_up: Tensor) -> Tensor:
     out = gate_up.new_empty(rows, width)
     fused.launch(_gate, (rows, triton.cdiv(width, BLOCK)), gate_up.contiguous(), out, width, BLOCK)
     return out
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _snake(
-    x: tensor, frequency: tensor, gain: tensor, out: tensor, rows: tensor, WIDTH: constexpr, BLOCK: constexpr
-) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside, channel = at < rows.to(tl.int64) * WIDTH, at % WIDTH
-    value = tl.load(x + at, inside, 0.0).to(tl.float32)
-    wave = tl.sin(value * tl.load(frequency + channel).to(tl.float32))
-    tl.store(out + at, value + wave * wave * tl.load(gain + channel).to(tl.float32), inside)
-
-
-def snake(frequency: Tensor, gain: Tensor, x: Tensor) -> Tensor:
-    out, grid = x.new_empty(x.shape), (triton.cdiv(x.numel(), BLOCK),)
-    fused.launch(_snake, grid, x.contiguous(), frequency, gain, out, *x.shape, BLOCK)
-    return out

@@ -33,14 +33,6 @@ class Signal(NamedTuple):
 Layer = Callable[[Signal], Signal]
 
 
-def _streaming_kernels(kernels: Kernels) -> Any:
-    if not hasattr(kernels, "_checked"):
-        return kernels
-    from voxmesh.kernels.cuda_streaming import CudaStreaming  # it needs Triton
-
-    return CudaStreaming(kernels)
-
-
 def new_tails(kernels: Kernels, slots: int, reach: int, channels: int) -> Tensor:
     """Only `SILENCE` is read before it is written, so on a CPU a slot takes memory only once it is used."""
     tails = torch.empty(slots, reach, channels, dtype=kernels.dtype, device=kernels.device)
@@ -66,7 +58,7 @@ class Streamed:
         adds_residual: bool = False,
         keeps_residual: bool = False,
     ) -> None:
-        self._convolve = _streaming_kernels(kernels).streaming_convolution(weight, bias, dilation, snake)
+        self._convolve = kernels.streaming_convolution(weight, bias, dilation, snake)
         self.tails = new_tails(kernels, slots, (weight.shape[1] - 1) * dilation, weight.shape[2])
         self._rate = rate or 1
         self._trimmed_rows = weight.shape[1] - 1 if rate else 0
@@ -96,7 +88,7 @@ class Upsampler:
         take = under(take, "1.")
         taps = take("dwconv.conv.weight", width, 1, TAPS)[:, 0].T
         norm = layer_norm(take, kernels, "norm", width, 1e-6)
-        self._depthwise = _streaming_kernels(kernels).streaming_depthwise(taps, take("dwconv.conv.bias", width), norm)
+        self._depthwise = kernels.streaming_depthwise(taps, take("dwconv.conv.bias", width), norm)
         self.tails = new_tails(kernels, slots, TAPS - 1, width)
         self._up = fused_linear(take, kernels, width, True, pwconv1=4 * width)
         self._down = fused_linear(take, kernels, 4 * width, True, pwconv2=width)
