@@ -231,7 +231,7 @@ async def test_towers_whose_tokenizer_downloads_answer_as_on_a_cpu(tmp_path, fam
 @pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.05), ("fp8", 0.15), ("int4", 0.4)])
 @torch.inference_mode()
 def test_quantized_published_widths_stay_near_bfloat16(settings, quantize, limit, caplog, monkeypatch):
-    if quantize == "fp8" and not has_fp8(DEVICE):
+    if quantize == "fp8" and not has_fp8(str(DEVICE)):
         pytest.skip("needs a GPU with FP8")
     monkeypatch.setattr(RandomWeights, "EMBEDDING_SCALE", 0.03)
     for stage in ("thinker", "talker"):

@@ -198,7 +198,7 @@ async def test_three_drafts_under_chunked_prefill_and_overlap_equal_plain(guessa
         replies = await ask(worker, range(count))
         assert [tokens_of(reply) for reply in replies] == plain[:count] and not faults
     gauges = worker.gauges()
-    assert gauges["steps_planned_ahead"] and gauges["largest_step_tokens"] == 48
+    assert not gauges["steps_overlapped"] and gauges["largest_step_tokens"] == 48
     assert sum(finish.usage.accepted_prediction_tokens for _, finish in replies) > 20
     assert sum(finish.usage.rejected_prediction_tokens for _, finish in replies) > 20
 

@@ -197,7 +197,9 @@ def refused(step):
 def test_a_bad_graph_stops_start_up_and_names_the_option_that_avoids_it(mellum, capture, words):
     kernels = static(tokens=4)
     kernels.capture = capture
-    with pytest.raises(StartupError, match=f"the graph of the thinker's step for 4 rows {words}.*--cuda-graphs off"):
+    with pytest.raises(
+        StartupError, match=f"(?s)the graph of the thinker's step for 4 rows {words}.*--cuda-graphs off"
+    ):
         load_chat_model(str(mellum[0]), kernels, 64)
 
 

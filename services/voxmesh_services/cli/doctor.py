@@ -1,13 +1,11 @@
 """`voxmesh doctor`"""
 
-import logging
 import os
 import platform
 import subprocess
 import sys
 from contextlib import suppress
 from importlib.metadata import version
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,7 @@ from voxmesh.runtime.cores import available_cores
 from voxmesh_services.cli.options import settings_options
 
 OPTIONS = ("device", "dtype", "cpu_isa", "threads", "cuda_graphs")
-ERROR_LIMITS = {None: 0.03, "int8": 0.04, "int4": 0.3}  # a few times what rounding alone gives
+ERROR_LIMITS = {None: 0.03, "int8": 0.04, "fp8": 0.1, "int4": 0.3}  # a few times what rounding alone gives
 CHECKED_GRAPH_TOKENS = 4
 GIB = 2**30
 MPS_CONTROL = "nvidia-cuda-mps-control"
@@ -81,16 +79,15 @@ def _show_cached_models() -> None:
 
 
 def _check_kernels(settings: Settings) -> bool:
-    """A GPU's kernels and graphs also check themselves as they load. A kernel that fails raises, and a graph logs."""
+    """A GPU's kernels and graphs also check themselves as they load, and raise if they fail."""
     from voxmesh.engine.self_check import relative_error
-    from voxmesh.kernels import can_quantize, choose_kernels
+    from voxmesh.kernels import can_quantize, choose_kernels, has_fp8
 
-    failures = BufferingHandler(capacity=1000)
-    failures.setLevel(logging.ERROR)
-    logging.getLogger("voxmesh").addHandler(failures)
     is_well = True
     for quantize, limit in ERROR_LIMITS.items():
         if quantize and not can_quantize(settings.device, settings.dtype, settings.cpu_isa):
+            continue
+        if quantize == "fp8" and not has_fp8(settings.device):
             continue
         kernels = choose_kernels(settings.device, settings.dtype, quantize, settings.cpu_isa)  # type: ignore[arg-type]
         if kernels.has_graphs and settings.cuda_graphs == "on":
@@ -102,11 +99,8 @@ def _check_kernels(settings: Settings) -> bool:
             _show("check", f"FAILED: {kernels.device}, {weights}: {failure}")
             is_well = False
             continue
-        passes = error < limit and not failures.buffer
+        passes = error < limit
         _show("check", f"{'ok' if passes else 'FAILED'}: {kernels.device}, {weights}, {error:.2%} from float32")
-        for record in failures.buffer:
-            _show("", record.getMessage())
-        failures.flush()
         is_well = is_well and passes
     return is_well
 

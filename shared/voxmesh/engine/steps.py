@@ -10,6 +10,7 @@ from voxmesh.scheduling.budget import Budget
 MIN_CPU_TOKENS = 64
 CPU_TOKENS_PER_CORE = 32
 CPU_PIGGYBACK_TOKENS = 16
+GPU_MAX_DRAFTS = 256  # each takes a row of logits, about 1 MB for a large vocabulary
 
 
 def is_on_cpu(kernels: Kernels) -> bool:
@@ -22,7 +23,7 @@ def step_budget(
 ) -> Budget:
     max_tokens = settings.max_batch_tokens
     if not is_on_cpu(kernels):
-        return Budget(max_tokens, settings.rows(stage), max_tokens, attention_tokens)
+        return Budget(max_tokens, settings.rows(stage), max_tokens, attention_tokens, GPU_MAX_DRAFTS)
     if not has_experts:
         cores = settings.threads or available_cores()
         max_tokens = min(max_tokens, max(MIN_CPU_TOKENS, CPU_TOKENS_PER_CORE * cores))

@@ -1,13 +1,17 @@
 """The start-up comparison of a fast piece with its reference."""
 
-import logging
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-log = logging.getLogger(__name__)
+from voxmesh.errors import StartupError
+
 ROUNDINGS = 4  # units of the dtype's precision between two results, relative to the largest value
+
+
+def stop_startup(advice: str, failure: str) -> None:
+    raise StartupError(f"{failure}\n{advice}")
 
 
 def agrees(
@@ -15,7 +19,7 @@ def agrees(
     dtype: torch.dtype,
     fast: Callable[[], Sequence[Tensor]],
     reference: Callable[[], Sequence[Tensor]],
-    report: Callable[[str], None] = log.error,
+    report: Callable[[str], None],
 ) -> bool:
     """Integers must be equal. A piece that raises has failed too. `report` is told how it failed."""
     try:

@@ -15,7 +15,7 @@ from torch import Tensor
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.errors import StartupError
 from voxmesh.kernels import cuda_recurrence, cuda_streaming
-from voxmesh.kernels.check import agrees
+from voxmesh.kernels.check import agrees, stop_startup
 from voxmesh.kernels.delta_rule import DeltaRecurrence, Recurrence
 from voxmesh.kernels.folded import AttendProjected, FoldedLayer, bits_of, can_fold, folded_stack, with_attention
 from voxmesh.kernels.frames import CodeSampling, frame_layout
@@ -50,11 +50,8 @@ from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
 Piece = TypeVar("Piece")
 TRIAL_BLOCKS = 40
+AVOID_KERNELS = "Start with --triton-kernels off to run on PyTorch's slower kernels"
 CLOSE_CALL = 1e-3  # a trial draw is not compared if this relative change of temperature and top-p changes it
-
-
-def _stop_startup(failure: str) -> None:
-    raise StartupError(f"{failure}\nStart with --triton-kernels off to run on PyTorch's slower kernels")
 
 
 def _stacked(weights: Sequence[Any]) -> Tensor | QuantizedMatrix:
@@ -81,7 +78,9 @@ class Cuda(Kernels):
     ) -> Piece:
         if key not in self._passed:
             name = f"the {key[0]} kernel for sizes {list(key[1:])}"
-            agrees(name, self.dtype, lambda: trial(fast), lambda: trial(reference), _stop_startup)
+            agrees(
+                name, self.dtype, lambda: trial(fast), lambda: trial(reference), partial(stop_startup, AVOID_KERNELS)
+            )
             self._passed.add(key)
         return fast
 

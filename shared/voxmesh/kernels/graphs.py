@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from voxmesh.errors import StartupError
-from voxmesh.kernels.check import agrees
+from voxmesh.kernels.check import agrees, stop_startup
 from voxmesh.kernels.layout import BufferLayout, Layout
 from voxmesh.kernels.reference import Kernels
 from voxmesh.kernels.transfer import upload
@@ -22,7 +22,7 @@ Inputs = Sequence[Any]  # NumPy arrays and device tensors, after a `Layout` if t
 ALIGNMENT = 256
 LARGEST_GAP = 128  # between two sizes, since padding a large step costs as much as real rows do
 MAX_TABLES = 512  # the buffer holds this many block tables of a full context
-AVOID_GRAPHS = "--cuda-graphs off runs without graphs, several times slower"
+AVOID_GRAPHS = "Start with --cuda-graphs off to run without graphs, several times slower"
 
 
 def buckets(limit: int) -> list[int]:
@@ -114,8 +114,8 @@ class GraphRunner:
             raise StartupError(f"{name} could not be captured: {error}. {AVOID_GRAPHS}") from error
         self._load(graph, layout, inputs)
         used = len(inputs[0])
-        if not agrees(name, self._kernels.dtype, lambda: [replay()[:used].clone()], lambda: [eager()[:used]]):
-            raise StartupError(f"{name} failed its check. {AVOID_GRAPHS}")
+        stop = partial(stop_startup, AVOID_GRAPHS)
+        agrees(name, self._kernels.dtype, lambda: [replay()[:used].clone()], lambda: [eager()[:used]], stop)
         return graph
 
     def _split(self, inputs: Inputs) -> tuple[Layout | None, Inputs]:

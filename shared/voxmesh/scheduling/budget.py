@@ -19,6 +19,7 @@ class Budget:
     max_rows: int
     piggyback_tokens: float = math.inf
     attention_tokens: float = math.inf
+    max_drafts: float = math.inf  # of all the sequences together
 
 
 @dataclass(slots=True)
@@ -73,7 +74,8 @@ def divide(budget: Budget, shares: Sequence[Share], policy: DraftPolicy | None) 
     left.rows += prefill_rows
     if policy:
         served = [share for share in decodes if share.num_tokens]
+        floor = max(prefill_tokens, left.tokens - budget.max_drafts)
         for share, wanted in zip(served, policy.lengths([share.acceptance for share in served]), strict=True):
             if wanted:
-                share.num_drafts = left.allocate(share.position, min(wanted, share.max_drafts), keep=prefill_tokens)
+                share.num_drafts = left.allocate(share.position, min(wanted, share.max_drafts), keep=floor)
     left.serve(prefills)
