@@ -174,17 +174,23 @@ async def measure(mesh: Launcher, sets: Sets, recordings: Sequence[Recording], p
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--manifest", type=Path, required=True, help="JSON lines with file, text and language")
+    parser.add_argument("--manifest", type=Path, help="JSON lines with file, text and language; `cost` needs none")
     parser.add_argument("--noises", type=Path, nargs="*", default=[], help="recordings without speech")
     parser.add_argument("--kokoro-voices", type=Path, help="a folder of them; by default they come from the hub")
     parser.add_argument("--turn-model")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     arguments = parser.parse_args()
+    if not arguments.manifest and arguments.parts != ["cost"]:
+        parser.error("these parts need --manifest")
     print_machine()
-    sets = make_sets(arguments.manifest, arguments.kokoro_voices, arguments.noises, arguments.seed)
     turn_model = arguments.turn_model or Settings().turn_model
-    with Launcher(Settings(http_port=0, grpc_port=0, log_level="warning", turn_model=turn_model)) as mesh:
+    launcher = Launcher(Settings(http_port=0, grpc_port=0, log_level="warning", turn_model=turn_model))
+    if not arguments.manifest:
+        with launcher as mesh:
+            return asyncio.run(cost(mesh))
+    sets = make_sets(arguments.manifest, arguments.kokoro_voices, arguments.noises, arguments.seed)
+    with launcher as mesh:
         asyncio.run(measure(mesh, sets, read_manifest(arguments.manifest), arguments.parts))
 
 

@@ -51,6 +51,20 @@ def test_gathered_pieces_give_the_frames_of_appended_ones():
     assert (short_way.num_bytes, short_way.pcm(0, 1e6)) == (long_way.num_bytes, long_way.pcm(0, 1e6))
 
 
+def test_a_quiet_room_is_not_resampled_and_the_sound_after_it_keeps_its_place():
+    rng = np.random.default_rng(0)
+    pcm = np.concatenate([rng.normal(0, 10, 48_000), rng.normal(0, 3000, 9600)]).astype("<i2").tobytes()
+    skipping, plain = Microphone(), Microphone()
+    skipping.room.learn(rng.normal(0, 10 / 32768, 16_000), is_silent=True)
+    heard, expected = (
+        np.concatenate([microphone.append(pcm[start : start + 960], 80) for start in range(0, len(pcm), 960)])
+        for microphone in (skipping, plain)
+    )
+    assert expected[:31_000].any() and not heard[:31_000].any()
+    assert len(heard) == len(expected)
+    np.testing.assert_allclose(heard[32_010:], expected[32_010:], atol=1e-5)
+
+
 def test_a_replay_whose_text_comes_joined_gives_only_what_is_new():
     first, second = (Chunk("text", text, [token], trail=Trail(tokens=[token])) for text, token in (("a", 1), ("b", 2)))
     progress = Progress(Options(), PcmStream())

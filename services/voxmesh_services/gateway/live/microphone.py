@@ -180,11 +180,18 @@ class Microphone:
         if not self.speaking and self.now_ms - self._pcm_start_ms > KEPT_SILENCE_MS + 1000:
             self._drop(self.now_ms - KEPT_SILENCE_MS)
             self.start_ms = self._pcm_start_ms
-        samples = np.concatenate([self._samples, self._resampler.resample_chunk(to_samples(self._unread))])
+        samples = np.concatenate([self._samples, self._resample(to_samples(self._unread), least_ms >= FRAME_MS)])
         self._unread = b""
         whole = len(samples) // FRAME_SAMPLES * FRAME_SAMPLES
         self._samples = samples[whole:]
         return samples[:whole]
+
+    def _resample(self, samples: np.ndarray, may_skip: bool) -> np.ndarray:
+        """The model would skip a quiet room's sound, so zeros can stand for it if they keep the clock exact."""
+        num_resampled, remainder = divmod(len(samples) * RATE, self.rate)
+        if may_skip and not (remainder or self.speaking) and self.room.is_all_of(samples):
+            return np.zeros(num_resampled, np.float32)
+        return self._resampler.resample_chunk(samples)
 
     def step(self, speech_prob: float) -> Change | None:
         rules = self.rules
