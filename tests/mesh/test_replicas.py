@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from voxmesh.client import make_options, make_request
 from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded, TimedOut, Unavailable
 from voxmesh.models.piper.talker import PiperTalker, PiperVoice
+from voxmesh.runtime.executor import DeviceLost
 from voxmesh_services.gateway.routing.leg import each
 from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
 from voxmesh_services.host.supervision import Supervisor
@@ -143,8 +145,8 @@ async def test_a_replica_that_keeps_failing_is_routed_around_and_one_whose_devic
     for _ in range(8):
         assert (await gather_reply(speak(mesh, "Hello there."))).audio == expected.audio
     assert len(steps) == 3 and not pods.tasks["talker", "127.0.0.2"].done()
-    sick._check_device = fail
+    sick._queue._stream = SimpleNamespace(synchronize=fail)
     mesh.replicas.note_outcome([replica.hop for replica in mesh.replicas.all], failed=False)
     assert (await gather_reply(speak(mesh, "Hello there."))).audio == expected.audio
-    with pytest.raises(RuntimeError, match="illegal memory access"):
+    with pytest.raises(DeviceLost, match="illegal memory access"):
         await pods.tasks.pop(("talker", "127.0.0.2"))

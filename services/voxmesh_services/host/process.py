@@ -60,7 +60,7 @@ class StageProcess:
             device = devices_of(stage, settings)[0]
             settings = for_card(settings, card_bytes(device))
         if self._executor is None or self._executor.device != device:
-            table = self._executor.table if self._executor else StageTable(supervisor.board_fd)
+            table = self._executor.table if self._executor else StageTable(supervisor.table_fd)
             self._executor = DeviceExecutor(device, table, settings.threads or available_cores(), uses_torch)
         if self._executor.is_accelerator:
             sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)

@@ -26,7 +26,7 @@ class Service(Protocol):
 class Supervisor:
     """For a process that was started by hand or as a pod: its state goes to the log."""
 
-    board_fd = -1
+    table_fd = -1
     seat = 0
     together: Sequence[Stage] = ()  # the stage processes that were started with this one
 

@@ -19,7 +19,7 @@ FIRST_DELAY_SECONDS = 0.5
 MAX_DELAY_SECONDS = 30
 STEADY_SECONDS = 10  # after serving for this long, it is restarted at once
 
-Starter = Callable[[str, int, int], Process]  # given the service's name, its channel and the board
+Starter = Callable[[str, int, int], Process]  # given the service's name, its channel and the stage table
 
 
 @dataclass
@@ -42,13 +42,15 @@ class Status:
 class Child:
     """A process that exits when our end of its channel closes, however we die. `changed` is set as its status moves."""
 
-    def __init__(self, seats: Mapping[str, int], starter: Starter, board: IO[bytes], changed: threading.Event) -> None:
+    def __init__(
+        self, seats: Mapping[str, int], starter: Starter, table_file: IO[bytes], changed: threading.Event
+    ) -> None:
         """`seats` has each of its services' row in the `StageTable`."""
         self.seats = seats
         self.name = ",".join(seats)
         self.restart_at = 0.0
         self._starter = starter
-        self._board = board
+        self._table_file = table_file
         self._changed = changed
         self._delay_seconds = 0.0
         self._start()
@@ -57,7 +59,7 @@ class Child:
         channel, theirs = socket.socketpair()
         with theirs:
             try:
-                self.process = self._starter(self.name, theirs.fileno(), self._board.fileno())
+                self.process = self._starter(self.name, theirs.fileno(), self._table_file.fileno())
             except BaseException:
                 channel.close()
                 raise
@@ -100,7 +102,7 @@ class Child:
         exit_code = self.process.wait()
         self._channel.close()
         for seat in self.seats.values():  # it may have died in a step
-            os.pwrite(self._board.fileno(), bytes(SEAT_BYTES), seat * SEAT_BYTES)
+            os.pwrite(self._table_file.fileno(), bytes(SEAT_BYTES), seat * SEAT_BYTES)
         now = time.monotonic()
         if status.ready_at is not None and now - status.ready_at > STEADY_SECONDS:
             self._delay_seconds = 0

@@ -1,4 +1,4 @@
-"""Where a service's process begins. As a program: NAMES CHANNEL_FD BOARD_FD, for one of the launcher's."""
+"""Where a service's process begins. As a program: NAMES CHANNEL_FD TABLE_FD, for one of the launcher's."""
 
 import importlib
 import json
@@ -41,10 +41,10 @@ class LauncherChannel:
 class LauncherSupervisor(Supervisor):
     """For one of the services in a launcher's process."""
 
-    def __init__(self, name: str, channel: LauncherChannel, board_fd: int) -> None:
+    def __init__(self, name: str, channel: LauncherChannel, table_fd: int) -> None:
         self._send = partial(channel.send, name=name)
         self.settings = Settings(**channel.orders["settings"][name])
-        self.board_fd = board_fd
+        self.table_fd = table_fd
         self.seat = channel.orders["seats"][name]
         self.together = channel.orders["together"]
 
@@ -74,12 +74,12 @@ def run_alone(name: str, settings: Settings) -> NoReturn:
     run_service(name, service, settings, supervisor)
 
 
-def run_supervised(name: str, channel_fd: int, board_fd: int) -> NoReturn:
+def run_supervised(name: str, channel_fd: int, table_fd: int) -> NoReturn:
     """`name` is a service's, or for stages that share the process, theirs with commas between."""
     setproctitle(f"voxmesh stage {name}")
     classes = {part: _import_service(part) for part in name.split(",")}  # before the wait for orders
     channel = LauncherChannel(channel_fd)
-    supervisors = {part: LauncherSupervisor(part, channel, board_fd) for part in classes}
+    supervisors = {part: LauncherSupervisor(part, channel, table_fd) for part in classes}
     first = next(iter(supervisors.values()))
     if len(classes) == 1:
         run_service(name, classes[name](first.settings, first), first.settings, first)

@@ -41,19 +41,19 @@ class ForkServer:
             _preload([*ALWAYS_LOADED, *request["modules"]])
             self._fork(request["name"], *fds)
 
-    def _fork(self, name: str, channel_fd: int, board_fd: int, status_fd: int) -> None:
+    def _fork(self, name: str, channel_fd: int, table_fd: int, status_fd: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # until the child is on record
         pid = os.fork()
         if pid == 0:
             os.close(status_fd)
-            self._become(name, channel_fd, board_fd)
+            self._become(name, channel_fd, table_fd)
         self._status_fds[pid] = status_fd
         _write_line(status_fd, pid)
         os.close(channel_fd)
-        os.close(board_fd)
+        os.close(table_fd)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
-    def _become(self, name: str, channel_fd: int, board_fd: int) -> NoReturn:
+    def _become(self, name: str, channel_fd: int, table_fd: int) -> NoReturn:
         try:
             self._control.close()
             for fd in self._status_fds.values():
@@ -61,7 +61,7 @@ class ForkServer:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
             gc.enable()
-            run_supervised(name, channel_fd, board_fd)
+            run_supervised(name, channel_fd, table_fd)
         except BaseException:
             traceback.print_exc()
         os._exit(1)

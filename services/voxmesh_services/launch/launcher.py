@@ -73,8 +73,8 @@ class Launcher:
         return {name: port + index if port else port for name, port in ports.items()}
 
     def __enter__(self) -> Self:
-        self._board = tempfile.TemporaryFile()
-        self._board.truncate(TABLE_BYTES)
+        self._table_file = tempfile.TemporaryFile()
+        self._table_file.truncate(TABLE_BYTES)
         try:
             if self._has_gateway:
                 self._start_mesh()
@@ -138,7 +138,9 @@ class Launcher:
 
     def _add_child(self, names: Sequence[str], starter: Starter) -> Child:
         first_seat = sum(len(child.seats) for child in self.children)
-        child = Child({name: seat for seat, name in enumerate(names, first_seat)}, starter, self._board, self._changed)
+        child = Child(
+            {name: seat for seat, name in enumerate(names, first_seat)}, starter, self._table_file, self._changed
+        )
         self.children.append(child)
         return child
 
@@ -204,4 +206,4 @@ class Launcher:
     def __exit__(self, *_: object) -> None:
         self._stop(signal.SIGINT, STOP_SECONDS)
         self._forker.close()
-        self._board.close()
+        self._table_file.close()

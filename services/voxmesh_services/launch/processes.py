@@ -57,8 +57,8 @@ def _run_module(module: str, *arguments: object, fds: Sequence[int], settings: S
     )
 
 
-def spawn(settings: Settings, name: str, channel_fd: int, board_fd: int) -> "subprocess.Popen[bytes]":
-    return _run_module("entry", name, fds=[channel_fd, board_fd], settings=settings)
+def spawn(settings: Settings, name: str, channel_fd: int, table_fd: int) -> "subprocess.Popen[bytes]":
+    return _run_module("entry", name, fds=[channel_fd, table_fd], settings=settings)
 
 
 class ForkedProcess:
@@ -128,13 +128,13 @@ class Forker:
             with theirs:
                 self._server = _run_module("fork_server", fds=[theirs.fileno()], settings=self._settings)
 
-    def fork(self, modules: Sequence[str], name: str, channel_fd: int, board_fd: int) -> ForkedProcess:
+    def fork(self, modules: Sequence[str], name: str, channel_fd: int, table_fd: int) -> ForkedProcess:
         """It waits while the server imports `modules`."""
         self.start()
         reader, writer = os.pipe()
         try:
             request = json.dumps({"name": name, "modules": modules}).encode()
-            socket.send_fds(self._control, [request], [channel_fd, board_fd, writer])
+            socket.send_fds(self._control, [request], [channel_fd, table_fd, writer])
         except OSError:
             os.close(reader)
             raise

@@ -26,7 +26,6 @@ from voxmesh.v1.types_pb2 import Finish, Signal
 
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as torch says it of a GPU, and of a CPU
 TICK_SECONDS = 0.05  # while there are jobs, what falls due with time alone is looked at this often
-TEXT_SECONDS = 0.05  # the longest that text is held
 
 
 class Actor:
@@ -61,7 +60,7 @@ class Actor:
         self._loop = asyncio.get_running_loop()
         self._fatal_error: asyncio.Future[None] = self._loop.create_future()
         self._heard_from: dict[bytes, float] = {}
-        self._holding_text: dict[LiveJob, None] = {}
+        self._holding_text: dict[float, dict[LiveJob, None]] = {}  # by how long they hold it
         self._is_waking = False
         self._tick: asyncio.TimerHandle | None = None
 
@@ -123,14 +122,15 @@ class Actor:
 
     def send_text_soon(self, job: LiveJob) -> None:
         """The held text of all the jobs leaves together."""
-        if not self._holding_text:
-            self._loop.call_later(TEXT_SECONDS, self._send_held_text)
-        self._holding_text[job] = None
+        seconds = job.text_hold_seconds
+        if seconds not in self._holding_text:
+            self._holding_text[seconds] = {}
+            self._loop.call_later(seconds, self._send_held_text, seconds)
+        self._holding_text[seconds][job] = None
 
-    def _send_held_text(self) -> None:
-        for job in self._holding_text:
+    def _send_held_text(self, seconds: float) -> None:
+        for job in self._holding_text.pop(seconds):
             job.send_held_text()
-        self._holding_text.clear()
 
     def ready_jobs(self) -> list[LiveJob]:
         has_work = self.worker.has_work

@@ -19,7 +19,8 @@ from voxmesh.v1.types_pb2 import Finish, Signal, Trail, Work
 
 T = TypeVar("T")
 HINT_SECONDS = 0.25  # the stage before is told when the deadline has moved this far, and its slack has doubled
-EASY_SECONDS = 0.5  # with this much audio in hand, text for the talker may be held
+TEXT_HOLD_SECONDS = 0.05
+EASY_SECONDS = 0.45  # with this much audio in hand beyond the hold, text for the talker may be held
 SENTENCE_ENDS = (*".!?\n。！？",)
 HELD_KINDS = ("text", "tokens")
 
@@ -77,6 +78,7 @@ class LiveJob:
         self.answered = not self.next_endpoint  # the next stage wants no more: it has the end, or has ended itself
         self.input_ended = False
         self.paced = True
+        self.text_hold_seconds = TEXT_HOLD_SECONDS
         self.replay = opening.replay
         self._unsent: dict[Outlet, Trail] = {}
         self._held: dict[Outlet, Chunk] = {}
@@ -132,7 +134,8 @@ class LiveJob:
                 self._actor.worker.outputs.validate(chunk.kind, chunk.tensors)
             except InvalidInput as error:
                 raise MeshError(f"the {self._actor.stage} made bad output: {error}") from None
-        self._put(self.output, chunk, chunk.kind in HELD_KINDS and self.slack_seconds > EASY_SECONDS)
+        may_wait = chunk.kind in HELD_KINDS and self.slack_seconds > EASY_SECONDS + self.text_hold_seconds
+        self._put(self.output, chunk, may_wait)
 
     def report(self, chunk: Chunk) -> None:
         self._put(self.reports, chunk, not chunk.text.rstrip(" ").endswith(SENTENCE_ENDS))

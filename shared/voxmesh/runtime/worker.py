@@ -24,6 +24,7 @@ class Job(Protocol[State]):
     is_urgent: bool  # it is about as soon due as the first job of that `choose`, so the step is made for it
     last: bool  # no stage follows: output goes to the caller
     paced: bool  # it waits while the next stage has no room; a worker that clears this bounds its own output
+    text_hold_seconds: float  # text that nobody is waiting for is held this long, so that more leaves with it
     replay: Trail  # the choices of an earlier attempt, which the worker makes again
 
     @property

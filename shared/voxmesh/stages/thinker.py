@@ -30,6 +30,8 @@ from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, T
 
 DEFAULT_MAX_TOKENS = 1024
 READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed
+# A talker that takes tokens spends longer than this on saying each, so text that is held is still ahead of its speech.
+SPOKEN_TEXT_HOLD_SECONDS = 0.25
 CLAUSE_LEAD_SECONDS = 1.2  # a whole clause must be written before any of it is spoken
 
 
@@ -120,6 +122,8 @@ class ThinkerWorker(OverlappingWorker[Thought, Row]):
         messages, media = split_prompt(self._media.complete(job.state.inputs))
         job.state.inputs = []
         job.paced = not job.options.tools  # a call must not wait for the words before it to be spoken
+        if self._model.speaks_tokens and not job.last:
+            job.text_hold_seconds = SPOKEN_TEXT_HOLD_SECONDS
         job.defer(lambda: self._prepare(messages, media, job.options), lambda prepared: self._begin(job, prepared))
 
     def _prepare(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options) -> Prepared:

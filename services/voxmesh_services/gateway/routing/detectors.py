@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 from voxmesh.media.smart_turn import SmartTurn
 from voxmesh.media.vad import Vad, speech_probs_together
 from voxmesh.runtime.cores import CoreShare, available_cores
+from voxmesh.runtime.stage_table import StageTable
 from voxmesh.weights.checkpoint import hub_file
 
 log = logging.getLogger(__name__)
@@ -74,8 +74,8 @@ class VadBatcher:
 class TurnModel:
     """It is loaded when the first conversation asks for it."""
 
-    def __init__(self, source: str, board_fd: int = -1, seat: int = 0) -> None:
-        self._cores = CoreShare(1, lambda threads: None, board_fd, seat)
+    def __init__(self, source: str, table_fd: int = -1, seat: int = 0) -> None:
+        self._cores = CoreShare(1, lambda threads: None, StageTable(table_fd), seat)
         self._source = source
         self._loading: asyncio.Future[None] | None = None
         self._give_up_at = 0.0
@@ -115,7 +115,7 @@ class TurnModel:
     def _run(self, samples: np.ndarray, rate: int) -> float:
         """The stages on this machine leave it a core meanwhile."""
         assert self._model is not None
-        self._cores.claim(due=math.inf)
+        self._cores.claim()
         try:
             return self._model.finished_prob(samples, rate)
         finally:

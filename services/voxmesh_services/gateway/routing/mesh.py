@@ -43,8 +43,8 @@ DETAILS = {"low": LOW_DETAIL, "high": HIGH_DETAIL, "original": HIGH_DETAIL}
 class Mesh:
     """Closing a stream of events cancels its request."""
 
-    def __init__(self, settings: Settings, board_fd: int = -1, seat: int = 0) -> None:
-        """The board is that of `CoreShare`."""
+    def __init__(self, settings: Settings, table_fd: int = -1, seat: int = 0) -> None:
+        """`table_fd` and `seat` give its row of the `StageTable`."""
         self.settings = self._given_settings = settings
         self.model = settings.model
         self.hooks = Hooks(settings)
@@ -52,7 +52,7 @@ class Mesh:
         self.caller = Caller(settings.stream_window, 0, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
         self.vad = VadBatcher()
-        self.turn_model = TurnModel(settings.turn_model, board_fd, seat)
+        self.turn_model = TurnModel(settings.turn_model, table_fd, seat)
         self.probation = asyncio.Lock()
         self.later_windows = asyncio.Semaphore(MAX_LATER_WINDOWS)
         self.sent_media: LRUCache[bytes, bool] = LRUCache(MAX_SENT_MEDIA)  # the digests that a thinker has had
