@@ -122,6 +122,7 @@ def main() -> None:
         dtype="bfloat16",
         speculate="off",
         kv_cache_tokens=16_384,
+        max_batch_tokens=2048,
     )
     print_head("Stage", "Step", "Time, ms", "In kernels, ms", "Kernels")
     measure(arguments.stage, settings, arguments.kernels)

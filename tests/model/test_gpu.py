@@ -138,7 +138,7 @@ def test_the_published_widths_equal_the_reference_within_bfloat16_rounding(setti
 @pytest.mark.parametrize("graphs", ["on", "off"])
 @torch.inference_mode()
 def test_the_host_waits_only_for_the_result_of_a_step(settings, graphs):
-    settings = settings.model_copy(update={"cuda_graphs": graphs, "max_batch_rows": 4, "max_batch_tokens": 8})
+    settings = settings.model_copy(update={"cuda_graphs": graphs, "max_batch_rows": 4, "max_batch_tokens": 256})
     thinker, talker, vocoder = (load_worker(stage, settings)[0] for stage in OUTPUTS)
     prompt = thinker._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
     prompt.tokens.clear()

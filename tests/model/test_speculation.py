@@ -172,7 +172,7 @@ async def test_draft_logits_equal_those_of_transformers_mtp_module(mellum, dtype
         drafts, model.head = propose(spans), project
         for index, span in enumerate(spans):
             rows = [sum(other.room > depth for other in spans[:index]) for depth in range(span.room)]
-            proposals.append((list(span.sequence.tokens), [logits[depth][row] for depth, row in enumerate(rows)]))
+            proposals.append((span.history(), [logits[depth][row] for depth, row in enumerate(rows)]))
         return drafts
 
     model.mtp.propose = recording

@@ -221,7 +221,7 @@ async def test_the_device_is_kept_free_between_two_stages_of_a_first_audio(monke
     monkeypatch.setattr("voxmesh.runtime.executor.HANDOFF_SECONDS", 1000)
     thinker, talker, vocoder = queues("thinker", "talker", "vocoder")
     thinker.hand_off()
-    assert not any(queue.may_launch(Priority.URGENT, 100) for queue in (thinker, talker, vocoder))
+    assert [queue.may_launch(Priority.URGENT, 100) for queue in (thinker, talker, vocoder)] == [False, True, True]
     assert talker.may_launch(Priority.FIRST_AUDIO, 100)
     talker.publish(Priority.FIRST_AUDIO)
     talker.publish(None)

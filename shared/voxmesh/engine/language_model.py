@@ -76,7 +76,7 @@ class LanguageModel(ABC):
         return Vocabulary(self.template, self.vocabulary, self.eos_tokens)
 
     def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> Prompt:
-        """`media` holds the encoder's output for each media part. Called on a helper thread."""
+        """`media` holds the encoder's output for each media part. Called on any thread."""
         texts = join_transcripts(messages, [chunk.text for chunk in media])
         turns = [make_turn(message, text) for message, text in zip(messages, texts, strict=True)]
         return Prompt(self.template.encode(turns, options))

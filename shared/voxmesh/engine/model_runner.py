@@ -19,7 +19,6 @@ from voxmesh.engine.steps import is_on_cpu
 from voxmesh.engine.token_choice import Draw, ReadLogprob, Row, choose_tokens, make_masks
 from voxmesh.errors import MeshError
 from voxmesh.kernels.transfer import Download
-from voxmesh.scheduling.scheduler import TokenSequence
 from voxmesh.v1.types_pb2 import TokenLogprob
 
 
@@ -41,11 +40,14 @@ class _SampledRow:
 
 
 class LaunchedStep:
-    """Any thread may ask for its results, and more than once."""
+    """Any thread may ask for its results, and more than once.
+
+    Its rows go by the `id` of their sequences, so that the last step keeps no finished request in memory.
+    """
 
     def __init__(
         self,
-        rows: dict[TokenSequence, _SampledRow],
+        rows: dict[int, _SampledRow],
         tokens: Tensor,
         download: Download,
         logprobs: dict[int, ReadLogprob],
@@ -55,9 +57,9 @@ class LaunchedStep:
         self._download = download
         self._logprobs = logprobs
         self._lock = threading.Lock()
-        self._results: dict[TokenSequence, Result | MeshError] | None = None
+        self._results: dict[int, Result | MeshError] | None = None
 
-    def results(self) -> dict[TokenSequence, Result | MeshError]:
+    def results(self) -> dict[int, Result | MeshError]:
         with self._lock:
             if self._results is None:
                 tokens = self._download().tolist()
@@ -76,6 +78,7 @@ class LaunchedStep:
         kept = range(row.first_draw, last + 1)
         logprobs = [self._logprobs[draw]() for draw in kept] if last in self._logprobs else []
         context = row.read_context() if row.read_context else None
+        row.read_context = None
         return Result(tokens[kept.start : kept.stop], logprobs, len(row.drafts), context)
 
 
@@ -91,15 +94,19 @@ class ModelRunner:
         """Returns what waits for the results. A row that does not sample has None."""
         previous = self._previous
         self._previous = None
-        sequences = [row.span.sequence for row in rows]
+        sequences = [id(row.span.sequence) for row in rows]
         # A row whose step before has failed has no token to go on from, and its request is ending.
-        rows = [row for row in rows if not row.span.awaits_token or (previous and row.span.sequence in previous.rows)]
+        rows = [
+            row for row in rows if not row.span.awaits_token or (previous and id(row.span.sequence) in previous.rows)
+        ]
         device_tokens = None
         if previous and any(row.span.awaits_token for row in rows):
             if self._on_cpu or any(self._needs_token_on_host(row, previous) for row in rows):
                 rows = self._with_true_tokens(rows, previous)
             else:
-                draws = [previous.rows[row.span.sequence].first_draw if row.span.awaits_token else -1 for row in rows]
+                draws = [
+                    previous.rows[id(row.span.sequence)].first_draw if row.span.awaits_token else -1 for row in rows
+                ]
                 device_tokens = DeviceTokens(previous.tokens, draws)
         if not rows:
             return lambda: [None] * len(sequences)
@@ -110,7 +117,7 @@ class ModelRunner:
         span = row.span
         if not span.awaits_token:
             return False
-        if row.reads_history or previous.rows[span.sequence].end != span.start:  # drafts leave its position open
+        if row.reads_history or previous.rows[id(span.sequence)].end != span.start:  # drafts leave its position open
             return True
         return self._drafter is not None and self._drafter.needs_token(span)
 
@@ -121,8 +128,10 @@ class ModelRunner:
         for row in rows:
             if not row.span.awaits_token:
                 settled.append(row)
-            elif isinstance(result := results[row.span.sequence], Result):
-                settled.append(replace(row, span=row.span.after(previous.rows[row.span.sequence].end, result.tokens)))
+            elif isinstance(result := results[id(row.span.sequence)], Result):
+                settled.append(
+                    replace(row, span=row.span.after(previous.rows[id(row.span.sequence)].end, result.tokens))
+                )
         return settled
 
     def _propose(self, rows: Sequence[Row]) -> list[list[int]]:
@@ -144,7 +153,7 @@ class ModelRunner:
             if row.span.samples:
                 error = mask if isinstance(mask, MeshError) else None
                 read_context = model.context(row.prompt, row.span.blocks) if row.wants_context else None
-                sampled[row.span.sequence] = _SampledRow(len(draws), drafts, row.span.end, error, read_context)
+                sampled[id(row.span.sequence)] = _SampledRow(len(draws), drafts, row.span.end, error, read_context)
                 for count in range(len(drafts) + 1):
                     draws.append(Draw(row, drafts[:count], mask[count] if isinstance(mask, np.ndarray) else None))
         tokens, logprobs = choose_tokens(model, states, draws)

@@ -190,8 +190,7 @@ class Actor:
             job.released = True
             job.report_timing()
             job.inlet.decline()
-            for future in job.deferred:
-                future.cancel()
+            job.cancel_pending_work()
             if job.state is not None:
                 self.worker.release(job)
                 job.state = None

@@ -158,7 +158,9 @@ class StepQueue:
         now = time.monotonic()
         return any(
             (seat != self._seat and table.priority[seat] > priority)
-            or (priority < Priority.FIRST_AUDIO and table.handoff_until[seat] > now)
+            or (
+                priority < Priority.FIRST_AUDIO and table.handoff_until[seat] > now and table.place[seat] >= self._place
+            )
             for seat in self._neighbours()
         )
 
@@ -195,7 +197,10 @@ class StepQueue:
                 queue._wake_if_free()
 
     def hand_off(self) -> None:
-        """A reply's first output is on its way to the next stage. If that is on this device, keep it free for it."""
+        """A reply's first output is on its way to the next stage.
+
+        If that is on this device, this stage and those before it wait for it. The later ones have short steps.
+        """
         if self._place and any(self._table.place[seat] == self._place + 1 for seat in self._neighbours()):
             self._table.handoff_until[self._seat] = time.monotonic() + HANDOFF_SECONDS
 

@@ -91,7 +91,8 @@ class LiveJob:
         if self.next_endpoint:
             is_in_process = actor.transport.is_in_process(self.next_endpoint)
             self.output = Outlet(key, actor.transport.to_next(self.next_endpoint), opening.window, is_in_process)
-        self.deferred: set[asyncio.Future[Any]] = set()
+        self._deferred: set[asyncio.Future[Any]] = set()
+        self._timer: asyncio.TimerHandle | None = None
         self.record = Record(actor.stage, key.request_id, opening.traceparent)
 
     @property
@@ -185,6 +186,17 @@ class LiveJob:
         threads = self._actor.background if is_long else self._actor.helpers
         self._watch(asyncio.get_running_loop().run_in_executor(threads, work), then)
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._actor.attend, self, callback)
+
+    def cancel_pending_work(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for future in self._deferred:
+            future.cancel()
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._watch(asyncio.create_task(work), lambda _: None)
 
@@ -195,9 +207,9 @@ class LiveJob:
                 then(result)
 
         def done(_: object) -> None:
-            self.deferred.discard(future)
+            self._deferred.discard(future)
             if not future.cancelled():
                 self._actor.attend(self, take_result)
 
-        self.deferred.add(future)
+        self._deferred.add(future)
         future.add_done_callback(done)

@@ -35,11 +35,16 @@ class Step:
     priority: Priority
     costs: list[float]
     started_at: float  # when it was launched, or when the step before it ended
-    makes_first_audio: bool
+    newcomers: set[LiveJob]
 
     @property
     def size_class(self) -> int:
         return int(sum(self.costs)).bit_length()
+
+
+def _is_newcomer(job: LiveJob) -> bool:
+    """It has yet to give the next stage anything to play."""
+    return job.deadline.awaits_first_audio and not job.last
 
 
 class StepLoop:
@@ -78,12 +83,12 @@ class StepLoop:
         if not self.in_flight:
             return True
         step = self.in_flight[0]
-        # The next stage will need the device for that first audio, and must not find it taken.
-        if len(self.in_flight) >= self._worker.max_steps_in_flight or step.makes_first_audio:
+        if len(self.in_flight) >= self._worker.max_steps_in_flight:
             return False
         launch_at = step.started_at + self._expected_seconds.get(step.size_class, 0) - LAUNCH_AHEAD_SECONDS
         if (seconds := launch_at - time.monotonic()) <= 0:
-            return True
+            # The next stage will need the device for its newcomers' first audio. Only a larger crowd may take it first.
+            return not step.newcomers or sum(map(_is_newcomer, self._owner.ready_jobs())) > 2 * len(step.newcomers)
         if self._launch_timer is None:
             self._launch_timer = asyncio.get_running_loop().call_later(seconds, self._on_launch_timer)
         return False
@@ -101,9 +106,9 @@ class StepLoop:
             return
         self.largest_batch = max(self.largest_batch, len(batch))
         rows = [row for _, row in batch]
-        makes_first_audio = any(job.deadline.awaits_first_audio and not job.last for job, _ in batch)
+        newcomers = {job for job, _ in batch if _is_newcomer(job)}
         costs = list(map(self._worker.cost, rows))
-        self.in_flight.append(Step(batch, priority, costs, time.monotonic(), makes_first_audio))
+        self.in_flight.append(Step(batch, priority, costs, time.monotonic(), newcomers))
         self._queue.publish(max(step.priority for step in self.in_flight))
         self._queue.submit(partial(self._worker.launch, rows), self._collect)
         if self._can_launch():
@@ -175,7 +180,6 @@ class StepLoop:
             job.count_step(seconds, len(step.batch))
 
     def _record(self, step: Step, results: Sequence[Any]) -> None:
-        newcomers = [job for job, _ in step.batch if step.makes_first_audio and job.deadline.awaits_first_audio]
         attend = self._owner.attend
         record = self._worker.record
         for (job, row), result in zip(step.batch, results, strict=True):
@@ -185,5 +189,5 @@ class StepLoop:
                 self._owner.fail([job], result)
             else:
                 attend(job, record, job, row, result)
-        if any(not (job.deadline.awaits_first_audio or job.last) for job in newcomers):
+        if not all(job.deadline.awaits_first_audio for job in step.newcomers):
             self._queue.hand_off()

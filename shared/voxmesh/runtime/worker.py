@@ -55,6 +55,9 @@ class Job(Protocol[State]):
         What `is_long` runs at a low priority, and holds up no other job's preparation.
         """
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        """On the event loop, unless the job has ended by then. It replaces any earlier call that is still to come."""
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run a coroutine on the event loop. It is cancelled when the job ends, and its error ends the job."""
 

@@ -32,6 +32,7 @@ DEFAULT_MAX_TOKENS = 1024
 READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed
 # A talker that takes tokens spends longer than this on saying each, so text that is held is still ahead of its speech.
 SPOKEN_TEXT_HOLD_SECONDS = 0.25
+QUICK_PROMPT_BYTES = 1024  # a smaller prompt is tokenized at once, so that those that arrive together share a step
 CLAUSE_LEAD_SECONDS = 1.2  # a whole clause must be written before any of it is spoken
 
 
@@ -124,10 +125,14 @@ class ThinkerWorker(OverlappingWorker[Thought, Row]):
         job.paced = not job.options.tools  # a call must not wait for the words before it to be spoken
         if self._model.speaks_tokens and not job.last:
             job.text_hold_seconds = SPOKEN_TEXT_HOLD_SECONDS
-        job.defer(lambda: self._prepare(messages, media, job.options), lambda prepared: self._begin(job, prepared))
+        options = job.options
+        is_small = sum(message.ByteSize() for message in (*messages, options)) < QUICK_PROMPT_BYTES
+        if is_small and not (media or options.tools or options.HasField("json_format")):
+            return self._begin(job, self._prepare(messages, media, options))
+        job.defer(lambda: self._prepare(messages, media, options), lambda prepared: self._begin(job, prepared))
 
     def _prepare(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options) -> Prepared:
-        """Called on a helper thread."""
+        """Called on a helper thread, unless the prompt is small and plain."""
         model = self._model
         template = model.template
         prompt = model.prompt(messages, media, options)

@@ -47,6 +47,8 @@ class VocoderModel(ABC):
     max_batch_frames: int
     # Its rounding depends on where chunks end. They then grow on a fixed schedule, so that a seed gives the same bytes.
     fixed_chunks = False
+    # It is so much faster than real time that a long chunk is safe for any listener, and it decodes what has come.
+    is_fast = False
 
     @abstractmethod
     def open(self, voice: str) -> FrameStream: ...
@@ -125,6 +127,8 @@ class VocoderWorker(OverlappingWorker[Playback, Any]):
             return frames, frames
         if job.options.batch:
             return most, most
+        if self._model.is_fast and seconds:
+            return 1, most
         slack = job.slack_seconds
         while seconds and frames < most and 2 * frames * seconds < slack:
             frames = min(2 * frames, most)

@@ -15,6 +15,7 @@ from torch import Tensor
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Edge
 from voxmesh.core.settings import Settings
+from voxmesh.engine.steps import is_on_cpu
 from voxmesh.errors import Overloaded, StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.graphs import GraphRunner, Inputs
@@ -147,7 +148,8 @@ class Code2Wav(VocoderModel):
         if self._lead_samples >= self._frame_samples:
             raise StartupError("code2wav's upsampling rates leave no samples of a reply's first frame")
         chunk_frames = settings.max_chunk_frames or self.max_chunk_frames
-        step_cost = CPU_STEP_COST * (1 if kernels.device.type == "cpu" else 4)
+        self.is_fast = not is_on_cpu(kernels)
+        step_cost = CPU_STEP_COST * (4 if self.is_fast else 1)
         self.max_batch_frames = min(step_cost // config.decoder_dim**2, settings.rows("vocoder") * chunk_frames)
         self._ring_blocks = ring_blocks(config, chunk_frames)
         self._num_slots = settings.max_requests_with_turns

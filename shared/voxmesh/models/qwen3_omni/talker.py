@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -35,7 +36,10 @@ TEXT_TOKENS_HELD = 256
 QUICK_CONTEXT_BYTES = 2**14  # a smaller context is hashed sooner than a helper thread could be asked to
 # On a GPU, a launch for listeners who can wait makes this many frames. More would keep a newcomer waiting behind it.
 FRAMES_PER_LAUNCH = 4
-HELD_SHARE = 0.3  # of the audio that a listener has in hand: frames up to that length wait to leave as one chunk
+# On a GPU, frames wait to leave as one chunk until they are twice as long as the audio that the listener can spare.
+SPARE_AFTER_SECONDS = 0.1  # of audio in hand
+HELD_SHARE = 0.6  # of that spare audio: the longest that a frame is held
+MAX_HELD_FRAMES = 21  # with one more launch they are still a chunk that the vocoder takes whole
 # A talker that never ends is stopped after this many frames. Speech takes about four a token.
 BUDGET_FRAMES, BUDGET_FRAMES_PER_TOKEN = 50, 12
 SAY = [Message(role="user", parts=[Part(text="Read this aloud.")])]  # the context of a text that no thinker wrote
@@ -92,11 +96,11 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         config = self._config = source.config
         self._template = source.template
         num_slots = 1 + 2 * settings.max_requests_with_turns
-        self._model = TalkerModel(config, take, kernels, settings.kv_cache_tokens, settings.rows("talker"), num_slots)
+        self._model = TalkerModel(config, take, kernels, settings, num_slots)
         self._groups = self._model.predictor.groups
         self._free_slots = [slot for slot in range(num_slots) if slot != PADDING_SLOT]
         self._num_slots = len(self._free_slots)
-        self._frames_per_launch = 1 if is_on_cpu(kernels) else FRAMES_PER_LAUNCH
+        self._on_cpu = is_on_cpu(kernels)
         budget = step_budget(settings, "talker", kernels, True, attention_tokens(config.talker_config.text_config))
         self._scheduler = Scheduler(self._model.decoder.blocks, budget)
         self._speakers = config.talker_config.speaker_id
@@ -220,7 +224,9 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
             job.defer(lambda: _row_keys(chunk.tensors), begin)
         else:
             begin(_row_keys(chunk.tensors))
-        self._send_frames(job)
+        if speech.codes:
+            job.gained(len(speech.codes) // self._groups * self._frame_seconds)
+            self._send_frames(job)
         self._limit_frames(job, job.options.max_frames or context)
 
     def _replayed_codes(self, job: Job[Speech], max_frames: int) -> list[int]:
@@ -236,7 +242,7 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         return bool(job.state.sequence.tokens) and (job.input_ended or job.state.num_texts_in_hand > 0)
 
     def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
-        wanted = self._frames_per_launch if jobs[0].can_wait else 1
+        wanted = FRAMES_PER_LAUNCH if jobs[0].can_wait and not self._on_cpu else 1
         counts = [wanted if job.input_ended else min(wanted, job.state.num_texts_in_hand) for job in jobs]
         if max(counts) < wanted:  # all can wait for more text
             return []
@@ -294,18 +300,27 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         if self._model.eos in first_codes:
             speech.codes += codes[: first_codes.index(self._model.eos) * self._groups]
             return self._finish(job, "stop")
-        speech.codes += codes
-        unsent_seconds = (len(speech.codes) - speech.num_sent_codes) // self._groups * self._frame_seconds
-        if unsent_seconds > HELD_SHARE * job.slack_seconds or not self.has_work(job):
-            self._send_frames(job)
+        self._take_frames(job, codes)
         self._finish_if_at_limit(job)
+
+    def _take_frames(self, job: Job[Speech], codes: list[int]) -> None:
+        speech = job.state
+        is_first_held = speech.num_sent_codes == len(speech.codes)
+        speech.codes += codes
+        job.gained(len(codes) // self._groups * self._frame_seconds)
+        num_held = (len(speech.codes) - speech.num_sent_codes) // self._groups
+        held_seconds = num_held * self._frame_seconds
+        spare_seconds = job.slack_seconds - held_seconds - SPARE_AFTER_SECONDS
+        if self._on_cpu or held_seconds >= 2 * spare_seconds or num_held >= MAX_HELD_FRAMES:
+            self._send_frames(job)
+        elif is_first_held:  # in case no more frames come
+            job.call_later(HELD_SHARE * spare_seconds, partial(self._send_frames, job))
 
     def _send_frames(self, job: Job[Speech]) -> None:
         speech = job.state
         if codes := speech.codes[speech.num_sent_codes :]:
             speech.num_sent_codes = len(speech.codes)
             job.chose(Trail(codes=codes))
-            job.gained(len(codes) // self._groups * self._frame_seconds)
             job.emit(Chunk("codes", tensors={"codes": np.array(codes).reshape(-1, self._groups)}))
 
     def _finish(self, job: Job[Speech], reason: str) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from voxmesh.core import draws
 from voxmesh.core.sampling import SamplingParams, sampling_settings
+from voxmesh.core.settings import Settings
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.kernels.layout import Layout, bare_span
@@ -24,7 +25,7 @@ from voxmesh.kernels.transfer import upload
 from voxmesh.layers.decoder import Decoder
 from voxmesh.layers.feed_forward import fused_linear
 from voxmesh.models.qwen3_omni.predictor import CodePredictor
-from voxmesh.scheduling.scheduler import Span
+from voxmesh.scheduling.scheduler import Span, blocks_for
 from voxmesh.weights.tensors import Take, under
 
 NONE = -1
@@ -73,9 +74,8 @@ def _projection(take: Take, kernels: Kernels, config: Any) -> Linear:
 
 
 class TalkerModel:
-    def __init__(
-        self, config: Any, take: Take, kernels: Kernels, cache_tokens: int | None, max_rows: int, num_slots: int
-    ) -> None:
+    def __init__(self, config: Any, take: Take, kernels: Kernels, settings: Settings, num_slots: int) -> None:
+        max_rows = settings.rows("talker")
         talker = config.talker_config
         text = config.talker_config.text_config
         thinker = config.thinker_config.text_config
@@ -91,7 +91,7 @@ class TalkerModel:
         self._embeddings = kernels.place(take("model.codec_embedding.weight", text.vocab_size, text.hidden_size))
         self._head = kernels.head(take("codec_head.weight", text.vocab_size, text.hidden_size))
         self.predictor = CodePredictor(under(take, "code_predictor."), kernels, talker.code_predictor_config, max_rows)
-        self.decoder = Decoder(under(take, "model."), kernels, text, cache_tokens)
+        self.decoder = Decoder(under(take, "model."), kernels, text, settings.kv_cache_tokens)
         codes = config.code2wav_config.codebook_size
         self._allowed = torch.full((text.vocab_size,), -torch.inf, device=device)
         self._allowed[: min(codes, text.vocab_size - CONTROL_CODES) if text.vocab_size > CONTROL_CODES else codes] = 0
@@ -106,30 +106,41 @@ class TalkerModel:
         self._positions = np.zeros((num_slots, 3), np.float32)
         self._penalties = np.ones((num_slots, 1), np.float32)
         self._settings = np.zeros((2, num_slots, 3), np.float32)  # of the first code, and of the others
-        self._next_frame = GraphRunner(
-            "the talker's frame", kernels, self._frame, self._example, max_rows, self.decoder.paging
+        # The projected hidden state of each media row, at its place in the step.
+        self._media = torch.zeros(settings.max_batch_tokens, text.hidden_size, dtype=kernels.dtype, device=device)
+        paging = self.decoder.paging
+        self._next_frame = GraphRunner("the talker's frame", kernels, self._frame, self._example, max_rows, paging)
+        max_tokens = min(kernels.static_tokens, settings.max_batch_tokens)
+        self._prefill = GraphRunner(
+            "the talker's prefill", kernels, self._prefill_step, self._prefill_example, max_tokens, paging
         )
-        self.decoder.capture("the talker's prefill")
 
-    def _embed(self, texts: Tensor, codes: Tensor, media: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        x = self._project_text(self._text_embeddings[texts].to(self._kernels.dtype))
-        if media:
-            x[media[0]] = self._project_hidden(media[1].to(x))
-        residuals = self.predictor.embeddings[self._books, codes[:, 1:]].to(x.dtype)
+    def _embed_text(self, texts: Tensor) -> Tensor:
+        return self._project_text(self._text_embeddings[texts].to(self._kernels.dtype))
+
+    def _layers(self, layout: Layout, text: Tensor, codes: Tensor, positions: Tensor) -> Tensor:
+        decoder = self.decoder
+        residuals = self.predictor.embeddings[self._books, codes[:, 1:]].to(text.dtype)
         embedded = torch.cat([self._embeddings[codes[:, :1]], residuals], 1)
-        return x + (embedded * (codes[:, :, None] != NONE)).sum(1)
+        x = text + (embedded * (codes[:, :, None] != NONE)).sum(1)
+        return decoder.stack(x, decoder.rotary(positions), layout, range(len(decoder.layers)))
+
+    def _prefill_step(self, layout: Layout, inputs: Tensor, positions: Tensor) -> Tensor:
+        text = torch.where(inputs[:, :1] == NONE, self._media[: len(inputs)], self._embed_text(inputs[:, 0]))
+        return self._layers(layout, text, inputs[:, 1:], positions)
+
+    def _prefill_example(self, count: int) -> Inputs:
+        count = min(count, self.decoder.context_tokens)
+        inputs = np.random.default_rng(0).integers(NONE, 8, (count, 1 + self.predictor.groups))
+        layout = Layout([bare_span(0, count, range(blocks_for(count)))], self._device)
+        return [layout, inputs, np.arange(count, dtype=np.float32)[:, None].repeat(3, 1)]
 
     def prefill(self, prefills: Sequence[Prefill], layout: Layout) -> Tensor:
-        decoder = self.decoder
-        device = self._device
-        media = None
         inputs = np.concatenate([prefill.inputs for prefill in prefills])
         if len(places := np.flatnonzero(inputs[:, 0] == NONE)):
-            media = upload(places, device), upload(np.concatenate([prefill.hidden for prefill in prefills]), device)
-        angles = decoder.rotary(upload(np.concatenate([prefill.positions for prefill in prefills]), device))
-        on_device = upload(inputs, device)
-        x = self._embed(on_device[:, 0], on_device[:, 1:], media)
-        return decoder.run_layers(x, angles, layout, range(len(decoder.layers)))
+            hidden = upload(np.concatenate([prefill.hidden for prefill in prefills]), self._device)
+            self._media[upload(places, self._device)] = self._project_hidden(hidden.to(self._kernels.dtype))
+        return self._prefill(layout, inputs, np.concatenate([prefill.positions for prefill in prefills]))
 
     def _fill_slots(self, states: dict[int, SlotState]) -> None:
         slots = np.array(list(states))
@@ -148,14 +159,12 @@ class TalkerModel:
 
     def _frame(self, layout: Layout, ids: Tensor, positions: Tensor, *choices: Tensor) -> Tensor:
         """From one token of each row to all the codes of its next frame. `ids` holds slot, frame number and text."""
-        decoder = self.decoder
         (slots, frames, texts) = ids.unbind(1)
         (keys, penalties, settings, residual_settings) = choices
         parity = frames % 2
         codes = self._codes[slots, parity]
         self._seen[slots, codes[:, 0]] = frames > 0  # the code before frame 0 was not drawn
-        x = decoder.stack(self._embed(texts, codes), decoder.rotary(positions), layout, range(len(decoder.layers)))
-        hidden = decoder.norm(x)
+        hidden = self.decoder.norm(self._layers(layout, self._embed_text(texts), codes, positions))
         logits = self._head(hidden).float() + self._allowed
         logits = torch.where(self._seen[slots], penalized(logits, penalties), logits)
         first = self._sampler(settings)(logits, keys[:, 0])
