@@ -61,8 +61,8 @@ def load(stage, **settings):
 
 
 async def replies(workers, requests):
-    """For each (chunks, options): the thinker's tokens and text, the samples, and the usage."""
-    async with chain(*workers) as stages:
+    """For each (chunks, options): the thinker's tokens and text, the samples, and the usage. Steps overlap, as on a GPU."""
+    async with chain(*workers, device="cpu:1") as stages:
 
         async def one(chunks, options):
             with stages.caller.open(stages.route, make_options(**options)) as call:

@@ -105,7 +105,9 @@ async def test_streamed_equals_whole(tmp_path, geometry, padded, monkeypatch):
         [Chunk("codes", tensors={"codes": part.numpy()}) for part in codes.split(size)]
         for codes, (_, size) in zip(inputs, cases, strict=True)
     ]
-    async with chain(*workers(tmp_path, static, "vocoder", max_requests=9, max_chunk_frames=11)) as stage:
+    async with chain(
+        *workers(tmp_path, static, "vocoder", max_requests=9, max_chunk_frames=11), device=ACCELERATOR
+    ) as stage:
         outputs = await asyncio.gather(*map(stage.run, streams[:9]))
         outputs += await asyncio.gather(*map(stage.run, streams[9:]))  # on the state that those left
         await stage.idle()
@@ -122,7 +124,7 @@ async def test_batched_equals_solo_and_transformers_and_idle_is_empty(folder, re
     expected = [reference.reply(turns, 8, 20).audio for turns, _ in requests]
     options = make_options(**GREEDY, max_tokens=8, max_frames=20)
     built = workers(folder, static, *STAGES, kv_cache_tokens=144, max_batch_tokens=29, max_chunk_frames=4)
-    async with chain(*built) as stages:
+    async with chain(*built, device=ACCELERATOR) as stages:
         solo = await stages.run(requests[0][1], options)
         batched = await asyncio.gather(*(stages.run(chunks, options) for _, chunks in requests))
         await stages.idle()
@@ -133,7 +135,7 @@ async def test_batched_equals_solo_and_transformers_and_idle_is_empty(folder, re
 
 async def test_seeded_frames_ignore_padding_and_preemption(folder, padded):
     async def speak(make_kernels, **settings):
-        async with chain(*workers(folder, make_kernels, "talker", **settings)) as stage:
+        async with chain(*workers(folder, make_kernels, "talker", **settings), device=ACCELERATOR) as stage:
             tokens = [Chunk("tokens", tokens=list(range(20, 30)))]
             runs = (stage.run(tokens, make_options(seed=seed, max_frames=20 + seed)) for seed in range(7))
             replies = await asyncio.gather(*runs)
@@ -155,7 +157,7 @@ async def test_speculative_equals_plain(mellum, speculate, padded):
         worker = ThinkerWorker(
             load_chat_model(str(folder), kernels, 512, speculate == "mtp"), Settings(speculate=speculate)
         )
-        async with chain(worker) as stage:
+        async with chain(worker, device=ACCELERATOR) as stage:
             runs = (stage.run([prompt(own)], make_options(max_tokens=40)) for own in texts)
             replies = await asyncio.gather(*runs)
             await stage.idle()

@@ -79,14 +79,14 @@ class Chain:
 
 
 @asynccontextmanager
-async def chain(*workers, window=16, stall_seconds=120, executor=None, in_process=False, **actor_options):
+async def chain(*workers, window=16, stall_seconds=120, device="cpu", executor=None, in_process=False, **actor_options):
     """Without an `executor`, each stage has a device of its own."""
     links = InProcessLinks() if in_process else None
     actors = [
         Actor(
             f"stage{i}",
             worker,
-            (executor or DeviceExecutor("cpu", uses_torch=True)).add_stage(f"stage{i}", i),
+            (executor or DeviceExecutor(str(device), uses_torch=True)).add_stage(f"stage{i}", i),
             StageTransport(in_process=links),
             **actor_options,
         )

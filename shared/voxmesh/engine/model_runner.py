@@ -15,7 +15,6 @@ from torch import Tensor
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.language_model import DeviceTokens, LanguageModel
-from voxmesh.engine.steps import is_on_cpu
 from voxmesh.engine.token_choice import Draw, ReadLogprob, Row, choose_tokens, make_masks
 from voxmesh.errors import MeshError
 from voxmesh.kernels.transfer import Download
@@ -86,7 +85,6 @@ class ModelRunner:
     def __init__(self, model: LanguageModel, drafter: Drafter | None) -> None:
         self._model = model
         self._drafter = drafter
-        self._on_cpu = is_on_cpu(model.kernels)
         self._mask_thread = ThreadPoolExecutor(1, "masks")
         self._previous: LaunchedStep | None = None
 
@@ -101,7 +99,7 @@ class ModelRunner:
         ]
         device_tokens = None
         if previous and any(row.span.awaits_token for row in rows):
-            if self._on_cpu or any(self._needs_token_on_host(row, previous) for row in rows):
+            if any(self._needs_token_on_host(row, previous) for row in rows):
                 rows = self._with_true_tokens(rows, previous)
             else:
                 draws = [

@@ -64,6 +64,7 @@ class StepQueue:
         self._table = table = executor.table
         self._seat = seat
         self.horizons = executor.horizons
+        self.is_accelerator = executor.is_accelerator
         self.wake: Callable[[], None] = lambda: None
         self._torch = torch = executor.torch
         self._stream = None
@@ -117,7 +118,7 @@ class StepQueue:
                     wait = launch()
             except Exception as error:
                 wait = error
-            if self._executor.is_accelerator:  # the compute thread is then free to launch the next step
+            if self.is_accelerator:  # the compute thread is then free to launch the next step
                 self._collector.submit(collect, wait)
             else:
                 collect(wait)
@@ -174,7 +175,7 @@ class StepQueue:
                 self._poll_soon()
 
         if self._poll is None:
-            seconds = GPU_POLL_SECONDS if self._executor.is_accelerator else CPU_POLL_SECONDS
+            seconds = GPU_POLL_SECONDS if self.is_accelerator else CPU_POLL_SECONDS
             self._poll = asyncio.get_running_loop().call_later(seconds, poll)
 
     def _wake_if_free(self) -> None:

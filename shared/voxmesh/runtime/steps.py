@@ -1,4 +1,4 @@
-"""A stage's steps: schedule, launch, collect. The next is launched just before the last one ends."""
+"""A stage's steps: schedule, launch, collect. On a GPU the next is launched just before the last one ends."""
 
 import asyncio
 import time
@@ -62,6 +62,8 @@ class StepLoop:
     ) -> None:
         self._worker = worker
         self._queue = queue
+        # On a CPU, the host's work beside a step would take a core from it.
+        self._max_in_flight = worker.max_steps_in_flight if queue.is_accelerator else 1
         self._owner = owner
         self._wake = queue.wake = wake
         self._by_deadline = by_deadline
@@ -83,7 +85,7 @@ class StepLoop:
         if not self.in_flight:
             return True
         step = self.in_flight[0]
-        if len(self.in_flight) >= self._worker.max_steps_in_flight:
+        if len(self.in_flight) >= self._max_in_flight:
             return False
         launch_at = step.started_at + self._expected_seconds.get(step.size_class, 0) - LAUNCH_AHEAD_SECONDS
         if (seconds := launch_at - time.monotonic()) <= 0:

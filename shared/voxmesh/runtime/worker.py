@@ -142,7 +142,7 @@ class Worker(ABC, Generic[State, Work]):
 
 
 class OverlappingWorker(Worker[State, Work]):
-    """A worker whose next step is chosen and launched while the last one is still on the device.
+    """A worker whose next step is chosen and launched while the last one is still on a GPU.
 
     So `choose` may be given a job whose last row is not yet recorded. Rows are launched and recorded in order.
     """
