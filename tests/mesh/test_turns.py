@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import jiwer
 import numpy as np
 import pytest
 
-from helpers import ROOT, VOICES, audio_of, encode_audio, launch
+from helpers import ROOT, VOICES, audio_of, encode_audio, launch, process_of
 from realtime import call, question
 from voxmesh import AsyncClient
 from voxmesh.v1.live_pb2 import LiveRequest, Respond
@@ -51,7 +52,7 @@ async def test_a_pause_inside_a_sentence_is_waited_for_and_a_finished_one_is_not
     async with call(mesh, audio=semantic(), max_output_tokens=4, timeline=True) as line:
         await line.speak(spoken("Book a table for", after=0.6) + spoken("four people, please."))
         await line.until("response.done")
-        [turn] = line.all(TRANSCRIBED)
+        [turn] = line.all(TRANSCRIBED) or [await line.until(TRANSCRIBED)]  # a short reply may be whole first
         assert "table for" in turn.transcript and "people" in turn.transcript
     async with call(mesh, audio=semantic(), max_output_tokens=4, timeline=True) as line:
         await line.speak(question())
@@ -188,8 +189,13 @@ async def test_a_refused_file_gets_no_answer_to_the_question_before_it(mesh):
     junk = {"type": "input_file", "file_url": "data:audio/wav;base64,AAAA"}
     async with call(mesh) as line:
         await line.add("What is the capital of France?")
-        await line.send({"type": "conversation.item.create", "item": {"role": "user", "content": [junk]}})
-        await line.connection.response.create()
+        (encoder := process_of(mesh, "encoder")).send_signal(signal.SIGSTOP)  # so the response begins before the refusal
+        try:
+            await line.send({"type": "conversation.item.create", "item": {"role": "user", "content": [junk]}})
+            await line.connection.response.create()
+            await line.until("response.created")
+        finally:
+            encoder.send_signal(signal.SIGCONT)
         await line.until("error")
         response = (await line.until("response.done")).response
         assert response.status == "failed" and not response.output

@@ -61,7 +61,7 @@ def load(stage, **settings):
 
 
 async def replies(workers, requests):
-    """For each (chunks, options): the thinker's tokens and text, the samples, and the usage. Steps overlap, as on a GPU."""
+    """For each (chunks, options): the thinker's tokens and text, the samples, and the usage. Steps overlap."""
     async with chain(*workers, device="cpu:1") as stages:
 
         async def one(chunks, options):

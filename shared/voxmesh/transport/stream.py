@@ -41,10 +41,7 @@ class Outlet:
         self._backlog: deque[Chunk] = deque()
         self._finish: Finish | None = None
         self.closed = False
-
-    @property
-    def blocked(self) -> bool:
-        return not self.closed and self._credit <= 0
+        self.blocked = window <= 0
 
     def put(self, chunk: Chunk) -> None:
         """Send the chunk when there is credit. What leaves the process is a copy of its tensors."""
@@ -79,12 +76,14 @@ class Outlet:
                 self._send(frame, [chunk.tensors[name].tobytes() for name in sorted(chunk.tensors)])
             self._sequence += 1
             self._credit -= 1
+        self.blocked = not self.closed and self._credit <= 0
         if self._finish is not None and not self._backlog:
             self._close(End(finish=self._finish))
 
     def _close(self, end: End) -> None:
         if not self.closed:
             self.closed = True
+            self.blocked = False
             self._backlog.clear()
             self._send(self._key.frame(sequence=self._sequence, end=end), ())
 

@@ -72,6 +72,8 @@ def _media(chunk: Chunk, config: Any) -> list[Run]:
 
 def _positions(runs: Sequence[Run], kept: np.ndarray) -> np.ndarray:
     """Of the kept rows, as if the others were not there. Media is kept or left out whole."""
+    if all(run.features is None for run in runs):
+        return _line(int(kept.sum()))
     steps = [np.ones(len(r.tokens)) if r.features is None else np.pad([r.length], (len(r.tokens) - 1, 0)) for r in runs]
     offsets = np.concatenate([run.offsets * (run.features is not None) for run in runs])
     advance = np.concatenate(steps)[kept]
@@ -93,7 +95,7 @@ def build_prompt(
     for_talker = tokens[np.minimum(turn_starts + 1, len(tokens) - 1)] == config.user_token_id
     # transformers' talker is not told of a video's sound. Unless a picture follows, it counts those rows as text.
     pictures = [
-        i for i, run in enumerate(runs) if (run.offsets[:, 0] != run.offsets[:, 2]).any() and not run.with_sound
+        i for i, run in enumerate(runs) if run.features is not None and (run.offsets[:, 0] != run.offsets[:, 2]).any() and not run.with_sound
     ]
     talker_runs = [
         _text(run.tokens)[0] if run.with_sound and index > max(pictures, default=-1) else run

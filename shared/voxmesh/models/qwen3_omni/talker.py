@@ -239,7 +239,8 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
 
     def has_work(self, job: Job[Speech]) -> bool:
         """While its next frame has no text, the request waits, and it alone."""
-        return bool(job.state.sequence.tokens) and (job.input_ended or job.state.num_texts_in_hand > 0)
+        speech = job.state
+        return bool(speech.sequence.tokens) and (job.input_ended or speech.num_texts_in_hand > 0)
 
     def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
         wanted = FRAMES_PER_LAUNCH if jobs[0].can_wait and not self._on_cpu else 1
