@@ -189,7 +189,7 @@ async def test_a_refused_file_gets_no_answer_to_the_question_before_it(mesh):
     junk = {"type": "input_file", "file_url": "data:audio/wav;base64,AAAA"}
     async with call(mesh) as line:
         await line.add("What is the capital of France?")
-        (encoder := process_of(mesh, "encoder")).send_signal(signal.SIGSTOP)  # so the response begins before the refusal
+        (encoder := process_of(mesh, "encoder")).send_signal(signal.SIGSTOP)  # so the response begins first
         try:
             await line.send({"type": "conversation.item.create", "item": {"role": "user", "content": [junk]}})
             await line.connection.response.create()
