@@ -102,10 +102,14 @@ def first_audio(callers: Callers, count: int, rounds: int) -> dict[str, float]:
     }
 
 
-def first_audio_when_busy(callers: Callers) -> float:
-    """The median, with the replies of `gpu.py`, which are longer."""
+def kept_busy(callers: Callers) -> dict[str, float]:
+    """With the replies of `gpu.py`, which are longer."""
     replies = callers.run(Work(100, 100, 200), BURST, "busy", 10, ramp=3)
-    return round(np.median(first_audio_ms(replies)), 1)
+    with_gaps = sum(reply.gaps > 0 for reply in replies)
+    return {
+        "first_audio_ms": round(np.median(first_audio_ms(replies)), 1),
+        "with_gaps": round(with_gaps / len(replies), 3),
+    }
 
 
 def measure(server: Server, card: Card, streams: int, rounds: int) -> dict[str, Any]:
@@ -119,7 +123,7 @@ def measure(server: Server, card: Card, streams: int, rounds: int) -> dict[str, 
             "first_audio_one": first_audio(callers, 1, 2 * rounds),
             "first_audio_burst": first_audio(callers, BURST, rounds),
             "idle_share_busy": idle_share(card, lambda: callers.run(WORK, streams, "busy", 6, ramp=1), 4),
-            "first_audio_busy_ms": first_audio_when_busy(callers),
+            "kept_busy": kept_busy(callers),
             "idle_share_lone_thinker": idle_share(card, lambda: callers.run(Work(100, 1500, 0), 1), 2),
         }
 
@@ -133,7 +137,8 @@ def report(figures: dict[str, Any]) -> None:
     print_row("the card waits, all streams kept busy", f"{figures['idle_share_busy']:.1%}", "5%")
     print_row("the card waits, one text stream", f"{figures['idle_share_lone_thinker']:.1%}", "5%")
     print_row(f"first audio, ms beyond the steps' {one['least_ms']}", one["median_ms"] - one["least_ms"], 5)
-    print_row(f"first audio with {BURST} streams kept busy, ms", round(figures["first_audio_busy_ms"]), "")
+    print_row(f"first audio with {BURST} streams kept busy, ms", round(figures["kept_busy"]["first_audio_ms"]), "")
+    print_row("of those replies, with a gap", f"{figures['kept_busy']['with_gaps']:.0%}", "")
     for name in ("median", "last"):
         label = f"first audio of {BURST} at once, the {name}, times the least of {burst['least_ms']} ms"
         print_row(label, burst[f"{name}_ms"] / burst["least_ms"], 1.5)

@@ -160,11 +160,11 @@ def test_a_playing_listener_has_no_gap_beside_a_long_prompt():
     assert listener.gaps == 0 and listener.ended_at < 60 and heavy.ended_at < 60
 
 
-@pytest.mark.parametrize(("slack_seconds", "num_urgent"), [(1.4, 2), (0.9, 2), (0.6, 1)])
-def test_a_newcomer_shares_the_steps_that_write_a_second_clause_unless_that_is_late(slack_seconds, num_urgent):
+@pytest.mark.parametrize("slack_seconds", [1.4, 0.9, 0.6])
+def test_a_newcomer_shares_the_steps_that_write_a_second_clause_but_comes_after_it(slack_seconds):
     listener, newcomer = Request(0, 1, lead_seconds=1.2), Request(1, 1, lead_seconds=1.2)
     listener.gain(1, slack_seconds)
-    assert count_urgent(in_order([newcomer, listener], 1)) == num_urgent
+    assert count_urgent(in_order([newcomer, listener], 1)) == 2
     assert listener.due_in_seconds <= newcomer.due_in_seconds
 
 

@@ -198,7 +198,7 @@ class StepQueue:
                 queue._wake_if_free()
 
     def hand_off(self) -> None:
-        """A reply's first output is on its way to the next stage.
+        """Output that is needed at once is on its way to the next stage.
 
         If that is on this device, this stage and those before it wait for it. The later ones have short steps.
         """

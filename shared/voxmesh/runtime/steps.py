@@ -18,6 +18,7 @@ from voxmesh.scheduling.deadline import Priority, priority_of, rank
 Batch = list[tuple[LiveJob, Any]]
 # A step is launched this long before the one in flight is expected to end. Any sooner would leave out late arrivals.
 LAUNCH_AHEAD_SECONDS = 0.003
+HURRIED_SECONDS = 0.09  # a job that is due sooner cannot wait for two large steps and then for the later stages
 ESTIMATE_GROWTH = 1.25  # a slow step raises the estimate only this much, since launching late idles the device
 
 
@@ -35,16 +36,11 @@ class Step:
     priority: Priority
     costs: list[float]
     started_at: float  # when it was launched, or when the step before it ended
-    newcomers: set[LiveJob]
+    hurried: set[LiveJob]  # on a GPU, its jobs whose output the next stage needs at once
 
     @property
     def size_class(self) -> int:
         return int(sum(self.costs)).bit_length()
-
-
-def _is_newcomer(job: LiveJob) -> bool:
-    """It has yet to give the next stage anything to play."""
-    return job.deadline.awaits_first_audio and not job.last
 
 
 class StepLoop:
@@ -81,19 +77,31 @@ class StepLoop:
             self._launch_next()
         self._queue.publish(max((step.priority for step in self.in_flight), default=None))
 
+    def _is_hurried(self, job: LiveJob) -> bool:
+        is_due = self._by_deadline and job.due_in_seconds < HURRIED_SECONDS
+        return not job.last and (job.deadline.awaits_first_audio or is_due)
+
+    def _count_newcomers(self) -> int:
+        return sum(job.deadline.awaits_first_audio for job in self._owner.ready_jobs())
+
     def _can_launch(self) -> bool:
+        """The next stage will need the device for a step's hurried jobs. Only a larger crowd may take it first."""
         if not self.in_flight:
             return True
         step = self.in_flight[0]
         if len(self.in_flight) >= self._max_in_flight:
             return False
-        launch_at = step.started_at + self._expected_seconds.get(step.size_class, 0) - LAUNCH_AHEAD_SECONDS
+        launch_at = step.started_at + self._estimate(step.size_class) - LAUNCH_AHEAD_SECONDS
         if (seconds := launch_at - time.monotonic()) <= 0:
-            # The next stage will need the device for its newcomers' first audio. Only a larger crowd may take it first.
-            return not step.newcomers or sum(map(_is_newcomer, self._owner.ready_jobs())) > 2 * len(step.newcomers)
+            return not step.hurried or self._count_newcomers() > 2 * len(step.hurried)
         if self._launch_timer is None:
             self._launch_timer = asyncio.get_running_loop().call_later(seconds, self._on_launch_timer)
         return False
+
+    def _estimate(self, size_class: int) -> float:
+        """A step of a new size takes at least as long as the next smaller one."""
+        known = max((smaller for smaller in self._expected_seconds if smaller <= size_class), default=None)
+        return 0 if known is None else self._expected_seconds[known]
 
     def _on_launch_timer(self) -> None:
         self._launch_timer = None
@@ -108,9 +116,9 @@ class StepLoop:
             return
         self.largest_batch = max(self.largest_batch, len(batch))
         rows = [row for _, row in batch]
-        newcomers = {job for job, _ in batch if _is_newcomer(job)}
+        hurried = {job for job, _ in batch if self._is_hurried(job)} if self._queue.is_accelerator else set()
         costs = list(map(self._worker.cost, rows))
-        self.in_flight.append(Step(batch, priority, costs, time.monotonic(), newcomers))
+        self.in_flight.append(Step(batch, priority, costs, time.monotonic(), hurried))
         self._queue.publish(max(step.priority for step in self.in_flight))
         self._queue.submit(partial(self._worker.launch, rows), self._collect)
         if self._can_launch():
@@ -191,5 +199,5 @@ class StepLoop:
                 self._owner.fail([job], result)
             else:
                 attend(job, record, job, row, result)
-        if not all(job.deadline.awaits_first_audio for job in step.newcomers):
+        if not all(job.deadline.awaits_first_audio for job in step.hurried):
             self._queue.hand_off()

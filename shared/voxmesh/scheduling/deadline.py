@@ -24,12 +24,11 @@ class Horizons:
     # A request with no audio yet is always due this long from now. So a listener who is nearer than this to running
     # dry goes before any newcomer, however many there are and however long they have waited.
     newcomer: float
-    pressing_runs_alone: bool  # its step leaves the others out, where more rows would make the step much longer
     can_wait: float  # work that is due later leaves the device to other stages, and gathers into larger batches
 
 
-CPU_HORIZONS = Horizons(pressing=0.4, newcomer=0.6, pressing_runs_alone=True, can_wait=1.0)
-GPU_HORIZONS = Horizons(pressing=0.04, newcomer=0.06, pressing_runs_alone=False, can_wait=0.2)
+CPU_HORIZONS = Horizons(pressing=0.4, newcomer=0.6, can_wait=1.0)
+GPU_HORIZONS = Horizons(pressing=0.04, newcomer=0.06, can_wait=0.2)
 
 
 class Priority(IntEnum):
@@ -115,9 +114,7 @@ def rank(requests: list[R], now: float, horizons: Horizons) -> list[R]:
     for request in requests:
         request.due_in_seconds = request.deadline.due(now) - now
     requests.sort(key=lambda request: (request.due_in_seconds, request.deadline.served_at))
-    first = requests[0].due_in_seconds
-    is_alone = horizons.pressing_runs_alone and first < horizons.pressing
-    limit = horizons.pressing if is_alone else max(first, horizons.newcomer) + TOGETHER_SECONDS
+    limit = max(requests[0].due_in_seconds, horizons.newcomer) + TOGETHER_SECONDS
     for request in requests:
         request.is_urgent = request.due_in_seconds < limit
     return [request for request in requests if request.is_urgent]

@@ -95,7 +95,9 @@ def build_prompt(
     for_talker = tokens[np.minimum(turn_starts + 1, len(tokens) - 1)] == config.user_token_id
     # transformers' talker is not told of a video's sound. Unless a picture follows, it counts those rows as text.
     pictures = [
-        i for i, run in enumerate(runs) if run.features is not None and (run.offsets[:, 0] != run.offsets[:, 2]).any() and not run.with_sound
+        i
+        for i, run in enumerate(runs)
+        if run.features is not None and (run.offsets[:, 0] != run.offsets[:, 2]).any() and not run.with_sound
     ]
     talker_runs = [
         _text(run.tokens)[0] if run.with_sound and index > max(pictures, default=-1) else run

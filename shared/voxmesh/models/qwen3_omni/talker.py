@@ -3,6 +3,7 @@
 import hashlib
 import re
 import secrets
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -101,6 +102,7 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         self._free_slots = [slot for slot in range(num_slots) if slot != PADDING_SLOT]
         self._num_slots = len(self._free_slots)
         self._on_cpu = is_on_cpu(kernels)
+        self._short_launches_until = 0.0  # while a listener who is nearly dry waits for the thinker's next token
         budget = step_budget(settings, "talker", kernels, True, attention_tokens(config.talker_config.text_config))
         self._scheduler = Scheduler(self._model.decoder.blocks, budget)
         self._speakers = config.talker_config.speaker_id
@@ -243,7 +245,8 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         return bool(speech.sequence.tokens) and (job.input_ended or speech.num_texts_in_hand > 0)
 
     def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
-        wanted = FRAMES_PER_LAUNCH if jobs[0].can_wait and not self._on_cpu else 1
+        can_wait = jobs[0].can_wait and time.monotonic() >= self._short_launches_until
+        wanted = FRAMES_PER_LAUNCH if can_wait and not self._on_cpu else 1
         counts = [wanted if job.input_ended else min(wanted, job.state.num_texts_in_hand) for job in jobs]
         if max(counts) < wanted:  # all can wait for more text
             return []
@@ -312,6 +315,8 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         num_held = (len(speech.codes) - speech.num_sent_codes) // self._groups
         held_seconds = num_held * self._frame_seconds
         spare_seconds = job.slack_seconds - held_seconds - SPARE_AFTER_SECONDS
+        if job.slack_seconds < SPARE_AFTER_SECONDS:
+            self._short_launches_until = time.monotonic() + job.slack_seconds / 2
         if self._on_cpu or held_seconds >= 2 * spare_seconds or num_held >= MAX_HELD_FRAMES:
             self._send_frames(job)
         elif is_first_held:  # in case no more frames come
