@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import grpc
 import numpy as np
 import openai
 import pytest
@@ -33,6 +34,8 @@ from voxmesh.core.chunk import tensor_to_proto
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, TooLarge
 from voxmesh.models.qwen3_omni.reference import Reference
+from voxmesh.v1.stages_pb2 import DescribeRequest
+from voxmesh.v1.stages_pb2_grpc import VocoderStub
 from voxmesh.v1.types_pb2 import Media, Message, Part
 from voxmesh_services.gateway.routing.mesh import Mesh
 
@@ -174,18 +177,22 @@ def test_stages_that_share_a_process_are_still_services_and_a_reply_outlives_the
     assert_equal(list(client.chat(messages, **GREEDY)), expected)
     assert_idle(mesh)
     assert metric(mesh, "voxmesh_requests_total", stage="vocoder") == before + 1
-    process = process_of(mesh, "vocoder")
-    process.send_signal(signal.SIGSTOP)
-    events = client.chat(messages, **GREEDY)
-    wait_for(lambda: stage_status(mesh)["thinker"].active)
-    process.kill()
+    (thinker := process_of(mesh, "thinker")).send_signal(signal.SIGSTOP)  # which holds the reply open
+    try:
+        events = client.chat(messages, **GREEDY)
+        with grpc.insecure_channel(status["vocoder"].address) as channel:
+            wait_for(lambda: VocoderStub(channel).Describe(DescribeRequest()).active)
+        process_of(mesh, "vocoder").kill()
+    finally:
+        thinker.send_signal(signal.SIGCONT)
     assert_equal(list(events), expected)
     assert stage_status(mesh)["vocoder"].address == status["vocoder"].address
 
 
 async def test_a_live_turn_is_judged_by_its_sound_and_exact_words_are_spoken(mesh):
     heard = {"input": {"turn_detection": {"type": "semantic_vad"}, "transcription": {}}}
-    async with call(mesh, audio=heard, max_output_tokens=3, talker={"max_frames": 4}, timeline=True) as line:
+    talker = {"max_frames": 4, "temperature": 0}  # a random draw may end the speech before its first frame
+    async with call(mesh, audio=heard, max_output_tokens=3, talker=talker, timeline=True) as line:
         said = await line.respond(say="my good friend")
         assert said.output[0].content[0].transcript == "my good friend" and line.audio()
         await line.connection.conversation.item.truncate(item_id=said.output[0].id, content_index=0, audio_end_ms=0)

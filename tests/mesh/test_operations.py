@@ -81,7 +81,9 @@ def serve(folder):
         running(command, stdout=subprocess.PIPE, stderr=log, env=env, text=True) as process,
     ):
         port, address = re.search(r"https://127.0.0.1:(\d+), gRPC (\S+)", process.stdout.readline()).groups()
-        trust = ssl.create_default_context(cafile=cert)
+        trust, websocket_trust = (ssl.create_default_context(cafile=cert) for _ in range(2))
+        # Under TLS 1.3, the threaded client of `websockets` hangs in about one handshake of 300, with any server.
+        websocket_trust.maximum_version = ssl.TLSVersion.TLSv1_2
         with Client(address, KEY, cert) as client:
             yield SimpleNamespace(**locals())
     site.shutdown()
@@ -126,9 +128,9 @@ def test_the_key_guards_http_websockets_and_grpc_but_not_health(mesh):
         api(mesh, "wrong").audio.speech.create(model="", voice="alloy", input="Hi")
     url = f"wss://127.0.0.1:{mesh.port}/v1/realtime"
     with pytest.raises(InvalidStatus, match="401"):
-        connect(url, ssl=mesh.trust)
+        connect(url, ssl=mesh.websocket_trust)
     for way in ({"additional_headers": BEARER}, {"subprotocols": ["realtime", f"openai-insecure-api-key.{KEY}"]}):
-        with connect(url, ssl=mesh.trust, **way) as line:
+        with connect(url, ssl=mesh.websocket_trust, **way) as line:
             assert json.loads(line.recv())["type"] == "session.created"
     with Client(mesh.address, "wrong", mesh.cert) as client, pytest.raises(Unauthenticated):
         next(client.chat("Hi"))
@@ -143,10 +145,12 @@ def test_a_client_secret_opens_live_conversations_and_nothing_else(mesh):
     session = {"type": "realtime", "instructions": "Be brief.", "output_modalities": ["text"]}
     secret = api(mesh).realtime.client_secrets.create(session=session).value
     url = f"wss://127.0.0.1:{mesh.port}/v1/realtime"
-    with connect(url, ssl=mesh.trust, subprotocols=["realtime", f"openai-insecure-api-key.{secret}"]) as line:
+    with connect(url, ssl=mesh.websocket_trust, subprotocols=["realtime", f"openai-insecure-api-key.{secret}"]) as line:
         assert json.loads(line.recv())["session"]["instructions"] == "Be brief."
     with pytest.raises(InvalidStatus, match="401"):
-        connect(url, ssl=mesh.trust, additional_headers={"Authorization": f"Bearer {secret[:8]}x{secret[8:]}"})
+        connect(
+            url, ssl=mesh.websocket_trust, additional_headers={"Authorization": f"Bearer {secret[:8]}x{secret[8:]}"}
+        )
     for key in (secret, "wrong"):
         with pytest.raises(openai.AuthenticationError):
             api(mesh, key).realtime.client_secrets.create()
@@ -159,7 +163,7 @@ def test_only_a_listed_site_may_call_from_a_page(mesh):
     with pytest.raises(InvalidStatus, match="403"):
         connect(
             f"wss://127.0.0.1:{mesh.port}/v1/realtime",
-            ssl=mesh.trust,
+            ssl=mesh.websocket_trust,
             additional_headers=BEARER,
             origin="https://evil.example",
         )
@@ -309,7 +313,9 @@ def test_an_id_that_could_forge_a_log_line_is_replaced(mesh):
 
 
 def test_a_live_turns_request_names_its_session(mesh):
-    with connect(f"wss://127.0.0.1:{mesh.port}/v1/realtime", ssl=mesh.trust, additional_headers=BEARER) as line:
+    with connect(
+        f"wss://127.0.0.1:{mesh.port}/v1/realtime", ssl=mesh.websocket_trust, additional_headers=BEARER
+    ) as line:
         session_id = json.loads(line.recv())["session"]["id"]
         item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
         line.send(json.dumps({"type": "conversation.item.create", "item": item}))
@@ -360,7 +366,9 @@ def test_sigterm_stops_admission_finishes_the_live_reply_and_exits_with_0(tmp_pa
             yield "friend."
 
         next(events := client.speak(text(), max_frames=60))
-        with connect(f"wss://127.0.0.1:{mesh.port}/v1/realtime", ssl=mesh.trust, additional_headers=BEARER) as idle:
+        with connect(
+            f"wss://127.0.0.1:{mesh.port}/v1/realtime", ssl=mesh.websocket_trust, additional_headers=BEARER
+        ) as idle:
             idle.recv()
             mesh.process.terminate()
             assert "shutting down" in json.loads(idle.recv())["error"]["message"]
