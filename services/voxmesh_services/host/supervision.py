@@ -1,7 +1,6 @@
 """Running one service until it is told to stop, and telling whoever started it how it fares."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -16,7 +15,6 @@ from voxmesh_services.host.event_loop import CoalescingEventLoop
 from voxmesh_services.host.monitoring import serve_metrics, set_up_logs
 
 log = logging.getLogger(__name__)
-GC_THRESHOLD = 20_000  # new objects between collections. At Python's 700, a large step would take several
 
 
 class Service(Protocol):
@@ -52,7 +50,6 @@ def heartbeat_seconds(settings: Settings) -> float:
 def run_service(name: str, service: Service, settings: Settings, supervisor: Supervisor) -> NoReturn:
     """SIGTERM drains the service, and SIGINT stops it at once."""
     set_up_logs(name, settings)
-    gc.set_threshold(GC_THRESHOLD)
     flush_spans = export_spans(name)
 
     async def drain_on(terminated: asyncio.Event, running: asyncio.Task[None]) -> None:
