@@ -198,6 +198,13 @@ def test_a_steps_priority_follows_its_nearest_deadline(slack_seconds, makes_spee
     assert priority_of(in_order([request], 1), CPU_HORIZONS, makes_speech) == priority
 
 
+@pytest.mark.parametrize("slack_seconds", [1e300, math.inf])
+def test_the_first_request_is_urgent_however_late_it_is_due(slack_seconds):
+    request = Request(1, 1)
+    request.deadline.postpone(slack_seconds)
+    assert rank([request], 1, CPU_HORIZONS) == [request]
+
+
 def queues(*stages, device="cpu", table=None):
     """Each in an executor of its own, as in separate processes."""
     table = table or StageTable()

@@ -116,7 +116,7 @@ def rank(requests: list[R], now: float, horizons: Horizons) -> list[R]:
     requests.sort(key=lambda request: (request.due_in_seconds, request.deadline.served_at))
     limit = max(requests[0].due_in_seconds, horizons.newcomer) + TOGETHER_SECONDS
     for request in requests:
-        request.is_urgent = request.due_in_seconds < limit
+        request.is_urgent = request.due_in_seconds <= limit
     return [request for request in requests if request.is_urgent]
 
 
