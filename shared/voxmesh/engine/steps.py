@@ -14,7 +14,7 @@ GPU_MAX_DRAFTS = 256  # each takes a row of logits, about 1 MB for a large vocab
 
 
 def is_on_cpu(kernels: Kernels) -> bool:
-    """If not, a launch returns before its step has run."""
+    """On an accelerator a launch returns before its step has run. `cpu:1` is the simulated accelerator."""
     return str(kernels.device) == "cpu"
 
 

@@ -160,7 +160,6 @@ class Decoder:
             for layer in self.layers
         ]
         self.paging = Paging(self.blocks, first_key, self.context_tokens)
-        self.padding = bare_span(first_key, 1, [self.blocks])
         # A back end's own stack would run whole layers, without the sums over the ranks.
         self.stack = (Kernels if ranks else type(kernels)).stack(kernels, self.layers, self.caches)
         self._ranks = ranks

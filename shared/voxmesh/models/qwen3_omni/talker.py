@@ -71,7 +71,7 @@ class Speech:
         return HEADER_TOKENS + 1 + position - len(self.prompt)
 
     @property
-    def num_texts_in_hand(self) -> int:
+    def num_unused_text_tokens(self) -> int:
         """Those that no step has been given."""
         return len(self.text) - self.text_index(self.sequence.num_expected_tokens - 1)
 
@@ -242,12 +242,12 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
     def has_work(self, job: Job[Speech]) -> bool:
         """While its next frame has no text, the request waits, and it alone."""
         speech = job.state
-        return bool(speech.sequence.tokens) and (job.input_ended or speech.num_texts_in_hand > 0)
+        return bool(speech.sequence.tokens) and (job.input_ended or speech.num_unused_text_tokens > 0)
 
     def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
         can_wait = jobs[0].can_wait and time.monotonic() >= self._short_launches_until
         wanted = FRAMES_PER_LAUNCH if can_wait and not self._on_cpu else 1
-        counts = [wanted if job.input_ended else min(wanted, job.state.num_texts_in_hand) for job in jobs]
+        counts = [wanted if job.input_ended else min(wanted, job.state.num_unused_text_tokens) for job in jobs]
         if max(counts) < wanted:  # all can wait for more text
             return []
         for job, count in zip(jobs, counts, strict=True):
