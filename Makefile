@@ -73,7 +73,7 @@ gpu: $(READY_FOR_TESTS)
 
 install: $(READY_FOR_TESTS)
 
-$(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard shared/voxmesh/kernels/csrc/*)
+$(READY): pyproject.toml constraints.txt hatch_build.py $(wildcard shared/voxmesh/kernels/cpu/csrc/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile -c constraints.txt -e .
 	touch $@

@@ -39,7 +39,7 @@ class NativeKernels(BuildHookInterface):
             build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
 
     def _compile(self, threads: str, name: str, instructions: str) -> Path | None:
-        folder = Path(self.root, "shared/voxmesh/kernels")
+        folder = Path(self.root, "shared/voxmesh/kernels/cpu")
         library = folder / f"lib{name}.so"
         unfinished = library.with_suffix(f".{os.getpid()}.so")  # a running mesh may load the library at any moment
         compiler = shlex.split(f"{os.environ.get('CC', 'cc')} {FLAGS} {threads} {instructions}")

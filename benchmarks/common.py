@@ -70,7 +70,7 @@ def add_cpu_isa(parser: argparse.ArgumentParser) -> None:
 
 
 def print_machine(cpu_isa: str | None = None) -> None:
-    from voxmesh.kernels.library import usable_builds
+    from voxmesh.kernels.cpu.library import usable_builds
 
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []

@@ -23,8 +23,8 @@ from common import print_head, print_row  # noqa: E402
 from voxmesh.core.chunk import Chunk  # noqa: E402
 from voxmesh.core.settings import Settings  # noqa: E402
 from voxmesh.kernels import Kernels  # noqa: E402
-from voxmesh.kernels.cuda import Cuda  # noqa: E402
-from voxmesh.kernels.fused.convolutions import FusedConvolution, Tile, choose_tiles  # noqa: E402
+from voxmesh.kernels.cuda.backend import Cuda  # noqa: E402
+from voxmesh.kernels.cuda.fused.convolutions import FusedConvolution, Tile, choose_tiles  # noqa: E402
 from voxmesh.kernels.streaming import Chunks, Snake  # noqa: E402
 from voxmesh.models.qwen3_omni.code2wav import Code2Wav  # noqa: E402
 from voxmesh.models.qwen3_omni.source import Source  # noqa: E402

@@ -33,8 +33,8 @@ import triton  # noqa: E402
 from torch import Tensor  # noqa: E402
 
 from voxmesh.kernels import Kernels, check, cuda, fused  # noqa: E402
+from voxmesh.kernels.cuda.fused import expert_matvec, experts, frame_attention, matvec, sampling  # noqa: E402
 from voxmesh.kernels.frames import code_sampling  # noqa: E402
-from voxmesh.kernels.fused import expert_matvec, experts, frame_attention, matvec, sampling  # noqa: E402
 from voxmesh.kernels.layout import Layout, bare_span  # noqa: E402
 from voxmesh.kernels.reference import RmsNorm  # noqa: E402
 from voxmesh.kernels.sampler import Sampler  # noqa: E402

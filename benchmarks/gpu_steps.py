@@ -22,7 +22,7 @@ from voxmesh.core.settings import Settings
 from voxmesh.models.qwen3_omni import encoder, talker, talker_model
 from voxmesh.registry.loading import load_worker
 from voxmesh.scheduling.scheduler import Span, TokenSequence, blocks_for
-from voxmesh.stages import thinker
+from voxmesh.stages.thinker import worker as thinker
 from voxmesh.v1.types_pb2 import Message, Part
 
 Steps = Iterator[tuple[str, Callable[[], object]]]

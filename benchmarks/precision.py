@@ -21,8 +21,8 @@ from voxmesh.models.qwen3_omni.code2wav import Code2Wav
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.runtime.resumable import run_to_end
 from voxmesh.scheduling.scheduler import Span, TokenSequence
-from voxmesh.stages.clause_voice import Clause
-from voxmesh.stages.vocoder import VocoderModel
+from voxmesh.stages.talker.clause_voice import Clause
+from voxmesh.stages.vocoder.worker import VocoderModel
 from voxmesh.weights.tensors import RandomWeights
 
 CONTEXT_TOKENS = 1024

@@ -16,8 +16,8 @@ from importlib.util import find_spec
 from unicode_rbnf import RbnfEngine
 
 from common import print_head, print_row
-from voxmesh.text.english import read_english
-from voxmesh.text.espeak import phonemize
+from voxmesh.reading.english import read_english
+from voxmesh.reading.espeak import phonemize
 
 SENTENCES_PER_KIND = 20
 MONTHS = ["January", "March", "June", "August", "October", "December"]

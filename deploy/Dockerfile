@@ -19,7 +19,7 @@ COPY shared shared
 COPY services services
 RUN pip install -c constraints.txt ".[otlp,wyoming]"
 # An install only warns when the native kernels do not compile.
-RUN [ "$(uname -m)" != x86_64 ] || ls /opt/voxmesh/lib/python*/site-packages/voxmesh/kernels/libavx2.so
+RUN [ "$(uname -m)" != x86_64 ] || ls /opt/voxmesh/lib/python*/site-packages/voxmesh/kernels/cpu/libavx2.so
 
 FROM ${BASE} AS runtime
 RUN apt-get update \

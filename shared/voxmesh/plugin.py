@@ -4,14 +4,14 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.draws import Stream
 from voxmesh.core.schema import NO_TENSORS, Dim, Edge, Field, Schema
 from voxmesh.runtime.worker import Job, Worker
-from voxmesh.stages.clause_talker import ClauseTalker
-from voxmesh.stages.clause_voice import Clause, ClauseVoice
 from voxmesh.stages.declaration import LoadContext, Model, StageSpec
-from voxmesh.stages.encoder import EncoderWorker
-from voxmesh.stages.listener import Clip, Transcript, WindowedListener
-from voxmesh.stages.span_vocoder import SpanDecoder, SpanVocoder
-from voxmesh.stages.vocoder import VocoderWorker
-from voxmesh.text.segments import Token
+from voxmesh.stages.encoder.recognizer import Clip, Transcript, WindowedListener
+from voxmesh.stages.encoder.worker import EncoderWorker
+from voxmesh.stages.talker.clause_talker import ClauseTalker
+from voxmesh.stages.talker.clause_voice import Clause, ClauseVoice
+from voxmesh.stages.vocoder.span_vocoder import SpanDecoder, SpanVocoder
+from voxmesh.stages.vocoder.worker import VocoderWorker
+from voxmesh.transcripts.segments import Token
 from voxmesh.v1.types_pb2 import Capabilities
 from voxmesh.weights.checkpoint import Checkpoint
 

@@ -15,6 +15,8 @@ from transformers import GenerationConfig
 from helpers import FLOAT32, chain, prompt
 from templates import TEMPLATES, THINKING, smol_template, tokenizer_with
 from tiny_thinkers import write_thinker
+from voxmesh.chat.template import ChatTemplate
+from voxmesh.chat.tools import CallForm
 from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
@@ -24,9 +26,7 @@ from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.scheduling.speculation import DraftPolicy
-from voxmesh.stages.thinker import ThinkerWorker
-from voxmesh.text.template import ChatTemplate
-from voxmesh.text.tools import CallForm
+from voxmesh.stages.thinker.worker import ThinkerWorker
 from voxmesh.v1.types_pb2 import Message
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh_services.gateway.routing.leg import each
@@ -187,8 +187,8 @@ async def test_speculative_and_resumed_replies_equal_plain_ones(tmp_path, monkey
     options |= {"temperature": 0.9, "seed": 3, "max_tokens": 90 if "tools" in options else 40}
     async with stage_of(tmp_path, speculate="off") as stage:
         plain = await think(stage, **options)
-    monkeypatch.setattr("voxmesh.stages.thinker.NgramDrafter", lambda: Oracle(plain))
-    monkeypatch.setattr("voxmesh.stages.thinker.DraftPolicy", lambda tokens, _: DraftPolicy(tokens, 1000))
+    monkeypatch.setattr("voxmesh.stages.thinker.worker.NgramDrafter", lambda: Oracle(plain))
+    monkeypatch.setattr("voxmesh.stages.thinker.worker.DraftPolicy", lambda tokens, _: DraftPolicy(tokens, 1000))
     async with stage_of(tmp_path) as stage:
         drafted = await think(stage, **options)
         with stage.caller.open(stage.route, make_options(**options), replay={"tokens": plain.tokens[:7]}) as call:

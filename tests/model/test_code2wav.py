@@ -16,8 +16,10 @@ from tiny_omni import random_codes, write_omni
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded, StartupError
-from voxmesh.kernels import Kernels, choose_kernels, cuda, fused, streaming
-from voxmesh.kernels.fused import convolutions
+from voxmesh.kernels import Kernels, choose_kernels, streaming
+from voxmesh.kernels.cuda import backend as cuda
+from voxmesh.kernels.cuda import fused
+from voxmesh.kernels.cuda.fused import convolutions
 from voxmesh.kernels.layout import Layout, UniformLayout
 from voxmesh.kernels.reference import LayerNorm
 from voxmesh.kernels.streaming import SILENCE, Chunks, Snake

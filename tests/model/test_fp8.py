@@ -17,8 +17,8 @@ from voxmesh import kernels as backends
 from voxmesh.engine.language_model import Prompt
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels, choose_kernels, has_fp8, quantized
-from voxmesh.kernels.cuda import Cuda
-from voxmesh.kernels.fused.products import FusedDense
+from voxmesh.kernels.cuda.backend import Cuda
+from voxmesh.kernels.cuda.fused.products import FusedDense
 from voxmesh.kernels.quantized import bits_for, quantize_matrix
 from voxmesh.layers.feed_forward import GatedMlp
 from voxmesh.models.causal_lm.loading import load_chat_model

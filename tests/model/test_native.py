@@ -20,9 +20,9 @@ from voxmesh import kernels
 from voxmesh.core.draws import Stream, keys
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.engine.language_model import Prompt
-from voxmesh.kernels.library import Format, usable_builds
-from voxmesh.kernels.native import Native
-from voxmesh.kernels.packed import Arena
+from voxmesh.kernels.cpu.backend import Native
+from voxmesh.kernels.cpu.library import Format, usable_builds
+from voxmesh.kernels.cpu.packed import Arena
 from voxmesh.kernels.reference import LayerNorm
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.scheduling.scheduler import Span

@@ -11,7 +11,7 @@ from helpers import ROOT
 pytestmark = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="x86-64 Linux only"
 )
-FLAGS = f"-O2 -std=gnu11 -fno-math-errno -fno-strict-aliasing -I{ROOT}/shared/voxmesh/kernels/csrc"
+FLAGS = f"-O2 -std=gnu11 -fno-math-errno -fno-strict-aliasing -I{ROOT}/shared/voxmesh/kernels/cpu/csrc"
 AVX2 = "cc -mavx2 -mfma -mf16c"
 ARM = "aarch64-linux-gnu-gcc -static -Wall -Werror"
 EMULATED_AVX512 = f'{AVX2} -fopenmp -Wno-psabi -O1 -I{ROOT}/tests/support/emulated -DISA_HEADER="isa_avx512.h"'

@@ -12,8 +12,8 @@ from helpers import FLOAT32, transcribe_all
 from sounds import RATE, hiss, question
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import choose_kernels
-from voxmesh.models.parakeet import listener
-from voxmesh.models.parakeet.listener import Parakeet
+from voxmesh.models.parakeet import recognizer as listener
+from voxmesh.models.parakeet.recognizer import Parakeet
 from voxmesh.v1.types_pb2 import Hearing, Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic")

@@ -24,8 +24,8 @@ from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.vocoder import PiperVocoder
 from voxmesh.models.piper.voice import Voice, locate
 from voxmesh.runtime.resumable import run_to_end
-from voxmesh.stages.clause_voice import Clause
-from voxmesh.stages.vocoder import VocoderWorker
+from voxmesh.stages.talker.clause_voice import Clause
+from voxmesh.stages.vocoder.worker import VocoderWorker
 from voxmesh.v1.types_pb2 import Options
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then it runs away."

@@ -13,6 +13,7 @@ from helpers import ROOT
 from tiny_omni import write_omni
 from tiny_qwen3_5 import write_qwen3_5
 from voxmesh.core.settings import STAGES, Settings
+from voxmesh.engine.memory import CONTEXT_BYTES, GIB, WORKING_BYTES
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers import decoder
@@ -22,7 +23,6 @@ from voxmesh.models.qwen3_omni.memory import need
 from voxmesh.registry import loading
 from voxmesh.registry.loading import devices_of, load_worker
 from voxmesh.registry.memory_plan import plan_cards
-from voxmesh.stages.memory import CONTEXT_BYTES, GIB, WORKING_BYTES
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh_services.cli.doctor import doctor
 from voxmesh_services.cli.plan import plan
@@ -156,7 +156,7 @@ def test_a_cache_leaves_room_for_the_mtp_head_and_all_that_is_paged_beside_it(tm
 def test_the_doctor_checks_the_kernels(monkeypatch):
     result = CliRunner().invoke(doctor, ["--device=cpu"])
     assert result.exit_code == 0 and result.output.count("ok: cpu") == 3 and "GiB free" in result.output
-    monkeypatch.setattr("voxmesh.kernels.native.Native.stack", lambda *_: lambda x, *_: x)
+    monkeypatch.setattr("voxmesh.kernels.cpu.backend.Native.stack", lambda *_: lambda x, *_: x)
     result = CliRunner().invoke(doctor, ["--device=cpu"])
     assert result.exit_code == 1 and "FAILED" in result.output
 

@@ -14,7 +14,7 @@ from voxmesh.core.settings import STAGES, Settings
 from voxmesh.engine.language_model import Prompt
 from voxmesh.errors import StartupError
 from voxmesh.kernels import choose_kernels, has_fp8
-from voxmesh.kernels.library import Format
+from voxmesh.kernels.cpu.library import Format
 from voxmesh.kernels.quantized import bits_for, quantize_matrix
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.registry.loading import load_worker

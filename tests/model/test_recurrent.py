@@ -20,7 +20,7 @@ from voxmesh.registry.loading import load_worker
 from voxmesh.scheduling.budget import Budget
 from voxmesh.scheduling.scheduler import Scheduler, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
-from voxmesh.stages.thinker import ThinkerWorker
+from voxmesh.stages.thinker.worker import ThinkerWorker
 
 BACK_ENDS = [(str(DEVICE), "float32", 1e-3), ("cpu", "float16", 0.1)]
 

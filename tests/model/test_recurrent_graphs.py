@@ -14,8 +14,10 @@ import tiny_qwen3_5
 from graphs import run_on_fake_tensors, taped, tensors_in
 from helpers import DEVICE, ROOT
 from voxmesh.engine.language_model import Prompt
-from voxmesh.kernels import Kernels, cuda, fused
-from voxmesh.kernels.cuda_recurrence import recurrence
+from voxmesh.kernels import Kernels
+from voxmesh.kernels.cuda import backend as cuda
+from voxmesh.kernels.cuda import fused
+from voxmesh.kernels.cuda.recurrence import recurrence
 from voxmesh.kernels.delta_rule import DeltaRecurrence
 from voxmesh.kernels.graphs import GraphRunner
 from voxmesh.kernels.layout import Layout

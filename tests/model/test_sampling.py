@@ -6,11 +6,11 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, TopKLogitsWarper, TopPLogitsWarper
 
 from helpers import SMOL
+from voxmesh.chat.detokenizer import Detokenizer
+from voxmesh.chat.template import ChatTemplate
 from voxmesh.core.draws import Stream, keys
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.kernels.sampler import Sampler
-from voxmesh.text.detokenizer import Detokenizer
-from voxmesh.text.template import ChatTemplate
 from voxmesh.weights.checkpoint import Checkpoint
 
 

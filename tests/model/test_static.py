@@ -18,7 +18,9 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import STAGES, Settings
 from voxmesh.engine.language_model import Prompt
 from voxmesh.errors import StartupError
-from voxmesh.kernels import Kernels, choose_kernels, cuda, fused
+from voxmesh.kernels import Kernels, choose_kernels
+from voxmesh.kernels.cuda import backend as cuda
+from voxmesh.kernels.cuda import fused
 from voxmesh.kernels.graphs import GraphRunner, buckets
 from voxmesh.kernels.transfer import upload
 from voxmesh.models.causal_lm.loading import load_chat_model
@@ -28,7 +30,7 @@ from voxmesh.models.qwen3_omni.reference import Reference
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Span, TokenSequence
-from voxmesh.stages.thinker import ThinkerWorker
+from voxmesh.stages.thinker.worker import ThinkerWorker
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
 GREEDY = {"temperature": 0, "talker": {"temperature": 0}}

@@ -19,7 +19,7 @@ from voxmesh.kernels import choose_kernels
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.scheduling.deadline import CPU_HORIZONS, Deadline, rank
 from voxmesh.scheduling.scheduler import Span
-from voxmesh.stages.thinker import ThinkerWorker
+from voxmesh.stages.thinker.worker import ThinkerWorker
 from voxmesh.v1.types_pb2 import Trail
 
 TEXTS = [f"Question {i}: " + "why so? " * (i * i) for i in range(9)]

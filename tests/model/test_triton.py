@@ -17,8 +17,8 @@ from voxmesh.core.draws import Stream, keys
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
-from voxmesh.kernels.cuda import Cuda
-from voxmesh.kernels.fused import attention, experts, pointwise, products, sampling
+from voxmesh.kernels.cuda.backend import Cuda
+from voxmesh.kernels.cuda.fused import attention, experts, pointwise, products, sampling
 from voxmesh.kernels.layout import Layout, bare_span, cache_slots
 from voxmesh.kernels.quantized import QuantizedMatrix, quantize_matrix
 from voxmesh.kernels.reference import RmsNorm, gate

@@ -14,8 +14,10 @@ from triton.runtime import interpreter
 
 from helpers import DEVICE
 from voxmesh.errors import StartupError
-from voxmesh.kernels import Kernels, check, cuda, fused
-from voxmesh.kernels.fused import expert_matvec, frame_attention, matvec
+from voxmesh.kernels import Kernels, check
+from voxmesh.kernels.cuda import backend as cuda
+from voxmesh.kernels.cuda import fused
+from voxmesh.kernels.cuda.fused import expert_matvec, frame_attention, matvec
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Dense, RmsNorm
 from voxmesh.layers.decoder import Decoder

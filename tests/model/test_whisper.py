@@ -9,16 +9,16 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from helpers import FLOAT32, transcribe_all
 from sounds import QUESTION_TEXT, RATE, question, silence
-from voxmesh.kernels.library import Format, usable_builds
-from voxmesh.kernels.native import Native
-from voxmesh.models.whisper import listener
+from voxmesh.kernels.cpu.backend import Native
+from voxmesh.kernels.cpu.library import Format, usable_builds
+from voxmesh.models.whisper import recognizer as listener
 from voxmesh.models.whisper.alignment import best_path
 from voxmesh.models.whisper.decoder import Feed
-from voxmesh.models.whisper.listener import Whisper
 from voxmesh.models.whisper.padding import all_frames, thin_padding
+from voxmesh.models.whisper.recognizer import Whisper
 from voxmesh.models.whisper.search import Search
 from voxmesh.runtime.resumable import run_to_end
-from voxmesh.stages.listener import Clip
+from voxmesh.stages.encoder.recognizer import Clip
 from voxmesh.v1.types_pb2 import Hearing
 
 NAME = "openai/whisper-tiny"

@@ -18,13 +18,15 @@ from tiny_omni import write_shallow
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.settings import Settings
-from voxmesh.kernels import cuda, fused, quantized
-from voxmesh.kernels.fused import experts
+from voxmesh.kernels import quantized
+from voxmesh.kernels.cuda import backend as cuda
+from voxmesh.kernels.cuda import fused
+from voxmesh.kernels.cuda.fused import experts
 from voxmesh.models.qwen3_omni import talker_model
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.scheduling.scheduler import Span, TokenSequence
-from voxmesh.stages import thinker
+from voxmesh.stages.thinker import worker as thinker
 from voxmesh.v1.types_pb2 import Message, Part
 from voxmesh.weights.tensors import RandomWeights
 

@@ -10,8 +10,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from voxmesh.kernels import fused
-from voxmesh.kernels.fused import experts, products
+from voxmesh.kernels.cuda import fused
+from voxmesh.kernels.cuda.fused import experts, products
 from voxmesh.kernels.quantized import QuantizedMatrix
 
 SHARED_BYTES = 99 * 1024  # what a block may use on the smallest card that has FP8

@@ -10,9 +10,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from voxmesh.kernels import fused
+from voxmesh.kernels.cuda import fused
+from voxmesh.kernels.cuda.fused.recurrence import recur
 from voxmesh.kernels.delta_rule import DeltaRecurrence
-from voxmesh.kernels.fused.recurrence import recur
 
 empty = partial(torch.empty, device="meta")
 compiled = set()

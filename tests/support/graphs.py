@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from voxmesh.kernels import fused
+from voxmesh.kernels.cuda import fused
 
 
 def tensors_in(*values):

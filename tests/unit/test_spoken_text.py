@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from voxmesh.errors import StartupError
-from voxmesh.text.clauses import MAX_CLAUSE_CHARACTERS, MAX_WORD_CHARACTERS, ClauseCutter, Pace
-from voxmesh.text.lexicon import load_lexicon
-from voxmesh.text.scripts import script_runs
-from voxmesh.text.spoken import Reader
+from voxmesh.reading.clauses import MAX_CLAUSE_CHARACTERS, MAX_WORD_CHARACTERS, ClauseCutter, Pace
+from voxmesh.reading.lexicon import load_lexicon
+from voxmesh.reading.scripts import script_runs
+from voxmesh.reading.spoken import Reader
 from voxmesh_services.cli.say import _read_text
 
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from voxmesh.text.clauses import ClauseCutter
-from voxmesh.text.reasoning import ReasoningReader
-from voxmesh.text.sentences import MAX_SENTENCE_CHARACTERS, SentenceCutter
-from voxmesh.text.tools import BareCallReader, ToolCallReader
+from voxmesh.chat.reasoning import ReasoningReader
+from voxmesh.chat.tools import BareCallReader, ToolCallReader
+from voxmesh.reading.clauses import ClauseCutter
+from voxmesh.reading.sentences import MAX_SENTENCE_CHARACTERS, SentenceCutter
 from voxmesh.v1.types_pb2 import Tool
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

@@ -5,8 +5,8 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from voxmesh.text.segments import Token, split_segment, words_of
-from voxmesh.text.subtitles import to_srt, to_vtt
+from voxmesh.transcripts.segments import Token, split_segment, words_of
+from voxmesh.transcripts.subtitles import to_srt, to_vtt
 from voxmesh.v1.types_pb2 import HeardToken, Segment
 
 PIECES = [" the", " Mr", " extraordinary", "ing", ".", ",", "?", " -", " ", "", "\n\n", "你", "。", " -->", " <b>"]

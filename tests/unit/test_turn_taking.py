@@ -11,14 +11,14 @@ from sounds import RATE, hiss, question
 from voxmesh.core.chunk import Chunk
 from voxmesh.errors import NotFound, Reason
 from voxmesh.media.vad import FRAME_SAMPLES, Vad
-from voxmesh.stages.media_store import MediaStore
-from voxmesh.stages.word_times import phoneme_spans, time_words
-from voxmesh.text.agreement import Agreement, TimedWord, text_of, words_after
-from voxmesh.text.turn_cues import audio_score, judge_overlap, words_score
+from voxmesh.stages.talker.word_times import phoneme_spans, time_words
+from voxmesh.stages.thinker.media_store import MediaStore
 from voxmesh.v1.live_pb2 import TurnDetection
 from voxmesh.v1.types_pb2 import Media, Message, Part
+from voxmesh_services.gateway.live.agreement import Agreement, TimedWord, text_of, words_after
 from voxmesh_services.gateway.live.endings import needed_silence
 from voxmesh_services.gateway.live.microphone import Room
+from voxmesh_services.gateway.live.turn_cues import audio_score, judge_overlap, words_score
 from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
 
 

@@ -49,8 +49,8 @@ def mps_status() -> str:
 def _show_machine(settings: Settings) -> None:
     import torch
 
-    from voxmesh.kernels.library import usable_builds
-    from voxmesh.stages.memory import machine_memory
+    from voxmesh.engine.memory import machine_memory
+    from voxmesh.kernels.cpu.library import usable_builds
 
     packages = ", ".join(f"{name} {version(name)}" for name in ("voxmesh", "torch", "transformers"))
     _show("software", f"{packages}, Python {platform.python_version()}")

@@ -22,8 +22,8 @@ ROW = "  {:<10}{:>9}{:>10}{:>10}{:>9}".format
 @settings_options("model", *STAGE_ONLY)
 def plan(card_gib: float, **flags: Any) -> None:
     """Show what `serve` would put on each GPU, from the model's config alone. Exits with 1 if it does not fit."""
+    from voxmesh.engine.memory import GIB, cache_tokens
     from voxmesh.registry.memory_plan import plan_cards
-    from voxmesh.stages.memory import GIB, cache_tokens
 
     settings = load_settings(**flags)
     card_bytes = int(card_gib * GIB)

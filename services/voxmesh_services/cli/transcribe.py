@@ -14,11 +14,11 @@ from tqdm import tqdm
 from voxmesh.client import Client, join_transcription
 from voxmesh.core.settings import Settings
 from voxmesh.errors import MeshError
-from voxmesh.text.subtitles import to_srt, to_vtt
-from voxmesh.text.verbose_json import verbose_json
+from voxmesh.transcripts.subtitles import to_srt, to_vtt
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh_services.cli.options import mesh_options
 from voxmesh_services.cli.replies import open_mesh
+from voxmesh_services.gateway.api.verbose_json import verbose_json
 
 FILES_AT_ONCE = 8
 EARS_SETTINGS = ("model", "ears", "device", "dtype", "quantize", "cpu_isa", "threads", "replicas", "log_level")

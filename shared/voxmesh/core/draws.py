@@ -31,7 +31,7 @@ def keys(seeds: Integers, stream: Stream, positions: Integers) -> np.ndarray:
 
 
 def gumbel(keys: np.ndarray, count: int) -> np.ndarray:
-    """[rows, count] draws. `kernels/fused/sampling.py` makes the same."""
+    """[rows, count] draws. `kernels/cuda/fused/sampling.py` makes the same."""
     bits = _mix(keys.view(np.uint64)[:, None] + np.arange(1, count + 1, dtype=np.uint64) * GOLDEN)
     uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52  # in the open interval (0, 1)
     return (-np.log(-np.log(uniform))).astype(np.float32)

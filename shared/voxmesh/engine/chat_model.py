@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from voxmesh.chat.template import Template
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.language_model import DeviceTokens, LanguageModel, Prompt
@@ -18,7 +19,6 @@ from voxmesh.layers import qwen3_5
 from voxmesh.layers.decoder import NO_RESERVE, Decoder, Reserve, attention_tokens
 from voxmesh.layers.ranks import Ranks
 from voxmesh.scheduling.scheduler import Span
-from voxmesh.text.template import Template
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Take, under
 

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from voxmesh.chat.constraint import Vocabulary
+from voxmesh.chat.messages import join_transcripts
+from voxmesh.chat.template import NO_OPTIONS, Template, make_turn
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.schema import NO_TENSORS, Schema
@@ -17,9 +20,6 @@ from voxmesh.engine.drafters import Drafter
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.transfer import upload
 from voxmesh.scheduling.scheduler import Span
-from voxmesh.text.constraint import Vocabulary
-from voxmesh.text.messages import join_transcripts
-from voxmesh.text.template import NO_OPTIONS, Template, make_turn
 from voxmesh.v1.types_pb2 import Message, Options
 from voxmesh.weights.checkpoint import Checkpoint
 

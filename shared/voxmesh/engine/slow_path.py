@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from voxmesh.chat.template import Template
 from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.language_model import DeviceTokens, LanguageModel, Prompt
 from voxmesh.errors import StartupError
@@ -16,7 +17,6 @@ from voxmesh.kernels import Kernels
 from voxmesh.runtime.cores import reshare
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Span, TokenSequence
-from voxmesh.text.template import Template
 from voxmesh.weights.checkpoint import Checkpoint
 
 DEFAULT_CACHE_TOKENS = 8192

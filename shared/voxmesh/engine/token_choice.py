@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from voxmesh.chat.constraint import Constraint
 from voxmesh.core.draws import Stream, keys
 from voxmesh.core.sampling import MIN_LOGPROB, SamplingParams, sampling_settings
 from voxmesh.engine.language_model import LanguageModel, Prompt
@@ -16,7 +17,6 @@ from voxmesh.errors import MeshError
 from voxmesh.kernels.sampler import likeliest, penalize
 from voxmesh.kernels.transfer import upload
 from voxmesh.scheduling.scheduler import Span
-from voxmesh.text.constraint import Constraint
 from voxmesh.v1.types_pb2 import TokenLogprob
 
 ReadLogprob = Callable[[], TokenLogprob]  # waits for the device

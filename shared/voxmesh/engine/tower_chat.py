@@ -8,14 +8,14 @@ from itertools import groupby
 import numpy as np
 from torch import Tensor
 
+from voxmesh.chat.instructions import Turn
+from voxmesh.chat.template import NO_OPTIONS, make_turn
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.chat_model import ChatModel, packed_tokens
 from voxmesh.engine.language_model import DeviceTokens, LanguageModel, Prompt
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import upload
-from voxmesh.text.instructions import Turn
-from voxmesh.text.template import NO_OPTIONS, make_turn
 from voxmesh.v1.types_pb2 import Message, Options
 
 

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 import torch
 
 from voxmesh.errors import StartupError
-from voxmesh.kernels.cpu import PackedFloat16, has_bfloat16, has_fbgemm
-from voxmesh.kernels.library import Format, usable_builds
-from voxmesh.kernels.native import Native
+from voxmesh.kernels.cpu.backend import Native
+from voxmesh.kernels.cpu.features import PackedFloat16, has_bfloat16, has_fbgemm
+from voxmesh.kernels.cpu.library import Format, usable_builds
 from voxmesh.kernels.quantized import Quantize
 from voxmesh.kernels.reference import Kernels
 
@@ -91,7 +91,7 @@ def _cuda(device: torch.device, dtype: torch.dtype, quantize: Quantize | None, u
     if not use_triton:
         return Kernels(device, dtype)
     try:
-        from voxmesh.kernels.cuda import Cuda
+        from voxmesh.kernels.cuda.backend import Cuda
     except ImportError as error:
         raise _no_triton(str(error)) from None
     return Cuda(device, dtype, quantize)

@@ -10,8 +10,8 @@ from voxmesh.errors import StartupError
 from voxmesh.registry import Choice, choose_ears, plan_mesh
 from voxmesh.runtime.worker import Worker
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.ears_and_towers import EarsAndTowers
-from voxmesh.stages.encoder import EncoderWorker
+from voxmesh.stages.encoder.recognizer_and_towers import EarsAndTowers
+from voxmesh.stages.encoder.worker import EncoderWorker
 from voxmesh.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:

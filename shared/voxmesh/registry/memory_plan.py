@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from voxmesh.core.device_defaults import for_card
 from voxmesh.core.processes import process_groups
 from voxmesh.core.settings import Settings, Stage
+from voxmesh.engine.memory import PROCESS_BYTES, Share, share_of, with_shared_contexts
 from voxmesh.registry import plan_mesh
 from voxmesh.registry.loading import devices_of
-from voxmesh.stages.memory import PROCESS_BYTES, Share, share_of, with_shared_contexts
 from voxmesh.weights.checkpoint import Checkpoint
 
 

@@ -12,13 +12,13 @@ from pydantic import model_validator
 from voxmesh.client import join_transcription
 from voxmesh.core.limits import check_size
 from voxmesh.errors import InvalidInput
-from voxmesh.text.subtitles import to_srt, to_vtt
-from voxmesh.text.verbose_json import verbose_json
+from voxmesh.transcripts.subtitles import to_srt, to_vtt
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.gateway.api.bodies import Hearing, Json, Seed
 from voxmesh_services.gateway.api.openai_replies import heard_logprob_json
 from voxmesh_services.gateway.api.spool import Spool
+from voxmesh_services.gateway.api.verbose_json import verbose_json
 from voxmesh_services.gateway.routing.recording import Parts
 
 Receive = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]  # runs one read of the body

@@ -19,7 +19,7 @@ from wyoming.tts import Synthesize, SynthesizeChunk, SynthesizeStart, Synthesize
 from voxmesh.core.limits import MAX_HINT_CHARACTERS, MAX_REQUEST_BYTES, OUTPUT_RATE, check_size
 from voxmesh.core.tasks import internal_error
 from voxmesh.errors import Cancelled, InvalidInput, MeshError, TimedOut
-from voxmesh.text.languages import LANGUAGE_NAMES
+from voxmesh.transcripts.languages import LANGUAGE_NAMES
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.gateway.routing.journal import Journal, journaled
 from voxmesh_services.gateway.routing.leg import each

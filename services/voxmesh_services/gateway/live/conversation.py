@@ -19,9 +19,9 @@ from voxmesh.core.limits import (
 )
 from voxmesh.core.tasks import internal_error
 from voxmesh.errors import Conflict, InvalidInput, MeshError
-from voxmesh.text.agreement import TimedWord, text_of, tokens_of
 from voxmesh.v1.live_pb2 import Item, LiveCheckpoint, LiveEvent, LiveRequest, LiveSettings, Moment, Respond
 from voxmesh.v1.types_pb2 import Event, Finish, Message, Part, Signal
+from voxmesh_services.gateway.live.agreement import TimedWord, text_of, tokens_of
 from voxmesh_services.gateway.live.answer import Answer, Outcome
 from voxmesh_services.gateway.live.ears import Ears
 from voxmesh_services.gateway.live.endings import EAGERNESS

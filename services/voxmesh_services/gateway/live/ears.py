@@ -8,11 +8,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from voxmesh.errors import InvalidInput, TooLarge
-from voxmesh.text.agreement import TimedWord, text_of
-from voxmesh.text.turn_cues import OVERLAP_PROMPT
 from voxmesh.v1.live_pb2 import LiveSettings
 from voxmesh.v1.types_pb2 import Event, HeardToken, Media, Options, Segment
+from voxmesh_services.gateway.live.agreement import TimedWord, text_of
 from voxmesh_services.gateway.live.history import Entry
+from voxmesh_services.gateway.live.turn_cues import OVERLAP_PROMPT
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.recording import Recording
 

@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
+from voxmesh.chat.messages import append_message
 from voxmesh.core.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_ITEMS
 from voxmesh.errors import InvalidInput, NotFound
-from voxmesh.text.agreement import TimedWord, text_of
-from voxmesh.text.messages import append_message
 from voxmesh.v1.types_pb2 import Message, Part
+from voxmesh_services.gateway.live.agreement import TimedWord, text_of
 from voxmesh_services.gateway.live.speech import Speech
 
 LastPass = Callable[[], Awaitable[list[TimedWord]]]

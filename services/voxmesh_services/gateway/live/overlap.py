@@ -4,10 +4,10 @@ import asyncio
 
 from voxmesh.errors import MeshError
 from voxmesh.media.formats import make_encoder
-from voxmesh.text.turn_cues import Overlap, judge_overlap
 from voxmesh_services.gateway.live.ears import Ears
 from voxmesh_services.gateway.live.microphone import ONSET_MS, Microphone
 from voxmesh_services.gateway.live.transcript import Spawn
+from voxmesh_services.gateway.live.turn_cues import Overlap, judge_overlap
 
 FIRST_CHECK_MS = 256
 CHECK_MS = 160  # between checks, or a quarter of the sound's length if that is more

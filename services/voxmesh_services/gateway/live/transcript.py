@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from voxmesh.errors import MeshError
-from voxmesh.text.agreement import Agreement, TimedWord, text_of, words_after
+from voxmesh_services.gateway.live.agreement import Agreement, TimedWord, text_of, words_after
 from voxmesh_services.gateway.live.ears import Ears
 from voxmesh_services.gateway.live.history import LastPass
 from voxmesh_services.gateway.live.microphone import Microphone

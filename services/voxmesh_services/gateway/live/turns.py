@@ -13,15 +13,15 @@ from voxmesh.core.limits import MAX_TURN_SECONDS
 from voxmesh.errors import InvalidInput
 from voxmesh.media.smart_turn import WINDOW_SECONDS
 from voxmesh.media.vad import FRAME_SAMPLES
-from voxmesh.text.agreement import tokens_of
-from voxmesh.text.turn_cues import DECISIVE_SCORE, audio_score, words_score
 from voxmesh.v1.live_pb2 import IgnoredSound, LiveEvent, Moment, TurnDetection, TurnEnd
 from voxmesh.v1.types_pb2 import Media, Message, Part
+from voxmesh_services.gateway.live.agreement import tokens_of
 from voxmesh_services.gateway.live.endings import HOLD_MS, goes_by_meaning, needed_silence
 from voxmesh_services.gateway.live.history import Entry, new_id
 from voxmesh_services.gateway.live.microphone import PAUSE_MS, Microphone, Taken, to_samples
 from voxmesh_services.gateway.live.overlap import OverlapJudge
 from voxmesh_services.gateway.live.transcript import TurnTranscript
+from voxmesh_services.gateway.live.turn_cues import DECISIVE_SCORE, audio_score, words_score
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.event_loop import COALESCE_SECONDS
 

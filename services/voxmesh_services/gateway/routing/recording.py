@@ -10,7 +10,7 @@ from voxmesh.client import join_transcription
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import check_hearing_fits, check_options
 from voxmesh.media.speech_windows import SpeechWindow
-from voxmesh.text.segments import UNSPACED_SCRIPT, split_segment
+from voxmesh.transcripts.segments import UNSPACED_SCRIPT, split_segment
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh.v1.types_pb2 import Capabilities, Event, Media, Message, Options, Part, Sampling, Segment
 from voxmesh_services.gateway.routing.leg import Leg, each

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
+from voxmesh.chat.tools import ToolCallReader
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.tasks import merge
-from voxmesh.text.sentences import SentenceCutter
-from voxmesh.text.tools import ToolCallReader
+from voxmesh.reading.sentences import SentenceCutter
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Event, Finish, Message
 from voxmesh_services.gateway.routing.leg import SPEECH, Events, Leg, final_event

@@ -5,7 +5,7 @@ from transformers.models.audioflamingo3.modeling_audioflamingo3 import AudioFlam
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.layers.modules import fill
-from voxmesh.stages.whisper_towers import WhisperTowerModel
+from voxmesh.multimodal.whisper_towers import WhisperTowerModel
 from voxmesh.weights.tensors import Take
 
 

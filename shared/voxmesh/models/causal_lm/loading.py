@@ -5,9 +5,11 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig
 
+from voxmesh.chat.template import ChatTemplate
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.engine.chat_model import ChatModel, with_decoder_at
 from voxmesh.engine.language_model import LanguageModel
+from voxmesh.engine.memory import Need, step_activations
 from voxmesh.engine.mtp import MtpDrafter, declares_mtp_head, mtp_reserve, no_mtp_head
 from voxmesh.engine.slow_path import TransformersModel
 from voxmesh.errors import StartupError
@@ -17,9 +19,7 @@ from voxmesh.layers.decoder import MODEL_TYPES, NO_RESERVE
 from voxmesh.layers.ranks import Ranks
 from voxmesh.layers.rotary import UnsupportedArchitecture
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.memory import Need, step_activations
-from voxmesh.stages.thinker import ThinkerWorker
-from voxmesh.text.template import ChatTemplate
+from voxmesh.stages.thinker.worker import ThinkerWorker
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Weights, under
 

@@ -9,12 +9,12 @@ import torch
 from transformers import Gemma3nForCausalLM
 from transformers.models.gemma3n.modeling_gemma3n import Gemma3nMultimodalEmbedder
 
+from voxmesh.chat.template import Template
 from voxmesh.engine.language_model import Prompt
 from voxmesh.engine.slow_path import TransformersModel
 from voxmesh.engine.tower_chat import MediaChat, MediaPrompt
 from voxmesh.kernels import Kernels
 from voxmesh.layers.modules import fill
-from voxmesh.text.template import Template
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Take, Weights, under
 

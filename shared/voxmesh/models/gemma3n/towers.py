@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModel, Gemma3nAudioFeatureExtractor
 from transformers.models.siglip.image_processing_pil_siglip import SiglipImageProcessorPil
 
+from voxmesh.chat.template import ChatTemplate
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.extras import install_hint
 from voxmesh.engine.tower_chat import MediaChat
@@ -15,10 +16,9 @@ from voxmesh.kernels import Kernels
 from voxmesh.layers.modules import fill
 from voxmesh.media.pictures import decode_image
 from voxmesh.models.gemma3n.decoder import Gemma3nDecoder, load_embedder
+from voxmesh.multimodal.towers import TowerModel
 from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.towers import TowerModel
-from voxmesh.text.template import ChatTemplate
 from voxmesh.weights.tensors import Take, under
 
 WINDOW_SECONDS = 30

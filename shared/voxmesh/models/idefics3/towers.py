@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from voxmesh.chat.template import ChatTemplate
 from voxmesh.core.chunk import LOW_DETAIL, Chunk
 from voxmesh.core.schema import Dim, Schema
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.media.pictures import decode_image
 from voxmesh.models.idefics3.siglip import Siglip
+from voxmesh.multimodal.tiled_towers import Tile, TiledTowerModel
 from voxmesh.runtime.resumable import Parts
-from voxmesh.stages.tiled_towers import Tile, TiledTowerModel
-from voxmesh.text.template import ChatTemplate
 from voxmesh.weights.tensors import Take
 
 BORDER = "<fake_token_around_image>"

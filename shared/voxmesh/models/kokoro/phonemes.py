@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from voxmesh.text.espeak import phonemize
+from voxmesh.reading.espeak import phonemize
 
 SYLLABIC = "\u0329"
 JOINED = {"aɪ": "I", "aʊ": "W", "eɪ": "A", "ɔɪ": "Y", "oʊ": "O", "əʊ": "Q", "dʒ": "ʤ", "tʃ": "ʧ"}

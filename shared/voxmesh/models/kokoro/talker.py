@@ -15,13 +15,13 @@ from voxmesh.models.kokoro.istftnet import FRAME_SAMPLES, SAMPLE_RATE
 from voxmesh.models.kokoro.layers import Graph
 from voxmesh.models.kokoro.phonemes import symbols_of
 from voxmesh.models.kokoro.prosody import ProsodyNetwork
+from voxmesh.reading.clauses import Pace
+from voxmesh.reading.lexicon import Lexicon, load_lexicon
 from voxmesh.runtime.resumable import Parts
-from voxmesh.stages.clause_talker import ClauseTalker
-from voxmesh.stages.clause_voice import Clause, Piece, Voice, played_frames
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.word_times import is_phoneme, phoneme_spans
-from voxmesh.text.clauses import Pace
-from voxmesh.text.lexicon import Lexicon, load_lexicon
+from voxmesh.stages.talker.clause_talker import ClauseTalker
+from voxmesh.stages.talker.clause_voice import Clause, Piece, Voice, played_frames
+from voxmesh.stages.talker.word_times import is_phoneme, phoneme_spans
 
 MAX_PHONEMES = 300  # in one pass; the model rushes longer ones, and takes 510 at most
 SILENT_ENERGY = -4.0

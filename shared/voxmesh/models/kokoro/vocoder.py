@@ -18,7 +18,7 @@ from voxmesh.models.kokoro.prosody import Prosody
 from voxmesh.runtime.resumable import Parts, Resumable, run_to_end
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.vocoder import VocoderWorker
+from voxmesh.stages.vocoder.worker import VocoderWorker
 from voxmesh.v1.types_pb2 import Finish, Options
 
 STEP_SECONDS = 0.05

@@ -5,6 +5,7 @@ import torch
 from transformers.models.minicpmv4_6 import modeling_minicpmv4_6 as modeling
 from transformers.models.minicpmv4_6.image_processing_pil_minicpmv4_6 import MiniCPMV4_6ImageProcessorPil
 
+from voxmesh.chat.template import ChatTemplate
 from voxmesh.core.chunk import LOW_DETAIL, Chunk
 from voxmesh.core.schema import Dim, Schema
 from voxmesh.kernels import Kernels
@@ -12,9 +13,8 @@ from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.layers.modules import fill
 from voxmesh.layers.tower_block import siglip_blocks
 from voxmesh.media.pictures import decode_image
+from voxmesh.multimodal.tiled_towers import Tile, TiledTowerModel
 from voxmesh.runtime.resumable import Parts
-from voxmesh.stages.tiled_towers import Tile, TiledTowerModel
-from voxmesh.text.template import ChatTemplate
 from voxmesh.weights.tensors import Take, under
 
 

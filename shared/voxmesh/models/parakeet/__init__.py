@@ -2,4 +2,4 @@
 
 from voxmesh.stages.declaration import Model, StageSpec
 
-MODEL = Model("Parakeet", {"encoder": StageSpec(f"{__name__}.listener:load", takes=["audio"], gives=["transcript"])})
+MODEL = Model("Parakeet", {"encoder": StageSpec(f"{__name__}.recognizer:load", takes=["audio"], gives=["transcript"])})

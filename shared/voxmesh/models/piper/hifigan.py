@@ -18,7 +18,7 @@ from voxmesh.kernels import Kernels
 from voxmesh.models.piper.level import amplify
 from voxmesh.models.piper.voice import Voice
 from voxmesh.runtime.cores import reshare
-from voxmesh.stages.span_vocoder import SpanDecoder
+from voxmesh.stages.vocoder.span_vocoder import SpanDecoder
 
 SLOPE = 0.1
 LAST_SLOPE = 0.01

@@ -11,7 +11,7 @@ from voxmesh.core import draws
 from voxmesh.models.piper.phonemes import ids_of
 from voxmesh.models.piper.vits import Vits
 from voxmesh.runtime.resumable import run_to_end
-from voxmesh.stages.span_vocoder import SpanDecoder
+from voxmesh.stages.vocoder.span_vocoder import SpanDecoder
 
 PHRASE = "lˈa mˈo sˈa tˈe nˈa."  # in phonemes that any language has
 PHRASE_RMS = 0.1

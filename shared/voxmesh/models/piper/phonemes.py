@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from voxmesh.text.espeak import phonemize
+from voxmesh.reading.espeak import phonemize
 
 START, BLANK, END = "^_$"
 

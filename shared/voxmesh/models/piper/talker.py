@@ -12,12 +12,12 @@ from voxmesh.kernels import Kernels
 from voxmesh.models.piper.phonemes import phoneme_ids
 from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.voice import Voice, load_voices
+from voxmesh.reading.lexicon import Lexicon, load_lexicon
 from voxmesh.runtime.resumable import Parts
-from voxmesh.stages.clause_talker import ClauseTalker
-from voxmesh.stages.clause_voice import Clause, ClauseVoice
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.word_times import is_phoneme, phoneme_spans
-from voxmesh.text.lexicon import Lexicon, load_lexicon
+from voxmesh.stages.talker.clause_talker import ClauseTalker
+from voxmesh.stages.talker.clause_voice import Clause, ClauseVoice
+from voxmesh.stages.talker.word_times import is_phoneme, phoneme_spans
 
 MAX_PHONEME_IDS = 1024  # in one pass, since attention is quadratic and a short text can spell a long number
 

@@ -10,8 +10,8 @@ from voxmesh.models.piper.level import measure_gain
 from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.voice import Voice, load_voices
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.span_vocoder import SpanVocoder
-from voxmesh.stages.vocoder import VocoderWorker
+from voxmesh.stages.vocoder.span_vocoder import SpanVocoder
+from voxmesh.stages.vocoder.worker import VocoderWorker
 
 
 class PiperVocoder(SpanVocoder):

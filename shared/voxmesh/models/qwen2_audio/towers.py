@@ -3,7 +3,7 @@
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.layers.tower_block import projections
-from voxmesh.stages.whisper_towers import WhisperTowerModel
+from voxmesh.multimodal.whisper_towers import WhisperTowerModel
 from voxmesh.weights.tensors import Take
 
 

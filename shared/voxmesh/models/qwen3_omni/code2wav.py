@@ -18,8 +18,8 @@ from voxmesh.core.settings import Settings
 from voxmesh.engine.steps import is_on_cpu
 from voxmesh.errors import Overloaded, StartupError
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.cpu.heap import keep_freed_memory
 from voxmesh.kernels.graphs import GraphRunner, Inputs
-from voxmesh.kernels.heap import keep_freed_memory
 from voxmesh.kernels.layout import Layout, UniformLayout
 from voxmesh.kernels.streaming import SILENCE, Chunks
 from voxmesh.layers.decoder import Decoder
@@ -28,7 +28,7 @@ from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.waveform import Signal, waveform_layers
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import blocks_for
-from voxmesh.stages.vocoder import FrameStream, VocoderModel
+from voxmesh.stages.vocoder.worker import FrameStream, VocoderModel
 from voxmesh.weights.tensors import Take, under
 
 SAMPLE_RATE = 24_000

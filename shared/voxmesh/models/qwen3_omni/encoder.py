@@ -20,7 +20,7 @@ from voxmesh.models.qwen3_omni.audio import MEL_FRAMES_PER_TOKEN, AudioTower
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.vision import VisionTower
 from voxmesh.runtime.resumable import Resumable, advance_in_order, run_to_end
-from voxmesh.stages.encoder import FILE, EncoderModel, Piece, samples_schema
+from voxmesh.stages.encoder.worker import FILE, EncoderModel, Piece, samples_schema
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import Take, under
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from voxmesh.core.settings import Settings, Stage
+from voxmesh.engine.memory import check_fit, share_of
 from voxmesh.engine.mtp import no_mtp_head
 from voxmesh.kernels import Kernels
 from voxmesh.layers.ranks import Ranks
@@ -10,7 +11,6 @@ from voxmesh.models.qwen3_omni.memory import need
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.runtime.worker import Worker
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.memory import check_fit, share_of
 
 
 def load(context: LoadContext) -> Worker[Any, Any]:
@@ -35,12 +35,12 @@ def build_worker(
     with source.weights(stage, kernels.device) as weights:
         if stage == "encoder":
             from voxmesh.models.qwen3_omni.encoder import Towers
-            from voxmesh.stages.encoder import EncoderWorker
+            from voxmesh.stages.encoder.worker import EncoderWorker
 
             return EncoderWorker(Towers(source, weights.take, kernels), settings.rows(stage))
         if stage == "thinker":
             from voxmesh.models.qwen3_omni.thinker import OmniThinker
-            from voxmesh.stages.thinker import ThinkerWorker
+            from voxmesh.stages.thinker.worker import ThinkerWorker
 
             return ThinkerWorker(OmniThinker(source, weights.take, kernels, settings.kv_cache_tokens, ranks), settings)
         if stage == "talker":
@@ -48,6 +48,6 @@ def build_worker(
 
             return OmniTalker(source, weights.take, kernels, settings)
         from voxmesh.models.qwen3_omni.code2wav import Code2Wav
-        from voxmesh.stages.vocoder import VocoderWorker
+        from voxmesh.stages.vocoder.worker import VocoderWorker
 
         return VocoderWorker(Code2Wav(source, weights.take, kernels, settings), settings)

@@ -3,12 +3,12 @@
 from typing import Any
 
 from voxmesh.core.settings import Settings, Stage
+from voxmesh.engine.memory import Need, step_activations
 from voxmesh.layers.sizes import attention_weights, feed_forward_weights, key_values_per_token
 from voxmesh.models.qwen3_omni.code2wav import Code2Wav, ring_blocks
 from voxmesh.models.qwen3_omni.source import read_config
 from voxmesh.models.qwen3_omni.waveform import DILATIONS, TAPS
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
-from voxmesh.stages.memory import Need, step_activations
 from voxmesh.weights.checkpoint import Checkpoint
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from voxmesh.chat.template import NO_OPTIONS, Template
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.tower_chat import MediaPrompt, media_token, placeholder_places, typed_turns
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels.layout import Layout
-from voxmesh.text.template import NO_OPTIONS, Template
 from voxmesh.v1.types_pb2 import Message, Options
 
 

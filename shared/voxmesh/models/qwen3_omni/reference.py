@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import _get_feat_extract_output_lengths
 
-from voxmesh.text.template import Turn
+from voxmesh.chat.template import Turn
 from voxmesh.weights.checkpoint import Checkpoint
 
 

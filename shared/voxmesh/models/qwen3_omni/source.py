@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from transformers import Qwen3OmniMoeConfig
 
+from voxmesh.chat.instructions import Turn
+from voxmesh.chat.template import NO_OPTIONS, ChatTemplate, Template
+from voxmesh.chat.tools import CallForm
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import InvalidInput, StartupError
-from voxmesh.text.instructions import Turn
-from voxmesh.text.template import NO_OPTIONS, ChatTemplate, Template
-from voxmesh.text.tools import CallForm
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import RandomWeights, Weights

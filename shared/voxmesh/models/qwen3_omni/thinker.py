@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from voxmesh.chat.template import NO_OPTIONS
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.chat_model import ChatModel, packed_tokens
 from voxmesh.engine.language_model import DeviceTokens, Prompt
@@ -21,7 +22,6 @@ from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, step_positions, talker_context
 from voxmesh.models.qwen3_omni.source import Source, frame_seconds
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
-from voxmesh.text.template import NO_OPTIONS
 from voxmesh.v1.types_pb2 import Message, Options
 from voxmesh.weights.tensors import Take, under
 

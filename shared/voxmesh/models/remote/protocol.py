@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from voxmesh.chat.tools import describe_tool
 from voxmesh.core.sampling import MIN_LOGPROB
-from voxmesh.text.tools import describe_tool
 from voxmesh.v1.types_pb2 import JsonFormat, Message, Options, TokenLogprob, Tool, Usage
 
 Json = dict[str, Any]

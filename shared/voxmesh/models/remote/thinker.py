@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+from voxmesh.chat.messages import join_transcripts, split_prompt
+from voxmesh.chat.reasoning import ReasoningReader
+from voxmesh.chat.tools import CLOSE, OPEN
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_PROMPT_CHARACTERS, check_size
 from voxmesh.core.schema import NO_TENSORS, Edge
@@ -15,9 +18,6 @@ from voxmesh.models.remote.protocol import Choice, Delta, Json, ToolCallDelta, r
 from voxmesh.models.remote.server import Server
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.text.messages import join_transcripts, split_prompt
-from voxmesh.text.reasoning import ReasoningReader
-from voxmesh.text.tools import CLOSE, OPEN
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, TokenLogprob, ToolCall, Usage
 
 PROGRESS_SECONDS = 1.0  # while the model writes a call, the gateway is told this often that it goes on

@@ -6,6 +6,6 @@ MODEL = Model(
     "Whisper",
     {
         # bfloat16 mishears in noise.
-        "encoder": StageSpec(f"{__name__}.listener:load", takes=["audio"], gives=["transcript"], gpu_dtype="float16"),
+        "encoder": StageSpec(f"{__name__}.recognizer:load", takes=["audio"], gives=["transcript"], gpu_dtype="float16"),
     },
 )

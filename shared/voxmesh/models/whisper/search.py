@@ -14,8 +14,8 @@ from voxmesh.core import draws
 from voxmesh.models.whisper import alignment, loops
 from voxmesh.models.whisper.decoder import DecoderState, Feed, WhisperDecoder
 from voxmesh.models.whisper.vocabulary import Vocabulary
-from voxmesh.stages.listener import DOUBTFUL_NO_SPEECH_PROB, Clip, Transcript
-from voxmesh.text.segments import Token, compression_ratio
+from voxmesh.stages.encoder.recognizer import DOUBTFUL_NO_SPEECH_PROB, Clip, Transcript
+from voxmesh.transcripts.segments import Token, compression_ratio
 
 T = TypeVar("T")
 # It yields a feed and is sent the logits after that, or yields None to say that it may be put aside.

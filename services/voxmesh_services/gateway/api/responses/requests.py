@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from voxmesh.chat.messages import append_message
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_MESSAGES, MAX_REQUEST_BYTES, check_size
 from voxmesh.errors import InvalidInput
-from voxmesh.text.messages import append_message
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Media, Message, Options, Part, ToolCall
 from voxmesh_services.gateway.api.bodies import (

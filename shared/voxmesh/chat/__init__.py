@@ -1,0 +1,1 @@
+"""Chat templates, histories, tools, grammars and replies. Nothing here imports torch."""

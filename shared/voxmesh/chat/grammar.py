@@ -1,0 +1,174 @@
+"""The grammar of a constrained reply, in llguidance's dialect of Lark."""
+
+import json
+from typing import Any
+
+from llguidance import LLMatcher
+
+from voxmesh.chat import reasoning
+from voxmesh.chat.reasoning import Reasoning
+from voxmesh.chat.template import Template
+from voxmesh.chat.tools import CLOSE, OPEN, XML_FUNCTION, CallForm
+from voxmesh.v1.types_pb2 import Options, Tool
+
+PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
+# Free white space lets a small model write nothing else.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
+TERMINALS = [r"ANY: /(?s:.*)/", r"SPACE: /\s{1,4}/", r"NOT_JSON: /\s*[^{\s](?s:.*)/"]
+
+
+def needs_grammar(options: Options, call_form: CallForm) -> bool:
+    if options.HasField("json_format"):
+        return True
+    if not options.tools:
+        return False
+    return call_form == CallForm.PROMPTED or _must_call(options) or any(tool.strict for tool in options.tools)
+
+
+def _must_call(options: Options) -> bool:
+    """Forced tokens decide for themselves how the reply begins."""
+    return bool(options.tool_required or options.required_tool) and not options.forced_tokens
+
+
+class Grammar:
+    def __init__(self, options: Options, template: Template, thinks: Reasoning) -> None:
+        self._options = options
+        self._template = template
+        self._rules: list[str] = []
+        answer = self._rule(self._answer())
+        start = answer
+        if thinks != Reasoning.NONE:
+            thought = f"{self._text_until(reasoning.CLOSE)} SPACE?"
+            start = f"{thought} {answer}"
+            if thinks == Reasoning.OPTIONAL:
+                start = f"({self._marker(reasoning.OPEN)} {thought})? {answer}"
+        self.lark = "\n".join([f"start: {start}", *self._rules, *TERMINALS])
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def _marker(self, marker: str) -> str:
+        token = self._template.added_token(marker)
+        return _literal(marker) if token is None else f"<[{token}]>"
+
+    def _text_before(self, marker: str) -> str:
+        """Any text that does not spell the marker's token, since the reader would take that for the marker too."""
+        if self._template.added_token(marker) is None:
+            return "ANY"
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(f"{name}: ANY & ~(ANY {_literal(marker)} ANY)")
+        return name
+
+    def _text_until(self, marker: str) -> str:
+        if self._template.added_token(marker) is None:
+            return self._rule(f"ANY {_literal(marker)}", "[lazy]")
+        return f"{self._text_before(marker)} {self._marker(marker)}"
+
+    def _answer(self) -> str:
+        options = self._options
+        in_json = None
+        if options.HasField("json_format"):
+            in_json = self._rule(_json(json.loads(options.json_format.schema or "{}")))
+        if not options.tools:
+            assert in_json
+            return in_json
+        form = self._template.call_form
+        tools = [tool for tool in options.tools if options.required_tool in ("", tool.name)]
+        body = self._rule(" | ".join(self._call_body(tool) for tool in tools))
+        if form == CallForm.BARE_JSON:
+            tag = self._template.added_token(PYTHON_TAG)
+            call = body if tag is None else f"<[{tag}]>? {body}"
+            return call if _must_call(options) else f"{call} | {in_json or 'NOT_JSON'}"
+        calls = f"{body} {self._marker(CLOSE)}"
+        # A model that was not trained to call tools would repeat its call.
+        if not (options.single_tool_call or form == CallForm.PROMPTED):
+            calls += f" (SPACE? {self._marker(OPEN)} {calls})*"
+        if _must_call(options):
+            return f"{self._marker(OPEN)} {calls}"
+        if in_json:
+            return f"{self._marker(OPEN)} {calls} | {in_json}"
+        return f"{self._text_until(OPEN)} {calls} | {self._text_before(OPEN)}"
+
+    def _call_body(self, tool: Tool) -> str:
+        schema = _arguments_schema(tool)
+        form = self._template.call_form
+        if form == CallForm.XML and (parameters := self._xml_parameters(schema, tool.strict)) is not None:
+            opening = f"\n{XML_FUNCTION}{tool.name}>\n"
+            return " ".join([_literal(opening), *parameters, _literal("</function>\n")])
+        arguments = self._rule(_json(schema, lenient=not tool.strict))
+        name = json.dumps(tool.name, ensure_ascii=False)
+        if form == CallForm.BARE_JSON:
+            return " ".join([_literal(f'{{"name": {name}, "parameters": '), arguments, _literal("}")])
+        return " ".join([_literal(f'\n{{"name": {name}, "arguments": '), arguments, _literal("}\n")])
+
+    def _xml_parameters(self, schema: dict[str, Any], strict: bool) -> list[str] | None:
+        """None if XML cannot hold the schema exactly. That tool is then called in JSON, between the same tags."""
+        if not _is_plain_object(schema) or schema.get("additionalProperties"):
+            return None
+        definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+        ending = _literal("\n</parameter>\n")
+        parameters = []
+        for name, own in schema["properties"].items():
+            if not isinstance(own, dict):
+                return None
+            keywords = {key: value for key, value in own.items() if key not in ANNOTATIONS}
+            if keywords == {"type": "string"}:
+                value = self._rule(f"ANY {ending}", "[lazy]")
+            elif keywords.keys() == {"type", "enum"} and own["type"] == "string":
+                value = f"({' | '.join(_literal(str(choice)) for choice in own['enum'])}) {ending}"
+            elif own.get("type") in ("integer", "number", "boolean", "array", "object"):
+                value = f"{self._rule(_json(own | definitions, lenient=not strict))} {ending}"
+            else:
+                return None
+            opening = _literal(f"<parameter={name}>\n")
+            parameters.append(f"({opening} {value})" + ("" if name in schema.get("required", ()) else "?"))
+        return parameters
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _arguments_schema(tool: Tool) -> dict[str, Any]:
+    """A tool that is not strict is never refused. If its schema cannot be compiled, it takes any object."""
+    schema = json.loads(tool.parameters or "{}") or {"properties": {}}
+    if not isinstance(schema, dict):
+        return {"type": "object"}
+    schema = {"type": "object"} | schema
+    if tool.strict or not LLMatcher.validate_grammar(f"start: {_json(schema, lenient=True)}"):
+        return schema
+    return {"type": "object"}
+
+
+def _json(schema: dict[str, Any], lenient: bool = False) -> str:
+    """`lenient` skips the keywords that llguidance cannot enforce."""
+    if '"allOf"' not in json.dumps(schema):  # its parts name each other's further properties
+        schema = _without_further_properties(schema)
+    return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE | {'lenient': lenient}})}"
+
+
+def _is_plain_object(schema: dict[str, Any]) -> bool:
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    return (
+        schema.keys() <= ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
+        and isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
+    )
+
+
+def _without_further_properties(schema: Any) -> Any:
+    """An object that lists its properties gets no others unless it asks for them, or a small model would never stop."""
+    if not isinstance(schema, dict):
+        return schema
+    closed = {"additionalProperties": False} | schema if _is_plain_object(schema) else dict(schema)
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(key), dict):
+            closed[key] = {name: _without_further_properties(own) for name, own in schema[key].items()}
+    if "items" in schema:
+        closed["items"] = _without_further_properties(schema["items"])
+    return closed

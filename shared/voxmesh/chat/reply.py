@@ -1,0 +1,134 @@
+"""A reply as it grows: where it ends, what of it can be shown, and what can be spoken."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from voxmesh.chat.detokenizer import Detokenizer
+from voxmesh.chat.reasoning import ReasoningReader
+from voxmesh.chat.template import Template
+from voxmesh.chat.tools import BareCallReader, CallForm, ToolCallReader
+from voxmesh.v1.types_pb2 import Options, TokenLogprob, ToolCall
+
+
+@dataclass
+class Update:
+    reasoning: str = ""
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)  # all since the last update that had text
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # of the tokens of `text`
+    spoken_text: str = ""  # it lacks a malformed tool call, which `text` has
+    spoken: list[int] = field(default_factory=list)  # for a talker that takes tokens
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reason: str = ""  # why the reply ended, if it did
+
+
+class Reply:
+    def __init__(
+        self,
+        template: Template,
+        options: Options,
+        eos_tokens: Collection[int | None],
+        max_tokens: int,
+        in_reasoning: bool = False,
+    ) -> None:
+        self._template = template
+        self.max_tokens = max_tokens
+        self._options = options
+        self._eos_tokens = () if options.ignore_eos else eos_tokens
+        self._detokenizer = Detokenizer(template, options.stop)
+        self._reasoning = ReasoningReader(in_reasoning)
+        is_bare = template.call_form == CallForm.BARE_JSON
+        self._reader = BareCallReader(options.tools) if is_bare else ToolCallReader(options.tools)
+        self._in_json = False  # the answer has begun, and is the JSON that was asked for
+        self._num_calls = 0
+        self.length = 0
+        self.num_reasoning_tokens = 0
+        self._unshown: list[int] = []
+        # The tokens that may begin reasoning, a stop string or a tool call, and the part of their text that does not.
+        self._held: list[int] = []
+        self._held_logprobs: list[TokenLogprob] = []
+        self._held_text = ""
+
+    @property
+    def in_tool_call(self) -> bool:
+        return self._reader.holding
+
+    def extend(
+        self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob] = (), closing: Sequence[int] = ()
+    ) -> Update:
+        """Take tokens up to the first that ends the reply. `closing` completes JSON that the token limit cuts off."""
+        update = Update()
+        for index, token in enumerate(tokens):
+            self.length += 1
+            self._unshown.append(token)
+            self._take(token, logprobs[index : index + 1], closing, update)
+            if update.reason:
+                break
+        if update.text or update.reason:
+            update.tokens = self._unshown
+            self._unshown = []
+        return update
+
+    def _take(self, token: int, logprobs: Sequence[TokenLogprob], closing: Sequence[int], update: Update) -> None:
+        detokenizer = self._detokenizer
+        ended = token in self._eos_tokens
+        piece = "" if ended else detokenizer.push(token)
+        if ended or detokenizer.stopped:
+            update.reason = "stop"
+        elif self.length == self.max_tokens:
+            update.reason = "length"
+        was_answering = self._reasoning.in_answer
+        self._read(piece, update)
+        if update.reason == "length" and self._in_json:
+            for own in closing:
+                self._read("" if detokenizer.stopped else detokenizer.push(own), update)
+        if update.reason:
+            self._read(detokenizer.flush(), update, final=True)
+        if self._num_calls and (update.reason == "stop" or self._options.single_tool_call):
+            update.reason = "tool_calls"
+        is_around_reasoning = self._reasoning.has_block and not was_answering
+        if is_around_reasoning and not self._reasoning.in_answer:
+            self.num_reasoning_tokens = self.length
+            self._held_logprobs = []
+        elif not ended:
+            self._held_logprobs += logprobs
+        # As in transformers, the talker never gets a reply's last token, unless it is the only one.
+        if not update.reason or (update.reason == "length" and self.length == 1):
+            self._held.append(token)
+        is_cut_off = bool(update.reason) and self.in_tool_call
+        if detokenizer.stopped or self._reader.swallowed or is_around_reasoning or is_cut_off:
+            self._keep_only_shown()
+        if update.reason or (self._reasoning.in_answer and not (detokenizer.holding or self._reader.holding)):
+            update.spoken += self._held
+            update.logprobs += self._held_logprobs
+            self._held = []
+            self._held_logprobs = []
+            self._held_text = ""
+
+    def _read(self, piece: str, update: Update, final: bool = False) -> None:
+        """Add the piece to the update as reasoning, text or calls."""
+        reasoning, text = self._reasoning.push(piece, final)
+        calls: list[ToolCall | str] = []
+        if self._options.tools and not self._in_json:
+            # A call that the token limit cuts off stays in the reader.
+            text, calls = self._reader.push(text, final and update.reason != "length")
+        self._in_json |= self._options.HasField("json_format") and bool(text.strip())
+        made = [call for call in calls if isinstance(call, ToolCall)]
+        self._num_calls += len(made)
+        self._held_text += text
+        update.reasoning += reasoning
+        update.spoken_text += text
+        update.text += text + "".join(call for call in calls if isinstance(call, str))
+        update.tool_calls += made
+
+    def _keep_only_shown(self) -> None:
+        """Some of the held tokens' text is not part of the answer."""
+        self._reader.swallowed = False
+        self._held = self._template.encode_text(self._held_text)
+        num_bytes = len(self._held_text.encode())
+        kept = []
+        for logprob in self._held_logprobs:
+            if num_bytes > 0:
+                kept.append(logprob)
+            num_bytes -= len(logprob.token)
+        self._held_logprobs = kept

@@ -1,0 +1,238 @@
+"""A conversation to prompt tokens, through the checkpoint's chat template."""
+
+import inspect
+import json
+import re
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import jinja2
+from charset_normalizer import from_path
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from voxmesh.chat import reasoning
+from voxmesh.chat.instructions import Turn, ask_for_json, with_instructions, with_tools, without_tool_turns
+from voxmesh.chat.tools import CLOSE, OPEN, CallForm, describe_tool
+from voxmesh.errors import InvalidInput, StartupError
+from voxmesh.v1.types_pb2 import Message, Options, Tool, ToolCall
+from voxmesh.weights.checkpoint import Checkpoint
+
+MARKERS = (OPEN, CLOSE, reasoning.OPEN, reasoning.CLOSE)  # the readers need them, even where they are special tokens
+NO_OPTIONS = Options()
+# A call that is rendered at start-up, and what shows each form in the result.
+PROBE_TOOL = Tool(name="probe", description="A probe.", parameters='{"properties": {"key": {"type": "string"}}}')
+PROBE_CALL = ToolCall(id="123456789", name="probe", arguments='{"key": "value"}')
+CALL_FORMS = {
+    CallForm.XML: rf"{OPEN}\s*<function=probe>",
+    CallForm.JSON: rf'{OPEN}\s*{{\s*"(name":\s*"probe|arguments":\s*{{\s*"key)"',
+    CallForm.BARE_JSON: r'{"name": "probe", "parameters": {\s*"key"',
+}
+
+
+def make_turn(message: Message, content: str | list[dict[str, str]]) -> Turn:
+    turn: Turn = {"role": message.role, "content": content}
+    if message.tool_call_id:
+        turn["tool_call_id"] = message.tool_call_id
+    if message.tool_calls:
+        turn["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.loads(call.arguments or "{}")},
+            }
+            for call in message.tool_calls
+        ]
+    return turn
+
+
+class Template(Protocol):
+    eos_token: int | None
+    controls: Sequence[str]  # the texts of its control tokens
+    call_form: CallForm
+    knows_reasoning: bool  # it speaks of <think> blocks
+
+    def tokenizer_json(self) -> str: ...
+
+    def added_token(self, text: str) -> int | None: ...
+
+    def decode(self, tokens: list[int]) -> str: ...
+
+    def decode_stream(self) -> Callable[[int], str]:
+        """A function from each next token to the whole characters that it adds."""
+
+    def encode_text(self, text: str) -> list[int]: ...
+
+    def encode(self, turns: Sequence[Turn], options: Options = NO_OPTIONS) -> list[int]: ...
+
+
+class ChatTemplate:
+    """Text that spells a control token, such as <|im_end|>, is tokenized as ordinary text."""
+
+    def __init__(self, checkpoint: Checkpoint, file: str = "", **variables: object) -> None:
+        """`file` holds a template to use in place of the checkpoint's."""
+        self._variables = variables
+        # What to write in place of a control token, where a model's processor adds text that joins with its neighbours.
+        self.expansions: dict[str, str] = {}
+        self._name = checkpoint.name
+        self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+        if file:
+            self._tokenizer.chat_template = _read_template(file)
+        elif checkpoint.has("chat_template.json"):  # where a multimodal checkpoint's processor keeps it
+            self._tokenizer.chat_template = checkpoint.json("chat_template.json")["chat_template"]
+        if not self._tokenizer.chat_template:
+            raise StartupError(f"{checkpoint.name} has no chat template; use its instruct version, or --chat-template")
+        self.eos_token: int | None = self._tokenizer.eos_token_id
+        self._full: Tokenizer = self._tokenizer.backend_tokenizer
+        self._full.no_truncation()
+        self._full.no_padding()
+        self._plain = Tokenizer(self._full.model)  # the same, but without added tokens
+        self._plain.normalizer = self._full.normalizer
+        self._plain.pre_tokenizer = self._full.pre_tokenizer
+        added = self._full.get_added_tokens_decoder()
+        self._added = {own.content: token for token, own in added.items()}
+        self._unshown = {token for token, own in added.items() if own.special and own.content not in MARKERS}
+        controls = [own.content for own in added.values() if own.special or own.content[0] in "<["]
+        self.controls: Sequence[str] = sorted(controls, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
+        self.knows_reasoning = reasoning.CLOSE in self._tokenizer.get_chat_template(tools=[])
+        question = {"role": "user", "content": "A question."}
+        self._needs_parts = False  # a multimodal template may take a content only as a list of typed parts
+        if question["content"] not in self._try_render([question]):
+            self._needs_parts = question["content"] in self._try_render([_with_parts(question)])
+        if file:
+            self._check_renders(file, question)
+        self._takes_system = "A rule." in self._try_render([{"role": "system", "content": "A rule."}, question])
+        self.call_form = self._find_call_form(question)
+
+    def _check_renders(self, file: str, question: Turn) -> None:
+        try:
+            if question["content"] not in self._render([question]):
+                raise InvalidInput("it leaves out the messages")
+        except InvalidInput as error:
+            raise StartupError(f"--chat-template {file}: {error}") from None
+
+    def _find_call_form(self, question: Turn) -> CallForm:
+        call = make_turn(Message(role="assistant", tool_calls=[PROBE_CALL]), "")
+        result = make_turn(Message(role="tool", tool_call_id=PROBE_CALL.id), "A result.")
+        rendered = self._try_render([question, call, result], [describe_tool(PROBE_TOOL)])
+        if PROBE_TOOL.description in rendered and result["content"] in rendered:
+            for form, pattern in CALL_FORMS.items():
+                if re.search(pattern, rendered):
+                    return form
+        return CallForm.PROMPTED
+
+    def _try_render(self, turns: Sequence[Turn], tools: Sequence[Any] = ()) -> str:
+        try:
+            return self._render(turns, tools)
+        except InvalidInput:
+            return ""
+
+    def _render(self, turns: Sequence[Turn], tools: Sequence[Any] = (), variables: dict[str, Any] | None = None) -> str:
+        if self._needs_parts:
+            turns = [_with_parts(turn) for turn in turns]
+        try:
+            return self._tokenizer.apply_chat_template(
+                turns,
+                tools=tools or None,
+                tokenize=False,
+                add_generation_prompt=True,
+                **self._variables | (variables or {}),
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InvalidInput(f"the model's chat template refused the messages: {error}") from None
+
+    def tokenizer_json(self) -> str:
+        return self._full.to_str()
+
+    def added_token(self, text: str) -> int | None:
+        return self._added.get(text)
+
+    def named_token(self, name: str) -> str:
+        """The text of a special token that the tokenizer's config names, such as image_token."""
+        if not (text := getattr(self._tokenizer, name, None)):
+            raise StartupError(f"{self._name}: its tokenizer names no {name}")
+        return text
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._full.decode([t for t in tokens if t not in self._unshown], skip_special_tokens=False)
+
+    def decode_stream(self) -> Callable[[int], str]:
+        stream = DecodeStream(skip_special_tokens=False)
+        return lambda token: "" if token in self._unshown else stream.step(self._full, token) or ""
+
+    def encode_text(self, text: str) -> list[int]:
+        return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def encode_markup(self, markup: str) -> list[int]:
+        """With its control tokens, so never for a user's text."""
+        return self._full.encode_batch_fast([markup], add_special_tokens=False)[0].ids
+
+    def encode(self, turns: Sequence[Turn], options: Options = NO_OPTIONS) -> list[int]:
+        mark = secrets.token_hex(16)
+
+        def disguise(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {disguise(key): disguise(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [disguise(item) for item in value]
+            if isinstance(value, str):
+                return self._control.sub(lambda found: f"{mark}{self.controls.index(found[0])}{mark}", value)
+            return value
+
+        turns = disguise(list(turns))
+        tools = disguise([describe_tool(tool) for tool in options.tools])
+        if self.call_form == CallForm.PROMPTED:
+            turns = without_tool_turns(turns)
+            if tools:
+                turns = with_tools(turns, tools, self._takes_system)
+            tools = []
+        if options.HasField("json_format"):
+            schema = disguise(json.loads(options.json_format.schema or "{}"))
+            turns = with_instructions(turns, ask_for_json(schema), self._takes_system)
+        rendered = self._render(turns, tools, disguise(self._variables_of(options)))
+        for control, expansion in self.expansions.items():
+            rendered = rendered.replace(control, expansion)
+        pieces = rendered.split(mark)
+        # The batch call releases the GIL, so a long prompt does not hold up the event loop.
+        encoded = self._full.encode_batch_fast(pieces[::2], add_special_tokens=False)
+        tokens: list[int] = encoded[0].ids
+        for index, following in zip(pieces[1::2], encoded[1:], strict=True):
+            tokens += self.encode_text(self.controls[int(index)]) + following.ids
+        return tokens
+
+    def _variables_of(self, options: Options) -> dict[str, Any]:
+        """transformers takes variables among its own arguments, one of which is the template itself."""
+        variables = json.loads(options.chat_template_kwargs or "{}")
+        if variables:
+            reserved = {"self", "messages"}
+            for function in (self._tokenizer.apply_chat_template, render_jinja_template):
+                reserved.update(inspect.signature(function).parameters)
+            if names := variables.keys() & reserved - {"documents"}:
+                raise InvalidInput(f"chat_template_kwargs: {min(names)} is not a variable that a request may set")
+        return variables
+
+
+def _with_parts(turn: Turn) -> Turn:
+    content = turn["content"]
+    return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
+
+
+def _read_template(file: str) -> str:
+    """A Jinja file, or a checkpoint's JSON file with one as its `chat_template`."""
+    path = Path(file).expanduser()
+    try:
+        template = str(from_path(path).best() or "")
+        if path.suffix == ".json":
+            template = json.loads(template)["chat_template"]
+    except OSError as error:
+        raise StartupError(f"--chat-template {file}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError):
+        raise StartupError(f"--chat-template {file}: expected JSON with the key chat_template") from None
+    if not template:
+        raise StartupError(f"--chat-template {file}: the file is empty, or not text")
+    return template

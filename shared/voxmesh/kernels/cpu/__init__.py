@@ -1,0 +1,1 @@
+"""The CPU back end: C kernels in csrc/, called through ctypes."""

@@ -1,0 +1,51 @@
+"""The text layers of an encoder-decoder model as one C call, for csrc/cross_decoder.h."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from voxmesh.kernels.cpu.library import CrossLayer, Feed, PackedMemory
+
+
+class NativeCrossStack:
+    def __init__(self, library: ctypes.CDLL, layers: Sequence[Any]) -> None:
+        self._library = library
+        self._layers = layers  # they own the weights
+        self._described = (CrossLayer * len(layers))(*map(_describe, layers))
+
+    def __call__(self, x: Tensor, feeds: Sequence[Any]) -> Tensor:
+        x = x.clone(memory_format=torch.contiguous_format)
+        positions = feeds[0].state.queries.shape[1]
+        assert x.dtype == torch.float32 and len(x) == sum(len(feed.tokens) for feed in feeds)
+        assert all(feed.position + len(feed.tokens) <= positions for feed in feeds)
+        described = (Feed * len(feeds))(*(Feed(*_pointers(f.state), f.position, len(f.tokens)) for f in feeds))
+        arguments = (self._described, len(self._layers), described, len(feeds), positions, x.data_ptr())
+        if self._library.run_cross_layers(*arguments, torch.get_num_threads()):
+            raise MemoryError("no memory for a step's activations")
+        return x
+
+
+def _pointers(state: Any) -> tuple[Any, int, int]:
+    if state.described is None:
+        assert state.cache.dtype == torch.float16 and state.cache.numel() == 2 * state.queries.numel()
+        memories = (PackedMemory * len(state.memories))(*(memory.described for memory in state.memories))
+        state.described = memories, state.cache.data_ptr(), state.queries.data_ptr()
+    return state.described
+
+
+def _describe(layer: Any) -> CrossLayer:
+    block = layer.block
+    return CrossLayer(
+        self_norm=block.qkv.norm,
+        cross_norm=layer.cross_q.norm,
+        mlp_norm=block.up.norm,
+        qkv=block.qkv.matrix,
+        out=block.out.matrix,
+        cross_q=layer.cross_q.matrix,
+        cross_out=layer.cross_out.matrix,
+        up=block.up.matrix,
+        down=block.down.matrix,
+    )

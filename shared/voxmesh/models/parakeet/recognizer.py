@@ -1,0 +1,130 @@
+"""Parakeet as the encoder stage."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+from transformers import AutoConfig
+
+from voxmesh.core.schema import Dim, Field, Schema
+from voxmesh.errors import StartupError
+from voxmesh.kernels import Kernels
+from voxmesh.models.parakeet.conformer import Subsampling, load_blocks
+from voxmesh.models.parakeet.features import LogMel
+from voxmesh.models.parakeet.heads import CtcHead, Emission, TdtHead
+from voxmesh.runtime.cores import reshare
+from voxmesh.runtime.resumable import Resumable
+from voxmesh.runtime.worker import fill_batch
+from voxmesh.stages.declaration import LoadContext
+from voxmesh.stages.encoder.recognizer import Transcript, WindowedListener
+from voxmesh.stages.encoder.worker import EncoderWorker
+from voxmesh.transcripts.segments import Token
+from voxmesh.v1.types_pb2 import Capabilities
+from voxmesh.weights.checkpoint import Checkpoint
+from voxmesh.weights.tensors import Weights, under
+
+WINDOW_SECONDS = 30
+STEP_SECONDS = 0.08
+CPU_BATCH_FRAMES = 128  # with more, the products are bound by arithmetic, and a batch only delays its first window
+GPU_BATCH_FRAMES = 8192
+# Of parakeet-tdt-0.6b-v3, which finds the language itself and does not say which it found.
+MULTILINGUAL = "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru sk sl sv uk".split()  # noqa: SIM905
+
+
+@dataclass(eq=False)
+class Window:
+    x: Tensor  # its features, and then its frames
+    language: str
+    depth: int = -1  # the blocks that it has been through, once it is subsampled
+    head: Resumable[list[Emission]] | None = None
+
+
+class Parakeet(WindowedListener):
+    """A step is some blocks of the most urgent window, together with the windows that have come equally far."""
+
+    def __init__(self, name: str, kernels: Kernels) -> None:
+        checkpoint = Checkpoint(name)
+        config = AutoConfig.from_pretrained(checkpoint.folder)
+        encoder = config.encoder_config
+        is_ctc = config.model_type == "parakeet_ctc"
+        if encoder.hidden_act != "silu" or not (is_ctc or config.hidden_act == "relu"):
+            raise StartupError(f"{name} has other activations than the published Parakeet models")
+        self._kernels = kernels
+        self._log_mel = LogMel(checkpoint.folder)
+        self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
+        self._schema = Schema(features=Field("float32", Dim("frames", dynamic=True), Dim("mels", encoder.num_mel_bins)))
+        rate = self._log_mel.sample_rate
+        self._frame_seconds = self._log_mel.hop_samples * encoder.subsampling_factor / rate
+        max_frames = int(WINDOW_SECONDS / self._frame_seconds) + 1
+        with Weights(checkpoint) as weights:
+            weights.skip("*.num_batches_tracked")
+            self._subsampling = Subsampling(under(weights.take, "encoder.subsampling."), kernels, encoder)
+            self._blocks = load_blocks(under(weights.take, "encoder."), kernels.eight_bit(), encoder, max_frames)
+            self._head = (CtcHead if is_ctc else TdtHead)(weights.take, kernels, config)
+        self._batch_frames = CPU_BATCH_FRAMES if kernels.device.type == "cpu" else GPU_BATCH_FRAMES
+        self.capabilities = Capabilities(gives_tokens=True)
+        languages = ["en"] if self._tokenizer.token_to_id("<|de|>") is None else MULTILINGUAL
+        self._only_language = languages[0] if len(languages) == 1 else ""
+        super().__init__(name, rate, WINDOW_SECONDS, languages, 8 if kernels.device.type == "cpu" else 32)
+
+    def preprocess(self, samples: np.ndarray, language: str) -> Window:
+        features = self._log_mel(samples)
+        self._schema.validate({"features": features.numpy()})
+        return Window(features, language or self._only_language)
+
+    def transcribe(self, windows: Sequence[Window]) -> list[Transcript | None]:
+        stop_at = time.monotonic() + STEP_SECONDS
+        leader = windows[0]
+        peers = ((window, self._num_frames(window)) for window in windows if window.depth == leader.depth)
+        batch = fill_batch(peers, len(windows), self._batch_frames)
+        while leader.depth < len(self._blocks):
+            reshare()
+            self._run_block(batch)
+            if time.monotonic() > stop_at:
+                return [None] * len(windows)
+        for window in batch:
+            window.head = window.head or Resumable(self._head(window.x))
+            window.head.advance(stop_at - time.monotonic())
+        return [self._transcript(window) for window in windows]
+
+    def _num_frames(self, window: Window) -> int:
+        feature_seconds = self._log_mel.hop_samples / self.sample_rate
+        return len(window.x) if window.depth >= 0 else int(len(window.x) * feature_seconds / self._frame_seconds)
+
+    def _run_block(self, batch: Sequence[Window]) -> None:
+        depth = batch[0].depth
+        if depth < 0:
+            outputs = [self._subsampling(window.x.to(self._kernels.device, self._kernels.dtype)) for window in batch]
+        else:
+            lengths = [len(window.x) for window in batch]
+            outputs = list(self._blocks[depth](torch.cat([window.x for window in batch]), lengths).split(lengths))
+        for window, x in zip(batch, outputs, strict=True):
+            window.x = x
+            window.depth += 1
+
+    def _transcript(self, window: Window) -> Transcript | None:
+        if window.head is None or not window.head.done:
+            return None
+        stream = DecodeStream(skip_special_tokens=True)
+        tokens = [
+            Token(
+                own.token,
+                stream.step(self._tokenizer, own.token) or "",
+                own.logprob,
+                own.start_frame * self._frame_seconds,
+                own.end_frame * self._frame_seconds,
+            )
+            for own in window.head.result
+        ]
+        if tokens:  # the tokenizer drops the space before the first word
+            tokens[0] = tokens[0]._replace(text=" " + tokens[0].text)
+        return Transcript("".join(token.text for token in tokens), window.language, tokens)
+
+
+def load(context: LoadContext) -> EncoderWorker:
+    return EncoderWorker(Parakeet(context.source, context.kernels), context.max_batch_rows)

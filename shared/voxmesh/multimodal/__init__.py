@@ -1,0 +1,1 @@
+"""What the models share whose encoder towers feed a text decoder, such as SmolVLM and Qwen2-Audio."""

@@ -1,0 +1,40 @@
+"""Models that see a picture as a grid of tiles, and the whole of it shrunk to one."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from voxmesh.core.schema import Dim, Field, Schema
+from voxmesh.multimodal.towers import TowerModel
+
+MAX_TILES_A_SIDE = 16
+
+
+class Tile(NamedTuple):
+    grid: tuple[int, int]  # the rows and columns of its picture
+    embeddings: np.ndarray
+
+
+class TiledTowerModel(TowerModel):
+    """`split` gives the tiles row by row, and then the whole."""
+
+    kinds = ("image",)
+    head = "lm_head.weight"
+
+    @cached_property
+    def image_config(self) -> dict[str, Any]:
+        return self.processor_config("image_processor")
+
+    def tiled_schema(self, tokens: Dim, tile_tokens: Dim) -> Schema:
+        grid = (Dim(name, dynamic=True, min=0, max=MAX_TILES_A_SIDE) for name in ("rows", "columns"))
+        return Schema(
+            embeddings=Field("float32", tokens, self.width),
+            tiles=Field("float32", *grid, tile_tokens, self.width),
+        )
+
+    def assemble(self, results: Sequence[Tile]) -> dict[str, np.ndarray]:
+        *tiles, whole = results
+        stacked = np.array([tile.embeddings for tile in tiles], np.float32)
+        return {"embeddings": whole.embeddings, "tiles": stacked.reshape(*whole.grid, *results[0].embeddings.shape)}

@@ -1,0 +1,1 @@
+"""Text on its way to a voice: clauses, Markdown, numbers in words, and phonemes."""

@@ -1,0 +1,79 @@
+"""Abbreviations, streets and Roman numerals."""
+
+import re
+
+from voxmesh.reading.english.numerals import in_pairs, ordinal
+from voxmesh.reading.rules import Rule, any_of
+
+# These stand before a word, so their stop ends no sentence.
+PREFIXES = {
+    "e.g.": "for example",
+    "i.e.": "that is",
+    "vs.": "versus",
+    "approx.": "approximately",
+    "Mr.": "Mister",
+    "Mrs.": "Missus",
+    "Ms.": "Miz",
+    "Dr.": "Doctor",
+    "St.": "Saint",
+    "Prof.": "Professor",
+    "Mt.": "Mount",
+    "Capt.": "Captain",
+    "Sgt.": "Sergeant",
+    "Gen.": "General",
+    "Rev.": "Reverend",
+    "Fig.": "Figure",
+    "Apt.": "Apartment",
+    "Ste.": "Suite",
+}
+SUFFIXES = {"etc": "et cetera", "Jr": "Junior", "Sr": "Senior", "Inc": "Incorporated", "Ltd": "Limited"}
+SUFFIXES |= {"Corp": "Corporation", "Dept": "Department"}
+STREETS = {"St": "Street", "Dr": "Drive", "Ave": "Avenue", "Rd": "Road", "Blvd": "Boulevard", "Ln": "Lane"}
+STREETS |= {"Ct": "Court", "Pl": "Place", "Hwy": "Highway", "Pkwy": "Parkway", "Sq": "Square"}
+COMPASS = {"N": "North", "S": "South", "E": "East", "W": "West"}
+ROMAN = {"I": 1, "V": 5, "X": 10, "L": 50}
+ROMAN_NUMERAL = r"(?=[IVXL])((?:XL|L?X{0,3})(?:IX|IV|V?I{0,3}))\b"
+NUMBERED = (
+    "War|Part|Chapter|Volume|Book|Act|Scene|Phase|Stage|Type|Class|Level|Section|Article|Title|Episode|Bowl|Apollo"
+)
+RULERS = (
+    "Henry|Edward|George|Charles|James|William|Richard|Elizabeth|Mary|Louis|Philip|Napoleon|Peter|Catherine|Alexander"
+    "|Nicholas|Frederick|Wilhelm|Ivan|John|Paul|Pius|Leo|Benedict|Gregory|Francis|Ramesses"
+)
+NAME = r"(?:[A-Z][\w']*|\d+(?:st|nd|rd|th))"
+STOP = r"(\.(?= *$|\s+[A-Z]))?\.?"  # an abbreviation's stop, and as a group if it ends the sentence too
+STREET = rf"({any_of(STREETS)})\b{STOP}"
+
+
+def _roman(numeral: str) -> int:
+    values = [ROMAN[letter] for letter in numeral]
+    return sum(-value if value < after else value for value, after in zip(values, [*values[1:], 0], strict=True))
+
+
+def _street(match: re.Match[str]) -> str:
+    return f"{match[1]}{STREETS[match[2]]}{match[3] or ''}"
+
+
+def _house(match: re.Match[str]) -> str:
+    number = in_pairs(match[1]) if len(match[1]) in (3, 4) else match[1]
+    return f"{number} {COMPASS[match[2]]} " if match[2] else f"{number} "
+
+
+RULES: list[Rule] = [
+    # St. and Dr. follow a street's name, and come before a saint's or a doctor's.
+    (rf"(\b\d+ (?:[NSEW]\.? )?(?:{NAME} ){{1,3}})(?<!-M )(?<![AP]M ){STREET}", _street),
+    (rf"(\b(?i:on|at|to|down|up|along|off|onto|of|and) (?!Mount |Port |Fort )(?:{NAME} ){{1,2}}){STREET}", _street),
+    (rf"(\b{NAME} )(?!(?:St|Dr)\.? (?!(?:The|It|We|You|They|There|I|A)\b)[A-Z]){STREET}", _street),
+    (rf"\b(\d+) (?:([NSEW])\.? )?(?=(?:{NAME} ){{1,3}}(?:{any_of(STREETS.values())})\b)", _house),
+    (r"(?<=\w)\.(?= (?:Apt|Ste|Suite|Unit)\b)", ","),
+    (r"\bNo\. ?(?=\d)", "number "),
+    (rf"(?<!\w)(?:{any_of(PREFIXES)})", lambda m: PREFIXES[m[0]]),
+    (rf"\b({any_of(SUFFIXES)})(?=\.){STOP}", lambda m: SUFFIXES[m[1]] + (m[2] or "")),
+    (rf"\b({NUMBERED}) {ROMAN_NUMERAL}(?!')", lambda m: f"{m[1]} {_roman(m[2])}"),
+    (
+        rf"\b({RULERS}) (?!I'|I (?!of|was|and|[a-z]+ed\b)\w|[IVXL]\. [A-Z]){ROMAN_NUMERAL}",
+        lambda m: f"{m[1]} the {ordinal(_roman(m[2]))}",
+    ),
+    (r"\b([A-Z][a-z]+ )(II|III|VI{1,3}|XI{1,3})\b", lambda m: f"{m[1]}{_roman(m[2])}"),
+    (r"\b(?:[A-Z]\.)+(?= )", lambda m: "-".join(m[0][::2])),  # initials end no sentence
+]

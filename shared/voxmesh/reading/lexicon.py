@@ -1,0 +1,42 @@
+"""The user's own pronunciations, from --lexicon."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from pathlib import Path
+
+from ruamel.yaml import YAML, YAMLError
+
+from voxmesh.errors import StartupError
+from voxmesh.reading.rules import any_of
+
+
+class Lexicon:
+    """From a word or a phrase to another spelling, or to /phonemes/. One in lower case matches in any case."""
+
+    def __init__(self, entries: Mapping[str, str]) -> None:
+        self._entries = entries
+        any_case = any_of(word for word in entries if word.islower()) or "(?!)"
+        self.pattern = re.compile(rf"(?<!\w)(?:{any_of(entries)}|(?i:{any_case}))(?!\w)")
+
+    def __getitem__(self, word: str) -> str:
+        return self._entries.get(word) or self._entries.get(word.lower(), word)
+
+
+def load_lexicon(path: str) -> Lexicon | None:
+    if not path:
+        return None
+    try:
+        entries = YAML(typ="base", pure=True).load(Path(path).expanduser().read_bytes()) or {}
+    except (OSError, YAMLError) as error:
+        raise StartupError(f"--lexicon {path}: {error}") from None
+    if not isinstance(entries, dict):
+        raise StartupError(f"--lexicon {path}: expected lines of the form `word: spelling` or `word: /phonemes/`")
+    for word, reading in entries.items():
+        if not (isinstance(word, str) and isinstance(reading, str) and word.strip() and reading.strip()):
+            raise StartupError(f"--lexicon {path}: {word!r} needs a spelling or /phonemes/")
+    return Lexicon({_plain(word): _plain(own) for word, own in entries.items()}) if entries else None
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())

@@ -1,0 +1,1 @@
+"""The encoder's worker, and the base class of speech recognisers."""

@@ -1,0 +1,1 @@
+"""The talker of voices that speak a clause at a time."""

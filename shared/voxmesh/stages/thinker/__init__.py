@@ -1,0 +1,1 @@
+"""The thinker's worker, and its cache of encoded media."""

@@ -1,0 +1,1 @@
+"""The vocoder's worker, and the streaming of convolutional decoders."""

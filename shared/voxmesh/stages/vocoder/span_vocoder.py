@@ -1,0 +1,128 @@
+"""The vocoder of every voice whose decoder looks a fixed number of latent frames to each side."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from voxmesh.core.chunk import Chunk
+from voxmesh.core.limits import check_pause
+from voxmesh.core.schema import Dim, Edge, Field, Schema
+from voxmesh.core.voices import choose_voice
+from voxmesh.errors import InvalidInput
+from voxmesh.stages.vocoder.worker import FrameStream, VocoderModel
+
+MAX_CHUNK_FRAMES = 2**16
+MAX_WARMED_VOICES = 4  # one model can have hundreds of speakers
+# The talker's output and the vocoder's input. The channels depend on the voice, so the vocoder binds them.
+LATENTS = Schema(latents=Field("float32", Dim("frames", dynamic=True, min=0, max=MAX_CHUNK_FRAMES), Dim("channels")))
+LATENTS_EDGE = Edge(latents=LATENTS)
+
+
+class SpanDecoder(ABC):
+    """The network of one voice, from its latent frames."""
+
+    sample_rate: int
+    frame_samples: int
+    channels: int
+    context_frames: int
+
+    @abstractmethod
+    def decode(self, latents: np.ndarray, wanted: range) -> np.ndarray:
+        """The float32 samples of the `wanted` frames of latents [frames, channels].
+
+        On each side of those are at least `context_frames` more, or all that the utterance has.
+        """
+
+
+@dataclass
+class Row:
+    """Decode `frames` frames of `latents` from `start`. The rest of `latents` is context."""
+
+    decoder: SpanDecoder
+    latents: np.ndarray
+    start: int
+    frames: int
+    pause_frames: int  # of silence after them
+
+
+class LatentStream(FrameStream):
+    """The worker drains a complete utterance before it pushes the next, so only one is ever held."""
+
+    def __init__(self, decoders: Mapping[str, SpanDecoder], voice: str) -> None:
+        self._decoders = decoders
+        self._voice = voice
+        self._decoder = decoders[voice]
+        self.sample_rate = self._decoder.sample_rate
+        self._latents = np.zeros((0, self._decoder.channels), np.float32)
+        self._start = 0  # the frames before it are decoded
+        self._pause_frames = 0
+        self._complete = False
+
+    def push(self, chunk: Chunk) -> None:
+        if self._complete or not len(self._latents):
+            self._begin(chunk.voice or self._voice)
+        check_pause(chunk.pause_frames * self._decoder.frame_samples / self.sample_rate)
+        if len(latents := chunk.tensors["latents"]):
+            LATENTS.validate(chunk.tensors, {"channels": self._decoder.channels})
+            self._latents = np.concatenate([self._latents, latents])
+        self._complete = chunk.boundary
+        self._pause_frames = chunk.pause_frames if chunk.boundary else 0
+
+    def _begin(self, voice: str) -> None:
+        self._decoder = self._decoders[choose_voice(voice, list(self._decoders))]
+        if self._decoder.sample_rate != self.sample_rate:
+            raise InvalidInput(f"the voice {voice} has another sample rate than the request's")
+        self._latents = np.zeros((0, self._decoder.channels), np.float32)
+        self._start = 0
+
+    def end(self) -> None:
+        self._complete = True
+
+    def ready(self) -> tuple[int, bool]:
+        withheld = 0 if self._complete else self._decoder.context_frames
+        return max(0, len(self._latents) - self._start - withheld) + self._pause_frames, self._complete
+
+    def take(self, frames: int) -> Row:
+        sounding = min(frames, len(self._latents) - self._start)
+        row = Row(self._decoder, self._latents, self._start, sounding, frames - sounding)
+        spent = max(0, self._start + sounding - self._decoder.context_frames)
+        self._latents = self._latents[spent:]
+        self._start += sounding - spent
+        self._pause_frames -= row.pause_frames
+        return row
+
+
+class SpanVocoder(VocoderModel):
+    """A step decodes its rows one by one: each is thousands of samples, which fill the cores without padding."""
+
+    inputs = LATENTS_EDGE
+    first_chunk_frames = 32
+    max_chunk_frames = 128
+    fixed_chunks = True
+
+    def __init__(self, name: str, decoders: Mapping[str, SpanDecoder], max_batch_frames: int) -> None:
+        self._decoders = decoders
+        self.name = name
+        self.voices = list(decoders)
+        self.max_batch_frames = max_batch_frames
+
+    def warm_up(self) -> None:
+        frames = self.first_chunk_frames
+        for decoder in islice(self._decoders.values(), MAX_WARMED_VOICES):
+            decoder.decode(np.zeros((frames, decoder.channels), np.float32), range(frames))
+
+    def open(self, voice: str) -> LatentStream:
+        return LatentStream(self._decoders, choose_voice(voice, self.voices))
+
+    def decode(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        return [_samples_of(row) for row in rows]
+
+
+def _samples_of(row: Row) -> np.ndarray:
+    pause = np.zeros(row.pause_frames * row.decoder.frame_samples, np.float32)
+    if not row.frames:
+        return pause
+    return np.concatenate([row.decoder.decode(row.latents, range(row.start, row.start + row.frames)), pause])

@@ -1,1 +1,0 @@
-"""Text on its way in and out: templates, tool calls, clauses and reading aloud."""

@@ -1,0 +1,1 @@
+"""A transcript's segments, languages and subtitles."""
