@@ -44,17 +44,20 @@ def thinker_steps(worker: Any) -> Steps:
     prompt = worker._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
     prompt.tokens.clear()
     for name, spans in (spans_of(*shape) for shape in SHAPES):
-        yield name, partial(worker.run, [thinker.Row(span, prompt, SamplingParams(0.7, 20, 0.8)) for span in spans])
+        yield (
+            name,
+            partial(worker.run, [thinker.ThinkerInput(span, prompt, SamplingParams(0.7, 20, 0.8)) for span in spans]),
+        )
 
 
 def talker_steps(worker: Any) -> Steps:
-    def row(slot: int, span: Span) -> talker_model.Row:
+    def row(slot: int, span: Span) -> talker_model.TalkerInput:
         inputs = rng.integers(2048, size=(len(span.tokens), 17))
         positions = np.arange(span.start, span.end, dtype=np.float32)[:, None].repeat(3, 1)
         prefill = talker_model.Prefill(inputs[:-1], positions[:0], positions[:-1]) if len(inputs) > 1 else None
         state = talker_model.SlotState(talker.SAMPLING, positions[-1], inputs[-1, 1:].tolist())
         worker._model._fill_slots({slot: state})
-        return talker_model.Row(span, slot, 0, inputs[-1, :1].tolist(), prefill)
+        return talker_model.TalkerInput(span, slot, 0, inputs[-1, :1].tolist(), prefill)
 
     for name, spans in (spans_of(*shape) for shape in SHAPES):
         yield name, partial(worker.run, [row(slot, span) for slot, span in enumerate(spans, 1)])

@@ -30,7 +30,7 @@ from tiny_omni import image, write_omni
 from voxmesh import Client
 from voxmesh.core.settings import STAGES
 from voxmesh.errors import Unauthenticated, Unavailable
-from voxmesh.transport.socket import Wire
+from voxmesh.transport.socket import WireOptions
 from voxmesh.transport.stream import Key
 from voxmesh.v1.stages_pb2 import DescribeRequest
 from voxmesh.v1.stages_pb2_grpc import TalkerStub
@@ -222,7 +222,7 @@ def test_garbage_and_callers_without_the_secret_are_refused_and_counted_and_the_
     ]:
         before = refused(mesh, "stream", reason)
         with zmq.Context.instance().socket(zmq.DEALER) as dealer:
-            Wire(secret).apply(dealer, server=False)
+            WireOptions(secret).apply(dealer, server=False)
             dealer.linger, dealer.reconnect_ivl = 0, -1
             dealer.connect(f"tcp://127.0.0.1:{port}")
             with suppress(zmq.Again):  # the handshake may have failed already

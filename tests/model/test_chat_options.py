@@ -170,7 +170,7 @@ class Oracle(Drafter):
         self.tokens = [7 if index % 5 == 4 else token for index, token in enumerate(plain.tokens)]
 
     def propose(self, spans):
-        return [self.tokens[span.end - self.start :][: span.room] for span in spans]
+        return [self.tokens[span.end - self.start :][: span.num_draft_slots] for span in spans]
 
 
 @pytest.mark.parametrize(

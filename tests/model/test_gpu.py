@@ -18,7 +18,7 @@ from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.settings import Settings
-from voxmesh.engine.token_choice import Row
+from voxmesh.engine.token_choice import ThinkerInput
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels, has_fp8
 from voxmesh.kernels.layout import Layout
@@ -63,7 +63,9 @@ def talker_rows(spans):
         whole = talker_prefill(span)
         prefill = talker_model.Prefill(whole.inputs[:-1], whole.hidden, whole.positions[:-1])
         state = talker_model.SlotState(SamplingParams(), whole.positions[-1], whole.inputs[-1, 1:].tolist())
-        return talker_model.Row(span, slot, 0, [whole.inputs[-1, 0]], prefill if len(prefill.inputs) else None, state)
+        return talker_model.TalkerInput(
+            span, slot, 0, [whole.inputs[-1, 0]], prefill if len(prefill.inputs) else None, state
+        )
 
     return [row(slot, span) for slot, span in enumerate(spans, 1)]
 
@@ -142,7 +144,7 @@ def test_the_host_waits_only_for_the_result_of_a_step(settings, graphs):
     thinker, talker, vocoder = (load_worker(stage, settings)[0] for stage in OUTPUTS)
     prompt = thinker._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
     prompt.tokens.clear()
-    rows = [Row(span, prompt, SamplingParams(1, 20, 0.9)) for span in spans_of(STEPS[1])]
+    rows = [ThinkerInput(span, prompt, SamplingParams(1, 20, 0.9)) for span in spans_of(STEPS[1])]
     next_rows = [
         replace(row, span=replace(row.span, start=row.span.end, tokens=[0], awaits_token=True)) for row in rows
     ]

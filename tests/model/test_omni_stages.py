@@ -243,7 +243,7 @@ def test_a_phone_photo_costs_what_its_detail_allows(tmp_path, detail, tokens):
     (tmp_path / "config.json").write_text(json.dumps(config))
     [worker] = workers(tmp_path, "encoder", random_weights=True)
     file = np.frombuffer(image(4032, 3024)[1].media.file, np.uint8)
-    [piece] = worker._model.prepare(Chunk("image", detail, tensors={"file": file}), make_options())
+    [piece] = worker._model.prepare(Chunk("image", tensors={"file": file}, detail=detail), make_options())
     assert piece.data.rows * piece.data.columns == 4 * tokens
 
 

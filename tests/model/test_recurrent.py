@@ -68,9 +68,11 @@ def test_logits_equal_transformers_whichever_drafts_are_accepted(written, device
     errors = []
     for step in range(12):
         planned = scheduler.schedule(list(sequences))
-        right = [min(span.room, step % 9) for span in planned]
+        right = [min(span.num_draft_slots, step % 9) for span in planned]
         spans = [
-            span.with_drafts(sequences[span.sequence][span.end : span.end + count] + [201] * (span.room - count))
+            span.with_drafts(
+                sequences[span.sequence][span.end : span.end + count] + [201] * (span.num_draft_slots - count)
+            )
             for span, count in zip(planned, right, strict=True)
         ]
         logits = model.forward(spans, [Prompt([])] * len(spans)).cpu()
@@ -158,7 +160,7 @@ def audited(worker, budget):
     faults = []
 
     def checking_run(rows):
-        if sum(len(row.span.tokens) + row.span.room for row in rows) > budget:
+        if sum(len(row.span.tokens) + row.span.num_draft_slots for row in rows) > budget:
             faults.append("over the budget")
         return run(rows)
 

@@ -55,7 +55,7 @@ class Launched:
 def launch(rng, skill, planned, before, cache, states, slots):
     """What the device does. `before` is the sequence's part of the step before, which may not be complete."""
     span = planned.after(before.end, before.drawn) if planned.awaits_token else planned
-    drafts = [rng.randrange(2) for _ in range(rng.choice([span.room, span.room // 2]))]
+    drafts = [rng.randrange(2) for _ in range(rng.choice([span.num_draft_slots, span.num_draft_slots // 2]))]
     compute(cache, states, span.with_drafts(drafts), span.history())
     if slots:
         advance_states(slots, states, span.with_drafts(drafts))
@@ -95,9 +95,9 @@ def simulate(seed, is_recurrent):
             rng.shuffle(ready)
         num_urgent = rng.choice([1, 2, None, None])
         spans = scheduler.schedule(ready, num_urgent)
-        assert sum(len(span.tokens) + span.room for span in spans) <= budget and len(spans) <= rows
+        assert sum(len(span.tokens) + span.num_draft_slots for span in spans) <= budget and len(spans) <= rows
         assert all(span.tokens and span.sequence in ready for span in spans)
-        assert all(span.end + span.room < span.sequence.max_tokens for span in spans)
+        assert all(span.end + span.num_draft_slots < span.sequence.max_tokens for span in spans)
         assert spans or in_flight or not ready, "it idles while there is work"
         assert scheduler.pool.size - scheduler.pool.free == len({b for s in live for b in s.blocks})
         before = in_flight[0] if in_flight else {}
@@ -125,7 +125,7 @@ def simulate(seed, is_recurrent):
                         del live[sequence]
         for sequence in live:
             planned = [step[sequence].planned for step in in_flight if sequence in step]
-            assert sequence.num_tokens_in_flight == sum(len(span.tokens) + span.room for span in planned)
+            assert sequence.num_tokens_in_flight == sum(len(span.tokens) + span.num_draft_slots for span in planned)
             assert sequence.num_computed_tokens < len(sequence.tokens)
         if not live and not arrivals:
             assert sorted(scheduler.pool.allocate() for _ in range(blocks)) == list(range(blocks))
@@ -150,7 +150,7 @@ def test_the_upper_bound_does_not_drift_over_thousands_of_overlapped_speculative
         [planned] = scheduler.schedule([sequence])
         span = planned.after(before.end, before.drawn) if before else planned
         errors[planned.start - span.start] += 1
-        row = Launched(planned, span.end, span.room, [1] * rng.randint(1, span.room + 1))
+        row = Launched(planned, span.end, span.num_draft_slots, [1] * rng.randint(1, span.num_draft_slots + 1))
         if before:
             complete(scheduler, before)
         before = row

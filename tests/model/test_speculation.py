@@ -171,7 +171,9 @@ async def test_draft_logits_equal_those_of_transformers_mtp_module(mellum, dtype
         model.head = lambda hidden: logits.append(project(hidden)) or logits[-1]
         drafts, model.head = propose(spans), project
         for index, span in enumerate(spans):
-            rows = [sum(other.room > depth for other in spans[:index]) for depth in range(span.room)]
+            rows = [
+                sum(other.num_draft_slots > depth for other in spans[:index]) for depth in range(span.num_draft_slots)
+            ]
             proposals.append((span.history(), [logits[depth][row] for depth, row in enumerate(rows)]))
         return drafts
 
@@ -202,7 +204,7 @@ async def test_draft_logits_equal_those_of_transformers_mtp_module(mellum, dtype
     ],
 )
 def test_ngram_drafts(tokens, expected):
-    span = Span(TokenSequence(tokens), len(tokens) - 1, tokens[-1:], [], True, room=4)
+    span = Span(TokenSequence(tokens), len(tokens) - 1, tokens[-1:], [], True, num_draft_slots=4)
     assert NgramDrafter().propose([span]) == [expected]
 
 

@@ -169,7 +169,7 @@ async def test_speculative_equals_plain(mellum, speculate, padded):
         tokens = expected[0][:20] + expected[0][:5]
         sequence, drafter = TokenSequence(tokens), worker._drafter
         worker._model.forward([Span(sequence, 0, tokens[:-1], [0, 1], False)], [Prompt(tokens)], drafter)
-        drafts += drafter.propose([Span(sequence, 24, tokens[-1:], [0, 1], True, room=3)])
+        drafts += drafter.propose([Span(sequence, 24, tokens[-1:], [0, 1], True, num_draft_slots=3)])
     assert drafts[0] == drafts[1] and len(drafts[0]) == 3, "a wrong drafter would still give the right text"
     assert padded["step"]
 

@@ -34,7 +34,7 @@ def workers_of(folder, dtype="float32", max_batch_tokens=19):
 
 
 def file_chunk(kind, file, detail=""):
-    return Chunk(kind, detail, tensors={"file": np.frombuffer(file, np.uint8)})
+    return Chunk(kind, tensors={"file": np.frombuffer(file, np.uint8)}, detail=detail)
 
 
 async def answer(stages, *items, question=QUESTION):

@@ -41,14 +41,14 @@ def spans(rows, start, tokens):
 def think(worker, *step):
     prompt = worker._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
     prompt.tokens.clear()
-    worker.run([thinker.Row(span, prompt, SamplingParams(1)) for span in spans(*step)])
+    worker.run([thinker.ThinkerInput(span, prompt, SamplingParams(1)) for span in spans(*step)])
 
 
 def talk(worker, rows, start, tokens):
     inputs, at = np.ones((tokens, 17), np.int64), np.ones((tokens, 3), np.float32)
     prefill = talker_model.Prefill(inputs[1:], at[:0], at[1:]) if tokens > 1 else None
     state = talker_model.SlotState(SamplingParams(1), at[0], [1] * 16)
-    worker.run([talker_model.Row(*spans(1, start, tokens), 1, 0, [1], prefill, state)] * rows)
+    worker.run([talker_model.TalkerInput(*spans(1, start, tokens), 1, 0, [1], prefill, state)] * rows)
 
 
 def decode(worker, rows, _, frames):

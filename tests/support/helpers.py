@@ -178,7 +178,7 @@ def metric(mesh, name, **labels):
 
 
 def process_of(mesh, stage):
-    return next(child.process for child in mesh.children if stage in child.seats)
+    return next(child.process for child in mesh.children if stage in child.slots)
 
 
 def wait_until_ready(mesh):

@@ -16,7 +16,7 @@ from voxmesh.v1.stages_pb2 import Description
 from voxmesh_services.gateway.routing.admission import NEWCOMER_WAIT_SECONDS, STANDING_SECONDS, Admission
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.replicas import Replicas
-from voxmesh_services.gateway.routing.slack import LATE_START_SECONDS, LOST_SECONDS, Listener, Slack
+from voxmesh_services.gateway.routing.slack import LATE_START_SECONDS, LOST_SECONDS, Playback, Slack
 
 CHUNK_SECONDS = 0.5
 CPU_GUESS = Settings.model_fields["expected_listeners"].default
@@ -25,7 +25,7 @@ CARD_GUESS = LARGE_CARD["expected_listeners"]
 
 @dataclass(eq=False)
 class Reply:
-    listener: Listener
+    listener: Playback
     seconds_left: float
     has_gap: bool = False
 

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from helpers import eventually
 from network import Proxy
 from voxmesh.transport.bulk import BULK_BYTES, FRAGMENT_BYTES, BulkReader, BulkSender
-from voxmesh.transport.socket import HELLO, Link, Listener, Wire
+from voxmesh.transport.socket import HELLO, Link, RouterSocket, WireOptions
 from voxmesh.transport.stream import Key
 from voxmesh.v1.stream_pb2 import Frame
 
-WIRE = Wire("hush")
+WIRE = WireOptions("hush")
 LARGE = random.Random(0).randbytes(5_000_000)
 
 
@@ -35,7 +35,7 @@ async def slow_link(bytes_per_second):
         if frame.HasField("data"):
             received.append((frame.request_id, buffers))
 
-    with closing(Listener("127.0.0.1", 0, WIRE, lambda *message: receive(ends.up, *message))) as ends.listener:
+    with closing(RouterSocket("127.0.0.1", 0, WIRE, lambda *message: receive(ends.up, *message))) as ends.listener:
         async with Proxy(("127.0.0.1", ends.listener.port), bytes_per_second=bytes_per_second) as ends.proxy:
             on_frame, on_lost = lambda *message: receive(ends.down, *message), lambda: ends.losses.append(True)
             with closing(Link(ends.proxy.address, WIRE, on_frame, on_lost)) as ends.link:
@@ -73,7 +73,7 @@ async def test_a_listener_that_reads_no_fragments_gets_a_large_frame_whole():
     with zmq.asyncio.Context.instance().socket(zmq.ROUTER) as old:
         old.linger = 0
         port = old.bind_to_random_port("tcp://127.0.0.1")
-        with closing(Link(f"127.0.0.1:{port}", Wire(), lambda *_: None, lambda: None)) as link:
+        with closing(Link(f"127.0.0.1:{port}", WireOptions(), lambda *_: None, lambda: None)) as link:
             link.send(data("picture"), [LARGE])
             peer, hello = await old.recv_multipart()
             assert Frame.FromString(hello) == HELLO

@@ -24,7 +24,7 @@ def test_a_lone_stage_gets_every_core_and_two_share_them(tmp_path):
     (tmp_path / "board").write_bytes(bytes(TABLE_BYTES))
     threads = []
     with open(tmp_path / "board", "r+b") as board:
-        first, second = (CoreShare(8, threads.append, StageTable(board.fileno()), seat) for seat in range(2))
+        first, second = (CoreShare(8, threads.append, StageTable(board.fileno()), slot) for slot in range(2))
     first.claim()
     second.claim()
     first.rest()

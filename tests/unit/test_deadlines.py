@@ -208,8 +208,8 @@ def test_the_first_request_is_urgent_however_late_it_is_due(slack_seconds):
 def queues(*stages, device="cpu", table=None):
     """Each in an executor of its own, as in separate processes."""
     table = table or StageTable()
-    first_seat = sum(map(bool, table.device))
-    return [DeviceExecutor(device, table).add_stage(stage, seat) for seat, stage in enumerate(stages, first_seat)]
+    first_slot = sum(map(bool, table.device))
+    return [DeviceExecutor(device, table).add_stage(stage, slot) for slot, stage in enumerate(stages, first_slot)]
 
 
 @pytest.mark.parametrize("theirs", [None, *Priority])

@@ -20,12 +20,12 @@ def test_drafts_are_reserved_before_a_prompt_is_cut_and_leave_it_a_share():
     for budget, rooms, chunk in ((32, [3, 3], 24), (8, [3, 0], 3)):
         scheduler = Scheduler(64, Budget(budget, 8), DraftPolicy(3, 1000))
         *decodes, prefill = scheduler.schedule([*decoding(scheduler, 2), TokenSequence([7] * 500)])
-        assert ([span.room for span in decodes], len(prefill.tokens)) == (rooms, chunk)
+        assert ([span.num_draft_slots for span in decodes], len(prefill.tokens)) == (rooms, chunk)
 
 
 def test_a_step_has_no_more_drafts_than_its_budget_allows():
     scheduler = Scheduler(64, Budget(1000, 8, max_drafts=7), DraftPolicy(3, 1000))
-    assert [span.room for span in scheduler.schedule(decoding(scheduler, 4))] == [3, 3, 1, 0]
+    assert [span.num_draft_slots for span in scheduler.schedule(decoding(scheduler, 4))] == [3, 3, 1, 0]
 
 
 def test_draft_length_follows_acceptance_and_load():

@@ -19,7 +19,7 @@ from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.errors import InvalidInput, MeshError, Overloaded, Reason, TimedOut, Unavailable
 from voxmesh.runtime.worker import Worker, fill_batch
 from voxmesh.transport.socket import HELLO
-from voxmesh.transport.stream import Inlet, Key, Outlet
+from voxmesh.transport.stream import Key, StreamReceiver, StreamSender
 from voxmesh.v1.stream_pb2 import Frame
 from voxmesh.v1.types_pb2 import Finish, Options, Signal
 from voxmesh_services.gateway.routing.leg import each
@@ -61,7 +61,7 @@ class Relay(Worker):
         self.relayed += 1
         job.state.popleft()
         job.emit(result)
-        if job.input_ended or (job.last and row.text == "enough"):
+        if job.input_ended or (job.is_last_stage and row.text == "enough"):
             job.finish(Finish())
 
     def release(self, job):
@@ -261,7 +261,7 @@ async def test_a_tensor_overwritten_after_sending_arrives_intact():
 
 def test_a_stream_has_one_terminal_event_which_an_error_sends_without_credit():
     sent = []
-    outlet = Outlet(Key("r", 0), lambda frame, _: sent.append(frame), window=1)
+    outlet = StreamSender(Key("r", 0), lambda frame, _: sent.append(frame), window=1)
     for chunk in numbered(range(3)):
         outlet.put(chunk)
     outlet.end(Finish())
@@ -274,7 +274,7 @@ def test_a_stream_has_one_terminal_event_which_an_error_sends_without_credit():
 
 def test_a_gap_in_a_stream_is_an_error():
     with pytest.raises(Unavailable, match="expected frame 0, got 1"):
-        Inlet(Key("r", 0), 4).receive(Frame(sequence=1, data={}), [], print)
+        StreamReceiver(Key("r", 0), 4).receive(Frame(sequence=1, data={}), [], print)
 
 
 async def test_a_worker_that_fails_to_choose_fails_those_requests_and_the_stage_goes_on():

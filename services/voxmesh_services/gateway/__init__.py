@@ -74,7 +74,7 @@ class Service:
         grpc_tls, http_tls = _tls(settings)
         if "encoder" in settings.stages:
             silero()
-        mesh = self._mesh = Mesh(settings, self._supervisor.table_fd, self._supervisor.seat)
+        mesh = self._mesh = Mesh(settings, self._supervisor.table_fd, self._supervisor.slot)
         if isinstance(loop := asyncio.get_running_loop(), CoalescingEventLoop):
             loop.coalesce_while(mesh.can_wait_for_input)
         rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls, note_wrong_key)

@@ -64,7 +64,7 @@ class StageProcess:
             self._executor = DeviceExecutor(device, table, settings.threads or available_cores(), uses_torch)
         if self._executor.is_accelerator:
             sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
-        return self._executor.add_stage(stage, supervisor.seat), settings
+        return self._executor.add_stage(stage, supervisor.slot), settings
 
 
 def _load_warm(stage: Stage, settings: Settings, together: Sequence[Stage]) -> tuple[Worker[Any, Any], str]:

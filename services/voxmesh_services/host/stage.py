@@ -21,7 +21,7 @@ from voxmesh.errors import InvalidInput, StartupError, Unavailable
 from voxmesh.runtime.actor import Actor
 from voxmesh.runtime.worker import Worker
 from voxmesh.transport.call import Caller, Hop
-from voxmesh.transport.socket import Wire
+from voxmesh.transport.socket import WireOptions
 from voxmesh.transport.stage import StageTransport
 from voxmesh.v1.stages_pb2 import DescribeRequest, Description, StageRequest, StageResponse
 from voxmesh_services.host.addresses import check_port_is_free, join_address
@@ -59,7 +59,7 @@ class StageService:
         self.register(rpc.server)
         await rpc.start()
         self._supervisor.listening(grpc_port=rpc.port)
-        wire = Wire(settings.mesh_secret, settings.silence_seconds)
+        wire = WireOptions(settings.mesh_secret, settings.silence_seconds)
         try:
             actor = await self._load(wire)
             self._caller = Caller(settings.stream_window, self._settings.max_requests, settings.stall_seconds, wire)
@@ -81,7 +81,7 @@ class StageService:
                 await asyncio.sleep(DRAIN_POLL_SECONDS)
             await asyncio.sleep(LAST_FRAMES_SECONDS)
 
-    async def _load(self, wire: Wire) -> Actor:
+    async def _load(self, wire: WireOptions) -> Actor:
         loaded = await self._process.load(self.stage, self._settings, self._supervisor)
         settings = self._settings = loaded.settings
         self._device = loaded.device

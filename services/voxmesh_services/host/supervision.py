@@ -27,7 +27,7 @@ class Supervisor:
     """For a process that was started by hand or as a pod: its state goes to the log."""
 
     table_fd = -1
-    seat = 0
+    slot = 0
     together: Sequence[Stage] = ()  # the stage processes that were started with this one
 
     def listening(self, **ports: int) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from voxmesh.core.settings import Settings, Stage
-from voxmesh.runtime.stage_table import SEAT_BYTES
+from voxmesh.runtime.stage_table import SLOT_BYTES
 from voxmesh_services.launch.processes import Process
 
 FIRST_DELAY_SECONDS = 0.5
@@ -43,11 +43,11 @@ class Child:
     """A process that exits when our end of its channel closes, however we die. `changed` is set as its status moves."""
 
     def __init__(
-        self, seats: Mapping[str, int], starter: Starter, table_file: IO[bytes], changed: threading.Event
+        self, slots: Mapping[str, int], starter: Starter, table_file: IO[bytes], changed: threading.Event
     ) -> None:
-        """`seats` has each of its services' row in the `StageTable`."""
-        self.seats = seats
-        self.name = ",".join(seats)
+        """`slots` has each of its services' row in the `StageTable`."""
+        self.slots = slots
+        self.name = ",".join(slots)
         self.restart_at = 0.0
         self._starter = starter
         self._table_file = table_file
@@ -72,15 +72,15 @@ class Child:
         """With each service's settings. Until this, the process only imports."""
         self._settings = settings
         self._together = together
-        values = {name: settings[name].model_dump(exclude_unset=True) for name in self.seats}
-        orders = {"settings": values, "seats": self.seats, "together": together}
+        values = {name: settings[name].model_dump(exclude_unset=True) for name in self.slots}
+        orders = {"settings": values, "slots": self.slots, "together": together}
         with suppress(OSError):  # it has died already
             self._channel.sendall(json.dumps(orders).encode() + b"\n")
 
     def restart(self) -> None:
         """On the ports that it had."""
         self._back_off()  # in case it cannot even start
-        settings = {name: self._settings[name].model_copy(update=self.status.ports.get(name)) for name in self.seats}
+        settings = {name: self._settings[name].model_copy(update=self.status.ports.get(name)) for name in self.slots}
         self._start()
         self.configure(settings, self._together)
 
@@ -95,14 +95,14 @@ class Child:
                     status.ports[name] = report["ports"]
                 if "ready" in report:
                     status.ready.add(name)
-                    status.ready_at = time.monotonic() if status.ready == self.seats.keys() else None
+                    status.ready_at = time.monotonic() if status.ready == self.slots.keys() else None
                 status.error = report.get("error", status.error)
                 if report:
                     self._changed.set()
         exit_code = self.process.wait()
         self._channel.close()
-        for seat in self.seats.values():  # it may have died in a step
-            os.pwrite(self._table_file.fileno(), bytes(SEAT_BYTES), seat * SEAT_BYTES)
+        for slot in self.slots.values():  # it may have died in a step
+            os.pwrite(self._table_file.fileno(), bytes(SLOT_BYTES), slot * SLOT_BYTES)
         now = time.monotonic()
         if status.ready_at is not None and now - status.ready_at > STEADY_SECONDS:
             self._delay_seconds = 0

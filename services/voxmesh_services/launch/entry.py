@@ -45,7 +45,7 @@ class LauncherSupervisor(Supervisor):
         self._send = partial(channel.send, name=name)
         self.settings = Settings(**channel.orders["settings"][name])
         self.table_fd = table_fd
-        self.seat = channel.orders["seats"][name]
+        self.slot = channel.orders["slots"][name]
         self.together = channel.orders["together"]
 
     def listening(self, **ports: int) -> None:

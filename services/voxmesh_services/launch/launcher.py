@@ -13,7 +13,7 @@ from voxmesh.core.processes import process_groups
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import StartupError
 from voxmesh.registry import plan_mesh
-from voxmesh.runtime.stage_table import SEATS, TABLE_BYTES
+from voxmesh.runtime.stage_table import NUM_SLOTS, TABLE_BYTES
 from voxmesh_services.host.addresses import check_port_is_free, join_address
 from voxmesh_services.host.supervision import heartbeat_seconds
 from voxmesh_services.launch.child import Child, Starter
@@ -26,7 +26,7 @@ STAGE_PORTS = ("grpc_port", "stream_port", "metrics_port")
 
 
 def _is_listening(child: Child) -> bool:
-    return len(child.status.ports) == len(child.seats)
+    return len(child.status.ports) == len(child.slots)
 
 
 class Launcher:
@@ -45,8 +45,8 @@ class Launcher:
             raise StartupError(f"{settings.model} has no {missing[0]}")
         order = self._plan if gateway or stages is None else stages
         self._together = [stage for stage in order for _ in range(settings.replicas.get(stage, 1))]
-        if len(self._together) >= SEATS:
-            raise StartupError(f"--replicas asks for more than {SEATS - 1} processes")
+        if len(self._together) >= NUM_SLOTS:
+            raise StartupError(f"--replicas asks for more than {NUM_SLOTS - 1} processes")
         self._groups = process_groups(settings, self._together, lambda stage: may_use_cuda(stage, settings))
         self.children: list[Child] = []
         self._forker = Forker(settings)
@@ -137,9 +137,9 @@ class Launcher:
         return partial(self._forker.fork, ["torch", *loader_modules])
 
     def _add_child(self, names: Sequence[str], starter: Starter) -> Child:
-        first_seat = sum(len(child.seats) for child in self.children)
+        first_slot = sum(len(child.slots) for child in self.children)
         child = Child(
-            {name: seat for seat, name in enumerate(names, first_seat)}, starter, self._table_file, self._changed
+            {name: slot for slot, name in enumerate(names, first_slot)}, starter, self._table_file, self._changed
         )
         self.children.append(child)
         return child
@@ -181,7 +181,7 @@ class Launcher:
 
     def _kill_if_silent(self, child: Child, tick_seconds: float) -> None:
         silent_seconds = child.status.silent_seconds
-        for name in child.seats:
+        for name in child.slots:
             silent_seconds[name] += tick_seconds  # in ticks, since the whole machine may have slept
         if max(silent_seconds.values()) > self._settings.step_seconds:
             child.status.error = "it was frozen or stuck"

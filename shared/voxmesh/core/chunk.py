@@ -14,7 +14,7 @@ from voxmesh.v1.types_pb2 import Message, Segment, Tensor, TokenLogprob, ToolCal
 DTYPES = ("float32", "int64", "int32", "uint8")
 MESSAGE_FIELDS = frozenset(("trail", "tool_call", "work"))
 REPEATED_FIELDS = frozenset(("tokens", "messages", "segments", "logprobs"))
-LOW_DETAIL = "low"  # as the text of an image's chunk
+LOW_DETAIL = "low"
 HIGH_DETAIL = "high"
 
 
@@ -37,6 +37,7 @@ class Chunk:
     pause_frames: int = 0
     voice: str = ""
     logprobs: Sequence[TokenLogprob] = ()
+    detail: str = ""
 
     def to_proto(self, with_data: bool = True) -> stages_pb2.Chunk:
         proto = stages_pb2.Chunk()

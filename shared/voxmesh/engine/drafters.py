@@ -44,7 +44,7 @@ class NgramDrafter(Drafter):
 
     def needs_token(self, span: Span) -> bool:
         """Only if the tokens before it have a match, which it is likely to continue."""
-        if not span.room:
+        if not span.num_draft_slots:
             return False
         sequence = span.sequence
         text = self._spell(sequence, sequence.tokens[len(self._spelled.get(sequence, "")) :])
@@ -59,6 +59,8 @@ class NgramDrafter(Drafter):
         text = self._spell(span.sequence, span.history(len(self._spelled.get(span.sequence, ""))))
         for length in MATCH_TOKENS:
             if (at := text.rfind(text[-length:], 0, -1)) >= 0:
-                following = text[at + length : at + length + span.room] * span.room  # near the end, it is a loop
-                return [ord(character) - 1 for character in following[: span.room].partition("\0")[0]]
+                following = (
+                    text[at + length : at + length + span.num_draft_slots] * span.num_draft_slots
+                )  # near the end, it is a loop
+                return [ord(character) - 1 for character in following[: span.num_draft_slots].partition("\0")[0]]
         return []

@@ -15,7 +15,7 @@ from torch import Tensor
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.language_model import DeviceTokens, LanguageModel
-from voxmesh.engine.token_choice import Draw, ReadLogprob, Row, choose_tokens, make_masks
+from voxmesh.engine.token_choice import Draw, ReadLogprob, ThinkerInput, choose_tokens, make_masks
 from voxmesh.errors import MeshError
 from voxmesh.kernels.transfer import Download
 from voxmesh.v1.types_pb2 import TokenLogprob
@@ -88,7 +88,7 @@ class ModelRunner:
         self._mask_thread = ThreadPoolExecutor(1, "masks")
         self._previous: LaunchedStep | None = None
 
-    def launch(self, rows: Sequence[Row]) -> Callable[[], list[Result | MeshError | None]]:
+    def launch(self, rows: Sequence[ThinkerInput]) -> Callable[[], list[Result | MeshError | None]]:
         """Returns what waits for the results. A row that does not sample has None."""
         previous = self._previous
         self._previous = None
@@ -111,7 +111,7 @@ class ModelRunner:
         step = self._previous = self._launch(rows, device_tokens)
         return lambda: list(map(step.results().get, sequences))
 
-    def _needs_token_on_host(self, row: Row, previous: LaunchedStep) -> bool:
+    def _needs_token_on_host(self, row: ThinkerInput, previous: LaunchedStep) -> bool:
         span = row.span
         if not span.awaits_token:
             return False
@@ -119,7 +119,7 @@ class ModelRunner:
             return True
         return self._drafter is not None and self._drafter.needs_token(span)
 
-    def _with_true_tokens(self, rows: Sequence[Row], previous: LaunchedStep) -> list[Row]:
+    def _with_true_tokens(self, rows: Sequence[ThinkerInput], previous: LaunchedStep) -> list[ThinkerInput]:
         """Wait for the previous step, and move each row that continues it to its true position."""
         results = previous.results()
         settled = []
@@ -132,12 +132,12 @@ class ModelRunner:
                 )
         return settled
 
-    def _propose(self, rows: Sequence[Row]) -> list[list[int]]:
-        drafting = [row.span for row in rows if row.span.room and not row.span.awaits_token]
+    def _propose(self, rows: Sequence[ThinkerInput]) -> list[list[int]]:
+        drafting = [row.span for row in rows if row.span.num_draft_slots and not row.span.awaits_token]
         proposals = dict(zip(drafting, self._drafter.propose(drafting), strict=True)) if self._drafter else {}
         return [proposals.get(row.span, []) for row in rows]
 
-    def _launch(self, rows: Sequence[Row], device_tokens: DeviceTokens | None) -> LaunchedStep:
+    def _launch(self, rows: Sequence[ThinkerInput], device_tokens: DeviceTokens | None) -> LaunchedStep:
         model = self._model
         all_drafts = self._propose(rows)
         spans = [row.span.with_drafts(drafts) for row, drafts in zip(rows, all_drafts, strict=True)]

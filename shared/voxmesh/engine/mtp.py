@@ -87,7 +87,7 @@ class MtpDrafter(Drafter):
             hidden = self._run(latest, hidden)
             for row, token in zip(rows, self._model.head(hidden).argmax(1).tolist(), strict=True):
                 drafts[row].append(token)
-            going = [index for index, row in enumerate(rows) if len(drafts[row]) < spans[row].room]
+            going = [index for index, row in enumerate(rows) if len(drafts[row]) < spans[row].num_draft_slots]
             rows = [rows[index] for index in going]
             hidden = hidden[going]
             latest = [

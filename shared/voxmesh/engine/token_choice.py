@@ -23,7 +23,7 @@ ReadLogprob = Callable[[], TokenLogprob]  # waits for the device
 
 
 @dataclass(slots=True)
-class Row:
+class ThinkerInput:
     span: Span
     prompt: Prompt
     params: SamplingParams
@@ -46,7 +46,7 @@ class Row:
 class Draw:
     """One row of logits. Each position gets the draw that it would get without speculation."""
 
-    row: Row
+    row: ThinkerInput
     drafts: list[int]  # that come before it
     forbidden: np.ndarray | None = None
 
@@ -61,7 +61,7 @@ class Draw:
         return self.forbidden is None and row.num_top_logprobs is None and not (row.seen or row.params.adjusts_logits)
 
 
-def make_masks(rows: Sequence[Row], drafts: Sequence[list[int]]) -> list[np.ndarray | MeshError | None]:
+def make_masks(rows: Sequence[ThinkerInput], drafts: Sequence[list[int]]) -> list[np.ndarray | MeshError | None]:
     """Each constrained row's forbidden tokens. They need no logits, so they are made while the model runs."""
     masks: list[np.ndarray | MeshError | None] = []
     for row, own in zip(rows, drafts, strict=True):

@@ -10,7 +10,7 @@ from voxmesh.errors import StartupError
 from voxmesh.registry import Choice, choose_ears, plan_mesh
 from voxmesh.runtime.worker import Worker
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.encoder.recognizer_and_towers import EarsAndTowers
+from voxmesh.stages.encoder.recognizer_and_towers import RecognizerAndTowers
 from voxmesh.stages.encoder.worker import EncoderWorker
 from voxmesh.weights.checkpoint import Checkpoint
 
@@ -54,7 +54,7 @@ def load_worker(
             isinstance(ears, EncoderWorker) and isinstance(worker, EncoderWorker) and "transcript" in ears.model.outputs
         ):
             raise StartupError(f"--ears {settings.ears} cannot run beside the towers of {choice}")
-        worker = EncoderWorker(EarsAndTowers(ears.model, worker.model), settings.rows(stage))
+        worker = EncoderWorker(RecognizerAndTowers(ears.model, worker.model), settings.rows(stage))
     return worker, device
 
 

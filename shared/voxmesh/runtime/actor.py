@@ -174,7 +174,7 @@ class Actor:
                 self.worker.end_input(job)
             elif self.worker.has_room(job):
                 if chunk.trail:
-                    job.chose(chunk.trail)
+                    job.record_for_replay(chunk.trail)
                 self.worker.accept(job, chunk)
                 job.inbox.popleft()
                 job.inlet.consumed()

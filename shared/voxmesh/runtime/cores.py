@@ -38,16 +38,16 @@ class CoreShare:
     More compute threads than cores is ten times slower, since OpenMP's waiting threads spin.
     """
 
-    def __init__(self, cores: int, set_threads: Callable[[int], None], table: StageTable, seat: int = 0) -> None:
+    def __init__(self, cores: int, set_threads: Callable[[int], None], table: StageTable, slot: int = 0) -> None:
         self._cores = cores
         self._set_threads = set_threads
-        self._seat = seat
+        self._slot = slot
         self._busy = table.busy
         self._threads = 0
 
     def claim(self, is_busy: bool = True) -> None:
         """Call before each step. The mark stays between steps, since that is just when the next stage starts."""
-        self._busy[self._seat] = is_busy
+        self._busy[self._slot] = is_busy
         _claimed.share = self
         self.divide()
 
@@ -58,4 +58,4 @@ class CoreShare:
             self._set_threads(threads)
 
     def rest(self) -> None:
-        self._busy[self._seat] = 0
+        self._busy[self._slot] = 0

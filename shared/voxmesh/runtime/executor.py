@@ -48,8 +48,8 @@ class DeviceExecutor:
 
             self.torch = torch
 
-    def add_stage(self, stage: str, seat: int) -> "StepQueue":
-        self.queues.append(StepQueue(self, stage, seat))
+    def add_stage(self, stage: str, slot: int) -> "StepQueue":
+        self.queues.append(StepQueue(self, stage, slot))
         return self.queues[-1]
 
 
@@ -59,10 +59,10 @@ class StepQueue:
     `wake` is called on the event loop when a stage that had to yield may launch.
     """
 
-    def __init__(self, executor: DeviceExecutor, stage: str, seat: int) -> None:
+    def __init__(self, executor: DeviceExecutor, stage: str, slot: int) -> None:
         self._executor = executor
         self._table = table = executor.table
-        self._seat = seat
+        self._slot = slot
         self.horizons = executor.horizons
         self.is_accelerator = executor.is_accelerator
         self.wake: Callable[[], None] = lambda: None
@@ -70,11 +70,11 @@ class StepQueue:
         self._stream = None
         if executor.device.startswith("cuda"):
             self._stream = torch.cuda.Stream(executor.device, STREAM_PRIORITIES.get(stage, 0))
-        self._cores = CoreShare(executor.num_cores, torch.set_num_threads if torch else lambda _: None, table, seat)
+        self._cores = CoreShare(executor.num_cores, torch.set_num_threads if torch else lambda _: None, table, slot)
         self._compute = ThreadPoolExecutor(1, "compute", self.enter_thread)
         self._collector = ThreadPoolExecutor(1, "collect")
-        self._device = table.device[seat] = device_number(executor.device) if executor.device else -seat - 1
-        self._place = table.place[seat] = 1 + STAGES.index(stage) if stage in STAGES else 0
+        self._device = table.device[slot] = device_number(executor.device) if executor.device else -slot - 1
+        self._place = table.place[slot] = 1 + STAGES.index(stage) if stage in STAGES else 0
         self._waiting: tuple[Priority, float] | None = None  # to launch at that priority, since that moment
         self._poll: asyncio.TimerHandle | None = None
 
@@ -151,18 +151,18 @@ class StepQueue:
         self._waiting = None
 
     def _neighbours(self) -> list[int]:
-        """The seats of the stages on this device, its own too."""
-        return [seat for seat, device in enumerate(self._table.device.tolist()) if device == self._device]
+        """The slots of the stages on this device, its own too."""
+        return [slot for slot, device in enumerate(self._table.device.tolist()) if device == self._device]
 
     def _is_outranked(self, priority: Priority) -> bool:
         table = self._table
         now = time.monotonic()
         return any(
-            (seat != self._seat and table.priority[seat] > priority)
+            (slot != self._slot and table.priority[slot] > priority)
             or (
-                priority < Priority.FIRST_AUDIO and table.handoff_until[seat] > now and table.place[seat] >= self._place
+                priority < Priority.FIRST_AUDIO and table.handoff_until[slot] > now and table.place[slot] >= self._place
             )
-            for seat in self._neighbours()
+            for slot in self._neighbours()
         )
 
     def _poll_soon(self) -> None:
@@ -185,14 +185,14 @@ class StepQueue:
     def publish(self, priority: Priority | None) -> None:
         """Of the stage's steps in flight, or None at rest."""
         table = self._table
-        before = table.priority[self._seat]
-        table.priority[self._seat] = priority or 0
+        before = table.priority[self._slot]
+        table.priority[self._slot] = priority or 0
         if priority is None:
             self._cores.rest()
         elif priority >= Priority.FIRST_AUDIO > before:
-            for seat in self._neighbours():
-                if table.place[seat] == self._place - 1:
-                    table.handoff_until[seat] = 0
+            for slot in self._neighbours():
+                if table.place[slot] == self._place - 1:
+                    table.handoff_until[slot] = 0
         if (priority or 0) < before:
             for queue in self._executor.queues:
                 queue._wake_if_free()
@@ -202,8 +202,8 @@ class StepQueue:
 
         If that is on this device, this stage and those before it wait for it. The later ones have short steps.
         """
-        if self._place and any(self._table.place[seat] == self._place + 1 for seat in self._neighbours()):
-            self._table.handoff_until[self._seat] = time.monotonic() + HANDOFF_SECONDS
+        if self._place and any(self._table.place[slot] == self._place + 1 for slot in self._neighbours()):
+            self._table.handoff_until[self._slot] = time.monotonic() + HANDOFF_SECONDS
 
     def close(self) -> None:
         self._waiting = None

@@ -13,7 +13,7 @@ from voxmesh.runtime.tracing import Record
 from voxmesh.runtime.worker import Worker
 from voxmesh.scheduling.deadline import Deadline, Horizons
 from voxmesh.transport.stage import StageTransport
-from voxmesh.transport.stream import Inlet, Key, Outcome, Outlet
+from voxmesh.transport.stream import Key, Outcome, StreamReceiver, StreamSender
 from voxmesh.v1.stream_pb2 import Open, Timing
 from voxmesh.v1.types_pb2 import Finish, Signal, Trail, Work
 
@@ -54,7 +54,7 @@ class LiveJob:
         self.next_endpoint = opening.next_endpoint
         self.state: Any = None
         now = actor.clock()
-        self.last = not self.next_endpoint
+        self.is_last_stage = not self.next_endpoint
         self.released = False
         worker = actor.worker
         self.deadline = Deadline(
@@ -62,8 +62,8 @@ class LiveJob:
             actor.horizons,
             opening.slack_seconds,
             is_batch=self.options.batch,
-            is_spoken=worker.makes_speech or not self.last,
-            lead_seconds=0 if self.last else worker.lead_seconds,
+            is_spoken=worker.makes_speech or not self.is_last_stage,
+            lead_seconds=0 if self.is_last_stage else worker.lead_seconds,
         )
         self.due_in_seconds = 0.0
         self.is_urgent = True
@@ -77,20 +77,20 @@ class LiveJob:
         self.queued_at: float | None = None  # since when it has had work, and no step
         self.answered = not self.next_endpoint  # the next stage wants no more: it has the end, or has ended itself
         self.input_ended = False
-        self.paced = True
+        self.waits_for_credit = True
         self.text_hold_seconds = TEXT_HOLD_SECONDS
         self.replay = opening.replay
-        self._unsent: dict[Outlet, Trail] = {}
-        self._held: dict[Outlet, Chunk] = {}
-        self._began_text: set[Outlet] = set()
+        self._unsent: dict[StreamSender, Trail] = {}
+        self._held: dict[StreamSender, Chunk] = {}
+        self._began_text: set[StreamSender] = set()
         self.outcome: Outcome | None = None
         self.inbox: deque[Chunk | Finish] = deque()  # bounded by the credit window
-        self.inlet = Inlet(key, opening.window)
+        self.inlet = StreamReceiver(key, opening.window)
         self._to_caller = actor.transport.to_peer(owner)
-        self.reports = self.output = Outlet(key, self._to_caller, opening.window)
+        self.reports = self.output = StreamSender(key, self._to_caller, opening.window)
         if self.next_endpoint:
             is_in_process = actor.transport.is_in_process(self.next_endpoint)
-            self.output = Outlet(key, actor.transport.to_next(self.next_endpoint), opening.window, is_in_process)
+            self.output = StreamSender(key, actor.transport.to_next(self.next_endpoint), opening.window, is_in_process)
         self._deferred: set[asyncio.Future[Any]] = set()
         self._timer: asyncio.TimerHandle | None = None
         self.record = Record(actor.stage, key.request_id, opening.traceparent)
@@ -105,7 +105,7 @@ class LiveJob:
 
     @property
     def runnable(self) -> bool:
-        return not (self.released or (self.paced and self.output.blocked) or self.reports.blocked)
+        return not (self.released or (self.waits_for_credit and self.output.blocked) or self.reports.blocked)
 
     def report_timing(self) -> None:
         timing = Timing(queue_seconds=self.queue_seconds, work_seconds=self.compute_seconds)
@@ -119,18 +119,18 @@ class LiveJob:
         if self._wants_timeline:
             self.report(Chunk("work", work=Work(stage=self._actor.stage, seconds=seconds, batch_rows=batch_rows)))
 
-    def gained(self, seconds: float) -> None:
+    def extend_deadline(self, seconds: float) -> None:
         now = self._actor.clock()
         fresh = max(0, seconds - self._replayed_seconds)
         self._replayed_seconds -= seconds - fresh
         self.deadline.extend(now, fresh)
         hint_seconds = max(HINT_SECONDS, self._hinted - now)
-        if self.deadline.dry_at > self._hinted + hint_seconds and not (self.last or self.inlet.closed):
+        if self.deadline.dry_at > self._hinted + hint_seconds and not (self.is_last_stage or self.inlet.closed):
             self._hinted = self.deadline.dry_at
             self.inlet.needed_in(self._hinted - now)
 
     def emit(self, chunk: Chunk) -> None:
-        if self.last:  # any other edge is checked by the stage that receives it
+        if self.is_last_stage:  # any other edge is checked by the stage that receives it
             try:
                 self._actor.worker.outputs.validate(chunk.kind, chunk.tensors)
             except InvalidInput as error:
@@ -141,7 +141,7 @@ class LiveJob:
     def report(self, chunk: Chunk) -> None:
         self._put(self.reports, chunk, not chunk.text.rstrip(" ").endswith(SENTENCE_ENDS))
 
-    def _put(self, outlet: Outlet, chunk: Chunk, may_wait: bool) -> None:
+    def _put(self, outlet: StreamSender, chunk: Chunk, may_wait: bool) -> None:
         """A message wakes three processes, which on few cores costs a good part of a decode step.
 
         So text after the first is held until the actor sends that of all its jobs together.
@@ -162,7 +162,7 @@ class LiveJob:
         else:
             self._send(outlet, chunk)
 
-    def _send(self, outlet: Outlet, chunk: Chunk) -> None:
+    def _send(self, outlet: StreamSender, chunk: Chunk) -> None:
         if chunk.kind in HELD_KINDS:
             self._began_text.add(outlet)
         chunk.trail = self._unsent.pop(outlet, None)
@@ -172,8 +172,8 @@ class LiveJob:
         while self._held:
             self._send(*self._held.popitem())
 
-    def chose(self, trail: Trail) -> None:
-        for outlet in (self.output,) if self.last else (self.output, self.reports):
+    def record_for_replay(self, trail: Trail) -> None:
+        for outlet in (self.output,) if self.is_last_stage else (self.output, self.reports):
             if outlet not in self._unsent:
                 self._unsent[outlet] = Trail()
             self._unsent[outlet].MergeFrom(trail)

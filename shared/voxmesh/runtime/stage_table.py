@@ -3,10 +3,10 @@
 import mmap
 import zlib
 
-SEATS = 64  # a row for each stage's replica, and one for the gateway
+NUM_SLOTS = 64  # a row for each stage's replica, and one for the gateway
 BUSY, PRIORITY, HANDOFF_UNTIL, DEVICE, PLACE = COLUMNS = range(5)
-SEAT_BYTES = 8 * len(COLUMNS)
-TABLE_BYTES = SEATS * SEAT_BYTES
+SLOT_BYTES = 8 * len(COLUMNS)
+TABLE_BYTES = NUM_SLOTS * SLOT_BYTES
 
 
 class StageTable:

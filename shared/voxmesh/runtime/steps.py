@@ -79,7 +79,7 @@ class StepLoop:
 
     def _is_hurried(self, job: LiveJob) -> bool:
         is_due = self._by_deadline and job.due_in_seconds < HURRIED_SECONDS
-        return not job.last and (job.deadline.awaits_first_audio or is_due)
+        return not job.is_last_stage and (job.deadline.awaits_first_audio or is_due)
 
     def _count_newcomers(self) -> int:
         return sum(job.deadline.awaits_first_audio for job in self._owner.ready_jobs())

@@ -22,8 +22,8 @@ class Job(Protocol[State]):
     input_ended: bool
     due_in_seconds: float  # from the start of the `choose` that is given it
     is_urgent: bool  # it is about as soon due as the first job of that `choose`, so the step is made for it
-    last: bool  # no stage follows: output goes to the caller
-    paced: bool  # it waits while the next stage has no room; a worker that clears this bounds its own output
+    is_last_stage: bool  # no stage follows: output goes to the caller
+    waits_for_credit: bool  # it waits while the next stage has no room; a worker that clears this bounds its own output
     text_hold_seconds: float  # text that nobody is waiting for is held this long, so that more leaves with it
     replay: Trail  # the choices of an earlier attempt, which the worker makes again
 
@@ -41,10 +41,10 @@ class Job(Protocol[State]):
     def report(self, chunk: Chunk) -> None:
         """Send something to the caller."""
 
-    def gained(self, seconds: float) -> None:
+    def extend_deadline(self, seconds: float) -> None:
         """The listener will have this much more audio. It moves the deadline, here and in the stage before."""
 
-    def chose(self, trail: Trail) -> None:
+    def record_for_replay(self, trail: Trail) -> None:
         """Note choices before emitting or reporting anything that depends on them."""
 
     def finish(self, finish: Finish) -> None: ...

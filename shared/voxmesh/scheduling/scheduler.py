@@ -53,7 +53,7 @@ class Span:
     tokens: Sequence[int]
     blocks: Sequence[int]
     samples: bool  # it reaches the last known token, so the next one is drawn
-    room: int = 0  # the drafts, or lookahead tokens, that the budget and its blocks allow after `tokens`
+    num_draft_slots: int = 0  # the drafts, or lookahead tokens, that the budget and its blocks allow after `tokens`
     drafts: int = 0  # how many of `tokens` are drafts
     state_runs: Sequence[StateRun] = ()  # for a model with recurrent layers; they cover all but the drafts
     # Its one token is still being drawn, and `start` is an upper bound. `after` gives the true span.
@@ -73,10 +73,10 @@ class Span:
         """Given where the step before ended without its drafts, and the tokens that it added."""
         start = previous_end + len(drawn) - 1
         assert self.awaits_token and start <= self.start, "a step was planned below its true position"
-        return Span(self.sequence, start, drawn[-1:], self.blocks, True, self.room, recent=drawn)
+        return Span(self.sequence, start, drawn[-1:], self.blocks, True, self.num_draft_slots, recent=drawn)
 
     def with_drafts(self, drafts: Sequence[int]) -> "Span":
-        assert len(drafts) <= self.room, "a drafter went past its reservation"
+        assert len(drafts) <= self.num_draft_slots, "a drafter went past its reservation"
         if not drafts:
             return self
         tokens = [*self.tokens, *drafts]
@@ -128,7 +128,7 @@ class Scheduler:
         spans = []
         for sequence, share in shares.items():
             spans.append(span := self._span(sequence, share))
-            num_tokens += len(span.tokens) + min(span.room, share.num_drafts)
+            num_tokens += len(span.tokens) + min(span.num_draft_slots, share.num_drafts)
         self._counts["largest_step_tokens"] = max(self._counts["largest_step_tokens"], num_tokens)
         return spans
 
@@ -289,13 +289,13 @@ class Scheduler:
         sequence = span.sequence
         start = sequence.num_computed_tokens  # the true one, where the span's may be an upper bound
         end = sequence.num_computed_tokens = start + len(span.tokens) + accepted
-        sequence.num_tokens_in_flight -= len(span.tokens) + span.room
+        sequence.num_tokens_in_flight -= len(span.tokens) + span.num_draft_slots
         if self.states:
             self.states.complete(sequence, span.state_runs[-1], span.end)
         if self._enable_prefix_caching:
             for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
                 self.pool.publish(sequence.blocks[index], sequence.digest(index))
-        if accepted < span.room:  # free the blocks that only rejected drafts used
+        if accepted < span.num_draft_slots:  # free the blocks that only rejected drafts used
             kept = blocks_for(max(len(sequence.tokens), end + sequence.num_tokens_in_flight))
             self.pool.release(sequence.blocks[kept:])
             del sequence.blocks[kept:]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, Unavailable
-from voxmesh.transport.socket import Links, Wire
-from voxmesh.transport.stream import Inlet, Key, Outlet
+from voxmesh.transport.socket import Links, WireOptions
+from voxmesh.transport.stream import Key, StreamReceiver, StreamSender
 from voxmesh.v1.stream_pb2 import Frame, Open, Timing
 from voxmesh.v1.types_pb2 import Finish, Options, Signal, Trail
 
@@ -41,8 +41,8 @@ class Call:
         self.route = route
         self._links = {hop.endpoint: caller.links[hop.endpoint] for hop in route}
         self.stages = {hop.endpoint: hop.stage for hop in route}
-        self._reports = {hop.endpoint: Inlet(key, caller.window) for hop in route}
-        self._input = Outlet(key, self._links[route[0].endpoint].send, caller.window)
+        self._reports = {hop.endpoint: StreamReceiver(key, caller.window) for hop in route}
+        self._input = StreamSender(key, self._links[route[0].endpoint].send, caller.window)
         self._unopened = set(self._links)
         self._unstarted_input: Input | None = None
         self._arrived: deque[tuple[str, Chunk]] = deque()
@@ -169,7 +169,7 @@ class Call:
 class Caller:
     """Holds a process's calls. Its owner must keep `run` going, which renews their leases and ends those that stall."""
 
-    def __init__(self, window: int, max_calls: int, stall_seconds: float, wire: Wire = Wire()) -> None:  # noqa: B008
+    def __init__(self, window: int, max_calls: int, stall_seconds: float, wire: WireOptions = WireOptions()) -> None:  # noqa: B008
         self.window = window
         self.max_calls = max_calls
         self._stall_seconds = stall_seconds

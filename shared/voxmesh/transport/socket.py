@@ -41,7 +41,7 @@ LOSSES = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
 
 @dataclass(frozen=True)
-class Wire:
+class WireOptions:
     """What all the sockets of a mesh agree on."""
 
     secret: str = field(default="", repr=False)
@@ -114,7 +114,9 @@ class Socket:
     The frames for a peer from one turn of the event loop, such as a step's output, leave as one message.
     """
 
-    def __init__(self, kind: int, wire: Wire, handler: Handler, watched: int, on_event: Callable[[int], None]) -> None:
+    def __init__(
+        self, kind: int, wire: WireOptions, handler: Handler, watched: int, on_event: Callable[[int], None]
+    ) -> None:
         self._socket: Any = zmq.Context.instance().socket(kind)
         self._routed = kind == zmq.ROUTER
         self._handler = handler
@@ -226,10 +228,10 @@ class Socket:
             self._reader.close()
 
 
-class Listener(Socket):
+class RouterSocket(Socket):
     """A stage's one bound socket. Callers and upstream stages all connect to it."""
 
-    def __init__(self, host: str, port: int, wire: Wire, handler: Handler) -> None:
+    def __init__(self, host: str, port: int, wire: WireOptions, handler: Handler) -> None:
         super().__init__(zmq.ROUTER, wire, handler, GREETINGS, self._count_strangers)
         self._greeting = 0
         self._forgetting: asyncio.TimerHandle | None = None
@@ -260,7 +262,7 @@ class Listener(Socket):
 class Link(Socket):
     """One connection to a listener. It never reconnects, since frames may have been lost."""
 
-    def __init__(self, endpoint: str, wire: Wire, handler: Handler, on_lost: Callable[[], None]) -> None:
+    def __init__(self, endpoint: str, wire: WireOptions, handler: Handler, on_lost: Callable[[], None]) -> None:
         super().__init__(zmq.DEALER, wire, handler, LOSSES, lambda _: on_lost())
         self._socket.ipv6, self._socket.reconnect_ivl = ("[" in endpoint, 60_000)  # its owner closes it long before
         try:
@@ -286,7 +288,7 @@ class Links:
     """Links by endpoint, made on first use and forgotten when they break."""
 
     def __init__(
-        self, wire: Wire, handler: Callable[[str, Frame, list[bytes]], None], on_lost: Callable[[str], None]
+        self, wire: WireOptions, handler: Callable[[str, Frame, list[bytes]], None], on_lost: Callable[[str], None]
     ) -> None:
         self._wire = wire
         self._handler = handler

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from voxmesh.transport.socket import Links, Listener, Wire
+from voxmesh.transport.socket import Links, RouterSocket, WireOptions
 from voxmesh.transport.stream import Payload, Send
 from voxmesh.v1.stream_pb2 import Frame
 
@@ -55,7 +55,7 @@ class StageTransport:
         self,
         host: str = "127.0.0.1",
         port: int = 0,
-        wire: Wire = Wire(),  # noqa: B008
+        wire: WireOptions = WireOptions(),  # noqa: B008
         in_process: InProcessLinks | None = None,
     ) -> None:
         self._host = host
@@ -67,7 +67,7 @@ class StageTransport:
 
     def start(self, handlers: Handlers) -> None:
         self._handlers = handlers
-        self._listener = Listener(self._host, self.port, self._wire, handlers.on_frame)
+        self._listener = RouterSocket(self._host, self.port, self._wire, handlers.on_frame)
         self._links = Links(self._wire, handlers.on_frame_from_next, handlers.on_next_lost)
         self.port = self._listener.port
         self._in_process.by_endpoint |= dict.fromkeys(_endpoints(self._host, self.port), self)

@@ -29,7 +29,7 @@ class Key(NamedTuple):
         return Frame(request_id=self.request_id, epoch=self.epoch, **fields)  # type: ignore[arg-type]
 
 
-class Outlet:
+class StreamSender:
     """The sending end. Its owner stops producing while it is `blocked`, which bounds the backlog."""
 
     def __init__(self, key: Key, send: Send, window: int, by_reference: bool = False) -> None:
@@ -88,7 +88,7 @@ class Outlet:
             self._send(self._key.frame(sequence=self._sequence, end=end), ())
 
 
-class Inlet:
+class StreamReceiver:
     """The receiving end. It checks order and credit; its owner calls `consumed` for each chunk it uses."""
 
     def __init__(self, key: Key, window: int) -> None:

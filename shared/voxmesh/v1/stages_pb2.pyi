@@ -61,10 +61,10 @@ class Chunk(_message.Message):
     PAUSE_FRAMES_FIELD_NUMBER: _builtins.int
     VOICE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """selects the schema of `tensors`"""
     text: _builtins.str
-    """for an image, its `detail`"""
     boundary: _builtins.bool
     """the frames so far form a whole utterance"""
     sample_rate: _builtins.int
@@ -74,6 +74,8 @@ class Chunk(_message.Message):
     """of silence after this utterance"""
     voice: _builtins.str
     """that speaks this utterance, if not the request's"""
+    detail: _builtins.str
+    """of an image: "low", "high", or empty for the model's default"""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -116,10 +118,11 @@ class Chunk(_message.Message):
         pause_frames: _builtins.int = ...,
         voice: _builtins.str = ...,
         logprobs: _abc.Iterable[_types_pb2.TokenLogprob] | None = ...,
+        detail: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["tool_call", b"tool_call", "trail", b"trail", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "kind", b"kind", "language", b"language", "logprobs", b"logprobs", "messages", b"messages", "pause_frames", b"pause_frames", "sample_rate", b"sample_rate", "segments", b"segments", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "voice", b"voice", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boundary", b"boundary", "detail", b"detail", "kind", b"kind", "language", b"language", "logprobs", b"logprobs", "messages", b"messages", "pause_frames", b"pause_frames", "sample_rate", b"sample_rate", "segments", b"segments", "tensors", b"tensors", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "trail", b"trail", "voice", b"voice", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

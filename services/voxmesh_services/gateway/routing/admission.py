@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import Overloaded, TimedOut
-from voxmesh_services.gateway.routing.slack import Listener, Slack
+from voxmesh_services.gateway.routing.slack import Playback, Slack
 
 NEWCOMER_WAIT_SECONDS = 10.0  # only the last of a burst wait this long
 TURN_WAIT_SECONDS = 20.0
@@ -20,7 +20,7 @@ RECHECK_SECONDS = 0.02
 class Waiter:
     since: float
     awaits_text: Callable[[], bool]
-    admitted: asyncio.Future[Listener]
+    admitted: asyncio.Future[Playback]
 
 
 class Admission:
@@ -52,7 +52,7 @@ class Admission:
         if any(queue and now - queue[0].since > STANDING_SECONDS for queue in (self._turns, self._newcomers)):
             raise _refusal()
 
-    async def admit(self, is_turn: bool, awaits_text: Callable[[], bool], expires_at: float | None = None) -> Listener:
+    async def admit(self, is_turn: bool, awaits_text: Callable[[], bool], expires_at: float | None = None) -> Playback:
         """Wait until a spoken reply may start. The caller must remove the listener from `slack` when it ends."""
         now = self._clock()
         if not self.num_waiting and (not self._enforced or self.slack.has_room(now)):
@@ -63,7 +63,7 @@ class Admission:
         except TimeoutError:
             raise TimedOut("the request's deadline passed while it waited to be admitted") from None
 
-    async def _wait(self, is_turn: bool, awaits_text: Callable[[], bool]) -> Listener:
+    async def _wait(self, is_turn: bool, awaits_text: Callable[[], bool]) -> Playback:
         if not is_turn:
             self.check_open_to_newcomers()
         queue = self._turns if is_turn else self._newcomers

@@ -19,7 +19,7 @@ TURN_MODEL_FILE = "smart-turn-v3.2-cpu.onnx"
 LOAD_SECONDS = 2.0  # turns wait this long for the turn model, and then go by silence until it has come
 
 
-class Row(NamedTuple):
+class VadInput(NamedTuple):
     vad: Vad
     samples: np.ndarray
     probs: asyncio.Future[list[float]]
@@ -30,14 +30,14 @@ class VadBatcher:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "vad")
-        self._rows: list[Row] = []
+        self._rows: list[VadInput] = []
         self._timer: asyncio.TimerHandle | None = None
         self._is_running = False
 
     def speech_probs(self, vad: Vad, samples: np.ndarray, wait_seconds: float) -> asyncio.Future[list[float]]:
         """It may wait that long for others to join its batch."""
         loop = asyncio.get_running_loop()
-        row = Row(vad, samples, loop.create_future())
+        row = VadInput(vad, samples, loop.create_future())
         self._rows.append(row)
         if not wait_seconds:
             self._run()
@@ -58,7 +58,7 @@ class VadBatcher:
         batch = asyncio.get_running_loop().run_in_executor(self._thread, speech_probs_together, streams)
         batch.add_done_callback(lambda _: self._deliver(rows, batch))
 
-    def _deliver(self, rows: list[Row], batch: asyncio.Future[list[list[float]]]) -> None:
+    def _deliver(self, rows: list[VadInput], batch: asyncio.Future[list[list[float]]]) -> None:
         self._is_running = False
         for index, row in enumerate(rows):
             if row.probs.cancelled():
@@ -74,8 +74,8 @@ class VadBatcher:
 class TurnModel:
     """It is loaded when the first conversation asks for it."""
 
-    def __init__(self, source: str, table_fd: int = -1, seat: int = 0) -> None:
-        self._cores = CoreShare(1, lambda threads: None, StageTable(table_fd), seat)
+    def __init__(self, source: str, table_fd: int = -1, slot: int = 0) -> None:
+        self._cores = CoreShare(1, lambda threads: None, StageTable(table_fd), slot)
         self._source = source
         self._loading: asyncio.Future[None] | None = None
         self._give_up_at = 0.0

@@ -19,7 +19,7 @@ from voxmesh.core.tasks import run_together
 from voxmesh.core.voices import resolve_voice
 from voxmesh.errors import InvalidInput, Overloaded, Reason, Unavailable
 from voxmesh.transport.call import Caller
-from voxmesh.transport.socket import Wire
+from voxmesh.transport.socket import WireOptions
 from voxmesh.v1.gateway_pb2 import ChatRequest, Reply
 from voxmesh.v1.types_pb2 import Event, Media, Message, Options
 from voxmesh_services.gateway.routing.admission import Admission
@@ -43,16 +43,16 @@ DETAILS = {"low": LOW_DETAIL, "high": HIGH_DETAIL, "original": HIGH_DETAIL}
 class Mesh:
     """Closing a stream of events cancels its request."""
 
-    def __init__(self, settings: Settings, table_fd: int = -1, seat: int = 0) -> None:
-        """`table_fd` and `seat` give its row of the `StageTable`."""
+    def __init__(self, settings: Settings, table_fd: int = -1, slot: int = 0) -> None:
+        """`table_fd` and `slot` give its row of the `StageTable`."""
         self.settings = self._given_settings = settings
         self.model = settings.model
         self.hooks = Hooks(settings)
-        wire = Wire(settings.mesh_secret, settings.silence_seconds)
+        wire = WireOptions(settings.mesh_secret, settings.silence_seconds)
         self.caller = Caller(settings.stream_window, 0, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
         self.vad = VadBatcher()
-        self.turn_model = TurnModel(settings.turn_model, table_fd, seat)
+        self.turn_model = TurnModel(settings.turn_model, table_fd, slot)
         self.probation = asyncio.Lock()
         self.later_windows = asyncio.Semaphore(MAX_LATER_WINDOWS)
         self.sent_media: LRUCache[bytes, bool] = LRUCache(MAX_SENT_MEDIA)  # the digests that a thinker has had
@@ -262,7 +262,7 @@ class Mesh:
             tensors["file"] = np.frombuffer(file, np.uint8)
         if not tensors:
             raise InvalidInput(f"the {media.kind} is empty")
-        return Chunk(media.kind, DETAILS.get(media.detail, ""), tensors=tensors)
+        return Chunk(media.kind, tensors=tensors, detail=DETAILS.get(media.detail, ""))
 
 
 def _check_is_new(options: Options) -> None:

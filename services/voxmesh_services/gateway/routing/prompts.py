@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def _digest(chunk: Chunk) -> bytes:
-    digest = hashlib.sha256(f"{chunk.kind} {chunk.text}".encode())
+    digest = hashlib.sha256(f"{chunk.kind} {chunk.detail}".encode())
     for name, tensor in sorted(chunk.tensors.items()):
         digest.update(f" {name!r} {tensor.dtype} {tensor.shape} ".encode())
         digest.update(tensor.data)

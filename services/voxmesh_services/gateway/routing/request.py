@@ -15,7 +15,7 @@ from voxmesh_services.gateway.routing.checkpoints import Checkpoints
 from voxmesh_services.gateway.routing.journal import JOURNAL, Journal
 from voxmesh_services.gateway.routing.leg import Events, Leg, Plan
 from voxmesh_services.gateway.routing.script import Script
-from voxmesh_services.gateway.routing.slack import Listener
+from voxmesh_services.gateway.routing.slack import Playback
 
 if TYPE_CHECKING:
     from voxmesh_services.gateway.routing.mesh import Mesh
@@ -116,7 +116,7 @@ class Request(Admitted):
                 if listener:
                     slack.remove(time.monotonic(), listener, plays_on=self.finished)
 
-    async def _wait_for_slack(self) -> Listener | None:
+    async def _wait_for_slack(self) -> Playback | None:
         """Only a streamed spoken reply has a listener, and waits."""
         started_at = time.monotonic()
         listener = None

@@ -32,7 +32,7 @@ SATURATED_SECONDS = 1.0
 
 
 @dataclass(eq=False, slots=True)
-class Listener:
+class Playback:
     admitted_at: float
     awaits_text: Callable[[], bool]  # its text is still arriving from outside the mesh
     dry_at: float | None = None  # from its first audio on
@@ -65,11 +65,11 @@ class Slack:
 
     def __init__(self, now: float, count_requests: Callable[[], int], expected_listeners: int) -> None:
         self._count_requests = count_requests
-        self._starting: set[Listener] = set()  # with no audio yet
-        self._playing: set[Listener] = set()
-        self._awaiting_audio: set[Listener] = set()  # playing, and nothing but the mesh keeps them from getting more
-        self._running_low: set[Listener] = set()  # those of them who are short
-        self._reviews: list[tuple[float, int, Listener]] = []  # a heap, in which a removed listener's entries expire
+        self._starting: set[Playback] = set()  # with no audio yet
+        self._playing: set[Playback] = set()
+        self._awaiting_audio: set[Playback] = set()  # playing, and nothing but the mesh keeps them from getting more
+        self._running_low: set[Playback] = set()  # those of them who are short
+        self._reviews: list[tuple[float, int, Playback]] = []  # a heap, in which a removed listener's entries expire
         self._tie_breakers = itertools.count()
         self._finished: list[float] = []  # a heap of the moments at which whole replies will have played
         self._measured_at = now
@@ -96,32 +96,32 @@ class Slack:
     def capacity(self) -> int:
         return max(1, int(USABLE_SHARE * self.speed))
 
-    def add(self, now: float, awaits_text: Callable[[], bool] = lambda: False) -> Listener:
+    def add(self, now: float, awaits_text: Callable[[], bool] = lambda: False) -> Playback:
         self.measure(now)
-        listener = Listener(now, awaits_text)
+        listener = Playback(now, awaits_text)
         self._starting.add(listener)
         self._review_at(now + LATE_START_SECONDS, listener)
         return listener
 
-    def deliver(self, now: float, listener: Listener, seconds: float) -> None:
+    def deliver(self, now: float, listener: Playback, seconds: float) -> None:
         self.measure(now, seconds)
         listener.dry_at = max(listener.dry_at or now, now) + seconds
         self._starting.discard(listener)
         self._file(now, listener)
 
-    def hold(self, listener: Listener) -> None:
+    def hold(self, listener: Playback) -> None:
         """Its client has been offered an event. Until `release`, the mesh is not what it waits for."""
         listener.holding = True
         self._awaiting_audio.discard(listener)
         self._running_low.discard(listener)
 
-    def release(self, now: float, listener: Listener) -> None:
+    def release(self, now: float, listener: Playback) -> None:
         if not self._awaiting_audio:  # so that the client's time is not taken for the mesh's
             self.measure(now)
         listener.holding = False
         self._file(now, listener)
 
-    def remove(self, now: float, listener: Listener, plays_on: bool) -> None:
+    def remove(self, now: float, listener: Playback, plays_on: bool) -> None:
         self.measure(now)
         self._unfile(listener)
         if plays_on and listener.dry_at:
@@ -172,7 +172,7 @@ class Slack:
     def _num_listeners(self) -> int:
         return len(self._starting) + len(self._playing)
 
-    def _file(self, now: float, listener: Listener) -> None:
+    def _file(self, now: float, listener: Playback) -> None:
         """Put a listener who has had audio into the sets that describe it now."""
         if listener.dry_at is None:
             return
@@ -192,12 +192,12 @@ class Slack:
         if review_at < listener.review_at:
             self._review_at(review_at, listener)
 
-    def _unfile(self, listener: Listener) -> None:
+    def _unfile(self, listener: Playback) -> None:
         listener.review_at = math.inf
         for listeners in (self._starting, self._playing, self._awaiting_audio, self._running_low):
             listeners.discard(listener)
 
-    def _review_at(self, moment: float, listener: Listener) -> None:
+    def _review_at(self, moment: float, listener: Playback) -> None:
         listener.review_at = moment
         heapq.heappush(self._reviews, (moment, next(self._tie_breakers), listener))
 

@@ -35,7 +35,7 @@ class Idefics3(TiledTowerModel):
             raise StartupError(f"{self.checkpoint.name}: its processor's tiles are not of its tower's size")
 
     def split(self, item: Chunk) -> list[Parts[Tile]]:
-        splits = self._processor.do_image_splitting and item.text != LOW_DETAIL
+        splits = self._processor.do_image_splitting and item.detail != LOW_DETAIL
         options = {"do_rescale": False, "do_normalize": False, "do_pad": False}  # while they wait for their step
         needed_side = None
         if not (splits or self.is_exact):

@@ -23,15 +23,15 @@ from voxmesh.v1.types_pb2 import Finish, Options
 
 STEP_SECONDS = 0.05
 FADE_SAMPLES = 120  # at both cuts, so that neither clicks
-Row = Resumable[np.ndarray]
+KokoroInput = Resumable[np.ndarray]
 
 
 @dataclass
-class Playback:
-    decoding: Row | None = None
+class VocoderState:
+    decoding: KokoroInput | None = None
 
 
-class KokoroVocoder(Worker[Playback, Row]):
+class KokoroVocoder(Worker[VocoderState, KokoroInput]):
     """A step is STEP_SECONDS of the most urgent utterance. It is thousands of rows, so it fills the cores alone."""
 
     model_name = "kokoro"
@@ -48,13 +48,13 @@ class KokoroVocoder(Worker[Playback, Row]):
         tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         run_to_end(self.decode(Chunk("prosody", tensors={**tensors, "kept": np.array([0, 8])})))
 
-    def open(self, options: Options) -> Playback:
-        return Playback()
+    def open(self, options: Options) -> VocoderState:
+        return VocoderState()
 
-    def has_room(self, job: Job[Playback]) -> bool:
+    def has_room(self, job: Job[VocoderState]) -> bool:
         return job.state.decoding is None
 
-    def accept(self, job: Job[Playback], chunk: Chunk) -> None:
+    def accept(self, job: Job[VocoderState], chunk: Chunk) -> None:
         check_pause(chunk.pause_frames * FRAME_SAMPLES / SAMPLE_RATE)
         if chunk.kind == "prosody":
             start, end = chunk.tensors["kept"]
@@ -77,32 +77,32 @@ class KokoroVocoder(Worker[Playback, Row]):
         kept[-FADE_SAMPLES:] *= fade[::-1]
         return np.concatenate([kept, pause])
 
-    def end_input(self, job: Job[Playback]) -> None:
+    def end_input(self, job: Job[VocoderState]) -> None:
         self._finish_if_done(job)
 
-    def has_work(self, job: Job[Playback]) -> bool:
+    def has_work(self, job: Job[VocoderState]) -> bool:
         return job.state.decoding is not None
 
-    def choose(self, jobs: Sequence[Job[Playback]]) -> list[tuple[Job[Playback], Row]]:
+    def choose(self, jobs: Sequence[Job[VocoderState]]) -> list[tuple[Job[VocoderState], KokoroInput]]:
         row = jobs[0].state.decoding
         assert row is not None
         return [(jobs[0], row)]
 
-    def run(self, rows: Sequence[Row]) -> list[None]:
+    def run(self, rows: Sequence[KokoroInput]) -> list[None]:
         for row in rows:
             row.advance(STEP_SECONDS)
         return [None] * len(rows)
 
-    def record(self, job: Job[Playback], row: Row, result: None) -> None:
+    def record(self, job: Job[VocoderState], row: KokoroInput, result: None) -> None:
         if not row.done:
             return
         job.state.decoding = None
         if len(row.result):
-            job.gained(len(row.result) / SAMPLE_RATE)
+            job.extend_deadline(len(row.result) / SAMPLE_RATE)
             job.emit(Chunk("audio", tensors={"samples": row.result}, sample_rate=SAMPLE_RATE))
         self._finish_if_done(job)
 
-    def _finish_if_done(self, job: Job[Playback]) -> None:
+    def _finish_if_done(self, job: Job[VocoderState]) -> None:
         if job.input_ended and job.state.decoding is None:
             job.finish(Finish(reason="stop"))
 

@@ -40,7 +40,7 @@ class MiniCpmV(TiledTowerModel):
         self._norm = layer_norm(take, kernels, "post_layernorm", vision.hidden_size, vision.layer_norm_eps)
 
     def split(self, item: Chunk) -> list[Parts[Tile]]:
-        splits = self._processor.slice_mode and item.text != LOW_DETAIL
+        splits = self._processor.slice_mode and item.detail != LOW_DETAIL
         output = self.process(self._processor, decode_image(item.tensors["file"].tobytes()), slice_mode=splits)
         sizes = torch.as_tensor(output["target_sizes"])  # in patches
         pixels = torch.as_tensor(output["pixel_values"]).split((sizes.prod(1) * self._processor.patch_size).tolist(), 3)

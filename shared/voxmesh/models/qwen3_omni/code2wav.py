@@ -39,7 +39,7 @@ REPLAY_FRAMES = 256  # a step with more takes several replays, which bounds the 
 REPLAY_OVERHEAD_FRAMES = 48  # an estimate of a replay's fixed cost. Less padding than this is cheaper than a replay
 
 
-class Row(NamedTuple):
+class Code2WavInput(NamedTuple):
     """A chunk of a stream. It refers to nothing that changes, so the stream may go on or close while a step runs."""
 
     codes: np.ndarray
@@ -78,11 +78,13 @@ class CodeStream(FrameStream):
     def ready(self) -> tuple[int, bool]:
         return len(self._codes), self._ended
 
-    def take(self, frames: int) -> Row:
+    def take(self, frames: int) -> Code2WavInput:
         source = self._tails
         self._tails = 2 * self._slot + 1 + source % 2  # its two slots of tails take turns
         expired_blocks = max(0, self._position - self._window + 1) // BLOCK_TOKENS
-        row = Row(self._codes[:frames], source, self._tails, frames, self._position, self._slot, expired_blocks)
+        row = Code2WavInput(
+            self._codes[:frames], source, self._tails, frames, self._position, self._slot, expired_blocks
+        )
         self._codes = self._codes[frames:]
         self._position += frames
         return row
@@ -148,8 +150,8 @@ class Code2Wav(VocoderModel):
         if self._lead_samples >= self._frame_samples:
             raise StartupError("code2wav's upsampling rates leave no samples of a reply's first frame")
         chunk_frames = settings.max_chunk_frames or self.max_chunk_frames
-        self.is_fast = not is_on_cpu(kernels)
-        step_cost = CPU_STEP_COST * (4 if self.is_fast else 1)
+        self.runs_on_gpu = not is_on_cpu(kernels)
+        step_cost = CPU_STEP_COST * (4 if self.runs_on_gpu else 1)
         self.max_batch_frames = min(step_cost // config.decoder_dim**2, settings.rows("vocoder") * chunk_frames)
         self._ring_blocks = ring_blocks(config, chunk_frames)
         self._num_slots = settings.max_requests_with_turns
@@ -211,7 +213,7 @@ class Code2Wav(VocoderModel):
             )
         return self._runners[frames, drops_lead]
 
-    def _inputs(self, frames: int, rows: Sequence[Row]) -> Inputs:
+    def _inputs(self, frames: int, rows: Sequence[Code2WavInput]) -> Inputs:
         numbers = np.array([row[1:] for row in rows], np.int64)
         lengths, positions, slots, expired_blocks = numbers[:, 2:].T
         steps = np.arange(frames)
@@ -225,10 +227,10 @@ class Code2Wav(VocoderModel):
     def _example(self, frames: int, count: int) -> Inputs:
         config = self._config
         codes = np.random.default_rng(0).integers(config.codebook_size, size=(count, frames, config.num_quantizers))
-        rows = [Row(codes[slot], SILENCE, 2 * slot + 1, frames, 0, slot, 0) for slot in range(count)]
+        rows = [Code2WavInput(codes[slot], SILENCE, 2 * slot + 1, frames, 0, slot, 0) for slot in range(count)]
         return self._inputs(frames, rows)
 
-    def _batches(self, rows: Sequence[Row]) -> list[tuple[int, bool, list[int]]]:
+    def _batches(self, rows: Sequence[Code2WavInput]) -> list[tuple[int, bool, list[int]]]:
         """The frames, `drops_lead` and rows of each forward pass."""
         if self._pads:
             replays = plan_replays([row.frames for row in rows], self._max_rows)
@@ -238,7 +240,7 @@ class Code2Wav(VocoderModel):
             alike[row.frames, row.position == 0].append(index)
         return [(frames, is_first, members) for (frames, is_first), members in alike.items()]
 
-    def launch(self, rows: Sequence[Row]) -> Callable[[], list[np.ndarray]]:
+    def launch(self, rows: Sequence[Code2WavInput]) -> Callable[[], list[np.ndarray]]:
         downloads = []
         for frames, drops_lead, members in self._batches(rows):
             output = self._runner(frames, drops_lead)(*self._inputs(frames, [rows[index] for index in members]))
@@ -254,5 +256,5 @@ class Code2Wav(VocoderModel):
 
         return collect
 
-    def decode(self, rows: Sequence[Row]) -> list[np.ndarray]:
+    def decode(self, rows: Sequence[Code2WavInput]) -> list[np.ndarray]:
         return self.launch(rows)()

@@ -82,7 +82,7 @@ class Towers(EncoderModel):
         if item.kind == "audio":
             return self._sounds(decode_audio(file, self.sample_rate))
         if item.kind == "image":
-            return [self._image(decode_image(file), PIXEL_BUDGETS.get(item.text, DEFAULT_PIXEL_BUDGET))]
+            return [self._image(decode_image(file), PIXEL_BUDGETS.get(item.detail, DEFAULT_PIXEL_BUDGET))]
         sounds = self._sounds(decode_audio(file, self.sample_rate)) if item.kind == "video_with_audio" else []
         return self._video(file) + sounds
 

@@ -23,7 +23,7 @@ from voxmesh.layers.decoder import attention_tokens
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import build_prompt, positions_between, talker_context
 from voxmesh.models.qwen3_omni.source import Source, frame_seconds
-from voxmesh.models.qwen3_omni.talker_model import NONE, PADDING_SLOT, Prefill, Row, SlotState, TalkerModel
+from voxmesh.models.qwen3_omni.talker_model import NONE, PADDING_SLOT, Prefill, SlotState, TalkerInput, TalkerModel
 from voxmesh.runtime.worker import Job, OverlappingWorker
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
@@ -89,7 +89,7 @@ def _row_keys(context: Mapping[str, np.ndarray]) -> list[int]:
     return keys
 
 
-class OmniTalker(OverlappingWorker[Speech, Row]):
+class OmniTalker(OverlappingWorker[Speech, TalkerInput]):
     takes_all_jobs = True
     makes_speech = True
 
@@ -125,7 +125,7 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         positions = np.zeros((1, 3), np.float32)
         prefill = Prefill(inputs, self._say.tensors["hidden"], positions)
         state = SlotState(SAMPLING, positions[0], inputs[0, 1:].tolist())
-        self.run([Row(Span(TokenSequence([]), 0, [0, 0], [0], True), PADDING_SLOT, 0, [0], prefill, state)])
+        self.run([TalkerInput(Span(TokenSequence([]), 0, [0, 0], [0], True), PADDING_SLOT, 0, [0], prefill, state)])
 
     def gauges(self) -> Mapping[str, int]:
         return self._scheduler.gauges() | {"slots_held": self._num_slots - len(self._free_slots)}
@@ -227,7 +227,7 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         else:
             begin(_row_keys(chunk.tensors))
         if speech.codes:
-            job.gained(len(speech.codes) // self._groups * self._frame_seconds)
+            job.extend_deadline(len(speech.codes) // self._groups * self._frame_seconds)
             self._send_frames(job)
         self._limit_frames(job, job.options.max_frames or context)
 
@@ -244,7 +244,7 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         speech = job.state
         return bool(speech.sequence.tokens) and (job.input_ended or speech.num_unused_text_tokens > 0)
 
-    def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
+    def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], TalkerInput]]:
         can_wait = jobs[0].can_wait and time.monotonic() >= self._short_launches_until
         wanted = FRAMES_PER_LAUNCH if can_wait and not self._on_cpu else 1
         counts = [wanted if job.input_ended else min(wanted, job.state.num_unused_text_tokens) for job in jobs]
@@ -261,11 +261,11 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         texts = speech.text[first : first + count]
         return texts + [self._text_pad] * (count - len(texts))
 
-    def _row(self, speech: Speech, span: Span) -> Row:
+    def _row(self, speech: Speech, span: Span) -> TalkerInput:
         end = span.end - span.samples
         prefill = self._prefill(speech, span.start, end) if span.start < end else None
         if not span.samples:
-            return Row(span, speech.slot, 0, (), prefill)
+            return TalkerInput(span, speech.slot, 0, (), prefill)
         new_state = None
         if not speech.has_drawn:
             speech.has_drawn = True
@@ -273,7 +273,9 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
             last_codes = speech.codes[-self._groups :] or speech.prompt[-1, 1:].tolist()
             new_state = SlotState(speech.params, position, last_codes, speech.codes[:: self._groups])
         frame = span.end - len(speech.prompt)
-        return Row(span, speech.slot, frame, self._texts(speech, end, 1 + span.room), prefill, new_state)
+        return TalkerInput(
+            span, speech.slot, frame, self._texts(speech, end, 1 + span.num_draft_slots), prefill, new_state
+        )
 
     def _prefill(self, speech: Speech, start: int, end: int) -> Prefill:
         prompt = speech.prompt
@@ -289,18 +291,18 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         first_media, last_media = np.searchsorted(speech.media_rows, [start, end])
         return Prefill(inputs, speech.hidden[first_media:last_media], positions_between(speech.positions, start, end))
 
-    def cost(self, row: Row) -> float:
-        return len(row.span.tokens) + row.span.room
+    def cost(self, row: TalkerInput) -> float:
+        return len(row.span.tokens) + row.span.num_draft_slots
 
-    def launch(self, rows: Sequence[Row]) -> Callable[[], list[np.ndarray]]:
+    def launch(self, rows: Sequence[TalkerInput]) -> Callable[[], list[np.ndarray]]:
         return self._model.launch(rows)
 
-    def record(self, job: Job[Speech], row: Row, result: np.ndarray) -> None:
+    def record(self, job: Job[Speech], row: TalkerInput, result: np.ndarray) -> None:
         speech = job.state
         codes = result.ravel().tolist()
         first_codes = codes[:: self._groups]
         speech.sequence.tokens += [0] * len(first_codes)
-        self._scheduler.complete(row.span, row.span.room)
+        self._scheduler.complete(row.span, row.span.num_draft_slots)
         if self._model.eos in first_codes:
             speech.codes += codes[: first_codes.index(self._model.eos) * self._groups]
             return self._finish(job, "stop")
@@ -311,7 +313,7 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         speech = job.state
         is_first_held = speech.num_sent_codes == len(speech.codes)
         speech.codes += codes
-        job.gained(len(codes) // self._groups * self._frame_seconds)
+        job.extend_deadline(len(codes) // self._groups * self._frame_seconds)
         num_held = (len(speech.codes) - speech.num_sent_codes) // self._groups
         held_seconds = num_held * self._frame_seconds
         spare_seconds = job.slack_seconds - held_seconds - SPARE_AFTER_SECONDS
@@ -326,7 +328,7 @@ class OmniTalker(OverlappingWorker[Speech, Row]):
         speech = job.state
         if codes := speech.codes[speech.num_sent_codes :]:
             speech.num_sent_codes = len(speech.codes)
-            job.chose(Trail(codes=codes))
+            job.record_for_replay(Trail(codes=codes))
             job.emit(Chunk("codes", tensors={"codes": np.array(codes).reshape(-1, self._groups)}))
 
     def _finish(self, job: Job[Speech], reason: str) -> None:

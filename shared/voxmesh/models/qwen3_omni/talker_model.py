@@ -55,7 +55,7 @@ class SlotState:
 
 
 @dataclass(slots=True)
-class Row:
+class TalkerInput:
     """One request's part of a step."""
 
     span: Span
@@ -173,7 +173,7 @@ class TalkerModel:
         self._codes[slots, 1 - parity] = frame
         return frame
 
-    def _frame_inputs(self, rows: Sequence[Row], ahead: int) -> Inputs:
+    def _frame_inputs(self, rows: Sequence[TalkerInput], ahead: int) -> Inputs:
         """For the frame that lies `ahead` of each row's first."""
         groups = self.predictor.groups
         ids = np.array([(row.slot, row.frame + ahead, row.texts[ahead]) for row in rows])
@@ -190,9 +190,11 @@ class TalkerModel:
         codes = [1] * self.predictor.groups
         params = {slot: SamplingParams(1, 9, repetition_penalty=2, seed=slot) for slot in slots}
         self._fill_slots({slot: SlotState(params[slot], position, codes) for slot in slots})
-        return self._frame_inputs([Row(bare_span(0, 1, [slot - 1]), slot, slot, [1 + slot % 2]) for slot in slots], 0)
+        return self._frame_inputs(
+            [TalkerInput(bare_span(0, 1, [slot - 1]), slot, slot, [1 + slot % 2]) for slot in slots], 0
+        )
 
-    def launch(self, rows: Sequence[Row]) -> Callable[[], list[np.ndarray]]:
+    def launch(self, rows: Sequence[TalkerInput]) -> Callable[[], list[np.ndarray]]:
         """Returns what waits for each row's codes, [frames, groups]. A frame that starts with `eos` ends the speech."""
         if new_states := {row.slot: row.new_state for row in rows if row.new_state}:
             self._fill_slots(new_states)

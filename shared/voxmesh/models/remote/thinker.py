@@ -117,7 +117,7 @@ class RemoteThinker(Worker[RemoteReply, None]):
             job.report(Chunk("reasoning", reasoning))
         if text:
             job.state.reported_at = time.monotonic()
-            if not job.last:
+            if not job.is_last_stage:
                 job.emit(Chunk("text", text))
             job.report(Chunk("text", text, logprobs=logprobs))
 

@@ -13,7 +13,7 @@ class Owned(NamedTuple):
     data: Any
 
 
-class EarsAndTowers(EncoderModel):
+class RecognizerAndTowers(EncoderModel):
     def __init__(self, ears: EncoderModel, towers: EncoderModel) -> None:
         self._ears = ears
         self._towers = towers

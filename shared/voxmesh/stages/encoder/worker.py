@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_AUDIO_SECONDS, MAX_MEDIA_ITEMS, MAX_REQUEST_BYTES, check_size
 from voxmesh.core.schema import NO_TENSORS, Dim, Edge, Field, Schema
+from voxmesh.errors import InvalidInput
 from voxmesh.runtime.worker import Job, Worker, fill_batch
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 
@@ -85,14 +86,14 @@ class Encoding:
     seen: int = 0
 
 
-Row = tuple[Item, Piece | Chunk]  # a chunk is the item's output, which another request has made meanwhile
+EncoderInput = tuple[Item, Piece | Chunk]  # a chunk is the item's output, which another request has made meanwhile
 
 
 def _digest(chunk: Chunk, options: Options) -> bytes:
     """Of all that an item's output depends on."""
     [tensor] = chunk.tensors.values()
     seed = options.seed if options.hearing.temperature else 0
-    settings = f"{chunk.kind} {chunk.text} ".encode()
+    settings = f"{chunk.kind} {chunk.detail} ".encode()
     if chunk.kind != "image":
         settings += f"{options.language} {seed} ".encode() + options.hearing.SerializeToString()
     return hashlib.sha256(settings).digest() + hashlib.sha256(tensor.data).digest()
@@ -103,7 +104,7 @@ def _size(chunk: Chunk) -> int:
     return 4096 + len(chunk.text) + segment_bytes + sum(tensor.nbytes for tensor in chunk.tensors.values())
 
 
-class EncoderWorker(Worker[Encoding, Row]):
+class EncoderWorker(Worker[Encoding, EncoderInput]):
     def __init__(self, model: EncoderModel, max_rows: int) -> None:
         self._model = model
         self._max_rows = max_rows
@@ -137,6 +138,8 @@ class EncoderWorker(Worker[Encoding, Row]):
 
     def accept(self, job: Job[Encoding], chunk: Chunk) -> None:
         check_size("the prompt", job.state.seen, MAX_MEDIA_ITEMS, "media items")
+        if chunk.kind == "image" and chunk.text:
+            raise InvalidInput("an image's chunk takes no `text`; give its resolution in `detail`")
         job.state.seen += 1
         item = Item(chunk.kind, output=chunk if chunk.kind in self.outputs.kinds else None)
         job.state.items.append(item)
@@ -162,7 +165,7 @@ class EncoderWorker(Worker[Encoding, Row]):
     def end_input(self, job: Job[Encoding]) -> None:
         self._deliver(job)
 
-    def choose(self, jobs: Sequence[Job[Encoding]]) -> list[tuple[Job[Encoding], Row]]:
+    def choose(self, jobs: Sequence[Job[Encoding]]) -> list[tuple[Job[Encoding], EncoderInput]]:
         waiting = [(job, item) for job in jobs for item in job.state.items if item.pieces]
         if made := [(job, item) for job, item in waiting if item.digest in self._cache]:
             return [(job, (item, self._cache[item.digest])) for job, item in made[: self._max_rows]]
@@ -183,11 +186,11 @@ class EncoderWorker(Worker[Encoding, Row]):
         candidates = (((job, (item, piece)), piece.cost) for _, job, item, piece in turns)
         return fill_batch(candidates, self._max_rows, self._model.max_batch_cost)
 
-    def run(self, rows: Sequence[Row]) -> Sequence[Any]:
+    def run(self, rows: Sequence[EncoderInput]) -> Sequence[Any]:
         pieces = [piece.data for _, piece in rows if isinstance(piece, Piece)]
         return self._model.encode(pieces) if pieces else [chunk for _, chunk in rows]
 
-    def record(self, job: Job[Encoding], row: Row, result: Any) -> None:
+    def record(self, job: Job[Encoding], row: EncoderInput, result: Any) -> None:
         item, work = row
         if isinstance(work, Chunk):
             item.pieces.clear()
@@ -214,9 +217,9 @@ class EncoderWorker(Worker[Encoding, Row]):
         while items and (chunk := items[0].output) is not None:
             items.popleft()
             if chunk.kind == "transcript":
-                job.chose(Trail(heard=[chunk.text]))
+                job.record_for_replay(Trail(heard=[chunk.text]))
             job.emit(chunk)
-            if chunk.kind == "transcript" and not job.last:
+            if chunk.kind == "transcript" and not job.is_last_stage:
                 job.report(chunk)
         if job.input_ended and not items:
             job.finish(Finish(reason="stop"))

@@ -36,7 +36,7 @@ class Spoken(NamedTuple):
     words: list[Utterance]
 
 
-Row = Resumable[Spoken] | None  # None is a step that only cuts more of the text
+ClauseInput = Resumable[Spoken] | None  # None is a step that only cuts more of the text
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Speech:
     last_clause: str = ""
     uncut: str = ""
     num_spoken_clauses: int = 0
-    speaking: Row = None  # the first of `clauses`, once it is begun
+    speaking: ClauseInput = None  # the first of `clauses`, once it is begun
 
     def advance(self, frames: int) -> None:
         self.speaking = None
@@ -63,7 +63,7 @@ class Speech:
             self.frames_left -= frames
 
 
-class ClauseTalker(Worker[Speech, Row]):
+class ClauseTalker(Worker[Speech, ClauseInput]):
     """A step is one clause, or STEP_SECONDS of it. A padded batch saves almost nothing, and delays the most urgent."""
 
     inputs = Edge(text=NO_TENSORS)
@@ -163,7 +163,7 @@ class ClauseTalker(Worker[Speech, Row]):
     def has_work(self, job: Job[Speech]) -> bool:
         return bool(job.state.clauses or job.state.uncut) and not job.state.is_loading
 
-    def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], Row]]:
+    def choose(self, jobs: Sequence[Job[Speech]]) -> list[tuple[Job[Speech], ClauseInput]]:
         speech = jobs[0].state
         if speech.clauses and speech.speaking is None:
             speech.speaking = Resumable(self._speak(speech, speech.clauses[0]))
@@ -203,12 +203,12 @@ class ClauseTalker(Worker[Speech, Row]):
             self._phoneme_counts[key] = sum(counts)
         return self._phoneme_counts[key]
 
-    def run(self, rows: Sequence[Row]) -> list[None]:
+    def run(self, rows: Sequence[ClauseInput]) -> list[None]:
         for row in filter(None, rows):
             row.advance(STEP_SECONDS)
         return [None] * len(rows)
 
-    def record(self, job: Job[Speech], row: Row, result: None) -> None:
+    def record(self, job: Job[Speech], row: ClauseInput, result: None) -> None:
         if row and row.done:
             self._send(job, row.result)
         self._cut(job)
@@ -229,10 +229,10 @@ class ClauseTalker(Worker[Speech, Row]):
             frames += length
         samples = frames * voice.frame_samples
         characters = len("".join(speech.clauses[0].split()))
-        job.chose(Trail(utterances=[Utterance(characters=characters, samples=samples, parts=spoken.words)]))
+        job.record_for_replay(Trail(utterances=[Utterance(characters=characters, samples=samples, parts=spoken.words)]))
         speech.advance(frames)
         if samples:
-            job.gained(samples / voice.sample_rate)
+            job.extend_deadline(samples / voice.sample_rate)
         for chunk in chunks:
             job.emit(chunk)
 

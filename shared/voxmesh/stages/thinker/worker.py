@@ -19,7 +19,7 @@ from voxmesh.engine.drafters import Drafter, NgramDrafter
 from voxmesh.engine.language_model import LanguageModel, Prompt
 from voxmesh.engine.model_runner import ModelRunner, Result
 from voxmesh.engine.steps import is_on_cpu, step_budget
-from voxmesh.engine.token_choice import Row
+from voxmesh.engine.token_choice import ThinkerInput
 from voxmesh.errors import InvalidInput, MeshError, Reason, StartupError
 from voxmesh.runtime.worker import Job, OverlappingWorker
 from voxmesh.scheduling.scheduler import PROMPT_END_TOKENS, Scheduler, Span, TokenSequence
@@ -64,7 +64,7 @@ class Prepared:
     constraint: Constraint | None
 
 
-class ThinkerWorker(OverlappingWorker[Thought, Row]):
+class ThinkerWorker(OverlappingWorker[Thought, ThinkerInput]):
     takes_all_jobs = True
 
     def __init__(self, model: LanguageModel, settings: Settings) -> None:
@@ -101,7 +101,7 @@ class ThinkerWorker(OverlappingWorker[Thought, Row]):
         prompt = self._model.prompt([Message(role="user", parts=[Part(text="Hi")])], [])
         tokens = prompt.tokens[:2]
         span = Span(TokenSequence([]), 0, tokens, [0], True, state_runs=[StateRun(EMPTY, 0, len(tokens))])
-        self.run([Row(span, prompt, SamplingParams())])
+        self.run([ThinkerInput(span, prompt, SamplingParams())])
         with suppress(InvalidInput):  # a request that needs the vocabulary is told
             self._model.token_vocabulary.bytes_of(0)
 
@@ -122,8 +122,8 @@ class ThinkerWorker(OverlappingWorker[Thought, Row]):
     def end_input(self, job: Job[Thought]) -> None:
         messages, media = split_prompt(self._media.complete(job.state.inputs))
         job.state.inputs = []
-        job.paced = not job.options.tools  # a call must not wait for the words before it to be spoken
-        if self._model.speaks_tokens and not job.last:
+        job.waits_for_credit = not job.options.tools  # a call must not wait for the words before it to be spoken
+        if self._model.speaks_tokens and not job.is_last_stage:
             job.text_hold_seconds = SPOKEN_TEXT_HOLD_SECONDS
         options = job.options
         is_small = sum(message.ByteSize() for message in (*messages, options)) < QUICK_PROMPT_BYTES
@@ -171,19 +171,19 @@ class ThinkerWorker(OverlappingWorker[Thought, Row]):
     def has_work(self, job: Job[Thought]) -> bool:
         return bool(job.state.sequence.tokens) and not job.state.is_closing
 
-    def choose(self, jobs: Sequence[Job[Thought]]) -> list[tuple[Job[Thought], Row]]:
+    def choose(self, jobs: Sequence[Job[Thought]]) -> list[tuple[Job[Thought], ThinkerInput]]:
         owners = {job.state.sequence: job for job in jobs}
         batch = []
         for span in self._scheduler.schedule(list(owners), sum(job.is_urgent for job in jobs)):
             job = owners[span.sequence]
             thought = job.state
             penalized = span.samples and thought.params.repetition_penalty != 1
-            row = Row(
+            row = ThinkerInput(
                 span,
                 thought.prompt,
                 thought.params,
                 seen=thought.seen.among(span.sequence.tokens) if penalized else None,
-                wants_context=not (job.last or thought.reply.length or span.awaits_token),
+                wants_context=not (job.is_last_stage or thought.reply.length or span.awaits_token),
                 forced=thought.forced,
                 constraint=thought.constraint if span.samples else None,
                 num_top_logprobs=job.options.logprobs if job.options.HasField("logprobs") else None,
@@ -191,13 +191,13 @@ class ThinkerWorker(OverlappingWorker[Thought, Row]):
             batch.append((job, row))
         return batch
 
-    def cost(self, row: Row) -> float:
+    def cost(self, row: ThinkerInput) -> float:
         return len(row.span.tokens)
 
-    def launch(self, rows: Sequence[Row]) -> Callable[[], list[Result | MeshError | None]]:
+    def launch(self, rows: Sequence[ThinkerInput]) -> Callable[[], list[Result | MeshError | None]]:
         return self._runner.launch(rows)
 
-    def record(self, job: Job[Thought], row: Row, result: Result | None) -> None:
+    def record(self, job: Job[Thought], row: ThinkerInput, result: Result | None) -> None:
         if result is None:
             return self._scheduler.complete(row.span)
         thought = job.state
@@ -226,17 +226,17 @@ class ThinkerWorker(OverlappingWorker[Thought, Row]):
         tokens = thought.sequence.tokens[len(thought.prompt.tokens) + reply.length :]  # a forced prefix too
         update = reply.extend(tokens, result.logprobs, closing)
         kept = tokens[: reply.length - usage.completion_tokens]  # up to the reply's end
-        job.chose(Trail(tokens=kept))
+        job.record_for_replay(Trail(tokens=kept))
         accepted = min(len(result.tokens) - 1, len(kept))
         if result.drafted:
             self._accepted_drafts.inc(accepted)
             self._rejected_drafts.inc(result.drafted - accepted)
             usage.accepted_prediction_tokens += accepted
             usage.rejected_prediction_tokens += result.drafted - accepted
-        if job.last:
-            job.gained(READING_SECONDS_PER_TOKEN * len(kept))
+        if job.is_last_stage:
+            job.extend_deadline(READING_SECONDS_PER_TOKEN * len(kept))
         elif update.spoken and self._model.speaks_tokens:  # any other talker says when it needs more
-            job.gained(self._model.seconds_per_spoken_token * len(update.spoken))
+            job.extend_deadline(self._model.seconds_per_spoken_token * len(update.spoken))
         usage.completion_tokens = reply.length
         if result.context:
             job.emit(result.context)
@@ -249,9 +249,9 @@ class ThinkerWorker(OverlappingWorker[Thought, Row]):
             job.finish(Finish(reason=update.reason, usage=usage, tool_call_cut_off=is_cut_off))
 
     def _send(self, job: Job[Thought], update: Update) -> None:
-        if update.spoken and self._model.speaks_tokens and not job.last:
+        if update.spoken and self._model.speaks_tokens and not job.is_last_stage:
             job.emit(Chunk("tokens", tokens=update.spoken))
-        if update.spoken_text and not (self._model.speaks_tokens or job.last):
+        if update.spoken_text and not (self._model.speaks_tokens or job.is_last_stage):
             job.emit(Chunk("text", update.spoken_text))
         if update.reasoning:
             job.report(Chunk("reasoning", update.reasoning))

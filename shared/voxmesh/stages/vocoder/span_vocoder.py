@@ -38,7 +38,7 @@ class SpanDecoder(ABC):
 
 
 @dataclass
-class Row:
+class SpanInput:
     """Decode `frames` frames of `latents` from `start`. The rest of `latents` is context."""
 
     decoder: SpanDecoder
@@ -85,9 +85,9 @@ class LatentStream(FrameStream):
         withheld = 0 if self._complete else self._decoder.context_frames
         return max(0, len(self._latents) - self._start - withheld) + self._pause_frames, self._complete
 
-    def take(self, frames: int) -> Row:
+    def take(self, frames: int) -> SpanInput:
         sounding = min(frames, len(self._latents) - self._start)
-        row = Row(self._decoder, self._latents, self._start, sounding, frames - sounding)
+        row = SpanInput(self._decoder, self._latents, self._start, sounding, frames - sounding)
         spent = max(0, self._start + sounding - self._decoder.context_frames)
         self._latents = self._latents[spent:]
         self._start += sounding - spent
@@ -117,11 +117,11 @@ class SpanVocoder(VocoderModel):
     def open(self, voice: str) -> LatentStream:
         return LatentStream(self._decoders, choose_voice(voice, self.voices))
 
-    def decode(self, rows: Sequence[Row]) -> list[np.ndarray]:
+    def decode(self, rows: Sequence[SpanInput]) -> list[np.ndarray]:
         return [_samples_of(row) for row in rows]
 
 
-def _samples_of(row: Row) -> np.ndarray:
+def _samples_of(row: SpanInput) -> np.ndarray:
     pause = np.zeros(row.pause_frames * row.decoder.frame_samples, np.float32)
     if not row.frames:
         return pause

@@ -48,7 +48,7 @@ class VocoderModel(ABC):
     # Its rounding depends on where chunks end. They then grow on a fixed schedule, so that a seed gives the same bytes.
     fixed_chunks = False
     # It is so much faster than real time that a long chunk is safe for any listener, and it decodes what has come.
-    is_fast = False
+    runs_on_gpu = False
 
     @abstractmethod
     def open(self, voice: str) -> FrameStream: ...
@@ -69,14 +69,14 @@ class VocoderModel(ABC):
 
 
 @dataclass
-class Playback:
+class VocoderState:
     frames: FrameStream
     frame_seconds: float = 0  # known from its first samples
     num_steps_in_flight: int = 0
     last_chunk_frames: int = 0  # that were asked for
 
 
-class VocoderWorker(OverlappingWorker[Playback, Any]):
+class VocoderWorker(OverlappingWorker[VocoderState, Any]):
     outputs = Edge(audio=Schema(samples=Field("float32", Dim("samples", dynamic=True))))
     makes_speech = True
 
@@ -96,24 +96,24 @@ class VocoderWorker(OverlappingWorker[Playback, Any]):
     def gauges(self) -> dict[str, int]:
         return self._model.gauges()
 
-    def open(self, options: Options) -> Playback:
-        return Playback(self._model.open(options.voice))
+    def open(self, options: Options) -> VocoderState:
+        return VocoderState(self._model.open(options.voice))
 
-    def release(self, job: Job[Playback]) -> None:
+    def release(self, job: Job[VocoderState]) -> None:
         job.state.frames.close()
 
-    def has_room(self, job: Job[Playback]) -> bool:
+    def has_room(self, job: Job[VocoderState]) -> bool:
         frames, ends = job.state.frames.ready()
         return frames < self._max_chunk_frames and not (frames and ends)
 
-    def accept(self, job: Job[Playback], chunk: Chunk) -> None:
+    def accept(self, job: Job[VocoderState], chunk: Chunk) -> None:
         job.state.frames.push(chunk)
 
-    def end_input(self, job: Job[Playback]) -> None:
+    def end_input(self, job: Job[VocoderState]) -> None:
         job.state.frames.end()
         self._finish_if_done(job)
 
-    def _chunk_frames(self, job: Job[Playback]) -> tuple[int, int]:
+    def _chunk_frames(self, job: Job[VocoderState]) -> tuple[int, int]:
         """The frames that are worth waiting for, and the most to take.
 
         Long chunks cost less, and are safe while the listener has more audio in hand than they hold. One that has run
@@ -127,18 +127,18 @@ class VocoderWorker(OverlappingWorker[Playback, Any]):
             return frames, frames
         if job.options.batch:
             return most, most
-        if self._model.is_fast and seconds:
+        if self._model.runs_on_gpu and seconds:
             return 1, most
         slack = job.slack_seconds
         while seconds and frames < most and 2 * frames * seconds < slack:
             frames = min(2 * frames, most)
         return frames, most if seconds and slack < 0 else min(2 * frames, most) if seconds else frames
 
-    def has_work(self, job: Job[Playback]) -> bool:
+    def has_work(self, job: Job[VocoderState]) -> bool:
         frames, ends = job.state.frames.ready()
         return frames > 0 and (ends or frames >= self._chunk_frames(job)[0])
 
-    def choose(self, jobs: Sequence[Job[Playback]]) -> list[tuple[Job[Playback], tuple[int, Any]]]:
+    def choose(self, jobs: Sequence[Job[VocoderState]]) -> list[tuple[Job[VocoderState], tuple[int, Any]]]:
         due = []
         for job in jobs:
             most = self._chunk_frames(job)[1]
@@ -156,16 +156,16 @@ class VocoderWorker(OverlappingWorker[Playback, Any]):
     def launch(self, rows: Sequence[tuple[int, Any]]) -> Callable[[], Sequence[np.ndarray]]:
         return self._model.launch([row for _, row in rows])
 
-    def record(self, job: Job[Playback], row: tuple[int, Any], result: np.ndarray) -> None:
-        playback = job.state
+    def record(self, job: Job[VocoderState], row: tuple[int, Any], result: np.ndarray) -> None:
+        state = job.state
         rate = job.state.frames.sample_rate
-        playback.num_steps_in_flight -= 1
-        playback.frame_seconds = max(playback.frame_seconds, len(result) / rate / row[0])
-        job.gained(len(result) / rate)
+        state.num_steps_in_flight -= 1
+        state.frame_seconds = max(state.frame_seconds, len(result) / rate / row[0])
+        job.extend_deadline(len(result) / rate)
         if len(result):
             job.emit(Chunk("audio", tensors={"samples": result}, sample_rate=rate))
         self._finish_if_done(job)
 
-    def _finish_if_done(self, job: Job[Playback]) -> None:
+    def _finish_if_done(self, job: Job[VocoderState]) -> None:
         if job.input_ended and not job.state.num_steps_in_flight and job.state.frames.ready()[0] == 0:
             job.finish(Finish(reason="stop"))
