@@ -21,7 +21,7 @@ class Reason(IntEnum):
 class MeshError(Exception):
     """A failure with a message that is fit to show to the caller. `endpoint` is that of a lost replica."""
 
-    stage = ""  # whose own fault it is, if it is a stage's
+    stage = ""  # the stage that failed, if the failure is internal to one
 
     code: ClassVar[str] = "INTERNAL"
     http_status: ClassVar[int] = 500
@@ -86,7 +86,7 @@ class UpstreamFailed(MeshError):
 
 
 class Unavailable(MeshError):
-    """From a stage, it makes the gateway try the request again."""
+    """The mesh cannot serve the request now. When a stage raises this, the gateway retries the request."""
 
     code = "UNAVAILABLE"
     http_status = 503

@@ -174,7 +174,7 @@ def metric(mesh, name, **labels):
     with urllib.request.urlopen(f"{mesh.http_url}/metrics") as response:
         families = text_string_to_metric_families(response.read().decode())
     samples = [sample for family in families for sample in family.samples]
-    return sum(own.value for own in samples if own.name == name and labels.items() <= own.labels.items())
+    return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())
 
 
 def process_of(mesh, stage):
@@ -201,11 +201,11 @@ def is_alive(process):
         return False
 
 
-def transcribe_all(listener, windows):
+def transcribe_all(recognizer, windows):
     """Each window's transcript, from a recogniser that gets those that are left at every step."""
     left, transcripts = dict(enumerate(windows)), {}
     while left:
-        for index, transcript in zip(list(left), listener.transcribe(list(left.values())), strict=True):
+        for index, transcript in zip(list(left), recognizer.transcribe(list(left.values())), strict=True):
             if transcript:
                 transcripts[index] = transcript
                 del left[index]

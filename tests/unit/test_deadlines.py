@@ -35,8 +35,8 @@ class Request:
     def __post_init__(self):
         self.deadline = Deadline(self.arrival, is_batch=self.batch, lead_seconds=self.lead_seconds)
 
-    def gain(self, now, seconds):
-        self.gaps += not self.deadline.awaits_first_audio and self.deadline.dry_at < now
+    def add_audio(self, now, seconds):
+        self.gaps += not self.deadline.awaits_first_audio and self.deadline.playback.ends_at < now
         self.deadline.extend(now, seconds)
 
     @property
@@ -62,7 +62,7 @@ def serve_one_by_one(requests, seconds):
         for first in ready[:1]:
             first.deadline.charge(now, first.step_seconds)
             if first.audio_seconds:
-                first.gain(now, first.audio_seconds)
+                first.add_audio(now, first.audio_seconds)
             first.steps -= 1
             first.ended_at = math.inf if first.steps else now
 
@@ -118,11 +118,11 @@ def serve_in_engine(requests, seconds, blocks=1100):
         now, longest = now + step, max(longest, step)
         for span in spans:
             request = owners[span.sequence]
-            request.deadline.charge(now, step * len(span.tokens) / sum(len(own.tokens) for own in spans))
+            request.deadline.charge(now, step * len(span.tokens) / sum(len(other.tokens) for other in spans))
             span.sequence.tokens += [7] * span.samples
             scheduler.complete(span)
             if span.samples:
-                request.gain(now, request.audio_seconds or 0.05)
+                request.add_audio(now, request.audio_seconds or 0.05)
             if len(span.sequence.tokens) == span.sequence.max_tokens:
                 request.ended_at = now
                 scheduler.release(span.sequence)
@@ -163,7 +163,7 @@ def test_a_playing_listener_has_no_gap_beside_a_long_prompt():
 @pytest.mark.parametrize("slack_seconds", [1.4, 0.9, 0.6])
 def test_a_newcomer_shares_the_steps_that_write_a_second_clause_but_comes_after_it(slack_seconds):
     listener, newcomer = Request(0, 1, lead_seconds=1.2), Request(1, 1, lead_seconds=1.2)
-    listener.gain(1, slack_seconds)
+    listener.add_audio(1, slack_seconds)
     assert count_urgent(in_order([newcomer, listener], 1)) == 2
     assert listener.due_in_seconds <= newcomer.due_in_seconds
 
@@ -188,13 +188,13 @@ def test_equal_prompts_that_arrive_together_are_computed_about_once():
         (0.7, True, Priority.URGENT),
         (0, False, Priority.URGENT),
         (0, True, Priority.FIRST_AUDIO),
-        (0.3, False, Priority.PRESSING),
+        (0.3, False, Priority.NEAR_UNDERRUN),
     ],
 )
 def test_a_steps_priority_follows_its_nearest_deadline(slack_seconds, makes_speech, priority):
     request = Request(1, 1)
     if slack_seconds:
-        request.gain(1, slack_seconds)
+        request.add_audio(1, slack_seconds)
     assert priority_of(in_order([request], 1), CPU_HORIZONS, makes_speech) == priority
 
 

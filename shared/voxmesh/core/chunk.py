@@ -45,7 +45,7 @@ class Chunk:
         return proto
 
     def fill(self, proto: stages_pb2.Chunk, with_data: bool = True) -> None:
-        """Write it into an empty message. Most fields of most chunks are empty, and those cost nothing."""
+        """Write the chunk into an empty message. Most fields of most chunks are empty, and those cost nothing."""
         proto.SetInParent()
         for name, value in vars(self).items():
             if name in MESSAGE_FIELDS:
@@ -78,7 +78,7 @@ class Chunk:
 
 @cache
 def _dtype_name(dtype: np.dtype) -> str:
-    return dtype.name  # NumPy works it out anew each time
+    return dtype.name  # cached, since NumPy computes this slowly on each access
 
 
 def tensor_to_proto(array: np.ndarray, with_data: bool = True) -> Tensor:

@@ -1,4 +1,4 @@
-"""Random draws as a pure function of (seed, stream, position), so that a result ignores its neighbours."""
+"""Random draws as a pure function of (seed, stream, position), so that a result does not depend on its batch."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -25,13 +25,13 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 
 def keys(seeds: Integers, stream: Stream, positions: Integers) -> np.ndarray:
-    """In int64, all that the draws of a row depend on. Seeds and positions broadcast."""
+    """An int64 key for each row, which is all that the row's draws depend on. Seeds and positions broadcast."""
     key = _mix(_mix(np.array(seeds, np.int64).view(np.uint64) + GOLDEN) + np.uint64(stream))
     return _mix(key + np.array(positions, np.int64).view(np.uint64) * GOLDEN).view(np.int64)
 
 
 def gumbel(keys: np.ndarray, count: int) -> np.ndarray:
-    """[rows, count] draws. `kernels/cuda/fused/sampling.py` makes the same."""
+    """Gumbel noise of shape [rows, count]. The CUDA sampling kernel computes the same values."""
     bits = _mix(keys.view(np.uint64)[:, None] + np.arange(1, count + 1, dtype=np.uint64) * GOLDEN)
     uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52  # in the open interval (0, 1)
     return (-np.log(-np.log(uniform))).astype(np.float32)

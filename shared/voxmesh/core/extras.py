@@ -8,7 +8,7 @@ from urllib.request import url2pathname
 
 
 def install_hint(extra: str) -> str:
-    """voxmesh is installed from a clone, and its name alone could fetch another project."""
+    """The command that installs an extra. It names the clone, since `pip install voxmesh` could get another project."""
     origin = json.loads(distribution("voxmesh").read_text("direct_url.json") or "{}")
     if "dir_info" not in origin:
         return f'in a clone of voxmesh, run: {sys.executable} -m pip install ".[{extra}]"'

@@ -54,7 +54,7 @@ SAMPLING_RANGES: Ranges = {
 # A little over the request limit, so that a request just past it gets our message and not gRPC's.
 GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES + 2**20),
-    ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # a client with several gateways tests that one is alive
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # a client with several gateways pings to find a dead one
     ("grpc.so_reuseport", 0),  # or a second server would silently share a port that is in use
 ]
 
@@ -67,9 +67,9 @@ def check_size(what: str, size: float, limit: int, unit: str) -> None:
 def check_options(options: Options) -> None:
     _check_sampling(options.thinker)
     _check_sampling(options.talker, prefix="talker.")
-    for own, _ in options.talker.ListFields():
-        if own.name in THINKER_SAMPLING:
-            raise InvalidInput(f"talker.{own.name}: only the thinker takes this option")
+    for descriptor, _ in options.talker.ListFields():
+        if descriptor.name in THINKER_SAMPLING:
+            raise InvalidInput(f"talker.{descriptor.name}: only the thinker takes this option")
     for field in ("max_tokens", "max_frames"):
         if options.HasField(field) and getattr(options, field) < 1:
             raise InvalidInput(f"{field} must be at least 1")
@@ -95,11 +95,11 @@ def check_options(options: Options) -> None:
 
 
 def _check_ranges(message: Options | Sampling, ranges: Ranges, prefix: str = "") -> None:
-    """Of the fields that are set."""
-    given = {own.name: value for own, value in message.ListFields()}
-    for name, (least, most) in ranges.items():
-        if name in given and not least <= given[name] <= most:
-            raise InvalidInput(f"{prefix}{name} must be from {least} to {most:.0f}")
+    """Check only the fields that are set."""
+    given = {descriptor.name: value for descriptor, value in message.ListFields()}
+    for name, (minimum, maximum) in ranges.items():
+        if name in given and not minimum <= given[name] <= maximum:
+            raise InvalidInput(f"{prefix}{name} must be from {minimum} to {maximum:.0f}")
 
 
 def _check_sampling(sampling: Sampling, prefix: str = "") -> None:
@@ -121,7 +121,7 @@ def _check_hearing(hearing: Hearing) -> None:
 
 
 def check_hearing_fits(hearing: Hearing, model: str, capabilities: Capabilities) -> None:
-    """A prompt is only a hint, which some clients always send, so it is never refused."""
+    """Refuse the options that the recogniser lacks. A prompt is never refused, since some clients always send one."""
     if hearing.translate and not capabilities.translates:
         raise InvalidInput(f"{model} cannot translate; a multilingual Whisper can")
     if hearing.keywords and not capabilities.takes_prompt:
@@ -150,8 +150,9 @@ def _check_json(what: str, text: str) -> None:
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"{what} are not valid JSON: {error}") from None
     for _ in range(MAX_JSON_DEPTH):
-        nested = (own.values() if isinstance(own, dict) else own for own in level if isinstance(own, dict | list))
-        if not (level := [item for own in nested for item in own]):
+        containers = (value for value in level if isinstance(value, dict | list))
+        level = [child for value in containers for child in (value.values() if isinstance(value, dict) else value)]
+        if not level:
             return
     raise TooLarge(f"{what} are nested over {MAX_JSON_DEPTH} deep")
 
@@ -164,13 +165,12 @@ def check_message(name: str, message: Message) -> None:
 
 
 def check_messages(messages: Sequence[Message]) -> int:
-    """Return the number of media parts."""
+    """Check a conversation against the limits, and return its number of media parts."""
     check_size("the conversation", len(messages), MAX_MESSAGES, "messages")
     if not messages:
         raise InvalidInput("messages must not be empty")
-    check_size(
-        "the tool calls", sum(c.ByteSize() for m in messages for c in m.tool_calls), MAX_PROMPT_CHARACTERS, "bytes"
-    )
+    tool_call_bytes = sum(call.ByteSize() for message in messages for call in message.tool_calls)
+    check_size("the tool calls", tool_call_bytes, MAX_PROMPT_CHARACTERS, "bytes")
     for index, message in enumerate(messages):
         check_message(f"messages[{index}]", message)
     last = messages[-1]

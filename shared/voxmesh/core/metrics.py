@@ -1,4 +1,4 @@
-"""The Prometheus metrics. Each process exports those that it has touched."""
+"""The Prometheus metrics. Each process exports those that it has used."""
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
@@ -17,8 +17,8 @@ KV_USE = Gauge("voxmesh_kv_cache_use_ratio", "Share of the KV cache that request
 DRAFTS = Counter("voxmesh_draft_tokens", "Drafts that were verified", ["outcome"])
 
 FIRST_AUDIO = Histogram("voxmesh_first_audio_seconds", "From a request to its first sample", ["stage"], buckets=SECONDS)
-UNDERRUNS = Counter("voxmesh_underruns", "Times that a stream's listener would have run dry", ["stage"])
+UNDERRUNS = Counter("voxmesh_underruns", "Times that a stream's listener would have run out of audio", ["stage"])
 RESUMES = Counter("voxmesh_resumes", "Times that a request was reopened after losing a replica", ["stage"])
 CONVERSATIONS = Gauge("voxmesh_conversations", "Open live conversations", ["stage"])
-SPEED = Gauge("voxmesh_speed_listeners", "Seconds of audio that the mesh delivers in a second, flat out", ["stage"])
+SPEED = Gauge("voxmesh_speed_listeners", "Seconds of audio that the mesh can deliver in a second", ["stage"])
 SLACK_USED = Gauge("voxmesh_slack_used_ratio", "Listeners, against the most that can be served without gaps", ["stage"])

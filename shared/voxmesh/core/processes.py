@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from voxmesh.core.settings import STAGES, Settings, Stage
 from voxmesh.errors import StartupError
 
-JOINED_BY_DEFAULT: tuple[Stage, ...] = ("talker", "vocoder")
+SHARED_BY_DEFAULT: tuple[Stage, ...] = ("talker", "vocoder")
 
 
 def process_groups(
@@ -30,21 +30,21 @@ def _shared_stages(settings: Settings, present: Sequence[Stage], on_gpu: Callabl
     if names <= {"off"}:
         return ()
     if names == {"auto"}:
-        can_join = all(stage in present and on_gpu(stage) for stage in JOINED_BY_DEFAULT)
-        return JOINED_BY_DEFAULT if can_join and not _obstacle(settings, JOINED_BY_DEFAULT, on_gpu) else ()
+        can_share = all(stage in present and on_gpu(stage) for stage in SHARED_BY_DEFAULT)
+        return SHARED_BY_DEFAULT if can_share and not _reason_not_to_share(settings, SHARED_BY_DEFAULT, on_gpu) else ()
     if len(names) == 1:
         raise StartupError(f"{option}: name at least two stages, as talker,vocoder")
     shared = tuple(stage for stage in present if stage in names)
-    if len(shared) > 1 and (obstacle := _obstacle(settings, shared, on_gpu)):
-        raise StartupError(f"{option}: {obstacle}")
+    if len(shared) > 1 and (reason := _reason_not_to_share(settings, shared, on_gpu)):
+        raise StartupError(f"{option}: {reason}")
     return shared
 
 
-def _obstacle(settings: Settings, stages: Sequence[Stage], on_gpu: Callable[[Stage], bool]) -> str | None:
+def _reason_not_to_share(settings: Settings, stages: Sequence[Stage], on_gpu: Callable[[Stage], bool]) -> str | None:
     """Why these stages cannot share a process, if they cannot."""
     if "thinker" in stages and settings.tensor_parallel > 1:
         return "a thinker that --tensor-parallel splits needs processes of its own"
-    devices = {stage: _card(settings.device_of(stage)) if on_gpu(stage) else "cpu" for stage in stages}
+    devices = {stage: _canonical_device(settings.device_of(stage)) if on_gpu(stage) else "cpu" for stage in stages}
     if len(set(devices.values())) > 1:
         places = ", ".join(f"the {stage} is on {device}" for stage, device in devices.items())
         return f"stages in one process need the same device, but {places}"
@@ -55,6 +55,6 @@ def _obstacle(settings: Settings, stages: Sequence[Stage], on_gpu: Callable[[Sta
     return None
 
 
-def _card(device: str) -> str:
-    """One spelling for each GPU."""
+def _canonical_device(device: str) -> str:
+    """The name of a GPU with its index, so that two names of one GPU compare equal."""
     return "cuda:0" if re.fullmatch("auto|cuda", device) else device

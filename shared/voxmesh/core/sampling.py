@@ -26,7 +26,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
     def overridden(self, sampling: Sampling, seed: int) -> "SamplingParams":
-        return replace(self, seed=seed, **{own.name: value for own, value in sampling.ListFields()})
+        return replace(self, seed=seed, **{descriptor.name: value for descriptor, value in sampling.ListFields()})
 
     @property
     def greedy(self) -> bool:
@@ -46,7 +46,7 @@ class SeenTokens:
         self._num_read = 0
 
     def among(self, tokens: Sequence[int]) -> "array[int]":
-        """It reads only the tokens that are new since the last call, and returns a copy."""
+        """Return a copy of the distinct tokens. Only the tokens that are new since the last call are read."""
         for token in tokens[self._num_read :]:
             if token >= 0 and token not in self._known:
                 self._known.add(token)

@@ -16,14 +16,14 @@ from voxmesh.errors import StartupError
 
 Stage = Literal["encoder", "thinker", "talker", "vocoder"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
-Job = Literal["speech", "transcription", "text"]
-JOB_STAGES: dict[Job, tuple[Stage, ...]] = {
+Task = Literal["speech", "transcription", "text"]
+JOB_STAGES: dict[Task, tuple[Stage, ...]] = {
     "speech": ("talker", "vocoder"),
     "transcription": ("encoder",),
     "text": ("thinker",),
 }
 PREFIX = "VOXMESH_"
-REQUESTS_PER_CONVERSATION = 2  # that are kept free for it: a reply, and a turn that is being heard
+REQUESTS_PER_CONVERSATION = 2  # reserved for each conversation: one for a reply, and one for a transcription
 
 
 def _items(value: Any) -> Any:
@@ -72,7 +72,7 @@ class Settings(BaseSettings):
     """With `stage gateway`: the stages' gRPC addresses, as thinker=HOST:PORT,talker=HOST:PORT."""
     replicas: Annotated[dict[Stage, PositiveInt], NoDecode, BeforeValidator(_pairs)] = {}
     """Processes per stage, as talker=2,vocoder=2."""
-    only: Annotated[list[Job], NoDecode, BeforeValidator(_items)] = []
+    only: Annotated[list[Task], NoDecode, BeforeValidator(_items)] = []
     """Start just the stages for some of speech, transcription and text; by default all."""
     thinker: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The cascade's chat model: a hub name or a folder. With --thinker-url, its name on that server."""
@@ -91,7 +91,7 @@ class Settings(BaseSettings):
     ears: str = "openai/whisper-tiny"
     """The cascade's speech recogniser: a hub name or a folder."""
     turn_model: str = "pipecat-ai/smart-turn-v3"
-    """The Smart Turn v3 model that hears the end of a live turn: a hub name, an ONNX file, or off."""
+    """The Smart Turn v3 model that detects the end of a live turn: a hub name, an ONNX file, or off."""
     voice: Annotated[Names, Field(min_length=1)] = ["en_US-ljspeech-medium"]
     """A Piper or Kokoro voice for the cascade: its name or its file. Repeatable; the first is the default."""
     lexicon: str = ""
@@ -99,7 +99,7 @@ class Settings(BaseSettings):
     device: str = "auto"
     """A torch device; auto is cuda where there is one, else cpu."""
     devices: Annotated[dict[Stage, str], NoDecode, BeforeValidator(_pairs)] = {}
-    """The same for single stages, as thinker=cuda:0,talker=cuda:1."""
+    """--device for single stages, as thinker=cuda:0,talker=cuda:1."""
     tensor_parallel: PositiveInt = 1
     """GPUs across which the thinker is split, counted from its device."""
     share_process: Annotated[list[Stage | Literal["auto", "off"]], NoDecode, BeforeValidator(_items)] = ["auto"]
@@ -127,7 +127,7 @@ class Settings(BaseSettings):
     max_batch_rows: PositiveInt = 64
     """Requests in one step of any stage."""
     batch_rows: Annotated[dict[Stage, PositiveInt], NoDecode, BeforeValidator(_pairs)] = {}
-    """The same for single stages, as talker=8,vocoder=1."""
+    """--max-batch-rows for single stages, as talker=8,vocoder=1."""
     first_chunk_frames: PositiveInt | None = None
     """Frames in a request's first vocoder step; by default the family's choice."""
     max_chunk_frames: PositiveInt | None = None
@@ -139,7 +139,7 @@ class Settings(BaseSettings):
     stream_window: PositiveInt = 16
     """Chunks that a stream may have in flight."""
     scheduling: Literal["deadline", "fcfs"] = "deadline"
-    """Serve the listener who is nearest to running dry, or first come, first served."""
+    """Serve first the client who will run out of audio soonest, or use first come, first served."""
     admission: Literal["slack", "off"] = "slack"
     """Admit a listener only while those who are playing have audio to spare, or admit all up to --max-requests."""
     expected_listeners: PositiveInt = 16
@@ -178,7 +178,7 @@ class Settings(BaseSettings):
     """A stage whose step has run for this long reports itself not serving."""
 
     @model_validator(mode="after")
-    def _drafts_fit(self) -> Self:
+    def _check_draft_budget(self) -> Self:
         asked = self.speculate != "off" and (self.speculate or self.draft_tokens)
         needed = 1 + (self.draft_tokens or 1)
         if asked and self.max_batch_tokens < needed:
@@ -189,19 +189,19 @@ class Settings(BaseSettings):
         return self
 
     @model_validator(mode="after")
-    def _cpu_isa_fits(self) -> Self:
+    def _check_cpu_isa(self) -> Self:
         if self.cpu_isa and platform.machine() != "x86_64":
             raise StartupError(f"--cpu-isa is for x86-64, and this machine is {platform.machine()}")
         return self
 
     @model_validator(mode="after")
-    def _tls_is_whole(self) -> Self:
+    def _check_tls_files(self) -> Self:
         if bool(self.tls_cert) != bool(self.tls_key):
             raise StartupError("--tls-cert and --tls-key go together")
         return self
 
     @model_validator(mode="after")
-    def _thinker_server_is_usable(self) -> Self:
+    def _check_thinker_url(self) -> Self:
         """The messages quote neither value, since both may hold a secret."""
         if self.thinker_url and not re.match(r"https?://[^\s/?#]+", self.thinker_url):
             raise StartupError("--thinker-url must start with http:// or https://, as http://127.0.0.1:8080/v1")
@@ -213,7 +213,7 @@ class Settings(BaseSettings):
 
     @property
     def thinker_url_shown(self) -> str:
-        """Without its user, path and query, any of which may hold a secret."""
+        """The URL without its user, path and query, any of which may hold a secret."""
         url = urlsplit(self.thinker_url)
         return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"
 
@@ -232,9 +232,9 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     known = {PREFIX + name.upper() for name in [*Settings.model_fields, "config", "server", "tls_ca"]}
     for name in os.environ:
         if name.upper().startswith(PREFIX) and name.upper() not in known:
-            raise StartupError(_unknown(name, known))
+            raise StartupError(_unknown_setting_message(name, known))
     for name in flags.keys() - Settings.model_fields.keys():
-        raise StartupError(_unknown(name, set(Settings.model_fields)))
+        raise StartupError(_unknown_setting_message(name, set(Settings.model_fields)))
     values = _read_config(config) if config else {}
     values |= EnvSettingsSource(Settings)()
     values |= {name: value for name, value in flags.items() if value not in (None, ())}
@@ -256,13 +256,13 @@ def _read_config(path: Path) -> dict[str, Any]:
     for key, value in (document or {}).items():
         name = str(key).replace("-", "_")
         if name not in Settings.model_fields:
-            raise StartupError(f"{path}: {_unknown(name, set(Settings.model_fields))}")
+            raise StartupError(f"{path}: {_unknown_setting_message(name, set(Settings.model_fields))}")
         if name in values:
             raise StartupError(f"{path}: {name} is set twice")
         values[name] = value
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _unknown(name: str, known: set[str]) -> str:
+def _unknown_setting_message(name: str, known: set[str]) -> str:
     near = difflib.get_close_matches(name, known, 1)
     return f"unknown setting {name}" + (f"; did you mean {near[0]}?" if near else "")

@@ -1,4 +1,4 @@
-"""Tasks that do not die in silence."""
+"""Helpers for asyncio tasks, which make sure that a task's error is raised or logged."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 async def run_together(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """The first to fail cancels the rest, and its error is raised."""
+    """Run the coroutines concurrently. The first to fail cancels the rest, and its error is raised."""
     try:
         async with asyncio.TaskGroup() as group:
             for coroutine in coroutines:
@@ -27,7 +27,7 @@ async def run_together(*coroutines: Coroutine[Any, Any, None]) -> None:
 
 
 async def merge(*streams: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
-    """Items as they come from any of the streams. The first error ends them all."""
+    """Yield items as they come from any of the streams. The first error ends them all."""
     arrived: asyncio.Queue[T | Exception | None] = asyncio.Queue(1)
 
     async def pump(items: AsyncGenerator[T, None]) -> None:
@@ -53,7 +53,7 @@ async def merge(*streams: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
 
 
 async def wait_until_set(event: asyncio.Event, timeout_seconds: float) -> None:
-    """Returns at the timeout too, and clears the event.
+    """Wait until the event is set or the timeout passes, and then clear the event.
 
     Never use `asyncio.wait_for`: in Python 3.11 it swallows a cancellation that comes just as its work ends.
     """
@@ -64,6 +64,6 @@ async def wait_until_set(event: asyncio.Event, timeout_seconds: float) -> None:
 
 
 def internal_error(what: str, error: BaseException) -> MeshError:
-    """Log a fault of ours. The exception's own text may quote a user's, so only the caller gets it."""
+    """Log an unexpected exception without its message, which may quote a user's text. The caller gets the message."""
     log.error("%s failed: %s\n%s", what, type(error).__name__, "".join(format_tb(error.__traceback__)))
     return MeshError(f"{what} failed: {type(error).__name__}: {error}")

@@ -1,38 +1,40 @@
-"""The actor: the one owner of a stage's requests. It takes their frames, and `StepLoop` runs their steps."""
+"""The actor: the one owner of a stage's jobs. `Mailbox` feeds it their frames, and `StepLoop` runs their steps."""
 
 import asyncio
-import math
+import sys
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
-from google.protobuf.message import DecodeError
-from zmq import ZMQError
-
-from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import check_options
 from voxmesh.core.tasks import internal_error, run_together
-from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, Unavailable
+from voxmesh.errors import MeshError, Overloaded, TimedOut, Unavailable
 from voxmesh.runtime.cores import lower_priority
 from voxmesh.runtime.executor import DeviceLost, StepQueue
 from voxmesh.runtime.job import LiveJob
+from voxmesh.runtime.mailbox import Mailbox
+from voxmesh.runtime.output import TextFlusher
 from voxmesh.runtime.steps import StepLoop
 from voxmesh.runtime.worker import Worker
-from voxmesh.transport.stage import Handlers, StageTransport
-from voxmesh.transport.stream import Key, Outcome, Payload
-from voxmesh.v1.stream_pb2 import Frame, Open
-from voxmesh.v1.types_pb2 import Finish, Signal
+from voxmesh.transport.stage import StageTransport
+from voxmesh.transport.stream import Outcome
+from voxmesh.v1.types_pb2 import Finish
 
-OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as torch says it of a GPU, and of a CPU
-TICK_SECONDS = 0.05  # while there are jobs, what falls due with time alone is looked at this often
+TICK_SECONDS = 0.05  # while there are jobs, timeouts and deadlines are checked this often
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator raises a plain `RuntimeError`, which only its own name in the text identifies."""
+    torch = sys.modules.get("torch")
+    kinds = (MemoryError, torch.OutOfMemoryError) if torch else MemoryError
+    return isinstance(error, kinds) or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
 
 
 class Actor:
-    """Runs one worker. Its mailbox is `transport`, and its steps run on `queue`.
+    """Runs one worker, whose frames come through `transport` and whose steps run on `queue`.
 
-    A job whose caller has been silent for `lease_seconds` is cancelled. If the device is lost, `serve` raises, and the
-    jobs resume elsewhere.
+    If the device is lost, `serve` raises, and the gateway resumes the jobs on another replica.
     """
 
     def __init__(
@@ -53,24 +55,22 @@ class Actor:
         self.clock = clock
         self._queue = queue
         self._max_jobs = max_jobs
-        self._lease_seconds = lease_seconds
-        self.jobs: dict[tuple[str, int], LiveJob] = {}  # by `Key`
+        self.jobs: dict[tuple[str, int], LiveJob] = {}  # by request id and epoch
         self.steps = StepLoop(stage, worker, queue, self, self._wake, by_deadline, clock)
+        self.text_flusher = TextFlusher()
         self.draining = False
         self._loop = asyncio.get_running_loop()
         self._fatal_error: asyncio.Future[None] = self._loop.create_future()
-        self._heard_from: dict[bytes, float] = {}
-        self._holding_text: dict[float, dict[LiveJob, None]] = {}  # by how long they hold it
-        self._is_waking = False
+        self._wake_is_scheduled = False
         self._tick: asyncio.TimerHandle | None = None
 
         def enter_background_thread() -> None:
             queue.enter_thread()
             lower_priority()
 
-        self.helpers: Executor = ThreadPoolExecutor(4, "prepare", queue.enter_thread)
-        self.background: Executor = ThreadPoolExecutor(2, "background", enter_background_thread)
-        transport.start(Handlers(self._receive, self._receive_from_next, self._lose_next))
+        self.prepare_threads: Executor = ThreadPoolExecutor(4, "prepare", queue.enter_thread)
+        self.background_threads: Executor = ThreadPoolExecutor(2, "background", enter_background_thread)
+        self._mailbox = Mailbox(self, lease_seconds)
 
     @property
     def step_started_at(self) -> float | None:
@@ -81,15 +81,15 @@ class Actor:
             await self._fatal_error
 
         try:
-            await run_together(raise_fatal_error(), self._expire_leases())
+            await run_together(raise_fatal_error(), self._mailbox.expire_leases())
         finally:
             self._fatal_error.cancel()
             for job in list(self.jobs.values()):
                 self.end(job, Unavailable(f"the {self.stage} is shutting down"))
             self.transport.close()
             self._queue.close()
-            self.helpers.shutdown(wait=False, cancel_futures=True)
-            self.background.shutdown(wait=False, cancel_futures=True)
+            self.prepare_threads.shutdown(wait=False, cancel_futures=True)
+            self.background_threads.shutdown(wait=False, cancel_futures=True)
             await self.worker.close()
 
     def _stop(self, error: Exception) -> None:
@@ -97,13 +97,13 @@ class Actor:
             self._fatal_error.set_exception(error)
 
     def _wake(self) -> None:
-        """Look for a step once this turn of the event loop has made all its changes."""
-        if not self._is_waking:
-            self._is_waking = True
+        """Schedule the next step once this iteration of the event loop has made all its changes."""
+        if not self._wake_is_scheduled:
+            self._wake_is_scheduled = True
             self._loop.call_soon(self._advance)
 
     def _advance(self) -> None:
-        self._is_waking = False
+        self._wake_is_scheduled = False
         if self._fatal_error.done():
             return
         try:
@@ -120,52 +120,36 @@ class Actor:
             self.end(job, TimedOut(f"the request's deadline passed in the {self.stage}"))
         self._wake()
 
-    def send_text_soon(self, job: LiveJob) -> None:
-        """The held text of all the jobs leaves together."""
-        seconds = job.text_hold_seconds
-        if seconds not in self._holding_text:
-            self._holding_text[seconds] = {}
-            self._loop.call_later(seconds, self._send_held_text, seconds)
-        self._holding_text[seconds][job] = None
-
-    def _send_held_text(self, seconds: float) -> None:
-        for job in self._holding_text.pop(seconds):
-            job.send_held_text()
-
     def ready_jobs(self) -> list[LiveJob]:
         has_work = self.worker.has_work
         return [job for job in self.jobs.values() if job.runnable and has_work(job)]
 
-    def fail(self, jobs: Iterable[LiveJob], error: Exception) -> None:
-        if isinstance(error, DeviceLost):
-            return self._stop(error)
-        failure = error if isinstance(error, MeshError) else self._internal(error)
-        for job in jobs:
-            if not job.released:
-                self.end(job, failure)
+    def add(self, job: LiveJob) -> None:
+        self.jobs[job.key] = job
+        self.apply(job, self._admit, job)
 
-    def _internal(self, error: Exception) -> MeshError:
-        failure = internal_error(f"the {self.stage}", error)
-        if isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY):
-            failure = Overloaded(f"the {self.stage} ran out of memory in this request's step")
-        failure.stage = self.stage
-        return failure
+    def _admit(self, job: LiveJob) -> None:
+        if self.draining:
+            raise Unavailable(f"the {self.stage} is shutting down")
+        if len(self.jobs) > self._max_jobs:
+            raise Overloaded(f"the {self.stage} holds its limit of {self._max_jobs} requests")
+        check_options(job.options)
+        job.state = self.worker.open(job.options)
+        job.confirm_open()
 
-    def attend(self, job: LiveJob, change: Callable[..., None], *arguments: Any) -> None:
-        """Every change to a job goes through here: it then takes the input that fits, and an error ends it alone."""
+    def apply(self, job: LiveJob, change: Callable[..., None], *arguments: Any) -> None:
+        """Make a change to a job, then give the worker the job's input that now fits. An error ends only this job."""
         try:
             change(*arguments)
             if job.inbox:
-                self._take_input(job)
+                self._feed_worker(job)
             if job.released:
-                self._settle(job)
-        except MeshError as error:
-            self.end(job, error)
+                self._close_if_acknowledged(job)
         except Exception as error:
-            self.end(job, self._internal(error))
+            self.end(job, self._to_mesh_error(error))
         self._wake()
 
-    def _take_input(self, job: LiveJob) -> None:
+    def _feed_worker(self, job: LiveJob) -> None:
         while job.inbox and not job.released:
             chunk = job.inbox[0]
             if isinstance(chunk, Finish):
@@ -177,98 +161,50 @@ class Actor:
                     job.record_for_replay(chunk.trail)
                 self.worker.accept(job, chunk)
                 job.inbox.popleft()
-                job.inlet.consumed()
+                job.input.consumed()
             else:
                 break
-        if job.queued_at is None and not job.steps and self.steps.in_flight and not job.released:
-            job.queued_at = self.clock()  # its first work came during a step
+        if job.queued_at is None and not job.num_steps and self.steps.in_flight and not job.released:
+            job.queued_at = self.clock()  # the job's first input has come during a step, so it starts to queue now
+
+    def fail(self, jobs: Iterable[LiveJob], error: Exception) -> None:
+        if isinstance(error, DeviceLost):
+            return self._stop(error)
+        failure = self._to_mesh_error(error)
+        for job in jobs:
+            if not job.released:
+                self.end(job, failure)
+
+    def _to_mesh_error(self, error: Exception) -> MeshError:
+        if isinstance(error, MeshError):
+            return error
+        failure = internal_error(f"the {self.stage}", error)
+        if _is_out_of_memory(error):
+            failure = Overloaded(f"the {self.stage} ran out of memory in this request's step")
+        failure.stage = self.stage
+        return failure
 
     def end(self, job: LiveJob, outcome: Outcome) -> None:
-        """The one release path."""
+        """Release a job. Finish, cancel and error all take this path."""
         job.outcome = outcome
         if not job.released:
             job.released = True
             job.report_timing()
-            job.inlet.decline()
+            job.input.decline()
             job.cancel_pending_work()
             if job.state is not None:
                 self.worker.release(job)
                 job.state = None
-        job.output.end(outcome)
-        self._settle(job)
+        job.output.stream.end(outcome)
+        self._close_if_acknowledged(job)
         self._wake()
 
-    def _settle(self, job: LiveJob) -> None:
+    def _close_if_acknowledged(self, job: LiveJob) -> None:
         """Report a released job's outcome only after the next stage has acknowledged its output, and then forget it."""
         error = job.outcome if isinstance(job.outcome, MeshError) else None
-        if job.outcome is not None and job.output.closed and (job.answered or error):
-            job.reports.end(job.outcome)
-            if job.reports.closed and self.jobs.get(job.key) is job:
+        if job.outcome is not None and job.output.stream.closed and (job.next_stage_is_done or error):
+            job.reports.stream.end(job.outcome)
+            if job.reports.stream.closed and self.jobs.get(job.key) is job:
                 del self.jobs[job.key]
                 times = {"compute_seconds": job.compute_seconds, "queue_seconds": job.queue_seconds}
-                job.record.close(error, epoch=job.key.epoch, steps=job.steps, **times)
-
-    def _receive(self, peer: bytes, frame: Frame, payload: Payload) -> None:
-        body = frame.WhichOneof("body")
-        job = self.jobs.get((frame.request_id, frame.epoch))
-        if body in ("open", "ping"):
-            self._heard_from[peer] = time.monotonic()
-        elif body == "end":
-            self.transport.to_peer(peer)(Key.of(frame).frame(decline=Signal()), ())
-        if job is None:
-            if body == "open":
-                self._open(Key.of(frame), peer, frame.open)
-        elif body in ("data", "end"):
-            self.attend(job, self._receive_input, job, peer, frame, payload)
-        elif body == "credit":
-            self.attend(job, job.reports.receive, frame)
-        elif body == "cancel":
-            self.end(job, Cancelled("the request was cancelled"))
-
-    def _receive_input(self, job: LiveJob, peer: bytes, frame: Frame, payload: Payload) -> None:
-        event = job.inlet.receive(frame, payload, self.transport.to_peer(peer))
-        if isinstance(event, Chunk):
-            self.worker.inputs.validate(event.kind, event.tensors)
-        if event is not None:
-            job.inbox.append(event)
-
-    def _open(self, key: Key, owner: bytes, opening: Open) -> None:
-        try:
-            if not (opening.window and math.isfinite(opening.slack_seconds + opening.replayed_seconds)):
-                raise DecodeError
-            job = self.jobs[key] = LiveJob(self, key, owner, opening)
-        except ZMQError:  # its next endpoint is no address
-            raise DecodeError from None
-        self.attend(job, self._admit, job)
-
-    def _admit(self, job: LiveJob) -> None:
-        if self.draining:
-            raise Unavailable(f"the {self.stage} is shutting down")
-        if len(self.jobs) > self._max_jobs:
-            raise Overloaded(f"the {self.stage} holds its limit of {self._max_jobs} requests")
-        check_options(job.options)
-        job.state = self.worker.open(job.options)
-        self.transport.to_peer(job.owner)(job.key.frame(opened=Signal()), ())
-
-    def _receive_from_next(self, _: str, frame: Frame, __: Payload) -> None:
-        if (job := self.jobs.get((frame.request_id, frame.epoch))) is None:
-            return
-        if frame.HasField("slack_seconds"):
-            self.attend(job, job.deadline.postpone, self.clock() + frame.slack_seconds)
-        else:
-            job.answered |= frame.HasField("decline")
-            self.attend(job, job.output.receive, frame)
-
-    def _lose_next(self, endpoint: str) -> None:
-        for job in [job for job in self.jobs.values() if job.next_endpoint == endpoint and not job.answered]:
-            message = f"the {self.stage} cannot reach {endpoint.removeprefix('tcp://')}, its next stage"
-            self.end(job, Unavailable(message, reason=Reason.REPLICA_LOST, endpoint=endpoint))
-
-    async def _expire_leases(self) -> None:
-        while True:
-            await asyncio.sleep(self._lease_seconds / 5)
-            now = time.monotonic()
-            self._heard_from = {peer: at for peer, at in self._heard_from.items() if now - at < self._lease_seconds}
-            for job in list(self.jobs.values()):
-                if job.owner not in self._heard_from:
-                    self.end(job, Unavailable(f"the {self.stage} lost touch with the caller"))
+                job.trace.close(error, epoch=job.key.epoch, steps=job.num_steps, **times)

@@ -8,17 +8,17 @@ from collections.abc import Callable
 from voxmesh.runtime.stage_table import StageTable
 
 BACKGROUND_NICENESS = 10
-_claimed = threading.local()
+_this_thread = threading.local()
 
 
 def reshare() -> None:
-    """For a long step to call between its parts, since other stages may have started or stopped meanwhile."""
-    if share := getattr(_claimed, "share", None):
+    """Divide the cores anew. A long step calls this between its slices, since other stages may start or stop."""
+    if share := getattr(_this_thread, "share", None):
         share.divide()
 
 
 def lower_priority() -> None:
-    """For a thread of long work that the table does not know of, so that it stalls no stage's step. It is for good."""
+    """Lower this thread's priority permanently, so that its background work does not slow any stage's steps."""
     if sys.platform == "linux":  # elsewhere the threads of a process have one priority
         os.nice(BACKGROUND_NICENESS)
 
@@ -46,9 +46,9 @@ class CoreShare:
         self._threads = 0
 
     def claim(self, is_busy: bool = True) -> None:
-        """Call before each step. The mark stays between steps, since that is just when the next stage starts."""
+        """Call this before each step. The stage stays marked as busy between steps, until `rest` is called."""
         self._busy[self._slot] = is_busy
-        _claimed.share = self
+        _this_thread.share = self
         self.divide()
 
     def divide(self) -> None:

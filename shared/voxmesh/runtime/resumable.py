@@ -1,4 +1,4 @@
-"""Work that may be too long for one step of a stage."""
+"""Time slicing for work that may be too long for one step of a stage."""
 
 import time
 from collections.abc import Generator, Iterable
@@ -7,11 +7,11 @@ from typing import Generic, TypeVar
 from voxmesh.runtime.cores import reshare
 
 T = TypeVar("T")
-Parts = Generator[None, None, T]  # it yields wherever it can be put aside, and returns its result
+Parts = Generator[None, None, T]  # a computation that yields wherever it can be paused, and returns its result
 
 
 class Resumable(Generic[T]):
-    result: T  # once it is done
+    result: T  # set once `done` is true
 
     def __init__(self, parts: Parts[T]) -> None:
         self._parts = parts
@@ -31,7 +31,7 @@ class Resumable(Generic[T]):
 
 
 def advance_in_order(works: Iterable[Resumable[T]], seconds: float) -> None:
-    """Take the first further, and the next once that is done, for this long in all."""
+    """Run each computation to its end before starting the next, and stop once `seconds` have passed."""
     stop_at = time.monotonic() + seconds
     for work in works:
         work.advance(stop_at - time.monotonic())

@@ -10,15 +10,15 @@ TABLE_BYTES = NUM_SLOTS * SLOT_BYTES
 
 
 class StageTable:
-    """It is an unnamed file that each process inherits from the launcher, or without one this process's own memory.
+    """Shared memory: an unnamed file that each process inherits from the launcher. Without a launcher it is private.
 
     Each stage writes its own row, and the launcher zeroes the row of one that has died.
     """
 
     def __init__(self, fd: int = -1) -> None:
         cells = memoryview(mmap.mmap(fd, TABLE_BYTES)).cast("d")
-        self.busy = cells[BUSY :: len(COLUMNS)]  # 1 while it computes on the CPU's cores
-        self.priority = cells[PRIORITY :: len(COLUMNS)]  # of its steps, or 0 at rest
+        self.busy = cells[BUSY :: len(COLUMNS)]  # 1 while the stage computes on the CPU's cores
+        self.priority = cells[PRIORITY :: len(COLUMNS)]  # the highest of its steps in flight, or 0 when idle
         self.handoff_until = cells[HANDOFF_UNTIL :: len(COLUMNS)]  # see `StepQueue.hand_off`
         self.device = cells[DEVICE :: len(COLUMNS)]  # see `device_number`
         self.place = cells[PLACE :: len(COLUMNS)]  # in the pipeline, from 1

@@ -16,16 +16,17 @@ from voxmesh.runtime.worker import Worker
 from voxmesh.scheduling.deadline import Priority, priority_of, rank
 
 Batch = list[tuple[LiveJob, Any]]
-# A step is launched this long before the one in flight is expected to end. Any sooner would leave out late arrivals.
+# A step is launched this long before the one in flight is expected to end. An earlier launch would miss late arrivals.
 LAUNCH_AHEAD_SECONDS = 0.003
-HURRIED_SECONDS = 0.09  # a job that is due sooner cannot wait for two large steps and then for the later stages
-ESTIMATE_GROWTH = 1.25  # a slow step raises the estimate only this much, since launching late idles the device
+# A job that is due sooner than this has no time for two large steps and then the later stages' steps.
+LATENCY_CRITICAL_SECONDS = 0.09
+ESTIMATE_GROWTH = 1.25  # a slow step raises the estimate by at most this factor, since a late launch idles the GPU
 
 
 class JobOwner(Protocol):
     def ready_jobs(self) -> list[LiveJob]: ...
 
-    def attend(self, job: LiveJob, change: Callable[..., None], *arguments: Any) -> None: ...
+    def apply(self, job: LiveJob, change: Callable[..., None], *arguments: Any) -> None: ...
 
     def fail(self, jobs: Iterable[LiveJob], error: Exception) -> None: ...
 
@@ -36,15 +37,16 @@ class Step:
     priority: Priority
     costs: list[float]
     started_at: float  # when it was launched, or when the step before it ended
-    hurried: set[LiveJob]  # on a GPU, its jobs whose output the next stage needs at once
+    latency_critical: set[LiveJob]  # on a GPU, the jobs whose output the next stage needs at once
 
     @property
     def size_class(self) -> int:
+        """Steps whose costs lie between the same powers of two are expected to take equally long."""
         return int(sum(self.costs)).bit_length()
 
 
 class StepLoop:
-    """Call `advance` whenever a job may have changed. Without `by_deadline`, jobs go by arrival."""
+    """Call `advance` whenever a job may have changed. Without `by_deadline`, it is first come, first served."""
 
     def __init__(
         self,
@@ -77,15 +79,19 @@ class StepLoop:
             self._launch_next()
         self._queue.publish(max((step.priority for step in self.in_flight), default=None))
 
-    def _is_hurried(self, job: LiveJob) -> bool:
-        is_due = self._by_deadline and job.due_in_seconds < HURRIED_SECONDS
+    def _is_latency_critical(self, job: LiveJob) -> bool:
+        is_due = self._by_deadline and job.due_in_seconds < LATENCY_CRITICAL_SECONDS
         return not job.is_last_stage and (job.deadline.awaits_first_audio or is_due)
 
-    def _count_newcomers(self) -> int:
+    def _count_new_requests(self) -> int:
         return sum(job.deadline.awaits_first_audio for job in self._owner.ready_jobs())
 
     def _can_launch(self) -> bool:
-        """The next stage will need the device for a step's hurried jobs. Only a larger crowd may take it first."""
+        """Whether the next step may be launched now. If it is only too early, this sets a timer.
+
+        No step is queued behind one with latency-critical jobs, since the next stage is about to need the device for
+        them. The exception is when more than twice as many new requests are waiting here.
+        """
         if not self.in_flight:
             return True
         step = self.in_flight[0]
@@ -93,13 +99,13 @@ class StepLoop:
             return False
         launch_at = step.started_at + self._estimate(step.size_class) - LAUNCH_AHEAD_SECONDS
         if (seconds := launch_at - time.monotonic()) <= 0:
-            return not step.hurried or self._count_newcomers() > 2 * len(step.hurried)
+            return not step.latency_critical or self._count_new_requests() > 2 * len(step.latency_critical)
         if self._launch_timer is None:
             self._launch_timer = asyncio.get_running_loop().call_later(seconds, self._on_launch_timer)
         return False
 
     def _estimate(self, size_class: int) -> float:
-        """A step of a new size takes at least as long as the next smaller one."""
+        """A step of a size not yet seen is expected to take as long as the next smaller size."""
         known = max((smaller for smaller in self._expected_seconds if smaller <= size_class), default=None)
         return 0 if known is None else self._expected_seconds[known]
 
@@ -116,20 +122,20 @@ class StepLoop:
             return
         self.largest_batch = max(self.largest_batch, len(batch))
         rows = [row for _, row in batch]
-        hurried = {job for job, _ in batch if self._is_hurried(job)} if self._queue.is_accelerator else set()
+        latency_critical = {job for job, _ in batch if self._queue.is_accelerator and self._is_latency_critical(job)}
         costs = list(map(self._worker.cost, rows))
-        self.in_flight.append(Step(batch, priority, costs, time.monotonic(), hurried))
+        self.in_flight.append(Step(batch, priority, costs, time.monotonic(), latency_critical))
         self._queue.publish(max(step.priority for step in self.in_flight))
         self._queue.submit(partial(self._worker.launch, rows), self._collect)
         if self._can_launch():
             self._wake()
 
     def _schedule(self, ready: list[LiveJob], now: float) -> tuple[Batch, Priority]:
-        """A step for the urgent jobs. If the worker holds those back, as for a longer chunk, one for the others."""
+        """Make a step for the urgent jobs. If the worker holds them back for a longer chunk, try the later ones."""
         horizons = self._queue.horizons
         while ready:
             urgent = rank(ready, now, horizons) if self._by_deadline else ready
-            priority = Priority.PRESSING
+            priority = Priority.NEAR_UNDERRUN
             if self._by_deadline:
                 priority = priority_of(urgent, horizons, self._worker.makes_speech)
             if not self._queue.may_launch(priority, now):
@@ -150,7 +156,7 @@ class StepLoop:
             return []
 
     def _count_queue_time(self, ready: Sequence[LiveJob], batch: Batch, now: float) -> None:
-        """A job that its worker holds back while nothing else runs, as for a longer chunk, is not queueing."""
+        """Time does not count as queueing while the stage is idle and the worker holds a job back by choice."""
         queued_at = now if batch or self.in_flight or self._queue.is_yielding else None
         for job in ready:
             if job.queued_at is not None:
@@ -173,11 +179,11 @@ class StepLoop:
         if isinstance(results, Exception):
             self._owner.fail([job for job, _ in step.batch], results)
         else:
-            self._account(step, ended_at - step.started_at)
+            self._count_step_time(step, ended_at - step.started_at)
             self._record(step, results)
         self._wake()
 
-    def _account(self, step: Step, seconds: float) -> None:
+    def _count_step_time(self, step: Step, seconds: float) -> None:
         expected = self._expected_seconds.get(step.size_class, seconds)
         self._expected_seconds[step.size_class] = min(seconds, ESTIMATE_GROWTH * expected)
         self._batch_rows.observe(len(step.batch))
@@ -190,7 +196,7 @@ class StepLoop:
             job.count_step(seconds, len(step.batch))
 
     def _record(self, step: Step, results: Sequence[Any]) -> None:
-        attend = self._owner.attend
+        apply = self._owner.apply
         record = self._worker.record
         for (job, row), result in zip(step.batch, results, strict=True):
             if job.released:
@@ -198,6 +204,6 @@ class StepLoop:
             if isinstance(result, MeshError):
                 self._owner.fail([job], result)
             else:
-                attend(job, record, job, row, result)
-        if not all(job.deadline.awaits_first_audio for job in step.hurried):
+                apply(job, record, job, row, result)
+        if not all(job.deadline.awaits_first_audio for job in step.latency_critical):
             self._queue.hand_off()

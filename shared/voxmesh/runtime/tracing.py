@@ -17,7 +17,7 @@ W3C = TraceContextTextMapPropagator()
 
 
 def export_spans(service: str) -> Callable[[], object]:
-    """Returns what sends the last ones."""
+    """Start the exporter, if one is configured. Returns a function that flushes and stops it."""
     if not (os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
         return lambda: None
     try:
@@ -35,7 +35,7 @@ def export_spans(service: str) -> Callable[[], object]:
 
 
 class Record:
-    """A request's stay in one process, as a span, a count and a log line. None holds what a user sent."""
+    """One request in one process, as a span, a metric and a log line. None of them holds what a user sent."""
 
     _tracer = trace.get_tracer("voxmesh")
 
@@ -56,9 +56,10 @@ class Record:
         W3C.inject(carrier, trace.set_span_in_context(self.span))
         return carrier.get("traceparent", "")
 
-    def end_span(self, error: MeshError | None, **facts: float) -> dict[str, str | float]:
+    def end_span(self, error: MeshError | None, **attributes: float) -> dict[str, str | float]:
         seconds = round(time.monotonic() - self._started_at, 3)
-        fields = {"request_id": self._request_id, "code": error.code if error else "OK", "seconds": seconds, **facts}
+        fields = {"request_id": self._request_id, "code": error.code if error else "OK", "seconds": seconds}
+        fields |= attributes
         if self.span.is_recording():
             self.span.set_attributes({f"voxmesh.{name}": value for name, value in fields.items()})  # type: ignore[misc]
             if error and error.http_status >= 500:
@@ -66,8 +67,8 @@ class Record:
             self.span.end()
         return fields  # type: ignore[return-value]
 
-    def close(self, error: MeshError | None, **facts: float) -> None:
-        fields = self.end_span(error, **facts)
+    def close(self, error: MeshError | None, **attributes: float) -> None:
+        fields = self.end_span(error, **attributes)
         code = fields["code"]
         REQUESTS.labels(self._stage, code).inc()
         log.info("request %.160r ended with %s after %.3f s", self._request_id, code, fields["seconds"], extra=fields)

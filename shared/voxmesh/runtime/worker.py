@@ -20,20 +20,20 @@ class Job(Protocol[State]):
     options: Options
     state: State
     input_ended: bool
-    due_in_seconds: float  # from the start of the `choose` that is given it
-    is_urgent: bool  # it is about as soon due as the first job of that `choose`, so the step is made for it
-    is_last_stage: bool  # no stage follows: output goes to the caller
-    waits_for_credit: bool  # it waits while the next stage has no room; a worker that clears this bounds its own output
-    text_hold_seconds: float  # text that nobody is waiting for is held this long, so that more leaves with it
+    due_in_seconds: float  # until its deadline, as of the start of the current `choose`
+    is_urgent: bool  # it is due about as soon as the first job of the current `choose`, so the step is made for it
+    is_last_stage: bool  # its output goes to the caller
+    waits_for_credit: bool  # a worker that clears this gets the job despite backpressure, and must bound its output
+    text_hold_seconds: float  # text that is not needed at once is held this long, to be sent with the next
     replay: Trail  # the choices of an earlier attempt, which the worker makes again
 
     @property
     def slack_seconds(self) -> float:
-        """Of audio that the listener has in hand. It is negative once they have run dry."""
+        """Seconds of audio that the client has buffered. It is negative during an underrun."""
 
     @property
     def can_wait(self) -> bool:
-        """It is due so late that its work may gather into a larger step."""
+        """Whether the job is due so late that its work may wait for a larger batch."""
 
     def emit(self, chunk: Chunk) -> None:
         """Send output to the next stage, or to the caller from the last one. Its tensors must not change later."""
@@ -42,21 +42,21 @@ class Job(Protocol[State]):
         """Send something to the caller."""
 
     def extend_deadline(self, seconds: float) -> None:
-        """The listener will have this much more audio. It moves the deadline, here and in the stage before."""
+        """Count this much more audio for the client. That moves the deadline here and in the previous stage."""
 
     def record_for_replay(self, trail: Trail) -> None:
-        """Note choices before emitting or reporting anything that depends on them."""
+        """Record the choices that a retry must repeat. Call it before sending any output that depends on them."""
 
     def finish(self, finish: Finish) -> None: ...
 
     def defer(self, work: Callable[[], T], then: Callable[[T], None], is_long: bool = False) -> None:
         """Run slow preparation off the event loop, then call `then` on it unless the job has ended.
 
-        What `is_long` runs at a low priority, and holds up no other job's preparation.
+        With `is_long` it runs on other threads at a low priority, so that it delays no other job's preparation.
         """
 
     def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
-        """On the event loop, unless the job has ended by then. It replaces any earlier call that is still to come."""
+        """Call back on the event loop, unless the job has ended by then. This replaces the job's earlier timer."""
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run a coroutine on the event loop. It is cancelled when the job ends, and its error ends the job."""
@@ -65,9 +65,9 @@ class Job(Protocol[State]):
 class Worker(ABC, Generic[State, Work]):
     """A stage's policy and model.
 
-    `launch`, and so `run`, is called on the compute thread and everything else on the event loop, also while a step
-    runs. So `choose` must hand `run` all that it needs. An exception in a method that is given one job fails that job
-    alone.
+    `launch` and `run` are called on the compute thread. All other methods are called on the event loop, also while a
+    step runs, so the rows that `choose` returns must hold all that `run` needs. An exception in a method that is
+    given one job fails only that job.
     """
 
     model_name: str
@@ -75,15 +75,15 @@ class Worker(ABC, Generic[State, Work]):
     outputs: Edge
     voices: Sequence[str] = ()
     voice_languages: Mapping[str, str] = {}
-    refused_voices: Mapping[str, str] = {}  # those of its model that it cannot serve, and why
-    languages: Sequence[str] = ()  # that a recogniser knows
+    refused_voices: Mapping[str, str] = {}  # the model's voices that this worker cannot serve, each with the reason
+    languages: Sequence[str] = ()  # the languages that a recogniser knows
     limits: Mapping[str, int] = {}
     capabilities = Capabilities(replayable=True)
-    # `choose` is given the jobs that can wait along with the urgent ones, since some may join a step at little cost.
+    # If true, `choose` also gets the jobs that are not urgent, since they can piggyback on a step at little cost.
     takes_all_jobs = False
     max_steps_in_flight = 1  # see `OverlappingWorker`
-    makes_speech = False  # it is a talker or a vocoder
-    lead_seconds = 0.0  # the next stage needs its output this long before that plays
+    makes_speech = False  # true of talkers and vocoders
+    lead_seconds = 0.0  # the next stage needs this stage's output this long before its audio plays
 
     @abstractmethod
     def open(self, options: Options) -> State:
@@ -101,12 +101,12 @@ class Worker(ABC, Generic[State, Work]):
     def end_input(self, job: Job[State]) -> None: ...
 
     def has_work(self, job: Job[State]) -> bool:
-        """If not, `choose` is not given it."""
+        """Whether the job has input for a step. `choose` gets only the jobs that do."""
         return True
 
     @abstractmethod
     def choose(self, jobs: Sequence[Job[State]]) -> list[tuple[Job[State], Work]]:
-        """Pick the next step's rows from one or more jobs that may emit, given nearest deadline first."""
+        """Schedule the next step's rows. `jobs` is never empty, and is sorted by earliest deadline first."""
 
     def cost(self, row: Work) -> float:
         """A step's time is charged to its rows' jobs in proportion to this."""
@@ -117,7 +117,7 @@ class Worker(ABC, Generic[State, Work]):
         """Return one result for each row. An error in a row's place fails only its job."""
 
     def launch(self, rows: Sequence[Work]) -> Callable[[], Sequence[Any | MeshError]]:
-        """Start a step, and return what waits for the results of `run`."""
+        """Start a step, and return a function that waits for its results, which are those of `run`."""
         results = self.run(rows)
         return lambda: results
 
@@ -137,7 +137,7 @@ class Worker(ABC, Generic[State, Work]):
         return {}
 
     async def close(self) -> None:
-        """The stage is stopping."""
+        """Free what the worker holds, when the stage stops."""
         return
 
 
@@ -151,14 +151,14 @@ class OverlappingWorker(Worker[State, Work]):
 
     @abstractmethod
     def launch(self, rows: Sequence[Work]) -> Callable[[], Sequence[Any | MeshError]]:
-        """It must not wait for the device. What it returns may be called on another thread, during the next launch."""
+        """This must not wait for the device. The returned function may run on another thread during the next launch."""
 
     def run(self, rows: Sequence[Work]) -> Sequence[Any | MeshError]:
         return self.launch(rows)()
 
 
 def fill_batch(candidates: Iterable[tuple[T, int]], max_rows: int, max_cost: int) -> list[T]:
-    """The micro-batch: the longest run of (row, cost) within both bounds, but never empty-handed."""
+    """Take (row, cost) pairs in order while they fit both bounds. The first row is taken whatever it costs."""
     batch: list[T] = []
     for row, cost in candidates:
         max_cost -= cost
