@@ -299,8 +299,9 @@ def test_layers_equal_the_reference_and_ignore_their_neighbours(tmp_path, build,
         assert torch.equal(logits_of(native, texts[3:], 1)[0, -1], together[3, -1])
 
 
-def test_without_them_pytorch_serves_and_says_so(monkeypatch, caplog):
+@pytest.mark.parametrize(("dtype", "chosen"), [("auto", "float32"), ("bfloat16", "bfloat16"), ("float16", "float16")])
+def test_without_them_pytorch_serves_and_says_so(monkeypatch, caplog, dtype, chosen):
     monkeypatch.setattr(kernels, "usable_builds", lambda cpu_isa: [])
-    weight, x = torch.randn(9, 5).half().float(), torch.randn(3, 5)
-    torch.testing.assert_close(kernels.choose_kernels("cpu", "auto").linear(weight)(x), x @ weight.T)
-    assert "C compiler" in caplog.text
+    weight, x = torch.arange(45.0).view(9, 5), torch.eye(5, dtype=getattr(torch, chosen))
+    assert torch.equal(kernels.choose_kernels("cpu", dtype).linear(weight)(x).float(), weight.T)
+    assert "C compiler" in caplog.text and f"with {chosen} weights" in caplog.text

@@ -6,8 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from voxmesh.errors import StartupError
-from voxmesh.kernels.cpu.backend import Native
-from voxmesh.kernels.cpu.features import PackedFloat16, has_bfloat16, has_fbgemm
+from voxmesh.kernels.cpu.backend import Native, has_bfloat16
 from voxmesh.kernels.cpu.library import Format, usable_builds
 from voxmesh.kernels.quantized import Quantize
 from voxmesh.kernels.reference import Kernels
@@ -43,7 +42,6 @@ def choose_kernels(
     use_triton: bool = True,
 ) -> Kernels:
     device = _device(device_name)
-    builds = usable_builds(cpu_isa)
     is_plain_gpu = device.type == "cuda" and not use_triton
     if device.type == "cuda" and use_triton and find_spec("triton") is None:
         raise _no_triton("it is not installed")
@@ -63,25 +61,32 @@ def choose_kernels(
         quantize = None
     if quantize == "stored" and has_fp8(device_name):
         quantize = "stored_fp8"
-    if device.type != "cpu":
-        if dtype_name == "auto":
-            bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            dtype_name = "bfloat16" if bfloat16 else "float16"
-        dtype = getattr(torch, dtype_name)
-        return _cuda(device, dtype, quantize, use_triton) if device.type == "cuda" else Kernels(device, dtype)
+    if device.type == "cpu":
+        return _cpu(dtype_name, quantize, cpu_isa)
+    if dtype_name == "auto":
+        bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype_name = "bfloat16" if bfloat16 else "float16"
+    dtype = getattr(torch, dtype_name)
+    return _cuda(device, dtype, quantize, use_triton) if device.type == "cuda" else Kernels(device, dtype)
+
+
+def _cpu(dtype_name: str, quantize: Quantize | None, cpu_isa: str | None) -> Kernels:
     if dtype_name == "float32":
-        return Kernels(device, torch.float32)
-    precision = None if dtype_name == "auto" else getattr(torch, dtype_name)
-    dense_dtype = torch.bfloat16 if has_bfloat16() and not cpu_isa and precision != torch.float16 else torch.float32
+        return Kernels(torch.device("cpu"), torch.float32)
+    builds = usable_builds(cpu_isa)
+    if not builds:
+        dtype_name = "float32" if dtype_name == "auto" else dtype_name
+        log.warning(
+            "running on PyTorch's slower kernels, with %s weights: the native ones need AVX2 or NEON, "
+            "and a C compiler at install",
+            dtype_name,
+        )
+        return Kernels(torch.device("cpu"), getattr(torch, dtype_name))
+    dense_dtype = torch.bfloat16 if has_bfloat16() and not cpu_isa and dtype_name != "float16" else torch.float32
     if quantize == "stored":
         return Native(builds[0], Format.INT8, dense_dtype, keeps_int4=True)
-    if builds:
-        form = quantize or dtype_name
-        return Native(builds[0], None if form == "auto" else Format[form.upper()], dense_dtype)
-    log.warning("running on PyTorch's slower kernels: the native ones need AVX2 or NEON, and a C compiler at install")
-    if has_fbgemm() and precision != torch.bfloat16:
-        return PackedFloat16(dense_dtype)
-    return Kernels(device, precision or torch.float32)
+    format_name = quantize or dtype_name
+    return Native(builds[0], None if format_name == "auto" else Format[format_name.upper()], dense_dtype)
 
 
 def _cuda(device: torch.device, dtype: torch.dtype, quantize: Quantize | None, use_triton: bool) -> Kernels:

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +35,11 @@ from voxmesh.kernels.reference import (
     SignalConvolution,
     Stack,
 )
+
+
+def has_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 natively. Emulation is slower than float32."""
+    return platform.machine() == "x86_64" and torch.cpu._is_avx512_bf16_supported()
 
 
 @dataclass
