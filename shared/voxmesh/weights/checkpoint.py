@@ -8,14 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub  # its parts load at first use
+import huggingface_hub as hub  # the package imports its submodules at first use
 
 from voxmesh.errors import StartupError
 
 log = logging.getLogger(__name__)
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-# Asked for by name, since mirrors of the hub may not list a commit's files.
 SMALL_FILES = (
     "generation_config.json",
     "preprocessor_config.json",
@@ -34,7 +33,7 @@ SMALL_FILES = (
     "merges.txt",
     INDEX,
 )
-ASK_TIMEOUT_SECONDS = 10
+METADATA_TIMEOUT_SECONDS = 10
 
 
 def hub_file(repository: str, name: str, revision: str | None = None) -> Path:
@@ -42,7 +41,7 @@ def hub_file(repository: str, name: str, revision: str | None = None) -> Path:
     try:
         cached = hub.try_to_load_from_cache(repository, name, revision=revision)
         return Path(cached if isinstance(cached, str) else hub.hf_hub_download(repository, name, revision=revision))
-    except Exception as error:  # the hub passes on those of its HTTP library, which differs between its versions
+    except Exception as error:  # the hub raises its HTTP library's errors, and that library depends on its version
         raise StartupError(f"cannot download {name} from {repository}: {_first_line(error)}") from None
 
 
@@ -50,7 +49,7 @@ def _hub_has(repository: str, name: str, commit: str) -> bool:
     from huggingface_hub.errors import HfHubHTTPError
 
     try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(repository, name, revision=commit), timeout=ASK_TIMEOUT_SECONDS)
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, name, revision=commit), timeout=METADATA_TIMEOUT_SECONDS)
     except HfHubHTTPError as error:
         if error.response.status_code == 404:
             return False
@@ -59,7 +58,11 @@ def _hub_has(repository: str, name: str, commit: str) -> bool:
 
 
 def _download_small_files(repository: str) -> Path:
-    """Fetch those that are neither on disk nor known to be absent. The commit stays, so no restart changes a model."""
+    """Download the `SMALL_FILES` that are neither on disk nor known to be absent, and return their folder.
+
+    The commit is that of the cached config, so a restart never changes a model. `snapshot_download` cannot do this
+    job: it needs the listing of a commit's files, which some mirrors of the hub do not serve.
+    """
     snapshot = hub_file(repository, "config.json").parent
     commit = snapshot.name
     absent_path = snapshot.parent.parent / f"voxmesh-absent-{commit}.txt"
@@ -69,13 +72,13 @@ def _download_small_files(repository: str) -> Path:
         return snapshot
     with ThreadPoolExecutor(len(unknown)) as pool:
         try:
-            answers = list(pool.map(lambda name: _hub_has(repository, name, commit), unknown))
+            on_hub = list(pool.map(lambda name: _hub_has(repository, name, commit), unknown))
         except Exception as error:
             log.warning(
                 "cannot check that %s is whole, so the files on disk are used: %s", repository, _first_line(error)
             )
             return snapshot
-        missing = [name for name, exists in zip(unknown, answers, strict=True) if exists]
+        missing = [name for name, exists in zip(unknown, on_hub, strict=True) if exists]
         list(pool.map(lambda name: hub_file(repository, name, commit), missing))
     with suppress(OSError):  # a read-only cache
         absent_path.write_text("\n".join(sorted(absent | set(unknown) - set(missing))))
@@ -88,8 +91,8 @@ class Checkpoint:
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = Path(name).expanduser()
-        self._local = self.folder.is_dir()
-        if not self._local:
+        self._is_local = self.folder.is_dir()
+        if not self._is_local:
             try:
                 self.folder = _download_small_files(name)
             except StartupError as error:
@@ -98,7 +101,7 @@ class Checkpoint:
     def file(self, name: str) -> Path:
         if (self.folder / name).is_file():
             return self.folder / name
-        if self._local:
+        if self._is_local:
             raise StartupError(f"{self.name} has no file {name}")
         return hub_file(self.name, name, revision=self.folder.name)
 

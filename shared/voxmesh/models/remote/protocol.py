@@ -41,7 +41,7 @@ def request_body(messages: Sequence[Message], texts: Sequence[str], options: Opt
     if options.chat_template_kwargs:
         body["chat_template_kwargs"] = json.loads(options.chat_template_kwargs)
     if options.tools:
-        # A required tool is a choice of one among one, since llama.cpp and Ollama ignore a choice by name.
+        # llama.cpp and Ollama ignore a tool_choice that names a tool, so a required tool is sent as the only one.
         body["tools"] = [_tool(tool) for tool in options.tools if options.required_tool in ("", tool.name)]
         if options.required_tool or options.tool_required:
             body["tool_choice"] = "required"
@@ -50,11 +50,11 @@ def request_body(messages: Sequence[Message], texts: Sequence[str], options: Opt
     return body
 
 
-def _response_format(wanted: JsonFormat) -> Json:
-    schema = json.loads(wanted.schema or "{}")
+def _response_format(json_format: JsonFormat) -> Json:
+    schema = json.loads(json_format.schema or "{}")
     if schema == {"type": "object"}:
         return {"type": "json_object"}
-    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, "strict": wanted.strict}}
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, "strict": json_format.strict}}
 
 
 def _tool(tool: Tool) -> Json:
@@ -91,7 +91,7 @@ class Delta(BaseModel):
     content: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    reasoning: Any = None  # the same, on other servers; a few send something other than text
+    reasoning: Any = None  # other servers' name for reasoning_content; a few send something other than text
     tool_calls: list[ToolCallDelta] | None = None
 
 
@@ -103,7 +103,7 @@ class Logprob(BaseModel):
 
     def to_proto(self) -> TokenLogprob:
         token = bytes(self.bytes) if self.bytes else self.token.encode()
-        top = [own.to_proto() for own in self.top_logprobs or ()]
+        top = [alternative.to_proto() for alternative in self.top_logprobs or ()]
         return TokenLogprob(token=token, logprob=MIN_LOGPROB if self.logprob is None else self.logprob, top=top)
 
 
@@ -111,7 +111,7 @@ class Logprobs(BaseModel):
     content: list[Logprob] | None = None
 
 
-class Choice(BaseModel):
+class ChunkChoice(BaseModel):
     logprobs: Logprobs | None = None
     delta: Delta | None = None
     finish_reason: str | None = None
@@ -142,6 +142,6 @@ class ChunkUsage(BaseModel):
 
 
 class CompletionChunk(BaseModel):
-    choices: list[Choice] | None = None
+    choices: list[ChunkChoice] | None = None
     usage: ChunkUsage | None = None
     error: Json | str | None = None

@@ -1,4 +1,8 @@
-"""The connection to the server. Whatever goes wrong there becomes a `MeshError` that holds no secret."""
+"""The connection to the server. Whatever goes wrong there becomes a `MeshError` that holds no secret.
+
+The `openai` client would replace little of this. It puts no limit on the size of an event or of an error's body, and
+its read timeout restarts at each keep-alive comment, so a stalled server would never time out.
+"""
 
 import asyncio
 import json
@@ -20,15 +24,16 @@ from voxmesh.models.remote.protocol import CompletionChunk, Json
 MAX_LINE_BYTES = 2**22
 MAX_ERROR_BYTES = 2**16
 MAX_ERROR_CHARACTERS = 500
-# OpenAI and llama.cpp give it a code. vLLM and SGLang say it only in words.
-CONTEXT_FULL = re.compile(r"context[ _](length|size|window|full)|maximum model length", re.IGNORECASE)
+CONTEXT_FULL_CODES = ("context_length_exceeded", "exceed_context_size_error")  # OpenAI's code, and llama.cpp's type
+# vLLM and SGLang have no code for a full context, so only their message shows it.
+CONTEXT_FULL_MESSAGE = re.compile(r"context[ _](length|size|window|full)|maximum model length", re.IGNORECASE)
 
 
-class ParameterRenamed(Exception):
+class MaxTokensUnsupported(Exception):
     """The server wants max_completion_tokens in place of max_tokens, as OpenAI's reasoning models do."""
 
 
-class Server:
+class UpstreamServer:
     def __init__(self, settings: Settings) -> None:
         try:
             url = URL(settings.thinker_url)
@@ -42,13 +47,13 @@ class Server:
         self._name = f"the thinker's server at {settings.thinker_url_shown}"
         self._key = settings.thinker_key
         self._secrets = [secret for secret in (self._key, url.password, url.raw_query_string) if secret]
-        self._silence_seconds = settings.thinker_seconds
+        self._timeout_seconds = settings.thinker_seconds
         self._model = settings.thinker if "thinker" in settings.model_fields_set else ""
         self._max_tokens_name = "max_tokens"
 
     @property
     def model(self) -> str:
-        """Empty until the first request, if --thinker does not name it."""
+        """The model's name. Without --thinker it is empty until the first request."""
         return self._model
 
     @cached_property
@@ -66,9 +71,9 @@ class Server:
         await self._session.close()
 
     async def stream(self, body: Json) -> AsyncGenerator[CompletionChunk, None]:
-        """Closing it closes the connection, which is how a server learns to stop."""
-        with self._translated():
-            async with asyncio.timeout(self._silence_seconds):
+        """Closing the generator closes the connection, which makes the server stop generating."""
+        with self._as_mesh_errors():
+            async with asyncio.timeout(self._timeout_seconds):
                 self._model = self._model or await self._first_model()
                 response = await self._post_with_retry(body)
             async with response:
@@ -82,12 +87,12 @@ class Server:
                         raise self._error(500, chunk.error)
                     yield chunk
 
-    def cut_off(self) -> MeshError:
+    def truncated_reply_error(self) -> MeshError:
         return UpstreamFailed(f"{self._name} broke off before the reply's end")
 
     async def _next_data(self, response: aiohttp.ClientResponse) -> bytes:
-        """Empty at the end. Comments, which servers send to keep a connection open, do not count as progress."""
-        async with asyncio.timeout(self._silence_seconds):
+        """The next event's data, or nothing at the stream's end. Keep-alive comments do not restart the timeout."""
+        async with asyncio.timeout(self._timeout_seconds):
             async for line in response.content:
                 if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()):
                     return data
@@ -104,10 +109,10 @@ class Server:
     async def _post_with_retry(self, body: Json) -> aiohttp.ClientResponse:
         try:
             return await self._post(body)
-        except ParameterRenamed:
+        except MaxTokensUnsupported:
             self._max_tokens_name = "max_completion_tokens"
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-            pass  # it may have closed a kept connection just as we used it
+            pass  # the server may have closed a pooled connection just as we reused it
         return await self._post(body)
 
     async def _post(self, body: Json) -> aiohttp.ClientResponse:
@@ -130,36 +135,48 @@ class Server:
             error = text
         unsupported = isinstance(error, dict) and error.get("code") == "unsupported_parameter"
         if sent_max_tokens and unsupported and error.get("param") == "max_tokens":
-            raise ParameterRenamed
+            raise MaxTokensUnsupported
         raise self._error(response.status, error)
 
-    def _error(self, status: int, error: Any) -> MeshError:
-        if status in (401, 403):  # its message may quote a part of the key
-            return UpstreamFailed(f"{self._name} refused the mesh's key with status {status}; set VOXMESH_THINKER_KEY")
-        said = str(error.get("message") or error.get("detail") or error) if isinstance(error, dict) else str(error)
+    def _redacted_message(self, error: Any) -> str:
+        if isinstance(error, dict):
+            error = error.get("message") or error.get("detail") or error
+        message = str(error)
         for secret in self._secrets:
-            said = said.replace(secret, "[hidden]")
-        said = " ".join(said.split())[:MAX_ERROR_CHARACTERS].encode(errors="replace").decode()
+            message = message.replace(secret, "[hidden]")
+        one_line = " ".join(message.split())[:MAX_ERROR_CHARACTERS]
+        return one_line.encode(errors="replace").decode()  # JSON may hold lone surrogates, which protobuf refuses
+
+    def _error(self, status: int, error: Any) -> MeshError:
+        if status in (401, 403):  # the server's message may quote a part of the key
+            return UpstreamFailed(f"{self._name} refused the mesh's key with status {status}; set VOXMESH_THINKER_KEY")
+        detail = self._redacted_message(error)
         if status == 429:
-            return Overloaded(f"{self._name} is over its rate limit (status 429): {said}")
-        if CONTEXT_FULL.search(str(error)):
-            return InvalidInput(f"the prompt is too long for {self._name}: {said}", reason=Reason.CONTEXT_FULL)
+            return Overloaded(f"{self._name} is over its rate limit (status 429): {detail}")
+        if _is_context_full(error):
+            return InvalidInput(f"the prompt is too long for {self._name}: {detail}", reason=Reason.CONTEXT_FULL)
         if status in (400, 413, 422):
-            return InvalidInput(f"{self._name} refused the request: {said}")
+            return InvalidInput(f"{self._name} refused the request: {detail}")
         if status < 500:
-            return UpstreamFailed(f"{self._name} gave status {status}; check --thinker-url and --thinker: {said}")
-        return UpstreamFailed(f"{self._name} failed with status {status}: {said}")
+            return UpstreamFailed(f"{self._name} gave status {status}; check --thinker-url and --thinker: {detail}")
+        return UpstreamFailed(f"{self._name} failed with status {status}: {detail}")
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _as_mesh_errors(self) -> Iterator[None]:
         """aiohttp's own messages quote the URL and the headers, so none is passed on."""
         try:
             yield
         except TimeoutError:
-            raise TimedOut(f"{self._name} sent nothing for {self._silence_seconds:g} s (--thinker-seconds)") from None
+            raise TimedOut(f"{self._name} sent nothing for {self._timeout_seconds:g} s (--thinker-seconds)") from None
         except aiohttp.ClientConnectorError as error:
             raise UpstreamFailed(f"cannot connect to {self._name}: {error.os_error}") from None
         except (ValidationError, HttpProcessingError, aiohttp.ClientResponseError):
             raise UpstreamFailed(f"{self._name} sent something that is not a chat completion chunk") from None
         except aiohttp.ClientError:
-            raise self.cut_off() from None
+            raise self.truncated_reply_error() from None
+
+
+def _is_context_full(error: Any) -> bool:
+    if isinstance(error, dict) and any(error.get(key) in CONTEXT_FULL_CODES for key in ("code", "type")):
+        return True
+    return bool(CONTEXT_FULL_MESSAGE.search(str(error)))

@@ -14,14 +14,14 @@ from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_PROMPT_CHARACTERS, check_si
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput
-from voxmesh.models.remote.protocol import Choice, Delta, Json, ToolCallDelta, request_body
-from voxmesh.models.remote.server import Server
+from voxmesh.models.remote.protocol import ChunkChoice, Delta, Json, ToolCallDelta, request_body
+from voxmesh.models.remote.server import UpstreamServer
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, TokenLogprob, ToolCall, Usage
 
-PROGRESS_SECONDS = 1.0  # while the model writes a call, the gateway is told this often that it goes on
-FINISH_REASONS = ("length", "content_filter")  # any other is stop or tool_calls
+HEARTBEAT_SECONDS = 1.0  # the interval between heartbeats to the gateway while the model writes a tool call
+FINISH_REASONS = ("length", "content_filter")  # any other reason becomes stop or tool_calls
 
 
 @dataclass
@@ -51,7 +51,7 @@ class RemoteThinker(Worker[RemoteReply, None]):
     capabilities = Capabilities(replayable=False, takes_tools=True, takes_json_format=True, gives_logprobs=True)
 
     def __init__(self, settings: Settings) -> None:
-        self._server = Server(settings)
+        self._server = UpstreamServer(settings)
         self._url = settings.thinker_url_shown
         self._update_name()
 
@@ -73,7 +73,7 @@ class RemoteThinker(Worker[RemoteReply, None]):
         job.spawn(self._read_reply(job, request_body(messages, texts, job.options)))
 
     async def _read_reply(self, job: Job[RemoteReply], body: Json) -> None:
-        """It reads at the server's pace and not the listener's, so the reply's size bounds what waits."""
+        """The stream is read without backpressure, so only the limit on a reply's size bounds the queued text."""
         reply = job.state
         usage = Usage()
         finish_reason = ""
@@ -82,10 +82,10 @@ class RemoteThinker(Worker[RemoteReply, None]):
                 if chunk.usage:
                     usage = chunk.usage.to_proto()
                 for choice in chunk.choices or ():
-                    self._take(job, choice)
+                    self._read_choice(job, choice)
                     finish_reason = choice.finish_reason or finish_reason
         if not finish_reason:
-            raise self._server.cut_off()
+            raise self._server.truncated_reply_error()
         self._update_name()
         self._send_text(job, *reply.reasoning.push("", final=True))
         called = self._send_calls(job, cut_short=finish_reason == "length")
@@ -94,7 +94,7 @@ class RemoteThinker(Worker[RemoteReply, None]):
         is_cut_off = finish_reason == "length" and not all(_is_json(call.arguments) for call in reply.calls)
         job.finish(Finish(reason=finish_reason, usage=usage, tool_call_cut_off=is_cut_off))
 
-    def _take(self, job: Job[RemoteReply], choice: Choice) -> None:
+    def _read_choice(self, job: Job[RemoteReply], choice: ChunkChoice) -> None:
         reply = job.state
         delta = choice.delta or Delta()
         reasoning, text = reply.reasoning.push(delta.content or delta.refusal or "")
@@ -106,7 +106,7 @@ class RemoteThinker(Worker[RemoteReply, None]):
         size = reply.num_characters + sum(1 + len(call.arguments) for call in reply.calls)
         check_size("the thinker's reply", size, MAX_PROMPT_CHARACTERS, "characters")
         self._send_text(job, reasoning, text, [logprob.to_proto() for logprob in logprobs or ()])
-        if time.monotonic() > reply.reported_at + PROGRESS_SECONDS:
+        if time.monotonic() > reply.reported_at + HEARTBEAT_SECONDS:
             reply.reported_at = time.monotonic()
             job.report(Chunk("text"))
 
@@ -122,7 +122,7 @@ class RemoteThinker(Worker[RemoteReply, None]):
             job.report(Chunk("text", text, logprobs=logprobs))
 
     def _send_calls(self, job: Job[RemoteReply], cut_short: bool) -> bool:
-        """Whether any was whole. As from our own engine, a malformed one comes back as text that is not spoken."""
+        """Report the tool calls, and return whether any was valid. A malformed call comes back as unspoken text."""
         called = False
         for call in job.state.calls[: 1 if job.options.single_tool_call else None]:
             if not cut_short:
