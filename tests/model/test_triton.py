@@ -205,3 +205,11 @@ def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():
     names += ["experts_up", "experts_down", "attend_frame", "convolve", "depthwise"]
     names += ["sample", "chunk_top_k", "find_floor", "group_masses", "sample_from_masses"]
     assert set(output.splitlines()) == {f"_{name} sm_{arch}" for name in names for arch in (80, 90)}
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_transposed_weight_is_quantized_to_the_same_product(quantize):
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(64, 16, generator=generator).T, torch.randn(3, 64, generator=generator).to(DEVICE)
+    kernels = Cuda(DEVICE, torch.float32, quantize)
+    assert torch.equal(kernels.linear(weight.contiguous())(x), kernels.linear(weight)(x))

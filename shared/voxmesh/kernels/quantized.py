@@ -88,6 +88,7 @@ def _is_lossless(weight: Tensor, bits: Bits, tolerance: float) -> bool:
 
 
 def quantize_matrix(weight: Tensor, bits: Bits) -> QuantizedMatrix:
+    weight = weight.contiguous()  # the values would inherit its strides, and the GPU's kernels read them row by row
     if isinstance(bits, str):
         return _quantize_fp8(weight, FP8_GROUPS[bits])
     inputs = weight.shape[1]
