@@ -48,7 +48,8 @@ def _expert_at_rank(scores: tensor, rank: tensor, EXPERTS: constexpr, PADDED: co
     top = tl.max(orders, 0)
     for _ in range(rank):
         top = tl.max(tl.where(orders < top, orders, lowest), 0)
-    return (PADDED - 1 - (top & (PADDED - 1))).to(tl.int32)
+    # A GPU widens a float16 NaN with all its low bits set, which hides the index. The result must still be an expert.
+    return tl.minimum((PADDED - 1 - (top & (PADDED - 1))).to(tl.int32), EXPERTS - 1)
 
 
 @triton.jit
