@@ -7,16 +7,27 @@ import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from cluster import running
-from helpers import QUESTION, VOICES, encode_audio, stage_status
-from voxmesh import save_wav
+from helpers import QUESTION, VOICES, audio_of, encode_audio, stage_status
 from voxmesh.media.audio import decode_audio
 
 MARKUP = "<img src=x onerror=alert(1)><b>Tell</b> me a long story."
 KEY = "a/b+c=="
+# Replaces the microphone's signal with these 48 kHz samples. A busy machine drops samples of Chromium's fake device,
+# which can turn one short word into another, but none of a buffer in the page's own audio graph.
+SPEAK_INTO_MICROPHONE = """(samples) => {
+  window.MediaStreamAudioSourceNode = function (context) {
+    const buffer = new AudioBuffer({ length: samples.length, sampleRate: context.sampleRate });
+    buffer.copyToChannel(Float32Array.from(samples), 0);
+    const source = new AudioBufferSourceNode(context, { buffer });
+    source.start();
+    return source;
+  };
+}"""
 
 
 @pytest.fixture
@@ -45,6 +56,7 @@ def test_a_spoken_question_gets_a_spoken_answer_and_markup_stays_text(page):
     page.click("#microphone")
     expect(page.locator(".user").first).to_contain_text("capital of France")
     expect(page.locator(".user small").first).to_contain_text("sounded finished")
+    assert page.evaluate("askedForEchoCancellation") is True
     expect(page.locator(".assistant").first).to_contain_text("Paris")
     expect(page.locator("#first-audio")).to_contain_text(" ms")
     expect(page.locator("#totals")).to_have_text(re.compile(r"thinker [1-9]\d* ms.* First audio at \d+ ms"))
@@ -132,9 +144,9 @@ def test_a_stopped_reply_keeps_its_text_and_a_reader_keeps_their_place(page):
     expect(reply.locator("small")).to_have_text("stopped before it was spoken")
 
 
-def test_an_acknowledgement_over_a_reply_is_shown_and_stops_nothing(page, client, tmp_path):
-    okay = b"".join(event.audio for event in client.speak("Okay.", seed=1))
-    save_wav(tmp_path / "microphone.wav", bytes(24000) + okay + bytes(96000))
+def test_an_acknowledgement_over_a_reply_is_shown_and_stops_nothing(page, client):
+    okay = audio_of(client.speak("Okay.", seed=1, sample_rate=48000))
+    page.evaluate(SPEAK_INTO_MICROPHONE, np.pad(okay, (24000, 96000)).tolist())
     type_and_send(page, "Tell me a long story.")
     wait_until_played(page, 1)
     page.click("#microphone")

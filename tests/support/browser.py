@@ -17,7 +17,8 @@ AudioBufferSourceNode.prototype.start = function (when) {
   start.call(this, when);
 };
 """
-# Notes the type of each event that the page sends, and each microphone track that it opens.
+# Notes the type of each event that the page sends, and each microphone track that it opens. The microphone is a file,
+# which hears no loudspeaker, so Chromium's echo canceller is off: it would only distort the words at random.
 WATCH = """
 window.sent = [];
 window.tracks = [];
@@ -29,7 +30,9 @@ WebSocket.prototype.send = function (text) {
 const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
 navigator.mediaDevices.getUserMedia = async (wanted) => {
   if (window.denied) throw new DOMException("Permission denied", "NotAllowedError");
-  const stream = await open(wanted);
+  window.askedForEchoCancellation = wanted.audio?.echoCancellation;
+  const unprocessed = { echoCancellation: false, noiseSuppression: false, autoGainControl: false };
+  const stream = await open({ ...wanted, audio: wanted.audio && { ...wanted.audio, ...unprocessed } });
   tracks.push(...stream.getTracks());
   return stream;
 };
