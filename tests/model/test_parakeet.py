@@ -12,7 +12,7 @@ from helpers import FLOAT32, transcribe_all
 from sounds import RATE, hiss, question
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import choose_kernels
-from voxmesh.models.parakeet import recognizer as listener
+from voxmesh.models.parakeet import recognizer
 from voxmesh.models.parakeet.recognizer import Parakeet
 from voxmesh.v1.types_pb2 import Hearing, Options
 
@@ -65,13 +65,13 @@ def reference(published, sound):
 
 @pytest.mark.parametrize("step_seconds", [0, 10])
 def test_a_ragged_batch_equals_transformers_on_each_window_alone(published, monkeypatch, step_seconds):
-    monkeypatch.setattr(listener, "STEP_SECONDS", step_seconds)
+    monkeypatch.setattr(recognizer, "STEP_SECONDS", step_seconds)
     ours = Parakeet(published[0], FLOAT32)
     windows = [ours.preprocess(sound, "") for sound in SOUNDS]
     transcripts = transcribe_all(ours, windows)
     for sound, window, transcript in zip(SOUNDS, windows, transcripts, strict=True):
         frames, timed = reference(published, sound)
-        torch.testing.assert_close(window.x, frames, atol=1e-3, rtol=0)
+        torch.testing.assert_close(window.hidden, frames, atol=1e-3, rtol=0)
         assert [(round(token.start_seconds / 0.08), token.id) for token in transcript.tokens] == timed
     assert len({token.id for transcript in transcripts for token in transcript.tokens}) > 2
 
@@ -82,14 +82,14 @@ def test_the_packed_kernels_stay_close(published, options):
     window = ours.preprocess(question(), "")
     transcribe_all(ours, [window])
     frames, _ = reference(published, question())
-    assert (window.x - frames).std() < (0.005 if options == ("float16",) else 0.1) * frames.std()
+    assert (window.hidden - frames).std() < (0.005 if options == ("float16",) else 0.1) * frames.std()
 
 
 def test_one_sample_is_a_window_and_options_that_it_cannot_honour_say_so(published):
     ours = Parakeet(published[0], FLOAT32)
     window = ours.preprocess(np.zeros(1, np.float32), "")
     transcribe_all(ours, [window])
-    assert window.x.isfinite().all()
+    assert window.hidden.isfinite().all()
     ours.check(Options(language="en", hearing=Hearing(prompt="a hint", timestamps="word", logprobs=True)))
     for options, message in [
         (Options(hearing=Hearing(translate=True)), "cannot translate"),

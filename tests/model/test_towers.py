@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -77,7 +78,7 @@ async def test_items_of_different_sizes_equal_transformers_together_alone_and_as
     good = embedded[0]
     rows = good.tensors["embeddings"]
     bad = {"field 'embeddings': expected rank 2": rows[None], "dimension 'width': expected 32, got 31": rows[:, :31]}
-    wrong = [Chunk(good.kind, tensors={**good.tensors, "embeddings": own.copy()}) for own in bad.values()]
+    wrong = [Chunk(good.kind, tensors={**good.tensors, "embeddings": tensor.copy()}) for tensor in bad.values()]
     async with chain(*workers_of(tmp_path)) as stages:
         results = await asyncio.gather(*(answer(stages, item) for item in wrong + embedded), return_exceptions=True)
         assert results[len(bad) :] == expected
@@ -89,7 +90,21 @@ async def test_items_of_different_sizes_equal_transformers_together_alone_and_as
         np.testing.assert_allclose(chunk.tensors["embeddings"], rows, atol=0.05)
 
 
-async def test_gemma3n_hears_a_long_clip_as_several_and_names_what_it_needs_to_see(tmp_path, monkeypatch):
+async def test_an_image_follows_its_detail_and_is_refused_with_text(tmp_path):
+    write_towers(tmp_path, "idefics3")
+    image = file_chunk("image", picture(60, 90))
+    encoder, _ = load_worker("encoder", Settings(thinker=str(tmp_path), device="cpu", dtype="float32"))
+    async with chain(encoder) as stages:
+        [default], _ = await stages.run([image])
+        [low], _ = await stages.run([replace(image, detail="low")])  # the cache must not answer with the first
+        assert default.tensors["tiles"].shape[:2] == (3, 2)
+        assert low.tensors["tiles"].shape[:2] == (0, 0)
+        with pytest.raises(InvalidInput, match="takes no `text`"):
+            await stages.run([replace(image, text="low")])
+        await stages.idle()
+
+
+async def test_gemma3n_takes_a_long_clip_as_several_and_says_that_images_need_timm(tmp_path, monkeypatch):
     write_towers(tmp_path, "gemma3n")
     monkeypatch.setattr(gemma3n, "WINDOW_SECONDS", 4)
     monkeypatch.setattr(gemma3n, "find_spec", lambda _: None)
@@ -97,7 +112,7 @@ async def test_gemma3n_hears_a_long_clip_as_several_and_names_what_it_needs_to_s
     (tmp_path / "config.json").write_text(json.dumps(config))
     samples = decode_audio(clip(5.5), 16000)
     whole, *windows = (
-        Chunk("audio_samples", tensors={"samples": own}) for own in (samples, *np.split(samples, [64000]))
+        Chunk("audio_samples", tensors={"samples": part}) for part in (samples, *np.split(samples, [64000]))
     )
     async with chain(*workers_of(tmp_path)) as stages:
         assert await answer(stages, whole) == await answer(stages, *windows) != await answer(stages, windows[0])
@@ -124,7 +139,7 @@ async def test_smolvlm_on_its_real_weights_equals_transformers(tmp_path):
         for splits in (True, False)
     ]
     async with chain(*workers_of(tmp_path, max_batch_tokens=256)) as stages:
-        replies = await asyncio.gather(*(answer(stages, file_chunk("image", file, own)) for own in ("", "low")))
+        replies = await asyncio.gather(*(answer(stages, file_chunk("image", file, detail)) for detail in ("", "low")))
         assert stages.actors[0].steps.largest_batch > 1
     assert replies == expected
 
@@ -151,14 +166,14 @@ def test_a_picture_is_seen_upright_and_on_white(mode):
 
 
 @pytest.mark.parametrize(
-    ("form", "needed_side", "size"),
+    ("form", "min_side_pixels", "size"),
     [("JPEG", None, (300, 400)), ("JPEG", 150, (150, 200)), ("JPEG", 151, (300, 400)), ("PNG", 150, (300, 400))],
 )
-def test_a_jpeg_is_decoded_smaller_where_that_leaves_the_needed_side(form, needed_side, size):
+def test_a_jpeg_is_decoded_smaller_where_that_leaves_the_needed_side(form, min_side_pixels, size):
     image = Image.new("RGB", (400, 300), "white")
     image.paste("black", (0, 0, 200, 300))
     exif = Image.Exif()
     exif[0x0112] = 6
-    seen = decode_image(to_file(image, form, exif=exif), needed_side)
+    seen = decode_image(to_file(image, form, exif=exif), min_side_pixels)
     assert seen.size == size
     assert seen.getpixel((0, 0)) == (0, 0, 0) and seen.getpixel((0, seen.height - 1)) == (255, 255, 255)

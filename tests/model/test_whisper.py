@@ -11,12 +11,12 @@ from helpers import FLOAT32, transcribe_all
 from sounds import QUESTION_TEXT, RATE, question, silence
 from voxmesh.kernels.cpu.backend import Native
 from voxmesh.kernels.cpu.library import Format, usable_builds
-from voxmesh.models.whisper import recognizer as listener
+from voxmesh.models.whisper import recognizer
 from voxmesh.models.whisper.alignment import best_path
 from voxmesh.models.whisper.decoder import Feed
 from voxmesh.models.whisper.padding import all_frames, thin_padding
 from voxmesh.models.whisper.recognizer import Whisper
-from voxmesh.models.whisper.search import Search
+from voxmesh.models.whisper.search import WhisperSearch
 from voxmesh.runtime.resumable import run_to_end
 from voxmesh.stages.encoder.recognizer import Clip
 from voxmesh.v1.types_pb2 import Hearing
@@ -49,17 +49,17 @@ def test_in_float32_the_features_and_the_encoder_equal_transformers(exact, stock
     features = processor(samples, sampling_rate=RATE, return_tensors="pt").input_features
     np.testing.assert_allclose(exact.features(samples), features[0], atol=1e-5)
     expected = model.get_encoder()(features).last_hidden_state[0]
-    np.testing.assert_allclose(run_to_end(exact._tower(features[0], all_frames(1500))), expected, atol=5e-3)
+    np.testing.assert_allclose(run_to_end(exact._encoder(features[0], all_frames(1500))), expected, atol=5e-3)
 
 
 def test_windows_that_join_and_leave_at_any_step_get_the_text_of_transformers(exact, stock, monkeypatch):
-    monkeypatch.setattr(listener, "STEP_SECONDS", 0.01)
-    monkeypatch.setattr(listener, "SHORT_TURN_SECONDS", 0)
+    monkeypatch.setattr(recognizer, "STEP_SECONDS", 0.01)
+    monkeypatch.setattr(recognizer, "SHORT_TURN_SECONDS", 0)
     processor, model = stock
     prompt = "In lower case, with no marks"
     cases = [(question(), Hearing()), (question()[:RATE], Hearing()), (question(), Hearing(prompt=prompt))]
-    heard = transcribe_all(exact, [exact.open_window(sound, Clip(hearing=hearing)) for sound, hearing in cases])
-    for transcript, (sound, hearing) in zip(heard, cases, strict=True):
+    transcripts = transcribe_all(exact, [exact.open_window(sound, Clip(hearing=hearing)) for sound, hearing in cases])
+    for transcript, (sound, hearing) in zip(transcripts, cases, strict=True):
         features = processor(sound, sampling_rate=RATE, return_tensors="pt").input_features
         prompt_ids = processor.get_prompt_ids(prompt, return_tensors="pt") if hearing.prompt else None
         [tokens] = model.generate(features, prompt_ids=prompt_ids, language="en")
@@ -70,7 +70,7 @@ def test_windows_that_join_and_leave_at_any_step_get_the_text_of_transformers(ex
 def test_the_native_decoder_gives_the_references_logits_and_attention(exact, build):
     def results(whisper):
         decoder, frames = whisper._decoder, thin_padding(100, 1500)
-        audio = run_to_end(exact._tower(exact.features(question()), frames))
+        audio = run_to_end(exact._encoder(exact.features(question()), frames))
         first, second = (run_to_end(decoder.begin(audio, frames, 100)) for _ in range(2))
         steps = [
             [Feed(first, 0, [50361, *range(300, 330), 50258, 50259, 50359, 50363]), Feed(second, 0, [50258])],
@@ -95,23 +95,23 @@ def test_a_speaker_who_repeats_is_not_taken_for_a_loop(thinned):
     assert (transcript.text, transcript.temperature) == (f" {QUESTION_TEXT}" * 4, 0)
 
 
-@pytest.mark.parametrize("loops_when_warm", [False, True])
-def test_a_loop_is_stopped_as_it_starts_and_tried_again_warmer(thinned, monkeypatch, loops_when_warm):
-    choose, choices = Search._choose, []
+@pytest.mark.parametrize("always_loops", [False, True])
+def test_a_loop_is_stopped_as_it_starts_and_retried_at_a_higher_temperature(thinned, monkeypatch, always_loops):
+    sample, temperatures = WhisperSearch._sample, []
 
     def stuck(search, logits, attempt):
-        choices.append(attempt.temperature)
-        if len(attempt.tokens) >= 7 and (loops_when_warm or not attempt.temperature):
+        temperatures.append(attempt.temperature)
+        if len(attempt.tokens) >= 7 and (always_loops or not attempt.temperature):
             return attempt.tokens[-3], -0.1
-        return choose(search, logits, attempt)
+        return sample(search, logits, attempt)
 
-    monkeypatch.setattr(Search, "_choose", stuck)
+    monkeypatch.setattr(WhisperSearch, "_sample", stuck)
     [transcript] = transcribe_all(thinned, [thinned.open_window(question(), Clip())])
-    assert transcript.text == f" {QUESTION_TEXT}" and (loops_when_warm or transcript.temperature > 0)
-    assert choices.count(0) < 20
+    assert transcript.text == f" {QUESTION_TEXT}" and (always_loops or transcript.temperature > 0)
+    assert temperatures.count(0) < 20
 
 
-def test_a_window_with_more_tokens_than_positions_is_heard_in_halves(thinned, monkeypatch):
+def test_a_window_with_more_tokens_than_positions_is_transcribed_in_halves(thinned, monkeypatch):
     monkeypatch.setattr(thinned._decoder, "max_positions", 24)
     samples = repeated(4)
     [transcript] = transcribe_all(thinned, [thinned.open_window(samples, Clip(hearing=Hearing(timestamps="word")))])

@@ -72,9 +72,9 @@ def _idefics3():
     return hf.Idefics3ForConditionalGeneration(config), processor
 
 
-def _parts_template(**places):
-    """Like several published ones, it takes a content only as a list of parts."""
-    branches = "".join(f"{{% elif part.type == '{kind}' %}}{place}" for kind, place in places.items())
+def _parts_template(**placeholders):
+    """Like several published templates, this one takes a message's content only as a list of parts."""
+    branches = "".join(f"{{% elif part.type == '{kind}' %}}{token}" for kind, token in placeholders.items())
     return (
         "{% for message in messages %}<|im_start|>{{ message.role }}\n{% for part in message.content %}"
         "{% if part.type == 'text' %}{{ part.text }}" + branches + "{% endif %}"

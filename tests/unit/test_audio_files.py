@@ -13,7 +13,7 @@ from helpers import encode_audio
 from sounds import RATE, hiss, music, question, silence, tone
 from voxmesh.errors import InvalidInput, TooLarge
 from voxmesh.media.audio import AudioFile, decode_audio
-from voxmesh.media.speech_windows import speech_windows
+from voxmesh.media.speech_windows import FileWindows, speech_windows
 from voxmesh.v1.types_pb2 import Segment, Word
 
 
@@ -64,25 +64,37 @@ def test_no_window_where_nobody_speaks(sound):
     assert not list(speech_windows([sound(8)], RATE, 30))
 
 
+def frame_positions(windows):
+    return [window.frame_positions.tolist() for window in windows]
+
+
 @settings(max_examples=8)
 @given(st.lists(st.integers(0, 12 * RATE), max_size=6))
 def test_windows_ignore_how_the_samples_arrive(cuts):
     samples = np.concatenate([silence(3), question(), silence(4), question() / 200, question()])
     whole = list(speech_windows([samples], RATE, 5))
-    pieces = list(speech_windows(np.split(samples, sorted(cuts)), RATE, 5))
-    assert len(whole) > 1 and [own.numbers.tolist() for own in pieces] == [own.numbers.tolist() for own in whole]
+    in_blocks = list(speech_windows(np.split(samples, sorted(cuts)), RATE, 5))
+    assert len(whole) > 1 and frame_positions(in_blocks) == frame_positions(whole)
+
+
+def test_a_file_gives_the_windows_of_its_samples():
+    samples = np.concatenate([silence(3), question(), silence(4), question(), question()])
+    file = FileWindows(io.BytesIO(encode_audio(samples, RATE, codec="pcm_f32le")), 60, RATE, 5, skip_vad=False)
+    expected = frame_positions(speech_windows([samples], RATE, 5))
+    assert len(expected) > 1 and frame_positions(file.windows) == expected
+    assert file.total_seconds == pytest.approx(len(samples) / RATE)
 
 
 @given(st.integers(1, 9 * RATE), st.sampled_from([8000, 16000, 22050]))
 @settings(max_examples=25)
 def test_without_vad_the_windows_fit_and_hold_every_sample_once(length, rate):
     samples = hiss(9)[:length]
-    windows = [own.samples for own in speech_windows([samples], rate, 2, skip_vad=True)]
+    windows = [window.samples for window in speech_windows([samples], rate, 2, skip_vad=True)]
     assert max(map(len, windows)) <= 2 * rate
     np.testing.assert_array_equal(np.concatenate(windows), samples)
 
 
-def test_silence_is_squeezed_and_a_word_that_spans_it_is_placed_on_its_speech():
+def test_silence_is_shortened_and_a_word_that_spans_it_is_placed_on_its_speech():
     seconds = len(question()) / RATE
     [window] = speech_windows([silence(60), question()[: RATE // 2], silence(60), question()], RATE, 30)
     assert len(window.samples) / RATE < seconds + 3.2

@@ -9,20 +9,20 @@ from voxmesh.transcripts.segments import Token, split_segment, words_of
 from voxmesh.transcripts.subtitles import to_srt, to_vtt
 from voxmesh.v1.types_pb2 import HeardToken, Segment
 
-PIECES = [" the", " Mr", " extraordinary", "ing", ".", ",", "?", " -", " ", "", "\n\n", "你", "。", " -->", " <b>"]
+TOKEN_TEXTS = [" the", " Mr", " extraordinary", "ing", ".", ",", "?", " -", " ", "", "\n\n", "你", "。", " -->", " <b>"]
 CUE = re.compile(r"(\d+)\n(\d\d:\d\d:\d\d,\d{3}) --> (\d\d:\d\d:\d\d,\d{3})\n((?:.+\n)+)\n")
 
 
-def segments_of(*pieces, seconds=0.3, start=0.0):
-    tokens = [Token(i, text, 0, start + i * seconds, start + (i + 1) * seconds) for i, text in enumerate(pieces)]
-    heard = [HeardToken(id=token.id, text=token.text) for token in tokens]
-    return list(split_segment(Segment(text="".join(pieces), words=words_of(tokens), tokens=heard)))
+def segments_of(*texts, seconds=0.3, start=0.0):
+    tokens = [Token(i, text, 0, start + i * seconds, start + (i + 1) * seconds) for i, text in enumerate(texts)]
+    token_messages = [HeardToken(id=token.id, text=token.text) for token in tokens]
+    return list(split_segment(Segment(text="".join(texts), words=words_of(tokens), tokens=token_messages)))
 
 
-@given(st.lists(st.sampled_from(PIECES), max_size=80))
-def test_segments_and_cues_hold_all_the_text_once_and_in_order(pieces):
-    text = " Well" + "".join(pieces)
-    segments = segments_of(" Well", *pieces)
+@given(st.lists(st.sampled_from(TOKEN_TEXTS), max_size=80))
+def test_segments_and_cues_hold_all_the_text_once_and_in_order(texts):
+    text = " Well" + "".join(texts)
+    segments = segments_of(" Well", *texts)
     assert "".join(segment.text for segment in segments) == text
     assert all("".join(token.text for token in segment.tokens) == segment.text for segment in segments)
     srt = to_srt(segments)

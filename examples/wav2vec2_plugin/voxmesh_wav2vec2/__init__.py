@@ -1,4 +1,4 @@
-"""wav2vec 2.0 as voxmesh's ears. The launcher imports this file, so the network and torch are in another."""
+"""wav2vec 2.0 as a speech recogniser. The launcher imports this file, so the network and torch are in network.py."""
 
 from voxmesh.plugin import Model, StageSpec
 

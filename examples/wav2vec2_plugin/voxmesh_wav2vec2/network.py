@@ -1,4 +1,4 @@
-"""The network alone. voxmesh decodes files, cuts long ones at pauses, caches, schedules and serves."""
+"""This file holds only the network. voxmesh decodes files, cuts long ones at pauses, caches, schedules and serves."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from transformers import Wav2Vec2ForCTC, Wav2Vec2Processor
 
 from voxmesh.plugin import Checkpoint, EncoderWorker, LoadContext, Transcript, WindowedListener
 
-MIN_SAMPLES = 400  # one frame of its convolutions
+MIN_SAMPLES = 400  # the network's convolutions need this many for one frame
 
 
 class Wav2Vec2(WindowedListener):
@@ -30,7 +30,7 @@ class Wav2Vec2(WindowedListener):
 
     def transcribe(self, windows: Sequence[torch.Tensor]) -> list[Transcript]:
         transcripts = []
-        for window in windows:  # it normalises over time, so padding for a batch would change its words
+        for window in windows:  # the network normalises over time, so padding for a batch would change the text
             logits = self._network(window.to(self._network.device)).logits[0]
             text = self._processor.decode(logits.argmax(-1))
             transcripts.append(Transcript(" " + text.lower(), "en"))

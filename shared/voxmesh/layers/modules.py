@@ -18,17 +18,20 @@ class _Linear(nn.Module):
         return self._multiply(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
 
-def fill(build: Callable[[], nn.Module], take: Take, kernels: Kernels) -> nn.Module:
+def load_module(build: Callable[[], nn.Module], take: Take, kernels: Kernels) -> nn.Module:
     """Build one of transformers' modules with the checkpoint's tensors, and its matrix products on our kernels."""
     from transformers.initialization import no_init_weights
 
     with no_init_weights():
         module = build()
-    for path, owner in list(module.named_modules()):
-        own = {name: take(f"{path}.{name}".lstrip("."), *p.shape) for name, p in owner.named_parameters(recurse=False)}
-        if isinstance(owner, nn.Linear):
-            module.set_submodule(path, _Linear(kernels.linear(**own), owner.in_features))
+    for path, submodule in list(module.named_modules()):
+        tensors = {
+            name: take(f"{path}.{name}".lstrip("."), *parameter.shape)
+            for name, parameter in submodule.named_parameters(recurse=False)
+        }
+        if isinstance(submodule, nn.Linear):
+            module.set_submodule(path, _Linear(kernels.linear(**tensors), submodule.in_features))
         else:
-            for name, tensor in own.items():
-                setattr(owner, name, nn.Parameter(kernels.place(tensor), requires_grad=False))
+            for name, tensor in tensors.items():
+                setattr(submodule, name, nn.Parameter(kernels.place(tensor), requires_grad=False))
     return module.to(kernels.device).eval()

@@ -1,4 +1,4 @@
-"""The transformer block of Whisper, SigLIP and their kin: layer norms first, biases, and attention without a mask."""
+"""The transformer block of towers such as Whisper and SigLIP: pre-norm, with biases and no attention mask."""
 
 from typing import Any, NamedTuple
 
@@ -15,11 +15,11 @@ from voxmesh.weights.tensors import Take, under
 
 
 class BlockStyle(NamedTuple):
-    """By default, Whisper's."""
+    """The tensor names and options in which towers differ. The defaults are Whisper's."""
 
     attention_norm: str = "self_attn_layer_norm"
     mlp_norm: str = "final_layer_norm"
-    mlp: str = ""  # what the names of its two matrices start with
+    mlp: str = ""  # the prefix of `fc1` and `fc2`
     has_key_bias: bool = False
     activation: Activation = "gelu"
     eps: float = 1e-5
@@ -29,7 +29,7 @@ WHISPER = BlockStyle()
 
 
 def projections(take: Take, kernels: Kernels, outputs: int, inputs: int, *names: str, key_bias: bool = False) -> Linear:
-    """As one product."""
+    """Load the named linear layers, which have one shape and one input, as a single fused layer."""
     weights = [take(f"{name}.weight", outputs, inputs) for name in names]
     biases = [
         torch.zeros(outputs) if "k_proj" in name and not key_bias else take(f"{name}.bias", outputs) for name in names
@@ -49,7 +49,7 @@ class WhisperStem:
         self._positions = kernels.place(take("embed_positions.weight", config.max_source_positions, width))
 
     def __call__(self, mels: Tensor, frames: Tensor) -> Tensor:
-        """From [mel frames, bins] to a row for each index in `frames`. A frame is two mel frames."""
+        """Map [mel frames, bins] to a row for each index in `frames`. An encoder frame is two mel frames."""
         x = F.gelu(self._first(F.pad(mels, (0, 0, 1, 1)), torch.arange(len(mels), device=mels.device)))
         x = F.gelu(self._second(F.pad(x, (0, 0, 1, 1)), 2 * frames.to(x.device)))
         x += self._positions[frames]
@@ -57,11 +57,11 @@ class WhisperStem:
 
 
 class Block:
-    """Self-attention's weights, and a feed-forward."""
+    """Self-attention and an MLP. Whisper's decoder calls the projections itself, around its KV cache."""
 
     def __init__(self, take: Take, kernels: Kernels, width: int, inner: int, style: BlockStyle = WHISPER) -> None:
         self._kernels = kernels
-        names = (f"self_attn.{own}_proj" for own in "qkv")
+        names = (f"self_attn.{letter}_proj" for letter in "qkv")
         qkv = projections(take, kernels, width, width, *names, key_bias=style.has_key_bias)
         up = projections(take, kernels, inner, width, f"{style.mlp}fc1")
         down = projections(take, kernels, width, inner, f"{style.mlp}fc2")
@@ -74,7 +74,7 @@ class Block:
         return self.down(self.up(x), residual=x)
 
     def __call__(self, x: Tensor, heads: int, score_bias: Tensor | None = None) -> Parts[Tensor]:
-        """x is [rows, width], and each row attends to all."""
+        """x is [rows, width], and every row attends to all rows."""
         yield
         q, k, v = self.qkv(x).view(len(x), 3, heads, -1).unbind(1)
         x = self.out(self._kernels.memory(k, v, score_bias)(q), residual=x)

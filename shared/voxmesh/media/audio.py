@@ -1,4 +1,4 @@
-"""Audio files in, PCM out."""
+"""Decoding audio files to float samples, and converting float samples to 16-bit PCM."""
 
 import io
 from collections.abc import Iterator
@@ -15,23 +15,24 @@ from voxmesh.errors import InvalidInput
 
 # Playlist and script formats are left out, since they make the demuxer open other files and hosts.
 CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,matroska,webm,mov,mp4,m4a,amr,asf,avi,mpeg,mpegts,flv"
-# Files of these may be joined end to end or cut anywhere, which leaves packets that are not audio.
-JOINABLE = ("mp3", "aac", "ogg", "mpeg", "mpegts")
-STATE_EXACT_LENGTH = ("flac", "mov", "matroska")  # a cut leaves any other a valid shorter file
-MAX_BAD_PACKETS = 64  # in a row
+# Files in these containers may be joined end to end or cut anywhere, which leaves packets that are not audio.
+JOINABLE_CONTAINERS = ("mp3", "aac", "ogg", "mpeg", "mpegts")
+# These containers state their exact length, so truncation shows. Any other is a valid, shorter file when it is cut.
+EXACT_LENGTH_CONTAINERS = ("flac", "mov", "matroska")
+MAX_CONSECUTIVE_BAD_PACKETS = 64
 BLOCK_SECONDS = 2
 PCM_PEAK = np.float32(32767)
 
 
 def open_media(file: IO[bytes]) -> av.container.InputContainer:
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
-    options["max_probe_packets"] = "1"  # or it spends 6 ms looking for compressed sound inside PCM
+    options["max_probe_packets"] = "1"  # otherwise FFmpeg spends 6 ms looking for compressed audio inside PCM
     file.seek(0)
     return av.open(file, "r", options=options, metadata_errors="ignore")
 
 
 class AudioFile:
-    """The sound in a media file, decoded as it is read. Opening it refuses what its header already shows to be bad."""
+    """A media file's audio, decoded as it is read. The constructor refuses a file whose header shows it to be bad."""
 
     def __init__(self, file: IO[bytes], max_seconds: int) -> None:
         self._max_seconds = max_seconds
@@ -42,7 +43,7 @@ class AudioFile:
             if not self._container.streams.audio:
                 raise InvalidInput("the file has no audio track")
             self.stated_seconds = (self._container.duration or 0) / av.time_base
-            if self.stated_seconds > max_seconds:  # which may be a wild estimate
+            if self.stated_seconds > max_seconds:  # the header may hold only a poor estimate
                 self.stated_seconds = self._count_seconds()
                 self._container.close()
                 self._container = open_media(file)
@@ -54,7 +55,7 @@ class AudioFile:
         self._container.close()
 
     def blocks(self, rate: int) -> Iterator[np.ndarray]:
-        """Mono float32 at `rate`."""
+        """Yield the audio as mono float32 at `rate`, in blocks of up to BLOCK_SECONDS."""
         with _as_invalid_input():
             for frame in self._resampled_frames(rate):
                 samples = frame.to_ndarray().mean(0)
@@ -62,15 +63,15 @@ class AudioFile:
                     raise InvalidInput("the audio holds NaN or infinity")
                 yield samples
         container = self._container
-        is_exact = len(container.streams) == 1 and container.format.name.startswith(STATE_EXACT_LENGTH)
-        if is_exact and self.decoded_seconds < 0.9 * self.stated_seconds - 0.2:
+        has_exact_length = len(container.streams) == 1 and container.format.name.startswith(EXACT_LENGTH_CONTAINERS)
+        if has_exact_length and self.decoded_seconds < 0.9 * self.stated_seconds - 0.2:
             lengths = f"{self.decoded_seconds:.1f} of {self.stated_seconds:.1f}"
             raise InvalidInput(f"the audio file is truncated: it has {lengths} seconds")
         if not self.decoded_seconds:
             raise InvalidInput("the audio is empty")
 
     def _count_seconds(self) -> float:
-        """From the packets, without decoding them."""
+        """Add up the packets' durations, without decoding them."""
         seconds = 0.0
         for packet in self._container.demux(audio=0):
             seconds += (packet.duration or 0) * float(packet.time_base or 0)
@@ -86,7 +87,7 @@ class AudioFile:
             yield from resampler.resample(None)
 
     def _frames(self) -> Iterator[av.AudioFrame]:
-        max_bad_packets = MAX_BAD_PACKETS if self._container.format.name in JOINABLE else 0
+        max_bad_packets = MAX_CONSECUTIVE_BAD_PACKETS if self._container.format.name in JOINABLE_CONTAINERS else 0
         num_bad_packets = 0
         for packet in self._container.demux(self._container.streams.audio[0]):
             try:
@@ -104,21 +105,21 @@ class AudioFile:
 
 
 def decode_audio(data: bytes, rate: int) -> np.ndarray:
-    """The sound in a media file as mono float32 at `rate`."""
+    """Return a media file's audio as mono float32 at `rate`."""
     with AudioFile(io.BytesIO(data), MAX_AUDIO_SECONDS) as audio:
         return np.concatenate(list(audio.blocks(rate)))
 
 
 def _check_wav_is_whole(file: IO[bytes]) -> None:
-    """FFmpeg reads half a WAV without complaint. Streamed ones declare 2 GiB or more."""
+    """Refuse a truncated WAV, which FFmpeg would accept. A streamed WAV declares 2 GiB or more, and passes."""
     size = file.seek(0, io.SEEK_END)
     if not size:
         raise InvalidInput("the audio is empty")
     file.seek(0)
     header = file.read(8)
-    declared = int.from_bytes(header[4:], "little")
-    if header.startswith(b"RIFF") and size < declared < 0x7F000000:
-        raise InvalidInput(f"the audio file is truncated: it has {size} of {declared + 8} bytes")
+    declared_bytes = int.from_bytes(header[4:], "little")
+    if header.startswith(b"RIFF") and size < declared_bytes < 0x7F000000:
+        raise InvalidInput(f"the audio file is truncated: it has {size} of {declared_bytes + 8} bytes")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ BITS_PER_SAMPLE = {"mp3": 4, "aac": 4, "opus": 2}  # 96, 96 and 48 kbit/s at 24 
 MAX_BIT_RATE = 128_000
 G711_RATE = 8000
 G711 = ("pcmu", "pcma")
-CODECS = {
+CODECS = {  # each format's container, codec and container options in FFmpeg
     "mp3": ("mp3", "libmp3lame", {"id3v2_version": "0"}),
     "opus": ("ogg", "libopus", {"page_duration": "60000"}),  # microseconds; the default holds back a second
     "aac": ("adts", "aac", {}),
@@ -42,10 +42,10 @@ class WavEncoder(PcmEncoder):
         if self._started:
             return pcm
         self._started = True
-        # A stream's length is unknown, which readers understand from the largest size.
-        riff, data = (len(pcm) + 36, len(pcm)) if last else (0xFFFFFFFF, 0xFFFFFFFF)
+        # A stream's length is not known yet. Readers take the largest possible size to mean that.
+        riff_bytes, data_bytes = (len(pcm) + 36, len(pcm)) if last else (0xFFFFFFFF, 0xFFFFFFFF)
         layout = (b"fmt ", 16, 1, 1, self.rate, 2 * self.rate, 2, 16)
-        return struct.pack("<4sI4s4sIHHIIHH4sI", b"RIFF", riff, b"WAVE", *layout, b"data", data) + pcm
+        return struct.pack("<4sI4s4sIHHIIHH4sI", b"RIFF", riff_bytes, b"WAVE", *layout, b"data", data_bytes) + pcm
 
 
 class CodecEncoder(PcmEncoder):
@@ -57,16 +57,16 @@ class CodecEncoder(PcmEncoder):
         self._written = bytearray()
         self._container = av.open(self, "w", format=container, options={"flush_packets": "1", **options})
         self._stream = _add_stream(self._container, name, rate)
-        self._samples = 0
+        self._num_samples = 0
 
     def write(self, data: bytes) -> None:
-        """Makes this the container's file, and one that cannot seek."""
+        """Collect the container's output. This object is its file, and has no `seek`, so FFmpeg writes a stream."""
         self._written += data
 
     def encode(self, pcm: bytes, last: bool = False) -> bytes:
         if pcm:
-            frame = _frame_of(pcm, self.rate, self._samples)
-            self._samples += frame.samples
+            frame = _frame_of(pcm, self.rate, self._num_samples)
+            self._num_samples += frame.samples
             self._container.mux(self._stream.encode(frame))
         if last:
             self._container.mux(self._stream.encode(None))
@@ -92,7 +92,7 @@ def _frame_of(pcm: bytes, rate: int, start_samples: int) -> av.AudioFrame:
 
 
 def encode_file(name: Format, pcm: bytes, in_mp4: bool = False) -> bytes:
-    """Unlike a stream, a whole file states its length."""
+    """Encode a whole file, which, unlike a stream, states its length."""
     if name not in CODECS:
         return make_encoder(name).encode(pcm, last=True)
     file = io.BytesIO()
@@ -107,8 +107,10 @@ def rate_of(name: Format, rate: int | None) -> int:
 
 
 def make_encoder(name: Format, rate: int | None = None) -> PcmEncoder:
-    kind = CodecEncoder if name in CODECS else WavEncoder if name == "wav" else PcmEncoder
-    return kind(name, rate_of(name, rate))
+    rate = rate_of(name, rate)
+    if name in CODECS:
+        return CodecEncoder(name, rate)
+    return WavEncoder(name, rate) if name == "wav" else PcmEncoder(name, rate)
 
 
 def decode_g711(name: Format, data: bytes) -> bytes:

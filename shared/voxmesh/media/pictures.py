@@ -1,4 +1,4 @@
-"""Image and video files in, RGB pictures out."""
+"""Decoding image and video files to RGB images."""
 
 import io
 from collections.abc import Iterator
@@ -14,16 +14,16 @@ from voxmesh.media.audio import open_media
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
-def decode_image(data: bytes, needed_side: int | None = None) -> Image.Image:
-    """With `needed_side`, a JPEG may come out smaller, which is quicker, but with neither side under that."""
+def decode_image(data: bytes, min_side_pixels: int | None = None) -> Image.Image:
+    """Given `min_side_pixels`, a JPEG may be scaled down as it is decoded, which is faster, but not below that."""
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            if image.width * image.height > MAX_IMAGE_PIXELS:  # known from the header, before any decoding
+            if image.width * image.height > MAX_IMAGE_PIXELS:  # the header gives the size, before any decoding
                 raise Image.DecompressionBombError
-            if needed_side:
-                image.draft(None, (needed_side, needed_side))
+            if min_side_pixels:
+                image.draft(None, (min_side_pixels, min_side_pixels))
             upright = ImageOps.exif_transpose(image)
-            if upright.has_transparency_data:  # it is seen on white, and not in the colours that lie hidden under it
+            if upright.has_transparency_data:  # transparent pixels become white, whatever colour they store
                 upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
             return upright.convert("RGB")
     except Image.DecompressionBombError:
@@ -33,7 +33,7 @@ def decode_image(data: bytes, needed_side: int | None = None) -> Image.Image:
 
 
 @contextmanager
-def _video(data: bytes) -> Iterator[av.container.InputContainer]:
+def _open_video(data: bytes) -> Iterator[av.container.InputContainer]:
     try:
         with open_media(io.BytesIO(data)) as container:
             if not container.streams.video:
@@ -49,28 +49,28 @@ def _video(data: bytes) -> Iterator[av.container.InputContainer]:
 
 
 def video_seconds(data: bytes) -> float:
-    """The length that the file declares. A browser's recording declares none, which gives 0."""
-    with _video(data) as container:
+    """Return the length that the file declares, or 0 if it declares none, as with a browser's recording."""
+    with _open_video(data) as container:
         seconds = max(0, container.duration or 0) / av.time_base
     check_size("the video", seconds, MAX_VIDEO_SECONDS, "seconds")
     return seconds
 
 
 def decode_video(data: bytes, fps: float) -> Iterator[Image.Image]:
-    """The first frame at or after each multiple of 1 / fps, upright, all at the size of the first."""
-    taken = 0
-    start = 0.0
+    """Yield the first frame at or after each multiple of 1 / fps, upright, all at the size of the first."""
+    num_yielded = 0
+    start_seconds = 0.0
     size = (0, 0)
-    with _video(data) as container:
+    with _open_video(data) as container:
         for index, frame in enumerate(container.decode(video=0)):
             if index == 0:
-                start = frame.time or 0
+                start_seconds = frame.time or 0
                 size = (frame.width, frame.height)
-            seconds = (frame.time or 0) - start
+            seconds = (frame.time or 0) - start_seconds
             check_size("the video", seconds, MAX_VIDEO_SECONDS, "seconds")
             check_size("the video", index + 1, MAX_VIDEO_FRAMES, "frames")
-            while taken <= seconds * fps + 1e-6:
+            while num_yielded <= seconds * fps + 1e-6:
                 yield frame.to_image(width=size[0], height=size[1]).rotate(frame.rotation, expand=True)
-                taken += 1
-    if not taken:
+                num_yielded += 1
+    if not num_yielded:
         raise InvalidInput("the video has no frames")

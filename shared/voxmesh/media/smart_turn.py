@@ -1,4 +1,4 @@
-"""Smart Turn v3, which hears whether a speaker has finished."""
+"""Smart Turn v3, which predicts from the audio whether a speaker has finished their turn."""
 
 from pathlib import Path
 
@@ -9,19 +9,22 @@ from numpy.lib.stride_tricks import sliding_window_view
 from voxmesh.media.vad import RATE, onnx_session
 
 WINDOW_SECONDS = 8
-# Whisper's features. transformers has them too, but would bring torch into the gateway.
+# The model takes Whisper's features. The extractor in transformers would import torch into the gateway.
 FFT_SAMPLES = 400
 HOP_SAMPLES = 160
 NUM_MELS = 80
 
 
 def _mel_filters() -> np.ndarray:
-    """[mels, bins], on Slaney's scale: linear up to 1 kHz, which is mel 15, and then logarithmic."""
+    """Return [mels, bins] on Slaney's scale, which is linear up to 1 kHz (mel 15) and then logarithmic."""
     log_step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(RATE / 2 / 1000) / log_step, NUM_MELS + 2)
     corners = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(log_step * (mels - 15)))
     hertz = np.fft.rfftfreq(FFT_SAMPLES, 1 / RATE)
-    triangles = [np.interp(hertz, own, [0, 2 / (own[2] - own[0]), 0]) for own in sliding_window_view(corners, 3)]
+    triangles = [
+        np.interp(hertz, [low, peak, high], [0, 2 / (high - low), 0])
+        for low, peak, high in sliding_window_view(corners, 3)
+    ]
     return np.array(triangles, np.float32)
 
 
@@ -32,7 +35,7 @@ class SmartTurn:
         self._window = np.hanning(FFT_SAMPLES + 1)[:-1].astype(np.float32)
 
     def features(self, samples: np.ndarray) -> np.ndarray:
-        """[mels, frames] of the last WINDOW_SECONDS, which are padded at their start."""
+        """Return [mels, frames] for the last WINDOW_SECONDS. Shorter audio is padded on the left."""
         samples = samples[-WINDOW_SECONDS * RATE :]
         samples = np.pad(samples, (WINDOW_SECONDS * RATE - len(samples), 0))
         samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
@@ -43,7 +46,7 @@ class SmartTurn:
         return (levels.clip(levels.max() - 8) + 4) / 4
 
     def finished_prob(self, samples: np.ndarray, rate: int = RATE) -> float:
-        """For a turn so far, up to a little after its last word."""
+        """`samples` holds the turn so far, and ends a little after its last word."""
         features = self.features(soxr.resample(samples, rate, RATE))
         [probs] = self._session.run(None, {"input_features": features[None]})
         return float(probs.item())

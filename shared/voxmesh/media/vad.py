@@ -12,14 +12,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 RATE = 16_000
 FRAME_SAMPLES = 512
 FRAME_MS = 32
-CONTEXT_SAMPLES = 64  # the model also reads this many before each frame
+CONTEXT_SAMPLES = 64  # the model also reads this many samples before each frame
 STATE_WIDTH = 128
-SEQUENCE_MODEL = "silero_vad_16k_sequence.onnx"  # many frames of one stream
-BATCH_MODEL = "silero_vad_16k_op15.onnx"  # one frame of many streams
+SEQUENCE_MODEL = "silero_vad_16k_sequence.onnx"  # takes many frames of one stream
+BATCH_MODEL = "silero_vad_16k_op15.onnx"  # takes one frame each of many streams
 
 
 def onnx_session(path: Path) -> Any:
-    """It runs on the thread that calls it."""
+    """Load an ONNX model that runs on its caller's thread alone."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -29,25 +29,25 @@ def onnx_session(path: Path) -> Any:
 
 @cache
 def silero(name: str = SEQUENCE_MODEL) -> Any:
-    """Its package is not imported, since that would load torch."""
+    """Load a model from the silero-vad package's files. Importing the package would load torch."""
     return onnx_session(Path(str(importlib.metadata.distribution("silero-vad").locate_file(f"silero_vad/data/{name}"))))
 
 
 class Vad:
-    """The state of one stream."""
+    """The detector's state for one audio stream."""
 
     def __init__(self) -> None:
         self._context = np.zeros(CONTEXT_SAMPLES, np.float32)
         self.state = np.zeros((2, 1, STATE_WIDTH), np.float32)  # the LSTM's hidden state and cell
 
     def with_context(self, samples: np.ndarray) -> np.ndarray:
-        """The stream's next samples, after those that the model reads before them."""
+        """Prepend the last CONTEXT_SAMPLES of the stream to its next samples, and keep the new end."""
         samples = np.concatenate([self._context, samples])
         self._context = samples[-CONTEXT_SAMPLES:]
         return samples
 
     def speech_probs(self, samples: np.ndarray) -> np.ndarray:
-        """One for each frame of the stream's next samples, which are whole frames at `RATE`."""
+        """Return a probability for each frame of the stream's next samples, which are whole frames at `RATE`."""
         if not len(samples):
             return np.zeros(0, np.float32)
         frames = sliding_window_view(self.with_context(samples), CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
@@ -58,10 +58,13 @@ class Vad:
 
 
 def speech_probs_together(streams: Sequence[tuple[Vad, np.ndarray]]) -> list[list[float]]:
-    """`speech_probs` for each. Their first frames are one batch, then their second frames, and so on."""
+    """Batch `speech_probs` over streams: their first frames are one batch, then their second frames, and so on."""
     probs: list[list[float]] = [[] for _ in streams]
     start = 0
-    while len(active := [index for index, (_, samples) in enumerate(streams) if len(samples) > start]) > 1:
+    while True:
+        active = [index for index, (_, samples) in enumerate(streams) if len(samples) > start]
+        if len(active) < 2:
+            break
         rows = [streams[index] for index in active]
         frames = np.stack([vad.with_context(samples[start : start + FRAME_SAMPLES]) for vad, samples in rows])
         states = np.concatenate([vad.state for vad, _ in rows], 1)
@@ -70,7 +73,7 @@ def speech_probs_together(streams: Sequence[tuple[Vad, np.ndarray]]) -> list[lis
             streams[index][0].state = states[:, row : row + 1]
             probs[index].append(prob)
         start += FRAME_SAMPLES
-    for index in active:
+    for index in active:  # the longest stream finishes alone, in one call
         vad, samples = streams[index]
         probs[index] += vad.speech_probs(samples[start:]).tolist()
     return probs

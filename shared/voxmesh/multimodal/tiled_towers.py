@@ -1,4 +1,4 @@
-"""Models that see a picture as a grid of tiles, and the whole of it shrunk to one."""
+"""Models that encode an image as a grid of tiles, and a thumbnail of the whole image."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,13 +12,13 @@ from voxmesh.multimodal.towers import TowerModel
 MAX_TILES_A_SIDE = 16
 
 
-class Tile(NamedTuple):
-    grid: tuple[int, int]  # the rows and columns of its picture
+class EncodedTile(NamedTuple):
+    grid: tuple[int, int]  # the number of rows and columns of tiles in the image
     embeddings: np.ndarray
 
 
 class TiledTowerModel(TowerModel):
-    """`split` gives the tiles row by row, and then the whole."""
+    """A subclass's `split` returns the tiles row by row, and then the thumbnail."""
 
     kinds = ("image",)
     head = "lm_head.weight"
@@ -34,7 +34,8 @@ class TiledTowerModel(TowerModel):
             tiles=Field("float32", *grid, tile_tokens, self.width),
         )
 
-    def assemble(self, results: Sequence[Tile]) -> dict[str, np.ndarray]:
-        *tiles, whole = results
+    def assemble(self, results: Sequence[EncodedTile]) -> dict[str, np.ndarray]:
+        *tiles, thumbnail = results
         stacked = np.array([tile.embeddings for tile in tiles], np.float32)
-        return {"embeddings": whole.embeddings, "tiles": stacked.reshape(*whole.grid, *results[0].embeddings.shape)}
+        tile_shape = results[0].embeddings.shape
+        return {"embeddings": thumbnail.embeddings, "tiles": stacked.reshape(*thumbnail.grid, *tile_shape)}

@@ -1,4 +1,4 @@
-"""What all tower-and-decoder models share. The towers run in the encoder stage, and the decoder in the thinker."""
+"""The base class of tower-and-decoder models. The towers run in the encoder stage, and the decoder in the thinker."""
 
 import math
 from abc import ABC, abstractmethod
@@ -28,18 +28,18 @@ from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Take, Weights
 
 STEP_SECONDS = 0.08
-BATCH_PIECES = 8
+MAX_BATCH_ROWS = 8
 
 
 class TowerModel(ABC):
-    """A model says where its tensors are, runs its towers, and lays their rows out in a prompt."""
+    """A subclass names its tensors, runs its towers, and lays out their embeddings in a prompt."""
 
-    kinds: ClassVar[Sequence[str]]  # of the files that it takes: audio, image or both
+    kinds: ClassVar[Sequence[str]]  # the kinds of file that the model takes: audio, image or both
     tower_prefixes: ClassVar[Sequence[str]]
-    decoder_prefix: ClassVar[str]  # of `layers.0` and its siblings
-    head: ClassVar[str]  # the tensor's name
-    sample_rate = 0  # if it hears
-    is_exact = True  # unless --dtype is auto, which lets its towers differ a little from those of transformers
+    decoder_prefix: ClassVar[str]  # what comes before `layers.0` in the decoder's tensor names
+    head: ClassVar[str]  # the name of the LM head's weight
+    sample_rate = 0  # stays 0 for a model that takes no audio
+    is_exact = True  # False under --dtype auto, which lets the towers differ a little from those of transformers
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -48,12 +48,12 @@ class TowerModel(ABC):
         self.width = Dim("width", self.config.text_config.hidden_size)
 
     def processor_config(self, part: str) -> dict[str, Any]:
-        """Of its feature_extractor or image_processor. Newer checkpoints keep that inside the processor's own."""
+        """Read the config of "feature_extractor" or "image_processor". Newer checkpoints nest both in one file."""
         whole = self.checkpoint.json("processor_config.json") if self.checkpoint.has("processor_config.json") else {}
         return whole.get(part) or self.checkpoint.json("preprocessor_config.json")
 
     def schema(self) -> Schema:
-        """Of an item on its way from the towers to the decoder. Clients may send the same."""
+        """Describe the tensors that the towers send to the decoder for one item. Clients may send these too."""
         tokens = Dim("tokens", dynamic=True, max=self.config.text_config.max_position_embeddings)
         return Schema(embeddings=Field("float32", tokens, self.width))
 
@@ -69,7 +69,7 @@ class TowerModel(ABC):
             raise InvalidInput(f"the model cannot use this media: {error}") from None
 
     def windows_of(self, item: Chunk, max_samples: int, min_samples: int) -> list[np.ndarray]:
-        """A last one that is too short is left out."""
+        """Cut an item's audio into windows of `max_samples`. A last window under `min_samples` is dropped."""
         samples = item.tensors.get("samples")
         if samples is None:
             samples = decode_audio(item.tensors["file"].tobytes(), self.sample_rate)
@@ -78,7 +78,7 @@ class TowerModel(ABC):
         return [samples[start : start + max_samples] for start in range(0, len(samples) - min_samples + 1, max_samples)]
 
     @staticmethod
-    def checked(features: Any) -> Any:
+    def check_finite(features: Any) -> Any:
         if not np.isfinite(np.asarray(features)).all():
             raise InvalidInput("the audio holds samples that are far out of range")
         return features
@@ -88,14 +88,14 @@ class TowerModel(ABC):
 
     @abstractmethod
     def split(self, item: Chunk) -> list[Parts[Any]]:
-        """Decode an item, on a helper thread. Returns the work on each window or tile, which is not yet begun."""
+        """Decode an item, on a helper thread. Return an unstarted generator for each window or tile."""
 
     def assemble(self, results: Sequence[Any]) -> dict[str, np.ndarray]:
-        """The tensors of `schema`."""
+        """Build the tensors of `schema` from the results of an item's windows or tiles."""
         return {"embeddings": np.concatenate(results)}
 
     def lay_out(self, chunk: Chunk, index: int, template: ChatTemplate) -> tuple[list[int], np.ndarray]:
-        """The tokens of a prompt's item number `index`, with a placeholder for each of its rows, and those rows."""
+        """Return the tokens and the embedding rows of the prompt's item `index`. Each row has a placeholder token."""
         rows = chunk.tensors["embeddings"]
         return [self.placeholders[chunk.kind]] * len(rows), rows
 
@@ -108,7 +108,7 @@ class TowerModel(ABC):
             return model._load_thinker(context)
         with Weights(checkpoint, *cls.tower_prefixes) as weights:
             model.load_towers(weights.take, context.kernels)
-        return EncoderWorker(Towers(model), context.max_batch_rows)
+        return EncoderWorker(TowerEncoder(model), context.max_batch_rows)
 
     def _load_thinker(self, context: LoadContext) -> ThinkerWorker:
         settings = context.settings
@@ -122,7 +122,7 @@ class TowerModel(ABC):
         return ThinkerWorker(model, settings)
 
     def load_decoder(self, context: LoadContext, template: ChatTemplate) -> MediaChat:
-        """On the engine's layers."""
+        """Load the decoder on the engine's layers."""
         checkpoint = self.checkpoint
         config = self.config.text_config
         if config.model_type not in MODEL_TYPES:
@@ -137,10 +137,10 @@ class TowerModel(ABC):
             return TowerChatModel(checkpoint, template, config, take, context.kernels, context.settings.kv_cache_tokens)
 
 
-class Towers(EncoderModel):
-    """Windows and tiles attend only within themselves, so they are the rows of a batch, whoever they come from."""
+class TowerEncoder(EncoderModel):
+    """Windows and tiles attend only within themselves, so each is a row of a batch, across requests."""
 
-    max_batch_cost = BATCH_PIECES
+    max_batch_cost = MAX_BATCH_ROWS
 
     def __init__(self, model: TowerModel) -> None:
         self._model = model
@@ -152,14 +152,14 @@ class Towers(EncoderModel):
         self.outputs = model.edge()
 
     def warm_up(self) -> None:
-        """One window or tile takes seconds on a CPU, and a first one no longer than any other."""
+        """There is no warm-up: a window or tile takes seconds on a CPU, and the first is no slower than the rest."""
 
     def prepare(self, item: Chunk, options: Options) -> list[Piece]:
         return [Piece(Resumable(parts), cost=1) for parts in self._model.split(item)]
 
-    def encode(self, pieces: Sequence[Resumable[Any]]) -> list[Any]:
-        advance_in_order(pieces, STEP_SECONDS)
-        return [piece.result if piece.done else None for piece in pieces]
+    def encode(self, batch: Sequence[Resumable[Any]]) -> list[Any]:
+        advance_in_order(batch, STEP_SECONDS)
+        return [work.result if work.done else None for work in batch]
 
     def assemble(self, kind: str, results: Sequence[Any]) -> Chunk:
         return Chunk(f"{kind.removesuffix('_samples')}_embeddings", tensors=self._model.assemble(results))

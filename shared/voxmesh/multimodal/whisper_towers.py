@@ -1,4 +1,4 @@
-"""Models that hear through Whisper's encoder, with each two of its frames averaged, and a projector."""
+"""Models whose audio tower is Whisper's encoder, then an average of each pair of frames, then a projector."""
 
 from abc import abstractmethod
 
@@ -15,7 +15,7 @@ from voxmesh.multimodal.towers import TowerModel
 from voxmesh.runtime.resumable import Parts
 from voxmesh.weights.tensors import Take, under
 
-MIN_MEL_FRAMES = 3  # fewer give no row
+MIN_MEL_FRAMES = 3  # fewer frames give no embedding
 
 
 class WhisperTowerModel(TowerModel):
@@ -49,12 +49,12 @@ class WhisperTowerModel(TowerModel):
         work = []
         for window in self.windows_of(item, extractor.n_samples, (MIN_MEL_FRAMES - 1) * extractor.hop_length + 1):
             mel = extractor(window, sampling_rate=self.sample_rate, return_attention_mask=True, return_tensors="np")
-            work.append(self._hear(self.checked(mel.input_features[0].T), int(mel.attention_mask.sum())))
+            work.append(self._encode_window(self.check_finite(mel.input_features[0].T), int(mel.attention_mask.sum())))
         return work
 
-    def _hear(self, features: np.ndarray, num_frames: int) -> Parts[np.ndarray]:
+    def _encode_window(self, features: np.ndarray, num_frames: int) -> Parts[np.ndarray]:
         """`features` is a whole padded window, [mel frames, bins]."""
-        mels = self._kernels.place(torch.from_numpy(features[: num_frames + 2]))  # the convolutions read two more
+        mels = self._kernels.place(torch.from_numpy(features[: num_frames + 2]))  # the convolutions read 2 frames ahead
         x = self._stem(mels, torch.arange((num_frames + 1) // 2))
         for block in self._blocks:
             x = yield from block(x, self.config.audio_config.encoder_attention_heads)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from voxmesh.v1.types_pb2 import Segment, Word
 
-UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")  # a token counts as a word
+# These writing systems put no spaces between words, so each token counts as a word.
+UNSPACED_SCRIPT = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
 SENTENCE_END = re.compile(r"[.!?…。！？؟।][\"'”’»)\]]*$")
 CLAUSE_END = re.compile(r"[,;:，、；：،]$")
 TITLE = re.compile(r"\s*(Mr|Mrs|Ms|Dr|St|Prof|[A-Z])\.$")
@@ -16,7 +17,7 @@ MAX_SEGMENT_SECONDS = 15
 
 
 class Token(NamedTuple):
-    """Its times count from the start of its window, and are 0 unless timestamps were asked for."""
+    """A transcribed token. Its times count from its window's start, and are 0 unless timestamps were asked for."""
 
     id: int
     text: str
@@ -26,12 +27,12 @@ class Token(NamedTuple):
 
 
 def words_of(tokens: Sequence[Token]) -> list[Word]:
-    """Punctuation joins the word before it, and takes no time."""
+    """Group tokens into words. Punctuation joins the word before it, and takes no time."""
     groups: list[list[Token]] = []
     pending: list[Token] = []  # white space, and parts of a character
     for token in tokens:
         pending.append(token)
-        text = "".join(own.text for own in pending)
+        text = "".join(part.text for part in pending)
         if not text.strip():
             continue
         if not groups or (text[0].isspace() and _is_spoken(groups[-1])) or UNSPACED_SCRIPT.match(text):
@@ -48,11 +49,11 @@ def _is_spoken(tokens: Sequence[Token]) -> bool:
 
 
 def _word(tokens: Sequence[Token]) -> Word:
-    last = next((token for token in reversed(tokens) if _is_spoken([token])), tokens[-1])
+    last_spoken = next((token for token in reversed(tokens) if _is_spoken([token])), tokens[-1])
     return Word(
         text="".join(token.text for token in tokens),
         start_seconds=tokens[0].start_seconds,
-        end_seconds=last.end_seconds,
+        end_seconds=last_spoken.end_seconds,
         num_tokens=len(tokens),
     )
 
@@ -70,12 +71,12 @@ def split_to_fit(words: Sequence[Word], fits: Callable[[Sequence[Word]], bool]) 
     if len(words) == 1 or fits(words):
         return [words]
 
-    def merit(cut: int) -> float:
+    def score(cut: int) -> float:
         pause_seconds = words[cut].start_seconds - words[cut - 1].end_seconds
         imbalance = abs(cut / len(words) - 0.5)
         return 0.3 * bool(CLAUSE_END.search(words[cut - 1].text)) + min(pause_seconds, 0.3) - imbalance
 
-    cut = max(range(1, len(words)), key=merit)
+    cut = max(range(1, len(words)), key=score)
     return split_to_fit(words[:cut], fits) + split_to_fit(words[cut:], fits)
 
 
@@ -91,7 +92,7 @@ def _sentences(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
 
 
 def split_segment(segment: Segment) -> Iterator[Segment]:
-    """At the ends of sentences and at pauses. Without words it stays whole."""
+    """Split a segment at the ends of sentences and at pauses. A segment without words stays whole."""
     if not segment.words:
         yield segment
         return

@@ -11,8 +11,8 @@ from voxmesh.v1.types_pb2 import Segment, Word
 LINE_CHARACTERS = 42
 MAX_LINES = 2
 MAX_CUE_SECONDS = 7
-MIN_CUE_SECONDS = 1  # a shorter cue stays on the screen, if the next leaves room
-WIDE = re.compile(r"[\u3000-\u9fff\uac00-\ud7af\uff00-\uff60]")
+MIN_CUE_SECONDS = 1  # a shorter cue stays on the screen this long, or until the next one starts
+WIDE_CHARACTER = re.compile(r"[\u3000-\u9fff\uac00-\ud7af\uff00-\uff60]")  # these take two columns
 
 
 class Cue(NamedTuple):
@@ -31,7 +31,10 @@ def to_vtt(segments: Iterable[Segment]) -> str:
 
 
 def _cues(segments: Iterable[Segment]) -> Iterator[Cue]:
-    parts = [part for segment in segments if (words := _words(segment)) for part in split_to_fit(words, _fits_cue)]
+    parts: list[Sequence[Word]] = []
+    for segment in segments:
+        if words := _words(segment):
+            parts += split_to_fit(words, _fits_cue)
     for index, words in enumerate(parts):
         start_seconds = words[0].start_seconds
         end_seconds = max(words[-1].end_seconds, start_seconds + MIN_CUE_SECONDS)
@@ -41,7 +44,7 @@ def _cues(segments: Iterable[Segment]) -> Iterator[Cue]:
 
 
 def _words(segment: Segment) -> Sequence[Word]:
-    """If the recogniser gave no word times, the words share their segment evenly."""
+    """If the recogniser gave no word times, the segment's time is divided evenly among its words."""
     if segment.words:
         return segment.words
     texts = segment.text.split()
@@ -56,7 +59,7 @@ def _line(words: Sequence[Word]) -> str:
 
 def _fits_line(words: Sequence[Word]) -> bool:
     line = _line(words)
-    return len(line) + len(WIDE.findall(line)) <= LINE_CHARACTERS
+    return len(line) + len(WIDE_CHARACTER.findall(line)) <= LINE_CHARACTERS
 
 
 def _lines(words: Sequence[Word]) -> list[str]:
@@ -68,9 +71,9 @@ def _fits_cue(words: Sequence[Word]) -> bool:
 
 
 def _times(cue: Cue, decimal_mark: str) -> str:
-    def clock(seconds: float) -> str:
+    def timestamp(seconds: float) -> str:
         whole_seconds, ms = divmod(round(1000 * seconds), 1000)
         minutes, whole_seconds = divmod(whole_seconds, 60)
         return f"{minutes // 60:02}:{minutes % 60:02}:{whole_seconds:02}{decimal_mark}{ms:03}"
 
-    return f"{clock(cue.start_seconds)} --> {clock(cue.end_seconds)}"
+    return f"{timestamp(cue.start_seconds)} --> {timestamp(cue.end_seconds)}"

@@ -1,4 +1,4 @@
-"""Its decoder takes two embeddings of each token, and those of media markers come from the towers' own tables."""
+"""Gemma 3n's decoder. It takes two embeddings of each token, and the towers' tables embed the media markers."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -14,31 +14,31 @@ from voxmesh.engine.language_model import Prompt
 from voxmesh.engine.slow_path import TransformersModel
 from voxmesh.engine.tower_chat import MediaChat, MediaPrompt
 from voxmesh.kernels import Kernels
-from voxmesh.layers.modules import fill
+from voxmesh.layers.modules import load_module
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Take, Weights, under
 
 
-def load_embedder(take: Take, kernels: Kernels, config: Any, sense: str) -> Callable[..., torch.Tensor]:
-    """`sense` is audio or vision."""
-    tower = getattr(config, f"{sense}_config")
-    take = under(take, f"model.embed_{sense}.")
-    return fill(lambda: Gemma3nMultimodalEmbedder(tower, config.text_config), take, kernels)
+def load_embedder(take: Take, kernels: Kernels, config: Any, modality: str) -> Callable[..., torch.Tensor]:
+    """`modality` is audio or vision."""
+    tower = getattr(config, f"{modality}_config")
+    take = under(take, f"model.embed_{modality}.")
+    return load_module(lambda: Gemma3nMultimodalEmbedder(tower, config.text_config), take, kernels)
 
 
 class Gemma3nDecoder(MediaChat, TransformersModel):
     def __init__(
         self, checkpoint: Checkpoint, template: Template, config: Any, kernels: Kernels, cache_tokens: int | None
     ) -> None:
-        logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # it would list the towers' tensors
+        logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # hides the unused tower tensors
         super().__init__(checkpoint, template, kernels, cache_tokens, Gemma3nForCausalLM, config=config.text_config)
         table = self._model.model.embed_tokens
-        self._markers = []  # the first token of each tower's, and their embeddings
+        self._markers = []  # for each tower, the id of its first marker token and its markers' embeddings
         with Weights(checkpoint, "model.embed_vision.", "model.embed_audio.") as weights:
-            for sense in ("vision", "audio"):
-                tower = getattr(config, f"{sense}_config")
+            for modality in ("vision", "audio"):
+                tower = getattr(config, f"{modality}_config")
                 tokens = torch.arange(tower.vocab_size, device=kernels.device) + tower.vocab_offset
-                embeddings = load_embedder(weights.take, kernels, config, sense)(input_ids=tokens)
+                embeddings = load_embedder(weights.take, kernels, config, modality)(input_ids=tokens)
                 self._markers.append((tower.vocab_offset, embeddings.to(table.weight)))
 
     def model_inputs(self, tokens: Sequence[int], start: int, prompt: Prompt) -> dict[str, Any]:
@@ -52,5 +52,6 @@ class Gemma3nDecoder(MediaChat, TransformersModel):
         first, last = np.searchsorted(prompt.media_rows, [start, start + len(tokens)])
         if last > first:
             x[ids < 0] = torch.from_numpy(prompt.features[first:last]).to(x)
-        has_row = (ids >= 0) & (ids < decoder.config.vocab_size_per_layer_input)
-        return {"inputs_embeds": x[None], "per_layer_inputs": decoder.get_per_layer_inputs((ids * has_row)[None])}
+        has_per_layer_input = (ids >= 0) & (ids < decoder.config.vocab_size_per_layer_input)
+        per_layer_inputs = decoder.get_per_layer_inputs((ids * has_per_layer_input)[None])
+        return {"inputs_embeds": x[None], "per_layer_inputs": per_layer_inputs}

@@ -1,4 +1,4 @@
-"""Its towers are transformers' own. That for pictures is built by timm, which is optional."""
+"""Gemma 3n's towers, which are modules of transformers. The vision tower needs timm, which is optional."""
 
 from importlib.util import find_spec
 
@@ -13,7 +13,7 @@ from voxmesh.core.extras import install_hint
 from voxmesh.engine.tower_chat import MediaChat
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
-from voxmesh.layers.modules import fill
+from voxmesh.layers.modules import load_module
 from voxmesh.media.pictures import decode_image
 from voxmesh.models.gemma3n.decoder import Gemma3nDecoder, load_embedder
 from voxmesh.multimodal.towers import TowerModel
@@ -33,34 +33,34 @@ class Gemma3n(TowerModel):
         self._kernels = kernels
         self._extractor = Gemma3nAudioFeatureExtractor.from_dict(self.processor_config("feature_extractor"))
         self.sample_rate = self._extractor.sampling_rate
-        self._conformer = fill(
+        self._conformer = load_module(
             lambda: AutoModel.from_config(config.audio_config), under(take, "model.audio_tower."), kernels
         )
         self._embed_audio = load_embedder(take, kernels, config, "audio")
-        self._can_see = find_spec("timm") is not None
-        if self._can_see:
+        self._has_vision_tower = find_spec("timm") is not None
+        if self._has_vision_tower:
             self._processor = SiglipImageProcessorPil.from_dict(self.processor_config("image_processor"))
-            self._mobilenet = fill(
+            self._mobilenet = load_module(
                 lambda: AutoModel.from_config(config.vision_config), under(take, "model.vision_tower."), kernels
             )
             self._embed_vision = load_embedder(take, kernels, config, "vision")
 
     def split(self, item: Chunk) -> list[Parts[np.ndarray]]:
         if item.kind == "image":
-            if not self._can_see:
+            if not self._has_vision_tower:
                 raise InvalidInput(f"this model needs timm to see pictures; on its server, {install_hint('timm')}")
             output = self.process(self._processor, decode_image(item.tensors["file"].tobytes()))
-            return [self._see(torch.as_tensor(output["pixel_values"][0]))]
+            return [self._encode_image(torch.as_tensor(output["pixel_values"][0]))]
         windows = self.windows_of(item, WINDOW_SECONDS * self.sample_rate, self._extractor.frame_length + 1)
         mels = [self.process(self._extractor, [window], return_tensors="pt") for window in windows]
-        return [self._hear(self.checked(mel.input_features), mel.input_features_mask) for mel in mels]
+        return [self._encode_audio(self.check_finite(mel.input_features), mel.input_features_mask) for mel in mels]
 
-    def _hear(self, features: torch.Tensor, is_sound: torch.Tensor) -> Parts[np.ndarray]:
+    def _encode_audio(self, features: torch.Tensor, is_sound: torch.Tensor) -> Parts[np.ndarray]:
         yield
         output = self._conformer(self._kernels.place(features), ~is_sound.to(self._kernels.device, torch.bool))
         return self._embed_audio(inputs_embeds=output.last_hidden_state[~output.audio_mel_mask]).float().cpu().numpy()
 
-    def _see(self, pixels: torch.Tensor) -> Parts[np.ndarray]:
+    def _encode_image(self, pixels: torch.Tensor) -> Parts[np.ndarray]:
         yield
         [maps] = self._mobilenet(self._kernels.place(pixels[None]), do_pooling=False).last_hidden_state
         return self._embed_vision(inputs_embeds=maps.flatten(1).T * len(maps) ** 0.5).float().cpu().numpy()
@@ -72,16 +72,16 @@ class Gemma3n(TowerModel):
         return Gemma3nDecoder(self.checkpoint, template, self.config, context.kernels, context.settings.kv_cache_tokens)
 
     def lay_out(self, chunk: Chunk, index: int, template: ChatTemplate) -> tuple[list[int], np.ndarray]:
-        """Each window of sound is a clip of its own, filled up with the last token of the vocabulary."""
+        """Each audio window is laid out as a separate clip, padded with the last token of the vocabulary."""
         if chunk.kind == "image_embeddings":
             return super().lay_out(chunk, index, template)
         config = self.config
         rows = chunk.tensors["embeddings"]
-        size = config.audio_soft_tokens_per_image
+        window_tokens = config.audio_soft_tokens_per_image
         tokens = []
-        for start in range(0, len(rows), size):
+        for start in range(0, len(rows), window_tokens):
             if start:
                 tokens += [config.eoa_token_id, *template.encode_text("\n\n\n\n"), config.boa_token_id]
-            count = min(size, len(rows) - start)
-            tokens += [config.audio_token_id] * count + [config.text_config.vocab_size - 1] * (size - count)
+            count = min(window_tokens, len(rows) - start)
+            tokens += [config.audio_token_id] * count + [config.text_config.vocab_size - 1] * (window_tokens - count)
         return tokens, rows

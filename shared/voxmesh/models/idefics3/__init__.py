@@ -1,4 +1,4 @@
-"""Idefics3, which SmolVLM is: a SigLIP tower on a Llama decoder."""
+"""Idefics3, the architecture of SmolVLM: a SigLIP tower on a Llama decoder."""
 
 from voxmesh.stages.declaration import tower_model
 

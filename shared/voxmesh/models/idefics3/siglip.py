@@ -1,4 +1,4 @@
-"""The vision tower and its connector: one square tile to the decoder's rows."""
+"""Idefics3's vision tower and connector, which turn one square tile into the decoder's embeddings."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from voxmesh.weights.tensors import Take, under
 
 
 def _merge_squares(x: Tensor, side: int) -> Tensor:
-    """From [rows, columns, width] to a row for each square of that side."""
+    """Flatten each `side` by `side` square of [rows, columns, width] into one row."""
     rows, columns, _ = x.shape
     return x.reshape(rows // side, side, columns // side, -1).transpose(1, 2).flatten(2).flatten(0, 1)
 

@@ -1,4 +1,4 @@
-"""Its tiles are squares of one size."""
+"""Idefics3's image processing and prompt layout. Its tiles are squares of one size."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.media.pictures import decode_image
 from voxmesh.models.idefics3.siglip import Siglip
-from voxmesh.multimodal.tiled_towers import Tile, TiledTowerModel
+from voxmesh.multimodal.tiled_towers import EncodedTile, TiledTowerModel
 from voxmesh.runtime.resumable import Parts
 from voxmesh.weights.tensors import Take
 
@@ -34,34 +34,38 @@ class Idefics3(TiledTowerModel):
         if self._processor.max_image_size["longest_edge"] != self.config.vision_config.image_size:
             raise StartupError(f"{self.checkpoint.name}: its processor's tiles are not of its tower's size")
 
-    def split(self, item: Chunk) -> list[Parts[Tile]]:
+    def split(self, item: Chunk) -> list[Parts[EncodedTile]]:
         splits = self._processor.do_image_splitting and item.detail != LOW_DETAIL
-        options = {"do_rescale": False, "do_normalize": False, "do_pad": False}  # while they wait for their step
-        needed_side = None
+        # Tiles stay uint8 while they wait for their step, and `_encode_tile` normalizes them.
+        options = {"do_rescale": False, "do_normalize": False, "do_pad": False}
+        min_side_pixels = None
         if not (splits or self.is_exact):
-            needed_side = 2 * self.config.vision_config.image_size  # with less, the embeddings change markedly
-            options["do_resize"] = False  # or it is first scaled to the size of a whole grid, and only then to a tile
-        image = decode_image(item.tensors["file"].tobytes(), needed_side)
+            min_side_pixels = 2 * self.config.vision_config.image_size  # with less, the embeddings change markedly
+            options["do_resize"] = False  # otherwise the image is scaled to a whole grid first, and then to a tile
+        image = decode_image(item.tensors["file"].tobytes(), min_side_pixels)
         output = self.process(
             self._processor, [[image]], do_image_splitting=splits, return_row_col_info=True, **options
         )
         grid = output["rows"][0][0], output["cols"][0][0]
-        return [self._see(tile, grid) for tile in output["pixel_values"][0]]
+        return [self._encode_tile(tile, grid) for tile in output["pixel_values"][0]]
 
-    def _see(self, tile: np.ndarray, grid: tuple[int, int]) -> Parts[Tile]:
+    def _encode_tile(self, tile: np.ndarray, grid: tuple[int, int]) -> Parts[EncodedTile]:
         processor = self._processor
         pixels = (np.moveaxis(tile, 0, 2) * processor.rescale_factor - processor.image_mean) / processor.image_std
         embeddings = yield from self._tower(self._kernels.place(torch.from_numpy(pixels)))
-        return Tile(grid, embeddings.float().cpu().numpy())
+        return EncodedTile(grid, embeddings.float().cpu().numpy())
 
     def lay_out(self, chunk: Chunk, index: int, template: ChatTemplate) -> tuple[list[int], np.ndarray]:
-        whole = chunk.tensors["embeddings"]
+        thumbnail = chunk.tensors["embeddings"]
         tiles = chunk.tensors["tiles"]
-        places = "<image>" * len(whole)
+        placeholders = "<image>" * len(thumbnail)
         markup = ""
         if tiles.size:
-            for row, own in enumerate(tiles, 1):
-                markup += "".join(f"{BORDER}<row_{row}_col_{column + 1}>{places}" for column in range(len(own))) + "\n"
+            num_rows, num_columns = tiles.shape[:2]
+            for row in range(1, num_rows + 1):
+                for column in range(1, num_columns + 1):
+                    markup += f"{BORDER}<row_{row}_col_{column}>{placeholders}"
+                markup += "\n"
             markup += "\n"
-        markup += f"{BORDER}<global-img>{places}{BORDER}"
-        return template.encode_markup(markup), np.concatenate([tiles.reshape(-1, whole.shape[1]), whole])
+        markup += f"{BORDER}<global-img>{placeholders}{BORDER}"
+        return template.encode_markup(markup), np.concatenate([tiles.reshape(-1, thumbnail.shape[1]), thumbnail])

@@ -1,4 +1,6 @@
-"""Its tiles keep the picture's proportions, so their sizes differ from one picture to the next."""
+"""MiniCPM-V's vision tower and prompt layout. Its tiles keep the image's aspect ratio, so their sizes vary."""
+
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,10 +12,10 @@ from voxmesh.core.chunk import LOW_DETAIL, Chunk
 from voxmesh.core.schema import Dim, Schema
 from voxmesh.kernels import Kernels
 from voxmesh.layers.layer_norm import layer_norm
-from voxmesh.layers.modules import fill
+from voxmesh.layers.modules import load_module
 from voxmesh.layers.tower_block import siglip_blocks
 from voxmesh.media.pictures import decode_image
-from voxmesh.multimodal.tiled_towers import Tile, TiledTowerModel
+from voxmesh.multimodal.tiled_towers import EncodedTile, TiledTowerModel
 from voxmesh.runtime.resumable import Parts
 from voxmesh.weights.tensors import Take, under
 
@@ -31,25 +33,28 @@ class MiniCpmV(TiledTowerModel):
         vision._attn_implementation = "sdpa"
         self._kernels = kernels
         self._processor = MiniCPMV4_6ImageProcessorPil.from_dict(self.image_config)
-        self._merger = fill(lambda: modeling.MiniCPMV4_6Merger(self.config), under(take, "model.merger."), kernels)
+        merger = partial(modeling.MiniCPMV4_6Merger, self.config)
+        self._merger = load_module(merger, under(take, "model.merger."), kernels)
         take = under(take, "model.vision_tower.")
-        self._embed = fill(lambda: modeling.MiniCPMV4_6VisionEmbeddings(vision), under(take, "embeddings."), kernels)
-        window_merger = modeling.MiniCPMV4_6ViTWindowAttentionMerger
-        self._merge_windows = fill(lambda: window_merger(vision), under(take, "vit_merger."), kernels)
+        embeddings = partial(modeling.MiniCPMV4_6VisionEmbeddings, vision)
+        self._embed = load_module(embeddings, under(take, "embeddings."), kernels)
+        window_merger = partial(modeling.MiniCPMV4_6ViTWindowAttentionMerger, vision)
+        self._merge_windows = load_module(window_merger, under(take, "vit_merger."), kernels)
         self._blocks = siglip_blocks(take, kernels, vision)
         self._norm = layer_norm(take, kernels, "post_layernorm", vision.hidden_size, vision.layer_norm_eps)
 
-    def split(self, item: Chunk) -> list[Parts[Tile]]:
+    def split(self, item: Chunk) -> list[Parts[EncodedTile]]:
         splits = self._processor.slice_mode and item.detail != LOW_DETAIL
         output = self.process(self._processor, decode_image(item.tensors["file"].tobytes()), slice_mode=splits)
         sizes = torch.as_tensor(output["target_sizes"])  # in patches
-        pixels = torch.as_tensor(output["pixel_values"]).split((sizes.prod(1) * self._processor.patch_size).tolist(), 3)
-        whole, *tiles = (
-            self._see(own, size[None], output["grids"][0]) for own, size in zip(pixels, sizes, strict=True)
+        widths = sizes.prod(1) * self._processor.patch_size  # the processor puts all patches side by side
+        pixels = torch.as_tensor(output["pixel_values"]).split(widths.tolist(), 3)
+        thumbnail, *tiles = (
+            self._encode_tile(tile, size[None], output["grids"][0]) for tile, size in zip(pixels, sizes, strict=True)
         )
-        return [*tiles, whole]
+        return [*tiles, thumbnail]
 
-    def _see(self, pixels: torch.Tensor, size: torch.Tensor, grid: tuple[int, int]) -> Parts[Tile]:
+    def _encode_tile(self, pixels: torch.Tensor, size: torch.Tensor, grid: tuple[int, int]) -> Parts[EncodedTile]:
         [x] = self._embed(self._kernels.place(pixels), target_sizes=size)
         for index, block in enumerate(self._blocks):
             x = yield from block(x, self.config.vision_config.num_attention_heads)
@@ -57,18 +62,18 @@ class MiniCpmV(TiledTowerModel):
                 [x] = self._merge_windows(x[None], size)
                 size = size // 2
         [embeddings] = self._merger(self._norm(x)[None], size)
-        return Tile(grid, embeddings.float().cpu().numpy())
+        return EncodedTile(grid, embeddings.float().cpu().numpy())
 
     def lay_out(self, chunk: Chunk, index: int, template: ChatTemplate) -> tuple[list[int], np.ndarray]:
         def marked(name: str, text: str) -> str:
             return template.named_token(f"{name}_start_token") + text + template.named_token(f"{name}_end_token")
 
-        whole = chunk.tensors["embeddings"]
+        thumbnail = chunk.tensors["embeddings"]
         tiles = chunk.tensors["tiles"]
-        place = template.named_token("image_token")
+        placeholder = template.named_token("image_token")
         markup = marked("image_id", str(index)) if self.image_config.get("use_image_id", True) else ""
-        markup += marked("image", place * len(whole))
+        markup += marked("image", placeholder * len(thumbnail))
         if tiles.size:
             rows, columns, tile_tokens, _ = tiles.shape
-            markup += "\n".join([marked("slice", place * tile_tokens) * columns] * rows)
-        return template.encode_markup(markup), np.concatenate([whole, tiles.reshape(-1, whole.shape[1])])
+            markup += "\n".join([marked("slice", placeholder * tile_tokens) * columns] * rows)
+        return template.encode_markup(markup), np.concatenate([thumbnail, tiles.reshape(-1, thumbnail.shape[1])])

@@ -1,4 +1,4 @@
-"""Parakeet's encoder. A batch is its windows' frames end to end, so nothing is padded."""
+"""Parakeet's encoder. A batch packs its windows' frames end to end, so nothing is padded."""
 
 import math
 from collections.abc import Sequence
@@ -55,8 +55,8 @@ class Subsampling:
         return y.permute(0, 2, 3, 1)[0]
 
 
-class FeedForward:
-    """Half of its output is added to the frames."""
+class ConformerFeedForward:
+    """A conformer's half-step MLP. The factor of one half is folded into the weights of `linear2`."""
 
     def __init__(self, take: Take, kernels: Kernels, config: Any, number: int) -> None:
         width = config.hidden_size
@@ -72,8 +72,8 @@ class FeedForward:
         return self._down(self._up(x), residual=x)
 
 
-class Attention:
-    """With relative positions, as in Transformer-XL. `sinusoids` go from the furthest frame back to that ahead."""
+class RelativeAttention:
+    """Transformer-XL's attention. `sinusoids` has a row for each distance, from furthest back to furthest ahead."""
 
     def __init__(self, take: Take, kernels: Kernels, config: Any, sinusoids: Tensor) -> None:
         width = config.hidden_size
@@ -91,22 +91,22 @@ class Attention:
 
     def __call__(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
         qkv = self._qkv(x).view(len(x), 3, self._heads, -1)
-        return self._out(torch.cat([self._attend(own) for own in qkv.split(list(lengths))]), residual=x)
+        return self._out(torch.cat([self._attend(window) for window in qkv.split(list(lengths))]), residual=x)
 
     def _attend(self, qkv: Tensor) -> Tensor:
         length = len(qkv)
         q, k, v = qkv.permute(1, 2, 0, 3)
         middle = self._position_keys.shape[1] // 2
         by_distance = (q + self._position_bias) @ self._position_keys[:, middle + 1 - length : middle + length].mT
-        # Query i meets key j in column length - 1 - i + j.
+        # The score of query i and key j is in column length - 1 - i + j.
         strides = (by_distance.stride(0), by_distance.stride(1) - 1, 1)
         bias = by_distance.as_strided((self._heads, length, length), strides, length - 1)
         scores = torch.baddbmm(bias, q + self._content_bias, k.mT, alpha=q.shape[2] ** -0.5)
         return (scores.softmax(-1) @ v).transpose(0, 1).flatten(1)
 
 
-class Convolution:
-    """Its batch norm is folded into the depthwise taps."""
+class ConformerConvolution:
+    """A conformer's convolution module. Its batch norm is folded into the depthwise weights."""
 
     def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
         width = config.hidden_size
@@ -129,24 +129,24 @@ class Convolution:
 
     def __call__(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
         gated = F.glu(self._up(x))
-        mixed = torch.cat([self._depthwise(own) for own in gated.split(list(lengths))])
+        mixed = torch.cat([self._depthwise(window) for window in gated.split(list(lengths))])
         return self._down(mixed, residual=x)
 
     def _depthwise(self, x: Tensor) -> Tensor:
-        reach = len(self._taps) // 2
-        padded = F.pad(x, (0, 0, reach, reach))
+        padding = len(self._taps) // 2
+        padded = F.pad(x, (0, 0, padding, padding))
         y = self._bias.repeat(len(x), 1)
         for offset, tap in enumerate(self._taps):
             y.addcmul_(padded[offset : offset + len(x)], tap)
         return y
 
 
-class Block:
+class ConformerBlock:
     def __init__(self, take: Take, kernels: Kernels, config: Any, sinusoids: Tensor) -> None:
-        self._first_feed_forward = FeedForward(take, kernels, config, 1)
-        self._attention = Attention(take, kernels, config, sinusoids)
-        self._convolution = Convolution(take, kernels, config)
-        self._second_feed_forward = FeedForward(take, kernels, config, 2)
+        self._first_feed_forward = ConformerFeedForward(take, kernels, config, 1)
+        self._attention = RelativeAttention(take, kernels, config, sinusoids)
+        self._convolution = ConformerConvolution(take, kernels, config)
+        self._second_feed_forward = ConformerFeedForward(take, kernels, config, 2)
         self._norm = layer_norm(take, kernels, "norm_out", config.hidden_size)
 
     def __call__(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
@@ -156,9 +156,11 @@ class Block:
         return self._norm(self._second_feed_forward(x))
 
 
-def load_blocks(take: Take, kernels: Kernels, config: Any, max_frames: int) -> list[Block]:
+def load_blocks(take: Take, kernels: Kernels, config: Any, max_frames: int) -> list[ConformerBlock]:
     width = config.hidden_size
     distances = torch.arange(max_frames - 1, -max_frames, -1)
     angles = distances[:, None] * (1 / 10_000 ** (torch.arange(0, width, 2) / width))
     sinusoids = torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
-    return [Block(under(take, f"layers.{i}."), kernels, config, sinusoids) for i in range(config.num_hidden_layers)]
+    return [
+        ConformerBlock(under(take, f"layers.{i}."), kernels, config, sinusoids) for i in range(config.num_hidden_layers)
+    ]

@@ -33,7 +33,7 @@ class LogMel:
         self._filters = torch.from_numpy(filters).float()
 
     def __call__(self, samples: np.ndarray) -> Tensor:
-        """[frames, mels], each mel with a mean of 0 and a deviation of 1."""
+        """Return [frames, mels], each mel with a mean of 0 and a deviation of 1."""
         samples = np.pad(samples, (0, max(0, MIN_FRAMES * self.hop_samples - len(samples))))
         signal = torch.tensor(samples, dtype=torch.float32)
         signal[1:] -= self._preemphasis * signal[:-1]

@@ -30,22 +30,22 @@ from voxmesh.weights.tensors import Weights, under
 
 WINDOW_SECONDS = 30
 STEP_SECONDS = 0.08
-CPU_BATCH_FRAMES = 128  # with more, the products are bound by arithmetic, and a batch only delays its first window
+CPU_BATCH_FRAMES = 128  # a larger batch is compute-bound, and only delays its first window
 GPU_BATCH_FRAMES = 8192
-# Of parakeet-tdt-0.6b-v3, which finds the language itself and does not say which it found.
-MULTILINGUAL = "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru sk sl sv uk".split()  # noqa: SIM905
+# These are the languages of parakeet-tdt-0.6b-v3, which detects the language but does not report it.
+V3_LANGUAGES = "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru sk sl sv uk".split()  # noqa: SIM905
 
 
 @dataclass(eq=False)
-class Window:
-    x: Tensor  # its features, and then its frames
+class ParakeetWindow:
+    hidden: Tensor  # the input of the next layer, which at first is the log-mel features
     language: str
-    depth: int = -1  # the blocks that it has been through, once it is subsampled
+    next_block: int = -1  # -1 is the subsampling, which comes before block 0
     head: Resumable[list[Emission]] | None = None
 
 
 class Parakeet(WindowedListener):
-    """A step is some blocks of the most urgent window, together with the windows that have come equally far."""
+    """A step runs some blocks for the most urgent window, batched with the windows that are at the same block."""
 
     def __init__(self, name: str, kernels: Kernels) -> None:
         checkpoint = Checkpoint(name)
@@ -68,58 +68,64 @@ class Parakeet(WindowedListener):
             self._head = (CtcHead if is_ctc else TdtHead)(weights.take, kernels, config)
         self._batch_frames = CPU_BATCH_FRAMES if kernels.device.type == "cpu" else GPU_BATCH_FRAMES
         self.capabilities = Capabilities(gives_tokens=True)
-        languages = ["en"] if self._tokenizer.token_to_id("<|de|>") is None else MULTILINGUAL
+        languages = ["en"] if self._tokenizer.token_to_id("<|de|>") is None else V3_LANGUAGES
         self._only_language = languages[0] if len(languages) == 1 else ""
         super().__init__(name, rate, WINDOW_SECONDS, languages, 8 if kernels.device.type == "cpu" else 32)
 
-    def preprocess(self, samples: np.ndarray, language: str) -> Window:
+    def preprocess(self, samples: np.ndarray, language: str) -> ParakeetWindow:
         features = self._log_mel(samples)
         self._schema.validate({"features": features.numpy()})
-        return Window(features, language or self._only_language)
+        return ParakeetWindow(features, language or self._only_language)
 
-    def transcribe(self, windows: Sequence[Window]) -> list[Transcript | None]:
+    def transcribe(self, windows: Sequence[ParakeetWindow]) -> list[Transcript | None]:
         stop_at = time.monotonic() + STEP_SECONDS
-        leader = windows[0]
-        peers = ((window, self._num_frames(window)) for window in windows if window.depth == leader.depth)
-        batch = fill_batch(peers, len(windows), self._batch_frames)
-        while leader.depth < len(self._blocks):
+        most_urgent = windows[0]
+        at_same_block = [window for window in windows if window.next_block == most_urgent.next_block]
+        candidates = ((window, self._num_frames(window)) for window in at_same_block)
+        batch = fill_batch(candidates, len(windows), self._batch_frames)
+        while most_urgent.next_block < len(self._blocks):
             reshare()
             self._run_block(batch)
             if time.monotonic() > stop_at:
                 return [None] * len(windows)
         for window in batch:
-            window.head = window.head or Resumable(self._head(window.x))
+            window.head = window.head or Resumable(self._head(window.hidden))
             window.head.advance(stop_at - time.monotonic())
         return [self._transcript(window) for window in windows]
 
-    def _num_frames(self, window: Window) -> int:
+    def _num_frames(self, window: ParakeetWindow) -> int:
+        """Return the window's length in frames after subsampling."""
+        if window.next_block >= 0:
+            return len(window.hidden)
         feature_seconds = self._log_mel.hop_samples / self.sample_rate
-        return len(window.x) if window.depth >= 0 else int(len(window.x) * feature_seconds / self._frame_seconds)
+        return int(len(window.hidden) * feature_seconds / self._frame_seconds)
 
-    def _run_block(self, batch: Sequence[Window]) -> None:
-        depth = batch[0].depth
-        if depth < 0:
-            outputs = [self._subsampling(window.x.to(self._kernels.device, self._kernels.dtype)) for window in batch]
+    def _run_block(self, batch: Sequence[ParakeetWindow]) -> None:
+        next_block = batch[0].next_block
+        if next_block < 0:
+            device, dtype = self._kernels.device, self._kernels.dtype
+            outputs = [self._subsampling(window.hidden.to(device, dtype)) for window in batch]
         else:
-            lengths = [len(window.x) for window in batch]
-            outputs = list(self._blocks[depth](torch.cat([window.x for window in batch]), lengths).split(lengths))
-        for window, x in zip(batch, outputs, strict=True):
-            window.x = x
-            window.depth += 1
+            lengths = [len(window.hidden) for window in batch]
+            packed = torch.cat([window.hidden for window in batch])
+            outputs = list(self._blocks[next_block](packed, lengths).split(lengths))
+        for window, output in zip(batch, outputs, strict=True):
+            window.hidden = output
+            window.next_block += 1
 
-    def _transcript(self, window: Window) -> Transcript | None:
+    def _transcript(self, window: ParakeetWindow) -> Transcript | None:
         if window.head is None or not window.head.done:
             return None
         stream = DecodeStream(skip_special_tokens=True)
         tokens = [
             Token(
-                own.token,
-                stream.step(self._tokenizer, own.token) or "",
-                own.logprob,
-                own.start_frame * self._frame_seconds,
-                own.end_frame * self._frame_seconds,
+                emission.token,
+                stream.step(self._tokenizer, emission.token) or "",
+                emission.logprob,
+                emission.start_frame * self._frame_seconds,
+                emission.end_frame * self._frame_seconds,
             )
-            for own in window.head.result
+            for emission in window.head.result
         ]
         if tokens:  # the tokenizer drops the space before the first word
             tokens[0] = tokens[0]._replace(text=" " + tokens[0].text)

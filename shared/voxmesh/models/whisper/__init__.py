@@ -1,11 +1,11 @@
-"""Whisper: a clip in, its transcript out."""
+"""Whisper, the encoder-decoder speech recogniser."""
 
 from voxmesh.stages.declaration import Model, StageSpec
 
 MODEL = Model(
     "Whisper",
     {
-        # bfloat16 mishears in noise.
+        # In bfloat16, Whisper makes more errors on noisy audio.
         "encoder": StageSpec(f"{__name__}.recognizer:load", takes=["audio"], gives=["transcript"], gpu_dtype="float16"),
     },
 )

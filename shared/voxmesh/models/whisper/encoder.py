@@ -9,7 +9,7 @@ from voxmesh.kernels import Kernels
 from voxmesh.kernels.graphs import GraphRunner
 from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.layers.tower_block import Block, WhisperStem
-from voxmesh.models.whisper.padding import Frames
+from voxmesh.models.whisper.padding import KeptFrames
 from voxmesh.runtime.resumable import Parts, run_to_end
 from voxmesh.weights.tensors import Take, under
 
@@ -25,7 +25,7 @@ class WhisperEncoder:
             for index in range(config.encoder_layers)
         ]
         self._norm = layer_norm(take, kernels, "layer_norm", width)
-        self._whole_window = Frames(torch.arange(config.max_source_positions, device=kernels.device), None)
+        self._whole_window = KeptFrames(torch.arange(config.max_source_positions, device=kernels.device), None)
 
         def example(windows: int) -> list[Tensor]:
             shape = (windows, config.num_mel_bins, 2 * config.max_source_positions)
@@ -33,8 +33,8 @@ class WhisperEncoder:
 
         self._runner = GraphRunner("Whisper's encoder", kernels, self._encode_window, example, max_rows=1)
 
-    def __call__(self, features: Tensor, frames: Frames) -> Parts[Tensor]:
-        """From [mels, 2 * the window's frames] to [those in `frames`, width]. A graph takes a whole window at once."""
+    def __call__(self, features: Tensor, frames: KeptFrames) -> Parts[Tensor]:
+        """Map [mels, mel frames] to a row for each of `frames`. A CUDA graph encodes only whole windows, in one go."""
         if self._runner.sizes and frames.log_counts is None:
             return self._runner(features[None])[0]
         return (yield from self._encode(features, frames))
@@ -42,7 +42,7 @@ class WhisperEncoder:
     def _encode_window(self, features: Tensor) -> Tensor:
         return run_to_end(self._encode(features[0], self._whole_window))[None]
 
-    def _encode(self, features: Tensor, frames: Frames) -> Parts[Tensor]:
+    def _encode(self, features: Tensor, frames: KeptFrames) -> Parts[Tensor]:
         x = self._stem(features.T, frames.indices)
         for block in self._blocks:
             x = yield from block(x, self._heads, frames.log_counts)

@@ -1,4 +1,4 @@
-"""Telling a decoder that repeats itself from a speaker who does. The speaker's repeats move on through the audio."""
+"""Detecting a decoder that loops. When it is the speaker who repeats, attention keeps advancing through the audio."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ MIN_FRAMES_PER_TOKEN = 3.0  # 17 tokens a second
 
 
 def repeated_tail(tokens: Sequence[int]) -> tuple[int, int]:
-    """The period and the length of a suspect repetition that ends the tokens, or zeros."""
+    """Return the period and the length of a suspicious repetition at the end of the tokens, or (0, 0)."""
     for period in range(1, len(tokens) // 2 + 1):
         if tokens[-1] != tokens[-1 - period]:
             continue
@@ -21,8 +21,8 @@ def repeated_tail(tokens: Sequence[int]) -> tuple[int, int]:
     return 0, 0
 
 
-def moves_on(attention: Tensor, period: int) -> bool:
-    """Whether each token is heard well after the one a `period` before it. attention is [heads, tokens, frames]."""
+def attention_advances(attention: Tensor, period: int) -> bool:
+    """Whether tokens attend well past those one `period` before them. `attention` is [heads, tokens, frames]."""
     frames = attention.mean(0).argmax(1).float()
     advance = (frames[period:] - frames[:-period]).median()
     return bool(advance >= period * MIN_FRAMES_PER_TOKEN)

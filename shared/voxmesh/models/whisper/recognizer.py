@@ -15,8 +15,8 @@ from voxmesh.media.speech_windows import quietest_moment
 from voxmesh.models.whisper.decoder import Feed, WhisperDecoder
 from voxmesh.models.whisper.encoder import WhisperEncoder
 from voxmesh.models.whisper.padding import all_frames, thin_padding
-from voxmesh.models.whisper.search import Search, Steps
-from voxmesh.models.whisper.vocabulary import Vocabulary
+from voxmesh.models.whisper.search import Steps, WhisperSearch
+from voxmesh.models.whisper.vocabulary import WhisperVocabulary
 from voxmesh.runtime.cores import reshare
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.encoder.recognizer import Clip, Transcript, WindowedListener
@@ -28,11 +28,11 @@ from voxmesh.weights.tensors import Weights, under
 STEP_SECONDS = 0.08
 SHORT_TURN_SECONDS = 8
 PAUSE_SECONDS = 0.3
-MIN_HALVED_SECONDS = 4
+MIN_SPLIT_SECONDS = 4  # a shorter window is not split in two when its text is cut short
 
 
-class Window:
-    """It is in the encoder while it has neither a `feed` nor a `transcript`."""
+class WhisperWindow:
+    """One window in progress. It is still in the encoder while it has neither a `feed` nor a `transcript`."""
 
     def __init__(self, steps: Steps[Transcript], seconds: float) -> None:
         self._steps = steps
@@ -50,20 +50,20 @@ class Window:
 class Whisper(WindowedListener):
     """Windows go through the encoder one by one, and are decoded together. They join and leave at any step.
 
-    `thins_padding` is for a CPU. It changes some words, so without it a window's text is that of transformers.
+    `thins_padding` is for a CPU. It changes some words, and without it a window's text equals that of transformers.
     """
 
     def __init__(self, name: str, kernels: Kernels, thins_padding: bool = False) -> None:
         checkpoint = Checkpoint(name)
         config = WhisperConfig.from_pretrained(checkpoint.folder)
         self._extractor = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
-        self._vocabulary = Vocabulary(checkpoint)
+        self._vocabulary = WhisperVocabulary(checkpoint)
         self._kernels = kernels
         self._thins_padding = thins_padding
         self._window_frames = config.max_source_positions
         with Weights(checkpoint) as weights:
             weights.skip("proj_out.weight")  # tied to the embeddings
-            self._tower = WhisperEncoder(under(weights.take, "model.encoder."), kernels, config)
+            self._encoder = WhisperEncoder(under(weights.take, "model.encoder."), kernels, config)
             heads = _alignment_heads(checkpoint, config)
             self._decoder = WhisperDecoder(under(weights.take, "model.decoder."), kernels, config, heads)
         mels = Dim("mels", config.num_mel_bins)
@@ -81,7 +81,7 @@ class Whisper(WindowedListener):
         )
 
     def features(self, samples: np.ndarray) -> Tensor:
-        """Log-mel, of a whole padded window."""
+        """Return the log-mel features of the samples, padded to a whole window."""
         extractor = self._extractor
         # Every frame of the padding is the same, so only the first few are computed.
         length = min(extractor.n_samples, len(samples) + 3 * extractor.n_fft)
@@ -91,10 +91,11 @@ class Whisper(WindowedListener):
         self._schema.validate({"features": features})
         return torch.from_numpy(features)
 
-    def open_window(self, samples: np.ndarray, clip: Clip) -> Window:
-        return Window(self._hear(samples, self.features(samples), clip), len(samples) / self.sample_rate)
+    def open_window(self, samples: np.ndarray, clip: Clip) -> WhisperWindow:
+        steps = self._transcribe_window(samples, self.features(samples), clip)
+        return WhisperWindow(steps, len(samples) / self.sample_rate)
 
-    def transcribe(self, windows: Sequence[Window]) -> list[Transcript | None]:
+    def transcribe(self, windows: Sequence[WhisperWindow]) -> list[Transcript | None]:
         stop_at = time.monotonic() + STEP_SECONDS
         while not any(window.transcript for window in windows):
             reshare()
@@ -103,47 +104,49 @@ class Whisper(WindowedListener):
                 break
         return [window.transcript for window in windows]
 
-    def _advance(self, windows: Sequence[Window]) -> None:
-        """The encoder goes first, so that more rows share each decoding step. But a short turn is not made to wait."""
-        encoding = next((window for window in windows if window.feed is None), None)
-        if encoding and not (windows[0].feed and windows[0].seconds < SHORT_TURN_SECONDS):
-            return encoding.advance()
+    def _advance(self, windows: Sequence[WhisperWindow]) -> None:
+        """Encode before decoding, so that decode batches are larger, unless a short, most urgent window can decode."""
+        to_encode = next((window for window in windows if window.feed is None), None)
+        is_short_turn_decoding = windows[0].feed and windows[0].seconds < SHORT_TURN_SECONDS
+        if to_encode and not is_short_turn_decoding:
+            to_encode.advance()
+            return
         feeds = {window: window.feed for window in windows if window.feed}
         for window, logits in zip(feeds, self._decoder.step(list(feeds.values())), strict=True):
             window.advance(logits)
 
-    def _hear(self, samples: np.ndarray, features: Tensor, clip: Clip) -> Steps[Transcript]:
+    def _transcribe_window(self, samples: np.ndarray, features: Tensor, clip: Clip) -> Steps[Transcript]:
         seconds = len(samples) / self.sample_rate
         sound_frames = max(1, len(samples) * self._window_frames // self._extractor.n_samples)
         frames = all_frames(self._window_frames)
         if self._thins_padding:
             frames = thin_padding(sound_frames, self._window_frames)
-        audio = yield from self._tower(features.to(self._kernels.device, self._kernels.dtype), frames)
+        audio = yield from self._encoder(features.to(self._kernels.device, self._kernels.dtype), frames)
         state = yield from self._decoder.begin(audio, frames, sound_frames)
         del audio
-        search = Search(self._decoder, self._vocabulary, state, clip, seconds)
+        search = WhisperSearch(self._decoder, self._vocabulary, state, clip, seconds)
         transcript = yield from search.run()
-        if search.is_cut_short and seconds > MIN_HALVED_SECONDS:
+        if search.is_cut_short and seconds > MIN_SPLIT_SECONDS:
             del state, search
-            return (yield from self._hear_halves(samples, clip))
+            return (yield from self._transcribe_halves(samples, clip))
         return transcript
 
-    def _hear_halves(self, samples: np.ndarray, clip: Clip) -> Steps[Transcript]:
-        """So that the speech after the point where the text broke off is not lost."""
+    def _transcribe_halves(self, samples: np.ndarray, clip: Clip) -> Steps[Transcript]:
+        """Split the window at a pause and transcribe each half, to recover the speech after the text broke off."""
         third = len(samples) // 3
         cut = third + quietest_moment(np.square(samples[third:-third]), int(PAUSE_SECONDS * self.sample_rate))
-        first = yield from self._hear(samples[:cut], self.features(samples[:cut]), clip)
-        second = yield from self._hear(samples[cut:], self.features(samples[cut:]), clip)
-        shift = cut / self.sample_rate
-        later = [
-            token._replace(start_seconds=token.start_seconds + shift, end_seconds=token.end_seconds + shift)
+        first = yield from self._transcribe_window(samples[:cut], self.features(samples[:cut]), clip)
+        second = yield from self._transcribe_window(samples[cut:], self.features(samples[cut:]), clip)
+        cut_seconds = cut / self.sample_rate
+        second_tokens = [
+            token._replace(start_seconds=token.start_seconds + cut_seconds, end_seconds=token.end_seconds + cut_seconds)
             for token in second.tokens
         ]
-        return first._replace(text=first.text + second.text, tokens=[*first.tokens, *later])
+        return first._replace(text=first.text + second.text, tokens=[*first.tokens, *second_tokens])
 
 
 def _alignment_heads(checkpoint: Checkpoint, config: WhisperConfig) -> list[list[int]]:
-    """A distilled checkpoint may list its teacher's. Without any of its own, those of the upper layers serve."""
+    """Use the listed heads that exist, or else the upper layers'. A distilled checkpoint may list its teacher's."""
     layers = config.decoder_layers
     listed = checkpoint.json("generation_config.json").get("alignment_heads") or []
     upper = [[layer, head] for layer in range(layers // 2, layers) for head in range(config.decoder_attention_heads)]

@@ -1,4 +1,4 @@
-"""Whisper's tokens: those that steer it, and those of a user's prompt."""
+"""Whisper's special tokens, and the decoder's prompt that is built from them."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from voxmesh.v1.types_pb2 import Hearing
 from voxmesh.weights.checkpoint import Checkpoint
 
 
-class Vocabulary:
+class WhisperVocabulary:
     """Text tokens come before `eos`, and all others after it."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -27,17 +27,17 @@ class Vocabulary:
         self.suppressed_at_first: list[int] = generation.get("begin_suppress_tokens") or []
 
     def context(self, hearing: Hearing, max_tokens: int) -> list[int]:
-        """The end of the prompt, and then the keywords. Text that spells a control token stays text."""
+        """Tokenize the prompt and then the keywords, and keep the end. Text that spells a special token stays text."""
         keywords = ", ".join(hearing.keywords) + "." if hearing.keywords else ""
         text = " ".join(f"{hearing.prompt} {keywords}".split())
         if not text:
             return []
-        pieces = self.tokenizer.pre_tokenizer.pre_tokenize_str(" " + text)
-        tokens = [token.id for piece, _ in pieces for token in self.tokenizer.model.tokenize(piece)]
+        words = self.tokenizer.pre_tokenizer.pre_tokenize_str(" " + text)
+        tokens = [token.id for word, _ in words for token in self.tokenizer.model.tokenize(word)]
         return [self._previous_text, *tokens[1 - max_tokens :]]
 
     def task(self, language: str, translate: bool) -> Sequence[int]:
-        """The tokens between `start` and the text."""
+        """Return the tokens between `start` and the text."""
         if not self.is_multilingual:
             return [self._no_timestamps]
         return [self.languages[language], self._tasks["translate" if translate else "transcribe"], self._no_timestamps]

@@ -1,5 +1,6 @@
-"""What every speech recogniser shares: a clip is decoded, cut into windows of speech, and joined as one transcript."""
+"""The base class of speech recognisers. It cuts a clip into windows of speech, and joins their transcripts."""
 
+import io
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -9,47 +10,49 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.core.limits import check_hearing_fits
+from voxmesh.core.limits import MAX_AUDIO_SECONDS, check_hearing_fits
 from voxmesh.core.schema import NO_TENSORS
 from voxmesh.errors import InvalidInput
-from voxmesh.media.audio import decode_audio
-from voxmesh.media.speech_windows import MIN_SPEECH_FRAMES, SpeechWindow, speech_windows
+from voxmesh.media.speech_windows import MIN_SPEECH_FRAMES, FileWindows, SpeechWindow, speech_windows
 from voxmesh.media.vad import silero
 from voxmesh.stages.encoder.worker import FILE, EncoderModel, Piece, samples_schema
 from voxmesh.transcripts.segments import Token, words_of
 from voxmesh.v1.types_pb2 import HeardToken, Hearing, Options, Segment
 
-# For a window in which the detector is not sure of a voice.
+# These thresholds detect hallucinated text in a window where the detector is not confident of a voice.
 DOUBTFUL_NO_SPEECH_PROB = 0.3
-DOUBTFUL_LOGPROB = -0.3  # in its place, for a recogniser that has no such probability
-INVENTED_LOGPROB = -1.3
+DOUBTFUL_LOGPROB = -0.3  # used instead for a recogniser that gives no no-speech probability
+HALLUCINATED_LOGPROB = -1.3
 
 
 class Transcript(NamedTuple):
-    text: str  # the texts of a clip's windows are joined as they are, so start with a space between words
+    text: str  # windows' texts are joined as they are, so begin with the space that separates two words
     language: str
-    tokens: Sequence[Token] = ()  # from a recogniser that declares `gives_tokens`
+    tokens: Sequence[Token] = ()  # set by a recogniser that declares `gives_tokens`
     temperature: float = 0
     no_speech_prob: float | None = None
 
 
 @dataclass
 class Clip:
-    """What the windows of one clip share. A recogniser that detects the language sets it here, once."""
+    """The options common to a clip's windows. A recogniser that detects the language sets it here, once."""
 
     language: str = ""
     hearing: Hearing = field(default_factory=Hearing)
     seed: int = 0
 
 
-class Window(NamedTuple):
+class ClipWindow(NamedTuple):
     clip: Clip
     speech: SpeechWindow
-    state: Any  # the recogniser's
+    state: Any  # what `open_window` returned
 
 
 class WindowedListener(EncoderModel):
-    """A recogniser writes `transcribe`, and `preprocess` if it takes features. Windows are batched across requests."""
+    """A speech recogniser. A subclass writes `transcribe`, and `preprocess` if its network takes features.
+
+    Windows are batched across requests.
+    """
 
     def __init__(
         self, name: str, sample_rate: int, window_seconds: float, languages: Collection[str], max_batch_windows: int
@@ -64,18 +67,18 @@ class WindowedListener(EncoderModel):
         self.languages = sorted(languages)
 
     def preprocess(self, samples: np.ndarray, language: str) -> Any:
-        """What `transcribe` gets for one window, of at least one sample. Called on a helper thread."""
+        """Make `transcribe`'s input from a window of at least one sample. This runs on a helper thread."""
         return samples
 
     def open_window(self, samples: np.ndarray, clip: Clip) -> Any:
-        """In place of `preprocess`, for a recogniser that takes more options than the language."""
+        """A recogniser that needs more options than the language overrides this instead of `preprocess`."""
         return self.preprocess(samples, clip.language)
 
     @abstractmethod
     def transcribe(self, windows: Sequence[Any]) -> Sequence[Transcript | None]:
-        """One transcript for each window, given most urgent first.
+        """Return one transcript for each window. The windows come most urgent first.
 
-        A step should be short. Give None for a window that is not finished, and it comes again in a later step.
+        A step should be short. Return None for a window that is not finished, and it comes again in a later step.
         """
 
     def warm_up(self) -> None:
@@ -90,45 +93,46 @@ class WindowedListener(EncoderModel):
         check_hearing_fits(options.hearing, self.name, self.capabilities)
 
     def prepare(self, item: Chunk, options: Options) -> list[Piece]:
+        skip_vad = options.hearing.skip_vad
         if item.kind == "audio":
-            samples = decode_audio(item.tensors["file"].tobytes(), self.sample_rate)
+            file = io.BytesIO(item.tensors["file"].tobytes())
+            windows = FileWindows(file, MAX_AUDIO_SECONDS, self.sample_rate, self._window_seconds, skip_vad).windows
         else:
-            samples = item.tensors["samples"]
+            windows = speech_windows([item.tensors["samples"]], self.sample_rate, self._window_seconds, skip_vad)
         clip = Clip(options.language, options.hearing, options.seed if options.hearing.temperature else 0)
-        windows = speech_windows([samples], self.sample_rate, self._window_seconds, options.hearing.skip_vad)
-        return [Piece(Window(clip, speech, self.open_window(speech.samples, clip)), cost=1) for speech in windows]
+        return [Piece(ClipWindow(clip, speech, self.open_window(speech.samples, clip)), cost=1) for speech in windows]
 
-    def encode(self, pieces: Sequence[Window]) -> Sequence[Chunk | None]:
-        transcripts = self.transcribe([window.state for window in pieces])
+    def encode(self, batch: Sequence[ClipWindow]) -> Sequence[Chunk | None]:
+        transcripts = self.transcribe([window.state for window in batch])
         return [
             None if transcript is None else _to_chunk(window, transcript)
-            for window, transcript in zip(pieces, transcripts, strict=True)
+            for window, transcript in zip(batch, transcripts, strict=True)
         ]
 
     def assemble(self, kind: str, results: Sequence[Chunk]) -> Chunk:
-        heard = [result for result in results if result.text.strip()]
+        with_text = [result for result in results if result.text.strip()]
         return Chunk(
             "transcript",
-            "".join(result.text for result in heard).strip(),
-            language=heard[0].language if heard else "",
-            segments=[segment for result in heard for segment in result.segments],
+            "".join(result.text for result in with_text).strip(),
+            language=with_text[0].language if with_text else "",
+            segments=[segment for result in with_text for segment in result.segments],
         )
 
 
-def _is_invented(speech: SpeechWindow, transcript: Transcript) -> bool:
-    """A bark or a cello can get past the detector, and past the recogniser, but seldom convinces both."""
+def _is_hallucinated(speech: SpeechWindow, transcript: Transcript) -> bool:
+    """A sound such as a bark can pass for speech with the detector or the recogniser, but seldom with both."""
     if not (speech.is_doubtful and transcript.tokens):
         return False
     avg_logprob = fmean(token.logprob for token in transcript.tokens)
     if transcript.no_speech_prob is None:
-        has_doubts = avg_logprob < DOUBTFUL_LOGPROB
+        is_unsure = avg_logprob < DOUBTFUL_LOGPROB
     else:
-        has_doubts = transcript.no_speech_prob > DOUBTFUL_NO_SPEECH_PROB
-    return has_doubts and (speech.num_sure_frames < MIN_SPEECH_FRAMES or avg_logprob < INVENTED_LOGPROB)
+        is_unsure = transcript.no_speech_prob > DOUBTFUL_NO_SPEECH_PROB
+    return is_unsure and (speech.num_confident_frames < MIN_SPEECH_FRAMES or avg_logprob < HALLUCINATED_LOGPROB)
 
 
-def _to_chunk(window: Window, transcript: Transcript) -> Chunk:
-    if _is_invented(window.speech, transcript):
+def _to_chunk(window: ClipWindow, transcript: Transcript) -> Chunk:
+    if _is_hallucinated(window.speech, transcript):
         return Chunk("transcript")
     hearing = window.clip.hearing
     chunk = Chunk("transcript", transcript.text, language=transcript.language)

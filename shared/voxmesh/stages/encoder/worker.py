@@ -1,10 +1,11 @@
-"""The encoder's worker: each media item becomes one chunk, once. A prompt passes through, as do embeddings."""
+"""The encoder's worker turns each media item into one chunk, and caches it. Prompts and embeddings pass through."""
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 from weakref import WeakSet
 
@@ -17,11 +18,11 @@ from voxmesh.errors import InvalidInput
 from voxmesh.runtime.worker import Job, Worker, fill_batch
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 
-ITEMS_HELD = 4  # of one request, decoded and waiting
-BATCHES_BEGUN = 3  # the pieces that are begun and unfinished fill at most this many batches
-LONG_FILE_BYTES = 2 * 2**20
+MAX_PENDING_ITEMS = 4  # a request holds at most this many items that are not yet emitted
+MAX_STARTED_BATCHES = 3  # tasks that are started and unfinished hold model state, so they fill at most this many
+LONG_FILE_BYTES = 2 * 2**20  # a larger file is decoded at a low priority
 CACHE_BYTES = 256 * 2**20
-SEGMENT_BLOAT = 4  # a message in memory, against its bytes on the wire
+SEGMENT_MEMORY_FACTOR = 4  # a parsed `Segment` takes about this many times its serialized size
 FILE = Schema(file=Field("uint8", Dim("bytes", dynamic=True, max=MAX_REQUEST_BYTES)))
 
 
@@ -49,48 +50,51 @@ class EncoderModel(ABC):
     capabilities = Capabilities()
 
     def check(self, options: Options) -> None:
-        """Refuse the options that it cannot honour."""
+        """Refuse the options that the model cannot honour."""
         return
 
     @abstractmethod
     def prepare(self, item: Chunk, options: Options) -> list[Piece]:
-        """Decode an item and extract its features, on a helper thread. An item with nothing to encode has no piece."""
+        """Decode an item and extract its features, on a helper thread. An item with nothing to encode has no task."""
 
     @abstractmethod
-    def encode(self, pieces: Sequence[Any]) -> Sequence[Any]:
-        """One result for the data of each piece, or None for one that needs more steps."""
+    def encode(self, batch: Sequence[Any]) -> Sequence[Any]:
+        """Run one step on the tasks' `data`. Return each one's result, or None if it needs more steps."""
 
     @abstractmethod
     def assemble(self, kind: str, results: Sequence[Any]) -> Chunk:
-        """An item's output, from its pieces' results in order."""
+        """Build an item's output from its tasks' results, which are in order."""
 
     @abstractmethod
     def warm_up(self) -> None: ...
 
 
 @dataclass
-class Item:
+class PendingItem:
+    """A request's input chunk, until its output is emitted."""
+
     kind: str
-    digest: bytes = b""
-    pieces: list[Piece] = field(default_factory=list)
+    cache_key: bytes = b""
+    tasks: list[Piece] = field(default_factory=list)
     output: Chunk | None = None
 
     @property
     def unfinished(self) -> list[Piece]:
-        return [piece for piece in self.pieces if piece.result is None]
+        return [task for task in self.tasks if task.result is None]
 
 
 @dataclass
-class Encoding:
-    items: deque[Item] = field(default_factory=deque)
-    seen: int = 0
+class EncoderState:
+    items: deque[PendingItem] = field(default_factory=deque)
+    num_accepted: int = 0
 
 
-EncoderInput = tuple[Item, Piece | Chunk]  # a chunk is the item's output, which another request has made meanwhile
+# A row holds a task to run, or the item's whole output if another request has cached that in the meantime.
+EncoderInput = tuple[PendingItem, Piece | Chunk]
 
 
-def _digest(chunk: Chunk, options: Options) -> bytes:
-    """Of all that an item's output depends on."""
+def _cache_key(chunk: Chunk, options: Options) -> bytes:
+    """Hash everything that an item's output depends on."""
     [tensor] = chunk.tensors.values()
     seed = options.seed if options.hearing.temperature else 0
     settings = f"{chunk.kind} {chunk.detail} ".encode()
@@ -99,18 +103,18 @@ def _digest(chunk: Chunk, options: Options) -> bytes:
     return hashlib.sha256(settings).digest() + hashlib.sha256(tensor.data).digest()
 
 
-def _size(chunk: Chunk) -> int:
-    segment_bytes = sum(SEGMENT_BLOAT * segment.ByteSize() for segment in chunk.segments)
+def _size_bytes(chunk: Chunk) -> int:
+    segment_bytes = sum(SEGMENT_MEMORY_FACTOR * segment.ByteSize() for segment in chunk.segments)
     return 4096 + len(chunk.text) + segment_bytes + sum(tensor.nbytes for tensor in chunk.tensors.values())
 
 
-class EncoderWorker(Worker[Encoding, EncoderInput]):
+class EncoderWorker(Worker[EncoderState, EncoderInput]):
     def __init__(self, model: EncoderModel, max_rows: int) -> None:
         self._model = model
         self._max_rows = max_rows
-        self._cache: LRUCache[bytes, Chunk] = LRUCache(CACHE_BYTES, _size)
-        self._encoded = 0
-        self._begun: WeakSet[Piece] = WeakSet()  # their data holds a model's state
+        self._cache: LRUCache[bytes, Chunk] = LRUCache(CACHE_BYTES, _size_bytes)
+        self._num_items_encoded = 0
+        self._started_tasks: WeakSet[Piece] = WeakSet()  # weak, so that a cancelled request's tasks drop out
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs | model.outputs)
         self.outputs = Edge(prompt=NO_TENSORS, **model.outputs)
@@ -127,92 +131,93 @@ class EncoderWorker(Worker[Encoding, EncoderInput]):
         self._model.warm_up()
 
     def gauges(self) -> Mapping[str, int]:
-        return {"items_encoded": self._encoded}
+        return {"items_encoded": self._num_items_encoded}
 
-    def open(self, options: Options) -> Encoding:
+    def open(self, options: Options) -> EncoderState:
         self._model.check(options)
-        return Encoding()
+        return EncoderState()
 
-    def has_room(self, job: Job[Encoding]) -> bool:
-        return len(job.state.items) < ITEMS_HELD
+    def has_room(self, job: Job[EncoderState]) -> bool:
+        return len(job.state.items) < MAX_PENDING_ITEMS
 
-    def accept(self, job: Job[Encoding], chunk: Chunk) -> None:
-        check_size("the prompt", job.state.seen, MAX_MEDIA_ITEMS, "media items")
+    def accept(self, job: Job[EncoderState], chunk: Chunk) -> None:
+        check_size("the prompt", job.state.num_accepted, MAX_MEDIA_ITEMS, "media items")
         if chunk.kind == "image" and chunk.text:
             raise InvalidInput("an image's chunk takes no `text`; give its resolution in `detail`")
-        job.state.seen += 1
-        item = Item(chunk.kind, output=chunk if chunk.kind in self.outputs.kinds else None)
+        job.state.num_accepted += 1
+        item = PendingItem(chunk.kind, output=chunk if chunk.kind in self.outputs.kinds else None)
         job.state.items.append(item)
 
-        def look_up(digest: bytes) -> None:
-            item.digest = digest
-            item.output = self._cache.get(digest)
+        def look_up(cache_key: bytes) -> None:
+            item.cache_key = cache_key
+            item.output = self._cache.get(cache_key)
             if item.output is None:
                 is_long = "file" in chunk.tensors and chunk.tensors["file"].nbytes > LONG_FILE_BYTES
-                job.defer(lambda: self._model.prepare(chunk, job.options), take_pieces, is_long)
-            self._deliver(job)
+                job.defer(lambda: self._model.prepare(chunk, job.options), store_tasks, is_long)
+            self._emit_finished(job)
 
-        def take_pieces(pieces: list[Piece]) -> None:
-            item.pieces = pieces
-            if not pieces:
+        def store_tasks(tasks: list[Piece]) -> None:
+            item.tasks = tasks
+            if not tasks:
                 self._assemble(item)
-                self._deliver(job)
+                self._emit_finished(job)
 
         if item.output is None:
-            job.defer(lambda: _digest(chunk, job.options), look_up)
-        self._deliver(job)
+            job.defer(lambda: _cache_key(chunk, job.options), look_up)
+        self._emit_finished(job)
 
-    def end_input(self, job: Job[Encoding]) -> None:
-        self._deliver(job)
+    def end_input(self, job: Job[EncoderState]) -> None:
+        self._emit_finished(job)
 
-    def choose(self, jobs: Sequence[Job[Encoding]]) -> list[tuple[Job[Encoding], EncoderInput]]:
-        waiting = [(job, item) for job in jobs for item in job.state.items if item.pieces]
-        if made := [(job, item) for job, item in waiting if item.digest in self._cache]:
-            return [(job, (item, self._cache[item.digest])) for job, item in made[: self._max_rows]]
-        # Of equal items, the one that has come furthest is encoded for all.
-        leaders = {item.digest: item for _, item in sorted(waiting[::-1], key=lambda pair: -len(pair[1].unfinished))}
-        # Every item's first piece goes before any item's second, so a long clip cannot hold up a short one.
-        turns = [
-            (turn, job, item, piece)
-            for job, item in waiting
-            if leaders[item.digest] is item
-            for turn, piece in enumerate(item.unfinished)
+    def choose(self, jobs: Sequence[Job[EncoderState]]) -> list[tuple[Job[EncoderState], EncoderInput]]:
+        waiting = [(job, item) for job in jobs for item in job.state.items if item.tasks]
+        cached = [(job, item) for job, item in waiting if item.cache_key in self._cache]
+        if cached:
+            return [(job, (item, self._cache[item.cache_key])) for job, item in cached[: self._max_rows]]
+        # Among identical items, only the one with the fewest tasks left runs. The others get its output from the cache.
+        furthest: dict[bytes, PendingItem] = {}
+        for _, item in sorted(waiting, key=lambda pair: len(pair[1].unfinished)):
+            furthest.setdefault(item.cache_key, item)
+        # Items take turns, one task each, so that a long clip cannot hold up a short one.
+        queues = [
+            [(job, item, task) for task in item.unfinished] for job, item in waiting if furthest[item.cache_key] is item
         ]
-        turns.sort(key=lambda entry: entry[0])
-        held = sum(min(piece.cost, self._model.max_batch_cost) for piece in self._begun)
-        resumable = [turn for turn in turns if turn[3] in self._begun]
-        if resumable and held >= BATCHES_BEGUN * self._model.max_batch_cost:
-            turns = resumable
-        candidates = (((job, (item, piece)), piece.cost) for _, job, item, piece in turns)
-        return fill_batch(candidates, self._max_rows, self._model.max_batch_cost)
+        candidates = [candidate for one_of_each in zip_longest(*queues) for candidate in one_of_each if candidate]
+        max_cost = self._model.max_batch_cost
+        if sum(min(task.cost, max_cost) for task in self._started_tasks) >= MAX_STARTED_BATCHES * max_cost:
+            started = [(job, item, task) for job, item, task in candidates if task in self._started_tasks]
+            candidates = started or candidates
+        rows = (((job, (item, task)), task.cost) for job, item, task in candidates)
+        return fill_batch(rows, self._max_rows, max_cost)
 
     def run(self, rows: Sequence[EncoderInput]) -> Sequence[Any]:
-        pieces = [piece.data for _, piece in rows if isinstance(piece, Piece)]
-        return self._model.encode(pieces) if pieces else [chunk for _, chunk in rows]
+        """A step's rows are either all tasks or all cached outputs."""
+        batch = [work.data for _, work in rows if isinstance(work, Piece)]
+        return self._model.encode(batch) if batch else [output for _, output in rows]
 
-    def record(self, job: Job[Encoding], row: EncoderInput, result: Any) -> None:
+    def record(self, job: Job[EncoderState], row: EncoderInput, result: Any) -> None:
         item, work = row
         if isinstance(work, Chunk):
-            item.pieces.clear()
+            item.tasks.clear()
             item.output = work
         elif result is None:
-            self._begun.add(work)
+            self._started_tasks.add(work)
         else:
-            self._begun.discard(work)
+            self._started_tasks.discard(work)
             work.data = None
             work.result = result
             if not item.unfinished:
                 self._assemble(item)
-        self._deliver(job)
+        self._emit_finished(job)
 
-    def _assemble(self, item: Item) -> None:
-        item.output = self._model.assemble(item.kind, [piece.result for piece in item.pieces])
-        item.pieces.clear()
-        self._encoded += 1
-        if _size(item.output) <= CACHE_BYTES:
-            self._cache[item.digest] = item.output
+    def _assemble(self, item: PendingItem) -> None:
+        item.output = self._model.assemble(item.kind, [task.result for task in item.tasks])
+        item.tasks.clear()
+        self._num_items_encoded += 1
+        if _size_bytes(item.output) <= CACHE_BYTES:
+            self._cache[item.cache_key] = item.output
 
-    def _deliver(self, job: Job[Encoding]) -> None:
+    def _emit_finished(self, job: Job[EncoderState]) -> None:
         items = job.state.items
         while items and (chunk := items[0].output) is not None:
             items.popleft()
