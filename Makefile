@@ -41,7 +41,7 @@ lint: $(READY_FOR_TESTS)
 stubs: $(READY_FOR_TESTS)
 	$(call PROTOC,shared)
 
-# The stock clients, in an environment of their own.
+# The stock clients, in a separate environment.
 CLIENTS := .venv-clients
 
 clients: $(READY_FOR_TESTS) $(CLIENTS)/.installed

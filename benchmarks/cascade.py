@@ -7,17 +7,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from common import Timing, add_cpu_isa, alternate, ask, print_head, print_machine, print_row
+from common import Timing, add_cpu_isa, alternate_on_inputs, ask, print_head, print_machine, print_row
 from llama_peer import describe_llama
-from stack import Stack
+from stack import HandBuiltStack
 from voxmesh import Client
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings
 from voxmesh.media.formats import make_encoder
-from voxmesh_services.bench.listener import QUESTIONS
+from voxmesh_services.bench.prompts import QUESTIONS
 from voxmesh_services.launch.launcher import Launcher
 
-SETTLE_SECONDS = 0.1  # for the other's threads to stop spinning
 PASSAGE = (
     "Before we go on to {0}, here is a short summary of what was agreed at the last meeting. "
     "The new timetable starts on Monday, and everyone who has asked about {1} will get a letter within the week. "
@@ -25,15 +24,10 @@ PASSAGE = (
 )
 
 
-def compare(work: str, inputs: list[Any], ours: Callable[[Any], float], theirs: Callable[[Any], float]) -> None:
-    """Each gives a time. The first input is for warming up."""
-
-    def contestant(run: Callable[[Any], float]) -> Callable[[], float]:
-        feed = iter(inputs)
-        return lambda: time.sleep(SETTLE_SECONDS) or run(next(feed))
-
-    mine, peer = alternate(len(inputs) - 1, contestant(ours), contestant(theirs))
-    print_row(work, f"{mine:.3f}", f"{peer:.3f}", peer / mine)
+def compare(label: str, inputs: list[Any], ours: Callable[[Any], float], theirs: Callable[[Any], float]) -> None:
+    """Both functions return a time. The first input is for warming up."""
+    our_seconds, their_seconds = alternate_on_inputs(inputs, ours, theirs)
+    print_row(label, f"{our_seconds:.3f}", f"{their_seconds:.3f}", their_seconds / our_seconds)
 
 
 def main() -> None:
@@ -45,13 +39,13 @@ def main() -> None:
     arguments = parser.parse_args()
     rounds = arguments.rounds
     settings = Settings(http_port=0, grpc_port=0, log_level="warning", cpu_isa=arguments.cpu_isa)
-    stack = Stack(settings)
+    stack = HandBuiltStack(settings)
     print_machine(arguments.cpu_isa)
     print(describe_llama(), end="\n\n")
     questions = itertools.cycle(random.Random(0).sample(QUESTIONS, len(QUESTIONS)))
     seeds = itertools.count()
-    lone: list[Timing] = []
-    crowded: list[Timing] = []
+    solo_timings: list[Timing] = []
+    batched_timings: list[Timing] = []
     with Launcher(settings) as mesh, Client(mesh.grpc_address) as client:
 
         def speak(text: str) -> bytes:
@@ -62,12 +56,12 @@ def main() -> None:
             return [make_encoder("wav").encode(speak(next(questions)), last=True) for _ in range(count)]
 
         def first_audio(clip: bytes) -> float:
-            lone.extend(ask(mesh.grpc_address, [{"audio": clip}]))
-            return lone[-1].first_audio
+            solo_timings.extend(ask(mesh.grpc_address, [{"audio": clip}]))
+            return solo_timings[-1].first_audio
 
         def last_end(clips: list[bytes]) -> float:
             timings = ask(mesh.grpc_address, [{"audio": clip} for clip in clips])
-            crowded.extend(timings)
+            batched_timings.extend(timings)
             return max(timing.end for timing in timings)
 
         def real_time_factor(seconds_of_audio: Callable[[str], float]) -> Callable[[str], float]:
@@ -80,14 +74,16 @@ def main() -> None:
 
         print_head("Seconds", "voxmesh", "the stack", "gain")
         compare("spoken question to first audio", new_clips(3 * rounds + 1), first_audio, stack.first_audio_seconds)
-        crowds = [new_clips(8) for _ in range(rounds + 1)]
-        compare("eight spoken questions, until the last ends", crowds, last_end, stack.answer_all_seconds)
+        batches = [new_clips(8) for _ in range(rounds + 1)]
+        compare("eight spoken questions, until the last ends", batches, last_end, stack.answer_all_seconds)
         topics = (question.split()[-1].strip("?.") for question in questions)
         passages = [PASSAGE.format(next(topics), next(topics)) for _ in range(3 * rounds + 1)]
         ours = real_time_factor(lambda text: len(speak(text)) / 2 / OUTPUT_RATE)
         compare("speech alone, for a second of audio", passages, ours, real_time_factor(stack.speak))
-    for name, timings in (("alone", lone), ("among eight", crowded)):
-        print(f"\nreplies with a gap, {name}: {sum(own.gaps > 0 for own in timings)} of {len(timings)}", end="")
+    for name, timings in (("alone", solo_timings), ("among eight", batched_timings)):
+        print(
+            f"\nreplies with a gap, {name}: {sum(timing.underruns > 0 for timing in timings)} of {len(timings)}", end=""
+        )
     print()
 
 

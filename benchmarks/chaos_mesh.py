@@ -1,4 +1,4 @@
-"""A mesh with two gateways, in which every connection passes a proxy, and the faults that can befall it.
+"""A mesh with two gateways, in which every connection passes a proxy, and the faults to inject into it.
 
 Each process listens on 127.0.0.2 and is known by the same port of 127.0.0.3, so this needs Linux.
 """
@@ -21,12 +21,12 @@ from voxmesh_services.launch.launcher import Launcher
 
 REAL_HOST, PROXY_HOST = "127.0.0.2", "127.0.0.3"
 GATEWAY_PORTS, FIRST_GRPC_PORT, FIRST_STREAM_PORT = (21000, 21001), 21100, 21200
-STALL_SECONDS = (1, 4, 7)  # a link holds through the first, and is given up during the others
+STALL_SECONDS = (1, 4, 7)  # A link survives the shortest stall, and times out during the others.
 SECRET = "chaos"
 
 
 class ChaosMesh(AsyncExitStack):
-    """With spares, the last gateway and each stage's last replica are never killed, so that a leak would show."""
+    """The last gateway, and a stage's last replica of several, are never killed, so that a leak would show."""
 
     def __init__(self, replicas: int, delay_seconds: float, bytes_per_second: float) -> None:
         super().__init__()
@@ -69,21 +69,23 @@ class ChaosMesh(AsyncExitStack):
             process.wait()
 
     async def until(self, condition: Callable[[list[ReplicaStatus]], object]) -> object:
-        """The condition's first true result while both gateways see every replica serve."""
+        """Return the condition's first true result while both gateways see every replica serve."""
         while True:
             with suppress(MeshError):
                 views = [list((await observer.status()).stages) for observer in self._observers]
-                if all(own.serving for view in views for own in view) and (result := condition(views[0])):
+                all_serve = all(replica.serving for view in views for replica in view)
+                if all_serve and (result := condition(views[0])):
                     return result
             await asyncio.sleep(0.1)
 
     def survivors(self) -> dict[str, psutil.Process]:
         by_port = {child.status.ports[child.name]["grpc_port"]: child for child in self._launcher.children}
         stages = {by_port[port].name: by_port[port].process for port in sorted(by_port)}
-        return {name: psutil.Process(own.pid) for name, own in {"gateway": self._gateways[-1], **stages}.items()}
+        processes = {"gateway": self._gateways[-1], **stages}
+        return {name: psutil.Process(process.pid) for name, process in processes.items()}
 
     def faults(self) -> list[tuple[str, Callable[[], Awaitable[None]]]]:
-        """Each waits until the mesh is whole and its victim is at work, and then strikes."""
+        """Each fault first waits until every replica serves and its target is busy."""
         faults = [("kill", self._kill_gateway), *(("kill", partial(self._kill_stage, stage)) for stage in STAGES)]
         for name in ("gateway", *STAGES):
             faults.append(("reset", partial(self._reset, name)))
@@ -95,7 +97,8 @@ class ChaosMesh(AsyncExitStack):
         first = f"{PROXY_HOST}:{FIRST_GRPC_PORT + self._stage_of.index(stage)}"
 
         def find(replicas: list[ReplicaStatus]) -> list[ReplicaStatus]:
-            return [r for r in replicas if r.stage == stage and r.active and (r.address == first or not only_first)]
+            busy = [replica for replica in replicas if replica.stage == stage and replica.active]
+            return [replica for replica in busy if replica.address == first or not only_first]
 
         return self._rng.choice(await self.until(find))
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing of a stream, alternated rounds, and the table."""
+"""What the benchmarks share: timing of a stream, alternating rounds, starting a server, and printing tables."""
 
 import argparse
 import asyncio
@@ -6,6 +6,7 @@ import platform
 import re
 import statistics
 import subprocess
+import sys
 import time
 import timeit
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -20,45 +21,51 @@ from voxmesh import AsyncClient
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.runtime.cores import available_cores
 from voxmesh.v1.types_pb2 import Event
+from voxmesh_services.bench.timing import ReplyTiming
 
+QUESTION_WAV = Path(__file__).parents[1] / "examples/question.wav"
 REPLY_TOKENS = 48
+SETTLE_SECONDS = 0.1  # The threads of the previous engine stop spinning within this time.
 FILLER = "Please answer in plain words, as you would to a friend who has never heard of it, and give an example."
 
 
 @dataclass
-class Timing:
-    """Seconds from the start of a request."""
-
+class Timing(ReplyTiming):
     token_times: list[float] = field(default_factory=list)
-    first_audio: float = 0
-    end: float = 0
-    audio_seconds: float = 0
-    gaps: int = 0  # times that a player which starts at the first sample runs dry
 
 
 async def time_stream(events: AsyncIterator[Event]) -> Timing:
-    timing, started_at, dry_at = Timing(), time.perf_counter(), 0.0
+    timing = Timing()
+    started_at = time.perf_counter()
     async for event in events:
         now = timing.end = time.perf_counter() - started_at
         timing.token_times += [now] * len(event.tokens)
         if event.audio:
-            timing.gaps += bool(timing.first_audio) and now > dry_at
-            timing.first_audio = timing.first_audio or now
-            timing.audio_seconds += len(event.audio) / 2 / OUTPUT_RATE
-            dry_at = max(dry_at, now) + len(event.audio) / 2 / OUTPUT_RATE
+            timing.add_audio(now, len(event.audio) / 2 / OUTPUT_RATE)
     return timing
 
 
 def decode_rate(timings: list[Timing]) -> float:
-    """Total tokens a second, from the moment that every stream has its first token: prefill is left out."""
-    start, times = max(t.token_times[0] for t in timings), [at for t in timings for at in t.token_times]
+    """Return the total tokens a second, from the moment that every stream has its first token: prefill is left out."""
+    start = max(timing.token_times[0] for timing in timings)
+    times = [at for timing in timings for at in timing.token_times]
     return sum(at > start for at in times) / (max(times) - start)
 
 
-def alternate(rounds: int, *contestants: Callable[[], float]) -> list[float]:
-    """Each one's median over rounds in which they take turns, after a round to warm up."""
-    results = [[run() for run in contestants] for _ in range(rounds + 1)][1:]
-    return [statistics.median(own) for own in zip(*results, strict=True)]
+def alternate(rounds: int, *measurements: Callable[[], float]) -> list[float]:
+    """Run the measurements in turn for a warm-up round and then `rounds` more, and return the median of each."""
+    results = [[run() for run in measurements] for _ in range(rounds + 1)][1:]
+    return [statistics.median(values) for values in zip(*results, strict=True)]
+
+
+def alternate_on_inputs(inputs: list[Any], *measurements: Callable[[Any], float]) -> list[float]:
+    """Like `alternate`, with one round for each input. The first input is for warming up."""
+
+    def run_next(measure: Callable[[Any], float], remaining: Iterator[Any]) -> float:
+        time.sleep(SETTLE_SECONDS)
+        return measure(next(remaining))
+
+    return alternate(len(inputs) - 1, *(partial(run_next, measure, iter(inputs)) for measure in measurements))
 
 
 def add_cpu_isa(parser: argparse.ArgumentParser) -> None:
@@ -92,19 +99,19 @@ def print_head(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
-class Server(NamedTuple):
+class RunningServer(NamedTuple):
     pid: int
     http_url: str
     grpc_address: str
 
 
 @contextmanager
-def serve(python: str, *options: str) -> Iterator[Server]:
-    """`voxmesh serve` from any install."""
-    command = [python, "-P", "-m", "voxmesh_services", "serve", "--http-port=0", "--grpc-port=0", "--log-level=warning"]
-    with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as process:
+def serve(*options: str) -> Iterator[RunningServer]:
+    """Run `voxmesh serve` with these options, on free ports."""
+    command = [sys.executable, "-P", "-m", "voxmesh_services", "serve", "--http-port=0", "--grpc-port=0"]
+    with subprocess.Popen([*command, "--log-level=warning", *options], stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield Server(process.pid, *re.search(r"(http\S+), gRPC (\S+)", process.stdout.readline()).groups())
+            yield RunningServer(process.pid, *re.search(r"(http\S+), gRPC (\S+)", process.stdout.readline()).groups())
         finally:
             process.terminate()
 
@@ -113,21 +120,22 @@ def ask(address: str, requests: list[dict[str, Any]], max_tokens: int = REPLY_TO
     async def run() -> list[Timing]:
         async with AsyncClient(address) as client:
             await client.status()
-            streams = (client.chat(**r, max_tokens=max_tokens, ignore_eos=True) for r in requests)
+            streams = (client.chat(**request, max_tokens=max_tokens, ignore_eos=True) for request in requests)
             return await asyncio.gather(*map(time_stream, streams))
 
     return asyncio.run(run())
 
 
 def bandwidth_meter() -> Callable[[], float]:
-    """Measures bytes a second: the best of several ways to read 1 GiB on every core.
+    """Return a function that measures bytes a second: the best of several ways to read 1 GiB on every core.
 
-    On a shared host that changes from minute to minute, so it takes its turn among the contestants.
+    On a shared host that changes from minute to minute, so measure it in the same rounds as what it is compared with.
     """
     import torch
 
     from voxmesh.kernels import choose_kernels
 
-    data, row = torch.ones(2**16, 2**13, dtype=torch.bfloat16), torch.ones(1, 2**13)
+    data = torch.ones(2**16, 2**13, dtype=torch.bfloat16)
+    row = torch.ones(1, 2**13)
     reads = data.view(torch.float32).sum, partial(choose_kernels("cpu", "auto").linear(data), row)
     return lambda: data.nbytes / min(timeit.timeit(read, number=3) / 3 for read in reads)

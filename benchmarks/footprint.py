@@ -2,17 +2,15 @@
 
 import argparse
 import statistics
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from common import print_head, print_machine, print_row, serve
+from common import QUESTION_WAV, print_head, print_machine, print_row, serve
 from voxmesh import Client
 
-QUESTION = Path(__file__).parent.parent / "examples/question.wav"
 SETTLE_SECONDS = 5
 
 
@@ -23,16 +21,16 @@ class Footprint(NamedTuple):
     idle_percent: float  # of one core, after those
 
 
-def use(client: Client, only: str) -> None:
+def send_request(client: Client, only: str) -> None:
     if only == "speech":
         list(client.speak("The weather will be sunny tomorrow, with a light wind from the west."))
     else:
-        list(client.chat(audio=QUESTION, max_tokens=48, ignore_eos=True))
+        list(client.chat(audio=QUESTION_WAV, max_tokens=48, ignore_eos=True))
 
 
-def measure(python: str, only: str, idle_seconds: float) -> Footprint:
+def measure(only: str, idle_seconds: float) -> Footprint:
     started_at = time.perf_counter()
-    with serve(python, *(["--only", only] if only else [])) as server:
+    with serve(*(["--only", only] if only else [])) as server:
         ready_seconds = time.perf_counter() - started_at
         launcher = psutil.Process(server.pid)
         processes = [launcher, *launcher.children(recursive=True)]
@@ -41,14 +39,14 @@ def measure(python: str, only: str, idle_seconds: float) -> Footprint:
             return sum(process.memory_full_info().pss for process in processes) / 2**20
 
         def cpu_seconds() -> float:
-            """From the scheduler, since the usual counters tick too coarsely for this."""
+            """Read the scheduler's counters, since the usual ones tick too coarsely for this."""
             threads = [path for p in processes for path in Path(f"/proc/{p.pid}/task").glob("*/schedstat")]
             return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
 
         ready_mib = pss_mib()
         with Client(server.grpc_address) as client:
             for _ in range(3):
-                use(client, only)
+                send_request(client, only)
         used_mib = pss_mib()
         time.sleep(SETTLE_SECONDS)
         before = cpu_seconds()
@@ -60,15 +58,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--idle-seconds", type=float, default=15)
-    parser.add_argument("--against", metavar="PYTHON", help="the interpreter of another install, which takes turns")
     arguments = parser.parse_args()
-    meshes = {"default": (sys.executable, ""), "--only speech": (sys.executable, "speech")}
-    if arguments.against:
-        meshes["default, the other install"] = (arguments.against, "")
+    meshes = {"default": "", "--only speech": "speech"}
     print_machine()
-    for python, only in meshes.values():  # so that files are on disk and in the page cache
-        measure(python, only, 0.1)
-    rounds = [[measure(*mesh, arguments.idle_seconds) for mesh in meshes.values()] for _ in range(arguments.rounds)]
+    for only in meshes.values():  # A first run puts the files on disk and in the page cache.
+        measure(only, 0.1)
+    rounds = [[measure(only, arguments.idle_seconds) for only in meshes.values()] for _ in range(arguments.rounds)]
     print_head("Mesh", "ready, s", "PSS when ready, MiB", "after three requests", "at rest, % of a core")
     for name, runs in zip(meshes, zip(*rounds, strict=True), strict=True):
         print_row(name, *(statistics.median(figures) for figures in zip(*runs, strict=True)))

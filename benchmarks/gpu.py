@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from common import print_head, print_machine, print_row
-from omni_load import START_DELAY_SECONDS, Callers, Reply, Work, first_audio_ms
+from omni_load import START_DELAY_SECONDS, CallerPool, TimedReply, Workload, first_audio_ms
 from qwen3_omni import PUBLISHED, random_module
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings
@@ -47,7 +47,7 @@ PARTS = ("doctor", "tests", "mesh", "fp8", "int4", "no-graphs", "transformers", 
 DEFAULT_PARTS = PARTS[:4]
 CLIENT_PROCESSES = 6
 SPOKEN_SECONDS = 4
-WARM_UP_SECONDS = 3  # of a load that keeps its streams busy, which are left out of its figures
+WARM_UP_SECONDS = 3  # The figures of a load that keeps its streams busy leave out its first seconds.
 
 
 def run_doctor(device: str) -> bool:
@@ -55,7 +55,7 @@ def run_doctor(device: str) -> bool:
 
 
 def run_tests(tests: dict[str, str]) -> bool:
-    """A process for each file, since most of their time is Triton compiling on one core."""
+    """Run each file in its own process, since most of their time is Triton compiling on one core."""
 
     def run(name: str) -> bool:
         command = [sys.executable, "-m", "pytest", "-q", "-rs", "--tb=short", "-k", tests[name]]
@@ -68,60 +68,62 @@ def run_tests(tests: dict[str, str]) -> bool:
         return all(list(pool.map(run, tests)))
 
 
-def print_first_audio(name: str, replies: list[Reply], target: object = "") -> None:
+def print_first_audio(name: str, replies: list[TimedReply], target: object = "") -> None:
     times = first_audio_ms(replies)
     print_row(f"first audio, ms, {name}", f"{np.median(times):.0f} (p95 {np.percentile(times, 95):.0f})", target)
 
 
-def measure_busy(callers: Callers, work: Work, streams: int, seconds: float, targets: tuple[object, object]) -> None:
-    """Audio counts for the share of its reply's time that lies in the measured seconds."""
+def measure_busy(
+    callers: CallerPool, workload: Workload, streams: int, seconds: float, targets: tuple[object, object]
+) -> None:
+    """A reply's audio counts in proportion to the part of its duration that lies in the measured window."""
     start = time.monotonic() + START_DELAY_SECONDS + WARM_UP_SECONDS
-    replies = callers.run(work, streams, "busy", WARM_UP_SECONDS + seconds, ramp=WARM_UP_SECONDS / 2)
-    shares = [
+    replies = callers.run(workload, streams, "busy", WARM_UP_SECONDS + seconds, ramp_seconds=WARM_UP_SECONDS / 2)
+    fractions = [
         max(0, min(reply.ended_at, start + seconds) - max(reply.asked_at, start)) / (reply.ended_at - reply.asked_at)
         for reply in replies
     ]
-    audio_seconds = sum(share * reply.audio_seconds for share, reply in zip(shares, replies, strict=True))
+    audio_seconds = sum(fraction * reply.audio_seconds for fraction, reply in zip(fractions, replies, strict=True))
     print_first_audio(
         f"{streams} streams kept busy", [reply for reply in replies if reply.asked_at > start], targets[0]
     )
     print_row(f"seconds of audio a second, {streams} streams", round(audio_seconds / seconds), targets[1])
 
 
-def measure_mesh(settings: Settings, work: Work, listeners: list[int], seconds: float) -> None:
+def measure_mesh(settings: Settings, workload: Workload, listeners: list[int], seconds: float) -> None:
     started_at = time.monotonic()
-    spoken = replace(work, spoken_seconds=SPOKEN_SECONDS)
-    with Launcher(settings) as mesh, Callers(mesh.grpc_address, CLIENT_PROCESSES) as callers:
+    spoken = replace(workload, spoken_seconds=SPOKEN_SECONDS)
+    with Launcher(settings) as mesh, CallerPool(mesh.grpc_address, CLIENT_PROCESSES) as callers:
         print(f"ready after {time.monotonic() - started_at:.0f} s\n")
         print_head(f"{settings.quantize or 'bfloat16'}, graphs {settings.cuda_graphs}", "Measured", "Target")
-        for kind in (work, spoken):
+        for kind in (workload, spoken):
             callers.run(replace(kind, tokens_out=8, frames=8), 2 * CLIENT_PROCESSES)
-        texts = [callers.run(replace(work, frames=0, tokens_out=200), 1)[0] for _ in range(3)]
+        texts = [callers.run(replace(workload, frames=0, tokens_out=200), 1)[0] for _ in range(3)]
         rates = [(reply.tokens - 1) / (reply.last_token_at - reply.first_token_at) for reply in texts]
         print_row("thinker, batch 1, tokens a second", round(statistics.median(rates)), 300)
-        for name, kind in (("one caller, typed", work), ("one caller, spoken", spoken)):
+        for name, kind in (("one caller, typed", workload), ("one caller, spoken", spoken)):
             short = replace(kind, tokens_out=8, frames=8)
             print_first_audio(name, [reply for _ in range(7) for reply in callers.run(short, 1)], 50)
-        measure_busy(callers, work, 32, seconds, (64, ""))
-        measure_busy(callers, work, 64, seconds, ("", 220))
-        reply_seconds = work.frames * frame_seconds(Source(settings).config)
+        measure_busy(callers, workload, 32, seconds, (64, ""))
+        measure_busy(callers, workload, 64, seconds, ("", 220))
+        reply_seconds = workload.frames * frame_seconds(Source(settings).config)
         for count in listeners:
-            replies = callers.run(spoken, count, "listen", 1.5 * reply_seconds, ramp=reply_seconds)
-            without_gap = f"{sum(not reply.gaps for reply in replies)} of {len(replies)}"
+            replies = callers.run(spoken, count, "listen", 1.5 * reply_seconds, ramp_seconds=reply_seconds)
+            without_gap = f"{sum(not reply.underruns for reply in replies)} of {len(replies)}"
             print_row(f"replies with no gap, {count} listeners who speak", without_gap, "all, at 200")
             print_first_audio(f"{count} listeners who speak", replies)
 
 
 @torch.no_grad()
-def measure_transformers(settings: Settings, work: Work) -> None:
-    """It does not stream, so its first audio is its last."""
+def measure_transformers(settings: Settings, workload: Workload) -> None:
+    """transformers does not stream, so its first audio is its last."""
     from transformers import Qwen3OmniMoeForConditionalGeneration
 
     source = Source(settings)
     model = random_module(Qwen3OmniMoeForConditionalGeneration, source.config, settings.device)
 
-    def run(work: Work) -> tuple[float, float]:
-        tokens = source.template.encode([{"role": "user", "content": work.arguments()["messages"]}])
+    def run(workload: Workload) -> tuple[float, float]:
+        tokens = source.template.encode([{"role": "user", "content": workload.arguments()["messages"]}])
         ids = torch.tensor([tokens], device=settings.device)
         started_at = time.perf_counter()
         _, audio = model.generate(
@@ -129,21 +131,21 @@ def measure_transformers(settings: Settings, work: Work) -> None:
             attention_mask=torch.ones_like(ids),
             thinker_do_sample=True,
             thinker_eos_token_id=source.config.im_end_token_id,
-            **{f"thinker_{bound}_new_tokens": work.tokens_out for bound in ("min", "max")},
-            **{f"talker_{bound}_new_tokens": work.frames + 1 for bound in ("min", "max")},
+            **{f"thinker_{bound}_new_tokens": workload.tokens_out for bound in ("min", "max")},
+            **{f"talker_{bound}_new_tokens": workload.frames + 1 for bound in ("min", "max")},
         )
         return audio.cpu().numel() / OUTPUT_RATE, time.perf_counter() - started_at
 
-    run(Work(8, 8, 8))
-    audio_seconds, seconds = run(work)
+    run(Workload(8, 8, 8))
+    audio_seconds, seconds = run(workload)
     print_head("transformers", "Measured")
     print_row("first audio, ms, one caller, typed", round(1000 * seconds))
     print_row("seconds of audio a second, one stream", audio_seconds / seconds)
 
 
-def in_own_process(work: Callable[[], None]) -> bool:
-    """So that its memory on the card is given back."""
-    process = get_context("spawn").Process(target=work)
+def in_subprocess(function: Callable[[], None]) -> bool:
+    """Run the function in a new process, whose exit frees its GPU memory. Return whether it succeeded."""
+    process = get_context("spawn").Process(target=function)
     process.start()
     process.join()
     return process.exitcode == 0
@@ -164,13 +166,13 @@ def main() -> None:
             sys.exit("PyTorch finds no GPU")
         print(f"{torch.cuda.get_device_name(arguments.device)}, CUDA {torch.version.cuda}")
     print_machine()
-    work = Work(arguments.tokens, arguments.tokens, arguments.frames)
+    workload = Workload(arguments.tokens, arguments.tokens, arguments.frames)
     settings = Settings(
         model=arguments.model,
         device=arguments.device,
         random_weights=True,
         dtype="bfloat16",
-        speculate="off",  # what drafts gain on random weights says nothing
+        speculate="off",  # Draft acceptance on random weights would mean nothing.
         admission="off",
         turn_model="off",
         http_port=0,
@@ -180,7 +182,7 @@ def main() -> None:
 
     def mesh(**changes: str) -> bool:
         changed = settings.model_copy(update=changes)
-        return in_own_process(partial(measure_mesh, changed, work, arguments.listeners, arguments.seconds))
+        return in_subprocess(partial(measure_mesh, changed, workload, arguments.listeners, arguments.seconds))
 
     parts = {
         "doctor": partial(run_doctor, arguments.device),
@@ -188,7 +190,7 @@ def main() -> None:
         "mesh": mesh,
         "fp8": partial(mesh, quantize="fp8"),
         "int4": partial(mesh, quantize="int4"),
-        "transformers": partial(in_own_process, partial(measure_transformers, settings, work)),
+        "transformers": lambda: in_subprocess(partial(measure_transformers, settings, workload)),
         "no-graphs": partial(mesh, cuda_graphs="off"),
         "cascade": partial(run_tests, DOWNLOADING_TESTS),
     }

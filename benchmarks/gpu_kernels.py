@@ -1,7 +1,5 @@
 """Checks the decoding kernels at Qwen3-Omni's published sizes, times them in CUDA graphs, and sweeps their tiles.
 
-    python benchmarks/gpu_kernels.py [--only layers,predictor,products,experts,grouped,sampling] [--quantize fp8]
-
 Times are microseconds. A star marks the constants in use. `differs` is the largest relative difference between a
 line's first result and its others; a flipped route or draw shows there too. Without a GPU it interprets the kernels
 at tiny sizes, and prints no times. It exits with 1 if a start-up check or a variant fails.
@@ -27,7 +25,7 @@ import torch
 
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # This must be set before Triton is imported.
 
 import triton  # noqa: E402
 from torch import Tensor  # noqa: E402
@@ -44,7 +42,7 @@ from voxmesh.scheduling.scheduler import blocks_for  # noqa: E402
 
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 KERNELS = cuda.Cuda(DEVICE, torch.bfloat16 if ON_GPU else torch.float32)
-COLD_BYTES = 200 * 2**20 if ON_GPU else 0  # a timed step reads this many weights, so that none stays in the L2 cache
+COLD_BYTES = 200 * 2**20 if ON_GPU else 0  # A timed step reads this much, so that no weight stays in the L2 cache.
 CONTEXT_TOKENS = 512 if ON_GPU else 8
 MAX_DECODE_ROWS = 8
 REPLAYS = 10
@@ -66,16 +64,16 @@ Step = Callable[[], Tensor]
 
 
 @dataclass
-class Line:
-    """Ways to do one thing, by name. Each does it `repeats` times."""
+class Comparison:
+    """Named variants of one operation. Each variant runs the operation `repeats` times."""
 
     label: str
     steps: dict[str, Step]
     repeats: int = 1
 
 
-def on_card(values: list[Any]) -> list[Any]:
-    """The interpreter is slow, so it takes only the first."""
+def all_on_gpu(values: list[Any]) -> list[Any]:
+    """Return all the values on a GPU, and only the first in Triton's interpreter, which is slow."""
     return values if ON_GPU else values[:1]
 
 
@@ -83,7 +81,7 @@ def noise(*shape: int) -> Tensor:
     return torch.randn(shape, device=DEVICE, dtype=KERNELS.dtype)
 
 
-def take(name: str, *shape: int) -> Tensor:
+def random_weight(name: str, *shape: int) -> Tensor:
     return noise(*shape).mul_(shape[-1] ** -0.5).add_(int("norm" in name))
 
 
@@ -91,7 +89,7 @@ def take(name: str, *shape: int) -> Tensor:
 def config(model: str) -> SimpleNamespace:
     published = json.loads((Path(__file__).parent / "qwen3-omni-30b/config.json").read_text())
     talker = published["talker_config"]
-    sizes = {  # a few layers stand for all
+    sizes = {  # A few layers stand for all of them.
         "thinker": published["thinker_config"]["text_config"] | {"model_type": "qwen3_moe", "num_hidden_layers": 4},
         "talker": talker["text_config"] | {"model_type": "qwen3_omni_moe_talker_text", "num_hidden_layers": 8},
         "predictor": talker["code_predictor_config"] | {"model_type": "qwen3"},
@@ -102,7 +100,7 @@ def config(model: str) -> SimpleNamespace:
 
 @cache
 def decoder(model: str) -> Decoder:
-    built = Decoder(take, KERNELS, config(model), MAX_DECODE_ROWS * (CONTEXT_TOKENS + 16))
+    built = Decoder(random_weight, KERNELS, config(model), MAX_DECODE_ROWS * (CONTEXT_TOKENS + 16))
     for layer_cache in built.caches:
         layer_cache.normal_()
     return built
@@ -119,7 +117,7 @@ def with_constant(module: ModuleType, name: str, value: Any, step: Step) -> Step
 def sweep(module: ModuleType, name: str, values: list[Any], step: Step, prefix: str = "") -> dict[str, Step]:
     return {
         f"{prefix}{value}{'*' * (value == getattr(module, name))}": with_constant(module, name, value, step)
-        for value in on_card(values)
+        for value in all_on_gpu(values)
     }
 
 
@@ -127,26 +125,26 @@ def last_of(calls: list[Step]) -> Tensor:
     return [call() for call in calls][-1]
 
 
-def layer_lines() -> Iterator[Line]:
+def layer_lines() -> Iterator[Comparison]:
     for model in ("thinker", "talker", "code2wav"):
         built = decoder(model)
         blocks = blocks_for(CONTEXT_TOKENS + 1)
-        for rows in on_card([1, 2, 4, MAX_DECODE_ROWS]):
+        for rows in all_on_gpu([1, 2, 4, MAX_DECODE_ROWS]):
             tables = [list(range(row * blocks, (row + 1) * blocks)) for row in range(rows)]
             layout = Layout([bare_span(CONTEXT_TOKENS, 1, table) for table in tables], DEVICE)
-            layout.longest = 32768 if ON_GPU else layout.longest  # a graph is made for the longest context
+            layout.longest = 32768 if ON_GPU else layout.longest  # A graph is captured for the longest context.
             x = noise(rows, config(model).hidden_size)
             inputs = (x, built.rotary(layout.positions), layout, range(len(built.layers)))
             plain = partial(Kernels.stack(KERNELS, built.layers, built.caches), *inputs)
             folded = with_constant(matvec, "MAX_ROWS", rows, partial(built.stack, *inputs))
-            yield Line(f"{model} layer, {rows} rows", {"plain": plain, "folded": folded}, len(built.layers))
+            yield Comparison(f"{model} layer, {rows} rows", {"plain": plain, "folded": folded}, len(built.layers))
 
 
-def predictor_lines() -> Iterator[Line]:
+def predictor_lines() -> Iterator[Comparison]:
     sizes = config("predictor")
-    all_rows = on_card([1, 2, 4, 8, 64, 256])
-    fast = CodePredictor(take, KERNELS, sizes, all_rows[-1])
-    heads = [KERNELS.head(take("head", sizes.vocab_size, sizes.hidden_size)) for _ in fast.embeddings]
+    all_rows = all_on_gpu([1, 2, 4, 8, 64, 256])
+    fast = CodePredictor(random_weight, KERNELS, sizes, all_rows[-1])
+    heads = [KERNELS.head(random_weight("head", sizes.vocab_size, sizes.hidden_size)) for _ in fast.embeddings]
     built = fast._decoder
     fast._sampling = KERNELS.code_sampling(built.norm, heads, fast.embeddings)
     plain = copy.copy(fast)
@@ -154,7 +152,7 @@ def predictor_lines() -> Iterator[Line]:
     plain._sampling = code_sampling(KERNELS.sampling(sizes.vocab_size), built.norm, heads, fast.embeddings)
 
     def cached_keys(predictor: CodePredictor, *inputs: Tensor) -> Tensor:
-        """Those of the first two positions, which no draw can change."""
+        """Return the cached keys of the first two positions, which no draw can change."""
         predictor(*inputs)
         return built.caches[-1][:2].clone()
 
@@ -168,10 +166,12 @@ def predictor_lines() -> Iterator[Line]:
             steps["unfolded"] = with_constant(matvec, "MAX_ROWS", 0, step)
             step = with_constant(matvec, "MAX_ROWS", rows, step)
         warps = [1, 2, 4] if rows in (1, 64) else [frame_attention.WARPS]
-        yield Line(f"predictor frame, {rows} rows", steps | sweep(frame_attention, "WARPS", warps, step, "warps "))
+        yield Comparison(
+            f"predictor frame, {rows} rows", steps | sweep(frame_attention, "WARPS", warps, step, "warps ")
+        )
 
 
-def product_lines() -> Iterator[Line]:
+def product_lines() -> Iterator[Comparison]:
     shapes = {  # outputs, inputs, and whether it follows a norm
         "thinker qkv": (5120, 2048, True),
         "thinker out": (2048, 4096, False),
@@ -182,63 +182,66 @@ def product_lines() -> Iterator[Line]:
     }
     for name, (outputs, inputs, has_norm) in shapes.items():
         outputs, inputs = (outputs, inputs) if ON_GPU else (outputs // 256, 128)
-        copies = [KERNELS.linear(take(name, outputs, inputs)) for _ in range(1 + COLD_BYTES // (2 * outputs * inputs))]
-        norm = KERNELS.rms_norm(take("norm", inputs), 1e-6) if has_norm else None
-        for rows in on_card([1, 4]):
+        copies = [
+            KERNELS.linear(random_weight(name, outputs, inputs))
+            for _ in range(1 + COLD_BYTES // (2 * outputs * inputs))
+        ]
+        norm = KERNELS.rms_norm(random_weight("norm", inputs), 1e-6) if has_norm else None
+        for rows in all_on_gpu([1, 4]):
             rest = (norm, "gate" in name, noise(rows, inputs), None if has_norm else noise(rows, outputs))
             plain, folded = (
                 partial(last_of, [partial(run, dense, *rest) for dense in copies])
                 for run in (matvec.project_reference, matvec.project)
             )
             steps = {"plain": plain} | sweep(matvec, "TILE", MATVEC_TILES, folded)
-            yield Line(f"{name}, {rows} rows", steps, len(copies))
+            yield Comparison(f"{name}, {rows} rows", steps, len(copies))
 
 
 def add_mlp(norm: RmsNorm, mlp: Any, x: Tensor) -> Tensor:
     return x + mlp(norm(x))
 
 
-def expert_lines() -> Iterator[Line]:
+def expert_lines() -> Iterator[Comparison]:
     for model in ("thinker", "talker"):
         layers = decoder(model).layers
-        for rows in on_card([1, 4]):
+        for rows in all_on_gpu([1, 4]):
             x = noise(rows, config(model).hidden_size) / 8
             plain = partial(last_of, [partial(add_mlp, layer.before_mlp, layer.mlp, x) for layer in layers])
             folded = partial(last_of, [partial(KERNELS._add_mlp(layer.mlp, layer.before_mlp), x) for layer in layers])
             for name in ("UP_TILE", "DOWN_TILE"):
                 steps = {"plain": plain} | sweep(expert_matvec, name, EXPERT_TILES, folded)
-                yield Line(f"{model} mixture, {rows} rows, {name}", steps, len(layers))
+                yield Comparison(f"{model} mixture, {rows} rows, {name}", steps, len(layers))
 
 
-def grouped_lines() -> Iterator[Line]:
+def grouped_lines() -> Iterator[Comparison]:
     for model in ("thinker", "talker"):
         layers = decoder(model).layers[:2]
-        for tokens in on_card([16, 64, 256, 512, 1024, 2048] if model == "thinker" else [64, 256, 2048]):
+        for tokens in all_on_gpu([16, 64, 256, 512, 1024, 2048] if model == "thinker" else [64, 256, 2048]):
             x = noise(tokens, config(model).hidden_size)
             logits = noise(tokens, config(model).num_experts)
             step = partial(last_of, [partial(layer.mlp.mix, x, logits) for layer in layers])
             steps = {"in use": step}
-            for tile in on_card(SHORT_TILES if tokens <= 256 else TALL_TILES):
+            for tile in all_on_gpu(SHORT_TILES if tokens <= 256 else TALL_TILES):
                 table = "QUANTIZED_TILES" if KERNELS._quantize else "TILES"
                 steps[str(tile)] = with_constant(experts, table, {tokens: experts.Tile(*tile)}, step)
-            yield Line(f"{model} grouped, {tokens} tokens", steps, len(layers))
+            yield Comparison(f"{model} grouped, {tokens} tokens", steps, len(layers))
 
 
-def sampling_lines() -> Iterator[Line]:
-    for vocabulary, all_rows in on_card([(2048, [1]), (3072, [1]), (152_064, [1, 256])]):
+def sampling_lines() -> Iterator[Comparison]:
+    for vocabulary, all_rows in all_on_gpu([(2048, [1]), (3072, [1]), (152_064, [1, 256])]):
         KERNELS.sampling(vocabulary)
         kinds = [(1, 50, 0.8), (0, 0, 1), (1, 0, 0.9)] if vocabulary > 3072 else [(1, 50, 0.8)]
         for rows in all_rows:
             for kind in kinds:
                 logits = noise(rows, vocabulary) * 3
-                logits = logits if vocabulary == 2048 else logits.float()  # as the predictor and the others give them
+                logits = logits if vocabulary == 2048 else logits.float()  # Only the predictor's are 16-bit.
                 settings = torch.tensor([kind] * rows, dtype=torch.float32, device=DEVICE)
                 keys = torch.arange(rows, device=DEVICE)
                 expected = Sampler(settings)(logits.float(), keys)
                 step = partial(last_of, [partial(sampling.sample, settings, logits, keys)] * 5)
                 knob = ("CHUNK_WARPS", [4, 8, 16]) if vocabulary > sampling.MAX_HELD else ("WARPS", [2, 4, 8])
                 steps = {"expected": expected.clone} | sweep(sampling, *knob, step, "warps ")
-                yield Line(f"draw of {vocabulary}, {rows} rows, {kind}", steps, 5)
+                yield Comparison(f"draw of {vocabulary}, {rows} rows, {kind}", steps, 5)
 
 
 SECTIONS = {
@@ -252,7 +255,7 @@ SECTIONS = {
 
 
 def compile_together(steps: list[Callable[[], Any]]) -> None:
-    """On all cores, and launching nothing. Whatever fails here fails again, and is reported, when it is run."""
+    """Compile on all cores and launch nothing. A step that fails here fails again when run, and is reported then."""
 
     def compile_only(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
         kernel.warmup(*arguments, grid=grid, **options)
@@ -268,7 +271,7 @@ def compile_together(steps: list[Callable[[], Any]]) -> None:
 
 
 def timed(step: Step) -> tuple[Tensor, float]:
-    """Its result, and the microseconds of one replay."""
+    """Return the step's result, and the microseconds of one replay."""
     if not ON_GPU:
         return step(), float("nan")
     replay = KERNELS.capture(step)
@@ -282,7 +285,7 @@ def timed(step: Step) -> tuple[Tensor, float]:
     return result.clone(), 1000 * start.elapsed_time(end) / REPLAYS
 
 
-def report(line: Line) -> bool:
+def report(line: Comparison) -> bool:
     cells = []
     results = []
     for name, step in line.steps.items():
@@ -303,7 +306,7 @@ def report(line: Line) -> bool:
 @torch.inference_mode()
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", default=",".join(SECTIONS))
+    parser.add_argument("--only", default=",".join(SECTIONS), help="some of %(default)s")
     parser.add_argument("--quantize", choices=["int8", "fp8"])
     options = parser.parse_args()
     KERNELS._quantize = options.quantize
@@ -314,9 +317,10 @@ def main() -> int:
     torch.manual_seed(0)
     print(torch.cuda.get_device_name() if ON_GPU else "no GPU: interpreted", f"Triton {triton.__version__}", sep=", ")
     trials = []
-    with patch.object(cuda, "agrees", lambda *trial: trials.append(trial[:4])):  # put off until all is compiled
+    with patch.object(cuda, "agrees", lambda *trial: trials.append(trial[:4])):  # The checks run after compiling.
         lines = [line for name in names for line in SECTIONS[name]()]
-    if ON_GPU:  # a plain step needs no kernel that the trials lack, and may index with what was never computed
+    if ON_GPU:
+        # Plain steps are left out. They need no kernel that the trials lack, and may index with uncomputed values.
         steps = [step for line in lines for name, step in line.steps.items() if name != "plain"]
         compile_together([*(fast for _, _, fast, _ in trials), *steps])
     passed = [check.agrees(*trial, print) for trial in trials]

@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -19,23 +18,23 @@ from typing import Any
 import numpy as np
 import psutil
 
-from common import Server, print_head, print_machine, print_row, serve
-from omni_load import START_DELAY_SECONDS, Callers, Work, first_audio_ms
+from common import RunningServer, print_head, print_machine, print_row, serve
+from omni_load import START_DELAY_SECONDS, CallerPool, Workload, first_audio_ms
 from simulated_card.card import PUBLISHED, Card, least_first_audio_seconds
 from voxmesh.core.device_defaults import GIB, for_card
 from voxmesh.core.settings import Settings
 
-WORK = Work(tokens_in=100, tokens_out=20, frames=64)
+WORKLOAD = Workload(tokens_in=100, tokens_out=20, frames=64)
 FRAME_SECONDS = 0.08
-THINKER_TOKENS = WORK.tokens_in + 8  # with the chat template's
-TALKER_TOKENS = WORK.tokens_in + 13  # the user's turn, and the opening of its own but for the token that draws
+THINKER_TOKENS = WORKLOAD.tokens_in + 8  # The chat template adds these.
+TALKER_TOKENS = WORKLOAD.tokens_in + 13  # The talker prefills the user's turn and the opening of the assistant's.
 CARD_BYTES = 79 * GIB
 BURST = 32
 NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
 
 
 def write_model(folder: Path) -> None:
-    """The published config with tiny layers, and beside it the metadata by which the plug-in is found."""
+    """Write the published config with tiny layers, and the metadata by which the plug-in is found."""
     config = json.loads(json.dumps(PUBLISHED))
     thinker, talker = config["thinker_config"], config["talker_config"]
     for decoder in (thinker["text_config"], talker["text_config"], talker["code_predictor_config"]):
@@ -52,8 +51,8 @@ def write_model(folder: Path) -> None:
 
 
 @contextmanager
-def simulated_mesh(options: list[str]) -> Iterator[tuple[Server, Card]]:
-    """With the defaults of a large card. To the runtime, any device but plain `cpu` is asynchronous."""
+def simulated_mesh(options: list[str]) -> Iterator[tuple[RunningServer, Card]]:
+    """Serve with the defaults of a large card. To the runtime, any device but plain `cpu` is asynchronous."""
     defaults = for_card(Settings(), CARD_BYTES).model_dump(exclude_unset=True)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in defaults.items()]
     flags += ["--device=cpu:1", "--threads=1", "--random-weights", "--only=text,speech", "--kv-cache-tokens=65536"]
@@ -62,39 +61,39 @@ def simulated_mesh(options: list[str]) -> Iterator[tuple[Server, Card]]:
         write_model(Path(folder))
         paths = [folder, str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-        with serve(sys.executable, folder, *flags, *options) as server:
+        with serve(folder, *flags, *options) as server:
             yield server, Card(Path(folder))
 
 
-def cpu_seconds(server: Server) -> dict[str, float]:
-    """Of the gateway and the stages, by the names in each one's title."""
+def cpu_seconds(server: RunningServer) -> dict[str, float]:
+    """Return the CPU time of the gateway and of each stage, by the name in its process title."""
     titles = {child: " ".join(child.cmdline()).split() for child in psutil.Process(server.pid).children(recursive=True)}
     return {title[2]: sum(child.cpu_times()[:2]) for child, title in titles.items() if title[1:2] == ["stage"]}
 
 
-def cpu_us_per_frame(server: Server, callers: Callers, streams: int, rounds: int) -> dict[str, float]:
+def cpu_us_per_frame(server: RunningServer, callers: CallerPool, streams: int, rounds: int) -> dict[str, float]:
     before = cpu_seconds(server)
-    replies = [reply for _ in range(rounds) for reply in callers.run(WORK, streams)]
+    replies = [reply for _ in range(rounds) for reply in callers.run(WORKLOAD, streams)]
     frames = sum(round(reply.audio_seconds / FRAME_SECONDS) for reply in replies)
-    assert frames == rounds * streams * WORK.frames, "a reply was cut short"
+    assert frames == rounds * streams * WORKLOAD.frames, "a reply was cut short"
     return {name: round(1e6 * (seconds - before[name]) / frames, 1) for name, seconds in cpu_seconds(server).items()}
 
 
-def idle_share(card: Card, load: Callable[[], object], seconds: float) -> float:
-    """Of the card's time over those seconds, from one second into a load that keeps it supplied with work."""
+def idle_fraction(card: Card, load: Callable[[], object], seconds: float) -> float:
+    """Return the fraction of `seconds` for which the card is idle, starting one second into the load."""
     running = threading.Thread(target=load)
     running.start()
     time.sleep(START_DELAY_SECONDS + 1)
     started_at, before = time.monotonic(), card.busy_seconds()
     time.sleep(seconds)
-    share = 1 - (card.busy_seconds() - before) / (time.monotonic() - started_at)
+    fraction = 1 - (card.busy_seconds() - before) / (time.monotonic() - started_at)
     assert running.is_alive(), "the load ended before the measurement"
     running.join()
-    return round(share, 3)
+    return round(fraction, 3)
 
 
-def first_audio(callers: Callers, count: int, rounds: int) -> dict[str, float]:
-    times = [first_audio_ms(callers.run(WORK, count)) for _ in range(rounds)]
+def first_audio(callers: CallerPool, count: int, rounds: int) -> dict[str, float]:
+    times = [first_audio_ms(callers.run(WORKLOAD, count)) for _ in range(rounds)]
     return {
         "median_ms": round(statistics.median(map(np.median, times)), 1),
         "last_ms": round(statistics.median(map(max, times)), 1),
@@ -102,29 +101,31 @@ def first_audio(callers: Callers, count: int, rounds: int) -> dict[str, float]:
     }
 
 
-def kept_busy(callers: Callers) -> dict[str, float]:
-    """With the replies of `gpu.py`, which are longer."""
-    replies = callers.run(Work(100, 100, 200), BURST, "busy", 10, ramp=3)
-    with_gaps = sum(reply.gaps > 0 for reply in replies)
+def kept_busy(callers: CallerPool) -> dict[str, float]:
+    """Measure with the longer replies that `gpu.py` uses."""
+    replies = callers.run(Workload(100, 100, 200), BURST, "busy", 10, ramp_seconds=3)
+    with_gaps = sum(reply.underruns > 0 for reply in replies)
     return {
         "first_audio_ms": round(np.median(first_audio_ms(replies)), 1),
         "with_gaps": round(with_gaps / len(replies), 3),
     }
 
 
-def measure(server: Server, card: Card, streams: int, rounds: int) -> dict[str, Any]:
-    with Callers(server.grpc_address, 1) as callers:
+def measure(server: RunningServer, card: Card, streams: int, rounds: int) -> dict[str, Any]:
+    with CallerPool(server.grpc_address, 1) as callers:
         for count in (1, streams, streams):
-            callers.run(WORK, count)
+            callers.run(WORKLOAD, count)
         return {
             "simulated": True,
             "streams": streams,
             "cpu_us_per_frame": cpu_us_per_frame(server, callers, streams, rounds),
             "first_audio_one": first_audio(callers, 1, 2 * rounds),
             "first_audio_burst": first_audio(callers, BURST, rounds),
-            "idle_share_busy": idle_share(card, lambda: callers.run(WORK, streams, "busy", 6, ramp=1), 4),
+            "idle_share_busy": idle_fraction(
+                card, lambda: callers.run(WORKLOAD, streams, "busy", 6, ramp_seconds=1), 4
+            ),
             "kept_busy": kept_busy(callers),
-            "idle_share_lone_thinker": idle_share(card, lambda: callers.run(Work(100, 1500, 0), 1), 2),
+            "idle_share_lone_thinker": idle_fraction(card, lambda: callers.run(Workload(100, 1500, 0), 1), 2),
         }
 
 

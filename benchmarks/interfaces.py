@@ -24,7 +24,7 @@ from voxmesh_services.launch.launcher import Launcher
 REPLY_TOKENS = 24
 TOPICS = ("the tide", "a rainbow", "yeast", "an echo", "a magnet", "thunder", "a glacier", "rust")
 MIN_ROUNDS = 3
-Pieces = AsyncIterator[str | bytes]  # text, or PCM
+Deltas = AsyncIterator[str | bytes]  # text, or PCM
 
 
 class Question(NamedTuple):
@@ -54,12 +54,12 @@ class Interfaces:
         self._http = http
         self._sockets = sockets
 
-    async def grpc(self, question: Question) -> Pieces:
+    async def grpc(self, question: Question) -> Deltas:
         options = {"seed": question.seed, "max_tokens": REPLY_TOKENS, "ignore_eos": True}
         async for event in self._client.chat(question.text, text_only=not question.speaks, **options):
             yield event.audio or event.text
 
-    async def http(self, question: Question) -> Pieces:
+    async def http(self, question: Question) -> Deltas:
         body: dict[str, Any] = {
             "model": "cascade",
             "messages": [{"role": "user", "content": question.text}],
@@ -77,7 +77,7 @@ class Interfaces:
                     audio = delta.get("audio", {})
                     yield base64.b64decode(audio.get("data", "")) or audio.get("transcript") or delta.get("content", "")
 
-    async def realtime(self, question: Question) -> Pieces:
+    async def realtime(self, question: Question) -> Deltas:
         socket = self._sockets[question.stream]
         response = {
             "conversation": "none",
@@ -100,20 +100,22 @@ class Interfaces:
 def cpu_seconds(process: psutil.Process) -> float:
     """Linux counts each thread's time in nanoseconds. psutil's figure moves in steps of 10 ms."""
     if psutil.LINUX:
-        return time.clock_gettime((~process.pid << 3) | 2)  # the clock that clock_getcpuclockid(3) names
+        return time.clock_gettime((~process.pid << 3) | 2)  # This is the clock that clock_getcpuclockid(3) names.
     return sum(process.cpu_times()[:2])
 
 
-async def run_round(ask: Callable[[Question], Pieces], questions: list[Question], gateway: psutil.Process) -> Round:
+async def run_round(ask: Callable[[Question], Deltas], questions: list[Question], gateway: psutil.Process) -> Round:
     async def read(question: Question) -> tuple[float, tuple[str, int]]:
-        first_output_at, text, audio_bytes = 0.0, "", 0
-        async for piece in ask(question):
-            if piece and not first_output_at and isinstance(piece, bytes) == question.speaks:
+        first_output_at = 0.0
+        text = ""
+        audio_bytes = 0
+        async for delta in ask(question):
+            if delta and not first_output_at and isinstance(delta, bytes) == question.speaks:
                 first_output_at = time.perf_counter()
-            if isinstance(piece, bytes):
-                audio_bytes += len(piece)
+            if isinstance(delta, bytes):
+                audio_bytes += len(delta)
             else:
-                text += piece
+                text += delta
         return first_output_at - started_at, (text, audio_bytes)
 
     cpu_before = cpu_seconds(gateway)
@@ -126,16 +128,16 @@ async def run_round(ask: Callable[[Question], Pieces], questions: list[Question]
 async def compare(
     interfaces: Interfaces, gateway: psutil.Process, speaks: bool, num_streams: int, seconds: float
 ) -> None:
-    ways = {"gRPC": interfaces.grpc, "HTTP": interfaces.http, "Realtime": interfaces.realtime}
-    rounds: dict[str, list[Round]] = {name: [] for name in ways}
+    methods = {"gRPC": interfaces.grpc, "HTTP": interfaces.http, "Realtime": interfaces.realtime}
+    rounds: dict[str, list[Round]] = {name: [] for name in methods}
     # This fills the prefix cache, which would otherwise favour whichever interface comes second.
     await run_round(interfaces.grpc, [Question(stream, 0, speaks) for stream in range(num_streams)], gateway)
     ends_at = time.perf_counter() + seconds
-    names = list(ways)
+    names = list(methods)
     while (seed := len(rounds["gRPC"])) < MIN_ROUNDS or time.perf_counter() < ends_at:
         questions = [Question(stream, seed, speaks) for stream in range(num_streams)]
         for name in names:
-            rounds[name].append(await run_round(ways[name], questions, gateway))
+            rounds[name].append(await run_round(methods[name], questions, gateway))
         names.append(names.pop(0))
     for name, results in rounds.items():
         pairs = list(zip(results, rounds["gRPC"], strict=True))
@@ -160,11 +162,11 @@ async def measure(mesh: Launcher, stream_counts: list[int], seconds: float) -> N
         )
         for speaks in (True, False):
             for count in stream_counts:
-                async with AsyncExitStack() as open_sockets:  # a socket that nobody reads for long misses its pings
+                async with AsyncExitStack() as open_sockets:  # A socket that stays unread for long misses its pings.
                     connect = (http.ws_connect("/v1/realtime") for _ in range(count))
                     sockets = [await open_sockets.enter_async_context(socket) for socket in connect]
-                    share = (0.7 if speaks else 0.3) / len(stream_counts)
-                    await compare(Interfaces(client, http, sockets), gateway, speaks, count, share * seconds)
+                    time_fraction = (0.7 if speaks else 0.3) / len(stream_counts)
+                    await compare(Interfaces(client, http, sockets), gateway, speaks, count, time_fraction * seconds)
 
 
 def main() -> None:

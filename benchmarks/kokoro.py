@@ -34,8 +34,8 @@ SENTENCES = [  # of 30 words each
 ]
 
 
-class Graph:
-    """It speaks a sentence at a time, as Kokoro's own servers do."""
+class OnnxKokoro:
+    """The graph in onnxruntime speaks a sentence at a time, as Kokoro's clips servers do."""
 
     def __init__(self, files: Files) -> None:
         options = onnxruntime.SessionOptions()
@@ -46,19 +46,19 @@ class Graph:
         self._language = files.languages[files.named[0]]
 
     def speak(self, text: str) -> bytes:
-        ids = [self._vocabulary[own] for own in symbols_of(text, self._language) if own in self._vocabulary]
+        ids = [self._vocabulary[symbol] for symbol in symbols_of(text, self._language) if symbol in self._vocabulary]
         inputs = {"input_ids": [[0, *ids, 0]], "style": self._styles[len(ids) - 1][None], "speed": np.ones(1, "f4")}
         [[samples]] = self._session.run(None, inputs)
         return (samples.clip(-1, 1) * 32767).astype("<i2").tobytes()
 
 
 async def listen(address: str, count: int) -> tuple[int, float]:
-    """The listeners' gaps, and the latest first audio. They start a second apart, and each hears four sentences."""
+    """Return all underruns and the worst first audio. Listeners start a second apart, with four sentences each."""
 
     async def listener(client: AsyncClient, index: int) -> tuple[int, float]:
         await asyncio.sleep(index)
         timing = await time_stream(client.speak(" ".join((SENTENCES * 3)[index : index + 4])))
-        return timing.gaps, timing.first_audio
+        return timing.underruns, timing.first_audio
 
     async with AsyncClient(address) as client:
         gaps, firsts = zip(*await asyncio.gather(*(listener(client, index) for index in range(count))), strict=True)
@@ -69,31 +69,36 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--voice", default="af_heart", help="a name, or a .bin file")
     parser.add_argument("--listeners", type=int, nargs="*", default=[3])
-    parser.add_argument("--ears", default="openai/whisper-small", help="the judge of word errors")
+    parser.add_argument("--ears", default="openai/whisper-small", help="the recogniser that measures word errors")
     add_cpu_isa(parser)
     arguments = parser.parse_args()
     print_machine(arguments.cpu_isa)
-    graph = Graph(Files([arguments.voice]))
+    graph = OnnxKokoro(Files([arguments.voice]))
     options = {"voice": arguments.voice, "ears": arguments.ears, "cpu_isa": arguments.cpu_isa, "admission": "off"}
     with start_mesh(only="speech,transcription", **options) as mesh:
         graph.speak("Hello there.")
         list(mesh.speak("Hello there."))
-        firsts, ends, speeches = ([], []), ([], []), ([], [])
+        engines = (lambda text: (event.audio for event in mesh.speak(text)), lambda text: [graph.speak(text)])
+        firsts, ends, speeches = ([], []), ([], []), ([], [])  # Each pair is the mesh's and then onnxruntime's.
         for sentence in SENTENCES:
-            for side, stream in enumerate((lambda t: (e.audio for e in mesh.speak(t)), lambda t: [graph.speak(t)])):
+            for side, stream in enumerate(engines):
                 started_at = time.perf_counter()
-                times, pieces = zip(*((time.perf_counter() - started_at, own) for own in stream(sentence)), strict=True)
+                timed_chunks = [(time.perf_counter() - started_at, pcm) for pcm in stream(sentence)]
+                times, chunks = zip(*timed_chunks, strict=True)
                 firsts[side].append(times[0])
                 ends[side].append(times[-1])
-                speeches[side].append(b"".join(pieces))
-                time.sleep(0.3)  # onnxruntime's threads spin after a run
+                speeches[side].append(b"".join(chunks))
+                time.sleep(0.3)  # onnxruntime's threads spin after a run.
         print_head("Seconds", "voxmesh", "onnxruntime", "gain")
         for name, (ours, theirs) in (("to speak a sentence", ends), ("to its first audio", firsts)):
             print_row(name, float(np.mean(ours)), float(np.mean(theirs)), float(np.mean(theirs) / np.mean(ours)))
-        print_row("of audio", *(sum(map(len, own)) / 2 / OUTPUT_RATE / len(own) for own in speeches), "")
+        print_row("of audio", *(sum(map(len, clips)) / 2 / OUTPUT_RATE / len(clips) for clips in speeches), "")
         normalize = EnglishTextNormalizer({})
-        heard = [[normalize(mesh.transcribe(encode_file("wav", pcm)).text) for pcm in own] for own in speeches]
-        print_row("word errors", *(f"{jiwer.wer(list(map(normalize, SENTENCES)), own):.1%}" for own in heard), "")
+        expected = list(map(normalize, SENTENCES))
+        transcripts = [
+            [normalize(mesh.transcribe(encode_file("wav", pcm)).text) for pcm in clips] for clips in speeches
+        ]
+        print_row("word errors", *(f"{jiwer.wer(expected, texts):.1%}" for texts in transcripts), "")
         print()
         for count in arguments.listeners:
             gaps, first_audio = asyncio.run(listen(mesh.grpc_address, count))

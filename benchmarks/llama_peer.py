@@ -19,7 +19,7 @@ llama_cpp.llama_log_set(QUIET, None)
 
 @cache
 def gguf_file(kind: str) -> Path:
-    """A quantized one is made by llama.cpp, with its usual mix of types."""
+    """llama.cpp makes the quantized files, with its usual mix of types."""
     path = Path(FOLDER.name, kind)
     if kind in ("F16", "BF16"):
         write_gguf(path, kind)
@@ -39,7 +39,7 @@ def describe_llama() -> str:
 
 
 class Llama:
-    """Each of its `rows` keeps the prefix that its last text shares with the next."""
+    """Each of the `rows` keeps in its KV cache the prefix that its last text shares with the next."""
 
     def __init__(self, kind: str, rows: int = 8, context_tokens: int = 256, flash_attention: bool = True) -> None:
         self.name = kind if flash_attention else f"{kind}, no flash attention"
@@ -61,13 +61,16 @@ class Llama:
         del computed[kept:]
 
     def _forward(self, texts: list[list[int]], all_logits: bool = False) -> list[np.ndarray]:
-        batch, sampled, at = self._batch, [], 0
+        batch = self._batch
+        sampled = []
+        at = 0
         for row, (text, computed) in enumerate(zip(texts, self._computed, strict=False)):
             for position in range(len(computed), len(text)):
                 batch.token[at], batch.pos[at], batch.n_seq_id[at] = text[position], position, 1
                 batch.seq_id[at][0] = row
-                batch.logits[at] = wanted = all_logits or position == len(text) - 1
-                sampled += [at] if wanted else []
+                batch.logits[at] = needs_logits = all_logits or position == len(text) - 1
+                if needs_logits:
+                    sampled.append(at)
                 computed.append(text[position])
                 at += 1
         batch.n_tokens = at
@@ -76,7 +79,7 @@ class Llama:
         return [np.ctypeslib.as_array(pointer, [CONFIG.vocab_size]) for pointer in pointers]
 
     def generate(self, questions: list[str], num_tokens: int) -> Iterator[list[int]]:
-        """Each step's token for each question."""
+        """Yield each step's token for each question."""
         texts = [chat_tokens(question) for question in questions]
         for row, text in enumerate(texts):
             self._keep_shared_prefix(row, text)

@@ -4,21 +4,19 @@ import argparse
 import asyncio
 import random
 import statistics
-import sys
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 
 import numpy as np
 
-from common import print_head, print_machine, print_row, serve, time_stream
+from common import QUESTION_WAV, print_head, print_machine, print_row, serve, time_stream
 from voxmesh import AsyncClient
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.media.audio import decode_audio
 from voxmesh.media.formats import make_encoder
 from voxmesh.v1.types_pb2 import Event
-from voxmesh_services.bench.listener import QUESTIONS
+from voxmesh_services.bench.prompts import QUESTIONS
 
-QUESTION = decode_audio((Path(__file__).parent.parent / "examples/question.wav").read_bytes(), OUTPUT_RATE)
+QUESTION = decode_audio(QUESTION_WAV.read_bytes(), OUTPUT_RATE)
 MIN_REPEAT_SECONDS = 0.1
 RNG = np.random.default_rng(0)
 Ask = Callable[[AsyncClient], AsyncIterator[Event]]
@@ -53,7 +51,7 @@ LONG_CLIP = new_clip(np.resize(QUESTION, 590 * OUTPUT_RATE), 0.05)
 
 
 async def repeat(client: AsyncClient, ask: Ask) -> None:
-    """One that ends at once is not repeated at once, which would be a flood and not one request."""
+    """Keep one request running. A request that ends at once is repeated after a pause, to avoid a flood."""
     while True:
         pause = asyncio.create_task(asyncio.sleep(MIN_REPEAT_SECONDS))
         async for _ in ask(client):
@@ -64,10 +62,10 @@ async def repeat(client: AsyncClient, ask: Ask) -> None:
 async def short_seconds(client: AsyncClient, rounds: int) -> list[float]:
     times: list[list[float]] = [[] for _ in SHORT]
     for _ in range(rounds):
-        for own, ask in zip(times, SHORT.values(), strict=True):
+        for seconds, ask in zip(times, SHORT.values(), strict=True):
             await asyncio.sleep(random.uniform(0.05, 0.15))
-            own.append((await time_stream(ask(client))).end)
-    return [statistics.median(own) for own in times]
+            seconds.append((await time_stream(ask(client))).end)
+    return [statistics.median(seconds) for seconds in times]
 
 
 async def measure(address: str, rounds: int) -> None:
@@ -83,16 +81,17 @@ async def measure(address: str, rounds: int) -> None:
             if heavy.done():
                 heavy.result()
             heavy.cancel()
-            print_row(name, *(slow / fast for slow, fast in zip(beside, alone, strict=True)), listener.gaps)
+            print_row(name, *(slow / fast for slow, fast in zip(beside, alone, strict=True)), listener.underruns)
             await asyncio.sleep(1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
     print_machine()
-    with serve(sys.executable) as server:
-        asyncio.run(measure(server.grpc_address, parser.parse_args().rounds))
+    with serve() as server:
+        asyncio.run(measure(server.grpc_address, rounds))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, Self
 
-PIECE_BYTES = 16 * 1024
-PIECES_IN_FLIGHT = 64  # then the sender's own buffers fill
+CHUNK_BYTES = 16 * 1024
+CHUNKS_IN_FLIGHT = 64  # Beyond this many, the sender's own buffers fill.
 ABORT_ON_CLOSE = struct.pack("ii", 1, 0)
 
 Direction = Literal["up", "down"]  # to the target, and from it
@@ -17,14 +17,14 @@ Direction = Literal["up", "down"]  # to the target, and from it
 
 @dataclass
 class Lane:
-    """One direction, which all of a proxy's connections share."""
+    """The state of one direction, which all of a proxy's connections share."""
 
     free_at: float = 0
     stalled_until: float = 0
 
 
 class Proxy:
-    """As a context manager, it forwards from `address` to `target`. The delay and the cap are for each way."""
+    """While entered, the proxy forwards from `address` to `target`. Each direction has the delay and the cap."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Proxy:
             writer.transport.abort()
 
     def stall(self, direction: Direction, seconds: float) -> None:
-        """Nothing passes that way, not even a connection's end."""
+        """Hold everything in that direction, even the close of a connection."""
         self._lanes[direction].stalled_until = time.monotonic() + seconds
 
     async def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -75,32 +75,32 @@ class Proxy:
             writers.append(target_writer)
             self._writers.update(writers)
             async with asyncio.TaskGroup() as group:
-                for lane, source, sink in (("up", reader, target_writer), ("down", target_reader, writer)):
-                    pieces = asyncio.Queue(PIECES_IN_FLIGHT)
-                    group.create_task(self._take(self._lanes[lane], source, pieces))
-                    group.create_task(self._deliver(self._lanes[lane], pieces, sink))
+                for direction, source, sink in (("up", reader, target_writer), ("down", target_reader, writer)):
+                    chunks = asyncio.Queue(CHUNKS_IN_FLIGHT)
+                    group.create_task(self._receive(self._lanes[direction], source, chunks))
+                    group.create_task(self._deliver(self._lanes[direction], chunks, sink))
         except* OSError:
             pass
         finally:
             self._writers.difference_update(writers)
             self._tasks.discard(task)
-            for own in writers:
-                own.close()
+            for stream in writers:
+                stream.close()
 
-    async def _take(self, lane: Lane, source: asyncio.StreamReader, pieces: asyncio.Queue) -> None:
+    async def _receive(self, lane: Lane, source: asyncio.StreamReader, chunks: asyncio.Queue) -> None:
         with suppress(OSError):
-            while piece := await source.read(PIECE_BYTES):
-                lane.free_at = max(lane.free_at, time.monotonic()) + len(piece) / self._bytes_per_second
-                await pieces.put((lane.free_at + self._delay_seconds, piece))
-        await pieces.put((time.monotonic() + self._delay_seconds, b""))
+            while chunk := await source.read(CHUNK_BYTES):
+                lane.free_at = max(lane.free_at, time.monotonic()) + len(chunk) / self._bytes_per_second
+                await chunks.put((lane.free_at + self._delay_seconds, chunk))
+        await chunks.put((time.monotonic() + self._delay_seconds, b""))
 
-    async def _deliver(self, lane: Lane, pieces: asyncio.Queue, sink: asyncio.StreamWriter) -> None:
+    async def _deliver(self, lane: Lane, chunks: asyncio.Queue, sink: asyncio.StreamWriter) -> None:
         while True:
-            due_at, piece = await pieces.get()
+            due_at, chunk = await chunks.get()
             while (seconds := max(due_at, lane.stalled_until) - time.monotonic()) > 0:
                 await asyncio.sleep(seconds)
-            if not piece:
+            if not chunk:
                 raise ConnectionResetError
-            self.num_bytes += len(piece)
-            sink.write(piece)
+            self.num_bytes += len(chunk)
+            sink.write(chunk)
             await sink.drain()

@@ -5,7 +5,7 @@ import random
 import string
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from multiprocessing import get_context
 from typing import Any, Literal, Self
 
@@ -14,15 +14,16 @@ import numpy as np
 from voxmesh import AsyncClient
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.media.formats import make_encoder
+from voxmesh.scheduling.playback import PlaybackClock
 
-AUDIBLE = 328  # 40 dB under full scale
-START_DELAY_SECONDS = 0.3  # for every process to connect and make its first prompt
+AUDIBLE_AMPLITUDE = 328  # 40 dB under full scale
+START_DELAY_SECONDS = 0.3  # Every process connects and makes its first prompt in this time.
 # A caller asks once; again as soon as its reply has arrived; or again when that has played in real time.
 Pattern = Literal["burst", "busy", "listen"]
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     tokens_in: int
     tokens_out: int
     frames: int  # 0 for a reply in text alone
@@ -39,39 +40,40 @@ class Work:
 
 
 @dataclass
-class Reply:
-    """Moments are on the monotonic clock, which the processes share."""
+class TimedReply:
+    """Times are on the monotonic clock, which the processes share."""
 
     asked_at: float
     audible_at: float | None = None  # when a player that starts with the first sample plays one that can be heard
-    played_at: float = 0.0
-    gaps: int = 0
+    playback: PlaybackClock = field(default_factory=PlaybackClock)
+    underruns: int = 0
     audio_seconds: float = 0.0
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     tokens: int = 0
     ended_at: float = 0.0
 
-    def play(self, now: float, pcm: bytes) -> None:
-        self.gaps += 0 < self.played_at < now
-        starts_at = max(self.played_at, now)
-        if self.audible_at is None and len(loud := np.flatnonzero(abs(np.frombuffer(pcm, "<i2")) > AUDIBLE)):
+    def add_audio(self, now: float, pcm: bytes) -> None:
+        self.underruns += self.playback.underrun_seconds(now) > 0
+        starts_at = now + self.playback.buffered_seconds(now)
+        if self.audible_at is None and len(loud := np.flatnonzero(abs(np.frombuffer(pcm, "<i2")) > AUDIBLE_AMPLITUDE)):
             self.audible_at = starts_at + loud[0] / OUTPUT_RATE
-        self.audio_seconds += len(pcm) / 2 / OUTPUT_RATE
-        self.played_at = starts_at + len(pcm) / 2 / OUTPUT_RATE
+        seconds = len(pcm) / 2 / OUTPUT_RATE
+        self.audio_seconds += seconds
+        self.playback.add_audio(now, seconds)
 
 
-def first_audio_ms(replies: list[Reply]) -> np.ndarray:
+def first_audio_ms(replies: list[TimedReply]) -> np.ndarray:
     """A talker with random weights may end its speech at any frame, so a reply can have none."""
     return np.array([1000 * (reply.audible_at - reply.asked_at) for reply in replies if reply.audible_at])
 
 
-async def _ask(client: AsyncClient, arguments: dict[str, Any], asked_at: float) -> Reply:
-    reply = Reply(asked_at)
+async def _ask(client: AsyncClient, arguments: dict[str, Any], asked_at: float) -> TimedReply:
+    reply = TimedReply(asked_at)
     async for event in client.chat(**arguments):
         now = reply.ended_at = time.monotonic()
         if audio := event.audio:
-            reply.play(now, audio)
+            reply.add_audio(now, audio)
         elif tokens := len(event.tokens):
             reply.first_token_at = reply.first_token_at or now
             reply.last_token_at = now
@@ -79,32 +81,34 @@ async def _ask(client: AsyncClient, arguments: dict[str, Any], asked_at: float) 
     return reply
 
 
-async def _call(address: str, work: Work, pattern: Pattern, starts: list[float], until: float) -> list[Reply]:
+async def _call(
+    address: str, workload: Workload, pattern: Pattern, starts: list[float], until: float
+) -> list[TimedReply]:
     replies = []
 
     async def caller(client: AsyncClient, arguments: dict[str, Any]) -> None:
         while True:
             replies.append(reply := await _ask(client, arguments, time.monotonic()))
-            next_at = reply.played_at if pattern == "listen" else reply.ended_at
+            next_at = reply.playback.ends_at if pattern == "listen" else reply.ended_at
             if pattern == "burst" or next_at > until:
                 return
-            arguments = work.arguments()
+            arguments = workload.arguments()
             await asyncio.sleep(next_at - time.monotonic())
 
     async with AsyncClient(address) as client, asyncio.TaskGroup() as callers:
         await client.status()
-        for start, arguments in [(start, work.arguments()) for start in starts]:
+        for start, arguments in [(start, workload.arguments()) for start in starts]:
             if (delay := start - time.monotonic()) > 0:
                 await asyncio.sleep(delay)
             callers.create_task(caller(client, arguments))
     return replies
 
 
-def _run_callers(*arguments: Any) -> list[Reply]:
+def _run_callers(*arguments: Any) -> list[TimedReply]:
     return asyncio.run(_call(*arguments))
 
 
-class Callers:
+class CallerPool:
     def __init__(self, address: str, num_processes: int) -> None:
         self._address = address
         self._num_processes = num_processes
@@ -117,17 +121,18 @@ class Callers:
         self._pool.shutdown(cancel_futures=True)
 
     def run(
-        self, work: Work, count: int, pattern: Pattern = "burst", seconds: float = 0, ramp: float = 0
-    ) -> list[Reply]:
-        """The callers join evenly over `ramp` seconds, and start no request after `seconds`."""
+        self, workload: Workload, count: int, pattern: Pattern = "burst", seconds: float = 0, ramp_seconds: float = 0
+    ) -> list[TimedReply]:
+        """The callers join evenly over `ramp_seconds`, and start no request after `seconds`."""
         start = time.monotonic() + START_DELAY_SECONDS
-        starts = [start + ramp * index / count for index in range(count)]
-        shares = [starts[index :: self._num_processes] for index in range(min(count, self._num_processes))]
+        starts = [start + ramp_seconds * index / count for index in range(count)]
+        starts_by_process = [starts[index :: self._num_processes] for index in range(min(count, self._num_processes))]
         runs = [
-            self._pool.submit(_run_callers, self._address, work, pattern, share, start + seconds) for share in shares
+            self._pool.submit(_run_callers, self._address, workload, pattern, process_starts, start + seconds)
+            for process_starts in starts_by_process
         ]
         replies = [reply for run in runs for reply in run.result()]
         if pattern != "burst":
             return replies
-        asked_at = min(reply.asked_at for reply in replies)  # so the callers' own delays count against the mesh
+        asked_at = min(reply.asked_at for reply in replies)  # The callers' own delays then count against the mesh.
         return [replace(reply, asked_at=asked_at) for reply in replies]

@@ -1,5 +1,6 @@
 """What the mesh itself costs: a hop between stages, and memory and scheduling as streams are added."""
 
+import argparse
 import asyncio
 import multiprocessing
 import statistics
@@ -23,14 +24,15 @@ from voxmesh.scheduling.speculation import DraftPolicy
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.transport.stage import StageTransport
 from voxmesh.v1.types_pb2 import Finish, Options
-from voxmesh_services.bench.listener import QUESTIONS
+from voxmesh_services.bench.prompts import QUESTIONS
 from voxmesh_services.launch.launcher import Launcher
 
-MESSAGES, APART_SECONDS = 300, 0.002
+MESSAGES = 300
+INTERVAL_SECONDS = 0.002
 
 
 class Echo(Worker):
-    """Sends back how long each chunk took, from before it was sent until it had passed its schema here."""
+    """This worker sends back how long each chunk took, from before it was sent until it had passed its schema here."""
 
     inputs = outputs = Edge(x=Schema(x=Field("int64", Dim("length", dynamic=True))))
 
@@ -69,7 +71,8 @@ def bare(ports) -> None:
 
 def hops() -> None:
     spawn = multiprocessing.get_context("spawn")
-    ports, endpoints = spawn.Queue(), []
+    ports = spawn.Queue()
+    endpoints = []
     for target in (stage, bare):
         spawn.Process(target=target, args=[ports], daemon=True).start()
         endpoints.append(f"tcp://127.0.0.1:{ports.get()}")
@@ -77,7 +80,7 @@ def hops() -> None:
 
     def theirs(values: np.ndarray) -> float:
         for _ in range(MESSAGES):
-            time.sleep(APART_SECONDS)
+            time.sleep(INTERVAL_SECONDS)
             values[0] = time.monotonic_ns()
             socket.send(values)
         return statistics.median(socket.recv_json()) / 1000
@@ -85,12 +88,12 @@ def hops() -> None:
     async def ours(values: np.ndarray) -> float:
         async def chunks():
             for _ in range(MESSAGES):
-                await asyncio.sleep(APART_SECONDS)
+                await asyncio.sleep(INTERVAL_SECONDS)
                 values[0] = time.monotonic_ns()
                 yield Chunk("x", tensors={"x": values})
 
         with (caller := Caller(16, 1, 60)).open([Hop("echo", endpoints[0])], Options()) as call:
-            [(_, delays)] = [own async for own in call.exchange(chunks())]
+            [(_, delays)] = [output async for output in call.exchange(chunks())]
         caller.links.close()
         return float(np.median(delays.tensors["x"])) / 1000
 
@@ -103,7 +106,8 @@ def hops() -> None:
 
 def scheduler_microseconds(streams: int) -> float:
     scheduler = Scheduler(4096, Budget(256, 128), DraftPolicy(7, 8))
-    sequences, times = [TokenSequence([index] * 64, 1000) for index in range(streams)], []
+    sequences = [TokenSequence([index] * 64, 1000) for index in range(streams)]
+    times = []
     for _ in range(300):
         started_at = time.perf_counter()
         for span in scheduler.schedule(sequences):
@@ -119,25 +123,25 @@ def scaling() -> None:
         Launcher(Settings(http_port=0, grpc_port=0, log_level="warning", admission="off")) as mesh,
         ThreadPoolExecutor(1) as pool,
     ):
-        processes, questions = [psutil.Process(child.process.pid) for child in mesh.children], iter(QUESTIONS)
+        processes = [psutil.Process(child.process.pid) for child in mesh.children]
+        questions = iter(QUESTIONS)
 
-        def resident() -> float:
+        def resident_mib() -> float:
             return sum(process.memory_info().rss for process in processes) / 2**20
 
         ask(mesh.grpc_address, [{"messages": next(questions)}])
-        idle = resident()
+        idle = resident_mib()
         for streams in (8, 24, 80):
-            running, peak = (
-                pool.submit(ask, mesh.grpc_address, [{"messages": next(questions)} for _ in range(streams)]),
-                0,
-            )
+            running = pool.submit(ask, mesh.grpc_address, [{"messages": next(questions)} for _ in range(streams)])
+            peak = 0
             while not wait([running], 0.1).done:
-                peak = max(peak, resident() - idle)
+                peak = max(peak, resident_mib() - idle)
             running.result()
             print_row(streams, scheduler_microseconds(streams), round(peak), peak / streams)
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print_machine()
     hops()
     print()

@@ -35,8 +35,8 @@ def decode(model: VocoderModel, chunk: Chunk) -> np.ndarray:
     return model.decode([stream.take(stream.ready()[0])])[0]
 
 
-def print_snr(work: str, exact: np.ndarray, rounded: np.ndarray) -> None:
-    print_row(work, f"signal to noise {10 * np.log10(exact.var() / np.square(exact - rounded).mean()):.0f} dB")
+def print_snr(label: str, exact: np.ndarray, rounded: np.ndarray) -> None:
+    print_row(label, f"signal to noise {10 * np.log10(exact.var() / np.square(exact - rounded).mean()):.0f} dB")
 
 
 @torch.inference_mode()
@@ -46,12 +46,13 @@ def main() -> None:
     manifest = parser.parse_args().manifest
     entries = [json.loads(line) for line in manifest.read_text().splitlines()] if manifest else []
     entries = [entry for entry in entries if entry["text"] and entry["language"] == "en" and entry["seconds"] <= 30]
-    settings, both = Settings(), [choose_kernels("cpu", dtype) for dtype in ("float32", "auto")]
+    settings = Settings()
+    float32_and_16_bit = [choose_kernels("cpu", dtype) for dtype in ("float32", "auto")]
     print_machine()
     print_head("Model", "against `float32`")
     text = " ".join(ORDINARY + PASSAGES + [entry["text"] for entry in entries])
     log_probabilities = []
-    for kernels in [*both, *(choose_kernels("cpu", "auto", quantize) for quantize in ("int8", "int4"))]:
+    for kernels in [*float32_and_16_bit, *(choose_kernels("cpu", "auto", quantize) for quantize in ("int8", "int4"))]:
         model = load_chat_model(settings.thinker, kernels, CONTEXT_TOKENS)
         tokens = model.template.encode([{"role": "user", "content": text}])[:CONTEXT_TOKENS]
         layout = Layout([Span(TokenSequence([]), 0, tokens, range(CONTEXT_TOKENS // 16), True)], kernels.device)
@@ -61,29 +62,28 @@ def main() -> None:
         log_probabilities.append(torch.from_numpy(logits).log_softmax(1))
     exact, *others = log_probabilities
     for name, rounded in zip(("16-bit", "int8", "int4", "llama.cpp q8_0", "llama.cpp q4_0"), others, strict=True):
-        divergence, same = (
-            (exact.exp() * (exact - rounded)).sum(1).mean(),
-            (exact.argmax(1) == rounded.argmax(1)).sum(),
-        )
+        divergence = (exact.exp() * (exact - rounded)).sum(1).mean()
+        same = (exact.argmax(1) == rounded.argmax(1)).sum()
         print_row(
             f"SmolLM2, {name}, teacher-forced",
             f"mean KL {divergence:.2e}; the same best token at {same} of {len(exact)}",
         )
 
-    talkers = [PiperTalker(settings.voice, kernels) for kernels in both]
+    talkers = [PiperTalker(settings.voice, kernels) for kernels in float32_and_16_bit]
     clause = PASSAGES[0].partition(". ")[0]
-    voices = [own.load_voice(own.voices[0]) for own in talkers]
-    latents = [run_to_end(own.speak(clause, Clause(own, clause, 0, 0))) for own in voices]
-    chunks = [Chunk("latents", tensors={"latents": own}) for own in latents]
-    vocoders = [PiperVocoder(settings.voice, kernels) for kernels in both]
+    voices = [talker.load_voice(talker.voices[0]) for talker in talkers]
+    latents = [run_to_end(voice.speak(clause, Clause(voice, clause, 0, 0))) for voice in voices]
+    chunks = [Chunk("latents", tensors={"latents": tensor}) for tensor in latents]
+    vocoders = [PiperVocoder(settings.voice, kernels) for kernels in float32_and_16_bit]
     print_snr("Piper's talker, its latents", *latents)
-    print_snr("Piper's vocoder", *(decode(own, chunks[0]) for own in vocoders))
+    print_snr("Piper's vocoder", *(decode(vocoder, chunks[0]) for vocoder in vocoders))
     print_snr("Piper's talker and vocoder", *map(decode, vocoders, chunks))
 
     omni = Settings(model=str(Path(__file__).with_name("qwen3-omni-30b")), random_weights=True)
-    vocoders = [Code2Wav(Source(omni), RandomWeights().take, kernels, omni) for kernels in both]
+    vocoders = [Code2Wav(Source(omni), RandomWeights().take, kernels, omni) for kernels in float32_and_16_bit]
     codes = np.random.default_rng(0).integers(2048, size=(12, 16))
-    print_snr("code2wav, random weights", *(decode(own, Chunk("codes", tensors={"codes": codes})) for own in vocoders))
+    chunk = Chunk("codes", tensors={"codes": codes})
+    print_snr("code2wav, random weights", *(decode(vocoder, chunk) for vocoder in vocoders))
 
 
 if __name__ == "__main__":

@@ -22,10 +22,11 @@ CLIP_SECONDS, TOKENS, FRAMES = 3, 24, 50
 
 
 def measure(client: Client, seed: int) -> Counter:
-    """Seconds of each stage's steps, and of the request."""
+    """Return the seconds of each stage's steps, and of the request."""
     noise = np.random.default_rng(seed).integers(-3000, 3000, CLIP_SECONDS * OUTPUT_RATE, np.int16)
     clip = make_encoder("wav").encode(noise.tobytes(), last=True)
-    figures, started_at = Counter(), time.perf_counter()
+    figures = Counter()
+    started_at = time.perf_counter()
     for event in client.chat(
         audio=clip, seed=seed, max_tokens=TOKENS, max_frames=FRAMES, ignore_eos=True, timeline=True
     ):
@@ -56,7 +57,9 @@ def main() -> None:
         with Launcher(settings) as mesh, Client(mesh.grpc_address) as client:
             print(f"Ready after {time.perf_counter() - started_at:.0f} s\n")
             runs = [measure(client, seed) for seed in range(arguments.rounds + 1)][1:]
-            memory = {own.name: psutil.Process(own.process.pid).memory_full_info().pss / 2**30 for own in mesh.children}
+            memory = {
+                child.name: psutil.Process(child.process.pid).memory_full_info().pss / 2**30 for child in mesh.children
+            }
     median = {name: statistics.median(run[name] for run in runs) for name in runs[0]}
     frames = 12.5 * median["audio"]
     decode_rate = (TOKENS - 1) / (median["thinker"] - median["thinker first"])

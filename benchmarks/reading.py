@@ -4,6 +4,7 @@ Each kind is a template with random values. A reading is right if espeak-ng give
 It needs `unicode-rbnf`, and compares with those of `wetext` and `nemo-text-processing` that are installed.
 """
 
+import argparse
 import itertools
 import random
 import re
@@ -11,9 +12,9 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 from importlib.util import find_spec
-
-from unicode_rbnf import RbnfEngine
+from typing import Any
 
 from common import print_head, print_row
 from voxmesh.reading.english import read_english
@@ -22,12 +23,18 @@ from voxmesh.reading.espeak import phonemize
 SENTENCES_PER_KIND = 20
 MONTHS = ["January", "March", "June", "August", "October", "December"]
 RULERS = {"II": 2, "III": 3, "IV": 4, "VII": 7, "VIII": 8}
-NUMBERS = RbnfEngine.for_language("en")
 rng = random.Random(0)
 
 
+@cache
+def number_speller() -> Any:
+    from unicode_rbnf import RbnfEngine
+
+    return RbnfEngine.for_language("en")
+
+
 def say(number: int, rules: str = "spellout-cardinal") -> str:
-    return NUMBERS.format_number(number, ruleset_names=[rules]).text
+    return number_speller().format_number(number, ruleset_names=[rules]).text
 
 
 def digits(count: int) -> str:
@@ -39,7 +46,7 @@ def spell(number: str) -> str:
 
 
 def cases() -> Iterator[tuple[str, str, str]]:
-    """The kind, a sentence, and its readings, with alternatives as {one|other}."""
+    """Yield the kind, a sentence, and its readings, with alternatives as {one|other}."""
     small, other = rng.randint(2, 11), rng.randint(13, 28)
     month, year = rng.choice(MONTHS), rng.randint(2011, 2039)
     day = f"{month} {{the |}}{say(other, 'spellout-ordinal')}"
@@ -66,7 +73,7 @@ def cases() -> Iterator[tuple[str, str, str]]:
 
 
 def sounds(text: str) -> str:
-    """Word by word, without stress. Nought may be said in any way."""
+    """Return the phonemes word by word, without stress. "Oh" and "zero" count as the same."""
     text = re.sub(r"(?i)\b([ap])[ .-]*m\b", r"\1m", text)
     text = re.sub(r"\d+(?:st|nd|rd|th)", lambda match: say(int(match[0][:-2]), "spellout-ordinal"), text)
     text = re.sub(r"\d+", lambda match: f" {say(int(match[0]))} ", text)
@@ -92,6 +99,7 @@ def normalizers() -> Iterator[tuple[str, Callable[[str], str]]]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows = [case for _ in range(SENTENCES_PER_KIND) for case in cases()]
     totals = Counter(kind for kind, _, _ in rows)
     print_head(f"Of {len(rows)} sentences", *totals, "all", "ms a sentence")
@@ -103,8 +111,8 @@ def main() -> None:
             said = normalize(sentence)
             times.append(time.perf_counter() - started_at)
             right[kind] += sounds(said) in map(sounds, readings(pattern))
-        shares = [f"{right[kind] / total:.0%}" for kind, total in totals.items()]
-        print_row(name, *shares, f"{right.total() / len(rows):.0%}", 1000 * statistics.median(times))
+        percentages = [f"{right[kind] / total:.0%}" for kind, total in totals.items()]
+        print_row(name, *percentages, f"{right.total() / len(rows):.0%}", 1000 * statistics.median(times))
 
 
 if __name__ == "__main__":

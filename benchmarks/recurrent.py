@@ -50,13 +50,13 @@ def ours(address: str, rows: int, tokens: int) -> float:
 def theirs(model: Any, rows: int, tokens: int) -> float:
     times = []
 
-    def tick(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def record_time(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         times.append(time.perf_counter())
         return scores
 
     ids = torch.randint(1000, (rows, PROMPT_WORDS))
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, logits_processor=[tick], **lengths)
+    model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, logits_processor=[record_time], **lengths)
     return rows / statistics.median(later - earlier for earlier, later in pairwise(times))
 
 
@@ -80,9 +80,9 @@ def main() -> None:
         with Launcher(settings, ["thinker"]) as mesh:
             print_head("Tokens/s", "voxmesh", "transformers, bfloat16", "transformers, float32", "gain")
             for rows in (1, 8):
-                contestants = [partial(ours, mesh.grpc_address, rows, arguments.tokens)]
-                contestants += [partial(theirs, peer, rows, arguments.tokens // 4) for peer in peers]
-                mine, *others = alternate(arguments.rounds, *contestants)
+                measurements = [partial(ours, mesh.grpc_address, rows, arguments.tokens)]
+                measurements += [partial(theirs, peer, rows, arguments.tokens // 4) for peer in peers]
+                mine, *others = alternate(arguments.rounds, *measurements)
                 print_row(f"batch {rows}", mine, *others, mine / max(others))
 
 

@@ -31,11 +31,12 @@ def new_photo() -> bytes:
 
 def time_mesh(address: str, count: int, detail: str) -> float:
     pictures = [Media(kind="image", file=new_photo(), detail=detail) for _ in range(count)]
-    messages = [Message(role="user", parts=[Part(media=own), Part(text=QUESTION)]) for own in pictures]
-    return max(own.end for own in ask(address, [{"messages": [own], "text_only": True} for own in messages], 1))
+    messages = [Message(role="user", parts=[Part(media=picture), Part(text=QUESTION)]) for picture in pictures]
+    requests = [{"messages": [message], "text_only": True} for message in messages]
+    return max(timing.end for timing in ask(address, requests, 1))
 
 
-class Peer:
+class TransformersPeer:
     def __init__(self) -> None:
         checkpoint = Checkpoint(MODEL)
         folder = checkpoint.download_weights()
@@ -69,14 +70,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     print_machine()
-    peer = Peer()
+    peer = TransformersPeer()
     print_head("Seconds to the last first token", "mesh", "transformers", "ratio")
     with start_mesh(thinker=MODEL, only="text,transcription", log_level="warning") as mesh:
         for count, detail in ((1, "low"), (8, "low"), (1, "auto")):
-            own, theirs = alternate(
+            ours, theirs = alternate(
                 rounds, partial(time_mesh, mesh.grpc_address, count, detail), partial(peer.time, count, detail)
             )
-            print_row(f"{count} at once, detail {detail}", own, theirs, theirs / own)
+            print_row(f"{count} at once, detail {detail}", ours, theirs, theirs / ours)
 
 
 if __name__ == "__main__":

@@ -11,12 +11,14 @@ from transformers import AutoConfig, AutoTokenizer
 from voxmesh.core.settings import Settings
 
 MODEL = Settings().thinker
-CONFIG, TOKENIZER = AutoConfig.from_pretrained(MODEL), AutoTokenizer.from_pretrained(MODEL)
+CONFIG = AutoConfig.from_pretrained(MODEL)
+TOKENIZER = AutoTokenizer.from_pretrained(MODEL)
 TENSORS = load_file(hf_hub_download(MODEL, "model.safetensors"))
 
 
 def write_gguf(path: Path, kind: str) -> None:
-    writer, layers = gguf.GGUFWriter(path, "llama"), CONFIG.num_hidden_layers
+    writer = gguf.GGUFWriter(path, "llama")
+    layers = CONFIG.num_hidden_layers
     merges = json.loads(TOKENIZER.backend_tokenizer.to_str())["model"]["merges"]
     for name, value in {
         "tokenizer_model": "gpt2",
@@ -44,15 +46,12 @@ def write_gguf(path: Path, kind: str) -> None:
         getattr(writer, f"add_{name}")(value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, tensor in TENSORS.items():
-        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers halves
+        if "q_proj" in name or "k_proj" in name:  # RoPE pairs neighbours in llama.cpp, and halves in transformers.
             tensor = tensor.unflatten(0, (-1, 2, CONFIG.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         stored = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
         data = gguf.quants.quantize(tensor.float().numpy(), stored)
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), data, raw_dtype=stored)
-    for write in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        write()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -24,7 +24,7 @@ REPEATING = [f"{task}\n\n{passage}" for task in TASKS for passage in PASSAGES]
 ORDINARY = [
     "Why is the sky blue?",
     "Give me an idea for dinner tonight.",
-    "How do vaccines work?",
+    "How do vaccines label?",
     "Tell me a short story about a fox.",
     "What should I see in Lisbon?",
     "How can I sleep better?",
@@ -55,7 +55,7 @@ def main() -> None:
         for mode in ("ngram", "off")
     )
     with ngram, off:
-        for work, batches, temperature in [
+        for label, batches, temperature in [
             ("quoting and editing, 1 stream", [[text] for text in REPEATING], 0),
             ("ordinary chat, 1 stream", [[text] for text in ORDINARY], 0),
             ("ordinary chat, 8 streams", [ORDINARY] * 3, 0),
@@ -64,14 +64,14 @@ def main() -> None:
         ]:
             runs = [
                 [
-                    [asyncio.run(seconds_and_tokens(m.grpc_address, batch, temperature)) for m in (off, ngram)]
+                    [asyncio.run(seconds_and_tokens(mesh.grpc_address, batch, temperature)) for mesh in (off, ngram)]
                     for batch in batches
                 ]
                 for _ in range(rounds)
             ]
-            seconds, tokens = np.median(runs, axis=0).sum(axis=0).T  # each request's median, summed
+            seconds, tokens = np.median(runs, axis=0).sum(axis=0).T  # This sums each batch's median.
             plain, speculating = tokens / seconds
-            print_row(work, plain, speculating, speculating / plain)
+            print_row(label, plain, speculating, speculating / plain)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ from voxmesh.runtime.isa import isa_environment
 SENTENCE_END = re.compile(r"[.!?]$|\n")
 
 
-class Stack:
-    """On the mesh's checkpoints. onnxruntime, which runs Piper, cannot be capped to an instruction set."""
+class HandBuiltStack:
+    """The stack runs the mesh's checkpoints. Piper's onnxruntime cannot be capped to an instruction set."""
 
     def __init__(self, settings: Settings) -> None:
         if settings.cpu_isa:
@@ -35,8 +35,8 @@ class Stack:
         self._llama = Llama("Q8_0")
         self._voice = PiperVoice.load(locate(settings.voice[0])[0])
 
-    def _hear(self, clip: bytes) -> str:
-        """It is told the language, which the mesh detects. Detecting it would double its time."""
+    def _transcribe(self, clip: bytes) -> str:
+        """faster-whisper is given the language, which the mesh detects, since detection would double its time."""
         options = {"language": "en", "beam_size": 1, "temperature": 0, "without_timestamps": True}
         segments, _ = self._whisper.transcribe(io.BytesIO(clip), **options)
         return "".join(segment.text for segment in segments).strip()
@@ -49,7 +49,7 @@ class Stack:
         """The first sentence is spoken as soon as it is written."""
         started_at = time.perf_counter()
         tokens = []
-        for [token] in self._llama.generate([self._hear(clip)], REPLY_TOKENS):
+        for [token] in self._llama.generate([self._transcribe(clip)], REPLY_TOKENS):
             tokens.append(token)
             if SENTENCE_END.search(TOKENIZER.decode(token)):
                 break
@@ -59,7 +59,7 @@ class Stack:
     def answer_all_seconds(self, clips: list[bytes]) -> float:
         """The replies are written as one batch."""
         started_at = time.perf_counter()
-        steps = list(self._llama.generate([self._hear(clip) for clip in clips], REPLY_TOKENS))
+        steps = list(self._llama.generate([self._transcribe(clip) for clip in clips], REPLY_TOKENS))
         for tokens in zip(*steps, strict=True):
             self.speak(TOKENIZER.decode(tokens, skip_special_tokens=True))
         return time.perf_counter() - started_at

@@ -18,7 +18,7 @@ CITY = {
 }
 # Six cities end just past TOKENS, so closing the JSON costs little.
 SCHEMA = json.dumps({"type": "array", "items": CITY, "minItems": 6})
-WORK = {
+OPTIONS = {
     "plain text": {},
     "a JSON schema": {"json_format": {"schema": SCHEMA}},
     "frequency and presence penalties": {"frequency_penalty": 0.5, "presence_penalty": 0.5},
@@ -35,15 +35,15 @@ def main() -> None:
     with Launcher(Settings(speculate="off", http_port=0, grpc_port=0, log_level="warning"), ["thinker"]) as mesh:
 
         def rate(options: dict[str, object]) -> float:
-            padding = "" if "json_format" in options else SCHEMA  # a schema joins the prompt
+            padding = "" if "json_format" in options else SCHEMA  # A schema is added to the prompt.
             questions = [f"{next(numbers)}. List six cities. {padding}" for _ in range(STREAMS)]
             requests = [{"messages": text, "text_only": True, **options} for text in questions]
             return decode_rate(ask(mesh.grpc_address, requests, TOKENS))
 
-        rates = alternate(rounds, *(partial(rate, options) for options in WORK.values()))
+        rates = alternate(rounds, *(partial(rate, options) for options in OPTIONS.values()))
     print_head("Work", "Tokens/s", "Of plain text's")
-    for name, own in zip(WORK, rates, strict=True):
-        print_row(name, own, own / rates[0])
+    for name, tokens_per_second in zip(OPTIONS, rates, strict=True):
+        print_row(name, tokens_per_second, tokens_per_second / rates[0])
 
 
 if __name__ == "__main__":

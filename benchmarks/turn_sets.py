@@ -1,4 +1,4 @@
-"""What the callers of live.py say. Sounds are float32 at RATE, and the texts are model-written."""
+"""The speech of the callers in live.py. Sounds are float32 at RATE, and the texts are model-written."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from hearing import RATE, read_manifest, to_wav
+from recordings import RATE, read_manifest, to_wav
 from voxmesh import Client, start_mesh
 from voxmesh.media.audio import decode_audio
 from voxmesh.media.speech_windows import quietest_moment
 from voxmesh.v1.types_pb2 import Word
-from voxmesh_services.bench.listener import QUESTIONS
+from voxmesh_services.bench.prompts import QUESTIONS
 
 PIPER_VOICES = ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"]
 KOKORO_VOICES = ["af_heart", "am_michael", "bf_emma", "bm_george"]
 ALIGNER = "nvidia/parakeet-tdt-0.6b-v3"
 PAUSE_SECONDS = (0.6, 1.2)
 LONG_SECONDS = 30
-SENTENCE_SECONDS = 7  # a longer recording mostly holds several
+SENTENCE_SECONDS = 7  # A longer recording usually holds several sentences.
 # The bar is where a caller might stop to think.
 REQUESTS = """\
 Book a table for | four people.
@@ -65,22 +65,22 @@ INTERRUPTIONS = [
 
 
 @dataclass
-class Paused:
+class PausedSentence:
     before: np.ndarray
     pause: np.ndarray
     after: np.ndarray
 
 
 @dataclass
-class Sets:
+class SpeechSets:
     finished: dict[str, list[np.ndarray]]
-    paused: dict[str, list[Paused]]
+    paused: dict[str, list[PausedSentence]]
     harmless: dict[str, list[np.ndarray]]
     interruptions: dict[str, list[np.ndarray]]
 
 
 def trimmed(samples: np.ndarray) -> np.ndarray:
-    """From the first to the last 10 ms that are within 30 dB of the loudest."""
+    """Keep the samples from the first to the last 10 ms that are within 30 dB of the loudest."""
     step = RATE // 100
     levels = samples[: len(samples) // step * step].reshape(-1, step).std(1)
     loud = np.flatnonzero(levels >= 0.03 * levels.max())
@@ -90,7 +90,9 @@ def trimmed(samples: np.ndarray) -> np.ndarray:
 def synthesize(voices: Sequence[str], texts: Sequence[str], seed: int) -> list[np.ndarray]:
     """The voices take turns. Each family of voices needs a mesh of its own."""
     sounds = {}
-    for family in ([own for own in voices if own in PIPER_VOICES], [own for own in voices if own not in PIPER_VOICES]):
+    piper = [voice for voice in voices if voice in PIPER_VOICES]
+    kokoro = [voice for voice in voices if voice not in PIPER_VOICES]
+    for family in (piper, kokoro):
         if not family:
             continue
         with start_mesh(only="speech", voice=family, log_level="warning") as mesh:
@@ -103,18 +105,21 @@ def synthesize(voices: Sequence[str], texts: Sequence[str], seed: int) -> list[n
 
 
 def room_tone(samples: np.ndarray) -> np.ndarray:
-    """The recording's quietest tenth of a second, forth and back."""
+    """Return the recording's quietest tenth of a second and then its reverse, which loops without a click."""
     middle = quietest_moment(np.square(samples), RATE // 10)
     tone = samples[middle - RATE // 20 : middle + RATE // 20]
     return np.concatenate([tone, tone[::-1]])
 
 
 def words_of(aligner: Client, samples: np.ndarray) -> list[Word]:
-    return [word for own in aligner.transcribe(to_wav(samples), timestamps="word").segments for word in own.words]
+    segments = aligner.transcribe(to_wav(samples), timestamps="word").segments
+    return [word for segment in segments for word in segment.words]
 
 
-def with_pauses(samples: np.ndarray, words: Sequence[Word], tone: np.ndarray, rng: np.random.Generator) -> list[Paused]:
-    """Two, each at a random word border after the second word, which is not the end of a sentence."""
+def with_pauses(
+    samples: np.ndarray, words: Sequence[Word], tone: np.ndarray, rng: np.random.Generator
+) -> list[PausedSentence]:
+    """Return two versions, each with a pause at a random word boundary inside a sentence, after the second word."""
     pairs = [(word, following) for word, following in itertools.pairwise(words[1:]) if word.text[-1] not in ".?!"]
     fade = np.linspace(0, 1, RATE // 100, dtype=np.float32)
     cases = []
@@ -126,12 +131,12 @@ def with_pauses(samples: np.ndarray, words: Sequence[Word], tone: np.ndarray, rn
         after = samples[cut:].copy()
         before[-len(fade) :] *= fade[::-1]
         after[: len(fade)] *= fade
-        cases.append(Paused(before, np.resize(tone, int(rng.uniform(*PAUSE_SECONDS) * RATE)), after))
+        cases.append(PausedSentence(before, np.resize(tone, int(rng.uniform(*PAUSE_SECONDS) * RATE)), after))
     return cases
 
 
 def long_turn(recordings: Sequence[np.ndarray], question: np.ndarray) -> np.ndarray:
-    """Recordings with no silence over 0.15 s, so that nothing ends the turn before its question does."""
+    """Join recordings and a question. Silences are cut to 0.15 s, so that none ends the turn early."""
     step = RATE // 20
     parts = []
     for samples in recordings:
@@ -141,25 +146,26 @@ def long_turn(recordings: Sequence[np.ndarray], question: np.ndarray) -> np.ndar
     return np.concatenate([np.concatenate(parts)[: LONG_SECONDS * RATE - len(question)], question])
 
 
-def make_sets(manifest: Path, kokoro_folder: Path | None, noises: Sequence[Path], seed: int) -> Sets:
+def make_sets(manifest: Path, kokoro_folder: Path | None, noises: Sequence[Path], seed: int) -> SpeechSets:
     rng = np.random.default_rng(seed)
-    voices = PIPER_VOICES + [str(kokoro_folder / f"{own}.bin") if kokoro_folder else own for own in KOKORO_VOICES]
+    voices = PIPER_VOICES + [str(kokoro_folder / f"{name}.bin") if kokoro_folder else name for name in KOKORO_VOICES]
     voices = list(rng.permutation(voices))
     texts = {
         "questions": list(rng.permutation(QUESTIONS)[:42]),
-        "requests": [own.replace("| ", "") for own in REQUESTS],
-        "first halves": [own.split(" | ")[0] for own in REQUESTS] + ["And"],  # so that both halves have one voice
-        "second halves": [own.split(" | ")[1] for own in REQUESTS],
+        "requests": [text.replace("| ", "") for text in REQUESTS],
+        # The extra text aligns the cycle of voices, so that both halves of a request have the same one.
+        "first halves": [text.split(" | ")[0] for text in REQUESTS] + ["And"],
+        "second halves": [text.split(" | ")[1] for text in REQUESTS],
         "short turns": SHORT_TURNS,
         "acknowledgements": ACKNOWLEDGEMENTS * len(voices),
         "interruptions": INTERRUPTIONS * len(voices),
     }
-    sounds = iter(synthesize(voices, [text for own in texts.values() for text in own], seed))
-    spoken = {name: list(itertools.islice(sounds, len(own))) for name, own in texts.items()}
+    sounds = iter(synthesize(voices, [text for group in texts.values() for text in group], seed))
+    spoken = {name: list(itertools.islice(sounds, len(group))) for name, group in texts.items()}
     recordings = read_manifest(manifest)
     recorded = []
     silence = np.zeros(1, np.float32)
-    paused: dict[str, list[Paused]] = {"recordings": [], "synthetic, cut": [], "synthetic, in two halves": []}
+    paused: dict[str, list[PausedSentence]] = {"recordings": [], "synthetic, cut": [], "synthetic, in two halves": []}
     with start_mesh(only="transcription", ears=ALIGNER, log_level="warning") as aligner:
         for index in rng.permutation(len(recordings)):
             samples = recordings[index].samples
@@ -170,15 +176,18 @@ def make_sets(manifest: Path, kokoro_folder: Path | None, noises: Sequence[Path]
             paused["synthetic, cut"] += with_pauses(samples, words_of(aligner, samples), silence, rng)
     for before, after in zip(spoken["first halves"], spoken["second halves"], strict=False):
         pause = np.resize(silence, int(rng.uniform(*PAUSE_SECONDS) * RATE))
-        paused["synthetic, in two halves"].append(Paused(before, pause, after))
+        paused["synthetic, in two halves"].append(PausedSentence(before, pause, after))
     finished = {
         "synthetic questions": spoken["questions"][:32],
         "synthetic requests": spoken["requests"],
         "synthetic short turns": spoken["short turns"],
-        "recordings": [own for own in recorded if len(own) < SENTENCE_SECONDS * RATE],
-        "30 s turns": [long_turn(recorded[4 * i :] + recorded, own) for i, own in enumerate(spoken["questions"][32:])],
+        "recordings": [clip for clip in recorded if len(clip) < SENTENCE_SECONDS * RATE],
+        "30 s turns": [
+            long_turn(recorded[4 * index :] + recorded, question)
+            for index, question in enumerate(spoken["questions"][32:])
+        ],
     }
     harmless = {"acknowledgements": spoken["acknowledgements"]}
     if noises:
         harmless["noises"] = [trimmed(decode_audio(path.read_bytes(), RATE))[: 3 * RATE] for path in noises]
-    return Sets(finished, paused, harmless, {"synthetic": spoken["interruptions"], "recordings": recorded})
+    return SpeechSets(finished, paused, harmless, {"synthetic": spoken["interruptions"], "recordings": recorded})

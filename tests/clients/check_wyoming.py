@@ -22,9 +22,9 @@ async def main():
             audio.append(await client.read_event())
         for event in (Transcribe(language="en").event(), *audio):
             await client.write_event(event)
-        heard = Transcript.from_event(await client.read_event()).text
-    assert "capital of France" in heard
-    print(heard)
+        transcript = Transcript.from_event(await client.read_event()).text
+    assert "capital of France" in transcript
+    print(transcript)
 
 
 asyncio.run(main())

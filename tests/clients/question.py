@@ -1,4 +1,4 @@
-"""What the checks ask."""
+"""The server's URLs and the prompts that the checks share."""
 
 import os
 import wave
@@ -9,4 +9,4 @@ REALTIME_URL = URL.replace("http", "ws", 1) + "/realtime"
 QUESTION = "What is the capital of France?"
 TIMER = "Set a timer for five minutes."
 with wave.open(str(Path(__file__).parents[2] / "examples/question.wav")) as file:
-    SPOKEN = file.readframes(-1) + bytes(96_000)  # 24 kHz, with two seconds of silence
+    SPOKEN = file.readframes(-1) + bytes(96_000)  # The question is at 24 kHz, and two seconds of silence follow it.

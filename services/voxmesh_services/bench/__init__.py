@@ -1,1 +1,1 @@
-"""`voxmesh bench`: load on any server that speaks OpenAI's API, heard as its listeners would hear it."""
+"""`voxmesh bench`: a load test for any server with OpenAI's API, with simulated playback of each reply."""

@@ -22,13 +22,14 @@ def compare_with_transformers(
     settings: Settings, text: str, audio: Path | None, image: Path | None, max_tokens: int, max_frames: int
 ) -> bool:
     reference = Reference(settings.model, settings.device, getattr(torch, settings.dtype))
-    parts: list[Any] = (
-        [{"type": "audio", "audio": decode_audio(audio.read_bytes(), reference.sample_rate)}] if audio else []
-    )
-    parts += [{"type": "image", "image": decode_image(image.read_bytes())}] if image else []
+    parts: list[Any] = []
+    if audio:
+        parts.append({"type": "audio", "audio": decode_audio(audio.read_bytes(), reference.sample_rate)})
+    if image:
+        parts.append({"type": "image", "image": decode_image(image.read_bytes())})
     content = [*parts, {"type": "text", "text": text}] if parts else text
     expected = reference.reply([{"role": "user", "content": content}], max_tokens, max_frames)
-    del reference  # the two need not fit in memory together
+    del reference  # The reference and the mesh then need not fit in memory together.
     gc.collect()
     torch.cuda.empty_cache()
     with Launcher(settings) as mesh, Client(mesh.grpc_address) as client:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from voxmesh_services.bench.listener import Json
+from voxmesh_services.bench.client import Json
 
 LOADS = {"clients": "clients in a closed loop", "rate": "requests a second", "listeners": "listeners"}
 ROW = "{:<15}{:>8}{:>8}{:>20}{:>20}{:>7}{:>11}{:>10}"
@@ -14,11 +14,13 @@ HEAD = "\n".join(
 )
 
 
+def _milliseconds(percentiles: dict[str, float]) -> str:
+    return "/".join(f"{1000 * seconds:.0f}" for seconds in percentiles.values()) or "-"
+
+
 def table_row(run: Json) -> str:
     [load] = (f"{name} {run[name]:g}" for name in LOADS if name in run)
-    times = (
-        "/".join(f"{1000 * own:.0f}" for own in run[name].values()) or "-" for name in ("first_token", "first_audio")
-    )
+    times = [_milliseconds(run["first_token"]), _milliseconds(run["first_audio"])]
     factor = f"{run['real_time_factor']['p50']:.2f}" if run["real_time_factor"] else "-"
     row = ROW.format(load, run["requests"], run["failures"], *times, factor, run["underruns"], f"{run['gap_free']:.1%}")
     return "\n".join([row, *(f"  {count} failed: {error}" for error, count in list(run["errors"].items())[:3])])
@@ -29,14 +31,15 @@ def plot(runs: list[Json], limit_seconds: float, path: Path) -> None:
 
     kinds = [name for name in LOADS if any(name in run for run in runs)]
     figure = Figure(figsize=(6 * len(kinds), 6), layout="constrained")
-    for kind, (delay, smooth) in zip(kinds, figure.subplots(2, len(kinds), sharex="col", squeeze=False).T, strict=True):
-        own = sorted((run for run in runs if kind in run), key=lambda run: run[kind])
-        loads = [run[kind] for run in own]
+    columns = figure.subplots(2, len(kinds), sharex="col", squeeze=False).T
+    for kind, (latency_axes, gap_axes) in zip(kinds, columns, strict=True):
+        series = sorted((run for run in runs if kind in run), key=lambda run: run[kind])
+        loads = [run[kind] for run in series]
         for name in ("p50", "p95", "p99"):
-            delay.plot(loads, [run["first_audio"].get(name) for run in own], "o-", label=name)
-        delay.axhline(limit_seconds, color="grey", linestyle=":", label="limit")
-        delay.set(ylabel="first audio, s", ylim=(0, None))
-        delay.legend()
-        smooth.plot(loads, [100 * run["gap_free"] for run in own], "o-")
-        smooth.set(xlabel=LOADS[kind], ylabel="replies whole and free of gaps, %", ylim=(0, 105))
+            latency_axes.plot(loads, [run["first_audio"].get(name) for run in series], "o-", label=name)
+        latency_axes.axhline(limit_seconds, color="grey", linestyle=":", label="limit")
+        latency_axes.set(ylabel="first audio, s", ylim=(0, None))
+        latency_axes.legend()
+        gap_axes.plot(loads, [100 * run["gap_free"] for run in series], "o-")
+        gap_axes.set(xlabel=LOADS[kind], ylabel="replies whole and free of gaps, %", ylim=(0, 105))
     figure.savefig(path, dpi=120)

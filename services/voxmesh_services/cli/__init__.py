@@ -1,4 +1,4 @@
-"""The `voxmesh` command. Each subcommand is the function of its name in the file of its name."""
+"""The `voxmesh` command. The subcommand NAME is the function NAME in the module NAME."""
 
 import importlib
 import signal
@@ -12,8 +12,8 @@ from voxmesh.errors import MeshError, StartupError
 COMMANDS = ("bench", "chat", "compare", "doctor", "plan", "say", "serve", "stage", "status", "transcribe", "voices")
 
 
-class Commands(click.Group):
-    """A command is imported on demand, so that none pays for another's libraries."""
+class LazyGroup(click.Group):
+    """A command is imported on demand, so that none loads the libraries of the others."""
 
     def list_commands(self, context: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -30,9 +30,9 @@ class Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="voxmesh")
 def main() -> None:
     """A serving mesh for models that listen, think and speak."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with SIGINT ignored.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -15,8 +15,9 @@ from voxmesh.core.extras import install_hint
 from voxmesh.core.limits import MAX_RATE, MIN_RATE, OUTPUT_RATE
 from voxmesh.errors import Unavailable
 from voxmesh.media.audio import PcmStream, decode_audio
-from voxmesh_services.bench.listener import QUESTIONS, Asker, Json
-from voxmesh_services.bench.load import Load, find_capacity, served
+from voxmesh_services.bench.client import Json, LoadClient
+from voxmesh_services.bench.load import LoadGenerator, find_capacity, meets_target
+from voxmesh_services.bench.prompts import QUESTIONS
 from voxmesh_services.bench.report import HEAD, plot, table_row
 from voxmesh_services.cli.options import FILE
 
@@ -84,13 +85,13 @@ def bench(output: Path, **options: Any) -> None:
         raise click.UsageError(f"cannot write {output}: give a .json file in a folder that exists")
     if sum(map(bool, (options["audio"], options["spoken"], options["speech"]))) > 1:
         raise click.UsageError("give only one of --audio, --spoken and --speech")
-    shown = {name: value for name, value in options.items() if name != "api_key"}
-    report: Json = {"options": shown, "runs": []}
+    saved_options = {name: value for name, value in options.items() if name != "api_key"}
+    report: Json = {"options": saved_options, "runs": []}
     try:
         asyncio.run(_benchmark(report, **options))
     except (aiohttp.ClientError, TimeoutError) as error:
         raise Unavailable(f"cannot use {options['server']}; is it a running server's http:// URL? ({error})") from None
-    finally:  # after Ctrl-C too
+    finally:  # The finished runs are saved after Ctrl-C too.
         if report["runs"]:
             output.write_text(json.dumps(report, indent=1, default=str))
             if find_spec("matplotlib"):
@@ -110,47 +111,50 @@ async def _benchmark(
         connector=aiohttp.TCPConnector(limit=0, ssl=ssl.create_default_context(cafile=tls_ca)),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
         timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=120),
-        read_bufsize=2**24,  # an event is one line
+        read_bufsize=2**24,  # A server-sent event is one line, which must fit.
     ) as session:
         if not (model := options["model"]):
             async with session.get(f"{url}/models", raise_for_status=True) as response:
                 model = (await response.json())["data"][0]["id"]
         audio = {"voice": options["voice"], "format": "pcm16"}
         body = {"model": model, "audio": audio, "max_tokens": options["max_tokens"], **options["extra"]}
-        asker = Asker(session, url, body, options["speech"], sample_rate)
+        client = LoadClient(session, url, body, options["speech"], sample_rate)
         texts = options["prompt"] or QUESTIONS
         clips = (decode_audio(file.read_bytes(), sample_rate) for file in options["audio"])
-        asker.prompts = [PcmStream(sample_rate).push(clip, sample_rate) for clip in clips] or texts
+        client.prompts = [PcmStream(sample_rate).push(clip, sample_rate) for clip in clips] or texts
         if options["spoken"]:
-            asker.prompts = [
-                await asker.record(text) for text in tqdm(texts[:SPOKEN_PROMPTS], "recording", leave=False)
+            client.prompts = [
+                await client.synthesize(text) for text in tqdm(texts[:SPOKEN_PROMPTS], "recording", leave=False)
             ]
-        if (first := await asker.ask()).error:
+        if (first := await client.ask()).error:
             raise Unavailable(f"the warm-up request failed: {first.error}")
-        await _run_loads(report, Load(asker.ask, options["seconds"]), first.audio_seconds, **options)
+        await _run_loads(report, LoadGenerator(client.ask, options["seconds"]), first.audio_seconds, **options)
 
 
 async def _run_loads(
-    report: Json, load: Load, reply_seconds: float, limit: float, capacity: bool, **options: Any
+    report: Json, load: LoadGenerator, reply_seconds: float, limit: float, capacity: bool, **options: Any
 ) -> None:
-    def note(run: Json) -> bool:
+    def record(run: Json) -> bool:
         report["runs"].append(run)
         click.echo(table_row(run))
-        return served(run, limit)
+        return meets_target(run, limit)
 
-    async def listen(count: int) -> bool:
-        return note(await load.listeners(count, reply_seconds))
+    async def run_listeners(count: int) -> bool:
+        return record(await load.listeners(count, reply_seconds))
 
     click.echo(HEAD)
     clients, rates, listeners = (options[name] for name in ("clients", "rate", "listeners"))
-    for count in clients or (() if rates or listeners or capacity else (1, 4)):
-        note(await load.closed_loop(count))
+    if not (clients or rates or listeners or capacity):
+        clients = (1, 4)
+    for count in clients:
+        record(await load.closed_loop(count))
     for rate in rates:
-        note(await load.poisson(rate))
-    for count in () if capacity else listeners:
-        await listen(count)
+        record(await load.poisson(rate))
     if capacity:
-        report["capacity"] = await find_capacity(listen, listeners[0] if listeners else 4)
+        report["capacity"] = await find_capacity(run_listeners, listeners[0] if listeners else 4)
         click.echo(
             f"capacity: {report['capacity']} listeners, with p95 first audio under {limit:g} s and 99% free of gaps"
         )
+    else:
+        for count in listeners:
+            await run_listeners(count)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from pydantic.fields import FieldInfo
 
 from voxmesh.core.device_defaults import LARGE_CARD_WITH_ROOM
 from voxmesh.core.settings import Settings
@@ -18,25 +19,28 @@ REPEATABLE = ("voice", "only", "stages", "replicas", "batch_rows", "devices", "m
 SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its URL."
 
 
+def _setting_option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
+    default = ",".join(field.default) if isinstance(field.default, list) else field.default
+    if name in LARGE_CARD_WITH_ROOM:
+        default = f"{default}; on a large GPU, up to {LARGE_CARD_WITH_ROOM[name]}"
+    return click.option(
+        "--" + name.replace("_", "-"),
+        help=f"{field.description}  [default: {default}]" if default else field.description,
+        multiple=name in REPEATABLE,
+        is_flag=field.annotation is bool or None,
+        default=None,
+    )
+
+
 def settings_options(*left_out: str) -> Callable[[Command], Command]:
-    """A flag for each setting. Values stay strings here, and `Settings` checks them."""
+    """Add a flag for each setting. Values stay strings here, and `Settings` checks them."""
 
     def decorate(command: Command) -> Command:
         for name, field in reversed(Settings.model_fields.items()):
             if name not in left_out:
-                default = ",".join(field.default) if isinstance(field.default, list) else field.default
-                if name in LARGE_CARD_WITH_ROOM:
-                    default = f"{default}; on a large GPU, up to {LARGE_CARD_WITH_ROOM[name]}"
-                text = f"{field.description}" + (f"  [default: {default}]" if default else "")
-                flag = "--" + name.replace("_", "-")
-                switch = field.annotation is bool
-                option = click.option(
-                    flag, help=text, multiple=name in REPEATABLE, is_flag=switch or None, default=None
-                )
-                command = option(command)
-        return click.option("--config", type=FILE, envvar="VOXMESH_CONFIG", help="A YAML file of these options.")(
-            command
-        )
+                command = _setting_option(name, field)(command)
+        config = click.option("--config", type=FILE, envvar="VOXMESH_CONFIG", help="A YAML file of these options.")
+        return config(command)
 
     return decorate
 
@@ -52,7 +56,7 @@ def access_options(command: Command) -> Command:
 
 
 def mesh_options(*left_out: str) -> Callable[[Command], Command]:
-    """For a command that starts a mesh of its own, or uses --server."""
+    """Add the flags of a command that either starts a mesh or uses the one at --server."""
 
     def decorate(command: Command) -> Command:
         command = access_options(settings_options(*left_out)(command))

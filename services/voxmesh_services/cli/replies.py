@@ -1,4 +1,4 @@
-"""What the commands that call a mesh share."""
+"""Connecting to a mesh and showing its reply, for the commands that call one."""
 
 import json
 import os
@@ -25,7 +25,7 @@ from voxmesh_services.host.addresses import join_address
 from voxmesh_services.launch.launcher import Launcher
 
 EXTENSIONS: dict[str, Format] = {
-    "": "wav",  # such as /dev/stdout
+    "": "wav",  # A path such as /dev/stdout has no extension.
     ".wav": "wav",
     ".mp3": "mp3",
     ".flac": "flac",
@@ -37,19 +37,19 @@ EXTENSIONS: dict[str, Format] = {
 }
 
 
+def _grpc_address(url: urllib.parse.SplitResult, api_key: str, tls_ca: Path | None) -> str:
+    """Ask the HTTP API at `url` for its gRPC port."""
+    headers = {"Authorization": f"Bearer {api_key}"}
+    request = urllib.request.Request(f"{url.scheme}://{url.netloc}/v1/status", headers=headers)
+    with urllib.request.urlopen(request, timeout=10, context=ssl.create_default_context(cafile=tls_ca)) as response:
+        return join_address(url.hostname or "", json.load(response)["grpc_port"])
+
+
 def connect(server: str, api_key: str | None, tls_ca: Path | None) -> Client:
     api_key = (api_key or os.environ.get("VOXMESH_API_KEY", "")).strip()
-    address = server
     url = urllib.parse.urlsplit(server if "://" in server else "")
     try:
-        if url.scheme in ("http", "https"):
-            request = urllib.request.Request(
-                f"{url.scheme}://{url.netloc}/v1/status", headers={"Authorization": f"Bearer {api_key}"}
-            )
-            with urllib.request.urlopen(
-                request, timeout=10, context=ssl.create_default_context(cafile=tls_ca)
-            ) as response:
-                address = join_address(url.hostname or "", json.load(response)["grpc_port"])
+        address = _grpc_address(url, api_key, tls_ca) if url.scheme in ("http", "https") else server
         client = Client(address, api_key, tls_ca or url.scheme == "https")
         client.status()
         return client
@@ -61,7 +61,7 @@ def connect(server: str, api_key: str | None, tls_ca: Path | None) -> Client:
 
 @contextmanager
 def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags: Any) -> Iterator[tuple[Client, str]]:
-    """A client of `server` or of a mesh of just these stages, and the voice that --voice asks for."""
+    """Yield a client of `server` or of a new mesh of just these stages, and the voice that --voice asks for."""
     if not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
     _format_of(output)
@@ -81,7 +81,9 @@ def open_mesh(server: str | None, stages: Sequence[Stage] | None, flags: Any, **
         if server is None:
             private: Any = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0, "tls_cert": "", "tls_key": ""}
             settings = load_settings(**flags, **private, **fixed)
-            settings.log_level, api_key, tls_ca = settings.log_level or "warning", settings.api_key, None
+            settings.log_level = settings.log_level or "warning"
+            api_key = settings.api_key
+            tls_ca = None
             stages = stages or list(plan_mesh(settings))
             note(f"starting the gateway, {', '.join(stages)} ...")
             server = stack.enter_context(Launcher(settings, stages)).grpc_address

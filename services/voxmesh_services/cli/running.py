@@ -1,4 +1,4 @@
-"""Keeping a launcher going in the foreground."""
+"""Running a launcher in the foreground."""
 
 import signal
 import time
@@ -11,13 +11,13 @@ from voxmesh_services.launch.launcher import Launcher
 
 
 def run_until_stopped(launcher: Launcher, settings: Settings, announce: Callable[[Launcher], None]) -> None:
-    """Until Ctrl-C, which stops it at once, or SIGTERM, which drains it."""
+    """Run the mesh until Ctrl-C, which stops it at once, or SIGTERM, which drains it."""
     set_up_logs("launcher", settings)
     with suppress(KeyboardInterrupt), launcher:
         try:
             announce(launcher)
             while True:
                 time.sleep(3600)
-        except SystemExit:
+        except SystemExit:  # The handler of SIGTERM raises this.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             launcher.drain()

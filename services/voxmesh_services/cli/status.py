@@ -19,17 +19,10 @@ def status(server: str, api_key: str | None, tls_ca: Path | None) -> None:
         mesh = client.status()
     row = "{:<9}{:<23}{:<9}{:<9}{:<8}{:<15}{}".format
     click.echo(row("STAGE", "ADDRESS", "PID", "SERVING", "ACTIVE", "LARGEST BATCH", "MODEL"))
-    for r in mesh.stages:
-        click.echo(
-            row(
-                r.stage,
-                r.address,
-                r.pid,
-                "draining" if r.draining else "yes" if r.serving else "no",
-                r.active,
-                r.largest_batch,
-                r.model,
-            )
-        )
+    for replica in mesh.stages:
+        serving = "yes" if replica.serving else "no"
+        state = "draining" if replica.draining else serving
+        load = replica.active, replica.largest_batch
+        click.echo(row(replica.stage, replica.address, replica.pid, state, *load, replica.model))
     click.echo(f"voices: {', '.join(mesh.voices)}")
     sys.exit(0 if all(replica.serving for replica in mesh.stages) else 1)

@@ -21,15 +21,15 @@ from voxmesh_services.cli.replies import open_mesh
 from voxmesh_services.gateway.api.verbose_json import verbose_json
 
 FILES_AT_ONCE = 8
-EARS_SETTINGS = ("model", "ears", "device", "dtype", "quantize", "cpu_isa", "threads", "replicas", "log_level")
+RECOGNIZER_SETTINGS = ("model", "ears", "device", "dtype", "quantize", "cpu_isa", "threads", "replicas", "log_level")
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
-NOT_FOR_EARS = [name for name in Settings.model_fields if name not in EARS_SETTINGS]
+OTHER_SETTINGS = [name for name in Settings.model_fields if name not in RECOGNIZER_SETTINGS]
 
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", type=click.Path(readable=False, path_type=Path))
-@click.option("--format", "form", type=click.Choice(list(SUFFIXES)), default="text", show_default=True)
+@click.option("--format", "output_format", type=click.Choice(list(SUFFIXES)), default="text", show_default=True)
 @click.option(
     "-o",
     "--output",
@@ -40,32 +40,36 @@ NOT_FOR_EARS = [name for name in Settings.model_fields if name not in EARS_SETTI
 @click.option("--language", default="", help="An ISO 639-1 code such as en. By default it is detected.")
 @click.option("--prompt", default="", help="Text in the style and spelling that the transcript should have.")
 @click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
-@mesh_options(*NOT_FOR_EARS)
-def transcribe(files: Sequence[Path], form: str, output: Path | None, server: str | None, **flags: Any) -> None:
+@mesh_options(*OTHER_SETTINGS)
+def transcribe(
+    files: Sequence[Path], output_format: str, output: Path | None, server: str | None, **flags: Any
+) -> None:
     """Write transcripts or subtitles for audio and video files."""
     options = {name: flags.pop(name) for name in ("language", "prompt", "translate")}
     options["language"] = options["language"].partition("-")[0].lower()
-    options["timestamps"] = "" if form == "text" else "segment"
+    options["timestamps"] = "" if output_format == "text" else "segment"
     files = list(dict.fromkeys(files))
-    targets = _targets(files, output, SUFFIXES[form]) if output else {}
+    output_paths = _output_paths(files, output, SUFFIXES[output_format]) if output else {}
     num_failed = 0
     pool = ThreadPoolExecutor(FILES_AT_ONCE)
-    with open_mesh(server, None, flags, only=["transcription"]) as client, Progress(files) as progress:
+    with open_mesh(server, None, flags, only=["transcription"]) as client, FileProgress(files) as progress:
         try:
-            runs = [pool.submit(_transcribe_file, client, file, options, progress) for file in files]
-            for file, run in zip(files, runs, strict=True):
+            futures = [pool.submit(_transcribe_file, client, file, options, progress) for file in files]
+            for file, future in zip(files, futures, strict=True):
                 try:
-                    whole = run.result()
-                    text = _render(whole, form, options["translate"], file)
+                    transcription = future.result()
+                    text = _render(transcription, output_format, options["translate"], file)
                     if output:
-                        targets[file].write_text(text, "utf-8")
+                        output_paths[file].write_text(text, "utf-8")
                     else:
-                        is_named = len(files) > 1 and form != "json"
-                        tqdm.write(f"==> {_shown(file)} <==\n{text}" if is_named else text, sys.stdout, end="")
-                    for name in whole.ignored:
-                        tqdm.write(f"{_shown(file)}: this recogniser takes no {name}, so it was ignored", sys.stderr)
+                        needs_heading = len(files) > 1 and output_format != "json"
+                        tqdm.write(f"==> {_printable(file)} <==\n{text}" if needs_heading else text, sys.stdout, end="")
+                    for name in transcription.ignored:
+                        tqdm.write(
+                            f"{_printable(file)}: this recogniser takes no {name}, so it was ignored", sys.stderr
+                        )
                 except (MeshError, OSError) as error:
-                    tqdm.write(f"{_shown(file)}: {getattr(error, 'strerror', None) or error}", sys.stderr)
+                    tqdm.write(f"{_printable(file)}: {getattr(error, 'strerror', None) or error}", sys.stderr)
                     num_failed += 1
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
@@ -73,27 +77,27 @@ def transcribe(files: Sequence[Path], form: str, output: Path | None, server: st
         raise click.ClickException(f"{num_failed} of {len(files)} files could not be transcribed")
 
 
-class Progress:
-    """Each file counts as one, since its length is known only once it is begun."""
+class FileProgress:
+    """Each file is an equal part of the bar, since its length is unknown until its transcription starts."""
 
     def __init__(self, files: Sequence[Path]) -> None:
-        self._shares = dict.fromkeys(files, 0.0)
+        self._fractions_done = dict.fromkeys(files, 0.0)
         self._bar = tqdm(total=len(files), bar_format=BAR, smoothing=0, disable=None)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "FileProgress":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
 
-    def show(self, file: Path, share: float) -> None:
-        self._shares[file] = share
-        shares = list(self._shares.values())
-        self._bar.n = sum(shares)
-        self._bar.set_description_str(f"{shares.count(1)} of {len(shares)} files")
+    def show(self, file: Path, fraction_done: float) -> None:
+        self._fractions_done[file] = fraction_done
+        fractions = list(self._fractions_done.values())
+        self._bar.n = sum(fractions)
+        self._bar.set_description_str(f"{fractions.count(1)} of {len(fractions)} files")
 
 
-def _transcribe_file(client: Client, file: Path, options: dict[str, Any], progress: Progress) -> Transcription:
+def _transcribe_file(client: Client, file: Path, options: dict[str, Any], progress: FileProgress) -> Transcription:
     parts = []
     try:
         for part in client.transcribe_stream(file, batch=True, **options):
@@ -104,28 +108,30 @@ def _transcribe_file(client: Client, file: Path, options: dict[str, Any], progre
     return join_transcription(parts)
 
 
-def _render(whole: Transcription, form: str, translated: bool, file: Path) -> str:
-    if form == "json":
-        body = {"file": _shown(file)} | verbose_json(whole, ["segment", "word"], translated)
+def _render(transcription: Transcription, output_format: str, translated: bool, file: Path) -> str:
+    if output_format == "json":
+        body = {"file": _printable(file)} | verbose_json(transcription, ["segment", "word"], translated)
         return json.dumps(body, ensure_ascii=False) + "\n"
-    if form == "text":
-        return whole.text + "\n"
-    return to_srt(whole.segments) if form == "srt" else to_vtt(whole.segments)
+    if output_format == "text":
+        return transcription.text + "\n"
+    return to_srt(transcription.segments) if output_format == "srt" else to_vtt(transcription.segments)
 
 
-def _shown(file: Path) -> str:
+def _printable(file: Path) -> str:
     return click.format_filename(file)
 
 
-def _targets(files: Sequence[Path], folder: Path, suffix: str) -> dict[Path, Path]:
-    """talk.mp3 gives talk.srt, or talk.mp3.srt if there is a talk.wav too."""
+def _output_paths(files: Sequence[Path], folder: Path, suffix: str) -> dict[Path, Path]:
+    """Name each transcript: talk.mp3 gives talk.srt, or talk.mp3.srt if there is a talk.wav too."""
     stems = Counter(file.stem.casefold() for file in files)
-    targets = {}
+    output_paths = {}
     owners: dict[str, Path] = {}
     for file in files:
         name = (file.stem if stems[file.stem.casefold()] == 1 else file.name) + suffix
         if (other := owners.setdefault(name.casefold(), file)) != file:
-            raise click.UsageError(f"{_shown(other)} and {_shown(file)} would both be saved as {_shown(folder / name)}")
-        targets[file] = folder / name
+            raise click.UsageError(
+                f"{_printable(other)} and {_printable(file)} would both be saved as {_printable(folder / name)}"
+            )
+        output_paths[file] = folder / name
     folder.mkdir(parents=True, exist_ok=True)
-    return targets
+    return output_paths

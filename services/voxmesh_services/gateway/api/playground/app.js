@@ -1,7 +1,7 @@
 // A client of /v1/realtime. Clicks and events change `state` or `messages`, and `render` shows the state.
 import { RATE, Player, context, openMicrophone } from "./audio.js";
 import { takePicture } from "./camera.js";
-import { Connection, Locked } from "./connection.js";
+import { Connection, Unauthorized } from "./connection.js";
 import { checkFile, filePart } from "./files.js";
 import { Messages, element } from "./messages.js";
 import { Timeline, now } from "./timeline.js";
@@ -23,12 +23,12 @@ const timeline = new Timeline($("timeline"), $("totals"));
 const messages = new Messages($("messages"));
 const state = {
   // The phase is connecting, connected, reconnecting or locked. `link` is the open Connection.
-  connection: { phase: "connecting", link: null, key: sessionStorage.getItem("key") ?? "", canSee: false },
+  connection: { phase: "connecting", link: null, key: sessionStorage.getItem("key") ?? "", takesImages: false },
   // The phase is off, opening or on. `turn` is the message that is being spoken.
   microphone: { phase: "off", close: null, turn: null },
   // `sent` is the last draft, until its reply begins: the mesh may yet refuse its file.
   draft: { file: null, isSending: false, sent: null },
-  // `message` is the newest reply. What arrives for it after a stop is dropped.
+  // `message` is the newest reply. Audio that arrives for it after a stop is dropped.
   reply: { message: null, isOpen: false, isStopped: false },
   problem: "",
 };
@@ -38,7 +38,7 @@ function render() {
   $("state").value = connection.phase === "locked" ? "needs a key" : connection.phase;
   $("unlock").hidden = connection.phase !== "locked";
   $("microphone").ariaPressed = microphone.phase !== "off";
-  $("camera").hidden = !connection.canSee;
+  $("camera").hidden = !connection.takesImages;
   $("attachment").hidden = !draft.file;
   $("file-name").textContent = draft.file?.name ?? "";
   $("send").ariaBusy = draft.isSending;
@@ -66,43 +66,43 @@ async function stayConnected() {
   while (true) {
     try {
       const link = await Connection.open(connection.key, onEvent);
-      begin(link);
+      onConnected(link);
       await link.closed;
-      end();
+      onDisconnected();
     } catch (error) {
-      connection.phase = error instanceof Locked ? "locked" : "reconnecting";
-      if (!(error instanceof Locked)) state.problem = `The mesh does not answer (${error.message}). The page keeps trying.`;
+      connection.phase = error instanceof Unauthorized ? "locked" : "reconnecting";
+      if (!(error instanceof Unauthorized)) state.problem = `The mesh does not answer (${error.message}). The page keeps trying.`;
       else state.problem = connection.key ? "That API key is wrong." : "Enter this mesh's API key above.";
       render();
-      await sleep(error instanceof Locked ? null : RETRY_MS);
+      await sleep(error instanceof Unauthorized ? null : RETRY_MS);
     }
-    while (document.hidden && state.microphone.phase === "off") await sleep(null); // a hidden page holds no conversation
+    while (document.hidden && state.microphone.phase === "off") await sleep(null); // A hidden page holds no conversation open.
   }
 }
 
-function begin(link) {
+function onConnected(link) {
   const { stages, voices } = link.status;
-  const canSee = stages.some((own) => own.capabilities?.takes_images);
-  Object.assign(state.connection, { phase: "connected", link, canSee });
+  const takesImages = stages.some((replica) => replica.capabilities?.takes_images);
+  Object.assign(state.connection, { phase: "connected", link, takesImages });
   sessionStorage.setItem("key", state.connection.key);
   state.problem = "";
   const chosen = localStorage.getItem("voice");
   $("voice").replaceChildren(...voices.map((name) => new Option(name, name, false, name === chosen)));
-  const models = new Map(stages.map((own) => [own.stage, own.model]));
+  const models = new Map(stages.map((replica) => [replica.stage, replica.model]));
   $("models").replaceChildren(...[...models].flatMap(([stage, model]) => [element("dt", stage), element("dd", model)]));
   configure();
-  for (const { id, role, text } of messages.remembered()) {
+  for (const { id, role, text } of messages.history()) {
     const type = role === "user" ? "input_text" : "output_text";
-    link.add(id, role, [{ type, text }]).catch(() => {}); // only a lost connection refuses it, and the next is told again
+    link.add(id, role, [{ type, text }]).catch(() => {}); // This fails only if the connection is lost, and the next connection resends the history.
   }
-  for (const message of messages.all.filter((own) => own.file && !own.heard)) {
+  for (const message of messages.all.filter(({ file, heard }) => file && !heard)) {
     messages.update(message, { note: "the model no longer has this file" });
   }
   if (messages.all.length && messages.all.at(-1).role !== "note") note("Connected again. The conversation goes on from the text above.");
   render();
 }
 
-function end() {
+function onDisconnected() {
   const { connection, microphone, reply } = state;
   if (reply.isOpen) messages.update(reply.message, { note: "cut off, since the connection was lost" });
   if (microphone.turn) messages.update(microphone.turn, { note: "cut off, since the connection was lost" });
@@ -167,7 +167,7 @@ function endReply({ response }) {
   if (!timeline.firstAudio) $("first-audio").value = "–";
 }
 
-function forget({ item_id: id }) {
+function onItemDeleted({ item_id: id }) {
   const message = messages.find(id);
   const { draft, reply } = state;
   if (draft.sent?.id === id) {
@@ -179,7 +179,7 @@ function forget({ item_id: id }) {
     draft.sent.isRefused = true;
     state.problem = `${draft.sent.file?.name ?? "The message"} was not taken: ${state.problem}`;
   } else if (message && messages.all.at(-2) === message && reply.message?.spoken === "") {
-    messages.remove(message); // the turn goes on, and comes again as one
+    messages.remove(message); // The user kept speaking, so the mesh sends the merged turn as a new item.
     messages.remove(reply.message);
   } else if (message) {
     messages.update(message, { forgotten: true });
@@ -189,7 +189,7 @@ function forget({ item_id: id }) {
 const handlers = {
   "input_audio_buffer.speech_started": ({ item_id: id }) => {
     stopPlayer();
-    if (state.draft.file && !state.draft.isSending) act(showAttachment)();
+    if (state.draft.file && !state.draft.isSending) handleAction(sendAttachment)();
     state.microphone.turn = messages.add({ id, role: "user" });
   },
   "voxmesh.turn_ended": ({ item_id: id, reason, silence_ms: ms }) => {
@@ -209,7 +209,7 @@ const handlers = {
   },
   "conversation.item.truncated": ({ item_id }) => send("conversation.item.retrieve", { item_id }),
   "conversation.item.retrieved": ({ item }) => messages.update(messages.find(item.id), { spoken: item.content[0].transcript ?? "" }),
-  "conversation.item.deleted": forget,
+  "conversation.item.deleted": onItemDeleted,
   "response.created": () => {
     state.reply = { message: messages.add({ role: "assistant" }), isOpen: true, isStopped: false };
     if (!state.draft.sent?.isRefused) return;
@@ -269,17 +269,17 @@ async function attach(file) {
   state.draft.file = file;
   state.problem = "";
   render();
-  await checkFile(file, state.connection.canSee);
+  await checkFile(file, state.connection.takesImages);
 }
 
 // An attachment goes ahead of a spoken turn, so that it can be asked about aloud.
-async function showAttachment() {
+async function sendAttachment() {
   const { draft, connection } = state;
   const { file } = draft;
   const message = messages.add({ id: `shown_${Date.now()}`, role: "user", file: file.name });
   draft.file = null;
   try {
-    await connection.link.add(message.id, "user", [await filePart(file, connection.canSee)]);
+    await connection.link.add(message.id, "user", [await filePart(file, connection.takesImages)]);
   } catch (error) {
     messages.remove(message);
     draft.file ??= file;
@@ -300,7 +300,7 @@ async function submit() {
   const id = `typed_${Date.now()}`;
   const sentAt = now();
   try {
-    const content = [...(file ? [await filePart(file, connection.canSee)] : []), ...(text ? [{ type: "input_text", text }] : [])];
+    const content = [...(file ? [await filePart(file, connection.takesImages)] : []), ...(text ? [{ type: "input_text", text }] : [])];
     await connection.link.add(id, "user", content).catch((error) => {
       throw new Error(`Your message was not sent: ${error.message}.`);
     });
@@ -317,7 +317,8 @@ async function submit() {
   send("response.create");
 }
 
-const act = (action) => async (event) => {
+// Wraps an event handler, so that its error is shown and the page is rendered afterwards.
+const handleAction = (action) => async (event) => {
   event?.preventDefault();
   try {
     await action(event);
@@ -326,27 +327,27 @@ const act = (action) => async (event) => {
   }
   render();
 };
-$("composer").onsubmit = act(submit);
-$("unlock").onsubmit = act(() => {
+$("composer").onsubmit = handleAction(submit);
+$("unlock").onsubmit = handleAction(() => {
   state.connection.key = $("key").value.trim();
   state.problem = "";
   $("key").value = "";
   wake();
 });
-$("microphone").onclick = act(({ detail: clicks }) => {
-  if (clicks === 2) return; // a double click counts as one
+$("microphone").onclick = handleAction(({ detail: clicks }) => {
+  if (clicks === 2) return; // A double click counts as one click.
   return state.microphone.phase === "off" ? turnMicrophoneOn() : turnMicrophoneOff();
 });
-$("stop").onclick = act(stopReply);
+$("stop").onclick = handleAction(stopReply);
 $("attach").onclick = () => $("file").click();
-$("file").onchange = act(() => attach($("file").files[0]));
-$("camera").onclick = act(async () => attach(await takePicture($("viewfinder"))));
-$("remove").onclick = act(() => {
+$("file").onchange = handleAction(() => attach($("file").files[0]));
+$("camera").onclick = handleAction(async () => attach(await takePicture($("viewfinder"))));
+$("remove").onclick = handleAction(() => {
   state.draft.file = null;
   state.problem = "";
   $("text").focus();
 });
-$("restart").onclick = act(() => {
+$("restart").onclick = handleAction(() => {
   stopReply();
   messages.all.forEach((message) => messages.remove(message));
   state.connection.link?.socket.close();

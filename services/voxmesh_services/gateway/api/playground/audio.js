@@ -1,4 +1,4 @@
-// The microphone and the player. The mesh sends audio at the context's own rate, so pieces join without a seam.
+// The microphone and the player. The mesh sends audio at the context's own rate, so chunks join without a seam.
 export const RATE = 48000;
 export const context = new AudioContext({ sampleRate: RATE, latencyHint: "interactive" });
 const LEAD_SECONDS = 0.04;
@@ -16,13 +16,13 @@ export class Player {
     this.onSilent = onSilent;
   }
 
-  // Returns how long from now the piece starts, and its length.
+  // Returns the seconds until the chunk starts to play, and its duration.
   play(item, base64) {
     const pcm = new Int16Array(Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0)).buffer);
     const buffer = new AudioBuffer({ length: pcm.length, sampleRate: RATE });
     buffer.copyToChannel(Float32Array.from(pcm, (sample) => sample / 32768), 0);
     if (item !== this.item) Object.assign(this, { item, seconds: 0 });
-    const start = this.left ? this.end : Math.ceil((context.currentTime + LEAD_SECONDS) * RATE) / RATE;
+    const start = this.bufferedSeconds ? this.end : Math.ceil((context.currentTime + LEAD_SECONDS) * RATE) / RATE;
     const source = new AudioBufferSourceNode(context, { buffer });
     source.connect(context.destination);
     source.onended = () => {
@@ -40,21 +40,21 @@ export class Player {
     return this.sources.size > 0;
   }
 
-  get left() {
+  get bufferedSeconds() {
     return this.sources.size ? Math.max(0, this.end - context.currentTime) : 0;
   }
 
   // Returns how many milliseconds of the item were played.
   stop() {
-    const played = Math.max(0, this.seconds - this.left);
+    const played = Math.max(0, this.seconds - this.bufferedSeconds);
     for (const source of this.sources) source.stop();
     this.sources.clear();
     return Math.round(1000 * played);
   }
 }
 
-// Returns what closes it.
-export async function openMicrophone(onPiece) {
+// Returns a function that closes the microphone.
+export async function openMicrophone(onChunk) {
   if (!navigator.mediaDevices) throw new Error("The browser gives the microphone only to localhost and https pages.");
   await Promise.all([context.resume(), context.audioWorklet.addModule(new URL("capture.js", import.meta.url))]);
   const stream = await navigator.mediaDevices.getUserMedia({ audio: { echoCancellation: true, channelCount: 1 } }).catch((error) => {
@@ -63,7 +63,7 @@ export async function openMicrophone(onPiece) {
   const capture = new AudioWorkletNode(context, "capture", { numberOfOutputs: 0 });
   capture.port.onmessage = ({ data }) => {
     const peak = data.reduce((most, sample) => Math.max(most, sample), 0) / 32768;
-    onPiece(btoa(String.fromCharCode(...new Uint8Array(data.buffer))), peak);
+    onChunk(btoa(String.fromCharCode(...new Uint8Array(data.buffer))), peak);
   };
   const source = new MediaStreamAudioSourceNode(context, { mediaStream: stream });
   source.connect(capture);

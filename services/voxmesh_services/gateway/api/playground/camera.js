@@ -4,7 +4,7 @@ const CAMERA_PROBLEMS = {
   NotFoundError: "No camera was found.",
 };
 
-// Shows it in the dialog. Resolves to a picture, or to null if the dialog is closed without one.
+// Shows the camera in the dialog. Resolves to a picture, or to null if the dialog is closed without one.
 export async function takePicture(dialog) {
   if (!navigator.mediaDevices) throw new Error("The browser gives the camera only to localhost and https pages.");
   const video = dialog.querySelector("video");
@@ -23,7 +23,7 @@ export async function takePicture(dialog) {
     const canvas = new OffscreenCanvas(video.videoWidth, video.videoHeight);
     canvas.getContext("2d").drawImage(video, 0, 0);
     const file = new File([await canvas.convertToBlob({ type: "image/jpeg" })], "camera.jpg", { type: "image/jpeg" });
-    return Object.assign(file, { detail: "low" }); // a camera's frame has no more, and it is seen far sooner
+    return Object.assign(file, { detail: "low" }); // A camera's frame has little detail, and low detail is far faster to encode.
   } finally {
     for (const track of stream.getTracks()) track.stop();
   }

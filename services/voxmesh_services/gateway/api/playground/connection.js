@@ -1,20 +1,20 @@
 // One conversation on /v1/realtime.
-export class Locked extends Error {}
+export class Unauthorized extends Error {}
 
 async function request(path, key, body) {
-  if (!/^[ -~]*$/.test(key)) throw new Locked(); // no header could hold it
+  if (!/^[ -~]*$/.test(key)) throw new Unauthorized(); // An HTTP header cannot hold such a key.
   const headers = { Authorization: `Bearer ${key}` };
   const response = await fetch(path, { headers, ...(body && { method: "POST", body: JSON.stringify(body) }) });
-  if (response.status === 401) throw new Locked();
+  if (response.status === 401) throw new Unauthorized();
   const answer = await response.json();
   if (!response.ok) throw new Error(answer.error.message);
   return answer;
 }
 
 export class Connection {
-  #waiting = new Map(); // by the id of the item that was sent
+  #waiting = new Map(); // This holds the promise of each unconfirmed item, by its id.
 
-  // A WebSocket's subprotocol cannot hold every key, so the key buys a client secret.
+  // A WebSocket's subprotocol cannot hold every key, so the key is exchanged for a client secret.
   static async open(key, onEvent) {
     const status = await request("v1/status", key);
     const secret = key && (await request("v1/realtime/client_secrets", key, {})).value;
@@ -46,7 +46,7 @@ export class Connection {
     if (this.socket.readyState === WebSocket.OPEN) this.socket.send(JSON.stringify({ type, ...fields }));
   }
 
-  // Resolves once the mesh has taken the message.
+  // Resolves once the mesh has accepted the message.
   add(id, role, content) {
     return new Promise((resolve, reject) => {
       if (this.socket.readyState !== WebSocket.OPEN) return reject(new Error("the connection was lost"));

@@ -11,18 +11,18 @@ async function kindOf(file) {
   return video.videoWidth || (video.error && file.type.startsWith("video/")) ? "video" : "audio";
 }
 
-// Returns its kind, or throws what is wrong with it.
-export async function checkFile(file, canSee) {
+// Returns the file's kind, or throws an error that says why it cannot be sent.
+export async function checkFile(file, takesImages) {
   const refusal = (why) => new Error(`${file.name} cannot be sent: ${why}. Remove it, or choose another file.`);
   if (file.size > MAX_FILE_MIB * 2 ** 20) throw refusal(`it is over the limit of ${MAX_FILE_MIB} MiB`);
-  if (!MEDIA_TYPE.test(file.type)) throw refusal(`this model takes only ${canSee ? "recordings, pictures and videos" : "recordings"}`);
+  if (!MEDIA_TYPE.test(file.type)) throw refusal(`this model takes only ${takesImages ? "recordings, pictures and videos" : "recordings"}`);
   const kind = await kindOf(file);
-  if (kind !== "audio" && !canSee) throw refusal(`this model can listen and read, but it cannot see ${kind === "image" ? "pictures" : "videos"}`);
+  if (kind !== "audio" && !takesImages) throw refusal(`this model can listen and read, but it cannot see ${kind === "image" ? "pictures" : "videos"}`);
   return kind;
 }
 
-export async function filePart(file, canSee) {
-  const kind = await checkFile(file, canSee);
+export async function filePart(file, takesImages) {
+  const kind = await checkFile(file, takesImages);
   const reader = new FileReader();
   reader.readAsDataURL(file);
   await new Promise((resolve, reject) => {

@@ -41,15 +41,15 @@ export class Messages {
   remove(message) {
     this.#elements.get(message)?.remove();
     this.#elements.delete(message);
-    this.all = this.all.filter((own) => own !== message);
+    this.all = this.all.filter((other) => other !== message);
   }
 
   scrollToEnd() {
     this.list.scrollTop = this.list.scrollHeight;
   }
 
-  // What a new conversation must be told, so that it goes on from here.
-  remembered() {
+  // Returns the messages that a new connection needs in order to continue the conversation.
+  history() {
     return this.all
       .filter((message) => message.role !== "note" && !message.forgotten)
       .map((message) => ({ ...message, text: message.spoken ?? [message.heard, message.text].filter(Boolean).join("\n") }))

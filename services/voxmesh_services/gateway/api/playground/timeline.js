@@ -1,4 +1,4 @@
-// One lane for each stage. Times are seconds on the page's clock.
+// The timeline has one lane for each stage. Times are seconds on the page's clock.
 const LANES = ["encoder", "thinker", "talker", "vocoder", "playback"];
 const LEFT = 70, LANE = 28, TOP = 18;
 export const now = () => performance.now() / 1000;
@@ -8,13 +8,13 @@ export class Timeline {
   start = 0;
   firstAudio = null;
 
-  // `totals` is the element that says the same in words.
+  // `totals` is the element that gives the timeline's totals as text.
   constructor(canvas, totals) {
     Object.assign(this, { canvas, totals });
     new ResizeObserver(() => this.draw()).observe(canvas);
   }
 
-  // Work that began while the turn's end was being confirmed stays.
+  // Bars of work that began while the turn's end was being confirmed are kept.
   restart(start) {
     Object.assign(this, { start, firstAudio: null });
     this.bars = this.bars.filter((bar) => bar.lane !== "playback" && bar.end > start);
@@ -28,34 +28,34 @@ export class Timeline {
 
   draw() {
     this.frame = null;
-    const { canvas } = this, pen = canvas.getContext("2d"), style = getComputedStyle(canvas);
+    const { canvas } = this, context = canvas.getContext("2d"), style = getComputedStyle(canvas);
     const color = (name) => style.getPropertyValue(`--${name}`);
     const width = canvas.clientWidth, bottom = TOP + LANES.length * LANE;
     canvas.width = width * devicePixelRatio;
     canvas.height = canvas.clientHeight * devicePixelRatio;
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.font = "12px system-ui, sans-serif";
-    const worked = this.bars.filter((bar) => bar.lane !== "playback" && this.start);
-    const span = 1.1 * worked.reduce((most, bar) => Math.max(most, bar.end - this.start), 1);
+    context.scale(devicePixelRatio, devicePixelRatio);
+    context.font = "12px system-ui, sans-serif";
+    const stageBars = this.bars.filter((bar) => bar.lane !== "playback" && this.start);
+    const span = 1.1 * stageBars.reduce((most, bar) => Math.max(most, bar.end - this.start), 1);
     const x = (time) => LEFT + (Math.max(0, time - this.start) / span) * (width - LEFT);
     const tick = 2 ** Math.ceil(Math.log2(span / 5));
     for (let time = 0; time < 0.93 * span; time += tick) {
-      pen.fillStyle = color("line");
-      pen.fillRect(x(this.start + time), TOP, 1, bottom - TOP);
-      pen.fillStyle = color("dim");
-      pen.fillText(`${time} s`, x(this.start + time) - 4, bottom + 20);
+      context.fillStyle = color("line");
+      context.fillRect(x(this.start + time), TOP, 1, bottom - TOP);
+      context.fillStyle = color("dim");
+      context.fillText(`${time} s`, x(this.start + time) - 4, bottom + 20);
     }
     LANES.forEach((lane, row) => {
-      pen.fillStyle = color(lane);
-      pen.fillText(lane, 0, TOP + row * LANE + 18);
+      context.fillStyle = color(lane);
+      context.fillText(lane, 0, TOP + row * LANE + 18);
       for (const bar of this.bars.filter((bar) => bar.lane === lane && this.start)) {
-        pen.fillRect(x(bar.start), TOP + row * LANE + 6, Math.max(1, x(bar.end) - x(bar.start) - 0.5), 16);
+        context.fillRect(x(bar.start), TOP + row * LANE + 6, Math.max(1, x(bar.end) - x(bar.start) - 0.5), 16);
       }
     });
     if (this.firstAudio) {
-      pen.fillStyle = color("vocoder");
-      pen.fillRect(x(this.firstAudio), 0, 2, bottom);
-      pen.fillText("first audio", Math.min(x(this.firstAudio) + 6, width - 64), 11);
+      context.fillStyle = color("vocoder");
+      context.fillRect(x(this.firstAudio), 0, 2, bottom);
+      context.fillText("first audio", Math.min(x(this.firstAudio) + 6, width - 64), 11);
     }
     this.totals.textContent = this.start ? this.describe() : "";
   }
