@@ -1,4 +1,4 @@
-"""The HTTP API, with the openai package as the judge."""
+"""The HTTP API, with the openai package as the client."""
 
 import base64
 import gzip
@@ -44,10 +44,10 @@ def test_several_choices_with_logprobs_streamed_and_whole(api):
     assert len({choice.message.content for choice in whole.choices}) == 3
     assert whole.usage.completion_tokens == chunks[-1].usage.completion_tokens == 18
     for index, choice in enumerate(whole.choices):
-        own = [chunk.choices[0] for chunk in chunks[:-1] if chunk.choices[0].index == index]
-        streamed = [entry.token for part in own if part.logprobs for entry in part.logprobs.content]
-        assert "".join(streamed) == "".join(part.delta.content or "" for part in own)
-        assert (len(streamed), own[0].delta.role, own[-1].finish_reason) == (6, "assistant", "length")
+        parts = [chunk.choices[0] for chunk in chunks[:-1] if chunk.choices[0].index == index]
+        streamed = [entry.token for part in parts if part.logprobs for entry in part.logprobs.content]
+        assert "".join(streamed) == "".join(part.delta.content or "" for part in parts)
+        assert (len(streamed), parts[0].delta.role, parts[-1].finish_reason) == (6, "assistant", "length")
         assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
         assert all(entry.logprob <= entry.top_logprobs[0].logprob < 0 for entry in choice.logprobs.content)
 
@@ -229,12 +229,9 @@ def test_a_hang_up_cancels_streamed_and_whole_replies(mesh, api):
 
 
 def test_a_foreign_page_cannot_drive_a_local_mesh_even_under_a_name_that_points_here(mesh):
-    own, body = (
-        mesh.http_url.removeprefix("http://"),
-        b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}',
-    )
+    body = b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}'
     for status, headers in [
-        (200, {"Origin": f"http://{own}"}),
+        (200, {"Origin": mesh.http_url}),
         (403, {"Origin": "http://evil.example"}),
         (403, {"Origin": "http://evil.example:8000", "Host": "evil.example:8000"}),
     ]:
@@ -251,11 +248,22 @@ def raw_post(mesh, path, headers, body):
 
 def test_a_hang_up_in_the_first_moments_of_a_whole_reply_still_cancels_it(mesh):
     body = json.dumps({"messages": HELLO, "max_tokens": 8000, "ignore_eos": True}).encode()
-    for trial in range(150):
-        with raw_post(mesh, "/v1/chat/completions", {}, body):
-            time.sleep(trial % 10 / 5000)
-        time.sleep(0.01)
-    wait_for(lambda: metric(mesh, "voxmesh_active_requests") == 0, 20)
+
+    def num_ended(code):
+        return metric(mesh, "voxmesh_requests_total", stage="thinker", code=code)
+
+    num_cancelled, num_completed = num_ended("CANCELLED"), num_ended("OK")
+    # The hang-ups come later in each sweep, until some of them fall after the request has reached the thinker.
+    for step_seconds in (0.0002, 0.002, 0.02, 0.2):
+        for trial in range(50):
+            with raw_post(mesh, "/v1/chat/completions", {}, body):
+                time.sleep(trial % 10 * step_seconds)
+            time.sleep(0.01)
+        wait_for(lambda: metric(mesh, "voxmesh_active_requests") == 0)
+        assert num_ended("OK") == num_completed, "a request ran to its end"
+        if num_ended("CANCELLED") > num_cancelled:
+            return
+    pytest.fail("no request reached the thinker")
 
 
 def test_broken_uploads_get_a_400_and_neither_they_nor_a_hang_up_log_a_traceback(capfd):

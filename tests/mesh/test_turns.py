@@ -5,12 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import jiwer
 import numpy as np
 import pytest
 
-from helpers import ROOT, VOICES, audio_of, encode_audio, launch, process_of
+from helpers import ROOT, VOICES, audio_of, encode_audio, launch, process_of, wait_until_ready
 from realtime import call, question
 from voxmesh import AsyncClient
 from voxmesh.v1.live_pb2 import LiveRequest, Respond
@@ -48,14 +49,31 @@ async def say(line, text, **fields):
     return (await line.respond(say=text, **fields)).output[0]
 
 
+async def speak_at_once(line, audio):
+    """The gateway counts a delay between two messages as silence. Within one message only the audio's time counts."""
+    await line.speak(audio, len(audio))
+
+
+@contextmanager
+def stopped(mesh, stage):
+    process = process_of(mesh, stage)
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+    wait_until_ready(mesh)
+
+
 async def test_a_pause_inside_a_sentence_is_waited_for_and_a_finished_one_is_not(mesh, spoken):
     async with call(mesh, audio=semantic(), max_output_tokens=4, timeline=True) as line:
-        await line.speak(spoken("Book a table for", after=0.6) + spoken("four people, please."))
+        await speak_at_once(line, spoken("Book a table for", after=0.6) + spoken("four people, please."))
         await line.until("response.done")
-        [turn] = line.all(TRANSCRIBED) or [await line.until(TRANSCRIBED)]  # a short reply may be whole first
+        [turn] = line.all(TRANSCRIBED) or [await line.until(TRANSCRIBED)]  # A short reply may finish first.
         assert "table for" in turn.transcript and "people" in turn.transcript
+        assert len(line.all("voxmesh.turn_ended")) == 1
     async with call(mesh, audio=semantic(), max_output_tokens=4, timeline=True) as line:
-        await line.speak(question())
+        await speak_at_once(line, question())
         end = await line.until("voxmesh.turn_ended")
         assert end.reason == "finished" and end.silence_ms <= 512
 
@@ -68,18 +86,18 @@ async def test_an_unfinished_turn_ends_at_its_limit_though_no_more_audio_comes(m
 
 
 async def test_going_on_before_the_reply_is_heard_makes_one_turn(mesh, spoken):
-    slow = {"instructions": "Be kind. " * 600, "max_output_tokens": 4}  # its prefill outlasts the pause
     second = spoken("And what is the capital of Italy?")
-    async with call(mesh, audio=semantic(), **slow) as line:
-        await line.speak(question() + second)
-        assert (await line.until("response.done")).response.status == "cancelled" and not line.audio()
+    async with call(mesh, audio=semantic(), max_output_tokens=4) as line:
+        with stopped(mesh, "vocoder"):  # The first reply then has no audio, however fast the machine is.
+            await speak_at_once(line, question() + second)
+            assert (await line.until("response.done")).response.status == "cancelled" and not line.audio()
         assert (await line.until("response.done")).response.output
         first, whole = line.all(STARTED)
         assert whole.audio_start_ms == first.audio_start_ms
-        assert [own.item_id for own in line.all("conversation.item.deleted")] == [first.item_id]
+        assert [event.item_id for event in line.all("conversation.item.deleted")] == [first.item_id]
         transcript = await line.remembered(whole.item_id)
         assert "France" in transcript and "Italy" in transcript
-        assert "".join(own.delta for own in line.all(DELTA) if own.item_id == whole.item_id) == transcript
+        assert "".join(event.delta for event in line.all(DELTA) if event.item_id == whole.item_id) == transcript
 
 
 async def test_an_acknowledgement_lets_the_reply_go_on_and_stop_ends_it(mesh, spoken):
@@ -96,16 +114,16 @@ async def test_an_acknowledgement_lets_the_reply_go_on_and_stop_ends_it(mesh, sp
         assert "stop" in (await line.until(TRANSCRIBED)).transcript.lower() and len(line.all(STARTED)) == 1
 
 
-async def test_okay_is_judged_by_what_is_playing(mesh, spoken):
+async def test_the_meaning_of_okay_depends_on_what_is_playing(mesh, spoken):
     okay = spoken("Okay.")
     async with call(mesh, audio=semantic(create_response=False), timeline=True) as line:
-        story = await say(line, STORY)  # made long before it has played
+        story = await say(line, STORY)  # The reply is complete long before it has played.
         await line.speak(okay)
         await line.until("voxmesh.sound_ignored")
         await line.connection.conversation.item.truncate(item_id=story.id, content_index=0, audio_end_ms=1000)
         await line.speak(okay)
         await line.until("input_audio_buffer.committed")
-        await line.connection.response.create(response={"say": f"Shall I? {STORY}"})
+        await line.connection.response.create(response={"say": "Shall I go on? " * 60})
         await line.until(AUDIO)
         await line.speak(okay)
         await line.until("input_audio_buffer.committed")
@@ -133,8 +151,8 @@ async def test_exact_words_are_spoken_remembered_and_cut_where_the_talker_put_th
         np.testing.assert_allclose(samples, audio_of(client.speak(text, seed=3)), atol=1e-3)
         await line.add("Which day did you say?")
         assert "Monday" in (await line.respond(output_modalities=["text"])).output[0].content[0].text
-        heard = client.transcribe(encode_audio(samples, 24000), timestamps="word")
-        ends = {word.text.strip(): word.end_seconds for own in heard.segments for word in own.words}
+        transcription = client.transcribe(encode_audio(samples, 24000), timestamps="word")
+        ends = {word.text.strip(): word.end_seconds for segment in transcription.segments for word in segment.words}
         for word in ("see", "Smith", "is"):
             ms = int(1000 * ends[word])
             await line.connection.conversation.item.truncate(item_id=item.id, content_index=0, audio_end_ms=ms)
@@ -158,8 +176,8 @@ async def test_words_come_while_they_are_spoken_and_none_is_taken_back(mesh, spo
         if manual:
             await line.connection.input_audio_buffer.commit()
         done = await line.until(TRANSCRIBED)
-        assert {own.item_id for own in line.all(DELTA)} == {done.item_id}
-        assert "".join(own.delta for own in line.all(DELTA)) == done.transcript
+        assert {event.item_id for event in line.all(DELTA)} == {done.item_id}
+        assert "".join(event.delta for event in line.all(DELTA)) == done.transcript
         assert jiwer.wer(LONG_TURN.lower(), done.transcript.lower().replace(",", "")) < 0.12
 
 
@@ -171,10 +189,10 @@ async def test_grpc_goes_by_meaning_unless_it_names_a_silence(mesh, spoken):
             return [event async for event in client.converse(inputs, max_tokens=2, **settings)]
 
         for rules, turns in (({}, 1), ({"silence_duration_ms": 500}, 2)):
-            assert sum(own.HasField("committed") for own in await events(sound, turn_detection=rules)) == turns
+            assert sum(event.HasField("committed") for event in await events(sound, turn_detection=rules)) == turns
         said = await events(LiveRequest(respond=Respond(say=STORY)), spoken("Okay."))
-        assert "".join(own.reply.text for own in said) == STORY and said[-1].reply.finish.reason != "interrupted"
-        assert [own.ignored.reason for own in said if own.HasField("ignored")] == ["acknowledgement"]
+        assert "".join(event.reply.text for event in said) == STORY and said[-1].reply.finish.reason != "interrupted"
+        assert [event.ignored.reason for event in said if event.HasField("ignored")] == ["acknowledgement"]
         assert "eagerness" in (await events(turn_detection={"eagerness": "very"}))[0].error.message
 
 
@@ -189,13 +207,10 @@ async def test_a_refused_file_gets_no_answer_to_the_question_before_it(mesh):
     junk = {"type": "input_file", "file_url": "data:audio/wav;base64,AAAA"}
     async with call(mesh) as line:
         await line.add("What is the capital of France?")
-        (encoder := process_of(mesh, "encoder")).send_signal(signal.SIGSTOP)  # so the response begins first
-        try:
+        with stopped(mesh, "encoder"):  # The response then begins before the file is refused.
             await line.send({"type": "conversation.item.create", "item": {"role": "user", "content": [junk]}})
             await line.connection.response.create()
             await line.until("response.created")
-        finally:
-            encoder.send_signal(signal.SIGCONT)
         await line.until("error")
         response = (await line.until("response.done")).response
         assert response.status == "failed" and not response.output
