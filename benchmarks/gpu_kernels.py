@@ -30,7 +30,8 @@ if not ON_GPU:
 import triton  # noqa: E402
 from torch import Tensor  # noqa: E402
 
-from voxmesh.kernels import Kernels, check, cuda, fused  # noqa: E402
+from voxmesh.kernels import Kernels, check  # noqa: E402
+from voxmesh.kernels.cuda import backend, fused  # noqa: E402
 from voxmesh.kernels.cuda.fused import expert_matvec, experts, frame_attention, matvec, sampling  # noqa: E402
 from voxmesh.kernels.frames import code_sampling  # noqa: E402
 from voxmesh.kernels.layout import Layout, bare_span  # noqa: E402
@@ -41,7 +42,7 @@ from voxmesh.models.qwen3_omni.predictor import CodePredictor  # noqa: E402
 from voxmesh.scheduling.scheduler import blocks_for  # noqa: E402
 
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
-KERNELS = cuda.Cuda(DEVICE, torch.bfloat16 if ON_GPU else torch.float32)
+KERNELS = backend.Cuda(DEVICE, torch.bfloat16 if ON_GPU else torch.float32)
 COLD_BYTES = 200 * 2**20 if ON_GPU else 0  # A timed step reads this much, so that no weight stays in the L2 cache.
 CONTEXT_TOKENS = 512 if ON_GPU else 8
 MAX_DECODE_ROWS = 8
@@ -317,7 +318,7 @@ def main() -> int:
     torch.manual_seed(0)
     print(torch.cuda.get_device_name() if ON_GPU else "no GPU: interpreted", f"Triton {triton.__version__}", sep=", ")
     trials = []
-    with patch.object(cuda, "agrees", lambda *trial: trials.append(trial[:4])):  # The checks run after compiling.
+    with patch.object(backend, "agrees", lambda *trial: trials.append(trial[:4])):  # The checks run after compiling.
         lines = [line for name in names for line in SECTIONS[name]()]
     if ON_GPU:
         # Plain steps are left out. They need no kernel that the trials lack, and may index with uncomputed values.
