@@ -33,9 +33,9 @@ async def test_excess_listeners_get_429_while_those_admitted_play_and_then_the_m
         vocoder.send_signal(signal.SIGSTOP)
         try:
             while not any(request.done() for request in requests):
-                assert len(requests) < 200, "nobody was refused"
+                assert len(requests) < 100, "nobody was refused"
                 requests.append(asyncio.ensure_future(session.post(f"{mesh.http_url}/v1/audio/speech", json=body)))
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(0.2)
         finally:
             vocoder.send_signal(signal.SIGCONT)
         responses = await asyncio.gather(*requests)
