@@ -31,10 +31,12 @@ def start_mesh(model: str | os.PathLike[str] | None = None, **options: Any) -> I
     this program.
     """
     request = json.dumps({"model": model, "http_port": 0, "grpc_port": 0, **options}, default=os.fspath)
-    channel, theirs = socket.socketpair()
-    with theirs:
-        command = [sys.executable, "-P", "-m", "voxmesh_services.launch.embedded", str(theirs.fileno())]
-        launcher = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], process_group=0)
+    channel, launcher_end = socket.socketpair()
+    with launcher_end:
+        command = [sys.executable, "-P", "-m", "voxmesh_services.launch.embedded", str(launcher_end.fileno())]
+        launcher = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[launcher_end.fileno()], process_group=0
+        )
     try:
         channel.sendall(request.encode() + b"\n")
         with channel.makefile("rb") as lines:

@@ -29,7 +29,7 @@ def mesh(exact_mesh):
 
 
 @contextmanager
-def doomed_gateway(mesh):
+def extra_gateway(mesh):
     """Another gateway of the mesh's stages. Yields its process, and the addresses with its own first."""
     stages = ",".join(f"{stage}={replica.address}" for stage, replica in stage_status(mesh).items())
     http_port, grpc_port = free_port(), free_port()
@@ -57,13 +57,13 @@ def assert_same_reply(events, expected):
     assert not any(event.HasField("checkpoint") for event in events)
 
 
-@pytest.mark.parametrize(("fate", "seconds"), [(signal.SIGKILL, 2.5), (signal.SIGSTOP, 0.01)])
-def test_a_reply_goes_on_at_the_other_gateway(mesh, fate, seconds):
-    with doomed_gateway(mesh) as (process, addresses), Client(addresses) as client:
+@pytest.mark.parametrize(("fault_signal", "seconds"), [(signal.SIGKILL, 2.5), (signal.SIGSTOP, 0.01)])
+def test_a_reply_goes_on_at_the_other_gateway(mesh, fault_signal, seconds):
+    with extra_gateway(mesh) as (process, addresses), Client(addresses) as client:
         expected = list(client.chat(audio=QUESTION, **REPLY))
         stream = client.chat(audio=QUESTION, **REPLY)
         events = until_seconds_of_audio(stream, seconds)
-        process.send_signal(fate)
+        process.send_signal(fault_signal)
         events += stream
         assert client._gateways.current == 1
         assert client.transcribe(QUESTION).text == "".join(event.heard for event in expected)
@@ -79,7 +79,7 @@ async def test_speech_goes_on_while_its_text_is_still_arriving(mesh):
                 await is_killed.wait()
             yield piece
 
-    with doomed_gateway(mesh) as (process, addresses):
+    with extra_gateway(mesh) as (process, addresses):
         async with AsyncClient(addresses) as client:
             expected, events = [event async for event in client.speak(TEXT, sample_rate=8000, **OPTIONS)], []
             async for event in client.speak(text(), sample_rate=8000, **OPTIONS):
@@ -118,7 +118,7 @@ def test_a_conversation_keeps_its_history_and_the_turn_that_was_being_spoken(mes
         prompts = [event.reply.finish.usage.prompt_tokens for event in events if event.reply.HasField("finish")]
         return heard, prompts, "".join(event.reply.text for event in events)
 
-    with doomed_gateway(mesh) as (process, addresses):
+    with extra_gateway(mesh) as (process, addresses):
         heard, prompts, text = talk(addresses, lambda: None)
         assert len(heard) == 2 and prompts[1] > prompts[0] + 10
         assert talk(addresses, process.kill) == (heard, prompts, text)
@@ -129,7 +129,7 @@ def test_a_live_reply_that_is_cut_off_fails_and_is_made_again(mesh):
     inputs.put(LiveRequest(add={"message": {"role": "user", "parts": [{"text": "Tell me a story."}]}}))
     inputs.put(LiveRequest(respond={}))
     finishes = []
-    with doomed_gateway(mesh) as (process, addresses), Client(addresses) as client:
+    with extra_gateway(mesh) as (process, addresses), Client(addresses) as client:
         for event in client.converse(iter(inputs.get, None), **REPLY):
             if event.reply.audio:
                 process.kill()
@@ -137,11 +137,11 @@ def test_a_live_reply_that_is_cut_off_fails_and_is_made_again(mesh):
                 finishes.append(event.reply.finish)
                 if len(finishes) == 2:
                     inputs.put(None)
-    assert [(own.reason, own.usage.completion_tokens) for own in finishes] == [("failed", 0), ("length", 56)]
+    assert [(finish.reason, finish.usage.completion_tokens) for finish in finishes] == [("failed", 0), ("length", 56)]
 
 
 def test_a_draining_gateway_ends_an_idle_conversation_with_its_reason(mesh):
-    with doomed_gateway(mesh) as (process, addresses), Client(addresses[0]) as client:
+    with extra_gateway(mesh) as (process, addresses), Client(addresses[0]) as client:
         inputs = queue.SimpleQueue()
         inputs.put(LiveRequest(cancel={}))
         stream = client.converse(iter(inputs.get, None))
@@ -161,9 +161,9 @@ async def test_behind_a_load_balancer_a_client_leaves_a_gateway_that_drains_slow
         await go_on.wait()
         yield "friend."
 
-    with doomed_gateway(mesh) as (process, addresses):
-        doomed, other = (("127.0.0.1", int(own.partition(":")[2])) for own in addresses)
-        async with Proxy(doomed) as balancer, AsyncClient([balancer.address] * 2) as client:
+    with extra_gateway(mesh) as (process, addresses):
+        draining, other = (("127.0.0.1", int(address.partition(":")[2])) for address in addresses)
+        async with Proxy(draining) as balancer, AsyncClient([balancer.address] * 2) as client:
             await client.status()
             client._gateways.current = 1  # so that both channels are connected
             await anext(held := client.speak(text()))
@@ -177,7 +177,7 @@ async def test_behind_a_load_balancer_a_client_leaves_a_gateway_that_drains_slow
 
 
 def test_a_client_gives_up_when_no_gateway_answers(monkeypatch):
-    monkeypatch.setattr("voxmesh.failover.ROUND_SECONDS", 0)
+    monkeypatch.setattr("voxmesh.client.failover.ROUND_DELAY_SECONDS", 0)
     with Client([f"127.0.0.1:{free_port()}" for _ in range(2)]) as client, pytest.raises(Unavailable):
         list(client.chat("Hi"))
 

@@ -71,7 +71,7 @@ async def test_overload_is_refused_and_those_admitted_finish(mesh):
 
         outcomes = await asyncio.gather(*(ask() for _ in range(30)), return_exceptions=True)
     assert sum(isinstance(outcome, Overloaded) for outcome in outcomes) == 27
-    assert [own[-1].finish.reason for own in outcomes if isinstance(own, list)] == ["length"] * 3
+    assert [events[-1].finish.reason for events in outcomes if isinstance(events, list)] == ["length"] * 3
 
 
 async def test_an_open_conversation_is_answered_while_others_fill_every_place(mesh):
@@ -152,7 +152,7 @@ def test_when_a_stage_dies_after_status_200_clients_raise_and_other_work_goes_on
         chat = api.chat.completions.create(
             model="", messages=messages, modalities=["audio"], stream=True, extra_body={"ignore_eos": True}
         )
-        [child] = (own for own in mesh.children if own.name == "talker")
+        [child] = (child for child in mesh.children if child.name == "talker")
         with patch.object(child, "_starter", side_effect=OSError("no more processes")):  # its restarts fail meanwhile
             child.process.kill()
             with pytest.raises(openai.APIError, match="the talker"):
@@ -168,7 +168,7 @@ def test_when_a_stage_dies_after_status_200_clients_raise_and_other_work_goes_on
 async def test_a_stage_answers_while_it_loads_and_stops_serving_while_a_step_is_stuck(monkeypatch):
     gate, run, ports = threading.Event(), PiperTalker.run, {}
     monkeypatch.setattr(PiperTalker, "run", lambda *arguments: gate.wait() and run(*arguments))
-    monkeypatch.setattr(Supervisor, "listening", lambda _, **own: ports.update(own))
+    monkeypatch.setattr(Supervisor, "listening", lambda _, **reported: ports.update(reported))
     service = asyncio.create_task(talker.Service(Settings(grpc_port=0, step_seconds=1), Supervisor()).run())
     try:
         await eventually(lambda: ports)

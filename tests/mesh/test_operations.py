@@ -322,7 +322,7 @@ def test_a_live_turns_request_names_its_session(mesh):
         line.send(json.dumps({"type": "response.create", "response": {"max_output_tokens": 2}}))
         next(event for event in line if json.loads(event)["type"] == "response.done")
     log_lines(mesh, session_id=session_id, route="GET /v1/realtime", status=101)
-    assert [own["code"] for own in log_lines(mesh, session_id=session_id) if own.get("prompt_tokens")] == ["OK"]
+    assert [line["code"] for line in log_lines(mesh, session_id=session_id) if line.get("prompt_tokens")] == ["OK"]
 
 
 def endless(mesh, frames):
@@ -347,7 +347,11 @@ def test_a_dead_gateway_is_restarted_on_its_ports_and_the_stages_free_its_reques
     with pytest.raises(Unavailable):
         list(events)
     wait_for(lambda: get(mesh, "/readyz")[0] == 200)
-    wait_for(lambda: not any(own["active"] for own in json.loads(get(mesh, "/v1/status", headers=BEARER)[1])["stages"]))
+    wait_for(
+        lambda: (
+            not any(replica["active"] for replica in json.loads(get(mesh, "/v1/status", headers=BEARER)[1])["stages"])
+        )
+    )
 
     def reconnected():
         with suppress(Unavailable):

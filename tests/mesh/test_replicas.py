@@ -44,7 +44,7 @@ class Pods:
         return mesh
 
     def holders(self, stage):
-        return [host for (own, host), actor in self.services.items() if own == stage and actor.jobs]
+        return [host for (name, host), actor in self.services.items() if name == stage and actor.jobs]
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ async def pods(monkeypatch):
     pods = Pods()
 
     def resolve(name, *rest, real=socket.getaddrinfo):
-        return [own for host in pods.dns.get(name, [name]) for own in real(host, *rest)]
+        return [entry for host in pods.dns.get(name, [name]) for entry in real(host, *rest)]
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     try:

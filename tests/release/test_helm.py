@@ -18,10 +18,11 @@ import psutil
 import pytest
 from ruamel.yaml import YAML
 
-from cluster import Cluster, Pod, call, certificate, loopback_addresses, program, running, selects
+from cluster import Cluster, Pod, call, certificate, check_out, loopback_addresses, program, running, selects
 from helpers import ROOT, wait_for
 from voxmesh.core.device_defaults import LARGE_CARD
 from voxmesh.core.settings import STAGES, Settings, load_settings
+from voxmesh.transport import LINK_VERSION
 from voxmesh.v1.stages_pb2 import DescribeRequest
 from voxmesh.v1.stages_pb2_grpc import ThinkerStub
 
@@ -122,7 +123,7 @@ class Release:
         """Installs or upgrades, and has the server admit each pod, as a controller would."""
         self.helm(verb, "voxmesh", CHART, *arguments)
         self.test_pod = yaml.load(self.helm("get", "hooks", "voxmesh"))
-        self.pods = {name: own["spec"]["template"] for name, own in self.all("deployments").items()}
+        self.pods = {name: deployment["spec"]["template"] for name, deployment in self.all("deployments").items()}
         for pod in [*self.pods.values(), self.test_pod]:
             self.api("pods?dryRun=All&fieldValidation=Strict", {**pod, "metadata": {**pod["metadata"], "name": "pod"}})
             assert container(pod)["securityContext"]["readOnlyRootFilesystem"]
@@ -166,7 +167,7 @@ def container(pod):
 
 
 def source(pod, name):
-    return next((own.get("valueFrom") for own in container(pod)["env"] if own["name"] == name), None)
+    return next((variable.get("valueFrom") for variable in container(pod)["env"] if variable["name"] == name), None)
 
 
 def volumes(pod):
@@ -250,7 +251,7 @@ def test_values_reach_their_pods(upgraded):
 
 
 def test_autoscalers_budgets_ingress_and_monitor_find_their_targets(upgraded):
-    (scaler,) = (own["spec"] for own in upgraded.all("horizontalpodautoscalers").values())
+    (scaler,) = (item["spec"] for item in upgraded.all("horizontalpodautoscalers").values())
     assert "replicas" not in next(
         document["spec"]
         for document in yaml.load_all(upgraded.helm("get", "manifest", "voxmesh"))
@@ -260,11 +261,11 @@ def test_autoscalers_budgets_ingress_and_monitor_find_their_targets(upgraded):
     selector = {"matchLabels": {"app_kubernetes_io_instance": "voxmesh"}}
     assert slack["external"]["metric"] == {"name": "voxmesh_slack_used_ratio", "selector": selector}
     assert slack["external"]["target"] == {"type": "Value", "value": "700m"}
-    targets = {own["pods"]["metric"]["name"]: own["pods"]["target"]["averageValue"] for own in by_pod}
+    targets = {metric["pods"]["metric"]["name"]: metric["pods"]["target"]["averageValue"] for metric in by_pod}
     assert targets == {"voxmesh_active_requests": "8", "voxmesh_queued_requests": "500m"}
 
-    budgets = [own["spec"] for own in upgraded.all("poddisruptionbudgets").values()]
-    floors = {upgraded.selected(own["selector"]["matchLabels"]): own["minAvailable"] for own in budgets}
+    budgets = [budget["spec"] for budget in upgraded.all("poddisruptionbudgets").values()]
+    floors = {upgraded.selected(budget["selector"]["matchLabels"]): budget["minAvailable"] for budget in budgets}
     assert floors == dict.fromkeys(["encoder", "thinker", "talker"], "50%")
 
     def ports(service):
@@ -295,7 +296,7 @@ def test_the_network_policies_allow_the_mesh_and_nothing_else(upgraded):
         (caller, port_name)
         for (port_name, pod, port), caller in product(upgraded.endpoints().values(), callers)
         for rule in rules[pod]
-        if port in [own["port"] for own in rule["ports"]]
+        if port in [allowed["port"] for allowed in rule["ports"]]
         and any(selects(peer["podSelector"]["matchLabels"], callers[caller]) for peer in rule["from"])
     }
     assert allowed == {
@@ -332,7 +333,7 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
     release = Release(cluster, "processes")
     addresses = loopback_addresses(["gateway", "encoder", "thinker", "talker", "test"])
     files = {file.name: file.read_bytes() for file in certificate(tmp_path, addresses["gateway"])}
-    data = {name: base64.b64encode(own).decode() for name, own in {**files, "key": b"sesame"}.items()}
+    data = {name: base64.b64encode(content).decode() for name, content in {**files, "key": b"sesame"}.items()}
     release.api("secrets", {"metadata": {"name": "mine"}, "data": data})
     values = "tls.existingSecret=mine,apiKey.existingSecret=mine,apiKey.key=key,service.grpcPort=443"
     values += ",stages.vocoder.runsWith=talker,gateway.options.hooks=mine:Hooks"
@@ -358,7 +359,9 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
 
         def wait_until(pod, probe):
             def passes():
-                assert {name: own.returncode for name, own in processes.items() if own.poll() is not None} == {}
+                assert {
+                    name: process.returncode for name, process in processes.items() if process.poll() is not None
+                } == {}
                 return pod.passes(probe)
 
             wait_for(passes, 240)
@@ -396,7 +399,7 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
         vocoder = next(
             child
             for child in psutil.Process(processes["talker"].pid).children(recursive=True)
-            if ports["vocoder-grpc"][1] in [own.laddr.port for own in child.net_connections()]
+            if ports["vocoder-grpc"][1] in [connection.laddr.port for connection in child.net_connections()]
         )
         vocoder.suspend()
         stuck = not shared.passes("livenessProbe")
@@ -415,22 +418,46 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
 def test_only_deploys_just_those_stages_and_the_thinker_alone_gets_its_key(cluster, only, stages):
     release = Release(cluster, only.replace(",", "-"))
     release.deploy("install", "--set", f"only={{{only}}},thinkerKey.existingSecret=mine")
-    variables = {name: {own["name"]: own for own in container(pod)["env"]} for name, pod in release.pods.items()}
+    variables = {
+        name: {variable["name"]: variable for variable in container(pod)["env"]} for name, pod in release.pods.items()
+    }
     assert set(variables) == {"gateway", *stages}
     assert {pair.partition("=")[0] for pair in variables["gateway"]["VOXMESH_STAGES"]["value"].split(",")} == stages
-    assert {name for name, own in variables.items() if "VOXMESH_THINKER_KEY" in own} == stages & {"thinker"}
+    assert {name for name, env in variables.items() if "VOXMESH_THINKER_KEY" in env} == stages & {"thinker"}
 
 
 def test_every_option_can_be_set_in_the_pods_options_or_by_a_value_of_its_own(cluster):
     release = Release(cluster, "options")
     values = "wyoming.enabled=true,apiKey.enabled=true,tls.existingSecret=mine,thinkerKey.existingSecret=mine"
     release.deploy("install", "--set", values)
-    variables = {own["name"] for pod in release.pods.values() for own in container(pod)["env"]}
+    variables = {variable["name"] for pod in release.pods.values() for variable in container(pod)["env"]}
     others = {name for name in Settings.model_fields if f"VOXMESH_{name.upper()}" not in variables}
     others -= {"only", "replicas"}  # they decide which pods there are
     release.deploy("upgrade", "--set", ",".join(f"defaults.options.{name}=1" for name in others))
-    variables = {own["name"]: own.get("value") for own in container(release.pods["thinker"])["env"]}
+    variables = {variable["name"]: variable.get("value") for variable in container(release.pods["thinker"])["env"]}
     assert {variables[f"VOXMESH_{name.upper()}"] for name in others} == {"1"}
+
+
+def test_an_upgrade_to_another_link_version_keeps_old_stages_until_old_gateways_have_drained(cluster, tmp_path):
+    release = Release(cluster, "link-version")
+    release.helm("install", "voxmesh", check_out("93bff1b", tmp_path) / CHART.relative_to(ROOT))
+
+    def upgrade(*flags):
+        """Returns each Deployment's minReadySeconds and maxSurge."""
+        release.deploy("upgrade", "--set=stages.thinker.startupSeconds=2000,stages.encoder.gpus=1", *flags)
+        return {
+            name: (item["spec"]["minReadySeconds"], item["spec"]["strategy"]["rollingUpdate"]["maxSurge"])
+            for name, item in release.all("deployments").items()
+        }
+
+    seconds = 2000 + 10 + 5 + 30  # the slowest start, then the gateway's minReadySeconds, preStopSeconds and drain
+    overlap = dict.fromkeys(STAGES, (seconds, "100%")) | {"gateway": (10, "100%"), "encoder": (seconds, 0)}
+    assert upgrade() == overlap
+    pods = release.pods
+    assert upgrade() == dict.fromkeys(overlap, (10, 1)) | {"encoder": (10, 0)}
+    assert release.pods == pods, "the second upgrade replaces no pod"
+    assert upgrade("--set=overlapVersions=true") == overlap
+    assert release.all("deployments")["gateway"]["metadata"]["annotations"]["voxmesh/link-version"] == str(LINK_VERSION)
 
 
 def test_wyoming_has_a_service_and_a_rule_of_its_own():
@@ -438,10 +465,10 @@ def test_wyoming_has_a_service_and_a_rule_of_its_own():
     command = [program("helm"), "template", "voxmesh", CHART, "--set=wyoming.enabled=true"]
     command.append(f"--set-json=wyoming.from={json.dumps(peers)}")
     rendered = YAML(typ="safe", pure=True).load_all(subprocess.check_output(command))
-    specs = {(own["kind"], own["metadata"]["name"]): own.get("spec") for own in rendered}
+    specs = {(document["kind"], document["metadata"]["name"]): document.get("spec") for document in rendered}
     [gateway] = specs["Deployment", "voxmesh-gateway"]["template"]["spec"]["containers"]
     [port] = specs["Service", "voxmesh-wyoming"]["ports"]
     assert {"name": port["targetPort"], "containerPort": 10300} in gateway["ports"]
     assert {"name": "VOXMESH_WYOMING_PORT", "value": "10300"} in gateway["env"]
     assert {"ports": [{"port": 10300}], "from": peers} in specs["NetworkPolicy", "voxmesh-gateway"]["ingress"]
-    assert [own["name"] for own in specs["Service", "voxmesh-gateway"]["ports"]] == ["http", "grpc"]
+    assert [entry["name"] for entry in specs["Service", "voxmesh-gateway"]["ports"]] == ["http", "grpc"]

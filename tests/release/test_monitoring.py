@@ -27,7 +27,7 @@ LABELS = {"up": set()} | {
 def queries():
     command = [program("helm"), "template", "calls", ROOT / "deploy/helm/voxmesh", "--namespace=voice"]
     rendered = subprocess.check_output([*command, "--set=dashboard.enabled=true,alerts.enabled=true"])
-    objects = {own["kind"]: own for own in YAML(typ="safe", pure=True).load_all(rendered)}
+    objects = {document["kind"]: document for document in YAML(typ="safe", pure=True).load_all(rendered)}
     assert objects["ConfigMap"]["metadata"]["labels"]["grafana_dashboard"] == "1"
     panels = json.loads(objects["ConfigMap"]["data"]["voxmesh.json"])["panels"]
     alerts = [rule["expr"] for rule in objects["PrometheusRule"]["spec"]["groups"][0]["rules"]]

@@ -1,20 +1,27 @@
-"""Programs and files that were written for the last release still work. Its code comes from git's history."""
+"""What was written from the user docs of the last release still works. That release comes from git's history."""
 
 import json
 import os
 import re
 import subprocess
 import sys
-from contextlib import ExitStack
+import tomllib
+from contextlib import ExitStack, chdir
 
 import pytest
 from ruamel.yaml import YAML
 
-from cluster import program, running
-from helpers import ROOT, audio_of
-from voxmesh import Client
+from cluster import call, check_out, free_port, program, running
+from helpers import QUESTION, ROOT, audio_of, stage_status, text_of, wait_for
+from upstream import saying, serve_upstream
+from voxmesh import Client, start_mesh
+from voxmesh.errors import Unavailable
+from voxmesh.reading.lexicon import load_lexicon
+from voxmesh.reading.spoken import Reader
+from voxmesh.transport import LINK_VERSION
 
-RELEASE = "074adab"
+RELEASE = "93bff1b"
+FIRST_RELEASE = "074adab"  # only its config files and chart values are promised to work
 CHART = "deploy/helm/voxmesh"
 # Prints the public names, signatures and flags of whichever voxmesh it imports, and how that reads a config file.
 DESCRIBE = """
@@ -52,12 +59,13 @@ print(json.dumps({"origin": origin, "names": names, "settings": settings}))
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"these tests need the commit {RELEASE}: run `git fetch --unshallow`"
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder
+def trees(tmp_path_factory):
+    return {commit: check_out(commit, tmp_path_factory.mktemp(commit)) for commit in (RELEASE, FIRST_RELEASE)}
+
+
+@pytest.fixture
+def released(trees):
+    return trees[RELEASE]
 
 
 def environment_of(tree):
@@ -72,65 +80,121 @@ def describe(tree, *configs):
     return description
 
 
-def test_names_signatures_flags_and_config_keys_are_kept(released, tmp_path):
+@pytest.mark.parametrize("commit", [RELEASE, FIRST_RELEASE])
+def test_config_files_mean_the_same_and_the_last_releases_names_and_flags_are_kept(trees, commit, tmp_path):
+    tree = trees[commit]
     (empty := tmp_path / "empty.yaml").touch()
-    [defaults] = describe(released, empty)["settings"]
+    [defaults] = describe(tree, empty)["settings"]
     (every_key := tmp_path / "every-key.yaml").write_text(json.dumps(defaults))
-    configs = empty, every_key, released / "deploy/voxmesh.yaml"
-    old, new = describe(released, *configs), describe(ROOT, *configs)
-    assert {"voxmesh.Client.chat", "voxmesh.errors.TooLarge", "serve --voice"} <= old["names"].keys()
-    old["names"]["say text"][1] = False  # it may now be left out, for --file
-    for name, form in old["names"].items():
-        assert new["names"][name][: len(form)] == form, name
+    configs = empty, every_key, *sorted(tree.glob("deploy/*.yaml"))
+    old, new = describe(tree, *configs), describe(ROOT, *configs)
     for before, after in zip(old["settings"], new["settings"], strict=True):
         assert {key: after[key] for key in before} == before
+    if commit == RELEASE:
+        assert {"voxmesh.Client.chat", "voxmesh.errors.TooLarge", "serve --voice"} <= old["names"].keys()
+        for name, form in old["names"].items():
+            if not name.startswith("voxmesh.client.Plan"):  # no doc shows it
+                assert new["names"][name][: len(form)] == form, name
 
 
-def test_the_protos_break_nothing(released):
-    def breaking(new, old):
-        return subprocess.run(
-            [program("buf"), "breaking", new / "proto", "--against", old / "proto"], capture_output=True
-        )
-
-    result = breaking(ROOT, released)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert b"deleted" in breaking(released, ROOT).stdout, "the way back would break"
+def test_the_public_protos_break_nothing(released):
+    command = [program("buf"), "breaking", ROOT / "proto", "--against", released / "proto", "--error-format=json"]
+    breaks = [json.loads(line) for line in subprocess.run(command, capture_output=True).stdout.splitlines()]
+    # Description.serving has another number, which keeps that release's gateways off today's stages.
+    [public] = [found["message"] for found in breaks if not found["path"].endswith("stream.proto")]
+    assert '"serving" on message "Description"' in public
 
 
-@pytest.mark.parametrize("name", ["openai", "grpc"])
-def test_the_released_examples_and_client_work_with_todays_server(released, mesh, tmp_path, name):
-    env = environment_of(released) | {"OPENAI_BASE_URL": f"{mesh.http_url}/v1", "VOXMESH_SERVER": mesh.grpc_address}
+@pytest.mark.parametrize(("name", "library"), [("openai", "today's"), ("grpc", "today's"), ("grpc", "released")])
+def test_the_released_examples_work_with_todays_server(released, mesh, tmp_path, name, library):
+    env = environment_of(released if library == "released" else ROOT)
+    env |= {"OPENAI_BASE_URL": f"{mesh.http_url}/v1", "VOXMESH_SERVER": mesh.grpc_address}
     printed = subprocess.check_output([sys.executable, released / f"examples/with_{name}.py"], env=env, cwd=tmp_path)
     assert b"capital" in printed.rpartition(b"live:")[2] and (tmp_path / "reply.wav").stat().st_size > 24000
 
 
-def test_gateways_and_stages_of_both_releases_mix_as_in_a_rolling_upgrade(released, mesh, client):
-    addresses = {replica.stage: replica.address for replica in client.status().stages}
+def test_the_released_plugin_and_hooks_are_served(released, tmp_path, monkeypatch):
+    plugin = released / "examples/wav2vec2_plugin"
+    [(group, entries)] = tomllib.loads((plugin / "pyproject.toml").read_text())["project"]["entry-points"].items()
+    (installed := tmp_path / "plugin-0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: plugin\nVersion: 0\n")
+    (installed / "entry_points.txt").write_text("\n".join([f"[{group}]", *map(" = ".join, entries.items())]))
+    monkeypatch.setenv("PYTHONPATH", f"{environment_of(ROOT)['PYTHONPATH']}:{tmp_path}:{plugin}")
+    options = {"only": "transcription,text", "ears": "facebook/wav2vec2-base-960h", "hooks": "shop_hooks:Shop"}
+    with serve_upstream() as upstream, chdir(released / "examples"):
+        upstream.script = saying("Use 4111 1111 ", "1111 1111 to pay.")
+        with start_mesh(thinker_url=upstream.url, **options) as client:
+            assert "capital" in client.transcribe(QUESTION).text.lower()
+            assert text_of(client.chat("When are you open?", text_only=True)) == "Use a card number to pay."
+    assert "nine to five" in upstream.bodies[0]["messages"][0]["content"]
 
-    def start(stack, tree, *arguments):
-        command = [sys.executable, "-m", "voxmesh_services", "stage", *arguments, "--grpc-port=0", "--http-port=0"]
-        process = stack.enter_context(running(command, env=environment_of(tree), stderr=subprocess.PIPE, text=True))
-        port = re.search(r"grpc_port (\d+)", process.stderr.readline())[1]
-        assert any("ready" in line for line in process.stderr)
-        return f"127.0.0.1:{port}"
+
+def test_the_lexicon_of_the_released_docs_is_read(released, tmp_path):
+    lexicon = re.search(r"--lexicon FILE.*?```yaml\n(.*?)```", (released / "docs/voices.md").read_text(), re.DOTALL)[1]
+    (path := tmp_path / "lexicon.yaml").write_text(lexicon)
+    assert "engine x" in "".join(Reader("en", True, load_lexicon(str(path))).read("nginx"))
+
+
+def start_service(stack, tree, *arguments):
+    """Runs `voxmesh stage` from that tree. Returns the process, its gRPC address and its HTTP port."""
+    grpc_port, http_port = free_port(), free_port()
+    ports = f"--grpc-port={grpc_port}", f"--http-port={http_port}"
+    command = [sys.executable, "-m", "voxmesh_services", "stage", *arguments, *ports]
+    process = stack.enter_context(running(command, env=environment_of(tree), stderr=subprocess.PIPE, text=True))
+    return process, f"127.0.0.1:{grpc_port}", http_port
+
+
+def test_in_a_rollout_each_gateway_uses_the_stages_of_its_own_release_alone(released, mesh):
+    new = {stage: stage_status(mesh)[stage].address for stage in ("talker", "vocoder")}
+
+    def start_gateway(tree, *addresses):
+        stages = ",".join(f"{stage}={address}" for by_stage in addresses for stage, address in by_stage.items())
+        process, address, port = start_service(stack, tree, "gateway", f"--stages={stages}", "--admission=off")
+        wait_for(lambda: call("127.0.0.1", port, "/healthz")[0] == 200)
+        client = stack.enter_context(Client(address))
+        assert any("listening" in line for line in process.stderr)
+        return process, client, lambda: call("127.0.0.1", port, "/readyz")
+
+    def serving_addresses(client):
+        wait_for(lambda: all(replica.pid for replica in client.status().stages))  # each has answered the gateway
+        return {replica.address for replica in client.status().stages if replica.serving}
 
     with ExitStack() as stack:
-        old_talker = start(stack, released, "talker")
-        for tree, talker in ((released, addresses["talker"]), (ROOT, old_talker)):
-            stages = f"thinker={addresses['thinker']},talker={talker},vocoder={addresses['vocoder']}"
-            with Client(start(stack, tree, "gateway", "--stages", stages)) as mixed:
-                assert len(audio_of(mixed.chat("Hi", max_tokens=8, speed=1.5))) > 6000
+        old = {stage: start_service(stack, released, stage)[1] for stage in new}
+        gateways = [(start_gateway(tree, old, new), used) for tree, used in ((ROOT, new), (released, old))]
+        for (_, client, readyz), used in gateways:
+            wait_for(lambda readyz=readyz: readyz()[0] == 200)
+            assert serving_addresses(client) == set(used.values())
+            assert len(audio_of(client.speak("Hello there."))) > 10000
+
+        (old_gateway, client, _), _ = gateways[1]
+        events = client.speak("This sentence is here to take up time. " * 3)
+        next(events)
+        old_gateway.terminate()
+        assert list(events)[-1].finish.reason == "stop"
+
+        stranded, client, readyz = start_gateway(ROOT, new | {"talker": old["talker"]})
+        mismatch = f"link version 0, and this gateway has {LINK_VERSION}"
+        assert any(mismatch in line for line in stranded.stderr)
+        assert readyz()[0] == 503
+        with pytest.raises(Unavailable, match=f"the talker at {old['talker']} has {mismatch}"):
+            list(client.speak("Hello."))
 
 
+@pytest.mark.parametrize("commit", [RELEASE, FIRST_RELEASE])
 @pytest.mark.parametrize("presets", [[], ["cpu"], ["qwen3-omni"], ["qwen3-omni", "tensor-parallel"], ["one-gpu"]])
-def test_released_chart_values_render_the_same_objects(released, presets):
-    """Apart from the delays of a rollout, whose defaults are longer."""
-    released_delays = "--set=defaults.minReadySeconds=0,defaults.preStopSeconds=0,gateway.preStopSeconds=5"
-
+def test_released_chart_values_render_the_same_objects(trees, commit, presets):
     def render(tree, *flags):
         files = ["values.yaml", *(f"values-{preset}.yaml" for preset in presets)]
         command = [program("helm"), "template", "voxmesh", tree / CHART, "--set", "meshSecret.existingSecret=mine"]
-        command += [f"--values={released / CHART / name}" for name in files]
-        return list(YAML(typ="safe", pure=True).load_all(subprocess.check_output([*command, *flags])))
+        command += [f"--values={trees[commit] / CHART / name}" for name in files]
+        objects = list(YAML(typ="safe", pure=True).load_all(subprocess.check_output([*command, *flags])))
+        for rendered in objects:
+            if rendered["kind"] == "Deployment":
+                rendered["metadata"].pop("annotations", None)  # the link version
+        return objects
 
-    assert render(ROOT, released_delays) == render(released) != []
+    # The first release's rollouts had shorter delays by default.
+    first_delays = "--set=defaults.minReadySeconds=0,defaults.preStopSeconds=0,gateway.preStopSeconds=5"
+    flags = [first_delays] if commit == FIRST_RELEASE else []
+    assert render(ROOT, *flags) == render(trees[commit]) != []

@@ -29,6 +29,14 @@ def program(name):
     return path
 
 
+def check_out(commit, folder):
+    """Writes that commit's files to the folder."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
+    assert archive.returncode == 0, f"these tests need the commit {commit}: run `git fetch --unshallow`"
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -106,8 +114,8 @@ class Cluster(ExitStack):
         }
         log = self.enter_context((folder / "log").open("w"))
         servers = [
-            self.enter_context(running([program(name), *(f"--{k}={v}" for k, v in own.items())], stderr=log))
-            for name, own in flags.items()
+            self.enter_context(running([program(name), *(f"--{k}={v}" for k, v in options.items())], stderr=log))
+            for name, options in flags.items()
         ]
 
         def ready():
@@ -156,10 +164,10 @@ class Pod:
             mount["mountPath"]: self._mount(volumes[mount["name"]], folder / mount["name"])
             for mount in self.container["volumeMounts"]
         }
-        own = {variable["name"]: self._value(variable) for variable in self.container["env"]}
+        declared = {variable["name"]: self._value(variable) for variable in self.container["env"]}
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("VOXMESH_")}
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        self.env = {**inherited, "PATH": path, **own}
+        self.env = {**inherited, "PATH": path, **declared}
         self.options = {"env": self.env, "cwd": self._path(self.container.get("workingDir", "/tmp"))}
 
     def _mount(self, volume, folder):

@@ -6,15 +6,13 @@ from collections import deque
 from contextlib import asynccontextmanager, closing
 from types import SimpleNamespace
 
-import zmq
-import zmq.asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import eventually
 from network import Proxy
 from voxmesh.transport.bulk import BULK_BYTES, FRAGMENT_BYTES, BulkReader, BulkSender
-from voxmesh.transport.socket import HELLO, Link, RouterSocket, WireOptions
+from voxmesh.transport.socket import DealerSocket, RouterSocket, WireOptions
 from voxmesh.transport.stream import Key
 from voxmesh.v1.stream_pb2 import Frame
 
@@ -35,10 +33,10 @@ async def slow_link(bytes_per_second):
         if frame.HasField("data"):
             received.append((frame.request_id, buffers))
 
-    with closing(RouterSocket("127.0.0.1", 0, WIRE, lambda *message: receive(ends.up, *message))) as ends.listener:
-        async with Proxy(("127.0.0.1", ends.listener.port), bytes_per_second=bytes_per_second) as ends.proxy:
+    with closing(RouterSocket("127.0.0.1", 0, WIRE, lambda *message: receive(ends.up, *message))) as ends.router:
+        async with Proxy(("127.0.0.1", ends.router.port), bytes_per_second=bytes_per_second) as ends.proxy:
             on_frame, on_lost = lambda *message: receive(ends.down, *message), lambda: ends.losses.append(True)
-            with closing(Link(ends.proxy.address, WIRE, on_frame, on_lost)) as ends.link:
+            with closing(DealerSocket(ends.proxy.address, WIRE, on_frame, on_lost)) as ends.link:
                 ends.link.send(data("first"), [b""])
                 await eventually(lambda: ends.up)
                 ends.up.clear()
@@ -47,7 +45,7 @@ async def slow_link(bytes_per_second):
 
 async def test_five_megabytes_cross_each_way_at_one_a_second_and_other_requests_pass_them():
     async with slow_link(1e6) as ends:
-        senders = ends.link.send, ends.listener.sender(ends.peer)
+        senders = ends.link.send, ends.router.sender(ends.peer)
         for send in senders:
             send(data("picture"), [LARGE])
             send(data("picture"), [b"behind it"])
@@ -69,18 +67,6 @@ async def test_a_link_with_2000_queued_frames_holds():
     assert not ends.losses and ends.up == [(str(number), [LARGE[:2500]]) for number in range(2000)]
 
 
-async def test_a_listener_that_reads_no_fragments_gets_a_large_frame_whole():
-    with zmq.asyncio.Context.instance().socket(zmq.ROUTER) as old:
-        old.linger = 0
-        port = old.bind_to_random_port("tcp://127.0.0.1")
-        with closing(Link(f"127.0.0.1:{port}", WireOptions(), lambda *_: None, lambda: None)) as link:
-            link.send(data("picture"), [LARGE])
-            peer, hello = await old.recv_multipart()
-            assert Frame.FromString(hello) == HELLO
-            await old.send_multipart([peer, Frame(ping={}, reads_batches=True).SerializeToString()])
-            assert await old.recv_multipart() == [peer, data("picture").SerializeToString(), LARGE]
-
-
 SIZES = st.sampled_from([0, 1, FRAGMENT_BYTES - 1, FRAGMENT_BYTES, FRAGMENT_BYTES + 1, BULK_BYTES, 3 * FRAGMENT_BYTES])
 STEPS = st.one_of(st.tuples(st.sampled_from("abc"), st.lists(SIZES, max_size=3)), st.just("deliver"), st.just("cancel"))
 
@@ -97,25 +83,25 @@ def test_each_request_keeps_its_order_and_bytes_and_a_cancelled_one_leaves_nothi
         if (frame := Frame.FromString(parts[0])).HasField("fragment"):
             parts = reader.add(frame.fragment, b"".join(parts[1:]))
             if not frame.fragment.is_dropped:
-                sender.note_received()
+                sender.on_ack()
         if parts:
             received[Frame.FromString(parts[0]).request_id].append(parts[1:])
 
     for index, step in enumerate(steps):
         if step == "cancel":
             is_cancelled = True
-            assert not sender.holds_back(Key("c", 0).frame(cancel={}), [])
+            assert not sender.try_enqueue(Key("c", 0).frame(cancel={}), [])
         elif step == "deliver":
             if wire:
                 deliver()
         elif not (step[0] == "c" and is_cancelled):
             name, buffers = step[0], [LARGE[index : index + size] for size in step[1]]
             sent[name].append(buffers)
-            if not sender.holds_back(data(name), buffers):
+            if not sender.try_enqueue(data(name), buffers):
                 wire.append([data(name).SerializeToString(), *buffers])
-            sender.send_some()
+            sender.fill_window()
     while wire:
         deliver()
     if is_cancelled:
         del sent["c"][len(received["c"]) :]
-    assert received == sent and not reader._assemblies
+    assert received == sent and not reader._partial_messages

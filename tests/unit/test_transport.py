@@ -18,7 +18,6 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.errors import InvalidInput, MeshError, Overloaded, Reason, TimedOut, Unavailable
 from voxmesh.runtime.worker import Worker, fill_batch
-from voxmesh.transport.socket import HELLO
 from voxmesh.transport.stream import Key, StreamReceiver, StreamSender
 from voxmesh.v1.stream_pb2 import Frame
 from voxmesh.v1.types_pb2 import Finish, Options, Signal
@@ -83,7 +82,7 @@ async def test_nothing_is_lost_or_mixed_up(window, in_process):
     rng = random.Random(window)
     inputs = [list(range(100 * i, 100 * i + rng.randrange(60))) for i in range(40)]
     async with chain(Relay(), Relay(), Relay(), window=window, in_process=in_process) as stages:
-        assert await asyncio.gather(*(relay(stages, own, delay=rng.random() / 10) for own in inputs)) == inputs
+        assert await asyncio.gather(*(relay(stages, values, delay=rng.random() / 10) for values in inputs)) == inputs
         assert stages.actors[1].steps.largest_batch in range(2, 9)
         await stages.idle()
 
@@ -307,24 +306,19 @@ async def test_a_lost_replica_is_named_by_its_endpoint():
         with stages.caller.open(stages.route, Options()) as call:
             stream = call.exchange(each(numbered(itertools.count())))
             await anext(stream)
-            stages.actors[1].transport._listener.close()
+            stages.actors[1].transport._router.close()
             with pytest.raises(Unavailable) as loss:
                 async for _ in stream:
                     pass
     assert (loss.value.reason, loss.value.endpoint) == (Reason.REPLICA_LOST, stages.route[1].endpoint)
 
 
-@pytest.mark.parametrize("reads_batches", [True, False], ids=["today's peer", "one of the first release"])
-async def test_frames_that_are_ready_together_are_one_message_for_a_peer_that_reads_batches(reads_batches):
+async def test_frames_that_are_ready_together_are_one_message():
     async with chain(Relay()) as stages:
         with zmq.asyncio.Context.instance().socket(zmq.DEALER) as socket:
             socket.linger = 0
             socket.connect(stages.route[0].endpoint)
-            if reads_batches:
-                await socket.send(HELLO.SerializeToString())
-                assert Frame.FromString(await socket.recv()).reads_batches
             openings = [Key(str(index), 0).frame(open={"window": 1}) for index in range(5)]
             await socket.send(Frame(batch={"frames": openings}).SerializeToString())
-            messages = [Frame.FromString(await socket.recv()) for _ in range(1 if reads_batches else 5)]
-    frames = messages[0].batch.frames if reads_batches else messages
+            frames = Frame.FromString(await socket.recv()).batch.frames
     assert [(frame.request_id, frame.WhichOneof("body")) for frame in frames] == [(str(i), "opened") for i in range(5)]

@@ -11,7 +11,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def check_port_is_free(host: str, port: int | None, option: str) -> None:
-    """So that a port in use is reported before any model loads."""
+    """Report a port that is in use now, before any model loads."""
     if not port:
         return
     try:

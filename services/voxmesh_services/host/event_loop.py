@@ -38,7 +38,7 @@ class CoalescingEventLoop(asyncio.SelectorEventLoop):
         super().__init__(self._coalescing_selector)
 
     def coalesce_while(self, condition: Callable[[], bool]) -> None:
-        """While it holds, input wakes the loop at most once in `COALESCE_SECONDS`.
+        """While `condition` holds, input wakes the loop at most once in `COALESCE_SECONDS`.
 
         The loop never sleeps while it has work, and timers are not delayed.
         """

@@ -24,10 +24,10 @@ def set_up_logs(name: str, settings: Settings) -> None:
         logging.getLogger(package).setLevel((settings.log_level or "info").upper())
 
 
-def metrics_of(stage: str, stages_in_process: Sequence[str]) -> CollectorRegistry:
-    """One stage's part of the process's metrics. Those that name no stage go with the first, so none counts twice."""
+def stage_registry(stage: str, stages_in_process: Sequence[str]) -> CollectorRegistry:
+    """One stage's part of the process's metrics. A sample with no stage label goes to the first stage alone."""
 
-    class Part(Collector):
+    class StageCollector(Collector):
         def collect(self) -> Iterable[Metric]:
             for family in REGISTRY.collect():
                 first = stages_in_process[0]
@@ -37,7 +37,7 @@ def metrics_of(stage: str, stages_in_process: Sequence[str]) -> CollectorRegistr
     if len(stages_in_process) == 1:
         return REGISTRY
     registry = CollectorRegistry()
-    registry.register(Part())
+    registry.register(StageCollector())
     return registry
 
 
@@ -53,15 +53,15 @@ def merged_metrics(pages: Mapping[str, str]) -> bytes:
     """This process's metrics and other processes' pages, told apart by the label `replica`."""
     families: dict[str, Metric] = {}
     sources = {name: text_string_to_metric_families(page) for name, page in pages.items()}
-    for replica, own in {"gateway": REGISTRY.collect(), **sources}.items():
-        for family in own:
+    for replica, replica_families in {"gateway": REGISTRY.collect(), **sources}.items():
+        for family in replica_families:
             merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
             merged.samples += [
                 sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples
             ]
 
-    class Merged(Collector):
+    class MergedCollector(Collector):
         def collect(self) -> Iterable[Metric]:
             return families.values()
 
-    return generate_latest(Merged())
+    return generate_latest(MergedCollector())

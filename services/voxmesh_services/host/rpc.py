@@ -24,7 +24,7 @@ LIVENESS = "liveness"
 
 
 def stage_key(mesh_secret: str) -> str:
-    """It crosses the network in the clear, so it must not give away the streams' key."""
+    """The bearer key of a stage's gRPC port. It travels unencrypted, so it must not reveal the streams' key."""
     return mesh_secret and hashlib.sha256(f"grpc:{mesh_secret}".encode()).hexdigest()
 
 
@@ -34,7 +34,7 @@ def has_bearer_key(key: str, authorization: str) -> bool:
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
-    """Turns away calls without the key, except health checks, and counts them and messages that do not parse."""
+    """Refuses calls without the key, except health checks. It counts those, and messages that do not parse."""
 
     def __init__(self, key: str, on_wrong_key: Callable[[], None]) -> None:
         self._key = key
@@ -68,7 +68,7 @@ async def _refuse(_: object, context: Any) -> None:
 
 
 class RpcServer:
-    """The health of "" and of the service's name is readiness. `liveness` holds while a model loads."""
+    """A gRPC server. The health of "" and of its name is readiness; `liveness` also passes while a model loads."""
 
     def __init__(
         self,
@@ -110,13 +110,13 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
     except MeshError as error:
         if error.reason:
             context.set_trailing_metadata([*(context.trailing_metadata() or ()), (REASON_TRAILER, error.reason.name)])
-        await context.abort(grpc.StatusCode[error.code], str(error)[:2000])  # it travels in a header
+        await context.abort(grpc.StatusCode[error.code], str(error)[:2000])  # the message travels in a header
 
 
 async def with_idle_timeout(
-    requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = bool
+    requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = lambda: False
 ) -> AsyncIterator[T]:
-    """A client's stream, with a bound on the wait for each message. It is extended while we are `busy`."""
+    """Read a client's stream with a timeout for each message. The timeout is extended while `busy` holds."""
     with closing(WaitLimit(seconds, "the client sent nothing", busy)) as limit:
         while True:
             with limit:

@@ -6,33 +6,32 @@ import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import zmq
 from prometheus_client import generate_latest
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.device_defaults import gateway_limits
-from voxmesh.core.limits import MAX_SPEED, MAX_TOOLS
 from voxmesh.core.metrics import ACTIVE, KV_USE
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.core.tasks import run_together, wait_until_set
 from voxmesh.errors import InvalidInput, StartupError, Unavailable
 from voxmesh.runtime.actor import Actor
-from voxmesh.runtime.worker import Worker
+from voxmesh.transport import LINK_VERSION
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.transport.socket import WireOptions
 from voxmesh.transport.stage import StageTransport
 from voxmesh.v1.stages_pb2 import DescribeRequest, Description, StageRequest, StageResponse
 from voxmesh_services.host.addresses import check_port_is_free, join_address
-from voxmesh_services.host.monitoring import metrics_of, serve_metrics
+from voxmesh_services.host.monitoring import serve_metrics, stage_registry
 from voxmesh_services.host.process import StageProcess
 from voxmesh_services.host.rpc import Context, RpcServer, apply_deadline, errors_as_status, stage_key, with_idle_timeout
 from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
 BUSY_HEALTH_SECONDS = 0.5
 DRAIN_POLL_SECONDS = 0.25
-LAST_FRAMES_SECONDS = 0.1  # for the frames that are still on their way out
+LAST_FRAMES_SECONDS = 0.1  # a drain waits this long for the last frames to leave the socket
 
 
 class StageService:
@@ -42,7 +41,7 @@ class StageService:
     def __init__(self, settings: Settings, supervisor: Supervisor, process: StageProcess | None = None) -> None:
         self._settings = settings
         self._process = process or StageProcess([self.stage])
-        self._metrics = metrics_of(self.stage, self._process.stages)
+        self._metrics = stage_registry(self.stage, self._process.stages)
         self._supervisor = supervisor
         self._instance = uuid.uuid4().hex
         self._device = ""
@@ -50,7 +49,7 @@ class StageService:
         self._health_changed = asyncio.Event()
 
     async def run(self) -> None:
-        """If any of its tasks dies, it raises, and the process exits to be restarted."""
+        """Serve until cancelled. If any task dies, this raises, and the process exits to be restarted."""
         settings = self._settings
         check_port_is_free(settings.host, settings.stream_port, "--stream-port")
         if len(self._process.stages) > 1:  # otherwise the process's own port serves them
@@ -97,7 +96,7 @@ class StageService:
         except zmq.ZMQError as error:
             raise StartupError(f"cannot listen on --stream-port {settings.stream_port}: {error}") from None
 
-    def _serving(self) -> bool:
+    def _is_serving(self) -> bool:
         if self._actor is None:
             return False
         started_at = self._actor.step_started_at
@@ -111,7 +110,7 @@ class StageService:
                 lambda: worker.gauges()["kv_blocks_held"] / worker.gauges()["kv_blocks"]
             )
         while True:
-            alive = self._serving()
+            alive = self._is_serving()
             if alive:
                 self._supervisor.alive()
             await rpc.set_health(ready=alive and not actor.draining, alive=alive)
@@ -119,7 +118,7 @@ class StageService:
             await wait_until_set(self._health_changed, period_seconds)
 
     async def Describe(self, request: DescribeRequest, context: Context) -> Description:
-        description = Description(stage=self.stage, instance=self._instance, pid=os.getpid())
+        description = Description(stage=self.stage, instance=self._instance, pid=os.getpid(), link_version=LINK_VERSION)
         if actor := self._actor:
             worker = actor.worker
             description.MergeFrom(
@@ -127,14 +126,14 @@ class StageService:
                     model=worker.model_name,
                     device=self._device,
                     stream_port=actor.transport.port,
-                    serving=self._serving(),
+                    serving=self._is_serving(),
                     inputs=worker.inputs.describe(),
                     outputs=worker.outputs.describe(),
                     voices=worker.voices,
                     voice_languages=worker.voice_languages,
                     refused_voices=worker.refused_voices,
                     languages=worker.languages,
-                    limits=_limits(self.stage, worker) | (gateway_limits(self._settings) if self._device else {}),
+                    limits=dict(worker.limits) | (gateway_limits(self._settings) if self._device else {}),
                     capabilities=worker.capabilities,
                     active=len(actor.jobs),
                     largest_batch=actor.steps.largest_batch,
@@ -147,7 +146,7 @@ class StageService:
         return description
 
     async def work(self, requests: AsyncIterator[StageRequest], context: Context) -> None:
-        """The stage alone: a route of one hop, through the same socket and actor as the mesh's requests."""
+        """Serve a direct gRPC call as a route of one hop, through the same socket and actor as the mesh's requests."""
         async with errors_as_status(context):
             actor = self._actor
             if actor is None:
@@ -181,16 +180,3 @@ class StageGroup:
 
     async def drain(self) -> None:
         await run_together(*(service.drain() for service in self._services))
-
-
-def _limits(stage: Stage, worker: Worker[Any, Any]) -> dict[str, int]:
-    """With the capabilities that clients of the first release read here."""
-    limits = dict(worker.limits)
-    capabilities = worker.capabilities
-    if capabilities.HasField("context_tokens"):
-        limits["context_tokens"] = capabilities.context_tokens
-    if capabilities.takes_speed:
-        limits["speed"] = MAX_SPEED
-    if stage == "thinker":
-        limits["tools"] = MAX_TOOLS if capabilities.takes_tools else 0
-    return limits

@@ -1,4 +1,4 @@
-"""Running one service until it is told to stop, and telling whoever started it how it fares."""
+"""Running one service until it is told to stop, and reporting its state to whoever started it."""
 
 import asyncio
 import logging
@@ -24,10 +24,10 @@ class Service(Protocol):
 
 
 class Supervisor:
-    """For a process that was started by hand or as a pod: its state goes to the log."""
+    """Takes a service's reports of its state. This base class, for a process started by hand or as a pod, logs them."""
 
-    table_fd = -1
-    slot = 0
+    table_fd = -1  # the file of the `StageTable`, if there is one
+    slot = 0  # the service's row in that table
     together: Sequence[Stage] = ()  # the stage processes that were started with this one
 
     def listening(self, **ports: int) -> None:

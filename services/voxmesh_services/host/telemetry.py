@@ -1,4 +1,4 @@
-"""Keeping the libraries from phoning home."""
+"""Turning off the telemetry of third-party libraries."""
 
 import os
 
@@ -9,6 +9,6 @@ OPT_OUTS = {
 
 
 def disable_telemetry() -> None:
-    """Call it before they are imported. Processes that are started later inherit it."""
+    """Call this before the libraries are imported. Child processes inherit the variables."""
     for name, value in OPT_OUTS.items():
         os.environ.setdefault(name, value)

@@ -9,13 +9,13 @@ from voxmesh.errors import TimedOut
 
 
 class WaitLimit:
-    """Each `with` block on it raises `TimedOut` after `seconds`. Call `close` after the last one.
+    """A reusable timeout: each `with` block raises `TimedOut` after `seconds`. Call `close` after the last one.
 
     `asyncio.timeout` sets and cancels a timer for each wait, which costs as much as a short write. This keeps one timer
     for all of them. A wait is extended by another `seconds` whenever it would end while `is_extended`.
     """
 
-    def __init__(self, seconds: float, what: str, is_extended: Callable[[], bool] = bool) -> None:
+    def __init__(self, seconds: float, what: str, is_extended: Callable[[], bool] = lambda: False) -> None:
         """`what` begins the error's message, as in "the client read nothing"."""
         self._seconds = seconds
         self._what = what

@@ -21,7 +21,7 @@ WAKE_SECONDS = 0.2
 
 
 def wait_for_interrupt() -> None:
-    """Python acts on a signal that comes just before a wait only once that wait has ended."""
+    """Sleep in short steps, since Python handles a signal that comes just before a wait only when the wait ends."""
     while True:
         time.sleep(WAKE_SECONDS)
 

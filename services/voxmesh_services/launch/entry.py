@@ -1,4 +1,4 @@
-"""Where a service's process begins. As a program: NAMES CHANNEL_FD TABLE_FD, for one of the launcher's."""
+"""The entry points of a service's process. The launcher runs this module with NAMES CHANNEL_FD TABLE_FD."""
 
 import importlib
 import json
@@ -25,7 +25,7 @@ class LauncherChannel:
         line = self._channel.makefile("rb").readline()
         if not line:
             os._exit(1)
-        self.orders = json.loads(line)
+        self.config = json.loads(line)
         threading.Thread(target=self._exit_with_launcher, daemon=True).start()
 
     def _exit_with_launcher(self) -> None:
@@ -39,14 +39,14 @@ class LauncherChannel:
 
 
 class LauncherSupervisor(Supervisor):
-    """For one of the services in a launcher's process."""
+    """Sends one service's reports to the launcher."""
 
     def __init__(self, name: str, channel: LauncherChannel, table_fd: int) -> None:
         self._send = partial(channel.send, name=name)
-        self.settings = Settings(**channel.orders["settings"][name])
+        self.settings = Settings(**channel.config["settings"][name])
         self.table_fd = table_fd
-        self.slot = channel.orders["slots"][name]
-        self.together = channel.orders["together"]
+        self.slot = channel.config["slots"][name]
+        self.together = channel.config["launched_stages"]
 
     def listening(self, **ports: int) -> None:
         self._send(ports=ports)
@@ -66,7 +66,7 @@ def _import_service(name: str) -> Any:
 
 
 def run_alone(name: str, settings: Settings) -> NoReturn:
-    """The C libraries read their tuning when a program starts, so without it this one starts again, under its pid."""
+    """Run a service with no launcher. C libraries read their tuning variables at startup, so this may exec itself."""
     if (environment := tuned_environment(settings)) != os.environ:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     supervisor = Supervisor()
@@ -75,9 +75,9 @@ def run_alone(name: str, settings: Settings) -> NoReturn:
 
 
 def run_supervised(name: str, channel_fd: int, table_fd: int) -> NoReturn:
-    """`name` is a service's, or for stages that share the process, theirs with commas between."""
+    """Run a launcher's service. For stages that share the process, `name` is their names, joined by commas."""
     setproctitle(f"voxmesh stage {name}")
-    classes = {part: _import_service(part) for part in name.split(",")}  # before the wait for orders
+    classes = {part: _import_service(part) for part in name.split(",")}  # imported while the config is on its way
     channel = LauncherChannel(channel_fd)
     supervisors = {part: LauncherSupervisor(part, channel, table_fd) for part in classes}
     first = next(iter(supervisors.values()))

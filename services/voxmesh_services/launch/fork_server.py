@@ -25,7 +25,7 @@ ALWAYS_LOADED = ["voxmesh_services.host.stage", "huggingface_hub.file_download",
 
 
 class ForkServer:
-    """A request is JSON with three descriptors. On the last, it writes a line with the pid, then the exit code."""
+    """Forks for each request, which is JSON with three descriptors. The last gets the pid, and later the exit code."""
 
     def __init__(self, control: socket.socket) -> None:
         self._control = control
@@ -42,18 +42,18 @@ class ForkServer:
             self._fork(request["name"], *fds)
 
     def _fork(self, name: str, channel_fd: int, table_fd: int, status_fd: int) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # until the child is on record
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # until the child is in `_status_fds`
         pid = os.fork()
         if pid == 0:
             os.close(status_fd)
-            self._become(name, channel_fd, table_fd)
+            self._run_child(name, channel_fd, table_fd)
         self._status_fds[pid] = status_fd
         _write_line(status_fd, pid)
         os.close(channel_fd)
         os.close(table_fd)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
 
-    def _become(self, name: str, channel_fd: int, table_fd: int) -> NoReturn:
+    def _run_child(self, name: str, channel_fd: int, table_fd: int) -> NoReturn:
         try:
             self._control.close()
             for fd in self._status_fds.values():

@@ -17,11 +17,12 @@ from voxmesh.runtime.stage_table import NUM_SLOTS, TABLE_BYTES
 from voxmesh_services.host.addresses import check_port_is_free, join_address
 from voxmesh_services.host.supervision import heartbeat_seconds
 from voxmesh_services.launch.child import Child, Starter
-from voxmesh_services.launch.processes import Forker, can_fork, may_use_cuda, spawn
+from voxmesh_services.launch.processes import ForkServerClient, can_fork, may_use_cuda, spawn
 
 log = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
 STOP_SECONDS = 3
+GATEWAY_PORTS = ("http_port", "grpc_port", "wyoming_port")
 STAGE_PORTS = ("grpc_port", "stream_port", "metrics_port")
 
 
@@ -30,7 +31,7 @@ def _is_listening(child: Child) -> bool:
 
 
 class Launcher:
-    """As a context manager: a mesh that is ready on entry, kept whole, and gone on exit.
+    """A context manager for a mesh: it is ready on entry, has its dead processes restarted, and is stopped on exit.
 
     `stages` is by default what --only asks for. With a gateway, only that uses --host and the ports. Without one, the
     stages take consecutive ports.
@@ -44,12 +45,12 @@ class Launcher:
         if not gateway and (missing := [stage for stage in stages or () if stage not in self._plan]):
             raise StartupError(f"{settings.model} has no {missing[0]}")
         order = self._plan if gateway or stages is None else stages
-        self._together = [stage for stage in order for _ in range(settings.replicas.get(stage, 1))]
-        if len(self._together) >= NUM_SLOTS:
+        self._launched_stages = [stage for stage in order for _ in range(settings.replicas.get(stage, 1))]
+        if len(self._launched_stages) >= NUM_SLOTS:
             raise StartupError(f"--replicas asks for more than {NUM_SLOTS - 1} processes")
-        self._groups = process_groups(settings, self._together, lambda stage: may_use_cuda(stage, settings))
+        self._groups = process_groups(settings, self._launched_stages, lambda stage: may_use_cuda(stage, settings))
         self.children: list[Child] = []
-        self._forker = Forker(settings)
+        self._fork_server = ForkServerClient(settings)
         self._spawn = partial(spawn, settings)
         self._changed = threading.Event()
         self._stopping = False
@@ -60,11 +61,10 @@ class Launcher:
         if self._has_gateway:
             if settings.http_port and settings.http_port == settings.grpc_port:
                 raise StartupError(f"--http-port and --grpc-port are both {settings.http_port}")
-            wanted = [{"http_port": settings.http_port, "grpc_port": settings.grpc_port}]
-            wanted.append({"wyoming_port": settings.wyoming_port or 0})
+            ports_by_service = [{name: getattr(settings, name) for name in GATEWAY_PORTS}]
         else:
-            wanted = [self._stage_ports(index) for index in range(len(stages))]
-        for ports in wanted:
+            ports_by_service = [self._stage_ports(index) for index in range(len(stages))]
+        for ports in ports_by_service:
             for name, port in ports.items():
                 check_port_is_free(settings.host, port, "--" + name.replace("_", "-"))
 
@@ -88,15 +88,18 @@ class Launcher:
         return self
 
     def _start_stages(self) -> list[Child]:
-        """Last first: a voice needs the fewest imports, so it loads while the fork server imports for the rest."""
+        """Start the last stage first: a voice needs the fewest imports, so it loads during the others' imports."""
         processes: dict[tuple[tuple[Stage, ...], int], dict[str, int]] = {}  # by group and replica: each stage's index
-        for index, stage in enumerate(self._together):
+        for index, stage in enumerate(self._launched_stages):
             group = next(group for group in self._groups if stage in group)
-            processes.setdefault((group, self._together[:index].count(stage)), {})[stage] = index
+            replica = self._launched_stages[:index].count(stage)
+            processes.setdefault((group, replica), {})[stage] = index
         started = []
         for (group, _), indices in reversed(processes.items()):
             child = self._add_child(group, self._starter(group))
-            child.configure({stage: self._stage_settings(index) for stage, index in indices.items()}, self._together)
+            child.configure(
+                {stage: self._stage_settings(index) for stage, index in indices.items()}, self._launched_stages
+            )
             started.append(child)
         return started
 
@@ -108,16 +111,16 @@ class Launcher:
         )
 
     def _start_mesh(self) -> None:
-        # It goes first, so it shares the fork server's pages from before torch was imported.
+        # The gateway is forked first, so it shares the fork server's pages from before torch was imported.
         any_forked = any(self._is_forked(stage) for stage in self._plan)
-        gateway = self._add_child(["gateway"], partial(self._forker.fork, []) if any_forked else self._spawn)
+        gateway = self._add_child(["gateway"], partial(self._fork_server.fork, []) if any_forked else self._spawn)
         stages = self._start_stages()
         self._wait_for_all(_is_listening, stages)
-        addresses: dict[str, list[str]] = {stage: [] for stage in self._together}
+        addresses: dict[str, list[str]] = {stage: [] for stage in self._launched_stages}
         for child in stages:
             for stage, ports in child.status.ports.items():
                 addresses[stage].append(join_address(LOOPBACK, ports["grpc_port"]))
-        gateway.configure({"gateway": self._settings.model_copy(update={"stages": addresses})}, self._together)
+        gateway.configure({"gateway": self._settings.model_copy(update={"stages": addresses})}, self._launched_stages)
         self._wait_for_all(_is_listening, [gateway])
         host = self._settings.host
         ports = gateway.status.ports["gateway"]
@@ -134,13 +137,12 @@ class Launcher:
         if not all(map(self._is_forked, group)):
             return self._spawn
         loader_modules = [self._plan[stage].spec.loader.partition(":")[0] for stage in group]
-        return partial(self._forker.fork, ["torch", *loader_modules])
+        return partial(self._fork_server.fork, ["torch", *loader_modules])
 
     def _add_child(self, names: Sequence[str], starter: Starter) -> Child:
         first_slot = sum(len(child.slots) for child in self.children)
-        child = Child(
-            {name: slot for slot, name in enumerate(names, first_slot)}, starter, self._table_file, self._changed
-        )
+        slots = {name: slot for slot, name in enumerate(names, first_slot)}
+        child = Child(slots, starter, self._table_file, self._changed)
         self.children.append(child)
         return child
 
@@ -149,7 +151,7 @@ class Launcher:
             self._changed.clear()
             for child in self.children:
                 if child.status.exit_code is not None:
-                    raise StartupError(f"the {child.name} failed to start: {child.status.fate}")
+                    raise StartupError(f"the {child.name} failed to start: {child.status.exit_reason}")
             if all(condition(child) for child in children):
                 return
             self._changed.wait()
@@ -173,7 +175,7 @@ class Launcher:
 
     def _restart_if_due(self, child: Child) -> None:
         if time.monotonic() >= child.restart_at:
-            log.warning("restarting the %s: %s", child.name, child.status.fate)
+            log.warning("restarting the %s: %s", child.name, child.status.exit_reason)
             try:
                 child.restart()
             except OSError as error:
@@ -182,7 +184,7 @@ class Launcher:
     def _kill_if_silent(self, child: Child, tick_seconds: float) -> None:
         silent_seconds = child.status.silent_seconds
         for name in child.slots:
-            silent_seconds[name] += tick_seconds  # in ticks, since the whole machine may have slept
+            silent_seconds[name] += tick_seconds  # not by the clock, since the whole machine may have slept
         if max(silent_seconds.values()) > self._settings.step_seconds:
             child.status.error = "it was frozen or stuck"
             child.process.kill()
@@ -190,8 +192,8 @@ class Launcher:
     def drain(self) -> None:
         self._stop(signal.SIGTERM, self._settings.drain_seconds + STOP_SECONDS)
 
-    def _stop(self, how: signal.Signals, seconds: float) -> None:
-        """Front first. While the gateway drains, its stages are not restarted."""
+    def _stop(self, stop_signal: signal.Signals, seconds: float) -> None:
+        """Stop the gateway, and then the stages. While the gateway drains, no stage is restarted."""
         self._stopping = True
         self._changed.set()
         if self._supervisor.is_alive():
@@ -199,11 +201,11 @@ class Launcher:
         gateways = [child for child in self.children if child.name == "gateway"]
         for group in (gateways, [child for child in self.children if child not in gateways]):
             for child in group:
-                child.stop(how)
+                child.stop(stop_signal)
             for child in group:
                 child.reap(seconds)
 
     def __exit__(self, *_: object) -> None:
         self._stop(signal.SIGINT, STOP_SECONDS)
-        self._forker.close()
+        self._fork_server.close()
         self._table_file.close()

@@ -22,7 +22,7 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     # Keep a step's buffers between steps: mapping them anew costs a page fault for every 4 KiB.
     "GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=16777216:glibc.malloc.trim_threshold=33554432",
-    # A compute thread stays awake from one decode to the next. The default also spins through other stages' turns.
+    # A compute thread stays awake from one decode to the next. The default also spins through other stages' steps.
     "GOMP_SPINCOUNT": "150000",
     "GRPC_VERBOSITY": "NONE",
     "SPT_NOENV": "1",  # setproctitle leaves the environment as it is
@@ -32,13 +32,13 @@ GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and 
 
 
 def may_use_cuda(stage: Stage, settings: Settings) -> bool:
-    """Judged without torch, which the launcher does not import."""
+    """Guess the device without torch, which the launcher does not import."""
     device = settings.device_of(stage)
     return device.startswith("cuda") or (device == "auto" and any(Path(driver).exists() for driver in GPU_DRIVERS))
 
 
 def can_fork(stage: Stage, settings: Settings) -> bool:
-    """macOS's libraries do not survive a fork. Nor does a GPU's driver, which an import may start."""
+    """Only CPU stages on Linux are forked. macOS's libraries and GPU drivers do not survive a fork."""
     on_cpu = settings.device_of(stage) in ("cpu", "auto") and not may_use_cuda(stage, settings)
     return sys.platform == "linux" and on_cpu
 
@@ -71,8 +71,8 @@ class ForkedProcess:
             self._status.close()
             raise ChildProcessError("the fork server ended")
         self.pid = int(line)
-        self.returncode = 1  # it stands if the fork server dies first
-        self._process: psutil.Process | None = None  # it guards against a pid that is used again
+        self.returncode = 1  # this stays if the fork server dies before it reports one
+        self._process: psutil.Process | None = None  # psutil guards against a reused pid
         with suppress(psutil.NoSuchProcess):
             self._process = psutil.Process(self.pid)
         self._ended = threading.Event()
@@ -114,8 +114,8 @@ class ForkedProcess:
 Process = subprocess.Popen[bytes] | ForkedProcess
 
 
-class Forker:
-    """The launcher's end of the fork server, which it starts at the first need and again if that has died."""
+class ForkServerClient:
+    """The launcher's end of the fork server, which is started on first use and again if it has died."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -124,12 +124,12 @@ class Forker:
     def start(self) -> None:
         if self._server is None or self._server.poll() is not None:
             self.close()
-            self._control, theirs = socket.socketpair()
-            with theirs:
-                self._server = _run_module("fork_server", fds=[theirs.fileno()], settings=self._settings)
+            self._control, child_end = socket.socketpair()
+            with child_end:
+                self._server = _run_module("fork_server", fds=[child_end.fileno()], settings=self._settings)
 
     def fork(self, modules: Sequence[str], name: str, channel_fd: int, table_fd: int) -> ForkedProcess:
-        """It waits while the server imports `modules`."""
+        """Fork a service's process. This blocks while the server imports `modules`."""
         self.start()
         reader, writer = os.pipe()
         try:

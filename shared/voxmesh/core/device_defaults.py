@@ -7,8 +7,8 @@ from voxmesh.core.settings import Settings
 
 GIB = 2**30
 GATEWAY_LIMITS = ("max_requests", "max_conversations", "expected_listeners")
-# Qwen3-Omni's vocoder sets 3.5 MiB aside for each request, and twice that for each conversation. Those two limits leave
-# that model room: in int4 on a card of 32 GB, and in 16 bits with its whole context of 32,768 tokens on one of 80 GB.
+# Qwen3-Omni's vocoder sets 3.5 MiB aside for each request, and twice that for each conversation. With these limits
+# the model fits in int4 on a card of 32 GB, and in 16 bits with its whole context of 32,768 tokens on one of 80 GB.
 MEDIUM_CARD: dict[str, Any] = {
     "max_batch_tokens": 2048,
     "max_batch_rows": 128,
@@ -25,10 +25,10 @@ LARGE_CARD_WITH_ROOM = LARGE_CARD | {"max_requests": 512, "max_conversations": 2
 
 
 def for_card(settings: Settings, card_bytes: int) -> Settings:
-    """The settings of a stage whose GPU has this much memory; 0 is a CPU. What the user has set stays."""
+    """The settings of a stage whose GPU has this much memory; 0 is a CPU. Values that the user has set are kept."""
     if card_bytes >= 70 * GIB:
-        has_room = card_bytes >= 90 * GIB or settings.quantize is not None
-        return _with_defaults(settings, LARGE_CARD_WITH_ROOM if has_room else LARGE_CARD)
+        has_free_memory = card_bytes >= 90 * GIB or settings.quantize is not None
+        return _with_defaults(settings, LARGE_CARD_WITH_ROOM if has_free_memory else LARGE_CARD)
     is_medium = card_bytes >= 21 * GIB  # a card that is sold as 24 GB has about 22 GiB
     return _with_defaults(settings, MEDIUM_CARD if is_medium else {})
 
@@ -39,14 +39,14 @@ def gateway_limits(settings: Settings) -> dict[str, int]:
 
 
 def adopt_limits(settings: Settings, published: Iterable[Mapping[str, int]]) -> Settings:
-    """The gateway's settings, with the least that any stage has published for each limit that the user has not set.
+    """The gateway's settings, with the lowest value that any stage has published for each unset limit.
 
     The result counts those limits as set. When the stages change, call this on the original settings again.
     """
-    least: dict[str, int] = {}
+    lowest: dict[str, int] = {}
     for limits in published:
-        least |= {name: min(limits[name], least.get(name, limits[name])) for name in GATEWAY_LIMITS if name in limits}
-    return _with_defaults(settings, least)
+        lowest |= {name: min(limits[name], lowest.get(name, limits[name])) for name in GATEWAY_LIMITS if name in limits}
+    return _with_defaults(settings, lowest)
 
 
 def _with_defaults(settings: Settings, defaults: Mapping[str, Any]) -> Settings:

@@ -1,7 +1,7 @@
 """Large frames, cut into fragments, so that they hold up neither heartbeats nor other requests' frames.
 
-Whatever has been handed to the network is ahead of all that follows. So fragments are acknowledged, and only as many
-are in flight as the link carries in a moment.
+Bytes that were handed to the network delay everything that is sent after them. So each fragment is acknowledged, and a
+congestion window keeps only as many in flight as the link carries in about `QUEUE_SECONDS`.
 """
 
 import itertools
@@ -16,25 +16,23 @@ from google.protobuf.message import DecodeError
 from voxmesh.core.limits import MAX_REQUEST_BYTES
 from voxmesh.v1.stream_pb2 import Fragment, Frame
 
-MAX_MESSAGE_BYTES = 16 * MAX_REQUEST_BYTES  # embeddings outgrow their files
+MAX_MESSAGE_BYTES = 16 * MAX_REQUEST_BYTES  # embeddings are larger than the files that they come from
 FRAGMENT_BYTES = 128 * 1024
 BULK_BYTES = 2 * FRAGMENT_BYTES  # a smaller frame goes whole
 MIN_WINDOW = 2  # fragments
 MAX_WINDOW = 128
 QUEUE_SECONDS = 0.05  # the delay that a growing window may add
 
-Piece = tuple[Fragment, memoryview]
-
 
 @dataclass
 class Transfer:
-    """One request's frames that wait, in order."""
+    """The unsent fragments of one request's frames, in order."""
 
     id: int
-    pieces: deque[Piece] = field(default_factory=deque)
+    fragments: deque[tuple[Fragment, memoryview]] = field(default_factory=deque)
 
 
-def _cut(transfer: int, parts: Sequence[bytes]) -> Iterator[Piece]:
+def _split(transfer: int, parts: Sequence[bytes]) -> Iterator[tuple[Fragment, memoryview]]:
     for index, part in enumerate(parts):
         for start in range(0, len(part) or 1, FRAGMENT_BYTES):
             end = start + FRAGMENT_BYTES
@@ -47,18 +45,21 @@ def _cut(transfer: int, parts: Sequence[bytes]) -> Iterator[Piece]:
 
 
 class BulkSender:
-    """For one peer. Requests take turns, a fragment each."""
+    """Sends large frames to one peer, round robin over the requests, one fragment at a time."""
 
     def __init__(self, send: Callable[[Sequence[bytes | memoryview]], None]) -> None:
         self._send = send
         self._transfers: dict[tuple[str, int], Transfer] = {}
         self._ids = itertools.count(1)
-        self._sent_at: deque[float] = deque()  # of the fragments in flight
+        self._sent_at: deque[float] = deque()  # when each fragment in flight was sent
         self._window = MIN_WINDOW
-        self._least_round_trip = math.inf
+        self._min_rtt_seconds = math.inf
 
-    def holds_back(self, frame: Frame, buffers: Sequence[bytes]) -> bool:
-        """Take a frame that is large, or whose stream has one waiting. The end of a request drops what it has here."""
+    def try_enqueue(self, frame: Frame, buffers: Sequence[bytes]) -> bool:
+        """Queue a frame that is large, or must stay behind a large one. Return False if the caller is to send it.
+
+        A cancel or an error drops the request's queued fragments.
+        """
         key = frame.request_id, frame.epoch
         transfer = self._transfers.get(key)
         if transfer is None:
@@ -71,63 +72,57 @@ class BulkSender:
             return False
         elif frame.WhichOneof("body") not in ("data", "end"):
             return False
-        transfer.pieces.extend(_cut(transfer.id, [frame.SerializeToString(), *buffers]))
+        transfer.fragments.extend(_split(transfer.id, [frame.SerializeToString(), *buffers]))
         return True
 
-    def send_some(self) -> None:
+    def fill_window(self) -> None:
         while self._transfers and len(self._sent_at) < self._window:
             key = next(iter(self._transfers))
             transfer = self._transfers.pop(key)
-            fragment, data = transfer.pieces.popleft()
-            if transfer.pieces:
+            fragment, data = transfer.fragments.popleft()
+            if transfer.fragments:
                 self._transfers[key] = transfer
             self._sent_at.append(time.monotonic())
             self._send([Frame(fragment=fragment).SerializeToString(), data])
 
-    def send_whole(self) -> None:
-        """For a peer that turns out to read no fragments."""
-        reader = BulkReader()
-        for transfer in self._transfers.values():
-            for fragment, data in transfer.pieces:
-                if parts := reader.add(fragment, bytes(data)):
-                    self._send(parts)
-        self._transfers.clear()
-
-    def note_received(self) -> None:
-        """Each burst starts from a small window, since the link may have changed."""
+    def on_ack(self) -> None:
+        """Resize the window by the round trip. Each burst starts from a small one, since the link may have changed."""
         if not self._sent_at:
             return
-        round_trip = time.monotonic() - self._sent_at.popleft()
-        self._least_round_trip = min(self._least_round_trip, round_trip)
-        change = 1 if round_trip < self._least_round_trip + QUEUE_SECONDS else -1
-        self._window = min(max(self._window + change, MIN_WINDOW), MAX_WINDOW) if self._transfers else MIN_WINDOW
-        self.send_some()
+        rtt_seconds = time.monotonic() - self._sent_at.popleft()
+        self._min_rtt_seconds = min(self._min_rtt_seconds, rtt_seconds)
+        change = 1 if rtt_seconds < self._min_rtt_seconds + QUEUE_SECONDS else -1
+        if self._transfers:
+            self._window = min(max(self._window + change, MIN_WINDOW), MAX_WINDOW)
+        else:
+            self._window = MIN_WINDOW
+        self.fill_window()
 
 
 @dataclass
-class Assembly:
+class PartialMessage:
     parts: list[bytes] = field(default_factory=list)
-    pieces: list[bytes] = field(default_factory=list)  # of the next part
-    size: int = 0
+    fragments: list[bytes] = field(default_factory=list)  # the received bytes of the next part
+    num_bytes: int = 0
 
 
 class BulkReader:
     def __init__(self) -> None:
-        self._assemblies: dict[int, Assembly] = {}
+        self._partial_messages: dict[int, PartialMessage] = {}
 
     def add(self, fragment: Fragment, data: bytes) -> list[bytes] | None:
-        """A message's parts, once it is whole."""
-        assembly = self._assemblies.pop(fragment.transfer, None) or Assembly()
+        """Return a message's parts once its last fragment has come."""
+        message = self._partial_messages.pop(fragment.transfer, None) or PartialMessage()
         if fragment.is_dropped:
             return None
-        assembly.size += len(data)
-        if assembly.size > MAX_MESSAGE_BYTES:
+        message.num_bytes += len(data)
+        if message.num_bytes > MAX_MESSAGE_BYTES:
             raise DecodeError
-        assembly.pieces.append(data)
+        message.fragments.append(data)
         if fragment.ends_part:
-            assembly.parts.append(b"".join(assembly.pieces))
-            assembly.pieces.clear()
+            message.parts.append(b"".join(message.fragments))
+            message.fragments.clear()
         if fragment.ends_message:
-            return assembly.parts
-        self._assemblies[fragment.transfer] = assembly
+            return message.parts
+        self._partial_messages[fragment.transfer] = message
         return None

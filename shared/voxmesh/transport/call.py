@@ -1,15 +1,16 @@
-"""The caller's side of a request: open it along a route, feed the first stage, hear from every stage."""
+"""The caller's side of a request: open it along a route, feed the first stage, read every stage's reports."""
 
 import asyncio
 import time
 import uuid
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.errors import Cancelled, MeshError, Overloaded, Reason, TimedOut, Unavailable
-from voxmesh.transport.socket import Links, WireOptions
+from voxmesh.transport.socket import DealerPool, WireOptions
 from voxmesh.transport.stream import Key, StreamReceiver, StreamSender
 from voxmesh.v1.stream_pb2 import Frame, Open, Timing
 from voxmesh.v1.types_pb2 import Finish, Options, Signal, Trail
@@ -44,7 +45,7 @@ class Call:
         self._reports = {hop.endpoint: StreamReceiver(key, caller.window) for hop in route}
         self._input = StreamSender(key, self._links[route[0].endpoint].send, caller.window)
         self._unopened = set(self._links)
-        self._unstarted_input: Input | None = None
+        self._pending_input: Input | None = None
         self._arrived: deque[tuple[str, Chunk]] = deque()
         self._loop = asyncio.get_running_loop()
         self._report_waiter: asyncio.Future[None] | None = None
@@ -52,12 +53,12 @@ class Call:
         self._feeder: asyncio.Task[None] | None = None
         self._error: MeshError | None = None
         self.finishes: dict[str, Finish] = {}
-        self.timings: dict[str, Timing] = {}  # as each stage last gave it
+        self.timings: dict[str, Timing] = {}  # the latest from each stage
         self.progressed_at = time.monotonic()
         opening.window = caller.window
-        for hop, following in zip(route, [*route[1:], Hop("", "")], strict=True):
-            opening.next_endpoint = following.endpoint
-            self._links[hop.endpoint].send(key.frame(open=opening))
+        for endpoint, next_endpoint in pairwise([*(hop.endpoint for hop in route), ""]):
+            opening.next_endpoint = next_endpoint
+            self._links[endpoint].send(key.frame(open=opening))
 
     def __enter__(self) -> "Call":
         return self
@@ -76,10 +77,10 @@ class Call:
         if self._error:
             return
         if self._unopened:
-            self._unstarted_input = chunks
+            self._pending_input = chunks
         elif isinstance(chunks, AsyncIterable):
             self._feeder = asyncio.create_task(self._feed(chunks))
-        else:  # they are in memory already, so the outlet may as well hold those that lack credit
+        else:  # the chunks are in memory already, so the sender's backlog may hold those that lack credit
             for chunk in chunks:
                 self._input.put(chunk)
             self._input.end(Finish())
@@ -142,18 +143,19 @@ class Call:
                 self._unopened.discard(endpoint)
                 if frame.HasField("timing"):
                     self.timings[self.stages[endpoint]] = frame.timing
-                if not self._unopened and (chunks := self._unstarted_input) is not None:
-                    self._unstarted_input = None
+                if not self._unopened and (chunks := self._pending_input) is not None:
+                    self._pending_input = None
                     self.start(chunks)
             case "credit" | "decline":
                 self._input.receive(frame)
                 self._has_credit.set()
 
     def needs(self, endpoint: str) -> bool:
+        """Whether the stage at `endpoint` is on the route and has not finished."""
         return endpoint in self._reports and not self._reports[endpoint].closed
 
     def fail(self, error: MeshError) -> None:
-        """The one release path. It does nothing the second time."""
+        """Release the call, however it has ended, and cancel it in the stages. A second call does nothing."""
         if self._caller.calls.pop(self.key, None) is None:
             return
         self._error = error
@@ -174,7 +176,7 @@ class Caller:
         self.max_calls = max_calls
         self._stall_seconds = stall_seconds
         self.calls: dict[Key, Call] = {}
-        self.links = Links(wire, self._receive, self._lose)
+        self.links = DealerPool(wire, self._receive, self._on_link_lost)
         self.on_lost: Callable[[str], None] = lambda endpoint: None
         self._opened = asyncio.Event()
 
@@ -187,16 +189,16 @@ class Caller:
         self._opened.set()
         return self.calls[key]
 
-    def fail_through(self, endpoint: str, why: str) -> None:
+    def fail_calls_through(self, endpoint: str, why: str) -> None:
         """End the calls that still need the stage at `endpoint`."""
         for call in list(self.calls.values()):
             if call.needs(endpoint):
                 message = f"the {call.stages[endpoint]} at {endpoint.removeprefix('tcp://')} {why}"
                 call.fail(Unavailable(message, reason=Reason.REPLICA_LOST, endpoint=endpoint))
 
-    def _lose(self, endpoint: str) -> None:
+    def _on_link_lost(self, endpoint: str) -> None:
         self.on_lost(endpoint)
-        self.fail_through(endpoint, "is out of reach")
+        self.fail_calls_through(endpoint, "is out of reach")
 
     def _receive(self, endpoint: str, frame: Frame, buffers: list[bytes]) -> None:
         if call := self.calls.get(Key.of(frame)):
@@ -212,7 +214,8 @@ class Caller:
             for call in list(self.calls.values()):
                 if now - call.progressed_at > self._stall_seconds:
                     call.fail(TimedOut(f"the request made no progress for {self._stall_seconds:g} s"))
-            for endpoint in {h.endpoint for c in self.calls.values() for h in c.route if c.needs(h.endpoint)}:
+            in_use = {endpoint for call in self.calls.values() for endpoint in call.stages if call.needs(endpoint)}
+            for endpoint in in_use:
                 self.links[endpoint].send(Frame(ping=Signal()))
 
     def close(self, error: MeshError) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from voxmesh.transport.socket import Links, RouterSocket, WireOptions
+from voxmesh.transport.socket import DealerPool, RouterSocket, WireOptions
 from voxmesh.transport.stream import Payload, Send
 from voxmesh.v1.stream_pb2 import Frame
 
@@ -25,13 +25,17 @@ class InProcessLinks:
 
     def __init__(self) -> None:
         self.by_endpoint: dict[str, StageTransport] = {}
-        self._queued: list[tuple[Callable[..., None], Frame, Payload]] = []
+        self._queued: list[tuple[Send, Frame, Payload]] = []
 
-    def send(self, handler: Callable[..., None], frame: Frame, payload: Payload) -> None:
-        """In order, and in a later turn of the event loop, as a socket would."""
-        if not self._queued:
-            asyncio.get_running_loop().call_soon(self._deliver)
-        self._queued.append((handler, frame, payload))
+    def sender(self, handler: Send) -> Send:
+        """Frames reach `handler` in order and in a later iteration of the event loop, as from a socket."""
+
+        def send(frame: Frame, payload: Payload) -> None:
+            if not self._queued:
+                asyncio.get_running_loop().call_soon(self._deliver)
+            self._queued.append((handler, frame, payload))
+
+        return send
 
     def _deliver(self) -> None:
         queued = self._queued
@@ -49,7 +53,7 @@ def _endpoints(host: str, port: int) -> list[str]:
 
 
 class StageTransport:
-    """It listens once its actor calls `start`."""
+    """A stage's bound socket and its links to the next stages. Nothing is bound until the actor calls `start`."""
 
     def __init__(
         self,
@@ -62,18 +66,18 @@ class StageTransport:
         self.port = port
         self._wire = wire
         self._in_process = in_process or InProcessLinks()
-        self._local_peers: dict[bytes, Send] = {}  # what answers each stage of this process that sends to this one
+        self._local_peers: dict[bytes, Send] = {}  # sends back to each upstream stage of this process
         self._local_links: dict[str, Send] = {}
 
     def start(self, handlers: Handlers) -> None:
         self._handlers = handlers
-        self._listener = RouterSocket(self._host, self.port, self._wire, handlers.on_frame)
-        self._links = Links(self._wire, handlers.on_frame_from_next, handlers.on_next_lost)
-        self.port = self._listener.port
+        self._router = RouterSocket(self._host, self.port, self._wire, handlers.on_frame)
+        self._links = DealerPool(self._wire, handlers.on_frame_from_next, handlers.on_next_lost)
+        self.port = self._router.port
         self._in_process.by_endpoint |= dict.fromkeys(_endpoints(self._host, self.port), self)
 
     def to_peer(self, peer: bytes) -> Send:
-        return self._local_peers.get(peer) or self._listener.sender(peer)
+        return self._local_peers.get(peer) or self._router.sender(peer)
 
     def is_in_process(self, endpoint: str) -> bool:
         return endpoint in self._in_process.by_endpoint
@@ -84,11 +88,10 @@ class StageTransport:
         if endpoint not in self._local_links:
             receiver = self._in_process.by_endpoint[endpoint]
             peer = b"\0in process %d %s" % (self.port, endpoint.encode())  # no ZeroMQ peer can choose a leading zero
-            send = self._in_process.send
-            receiver._local_peers[peer] = partial(send, partial(self._handlers.on_frame_from_next, endpoint))
-            self._local_links[endpoint] = partial(send, partial(receiver._handlers.on_frame, peer))
+            receiver._local_peers[peer] = self._in_process.sender(partial(self._handlers.on_frame_from_next, endpoint))
+            self._local_links[endpoint] = self._in_process.sender(partial(receiver._handlers.on_frame, peer))
         return self._local_links[endpoint]
 
     def close(self) -> None:
-        self._listener.close()
+        self._router.close()
         self._links.close()

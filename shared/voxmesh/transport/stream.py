@@ -12,7 +12,7 @@ from voxmesh.v1.types_pb2 import Finish, Signal
 
 Outcome = Finish | MeshError
 Payload = Sequence[bytes] | Chunk  # what goes with a frame: its tensors' bytes, or within a process the chunk itself
-Send = Callable[[Frame, Any], None]
+Send = Callable[[Frame, Any], None]  # takes a `Payload`, which for a socket must be bytes
 
 
 class Key(NamedTuple):
@@ -50,7 +50,7 @@ class StreamSender:
             self._flush()
 
     def end(self, outcome: Outcome) -> None:
-        """A finish follows the backlog. An error overtakes it."""
+        """End the stream. A finish is sent after the backlog, and an error at once."""
         if isinstance(outcome, MeshError):
             self._close(End(error=outcome.to_proto()))
         else:
@@ -94,10 +94,10 @@ class StreamReceiver:
     def __init__(self, key: Key, window: int) -> None:
         self._key = key
         self._window = window
-        self._send: Send | None = None  # known once the sender has spoken
+        self._send: Send | None = None  # set by the sender's first frame
         self._sequence = 0
         self._credit = window
-        self._owed = 0
+        self._unreturned_credit = 0
         self.closed = False
 
     def receive(self, frame: Frame, payload: Payload, send: Send) -> Chunk | Finish | None:
@@ -119,13 +119,15 @@ class StreamReceiver:
         return payload if isinstance(payload, Chunk) else Chunk.from_proto(frame.data, payload)
 
     def consumed(self) -> None:
-        self._owed += 1
-        if self._send and not self.closed and 2 * self._owed >= self._window:
-            self._send(self._key.frame(credit=self._owed), ())
-            self._credit += self._owed
-            self._owed = 0
+        """Count one chunk as used. Credit goes back to the sender half a window at a time."""
+        self._unreturned_credit += 1
+        if self._send and not self.closed and 2 * self._unreturned_credit >= self._window:
+            self._send(self._key.frame(credit=self._unreturned_credit), ())
+            self._credit += self._unreturned_credit
+            self._unreturned_credit = 0
 
     def needed_in(self, seconds: float) -> None:
+        """Tell the sender how long it is until the listener runs out of audio."""
         if self._send and not self.closed:
             self._send(self._key.frame(slack_seconds=seconds), ())
 

@@ -345,6 +345,7 @@ class Description(_message.Message):
     VOICE_LANGUAGES_FIELD_NUMBER: _builtins.int
     REFUSED_VOICES_FIELD_NUMBER: _builtins.int
     LANGUAGES_FIELD_NUMBER: _builtins.int
+    LINK_VERSION_FIELD_NUMBER: _builtins.int
     stage: _builtins.str
     model: _builtins.str
     device: _builtins.str
@@ -361,6 +362,8 @@ class Description(_message.Message):
     """it finishes the requests that it holds, and takes no more"""
     metrics: _builtins.str
     """Prometheus text, if asked for and not served on a port of the stage's own"""
+    link_version: _builtins.int
+    """a gateway uses only stages whose version equals its own"""
     @_builtins.property
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """chunk kind to schema"""
@@ -410,10 +413,11 @@ class Description(_message.Message):
         voice_languages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         refused_voices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         languages: _abc.Iterable[_builtins.str] | None = ...,
+        link_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "languages", b"languages", "largest_batch", b"largest_batch", "limits", b"limits", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "refused_voices", b"refused_voices", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voice_languages", b"voice_languages", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "languages", b"languages", "largest_batch", b"largest_batch", "limits", b"limits", "link_version", b"link_version", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "refused_voices", b"refused_voices", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voice_languages", b"voice_languages", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,21 +38,21 @@ that its pods run. A member has a `name`, its `ports`, and `upstream`, the Deplo
 {{- $jobs := dict "encoder" "transcription" "thinker" "text" "talker" "speech" "vocoder" "speech" -}}
 {{- $enabled := dict "gateway" true -}}
 {{- range $name, $job := $jobs -}}
-  {{- $wanted := or (empty $.Values.only) (has $job $.Values.only) -}}
-  {{- $_ := set $enabled $name (and $wanted (dig "enabled" true (get $all $name | default dict))) -}}
+  {{- $inOnly := or (empty $.Values.only) (has $job $.Values.only) -}}
+  {{- $_ := set $enabled $name (and $inOnly (dig "enabled" true (get $all $name | default dict))) -}}
 {{- end -}}
 {{- $pods := dict -}}
 {{- $upstream := "" -}}
 {{- range $name := list "gateway" "encoder" "thinker" "talker" "vocoder" -}}
-  {{- $own := get $all $name | default dict -}}
+  {{- $stage := get $all $name | default dict -}}
   {{- if get $enabled $name -}}
-    {{- $owner := $own.runsWith | default $name -}}
+    {{- $owner := $stage.runsWith | default $name -}}
     {{- $values := get $all $owner | default dict -}}
-    {{- if $own.runsWith -}}
+    {{- if $stage.runsWith -}}
       {{- if or $values.runsWith (not (get $enabled $owner)) -}}
         {{- fail (printf "stages.%s.runsWith: the %s has no pods of its own" $name $owner) -}}
       {{- end -}}
-      {{- with omit $own "runsWith" "enabled" | keys | sortAlpha -}}
+      {{- with omit $stage "runsWith" "enabled" | keys | sortAlpha -}}
         {{- fail (printf "the %s runs in the %s's pods, so set %s under stages.%s" $name $owner (join ", " .) $owner) -}}
       {{- end -}}
     {{- end -}}
@@ -71,6 +71,21 @@ that its pods run. A member has a `name`, its `ports`, and `upstream`, the Deplo
 {{- end -}}
 {{- if eq (len $pods) 1 }}{{ fail "enable at least one of the stages" }}{{ end -}}
 {{- toJson $pods -}}
+{{- end -}}
+
+{{/*
+How long a rollout keeps a stage's old pods after its new ones are ready, or nothing if the link version stays the same.
+Old gateways need old stages, and are replaced only when the slowest new stage has started. Then they drain.
+*/}}
+{{- define "voxmesh.overlapSeconds" -}}
+{{- $installed := lookup "apps/v1" "Deployment" .Release.Namespace (print (include "voxmesh.name" .) "-gateway") -}}
+{{- $installedVersion := dig "metadata" "annotations" "voxmesh/link-version" "0" $installed -}}
+{{- if or .Values.overlapVersions (and $installed (ne $installedVersion .Chart.Annotations.linkVersion)) -}}
+  {{- $pods := include "voxmesh.pods" . | fromJson -}}
+  {{- $startupSeconds := 0 -}}
+  {{- range $pods }}{{ $startupSeconds = max $startupSeconds .startupSeconds }}{{ end -}}
+  {{- add $startupSeconds (dig "minReadySeconds" 10 $pods.gateway) (dig "preStopSeconds" 5 $pods.gateway) .Values.drainSeconds -}}
+{{- end -}}
 {{- end -}}
 
 {{/* The gateway's --stages. */}}

@@ -1,3 +1,4 @@
+{{- $overlapSeconds := include "voxmesh.overlapSeconds" . | int }}
 {{- range $name, $pod := include "voxmesh.pods" . | fromJson }}
 {{- $gateway := eq $name "gateway" }}
 {{- $tls := and $gateway $.Values.tls.existingSecret }}
@@ -31,11 +32,15 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "voxmesh.metadata" (list $ $name) | nindent 2 }}
+  annotations: {voxmesh/link-version: {{ quote $.Chart.Annotations.linkVersion }}}
 spec:
   {{- if not $pod.autoscaling.enabled }}
   replicas: {{ $pod.replicas }}
   {{- end }}
   {{- $minReadySeconds := dig "minReadySeconds" 10 $pod | int }}
+  {{- if not $gateway }}
+    {{- $minReadySeconds = max $minReadySeconds $overlapSeconds }}
+  {{- end }}
   {{- with $minReadySeconds }}
   minReadySeconds: {{ . }}
   {{- end }}
@@ -43,8 +48,9 @@ spec:
   {{- with $pod.strategy }}
   strategy: {{ toJson . }}
   {{- else }}
+  {{- $surge := empty $overlapSeconds | ternary 1 "100%" }}
   strategy:
-    rollingUpdate: {maxSurge: {{ $gpus | empty | ternary 1 0 }}, maxUnavailable: {{ min $gpus 1 }}}
+    rollingUpdate: {maxSurge: {{ $gpus | empty | ternary $surge 0 }}, maxUnavailable: {{ min $gpus 1 }}}
   {{- end }}
   selector:
     matchLabels: {{ toJson $selector }}

@@ -12,28 +12,30 @@ from cachetools import LRUCache
 
 from voxmesh.core.settings import JOB_STAGES, STAGES, Settings, Stage
 from voxmesh.errors import InvalidInput, StartupError, Unavailable
+from voxmesh.transport import LINK_VERSION
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.v1.gateway_pb2 import MeshStatus, ReplicaStatus
 from voxmesh.v1.stages_pb2 import Description
 from voxmesh_services.gateway.routing.replica import Replica
 from voxmesh_services.host.addresses import join_address
 
-SHOWN = ("pid", "serving", "active", "largest_batch", "model", "gauges", "draining", "capabilities")
+STATUS_FIELDS = ("pid", "serving", "active", "largest_batch", "model", "gauges", "draining", "capabilities")
 RESOLVE_SECONDS = 1.0
 WAIT_SECONDS = 0.02
-STAY_MARGIN = 8  # a conversation leaves its thinker when that holds this many more requests than another
-NEW_MARGIN = 2  # the same for a first turn: loads are a poll old, and other gateways will look for it at home
+AFFINITY_MARGIN = 8  # a conversation leaves its thinker when that holds this many more requests than another
+# A first turn has a margin too, since loads are a poll old and other gateways will expect the hashed choice.
+FIRST_TURN_AFFINITY_MARGIN = 2
 
 
 class Replicas:
     def __init__(self, settings: Settings, caller: Caller) -> None:
         self._settings = settings
         self._caller = caller
-        self._by_stage: dict[Stage, dict[str, Replica]] = {s: {} for s in STAGES if s in settings.stages}
+        self._by_stage: dict[Stage, dict[str, Replica]] = {stage: {} for stage in STAGES if stage in settings.stages}
         self._descriptions: dict[Stage, Description] = {}
-        self._homes: LRUCache[bytes, str] = LRUCache(10_000)
-        self.changed = asyncio.Event()  # set when `waiting_for` may have
-        caller.on_lost = self._suspect
+        self._affinity: LRUCache[bytes, str] = LRUCache(10_000)  # a thinker's address, by affinity key
+        self.changed = asyncio.Event()  # set when `waiting_for` may have changed
+        caller.on_lost = self._on_link_lost
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -42,12 +44,27 @@ class Replicas:
 
     @property
     def all(self) -> list[Replica]:
-        return [replica for own in self._by_stage.values() for replica in own.values()]
+        return [replica for replicas in self._by_stage.values() for replica in replicas.values()]
 
     @property
-    def waiting_for(self) -> list[str]:
+    def waiting_for(self) -> list[Stage]:
+        """The stages of which no replica admits requests."""
         serving = {replica.stage for replica in self.all if replica.admits}
         return [stage for stage in self._by_stage if stage not in serving]
+
+    def version_mismatches(self) -> dict[Stage, str]:
+        """An explanation for each stage that has no usable replica, but has one of another link version."""
+        missing = self.waiting_for
+        return {
+            replica.stage: f"the {replica.stage} at {replica.address} has link version "
+            f"{replica.description.link_version}, and this gateway has {LINK_VERSION}; run both from one release"
+            for replica in self.all
+            if replica.has_other_version and replica.stage in missing
+        }
+
+    def _unavailable(self, stage: Stage, message: str) -> Unavailable:
+        mismatch = self.version_mismatches().get(stage)
+        return Unavailable(f"{message}: {mismatch}" if mismatch else message)
 
     @property
     def all_keep_media(self) -> bool:
@@ -67,115 +84,121 @@ class Replicas:
                     known[address] = Replica(stage, address, self._caller, self._settings, self.changed.set)
                     watchers[address] = tasks.create_task(known[address].watch())
             for replica in known.values():
-                replica.is_alone = len(known) == 1
+                replica.is_only_replica = len(known) == 1
             if found == names:  # they are IP addresses, which cannot change
                 return
-            self._remember(stage)
+            self._cache_description(stage)
             for address, replica in list(known.items()):
                 # A name with no answer may mean that DNS is down, so then a replica stays while it serves.
-                replica.listed = address in found or (not all(answers) and replica.admits)
-                if not (replica.listed or replica.num_own_requests):
+                replica.is_in_dns = address in found or (not all(answers) and replica.admits)
+                if not (replica.is_in_dns or replica.num_local_requests):
                     del known[address]
                     watchers.pop(address).cancel()
                     self.changed.set()
             await asyncio.sleep(RESOLVE_SECONDS)
 
-    def _suspect(self, endpoint: str) -> None:
+    def _on_link_lost(self, endpoint: str) -> None:
         for replica in self.all:
             if replica.hop.endpoint == endpoint:
-                replica.suspect()
+                replica.mark_unreachable()
 
     def instances(self) -> dict[str, str]:
-        """Of the processes that are serving, by endpoint."""
-        return {own.hop.endpoint: own.description.instance for own in self.all if own.description.serving}
+        """The instance id of each serving replica, by endpoint."""
+        return {
+            replica.hop.endpoint: replica.description.instance for replica in self.all if replica.description.serving
+        }
 
     def note_outcome(self, hops: Collection[Hop], failed: bool) -> None:
         for replica in self.all:
             if replica.hop in hops:
                 replica.note_outcome(failed)
 
-    def _remember(self, stage: Stage) -> None:
+    def _cache_description(self, stage: Stage) -> None:
         for replica in self._by_stage[stage].values():
-            if replica.is_described:
+            if replica.has_loaded:
                 self._descriptions[stage] = replica.description
 
     def describe(self, stage: Stage) -> Description:
-        """What any of the stage's replicas has said of itself. They all run one model."""
+        """The latest description of one of the stage's replicas, which all run the same model."""
         if stage not in self._by_stage:
             job = next(job for job, stages in JOB_STAGES.items() if stage in stages)
             raise InvalidInput(
                 f"this request needs the {stage} stage, which this mesh does not have; --only must include {job}"
             )
-        self._remember(stage)
+        self._cache_description(stage)
         if stage not in self._descriptions:
-            raise Unavailable(f"the {stage} is not serving yet")
+            raise self._unavailable(stage, f"the {stage} is not serving yet")
         return self._descriptions[stage]
 
     def count(self, stage: Stage) -> int:
-        """Of the stage's replicas, serving or not."""
+        """The number of the stage's replicas, serving or not."""
         return len(self._by_stage[stage])
 
     def check_fit(self) -> None:
-        """Stages that were started apart may run models that do not fit each other."""
+        """Refuse stages whose models do not fit each other, which can happen if they were started separately."""
         for before, after in pairwise(STAGES):
             if before in self._by_stage and after in self._by_stage:
                 sender = self.describe(before)
                 receiver = self.describe(after)
-                if problem := _misfit(sender, receiver):
+                if problem := _model_mismatch(sender, receiver):
                     raise StartupError(
                         f"the {before} {sender.model} does not fit the {after} {receiver.model}: {problem}"
                     )
 
     async def route(
-        self, stages: Sequence[Stage], avoid: Collection[Hop] = (), topic: bytes = b"", returning: bool = False
+        self, stages: Sequence[Stage], avoid: Collection[Hop] = (), affinity_key: bytes = b"", has_history: bool = False
     ) -> list[Hop]:
-        """One replica of each stage. It waits a bounded time for a stage that has none.
+        """Pick one replica of each stage, and wait a bounded time for a stage that has none.
 
-        `topic` names a conversation, and `returning` says that a thinker may hold its prefix.
+        `affinity_key` names a conversation, and `has_history` says that a thinker may hold its prefix.
         """
-        give_up_at = time.monotonic() + self._settings.resume_seconds
-        while (route := self.route_now(stages, avoid, topic, returning)) is None:
-            if time.monotonic() >= give_up_at:
+        deadline = time.monotonic() + self._settings.resume_seconds
+        while (route := self.route_now(stages, avoid, affinity_key, has_history)) is None:
+            if time.monotonic() >= deadline:
                 missing = next(stage for stage in self.waiting_for if stage in stages)
-                raise Unavailable(f"the {missing} is not serving")
+                raise self._unavailable(missing, f"the {missing} is not serving")
             await asyncio.sleep(WAIT_SECONDS)
         return route
 
     def route_now(
-        self, stages: Sequence[Stage], avoid: Collection[Hop], topic: bytes, returning: bool
+        self, stages: Sequence[Stage], avoid: Collection[Hop], affinity_key: bytes, has_history: bool
     ) -> list[Hop] | None:
-        """As `route`, but None if that would wait."""
+        """Like `route`, but return None if that would wait."""
         for stage in stages:
-            self.describe(stage)
+            self.describe(stage)  # raises for a stage that the mesh lacks, or that has never served
         for replica in self.all:
-            replica.end_rest()
+            replica.resume_polling()
         serving = [[replica for replica in self._by_stage[stage].values() if replica.admits] for stage in stages]
         if not all(serving):
             return None
         return [
-            self._pick(replicas, avoid, topic if stage == "thinker" else b"", returning).hop
+            self._pick(replicas, avoid, affinity_key if stage == "thinker" else b"", has_history).hop
             for stage, replicas in zip(stages, serving, strict=True)
         ]
 
-    def _pick(self, serving: list[Replica], avoid: Collection[Hop], topic: bytes, returning: bool) -> Replica:
+    def _pick(self, serving: list[Replica], avoid: Collection[Hop], affinity_key: bytes, has_history: bool) -> Replica:
         if len(serving) == 1:
             return serving[0]
         serving = [replica for replica in serving if replica.hop not in avoid] or serving
-        serving = [replica for replica in serving if not replica.is_shunned] or serving
-        if len(serving) == 1 or not topic:
-            return serving[0] if len(serving) == 1 else min(serving, key=lambda replica: replica.load)
-        # Every gateway ranks a topic's replicas alike, so they agree on its home without talking.
-        home = self._homes.get(topic)
-        serving.sort(key=lambda r: (r.address != home, hashlib.sha256(topic + r.address.encode()).digest()))
+        serving = [replica for replica in serving if not replica.is_ejected] or serving
+        if len(serving) == 1:
+            return serving[0]
+        if not affinity_key:
+            return min(serving, key=lambda replica: replica.load)
+        # With rendezvous hashing, all gateways prefer the same replica. The one that was used last goes before it.
+        last_address = self._affinity.get(affinity_key)
+        serving.sort(key=lambda replica: hashlib.sha256(affinity_key + replica.address.encode()).digest())
+        serving.sort(key=lambda replica: replica.address != last_address)
         loads = [replica.load for replica in serving]
-        margin = STAY_MARGIN if returning else NEW_MARGIN
+        margin = AFFINITY_MARGIN if has_history else FIRST_TURN_AFFINITY_MARGIN
         chosen = serving[0 if loads[0] <= min(loads) + margin else loads.index(min(loads))]
-        self._homes[topic] = chosen.address
+        self._affinity[affinity_key] = chosen.address
         return chosen
 
     async def refresh(self, with_metrics: bool = False) -> dict[Replica, str]:
         serving = [replica for replica in self.all if replica.description.serving]
-        return dict(zip(serving, await asyncio.gather(*(r.refresh(with_metrics) for r in serving)), strict=True))
+        metrics = await asyncio.gather(*(replica.refresh(with_metrics) for replica in serving))
+        return dict(zip(serving, metrics, strict=True))
 
     async def status(self) -> MeshStatus:
         await self.refresh()
@@ -184,16 +207,15 @@ class Replicas:
             if not replicas:
                 status.stages.add(stage=stage, address=",".join(self._settings.stages[stage]))
             for replica in replicas.values():
-                own = replica.description
-                facts = {name: getattr(own, name) for name in SHOWN}
-                status.stages.append(ReplicaStatus(stage=stage, address=replica.address, **facts))
+                fields = {name: getattr(replica.description, name) for name in STATUS_FIELDS}
+                status.stages.append(ReplicaStatus(stage=stage, address=replica.address, **fields))
         with suppress(InvalidInput, Unavailable):
             status.voices.extend(self.describe("talker").voices)
             status.voice_languages.update(self.describe("talker").voice_languages)
         return status
 
 
-def _misfit(sender: Description, receiver: Description) -> str:
+def _model_mismatch(sender: Description, receiver: Description) -> str:
     for kind, schema in sorted(sender.outputs.items()):
         if kind not in receiver.inputs:
             return f"the one gives {kind}, and the other takes {', '.join(sorted(receiver.inputs))}"
@@ -205,11 +227,12 @@ def _misfit(sender: Description, receiver: Description) -> str:
 
 
 async def _resolve(name: str) -> list[str]:
-    """Its IPv4 addresses, or failing those its IPv6 ones."""
+    """The IPv4 addresses of a HOST:PORT, or its IPv6 ones if it has none."""
     host, _, port = name.rpartition(":")
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return []
     hosts = sorted({str(entry[4][0]) for entry in found})
-    return [join_address(own, int(port)) for own in [own for own in hosts if ":" not in own] or hosts]
+    ipv4_hosts = [ip for ip in hosts if ":" not in ip]
+    return [join_address(ip, int(port)) for ip in ipv4_hosts or hosts]

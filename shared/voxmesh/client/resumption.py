@@ -1,80 +1,18 @@
-"""A client's gateways, and what it keeps of a call, so that another of them can go on with it."""
+"""What a client keeps of a call, so that another gateway can continue it."""
 
 import asyncio
-import os
 import threading
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
-import grpc
-
-from voxmesh.errors import MeshError, Reason, Unavailable
-from voxmesh.v1.gateway_pb2_grpc import GatewayStub
+from voxmesh.errors import MeshError
 from voxmesh.v1.live_pb2 import LiveCheckpoint, LiveEvent, LiveRequest
 from voxmesh.v1.types_pb2 import Checkpoint, Event, Finish
 
 T = TypeVar("T")
-Addresses = str | Sequence[str]
-Tls = bool | str | os.PathLike[str]
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
-# During a call, a gateway that is frozen or cut off is noticed within 5 s.
-FAILOVER_OPTIONS = [
-    ("grpc.keepalive_time_ms", 2000),
-    ("grpc.keepalive_timeout_ms", 3000),
-    ("grpc.http2.ping_timeout_ms", 3000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.min_reconnect_backoff_ms", 3000),  # which bounds a try to connect
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.use_local_subchannel_pool", 1),  # so that a new channel is a new connection
-]
-ROUNDS = 5  # through all the gateways, without getting further
-ROUND_SECONDS = 0.5
 
 
-def is_gateway_lost(error: MeshError) -> bool:
-    """A request that has been losing replicas would only lose more of them by way of another gateway."""
-    return isinstance(error, Unavailable) and error.reason != Reason.REPLICA_LOST
-
-
-class Gateways:
-    """A channel to each. Calls go to one of them until it is lost, and then to the next."""
-
-    def __init__(self, flavour: Any, address: Addresses, api_key: str, tls: Tls) -> None:
-        self._addresses = [address] if isinstance(address, str) else list(address)
-        if not self._addresses:
-            raise ValueError("give at least one address")
-        self.has_spare = len(self._addresses) > 1
-        options = CHANNEL_OPTIONS + (FAILOVER_OPTIONS if self.has_spare else [])
-        self._open_channel = partial(flavour.insecure_channel, options=options)
-        if tls:
-            credentials = grpc.ssl_channel_credentials(None if isinstance(tls, bool) else Path(tls).read_bytes())
-            self._open_channel = partial(flavour.secure_channel, credentials=credentials, options=options)
-        self.channels: list[Any] = []  # also those that were replaced, whose calls may go on
-        self._stubs = [self._connect(own) for own in self._addresses]
-        self._metadata = [("authorization", f"Bearer {api_key}")] if api_key else []
-        self.current = 0
-
-    def _connect(self, address: str) -> GatewayStub:
-        self.channels.append(self._open_channel(address))
-        return GatewayStub(self.channels[-1])
-
-    def call(self, method: str, request: Any, **options: Any) -> Any:
-        return getattr(self._stubs[self.current], method)(request, metadata=self._metadata, **options)
-
-    def leave(self, index: int, error: MeshError, num_fruitless: int) -> float:
-        """Raise the error, unless another try may help. Returns the seconds to wait before that."""
-        if not (self.has_spare and is_gateway_lost(error)) or num_fruitless > ROUNDS * len(self._stubs):
-            raise error
-        if self.current == index:
-            self.current = (index + 1) % len(self._stubs)
-            if error.reason == Reason.DRAINING:  # the address may be a load balancer's
-                self._stubs[index] = self._connect(self._addresses[index])
-        return ROUND_SECONDS if num_fruitless % len(self._stubs) == 0 else 0
-
-
-class Inputs(Generic[T]):
+class ReplayableInputs(Generic[T]):
     """A caller's stream of messages, which each attempt reads from the oldest one that is kept.
 
     A failed attempt may still be waiting for the next message. What it gets is kept for the one that follows.
@@ -95,33 +33,37 @@ class Inputs(Generic[T]):
             self.kept[self._count] = message
             self._count += 1
 
-    def read(self) -> Iterator[T]:
+    def _must_fetch(self, number: int) -> bool:
+        return number == self._count and not self._has_ended
+
+    def _numbers(self) -> Iterator[int]:
+        """Count from the oldest kept message, until the source has ended."""
         number = min(self.kept.copy(), default=self._count)
-        while number < self._count or not self._has_ended:
-            if number < self._count:
-                if (message := self.kept.get(number)) is not None:
-                    yield message
-                number += 1
-                continue
-            with self._lock:
-                if number == self._count and not self._has_ended:
-                    self._keep(next(self._source, None))
+        while not (self._has_ended and number >= self._count):
+            yield number
+            number += 1
+
+    def read(self) -> Iterator[T]:
+        for number in self._numbers():
+            if self._must_fetch(number):
+                with self._lock:
+                    if self._must_fetch(number):  # a failed attempt's thread may have fetched it meanwhile
+                        self._keep(next(self._source, None))
+            if (message := self.kept.get(number)) is not None:
+                yield message
 
     async def _fetch(self) -> None:
         is_async = isinstance(self._source, AsyncIterator)
         self._keep(await anext(self._source, None) if is_async else next(self._source, None))
 
     async def read_async(self) -> AsyncIterator[T]:
-        number = min(self.kept, default=self._count)
-        while number < self._count or not self._has_ended:
-            if number < self._count:
-                if (message := self.kept.get(number)) is not None:
-                    yield message
-                number += 1
-                continue
-            if self._fetching is None or self._fetching.done():
-                self._fetching = asyncio.ensure_future(self._fetch())
-            await asyncio.shield(self._fetching)
+        for number in self._numbers():
+            while self._must_fetch(number):
+                if self._fetching is None or self._fetching.done():
+                    self._fetching = asyncio.ensure_future(self._fetch())
+                await asyncio.shield(self._fetching)
+            if (message := self.kept.get(number)) is not None:
+                yield message
 
     def close(self) -> None:
         if self._fetching:
@@ -129,21 +71,21 @@ class Inputs(Generic[T]):
 
 
 class Resumption:
-    """As it stands, for a call that gives the same messages each time. It is repeated, and the known ones skipped."""
+    """Resumes a call that gives the same responses each time, by repeating it and skipping those already delivered."""
 
     def __init__(self, first: Any, inputs: Iterable[Any] | AsyncIterable[Any] = ()) -> None:
         self.first = first
-        self.inputs = Inputs(inputs)
+        self.inputs = ReplayableInputs(inputs)
         self._num_delivered = 0
         self._num_received = 0
 
     def opening(self) -> list[Any]:
-        """An attempt's messages before `inputs`."""
+        """Return the messages that an attempt sends before `inputs`."""
         self._num_received = 0
         return [self.first]
 
     def receive(self, message: Any) -> list[Any]:
-        """What the caller gets of it."""
+        """Return what the caller gets of a response."""
         self._num_received += 1
         if self._num_received <= self._num_delivered:
             return []
@@ -151,7 +93,7 @@ class Resumption:
         return [message]
 
     def interrupt(self, error: MeshError) -> list[Any] | None:
-        """What the caller gets before the next attempt, or None if all has come. It raises if it cannot go on."""
+        """Return what the caller gets before the next attempt, or None if all has come. Raise if it cannot resume."""
         return []
 
 
@@ -186,7 +128,7 @@ class ReplyResumption(Resumption):
 
 
 class LiveResumption(Resumption):
-    """It keeps the history as the gateway reports it, and the inputs that are not yet part of that."""
+    """Resumes a conversation from the history that the gateway reported, and the inputs that are not yet in it."""
 
     def __init__(self, first: LiveRequest, inputs: Iterable[LiveRequest] | AsyncIterable[LiveRequest]) -> None:
         super().__init__(first, inputs)
@@ -216,13 +158,13 @@ class LiveResumption(Resumption):
         for item in checkpoint.items:
             if not item.HasField("message"):
                 item.CopyFrom(known[item.id])
-        self._forget(
+        self._drop_inputs(
             update.num_requests - self._checkpoint.num_requests, update.audio_bytes - self._checkpoint.audio_bytes
         )
         self._checkpoint = checkpoint
 
-    def _forget(self, num_requests: int, audio_bytes: int) -> None:
-        """The oldest of each kind."""
+    def _drop_inputs(self, num_requests: int, audio_bytes: int) -> None:
+        """Drop the oldest requests and the oldest audio, which the checkpoint now covers."""
         kept = self.inputs.kept
         for number, request in kept.copy().items():
             if request.HasField("audio"):
