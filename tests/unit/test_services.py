@@ -14,7 +14,7 @@ from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.core.settings import Settings
 from voxmesh.errors import StartupError
 from voxmesh.models.remote.thinker import RemoteThinker
-from voxmesh.runtime.actor import Actor
+from voxmesh.runtime.mailbox import Mailbox
 from voxmesh.transport.call import Caller
 from voxmesh_services import gateway, talker, thinker
 from voxmesh_services.gateway.routing.replica import Replica
@@ -43,7 +43,7 @@ async def start():
 @pytest.mark.parametrize(
     ("service", "owner", "name"),
     [
-        (thinker, Actor, "_expire_leases"),
+        (thinker, Mailbox, "expire_leases"),
         (thinker, Caller, "run"),
         (gateway, Replica, "_follow_health"),
         (gateway, Caller, "run"),
