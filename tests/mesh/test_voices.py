@@ -19,7 +19,7 @@ def voxmesh(*arguments, **options):
     return subprocess.run(command, capture_output=True, **options)
 
 
-def heard(client, samples):
+def transcribe(client, samples):
     return client.transcribe(encode_audio(soxr.resample(samples, 24000, 16000), 16000)).text
 
 
@@ -27,7 +27,7 @@ def test_kokoro_is_understood_and_resumes_after_a_kill(client):
     voice = str(KOKORO_VOICES / "af_heart.bin")
     with launch("talker", "vocoder", voice=voice) as mesh, Client(mesh.grpc_address) as kokoro:
         whole = audio_of(kokoro.speak(TEXT, voice="am_michael"))
-        assert heard(client, whole) == TEXT
+        assert transcribe(client, whole) == TEXT
         events = kokoro.speak(TEXT, voice="am_michael")
         first = next(events)
         process_of(mesh, "vocoder").kill()
@@ -44,8 +44,8 @@ def test_nothing_to_say_is_a_short_silence(mesh, text):
 
 def test_the_voices_are_listed_and_openai_names_spread_over_them(mesh):
     _, body = fetch(mesh, "GET", "/v1/audio/voices")
-    assert [own["id"] for own in body["voices"]] == VOICES and body["voices"] == body["data"]
-    assert voxmesh("voices", "--server", mesh.grpc_address).stdout.split()[3::3] == [own.encode() for own in VOICES]
+    assert [voice["id"] for voice in body["voices"]] == VOICES and body["voices"] == body["data"]
+    assert voxmesh("voices", "--server", mesh.grpc_address).stdout.split()[3::3] == [name.encode() for name in VOICES]
     listed = [line.split() for line in voxmesh("voices", text=True).stdout.splitlines()]
     assert ["bf_emma", "en-gb-x-rp", "Kokoro"] in listed and [VOICES[0], "en-us", "Piper"] in listed
 

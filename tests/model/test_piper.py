@@ -22,7 +22,7 @@ from voxmesh.models.piper.phonemes import phoneme_ids
 from voxmesh.models.piper.talker import PiperTalker, PiperVoice
 from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.vocoder import PiperVocoder
-from voxmesh.models.piper.voice import Voice, locate
+from voxmesh.models.piper.voice import PiperCheckpoint, locate
 from voxmesh.runtime.resumable import run_to_end
 from voxmesh.stages.talker.clause_voice import Clause
 from voxmesh.stages.vocoder.worker import VocoderWorker
@@ -65,7 +65,7 @@ def random_latents(frames, seed=0):
     return np.random.default_rng(seed).standard_normal((frames, 192), np.float32)
 
 
-def pieces(latents, size):
+def latent_chunks(latents, size):
     return [Chunk("latents", tensors={"latents": latents[at : at + size]}) for at in range(0, len(latents), size)]
 
 
@@ -76,7 +76,7 @@ def vocoder():
 
 @pytest.mark.parametrize("name", VOICES)
 def test_the_talker_equals_the_graph_given_the_same_noise(name):
-    voice, noises = Voice(name), []
+    voice, noises = PiperCheckpoint(name), []
     ids = phoneme_ids(TEXT, voice.config)
 
     def noise(*shape):
@@ -99,7 +99,7 @@ async def test_any_chunking_and_length_gives_the_samples_of_a_whole_decode(vocod
 
         async def check(index, frames, size):
             voice, latents = VOICES[index % 2], random_latents(frames, index)
-            chunks, _ = await stage.run(pieces(latents, size), Options(voice=voice))
+            chunks, _ = await stage.run(latent_chunks(latents, size), Options(voice=voice))
             return samples_of(chunks), voice, latents
 
         for samples, voice, latents in await asyncio.gather(*(check(i, *case) for i, case in enumerate(cases))):
@@ -113,7 +113,7 @@ async def test_chunks_start_small_and_grow_and_utterances_are_decoded_apart(voco
     async with chain(vocoder) as stage:
         chunks, _ = await stage.run([Chunk("latents", tensors={"latents": part}, boundary=True) for part in parts])
         with pytest.raises(InvalidInput, match="field 'latents', dimension 'channels': expected 192, got 5"):
-            await stage.run(pieces(np.zeros((9, 5), "f4"), 9))
+            await stage.run(latent_chunks(np.zeros((9, 5), "f4"), 9))
     assert [len(chunk.tensors["samples"]) // 256 for chunk in chunks] == [32, 64, 128, 128, 48, 20]
     assert_same_audio(samples_of(chunks), np.concatenate([whole_decode(VOICES[0], part) for part in parts]))
 
@@ -121,21 +121,21 @@ async def test_chunks_start_small_and_grow_and_utterances_are_decoded_apart(voco
 async def test_a_high_quality_voice_with_its_deeper_blocks():
     name, latents = "en_GB-cori-high", random_latents(70)
     async with chain(VocoderWorker(PiperVocoder([name], FLOAT32), Settings())) as stage:
-        chunks, _ = await stage.run(pieces(latents, 7))
+        chunks, _ = await stage.run(latent_chunks(latents, 7))
     assert_same_audio(samples_of(chunks), whole_decode(name, latents))
 
 
 def test_the_vocoder_runs_on_the_chosen_device():
-    model = HifiGan(Voice(VOICES[0]), choose_kernels("meta", "auto"))
+    model = HifiGan(PiperCheckpoint(VOICES[0]), choose_kernels("meta", "auto"))
     assert model(random_latents(40), range(9)).is_meta
 
 
 @pytest.mark.parametrize("name", [VOICES[0], "en_GB-cori-high"])
 def test_the_native_kernels_keep_the_error_50_db_under_the_speech(name):
-    voice, kernels = Voice(name), choose_kernels("cpu", "auto")
+    voice, kernels = PiperCheckpoint(name), choose_kernels("cpu", "auto")
     exact, rounded = (
-        run_to_end(own.speak("Good morning.", Clause(own, "", 0, 0)))
-        for own in (PiperVoice(voice, FLOAT32), PiperVoice(voice, kernels))
+        run_to_end(talker.speak("Good morning.", Clause(talker, "", 0, 0)))
+        for talker in (PiperVoice(voice, FLOAT32), PiperVoice(voice, kernels))
     )
     decoder, frames = HifiGan(voice, kernels), len(rounded)
     samples = np.concatenate([decoder.decode(exact, range(at, min(at + 32, frames))) for at in range(0, frames, 32)])
@@ -147,7 +147,9 @@ async def test_on_the_native_kernels_the_samples_are_the_same_bytes_however_they
     latents = random_latents(300)
     async with chain(VocoderWorker(PiperVocoder(VOICES[:1], choose_kernels("cpu", "auto")), Settings())) as stage:
         ways = [(300, Options()), (7, Options()), (50, Options(batch=True))]
-        first, *others = await asyncio.gather(*(stage.run(pieces(latents, size), options) for size, options in ways))
+        first, *others = await asyncio.gather(
+            *(stage.run(latent_chunks(latents, size), options) for size, options in ways)
+        )
     for chunks, _ in others:
         assert np.array_equal(samples_of(chunks), samples_of(first[0]))
 
@@ -190,7 +192,7 @@ async def test_speed_pauses_and_unreadable_scripts(vocoder):
 def test_each_voice_is_brought_to_one_level_and_never_clips(name):
     voice = PiperTalker([name], FLOAT32).load_voice(name)
     latents = run_to_end(voice.speak(TEXT, Clause(voice, "", 0, 0)))
-    decoder = PiperVocoder([name], FLOAT32, levelled=True)._decoders[name]
+    decoder = PiperVocoder([name], FLOAT32, normalize_loudness=True)._decoders[name]
     assert 0.5 < np.abs(decoder.decode(latents, range(len(latents)))).max() <= 1
 
 
@@ -204,7 +206,7 @@ def test_a_voice_with_several_speakers_equals_pipers_own_network(tmp_path):
     for name, parameter in network.named_parameters():
         parameter.add_(torch.randn_like(parameter) * (0.05 if name.startswith("dp.") else 0.15))
     network.forward = lambda ids, lengths, scales, sid: network.infer(ids, lengths, sid, *scales)[0]
-    config = Voice(VOICES[0]).config | {"num_speakers": 3, "speaker_id_map": {"ann": 0, "bob": 1, "cy": 2}}
+    config = PiperCheckpoint(VOICES[0]).config | {"num_speakers": 3, "speaker_id_map": {"ann": 0, "bob": 1, "cy": 2}}
     config["inference"] = {"noise_scale": 0, "length_scale": 1, "noise_w": 0}
     ids = torch.tensor([phoneme_ids("Hello.", config)])
     inputs = (ids, torch.tensor([ids.shape[1]]), torch.tensor([0.0, 1.0, 0.0]))
@@ -224,7 +226,7 @@ def test_a_voice_with_several_speakers_equals_pipers_own_network(tmp_path):
 
 def test_vowel_clusters_and_arabic_give_the_phonemes_of_pipers_own_runtime():
     for changes, text in [({"vowel_clusters": [["a", "ɪ"]]}, "My time."), ({"espeak": {"voice": "ar"}}, "ذهب الولد")]:
-        config = Voice(VOICES[0]).config
+        config = PiperCheckpoint(VOICES[0]).config
         config["phoneme_id_map"]["aɪ"] = [200]
         stock = piper.PiperVoice(None, piper.PiperConfig.from_dict(config | changes))
         [sentence] = stock.phonemize(text)

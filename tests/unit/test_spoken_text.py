@@ -6,21 +6,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from voxmesh.errors import StartupError
-from voxmesh.reading.clauses import MAX_CLAUSE_CHARACTERS, MAX_WORD_CHARACTERS, ClauseCutter, Pace
+from voxmesh.reading.clauses import MAX_CLAUSE_CHARACTERS, MAX_WORD_CHARACTERS, ClauseCutter, ClauseLengths
 from voxmesh.reading.lexicon import load_lexicon
 from voxmesh.reading.scripts import script_runs
-from voxmesh.reading.spoken import Reader
+from voxmesh.reading.spoken import TextNormalizer
 from voxmesh_services.cli.say import _read_text
 
 
-def clauses_of(*pieces, pace=Pace()):  # noqa: B008
-    cutter = ClauseCutter(pace)
-    return [clause for piece in pieces for clause in cutter.push(piece)] + cutter.flush()
+def clauses_of(*texts, lengths=ClauseLengths()):  # noqa: B008
+    cutter = ClauseCutter(lengths)
+    return [clause for text in texts for clause in cutter.push(text)] + cutter.flush()
 
 
-def read(text, reader=Reader(takes_phonemes=True), pace=Pace()):  # noqa: B008
-    clauses = clauses_of(text, pace=pace)
-    return [item for pair in zip(clauses, ["", *clauses], strict=False) for item in reader.read(*pair)]
+def read(text, normalizer=TextNormalizer(takes_phonemes=True), lengths=ClauseLengths()):  # noqa: B008
+    clauses = clauses_of(text, lengths=lengths)
+    return [item for pair in zip(clauses, ["", *clauses], strict=False) for item in normalizer.normalize(*pair)]
 
 
 @pytest.mark.parametrize(
@@ -161,11 +161,11 @@ def test_a_lexicon_as_people_save_it(tmp_path, encoding):
     path.write_bytes(
         "# ours\r\nnginx: engine x\r\nNo: /nəʊ/\r\n911: nine eleven\r\nC++: see plus plus\r\n".encode(encoding)
     )
-    reader = Reader("en", True, load_lexicon(str(path)))
-    assert read("NGINX or No or no dial 911 C++", reader) == [
+    normalizer = TextNormalizer("en", True, load_lexicon(str(path)))
+    assert read("NGINX or No or no dial 911 C++", normalizer) == [
         "engine x or [[nəʊ]] or no dial nine eleven see plus plus"
     ]
-    assert read("No", Reader("en", False, reader.lexicon)) == ["No"]
+    assert read("No", TextNormalizer("en", False, normalizer.lexicon)) == ["No"]
 
 
 @pytest.mark.parametrize("content", ["- a\n", "a:\n", "a: b\na: c\n", "a: [b]\n"])
@@ -178,7 +178,7 @@ def test_a_bad_lexicon_names_its_file(tmp_path, content):
 def test_text_is_split_by_its_script():
     assert list(script_runs("1. 你好, it is 2π [[θ]] мир!")) == [
         ("CJK", "1. 你好, "),
-        ("", "it is 2π [[θ]] "),
+        ("LATIN", "it is 2π [[θ]] "),
         ("CYRILLIC", "мир!"),
     ]
 

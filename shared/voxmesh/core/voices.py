@@ -12,22 +12,24 @@ MAX_BLEND_VOICES = 8
 MAX_NAME_CHARACTERS = 400
 
 
-def choose_voice(wanted: str, voices: Sequence[str]) -> str:
-    """No name is the first voice."""
+def choose_voice(requested: str, voices: Sequence[str]) -> str:
+    """Names match in any case, and an empty name means the first voice."""
     for voice in voices:
-        if wanted.casefold() in ("", voice.casefold()):
+        if requested.casefold() in ("", voice.casefold()):
             return voice
-    raise InvalidInput(unknown_voice(wanted, voices))
+    raise InvalidInput(unknown_voice(requested, voices))
 
 
-def unknown_voice(wanted: str, voices: Sequence[str]) -> str:
-    near = difflib.get_close_matches(wanted[:60], voices, 1) or [own for own in voices if wanted.lower() in own.lower()]
-    advice = f"did you mean {near[0]}?" if near else f"the voices are {', '.join(voices[:60])}"
-    return f"unknown voice {wanted!r:.60}; {advice}"
+def unknown_voice(requested: str, voices: Sequence[str]) -> str:
+    """Return the error message for a name that is not among `voices`."""
+    matches = difflib.get_close_matches(requested[:60], voices, 1)
+    matches += [voice for voice in voices if requested.lower() in voice.lower()]
+    advice = f"did you mean {matches[0]}?" if matches else f"the voices are {', '.join(voices[:60])}"
+    return f"unknown voice {requested!r:.60}; {advice}"
 
 
 def parse_blend(name: str) -> dict[str, float]:
-    """From `af_heart(2)+af_sky` to each voice's weight."""
+    """Return each voice's weight in a blend such as `af_heart(2)+af_sky`."""
     weights: dict[str, float] = {}
     parts = name.split("+")
     if len(name) > MAX_NAME_CHARACTERS or len(parts) > MAX_BLEND_VOICES:
@@ -41,31 +43,36 @@ def parse_blend(name: str) -> dict[str, float]:
 
 
 def resolve_voice(
-    wanted: str, voices: Sequence[str], languages: Mapping[str, str], refused: Mapping[str, str], blends: bool
+    requested: str, voices: Sequence[str], languages: Mapping[str, str], refused: Mapping[str, str], blends: bool
 ) -> str:
-    """The talker's own name for what a request asks for. `refused` says why it lacks some of its model's voices."""
+    """Return the talker's name for the requested voice. `refused` maps each voice that it rejects to the reason."""
 
     def resolve(name: str) -> str:
         if reason := refused.get(name.lower()):
             raise InvalidInput(reason)
         if name in OPENAI_VOICES and name not in map(str.casefold, voices):
-            return _stand_in(name, voices, languages)
+            return _voice_for_openai_name(name, voices, languages)
         return choose_voice(name, voices)
 
-    if not (blends and re.search("[+(]", wanted)):
-        return resolve(wanted)
-    return "+".join(f"{resolve(name)}({weight:f})" for name, weight in parse_blend(wanted).items())
+    if not (blends and re.search("[+(]", requested)):
+        return resolve(requested)
+    return "+".join(f"{resolve(name)}({weight:f})" for name, weight in parse_blend(requested).items())
 
 
-def _stand_in(name: str, voices: Sequence[str], languages: Mapping[str, str]) -> str:
-    """alloy is the first voice. The others are spread over those of its language, and each takes its namesake."""
+def _voice_for_openai_name(name: str, voices: Sequence[str], languages: Mapping[str, str]) -> str:
+    """`alloy` maps to the first voice, and OpenAI's other names to voices of the same language.
+
+    A name maps to its namesake if there is one, as `onyx` does to `am_onyx`. The rest are spread over the other voices.
+    """
 
     def language_of(voice: str) -> str:
         return languages.get(voice, "").partition("-")[0]
 
-    alike = [voice for voice in voices if language_of(voice) == language_of(voices[0])]
-    namesakes = {voice.partition("_")[2]: voice for voice in alike[1:]}
+    same_language = [voice for voice in voices if language_of(voice) == language_of(voices[0])]
+    namesakes = {voice.partition("_")[2]: voice for voice in same_language[1:]}
     if name != OPENAI_VOICES[0] and name in namesakes:
         return namesakes[name]
-    others = [voice for voice in alike if voice == alike[0] or voice.partition("_")[2] not in OPENAI_VOICES]
-    return others[OPENAI_VOICES.index(name) % len(others)]
+    candidates = [
+        voice for voice in same_language if voice == same_language[0] or voice.partition("_")[2] not in OPENAI_VOICES
+    ]
+    return candidates[OPENAI_VOICES.index(name) % len(candidates)]

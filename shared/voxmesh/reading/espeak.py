@@ -1,4 +1,4 @@
-"""Text to IPA. The only module that imports piper-tts, which is GPL-3.0, as espeak-ng is."""
+"""Text to IPA. This is the only module that imports piper-tts, which is GPL-3.0, as espeak-ng is."""
 
 import re
 import unicodedata
@@ -8,8 +8,8 @@ from typing import Any
 
 from piper.phonemize_espeak import EspeakPhonemizer
 
-FIXED = re.compile(r"\[\[(.*?)\]\]([.,;:!?]?)")
-TASKEEN_THRESHOLD = 0.8  # as Piper's own runtime has it
+INLINE_PHONEMES = re.compile(r"\[\[(.*?)\]\]([.,;:!?]?)")
+TASKEEN_THRESHOLD = 0.8  # Piper's runtime uses this value for Arabic diacritics.
 
 
 @cache
@@ -25,18 +25,18 @@ def _diacritizer() -> Any:
 
 
 def phonemize(text: str, language: str, vowel_clusters: Collection[Sequence[str]] = ()) -> list[list[str]]:
-    """The phonemes of each sentence, and of each [[fixed pronunciation]].
+    """Return the phonemes of each sentence, and of each [[inline pronunciation]].
 
-    espeak-ng has global state: call this from one thread.
+    espeak-ng has global state, so call this from one thread.
     """
     clusters = {tuple(cluster) for cluster in vowel_clusters}
     sentences = []
-    plain, *rest = FIXED.split(text)
+    plain, *rest = INLINE_PHONEMES.split(text)
     while True:
-        if language == "ar":  # it is written without its short vowels
+        if language == "ar":  # Arabic is written without its short vowels.
             plain = _diacritizer()(plain, taskeen_threshold=TASKEEN_THRESHOLD)
         sentences += _espeak().phonemize(language, plain, clusters)
         if not rest:
             return [sentence for sentence in sentences if sentence]
-        fixed, mark, plain, *rest = rest
-        sentences.append(list(unicodedata.normalize("NFD", fixed + mark)))
+        phonemes, punctuation, plain, *rest = rest
+        sentences.append(list(unicodedata.normalize("NFD", phonemes + punctuation)))

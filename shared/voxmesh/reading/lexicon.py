@@ -12,7 +12,7 @@ from voxmesh.reading.rules import any_of
 
 
 class Lexicon:
-    """From a word or a phrase to another spelling, or to /phonemes/. One in lower case matches in any case."""
+    """A lexicon maps words and phrases to other spellings or to /phonemes/. A lower-case key matches any case."""
 
     def __init__(self, entries: Mapping[str, str]) -> None:
         self._entries = entries
@@ -35,8 +35,8 @@ def load_lexicon(path: str) -> Lexicon | None:
     for word, reading in entries.items():
         if not (isinstance(word, str) and isinstance(reading, str) and word.strip() and reading.strip()):
             raise StartupError(f"--lexicon {path}: {word!r} needs a spelling or /phonemes/")
-    return Lexicon({_plain(word): _plain(own) for word, own in entries.items()}) if entries else None
+    return Lexicon({_normalize(word): _normalize(reading) for word, reading in entries.items()}) if entries else None
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())

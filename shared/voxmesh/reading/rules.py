@@ -13,5 +13,5 @@ def apply_rules(rules: Iterable[Rule], text: str) -> str:
 
 
 def any_of(words: Iterable[str]) -> str:
-    """A pattern that tries the longest first."""
+    """Return a pattern that matches any of the words, and tries the longest first."""
     return "|".join(map(re.escape, sorted(words, key=len, reverse=True)))

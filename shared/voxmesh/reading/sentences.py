@@ -1,4 +1,4 @@
-"""Cutting streamed text into sentences. The cuts depend on the text alone, and the pieces add up to it."""
+"""Cutting streamed text into sentences. The cuts depend on the text alone, and the sentences add up to it."""
 
 import re
 
@@ -10,24 +10,24 @@ END = re.compile(rf"[.!?…][{re.escape(CLOSERS)}]*\s|[。！？\n]")
 
 class SentenceCutter:
     def __init__(self) -> None:
-        self._held = ""
+        self._buffer = ""
 
     def push(self, text: str) -> list[str]:
-        self._held += text
+        self._buffer += text
         sentences = []
         while end := self._find_end():
-            sentences.append(self._held[:end])
-            self._held = self._held[end:]
+            sentences.append(self._buffer[:end])
+            self._buffer = self._buffer[end:]
         return sentences
 
     def flush(self) -> list[str]:
-        rest = self._held
-        self._held = ""
+        rest = self._buffer
+        self._buffer = ""
         return [rest] if rest else []
 
     def _find_end(self) -> int:
-        """Of the first sentence, or 0 if it may go on."""
-        text = self._held[:MAX_SENTENCE_CHARACTERS]
+        """Return where the first sentence ends, or 0 if it may continue."""
+        text = self._buffer[:MAX_SENTENCE_CHARACTERS]
         for match in END.finditer(text):
             if match[0] != ". " or not ABBREVIATION.fullmatch(text[: match.end()].split()[-1]):
                 return match.end()

@@ -1,4 +1,4 @@
-"""A clause as it should be read aloud."""
+"""Text normalisation turns a written clause into the words and pauses to speak."""
 
 import re
 import unicodedata
@@ -7,22 +7,23 @@ from itertools import groupby
 
 import emoji
 
-from voxmesh.reading.clauses import Muted
+from voxmesh.reading.clauses import UnspokenText
 from voxmesh.reading.english import read_english
 from voxmesh.reading.lexicon import Lexicon
 from voxmesh.reading.markdown import read_markdown
 from voxmesh.reading.rules import Rule, apply_rules
 
-PARAGRAPH_SECONDS = 0.5
-HEADING_SECONDS = 0.4
-OVERRIDE = re.compile(r"\[([^\[\]]+)\]\(/([^/()]*[^\x00-\x7f][^/()]*)/\)")  # a path such as /docs/ is all ASCII
-FIRST_PLACEHOLDER = 0xF0000  # in a private-use plane, which is taken out of users' text
-ANY_LANGUAGE: list[Rule] = [
+PARAGRAPH_PAUSE_SECONDS = 0.5
+HEADING_PAUSE_SECONDS = 0.4
+# [word](/phonemes/) needs a symbol outside ASCII, which tells it from a link to a path such as /docs/.
+PHONEME_LINK = re.compile(r"\[([^\[\]]+)\]\(/([^/()]*[^\x00-\x7f][^/()]*)/\)")
+FIRST_PLACEHOLDER = 0xF0000  # Placeholders are private-use characters, which are removed from users' text.
+RULES_FOR_ALL_LANGUAGES: list[Rule] = [
     (r"https?://(?:www\.)?([\w.-]*\w)(?:[^\s]*[\w/])?", r"\1"),
     (r"(?<=\w)_+(?=\w)", " "),
     (r"(?<!\S)[:;]-?[()DP](?!\S)", ""),
 ]
-LEFTOVERS: list[Rule] = [
+CLEANUP_RULES: list[Rule] = [
     (r"[*_`~\[\]]|(?<!\w)#", ""),
     (r"[<>{}\\]", " "),
     (r"\s*[—–]\s*| - ", ", "),
@@ -32,51 +33,55 @@ LEFTOVERS: list[Rule] = [
 
 
 @dataclass
-class Reader:
-    """For one voice. If it `takes_phonemes`, a fixed pronunciation reaches it as [[phonemes]]."""
+class TextNormalizer:
+    """A normalizer serves one voice. If that `takes_phonemes`, a user's /phonemes/ reach it as [[phonemes]]."""
 
     language: str = "en"
     takes_phonemes: bool = False
     lexicon: Lexicon | None = None
 
-    def read(self, clause: str, before: str = "", speed: float = 1) -> list[str | float]:
-        """Texts to speak, and the seconds of pauses. `before` is the clause before it."""
-        if isinstance(clause, Muted):
+    def normalize(self, clause: str, previous_clause: str = "", speed: float = 1) -> list[str | float]:
+        """Return the texts to speak and the seconds of the pauses, in order."""
+        if isinstance(clause, UnspokenText):
             return []
-        fixed: list[str] = []  # the readings that placeholders stand for
+        pronunciations: list[str] = []  # Placeholders stand in for these, so that no rule rewrites them.
 
-        def fix(word: str, reading: str) -> str:
+        def to_placeholder(word: str, reading: str) -> str:
             if phonemes := re.fullmatch(r"/(.+)/", reading):
                 if not self.takes_phonemes:
                     return word
                 reading = f"[[{phonemes[1]}]]"
-            fixed.append(reading)
-            return chr(FIRST_PLACEHOLDER + len(fixed) - 1)
+            pronunciations.append(reading)
+            return chr(FIRST_PLACEHOLDER + len(pronunciations) - 1)
 
         text = emoji.replace_emoji(unicodedata.normalize("NFC", clause), " ")
-        text = OVERRIDE.sub(lambda match: fix(match[1], f"/{match[2]}/"), _without_controls(text))
-        items: list[str | float] = [PARAGRAPH_SECONDS / speed] if before and clause.startswith("\n\n") else []
+        text = PHONEME_LINK.sub(
+            lambda match: to_placeholder(match[1], f"/{match[2]}/"), _without_control_characters(text)
+        )
+        items: list[str | float] = []
+        if previous_clause and clause.startswith("\n\n"):
+            items.append(PARAGRAPH_PAUSE_SECONDS / speed)
         for is_text, group in groupby(read_markdown(text), lambda item: isinstance(item, str)):
             if not is_text:
                 items += group
                 continue
             text = "".join(map(str, group))
             if lexicon := self.lexicon:
-                text = lexicon.pattern.sub(lambda match: fix(match[0], lexicon[match[0]]), text)
-            if text := self._normalize(text, before):
-                items.append(text.translate(dict(enumerate(fixed, FIRST_PLACEHOLDER))))
+                text = lexicon.pattern.sub(lambda match: to_placeholder(match[0], lexicon[match[0]]), text)
+            if text := self._apply_rules(text, previous_clause):
+                items.append(text.translate(dict(enumerate(pronunciations, FIRST_PLACEHOLDER))))
         if clause.endswith("\n") and items and isinstance(items[-1], str):
-            items[-1] = re.sub(r"(?<=[\w\]])$", ".", items[-1])  # a heading or a list item ends like a sentence
+            items[-1] = re.sub(r"(?<=[\w\]])$", ".", items[-1])  # A heading or a list item ends like a sentence.
             if re.match(r"\n+ *#+ ", clause):
-                items.append(HEADING_SECONDS / speed)
+                items.append(HEADING_PAUSE_SECONDS / speed)
         return items
 
-    def _normalize(self, text: str, before: str) -> str:
-        text = apply_rules(ANY_LANGUAGE, text)
+    def _apply_rules(self, text: str, previous_clause: str) -> str:
+        text = apply_rules(RULES_FOR_ALL_LANGUAGES, text)
         if self.language.startswith("en"):
-            text = read_english(text, before, day_first=self.language.startswith("en-gb"))
-        return apply_rules(LEFTOVERS, text).strip()
+            text = read_english(text, previous_clause, day_first=self.language.startswith("en-gb"))
+        return apply_rules(CLEANUP_RULES, text).strip()
 
 
-def _without_controls(text: str) -> str:
+def _without_control_characters(text: str) -> str:
     return "".join(c for c in text if c.isspace() or not unicodedata.category(c).startswith("C"))

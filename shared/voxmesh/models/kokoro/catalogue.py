@@ -2,7 +2,7 @@
 
 import re
 
-_BY_KIND = {
+_NAMES_BY_PREFIX = {
     "af": "heart alloy aoede bella jessica kore nicole nova river sarah sky",
     "am": "adam echo eric fenrir liam michael onyx puck santa",
     "bf": "alice emma isabella lily",
@@ -21,14 +21,14 @@ _BY_KIND = {
     "zf": "xiaobei xiaoni xiaoxiao xiaoyi",
     "zm": "yunjian yunxi yunxia yunyang",
 }
-PUBLISHED = [f"{kind}_{name}" for kind, names in _BY_KIND.items() for name in names.split()]
-# By a name's first letter, as espeak-ng calls them.
+PUBLISHED = [f"{prefix}_{name}" for prefix, names in _NAMES_BY_PREFIX.items() for name in names.split()]
+# A name's first letter gives its language. The codes are espeak-ng's.
 LANGUAGES = {"a": "en-us", "b": "en-gb-x-rp", "e": "es", "f": "fr", "h": "hi", "i": "it", "p": "pt-br"}
-UNSUPPORTED_LANGUAGES = {"j": "Japanese", "z": "Mandarin"}  # the model learnt these from other phonemizers
+UNSUPPORTED_LANGUAGES = {"j": "Japanese", "z": "Mandarin"}  # The model learnt these from other phonemizers.
 
 
 def language_letter(name: str) -> str:
-    """A voice of another name is American."""
+    """A voice whose name has no such prefix as af_ is taken to be American."""
     return name[0] if re.match(r"[a-z][fm]_", name) else "a"
 
 

@@ -16,7 +16,7 @@ STYLE_WIDTH = 256
 
 
 class Files:
-    """`sources` are the --voice values. They come first, and then the other voices from the same place."""
+    """`sources` are the --voice values. Their voices are listed first, and then the others from the same place."""
 
     def __init__(self, sources: Sequence[str]) -> None:
         paths = [Path(source).expanduser() for source in sources if source.endswith(".bin")]
@@ -24,24 +24,24 @@ class Files:
             if not path.is_file():
                 raise StartupError(f"no file {path}")
         self._root = paths[0].absolute().parent.parent if paths else None
-        self._paths: dict[str, Path | None] = {}
+        self._paths: dict[str, Path | None] = {}  # A voice with None is fetched from the hub.
         if len(paths) < len(sources):
             self._paths |= dict.fromkeys(PUBLISHED)
         siblings = sorted(sibling for path in paths for sibling in path.parent.glob("*.bin"))
         self._paths |= {path.stem: path for path in (*siblings, *paths)}
         defaults = [Path(source).stem if source.endswith(".bin") else source for source in sources]
-        self.named = [
-            name for default in defaults for name in ([default] if default in self._paths else parse_blend(default))
-        ]
-        self.refusals = {
+        self.named: list[str] = []  # These are the voices that the sources name, alone or in a blend.
+        for default in defaults:
+            self.named += [default] if default in self._paths else parse_blend(default)
+        self.refused_voices = {
             name: f"the voice {name} speaks {language}, for which voxmesh has no good phonemizer"
             for name in self._paths
             if (language := UNSUPPORTED_LANGUAGES.get(language_letter(name)))
         }
-        usable = [name for name in self._paths if name not in self.refusals]
+        usable = [name for name in self._paths if name not in self.refused_voices]
         for name in self.named:
             if name not in usable:
-                raise StartupError(self.refusals.get(name) or unknown_voice(name, usable))
+                raise StartupError(self.refused_voices.get(name) or unknown_voice(name, usable))
         self.languages = {name: LANGUAGES.get(language_letter(name), "en-us") for name in (*defaults, *usable)}
 
     def file(self, name: str) -> Path:
@@ -53,7 +53,7 @@ class Files:
         return json.loads(self.file("tokenizer.json").read_bytes())["model"]["vocab"]
 
     def styles(self, name: str) -> np.ndarray:
-        """[phonemes, STYLE_WIDTH]: a voice has a style for each length of utterance."""
+        """Return [phonemes, STYLE_WIDTH], since a voice has a style for each length of utterance."""
         path = self._paths[name] or hub_file(REPOSITORY, f"voices/{name}.bin")
         values = np.fromfile(path, "<f4")
         if not values.size or values.size % STYLE_WIDTH or not (np.abs(values) < 100).all():

@@ -1,4 +1,4 @@
-"""The back half of Kokoro (iSTFTNet). Its norms reach over a whole utterance, so it decodes one at a time."""
+"""Kokoro's decoder (iSTFTNet). Its instance norms span a whole utterance, so it cannot decode in chunks."""
 
 import math
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from voxmesh.models.kokoro.layers import Conv, Graph, Style, StyledBlock
+from voxmesh.models.kokoro.layers import AdaInResBlock, OnnxWeights, PaddedConv, StyleProjection
 from voxmesh.models.kokoro.prosody import Prosody
 from voxmesh.runtime.resumable import Parts
 
@@ -16,83 +16,87 @@ FFT_SAMPLES = 20
 HOP_SAMPLES = 5
 MIN_VOICED_HZ = 10
 SINE_AMPLITUDE = 0.1
-SLOPE = 0.1
-LAST_SLOPE = 0.01
+LEAKY_RELU_SLOPE = 0.1
+LAST_LEAKY_RELU_SLOPE = 0.01
 DILATIONS = (1, 3, 5)
-BLOCKS_PER_LEVEL = 3
+BLOCKS_PER_STAGE = 3
 DECODER = "/decoder/decoder"
 GENERATOR = f"{DECODER}/generator"
 
 
 class HarmonicSource:
-    """From the pitch to the spectrum of a buzz at that pitch. Like the ONNX graph, it adds no noise."""
+    """The source turns pitch into the spectrum of a harmonic excitation. Like the ONNX graph, it adds no noise."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: OnnxWeights) -> None:
         device = graph.kernels.device
-        [self._mix] = (own.to(device) for own in graph.weights(f"{GENERATOR}/m_source/l_linear/MatMul"))
-        [self._bias] = (own.to(device) for own in graph.weights(f"{GENERATOR}/m_source/l_linear/Add"))
+        [self._mix] = (weight.to(device) for weight in graph.weights(f"{GENERATOR}/m_source/l_linear/MatMul"))
+        [self._bias] = (weight.to(device) for weight in graph.weights(f"{GENERATOR}/m_source/l_linear/Add"))
         self._harmonics = torch.arange(1, len(self._mix) + 1, device=device)[:, None]
         self._window = torch.hann_window(FFT_SAMPLES, device=device)
 
-    def buzz(self, pitch: Tensor) -> Tensor:
+    def excitation(self, pitch: Tensor) -> Tensor:
         samples = FRAME_SAMPLES // 2
-        turns = (pitch.float() * self._harmonics / SAMPLE_RATE % 1).cumsum(1)
-        phases = F.interpolate((turns * 2 * math.pi * samples)[None], scale_factor=samples, mode="linear")[0]
+        cycles = (pitch.float() * self._harmonics / SAMPLE_RATE % 1).cumsum(1)
+        phases = F.interpolate((cycles * 2 * math.pi * samples)[None], scale_factor=samples, mode="linear")[0]
         is_voiced = (pitch > MIN_VOICED_HZ).repeat_interleave(samples)
         return ((SINE_AMPLITUDE * self._mix.T @ phases.sin_())[0] * is_voiced + self._bias).tanh()
 
     def __call__(self, pitch: Tensor) -> Tensor:
-        """[hops, magnitudes and then phases]"""
-        spectrum = torch.stft(self.buzz(pitch), FFT_SAMPLES, HOP_SAMPLES, window=self._window, return_complex=True).T
+        """Return one row for each hop, which holds the magnitudes and then the phases."""
+        spectrum = torch.stft(
+            self.excitation(pitch), FFT_SAMPLES, HOP_SAMPLES, window=self._window, return_complex=True
+        ).T
         phases = spectrum.angle()
         return torch.cat([spectrum.abs(), torch.where(spectrum.imag == 0, -phases.abs(), phases)], 1)
 
 
 class SnakeBlock:
-    """Three residual pairs of convolutions, each after an adaptive instance norm and a snake."""
+    """Three residual pairs of convolutions, each after an adaptive instance norm and a Snake activation."""
 
-    def __init__(self, graph: Graph, module: str) -> None:
+    def __init__(self, graph: OnnxWeights, module: str) -> None:
         self._norm = graph.kernels.instance_norm
         self._pairs = []
         for index, dilation in enumerate(DILATIONS):
             pair = []
             for number in (1, 2):
-                alpha = graph.named(f"{module}/alpha{number}.{index}").flatten()
-                conv = Conv(graph, f"{module}/convs{number}.{index}", dilation=dilation if number == 1 else 1)
-                pair.append((Style(graph, f"{module}/adain{number}.{index}"), alpha, conv))
+                alpha = graph.parameter(f"{module}/alpha{number}.{index}").flatten()
+                conv = PaddedConv(graph, f"{module}/convs{number}.{index}", dilation=dilation if number == 1 else 1)
+                pair.append((StyleProjection(graph, f"{module}/adain{number}.{index}"), alpha, conv))
             self._pairs.append(pair)
 
     def __call__(self, x: Tensor, style: Tensor, total: Tensor | None = None) -> Parts[Tensor]:
-        """Its output, plus `total`."""
+        """Return the block's output, added to `total`."""
         for pair in self._pairs:
             y = x
             for layer in pair:
                 yield
-                styled, alpha, conv = layer
+                style_projection, alpha, conv = layer
                 addends = [x] if layer is pair[-1] else []
                 if total is not None and layer is self._pairs[-1][-1]:
                     addends.append(total)
-                gain, shift = styled(style)
+                gain, shift = style_projection(style)
                 y = conv(self._norm(y, gain, shift, alpha), addends)
             x = y
         return x
 
 
-class Level:
-    """An upsampling, joined by the source, and then the mean of three blocks."""
+class IstftNetStage:
+    """A stage upsamples, adds the harmonic source, and takes the mean of three blocks."""
 
-    def __init__(self, graph: Graph, index: int) -> None:
+    def __init__(self, graph: OnnxWeights, index: int) -> None:
         kernels = graph.kernels
         weight, bias = graph.weights(f"{GENERATOR}/ups.{index}/ConvTranspose")
         self._rate = weight.shape[2] // 2
+        # The transposed convolution runs as a plain one whose output row holds `rate` samples.
         weight = weight.unflatten(2, (2, self._rate)).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
-        self._upsample = kernels.signal_convolution(weight, bias.repeat(self._rate), 1, SLOPE)  # a row holds `rate`
+        self._upsample = kernels.signal_convolution(weight, bias.repeat(self._rate), 1, LEAKY_RELU_SLOPE)
         weight, bias = graph.weights(f"{GENERATOR}/noise_convs.{index}/Conv")
-        self._source_stride = weight.shape[2] // 2  # 0 at the source's own rate
-        weight = weight.mT.reshape(len(weight), 2 if self._source_stride else 1, -1)  # a tap takes a whole stride
+        self._source_stride = weight.shape[2] // 2  # This is 0 in the stage that runs at the source's rate.
+        # The strided convolution runs as a plain one whose input row holds a whole stride.
+        weight = weight.mT.reshape(len(weight), 2 if self._source_stride else 1, -1)
         self._from_source = kernels.signal_convolution(weight, bias, 1, slope=1)
         self._source_block = SnakeBlock(graph, f"{GENERATOR}/noise_res.{index}")
-        numbers = range(index * BLOCKS_PER_LEVEL, (index + 1) * BLOCKS_PER_LEVEL)
+        numbers = range(index * BLOCKS_PER_STAGE, (index + 1) * BLOCKS_PER_STAGE)
         self._blocks = [SnakeBlock(graph, f"{GENERATOR}/resblocks.{number}") for number in numbers]
 
     def __call__(self, x: Tensor, source: Tensor, style: Tensor) -> Parts[Tensor]:
@@ -101,7 +105,7 @@ class Level:
         if stride := self._source_stride:
             source = F.pad(source, (0, 0, stride // 2, stride))[: (length + 1) * stride].reshape(length + 1, -1)
         else:
-            x = torch.cat([x[1:2], x])  # a spectrum has one more hop than its signal
+            x = torch.cat([x[1:2], x])  # A spectrum has one more hop than its signal.
         x = yield from self._source_block(self._from_source(source, 0, len(x)), style, x)
         total = None
         for block in self._blocks:
@@ -111,14 +115,14 @@ class Level:
 
 
 class IstftNet:
-    def __init__(self, graph: Graph) -> None:
-        self._curve_convs = [graph.placed(f"{DECODER}/{name}_conv/Conv") for name in ("F0", "N")]
-        self._encode = StyledBlock(graph, f"{DECODER}/encode")
-        self._narrow_text = Conv(graph, f"{DECODER}/asr_res/asr_res.0")
-        self._blocks = [StyledBlock(graph, f"{DECODER}/decode.{index}") for index in range(4)]
+    def __init__(self, graph: OnnxWeights) -> None:
+        self._curve_convs = [graph.device_weights(f"{DECODER}/{name}_conv/Conv") for name in ("F0", "N")]
+        self._encode = AdaInResBlock(graph, f"{DECODER}/encode")
+        self._text_projection = PaddedConv(graph, f"{DECODER}/asr_res/asr_res.0")
+        self._blocks = [AdaInResBlock(graph, f"{DECODER}/decode.{index}") for index in range(4)]
         self.source = HarmonicSource(graph)
-        self._levels = [Level(graph, index) for index in range(2)]
-        self._post = Conv(graph, f"{GENERATOR}/conv_post", LAST_SLOPE)
+        self._stages = [IstftNetStage(graph, index) for index in range(2)]
+        self._post = PaddedConv(graph, f"{GENERATOR}/conv_post", LAST_LEAKY_RELU_SLOPE)
         [basis] = graph.weights(f"{GENERATOR}/istft/stft/ConvTranspose")
         self._inverse_basis = basis[:, 0].to(graph.kernels.device) * (FFT_SAMPLES / HOP_SAMPLES)
 
@@ -129,13 +133,13 @@ class IstftNet:
             for curve, (weight, bias) in zip((prosody.pitch, prosody.energy), self._curve_convs, strict=True)
         ]
         x = self._encode(torch.cat([prosody.frames, *curves], 1), style)
-        text = self._narrow_text(prosody.frames)
+        text = self._text_projection(prosody.frames)
         for block in self._blocks:
             yield
             x = block(torch.cat([x, text, *curves], 1), style)
         source = self.source(prosody.pitch).to(x.dtype)
-        for level in self._levels:
-            x = yield from level(x, source, style)
+        for stage in self._stages:
+            x = yield from stage(x, source, style)
         return self._inverse_stft(self._post(x).float())
 
     def _inverse_stft(self, x: Tensor) -> Tensor:

@@ -14,11 +14,11 @@ from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import LayerNorm, Linear
 
-SLOPE = 0.2
+LEAKY_RELU_SLOPE = 0.2
 
 
-class Graph:
-    """A weight goes by the node that reads it, since folding weight norm lost many weights' own names."""
+class OnnxWeights:
+    """A weight is looked up by the node that reads it, since folding weight norm lost many weights' own names."""
 
     def __init__(self, path: Path, kernels: Kernels) -> None:
         try:
@@ -33,46 +33,46 @@ class Graph:
         return node in self._nodes
 
     def weights(self, node: str) -> list[Tensor]:
-        """The node's constant inputs."""
+        """Return the node's constant inputs."""
         if node not in self._nodes:
             raise StartupError(f"the ONNX file is not Kokoro-82M v1.0 in float32: it has no node {node}")
         tensors = (self._tensors[name] for name in self._nodes[node].input if name in self._tensors)
         return [torch.tensor(onnx.numpy_helper.to_array(tensor)) for tensor in tensors]
 
-    def placed(self, node: str) -> list[Tensor]:
+    def device_weights(self, node: str) -> list[Tensor]:
         return [self.kernels.place(weight) for weight in self.weights(node)]
 
-    def named(self, path: str) -> Tensor:
-        """A weight that kept its name, given as a node's is."""
+    def parameter(self, path: str) -> Tensor:
+        """Return a weight that kept its own name. `path` has slashes, as a node's name does."""
         tensor = self._tensors[path.strip("/").replace("/", ".")]
         return self.kernels.place(torch.tensor(onnx.numpy_helper.to_array(tensor)))
 
     def linear(self, *modules: str) -> Linear:
-        """Several of one input, as one product."""
+        """Fuse linear layers that share an input into one matrix product."""
         weight = torch.cat([self.weights(f"{module}/MatMul")[0].T for module in modules])
         return self.kernels.linear(weight, torch.cat([self.weights(f"{module}/Add")[0] for module in modules]))
 
     def layer_norm(self, module: str, eps: float) -> LayerNorm:
-        weight, bias = self.placed(f"{module}/LayerNormalization")
+        weight, bias = self.device_weights(f"{module}/LayerNormalization")
         return LayerNorm(weight, bias, eps)
 
 
-class Conv:
-    """It keeps the length. A leaky ReLU of `slope` comes before it."""
+class PaddedConv:
+    """A leaky ReLU of `slope`, and then a convolution that is padded to keep the length."""
 
-    def __init__(self, graph: Graph, module: str, slope: float = 1, dilation: int = 1) -> None:
+    def __init__(self, graph: OnnxWeights, module: str, slope: float = 1, dilation: int = 1) -> None:
         weight, *bias = graph.weights(f"{module}/Conv")
-        self._reach = weight.shape[2] // 2 * dilation
+        self._radius = weight.shape[2] // 2 * dilation
         self._convolve = graph.kernels.signal_convolution(weight.mT, bias[0] if bias else None, dilation, slope)
 
     def __call__(self, x: Tensor, addends: Sequence[Tensor] = ()) -> Tensor:
-        return self._convolve(x, -self._reach, len(x), addends)
+        return self._convolve(x, -self._radius, len(x), addends)
 
 
-class Style:
-    """A gain and a shift for each channel, from a style of [1, 128]."""
+class StyleProjection:
+    """The projection turns a style of [1, 128] into a gain and a shift for each channel."""
 
-    def __init__(self, graph: Graph, module: str) -> None:
+    def __init__(self, graph: OnnxWeights, module: str) -> None:
         weight, bias = graph.weights(f"{module}/fc/Gemm")
         bias[: len(bias) // 2] += 1
         self._linear = graph.kernels.linear(weight, bias)
@@ -81,16 +81,18 @@ class Style:
         return self._linear(style)[0].chunk(2)
 
 
-class StyledBlock:
-    """A residual block with adaptive instance norms. One that has a `pool` doubles the length."""
+class AdaInResBlock:
+    """A residual block with adaptive instance norms. A block that has a `pool` doubles the length."""
 
-    def __init__(self, graph: Graph, module: str) -> None:
+    def __init__(self, graph: OnnxWeights, module: str) -> None:
         self._norm = graph.kernels.instance_norm
-        self._styles = [Style(graph, f"{module}/norm{number}") for number in (1, 2)]
-        self._pool = graph.placed(f"{module}/pool/ConvTranspose") if f"{module}/pool/ConvTranspose" in graph else None
-        self._first = Conv(graph, f"{module}/conv1", slope=1 if self._pool else SLOPE)
-        self._second = Conv(graph, f"{module}/conv2", SLOPE)
-        self._shortcut = Conv(graph, f"{module}/conv1x1") if f"{module}/conv1x1/Conv" in graph else None
+        self._styles = [StyleProjection(graph, f"{module}/norm{number}") for number in (1, 2)]
+        self._pool = (
+            graph.device_weights(f"{module}/pool/ConvTranspose") if f"{module}/pool/ConvTranspose" in graph else None
+        )
+        self._first = PaddedConv(graph, f"{module}/conv1", slope=1 if self._pool else LEAKY_RELU_SLOPE)
+        self._second = PaddedConv(graph, f"{module}/conv2", LEAKY_RELU_SLOPE)
+        self._shortcut = PaddedConv(graph, f"{module}/conv1x1") if f"{module}/conv1x1/Conv" in graph else None
 
     def __call__(self, x: Tensor, style: Tensor) -> Tensor:
         y = self._norm(x, *self._styles[0](style))
@@ -98,12 +100,12 @@ class StyledBlock:
             x = self._shortcut(x)
         if self._pool:
             x = x.repeat_interleave(2, 0)
-            y = _double(F.leaky_relu(y, SLOPE), *self._pool)
+            y = _upsample_by_two(F.leaky_relu(y, LEAKY_RELU_SLOPE), *self._pool)
         y = self._norm(self._first(y), *self._styles[1](style))
         return self._second(y, [x]).div_(math.sqrt(2))
 
 
-def _double(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _upsample_by_two(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A depthwise transposed convolution with three taps and a stride of 2."""
     before, middle, after = weight[:, 0].T
     following = F.pad(x[1:], (0, 0, 0, 1))

@@ -12,26 +12,26 @@ from voxmesh.kernels import Kernels
 from voxmesh.models.kokoro.edge import PROSODY_EDGE
 from voxmesh.models.kokoro.files import Files
 from voxmesh.models.kokoro.istftnet import FRAME_SAMPLES, SAMPLE_RATE
-from voxmesh.models.kokoro.layers import Graph
+from voxmesh.models.kokoro.layers import OnnxWeights
 from voxmesh.models.kokoro.phonemes import symbols_of
 from voxmesh.models.kokoro.prosody import ProsodyNetwork
-from voxmesh.reading.clauses import Pace
+from voxmesh.reading.clauses import ClauseLengths
 from voxmesh.reading.lexicon import Lexicon, load_lexicon
 from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.talker.clause_talker import ClauseTalker
-from voxmesh.stages.talker.clause_voice import Clause, Piece, Voice, played_frames
+from voxmesh.stages.talker.clause_voice import Clause, SpeechSegment, TalkerVoice, total_frames
 from voxmesh.stages.talker.word_times import is_phoneme, phoneme_spans
 
-MAX_PHONEMES = 300  # in one pass; the model rushes longer ones, and takes 510 at most
+MAX_PHONEMES = 300  # The model rushes a pass that is longer than this, and takes 510 at most.
 SILENT_ENERGY = -4.0
-LEAD_FRAMES = 2  # that are kept before the sound
-TAIL_FRAMES = 3  # and after it
-# The model leaves about a second of silence around an utterance. These take its place, by the last symbol.
+LEAD_FRAMES = 2  # Trimming keeps this much silence before the speech.
+TAIL_FRAMES = 3  # Trimming keeps this much after it.
+# The model leaves about a second of silence around an utterance. A pause that fits the last symbol replaces it.
 PAUSE_SECONDS = dict.fromkeys(".!?…", 0.25) | dict.fromkeys(",;:—", 0.08)
 
 
-class KokoroVoice(Voice):
+class KokoroVoice(TalkerVoice):
     sample_rate = SAMPLE_RATE
     frame_samples = FRAME_SAMPLES
     takes_phonemes = True
@@ -41,46 +41,48 @@ class KokoroVoice(Voice):
         self._styles = styles
         self.language = language
 
-    def pieces(self, text: str, clause: Clause) -> Parts[list[Piece]]:
+    def synthesize(self, text: str, clause: Clause) -> Parts[list[SpeechSegment]]:
         vocabulary = self._talker.vocabulary
         symbols = "".join(symbol for symbol in symbols_of(text, self.language) if symbol in vocabulary).strip()
-        pieces: list[Piece] = []
+        segments: list[SpeechSegment] = []
         for part in textwrap.wrap(symbols, MAX_PHONEMES):
             if any(map(str.isalpha, part)):
-                offset = played_frames(pieces)
-                pieces.append((yield from self._piece(part, clause, offset)))
-        return pieces
+                offset = total_frames(segments)
+                segments.append((yield from self._segment(part, clause, offset)))
+        return segments
 
     def count_phonemes(self, text: str) -> int:
         return sum(map(is_phoneme, symbols_of(text, self.language)))
 
-    def _piece(self, symbols: str, clause: Clause, offset_frames: int) -> Parts[Piece]:
+    def _segment(self, symbols: str, clause: Clause, offset_frames: int) -> Parts[SpeechSegment]:
         talker = self._talker
         speed = clause.speed
         ids = [talker.vocabulary[symbol] for symbol in symbols]
-        timbre, manner = np.split(self._styles[min(len(ids), len(self._styles)) - 1], 2)
-        prosody, durations = yield from talker.network(ids, talker.kernels.place(torch.tensor(manner[None])), speed)
+        style = self._styles[min(len(ids), len(self._styles)) - 1]
+        decoder_style, prosody_style = np.split(style, 2)
+        placed_style = talker.kernels.place(torch.tensor(prosody_style[None]))
+        prosody, durations = yield from talker.network(ids, placed_style, speed)
         frames, pitch, energy = (tensor.float().cpu().numpy() for tensor in prosody)
-        start, end = sounding_frames(energy)
+        start, end = _non_silent_range(energy)
         clause.phonemes += phoneme_spans(f" {symbols} ", durations.tolist(), offset_frames - start)
         tensors = {
             "frames": frames,
             "curves": np.stack([pitch.reshape(-1, 2), energy.reshape(-1, 2)], 1),
-            "style": timbre,
+            "style": decoder_style,
             "kept": np.array([start, end]),
         }
         pause_frames = round(PAUSE_SECONDS.get(symbols[-1], 0) / speed * SAMPLE_RATE / FRAME_SAMPLES)
-        return Piece(Chunk("prosody", tensors=tensors, pause_frames=pause_frames), end - start)
+        return SpeechSegment(Chunk("prosody", tensors=tensors, pause_frames=pause_frames), end - start)
 
-    def silence(self) -> Chunk:
+    def empty_chunk(self) -> Chunk:
         return Chunk("pause")
 
-    def shortened(self, piece: Piece, frames: int) -> Chunk:
-        start, _ = piece.chunk.tensors["kept"]
-        return Chunk("prosody", tensors={**piece.chunk.tensors, "kept": np.array([start, start + frames])})
+    def truncate(self, segment: SpeechSegment, frames: int) -> Chunk:
+        start, _ = segment.chunk.tensors["kept"]
+        return Chunk("prosody", tensors={**segment.chunk.tensors, "kept": np.array([start, start + frames])})
 
 
-def sounding_frames(energy: np.ndarray) -> tuple[int, int]:
+def _non_silent_range(energy: np.ndarray) -> tuple[int, int]:
     num_frames = len(energy) // 2
     loud = np.flatnonzero(energy > SILENT_ENERGY) // 2
     if not len(loud):
@@ -90,30 +92,30 @@ def sounding_frames(energy: np.ndarray) -> tuple[int, int]:
 
 class KokoroTalker(ClauseTalker):
     outputs = PROSODY_EDGE
-    # A clause is heard only once all of it is decoded, so clauses start shorter and grow more slowly than Piper's.
-    pace = Pace(first_words=6, least_words=3, slack_words=3, growth=1, most_words=32)
+    # A clause plays only once all of it is decoded, so clauses start shorter and grow more slowly than Piper's.
+    clause_lengths = ClauseLengths(first_words=6, min_words_before_comma=3, base_words=3, growth_factor=1, max_words=32)
 
     def __init__(self, files: Files, kernels: Kernels, lexicon: Lexicon | None = None) -> None:
         self.kernels = kernels
         self.vocabulary = files.vocabulary()
-        self.network = ProsodyNetwork(Graph(files.file("onnx/model.onnx"), kernels))
+        self.network = ProsodyNetwork(OnnxWeights(files.file("onnx/model.onnx"), kernels))
         self._files = files
         voices = {name: KokoroVoice(self, files.styles(name), files.languages[name]) for name in files.named}
         super().__init__("kokoro", voices, takes_speed=True, lexicon=lexicon)
         self.voices = list(files.languages)
         self.voice_languages = files.languages
-        self.refused_voices = files.refusals
+        self.refused_voices = files.refused_voices
         self.capabilities.blends_voices = True
 
     def load_voice(self, name: str) -> KokoroVoice:
         """A blend speaks the language of its first voice."""
         weights = parse_blend(name)
         try:
-            styles = {own: self._files.styles(own) for own in weights}
+            styles = [self._files.styles(voice) for voice in weights]
         except (StartupError, OSError) as error:
             raise UpstreamFailed(f"the voice cannot be loaded: {error}") from None
-        rows = min(map(len, styles.values()))
-        blended = np.average([own[:rows] for own in styles.values()], 0, list(weights.values()))
+        rows = min(map(len, styles))
+        blended = np.average([table[:rows] for table in styles], 0, list(weights.values()))
         return KokoroVoice(self, blended.astype(np.float32), self.voice_languages[next(iter(weights))])
 
 

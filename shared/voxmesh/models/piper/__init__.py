@@ -1,4 +1,4 @@
-"""Piper voices, cut into talker and vocoder."""
+"""Piper voices, split into talker and vocoder."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from voxmesh.stages.declaration import Model, StageSpec
 
 
 def _claims_voice(voice: str) -> bool:
-    """Anything but a checkpoint's folder or hub name."""
+    """Piper claims every --voice value that is neither a checkpoint's folder nor a hub name."""
     voice = voice.partition("#")[0]
     path = Path(voice).expanduser()
     return not path.is_dir() and (path.is_file() or voice.endswith(".onnx") or voice.count("/") != 1)

@@ -8,7 +8,7 @@ from voxmesh.weights.checkpoint import hub_file
 
 log = logging.getLogger(__name__)
 REPOSITORY = "rhasspy/piper-voices"
-TESTED = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
+FALLBACK_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 
 
 def list_voices() -> dict[str, str]:
@@ -16,5 +16,5 @@ def list_voices() -> dict[str, str]:
         names = json.loads(hub_file(REPOSITORY, "voices.json").read_bytes())
     except StartupError:
         log.warning("the list of all voices in %s cannot be downloaded, so only three are known", REPOSITORY)
-        names = TESTED
+        names = FALLBACK_VOICES
     return {name: name.partition("-")[0].replace("_", "-").lower() for name in names}

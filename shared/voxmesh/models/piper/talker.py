@@ -11,7 +11,7 @@ from voxmesh.core.draws import Stream
 from voxmesh.kernels import Kernels
 from voxmesh.models.piper.phonemes import phoneme_ids
 from voxmesh.models.piper.vits import Vits
-from voxmesh.models.piper.voice import Voice, load_voices
+from voxmesh.models.piper.voice import PiperCheckpoint, load_voices
 from voxmesh.reading.lexicon import Lexicon, load_lexicon
 from voxmesh.runtime.resumable import Parts
 from voxmesh.stages.declaration import LoadContext
@@ -19,22 +19,23 @@ from voxmesh.stages.talker.clause_talker import ClauseTalker
 from voxmesh.stages.talker.clause_voice import Clause, ClauseVoice
 from voxmesh.stages.talker.word_times import is_phoneme, phoneme_spans
 
-MAX_PHONEME_IDS = 1024  # in one pass, since attention is quadratic and a short text can spell a long number
+MAX_PHONEME_IDS = 1024  # A pass is bounded, since attention is quadratic and a short text can spell a long number.
 
 
 class PiperVoice(ClauseVoice):
-    def __init__(self, voice: Voice, kernels: Kernels) -> None:
-        self._config = voice.config
-        self._network = Vits(voice, kernels)
+    def __init__(self, checkpoint: PiperCheckpoint, kernels: Kernels) -> None:
+        self._config = checkpoint.config
+        self._network = Vits(checkpoint, kernels)
         self._speaker = 0
-        self._symbols = {index: symbol for symbol, ids in voice.config["phoneme_id_map"].items() for index in ids}
-        self.takes_phonemes = voice.config.get("phoneme_type") != "text"
-        self.language = voice.config["espeak"]["voice"]
-        self.sample_rate = voice.sample_rate
-        self.frame_samples = math.prod(voice.convolution(name).stride for name in voice.numbered("dec.ups"))
+        self._symbols = {index: symbol for symbol, ids in checkpoint.config["phoneme_id_map"].items() for index in ids}
+        self.takes_phonemes = checkpoint.config.get("phoneme_type") != "text"
+        self.language = checkpoint.config["espeak"]["voice"]
+        self.sample_rate = checkpoint.sample_rate
+        upsamplers = checkpoint.module_list("dec.ups")
+        self.frame_samples = math.prod(checkpoint.convolution(name).stride for name in upsamplers)
 
-    def of_speaker(self, speaker: int) -> "PiperVoice":
-        """It shares the weights."""
+    def for_speaker(self, speaker: int) -> "PiperVoice":
+        """Return the voice of another speaker, which shares this one's weights."""
         voice = copy.copy(self)
         voice._speaker = speaker
         return voice
@@ -52,11 +53,11 @@ class PiperVoice(ClauseVoice):
         ids = phoneme_ids(text, self._config)
         passes: list[torch.Tensor] = []
         for start in range(0, len(ids), MAX_PHONEME_IDS):
-            some = ids[start : start + MAX_PHONEME_IDS]
+            pass_ids = ids[start : start + MAX_PHONEME_IDS]
             latents, durations = yield from self._network(
-                some, duration_noise, latent_noise, clause.speed, self._speaker
+                pass_ids, duration_noise, latent_noise, clause.speed, self._speaker
             )
-            symbols = [self._symbols[index] for index in some]
+            symbols = [self._symbols[index] for index in pass_ids]
             clause.phonemes += phoneme_spans(symbols, durations.tolist(), sum(map(len, passes)))
             passes.append(latents)
         return torch.cat(passes).cpu().numpy() if passes else None
@@ -64,7 +65,7 @@ class PiperVoice(ClauseVoice):
 
 class PiperTalker(ClauseTalker):
     def __init__(self, sources: Sequence[str], kernels: Kernels, lexicon: Lexicon | None = None) -> None:
-        voices = load_voices(sources, lambda voice, _: PiperVoice(voice, kernels).of_speaker)
+        voices = load_voices(sources, lambda checkpoint, _: PiperVoice(checkpoint, kernels).for_speaker)
         super().__init__("piper", voices, takes_speed=True, lexicon=lexicon)
 
 

@@ -20,12 +20,12 @@ from voxmesh.models.piper.catalogue import REPOSITORY, list_voices
 from voxmesh.weights.checkpoint import hub_file
 
 NAME = re.compile(r"(?P<locale>(?P<language>[a-z]+)_[A-Z]+)-(?P<speaker>\w+)-(?P<quality>\w+)")
-EMBEDDINGS = {"input": "enc_p.emb.weight", "sid": "emb_g.weight"}  # by the input that looks them up
+EMBEDDINGS = {"input": "enc_p.emb.weight", "sid": "emb_g.weight"}  # The keys are the graph inputs that index them.
 T = TypeVar("T")
 
 
 @dataclass
-class Convolution:
+class ConvWeights:
     weight: Tensor
     bias: Tensor | None
     stride: int
@@ -33,7 +33,7 @@ class Convolution:
     padding: int
 
 
-class Voice:
+class PiperCheckpoint:
     """Tensors go by the names of the module that was exported, such as `dec.ups.0`."""
 
     def __init__(self, source: str) -> None:
@@ -48,7 +48,7 @@ class Voice:
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         self._convolutions = {}
         for node in graph.node:
-            if node.op_type == "Identity" and node.input[0] in self._tensors:  # equal tensors are stored once
+            if node.op_type == "Identity" and node.input[0] in self._tensors:  # The file stores equal tensors once.
                 self._tensors[node.output[0]] = self._tensors[node.input[0]]
             elif node.op_type in ("Conv", "ConvTranspose"):
                 # Folding weight norm loses a weight's name, but its bias keeps one.
@@ -61,60 +61,66 @@ class Voice:
     def tensor(self, name: str) -> Tensor:
         return torch.tensor(onnx.numpy_helper.to_array(self._tensors[name]))
 
-    def convolution(self, name: str) -> Convolution:
+    def convolution(self, name: str) -> ConvWeights:
         node = self._convolutions[name]
         sizes = {attribute.name: attribute.ints[0] for attribute in node.attribute if attribute.ints}
         bias = self.tensor(node.input[2]) if len(node.input) > 2 else None
-        return Convolution(self.tensor(node.input[1]), bias, sizes["strides"], sizes["dilations"], sizes["pads"])
+        return ConvWeights(self.tensor(node.input[1]), bias, sizes["strides"], sizes["dilations"], sizes["pads"])
 
-    def by_speaker(self, name: str) -> Tensor | None:
-        """[speakers, channels]: what this projection of a speaker's embedding adds to a layer."""
+    def speaker_biases(self, name: str) -> Tensor | None:
+        """Return [speakers, channels]: the bias that this projection of each speaker's embedding adds to a layer."""
         if not self.has_speakers:
             return None
         conv = self.convolution(name)
         return F.linear(self.tensor("emb_g.weight"), conv.weight[:, :, 0], conv.bias)
 
-    def speakers(self, first: str) -> dict[str, int]:
-        """By the names that requests use. `first` is a speaker's name or number, or empty."""
+    def speakers(self, default: str) -> dict[str, int]:
+        """Map the names that requests use to speaker ids. `default`, a speaker's name or number, comes first."""
         ids = self.config.get("speaker_id_map") or {str(i): i for i in range(self.config.get("num_speakers", 1))}
         named = {f"{self.name}#{speaker}": index for speaker, index in ids.items()} if self.has_speakers else {}
-        if not first:
+        if not default:
             return {self.name: 0} | named
-        wanted = f"{self.name}#{first}"
-        if wanted not in named and first.isdecimal() and int(first) in named.values():
-            named[wanted] = int(first)
-        if wanted not in named:
-            raise StartupError(unknown_voice(wanted, [self.name, *named]))
-        return {wanted: named[wanted], self.name: 0} | named
+        default_name = f"{self.name}#{default}"
+        if default_name not in named and default.isdecimal() and int(default) in named.values():
+            named[default_name] = int(default)
+        if default_name not in named:
+            raise StartupError(unknown_voice(default_name, [self.name, *named]))
+        return {default_name: named[default_name], self.name: 0} | named
 
-    def numbered(self, prefix: str) -> list[str]:
-        """The members of a module list that hold convolutions, in order."""
+    def module_list(self, prefix: str) -> list[str]:
+        """Return the members of a module list that hold convolutions, in order."""
         found = (re.match(rf"{re.escape(prefix)}\.(\d+)", name) for name in self._convolutions)
         return [f"{prefix}.{index}" for index in sorted({int(match[1]) for match in found if match})]
 
 
-def load_voices(sources: Sequence[str], build: Callable[[Voice, int], Callable[[int], T]]) -> dict[str, T]:
-    """`build` gets a voice and its first speaker, and gives a function that makes each of its speakers."""
-    built: dict[str, T] = {}
+def load_voices(sources: Sequence[str], build: Callable[[PiperCheckpoint, int], Callable[[int], T]]) -> dict[str, T]:
+    """Return one voice for each speaker of each source, by name.
+
+    `build` gets a checkpoint and its default speaker's id, and returns a function from a speaker's id to its voice.
+    """
+    voices: dict[str, T] = {}
     for source in sources:
-        place, _, first = (source, "", "") if Path(source).expanduser().is_file() else source.partition("#")
+        location, _, default_speaker = source.partition("#")
+        if Path(source).expanduser().is_file():  # A file's own name may contain "#".
+            location, default_speaker = source, ""
         try:
-            voice = Voice(place)
-            speakers = voice.speakers(first)
-            make = build(voice, next(iter(speakers.values())))
-            built |= {name: make(index) for name, index in speakers.items() if name not in built}
+            checkpoint = PiperCheckpoint(location)
+            speakers = checkpoint.speakers(default_speaker)
+            for_speaker = build(checkpoint, next(iter(speakers.values())))
+            voices |= {name: for_speaker(index) for name, index in speakers.items() if name not in voices}
         except (KeyError, ValueError, DecodeError) as error:
             raise StartupError(f"{source} is damaged or not a Piper voice: {error!r}") from None
-    return built
+    return voices
 
 
 def _suggestion(source: str) -> str:
     names = list(list_voices())
-    near = [] if source in names else difflib.get_close_matches(source, names, 1, cutoff=0.75)
-    return f"unknown voice {source!r}; did you mean {near[0]}?" if near else ""
+    matches = [] if source in names else difflib.get_close_matches(source, names, 1, cutoff=0.75)
+    return f"unknown voice {source!r}; did you mean {matches[0]}?" if matches else ""
 
 
 def locate(source: str) -> tuple[Path, Path]:
+    """Return the paths of a voice's graph and config, downloading a published voice if needed."""
     if match := NAME.fullmatch(source):
         name = "{language}/{locale}/{speaker}/{quality}/".format(**match.groupdict()) + f"{source}.onnx"
         try:

@@ -4,9 +4,12 @@ from voxmesh.reading.english import dates, identifiers, names, quantities
 from voxmesh.reading.rules import apply_rules
 
 
-def read_english(text: str, before: str = "", day_first: bool = False) -> str:
-    """`before` is the clause before, which may say what a number is. The order matters: each takes its digits away."""
+def read_english(text: str, previous_clause: str = "", day_first: bool = False) -> str:
+    """`previous_clause` may say what kind of number this clause holds.
+
+    The order of the rule sets matters, since each rewrites its digits so that the later ones do not match them.
+    """
     text = dates.read_dates(text, day_first)
     text = apply_rules(names.RULES, text)
-    text = identifiers.read_identifiers(text, before)
+    text = identifiers.read_identifiers(text, previous_clause)
     return apply_rules(dates.TIME_RULES + quantities.RULES, text)

@@ -2,7 +2,7 @@
 
 import re
 
-from voxmesh.reading.english.numerals import counted, in_pairs, ordinal
+from voxmesh.reading.english.numerals import in_pairs, ordinal, with_unit
 from voxmesh.reading.rules import Rule, apply_rules
 
 MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
@@ -11,9 +11,10 @@ MONTH = f"({'|'.join(MONTHS)})"
 SHORT_MONTH = r"(Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec)"
 SHORT_WEEKDAY = r"(Mon|Tues?|Wed|Thu|Thurs?|Fri|Sat|Sun)"
 DAY = r"(3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th)?\b(?![:.,]\d)"
+NUMERIC_DATE = r"(?<![\d/.-])\b(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)\b(?![/.-]\d)"
 
 
-def _in_full(short: str) -> str:
+def _full_name(short: str) -> str:
     return next(name for name in (*MONTHS, *WEEKDAYS) if name.startswith(short))
 
 
@@ -23,7 +24,7 @@ def _date(year: str, month: int, day: int) -> str:
 
 
 def read_dates(text: str, day_first: bool) -> str:
-    def numeric(match: re.Match[str]) -> str:
+    def read_numeric_date(match: re.Match[str]) -> str:
         month = int(match[1])
         day = int(match[3])
         if month > 12 or (day <= 12 and (day_first or match[2] == ".")):
@@ -31,34 +32,34 @@ def read_dates(text: str, day_first: bool) -> str:
         is_date = 1 <= month <= 12 and 1 <= day <= 31 and (match[2] == "/" or len(match[4]) == 4)
         return _date(match[4], month, day) if is_date else match[0]
 
-    return apply_rules([(r"(?<![\d/.-])\b(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)\b(?![/.-]\d)", numeric), *RULES], text)
+    return apply_rules(RULES, re.sub(NUMERIC_DATE, read_numeric_date, text))
 
 
 def _time(match: re.Match[str]) -> str:
     hour = int(match[1])
     minutes = match[2]
-    half = match[3] or ""
+    am_pm = match[3] or ""
     if minutes != "00":
-        return in_pairs(f"{hour}{minutes}") + half
-    if half:
-        return f"{hour}{half}"
+        return in_pairs(f"{hour}{minutes}") + am_pm
+    if am_pm:
+        return f"{hour}{am_pm}"
     return f"{hour} o'clock" if 1 <= hour <= 12 else f"{hour} hundred"
 
 
 def _duration(match: re.Match[str]) -> str:
     parts = [
-        counted(int(n), unit) for n, unit in zip(match.groups(), ("hour", "minute", "second"), strict=True) if int(n)
+        with_unit(int(n), unit) for n, unit in zip(match.groups(), ("hour", "minute", "second"), strict=True) if int(n)
     ]
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]])) or "0 seconds"
 
 
 RULES: list[Rule] = [
     (r"\b(\d{4})([-/])(0[1-9]|1[0-2])\2([0-3]\d)\b(?!-\d)", lambda m: _date(m[1], int(m[3]), int(m[4]))),
-    (rf"\b{SHORT_WEEKDAY}\.? ?[-–] ?{SHORT_WEEKDAY}\b", lambda m: f"{_in_full(m[1])} to {_in_full(m[2])}"),
-    (rf"\b{SHORT_WEEKDAY}\b\.?(?=,? (?:\d|{SHORT_MONTH}|May))", lambda m: _in_full(m[1])),
-    (rf"\b{SHORT_MONTH}\b\.?(?= \d)", lambda m: _in_full(m[1])),
-    (rf"(?:(?<=\d )|(?<=\d\w\w )){SHORT_MONTH}\b(?:\.(?=,| [a-z]))?", lambda m: _in_full(m[1])),
-    (r"\b(Feb|Apr|Aug|Sept?|Oct|Nov|Dec)\.(?= [a-z])", lambda m: _in_full(m[1])),
+    (rf"\b{SHORT_WEEKDAY}\.? ?[-–] ?{SHORT_WEEKDAY}\b", lambda m: f"{_full_name(m[1])} to {_full_name(m[2])}"),
+    (rf"\b{SHORT_WEEKDAY}\b\.?(?=,? (?:\d|{SHORT_MONTH}|May))", lambda m: _full_name(m[1])),
+    (rf"\b{SHORT_MONTH}\b\.?(?= \d)", lambda m: _full_name(m[1])),
+    (rf"(?:(?<=\d )|(?<=\d\w\w )){SHORT_MONTH}\b(?:\.(?=,| [a-z]))?", lambda m: _full_name(m[1])),
+    (r"\b(Feb|Apr|Aug|Sept?|Oct|Nov|Dec)\.(?= [a-z])", lambda m: _full_name(m[1])),
     (rf"\b{MONTH} {DAY}[-–]{DAY}", lambda m: f"{m[1]} {m[2]} to {ordinal(int(m[3]))}"),
     (rf"(?<=\d) ?[-–] ?(?={MONTH} \d)", " to "),
     (rf"\b{MONTH} {DAY}", lambda m: f"{m[1]} {ordinal(int(m[2]))}"),
@@ -68,7 +69,7 @@ TIME_RULES: list[Rule] = [
     (r"\b24/7\b", "24 seven"),
     (r"(?<=\d) ?([aApP])\.?[mM]\b(?:\.(?=[ ,]*[a-z,\d–-]))?", lambda m: f" {m[1].upper()}-M"),
     (r"(?<=[AP]-M) ?[-–] ?(?=\d)", " to "),
-    (r"\b(\d\d?:\d\d):(\d\d)( [AP]-M)", lambda m: f"{m[1]}{m[3]} and {counted(int(m[2]), 'second')}"),
+    (r"\b(\d\d?:\d\d):(\d\d)( [AP]-M)", lambda m: f"{m[1]}{m[3]} and {with_unit(int(m[2]), 'second')}"),
     (r"\b(\d+):([0-5]\d):([0-5]\d)\b", _duration),
     (r"(?<=:\d\d) ?[-–] ?(?=\d)", " to "),
     (r"\b([01]?\d|2[0-3]):([0-5]\d)\b( [AP]-M)?", _time),

@@ -2,23 +2,23 @@
 
 import re
 
-from voxmesh.reading.english.numerals import in_groups, in_pairs, one_by_one
+from voxmesh.reading.english.numerals import digit_by_digit, in_groups, in_pairs
 from voxmesh.reading.rules import Rule, apply_rules
 
 START = r"(?<![\w$€£¥₹])(?<!\d[.,:-])"
 END = r"\b(?![.,:-]\d| ?[%°])"
-# Such a word makes a number just after it an identifier, and a long one anywhere in its clause or the next.
+# A cue word marks the number just after it as an identifier, and also any long number in its clause or the next.
 CUE = (
     r"(?i:\b(?:(?:pass|zip|post)?codes?|pin|otp|password|id|order|ticket|account|reference|ref|confirmation|tracking"
     r"|invoice|booking|reservation|serial|policy|claim|case|zip|extension|phone|cvv|dial|call|text|ending|ends)\b)"
 )
 FILLER = r"(?i:(?:[ :#]+(?:is|was|number|no\.|in|with|us|at|me|on))*[ :#]+)"
-SECRET = r"(?i:code|pin|otp|password|cvv|extension|ending|ends)"
+STRONG_CUE = r"(?i:code|pin|otp|password|cvv|extension|ending|ends)"
 EMERGENCY = r"[2-9]11|999|112|988|000"
 
 
 def _spell(text: str) -> str:
-    """Each run of digits or of capitals by itself."""
+    """Spell out each run of digits or capitals, with a pause between runs."""
     runs = re.findall(r"\d+|[A-Z]+", text)
     return ", ".join(in_groups(run) if run.isdigit() else "-".join(run) for run in runs)
 
@@ -27,10 +27,10 @@ def _is_round(digits: str) -> bool:
     return digits.endswith("00") and not digits.startswith("0")
 
 
-def _cued(match: re.Match[str]) -> str:
-    """There is none in "order 500 pens", or in "the case in 1999"."""
+def _read_after_cue(match: re.Match[str]) -> str:
+    """Spell out the number, unless it is a count or a year, as in "order 500 pens" or "the case in 1999"."""
     cue, number = match.groups()
-    if not re.search(rf"{SECRET}|#|number", cue):
+    if not re.search(rf"{STRONG_CUE}|#|number", cue):
         is_year = re.fullmatch(r"(19|20)\d\d", number) and cue.endswith(" in ")
         is_short = len(number) == 3 and not re.fullmatch(EMERGENCY, number)
         if is_year or is_short or (number.isdigit() and _is_round(number)):
@@ -38,8 +38,8 @@ def _cued(match: re.Match[str]) -> str:
     return cue.replace("#", " number ").replace("number  number", "number") + _spell(number)
 
 
-def _pair(match: re.Match[str]) -> str:
-    """A range rises, between round numbers, near ones or years."""
+def _read_hyphenated_pair(match: re.Match[str]) -> str:
+    """Leave a rising range or a season such as 2024-25 as it is, and spell out any other pair."""
     first, second = match.groups()
     is_phone = (len(first), len(second)) == (3, 4) and not (first.endswith("0") and second.endswith("0"))
     is_season = len(first) == 4 and len(second) == 2
@@ -47,12 +47,12 @@ def _pair(match: re.Match[str]) -> str:
     return match[0] if is_season or (is_range and not is_phone) else _spell(match[0])
 
 
-def _unless_round(digits: str) -> str:
+def _spell_unless_round(digits: str) -> str:
     return digits if _is_round(digits) else in_groups(digits)
 
 
-def _lone(match: re.Match[str]) -> str:
-    return _unless_round(match[0])
+def _read_bare_number(match: re.Match[str]) -> str:
+    return _spell_unless_round(match[0])
 
 
 RULES: list[Rule] = [
@@ -64,29 +64,28 @@ RULES: list[Rule] = [
         lambda m: _spell(m[0]),
     ),
     (rf"{START}\d+(?:-\d+){{2,}}\b", lambda m: _spell(m[0])),
-    (r"\b\d{1,3}(?:\.\d{1,3}){3}\b(?![.,]\d)", lambda m: " dot ".join(map(one_by_one, m[0].split(".")))),
+    (r"\b\d{1,3}(?:\.\d{1,3}){3}\b(?![.,]\d)", lambda m: " dot ".join(map(digit_by_digit, m[0].split(".")))),
     (r"\b([A-Z]{2}),? (\d{5}(?:-\d{4})?)\b(?<!000)", lambda m: _spell(m[0])),
-    (rf"({CUE}{FILLER})(\d{{3,}}(?:-\d+|(?: \d{{3,4}})+)?){END}", _cued),
+    (rf"({CUE}{FILLER})(\d{{3,}}(?:-\d+|(?: \d{{3,4}})+)?){END}", _read_after_cue),
     (
         r"\b(?=(?:[A-Z-]*\d){3})(?=[\d-]*[A-Z])(?!\d+(?:[KMGT]B?|[AP]M|[VW])\b)[A-Z\d]+(?:-[A-Z\d]+)*\b",
         lambda m: _spell(m[0]),
     ),
-    (rf"{START}(\d{{3,}})-(\d{{2,}}){END}", _pair),
+    (rf"{START}(\d{{3,}})-(\d{{2,}}){END}", _read_hyphenated_pair),
     (
         rf"(?i)\b(room|flight|suite|apartment|gate|route|highway) #?([1-9]\d{{2,3}}){END}",
         lambda m: f"{m[1]} {in_pairs(m[2])}",
     ),
-    (rf"{START}(?:0\d{{2,}}|\d{{7,}}){END}", _lone),
-    (rf"(?<=#)\d{{4,}}{END}", _lone),
+    (rf"{START}(?:0\d{{2,}}|\d{{7,}}){END}", _read_bare_number),
+    (rf"(?<=#)\d{{4,}}{END}", _read_bare_number),
 ]
 
 
-def read_identifiers(text: str, before: str) -> str:
-    if re.search(rf"{CUE}{FILLER}?\s*$", before) and (
-        match := re.match(rf"\s*(?:(?:is|was|in|with|number) )*(\d{{3,}}){END}", text)
-    ):
-        text = text.replace(match[1], _unless_round(match[1]), 1)
+def read_identifiers(text: str, previous_clause: str) -> str:
+    follows_cue = re.search(rf"{CUE}{FILLER}?\s*$", previous_clause)
+    if follows_cue and (match := re.match(rf"\s*(?:(?:is|was|in|with|number) )*(\d{{3,}}){END}", text)):
+        text = text.replace(match[1], _spell_unless_round(match[1]), 1)
     text = apply_rules(RULES, text)
-    if re.search(CUE, f"{before} {text}"):
-        text = re.sub(rf"{START}\d{{5,}}{END}", _lone, text)
+    if re.search(CUE, f"{previous_clause} {text}"):
+        text = re.sub(rf"{START}\d{{5,}}{END}", _read_bare_number, text)
     return text

@@ -3,20 +3,20 @@
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 
-def one_by_one(digits: str) -> str:
-    """As words, which no later rule takes for a number."""
+def digit_by_digit(digits: str) -> str:
+    """Return the digits as words, so that no later rule takes them for a number."""
     return " ".join(DIGITS[int(digit)] for digit in digits)
 
 
 def in_groups(digits: str) -> str:
-    """One by one, with a pause after every three. Up to five need none."""
+    """Read digit by digit, with a pause after every three until at most five are left."""
     if len(digits) <= 5:
-        return one_by_one(digits)
-    return f"{one_by_one(digits[:3])}, {in_groups(digits[3:])}"
+        return digit_by_digit(digits)
+    return f"{digit_by_digit(digits[:3])}, {in_groups(digits[3:])}"
 
 
 def in_pairs(digits: str) -> str:
-    """As a year, a room or a house is: 19 99, 2 oh 5, 16 hundred."""
+    """Read the digits as a year or a room number is read: 19 99, 2 oh 5, 16 hundred."""
     head = digits[:-2]
     tail = digits[-2:]
     if digits.endswith("000"):
@@ -31,5 +31,5 @@ def ordinal(number: int) -> str:
     return f"{number}{suffix}"
 
 
-def counted(number: int, unit: str) -> str:
+def with_unit(number: int, unit: str) -> str:
     return f"{number} {unit}" if number == 1 else f"{number} {unit}s"

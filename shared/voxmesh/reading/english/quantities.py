@@ -5,7 +5,7 @@ import re
 from voxmesh.reading.english.numerals import in_pairs
 from voxmesh.reading.rules import Rule, any_of
 
-CURRENCIES = {  # one, several, and the same of its hundredth
+CURRENCIES = {  # Each has the singular and plural of its unit, and then of its hundredth.
     "$": ("dollar", "dollars", "cent", "cents"),
     "€": ("euro", "euros", "cent", "cents"),
     "£": ("pound", "pounds", "penny", "pence"),
@@ -45,7 +45,7 @@ UNITS = {
 PERIODS = {"mo": "month", "yr": "year", "wk": "week", "hr": "hour", "h": "hour", "min": "minute", "s": "second"}
 PERIODS |= {"kg": "kilogram", "lb": "pound", "GB": "gigabyte"}
 FRACTIONS = {"1/2": "one half", "1/3": "one third", "2/3": "two thirds", "1/4": "one quarter", "3/4": "three quarters"}
-SIGN = f"[{''.join(CURRENCIES)}]"
+CURRENCY = f"[{''.join(CURRENCIES)}]"
 AMOUNT = r"\d+(?:,\d{3})*(?:\.\d+)?"
 SCALE = r"(?: (?:thousand|[mb]illion|trillion)|[kKmMbB]|bn)\b"
 
@@ -78,20 +78,20 @@ def _with_decimal_point(match: re.Match[str]) -> str:
 
 RULES: list[Rule] = [
     (r"(?<=\d) ?[*×] ?(?=\d)", " times "),
-    (rf"~(?={SIGN}?\d)", "about "),
+    (rf"~(?={CURRENCY}?\d)", "about "),
     (r"#(?=\d)", "number "),
-    # As most of Europe writes them.
+    # These two rules read a decimal comma, which most of Europe writes.
     (r"\b\d{1,3}(?:(?:\.\d{3})+,\d\d?|(?:\.\d{3}){2,})\b", _with_decimal_point),
     (r"(?<=€)\d+,\d\d\b|(?<![\d.,])\d+,\d\d(?= ?€)", _with_decimal_point),
     (r"\b\d+(?:\.\d+){2}\b", lambda m: m[0].replace(".", " point ")),
-    (rf"(?<!{SIGN})\b({AMOUNT}) ?({SIGN})(?! ?\d)", r"\2\1"),
-    (rf"({SIGN})({AMOUNT})[-–]({AMOUNT})", r"\2 to \1\3"),
-    (rf"(?<=[\dkKM%])[-–](?={SIGN}?\d)", " to "),
-    (rf"(?<![\w)])[-−](?={SIGN}?\d)|(?<=\d )[-−](?= \d)", "minus "),
-    (rf"(?<![\d.,])(?<!{SIGN})\b(?:1[5-9]\d\d|20[1-9]\d)(?=s?\b)(?![.,]\d)", lambda m: in_pairs(m[0])),
+    (rf"(?<!{CURRENCY})\b({AMOUNT}) ?({CURRENCY})(?! ?\d)", r"\2\1"),
+    (rf"({CURRENCY})({AMOUNT})[-–]({AMOUNT})", r"\2 to \1\3"),
+    (rf"(?<=[\dkKM%])[-–](?={CURRENCY}?\d)", " to "),
+    (rf"(?<![\w)])[-−](?={CURRENCY}?\d)|(?<=\d )[-−](?= \d)", "minus "),
+    (rf"(?<![\d.,])(?<!{CURRENCY})\b(?:1[5-9]\d\d|20[1-9]\d)(?=s?\b)(?![.,]\d)", lambda m: in_pairs(m[0])),
     (rf"(\d[\d.,]*) ?({any_of(UNITS)})\b", _unit),
     (r"(\d[kKM%]?|\d [a-z]+)/([A-Za-z]+)\b", lambda m: f"{m[1]} per {PERIODS.get(m[2], m[2])}"),
-    (rf"({SIGN})({AMOUNT})({SCALE})?", _money),
+    (rf"({CURRENCY})({AMOUNT})({SCALE})?", _money),
     (rf"(?<=\d) (?=(?:{any_of(FRACTIONS)})(?![\d/]))", " and "),
     (rf"(?<![\d/])(?:{any_of(FRACTIONS)})(?![\d/])", lambda m: FRACTIONS[m[0]]),
     (r"(?<![\d/])(\d+(?:\.\d)?)/(5|10|100)(?![\d/])", r"\1 out of \2"),

@@ -10,76 +10,78 @@ import numpy as np
 from voxmesh.core import draws
 from voxmesh.core.chunk import Chunk
 from voxmesh.runtime.resumable import Parts
-from voxmesh.stages.talker.word_times import Span, is_phoneme
+from voxmesh.stages.talker.word_times import FrameSpan, is_phoneme
 
 
-class Piece(NamedTuple):
-    """One utterance for the vocoder. It plays for `frames`, and then its chunk's pause."""
+class SpeechSegment(NamedTuple):
+    """A segment is one utterance for the vocoder. It plays for `num_frames`, and then for its chunk's pause."""
 
     chunk: Chunk
-    frames: int
+    num_frames: int
 
 
-def played_frames(pieces: Sequence[Piece]) -> int:
-    """With their pauses."""
-    return sum(piece.frames + piece.chunk.pause_frames for piece in pieces)
+def total_frames(segments: Sequence[SpeechSegment]) -> int:
+    """Return how long the segments play, pauses included."""
+    return sum(segment.num_frames + segment.chunk.pause_frames for segment in segments)
 
 
-class Voice(ABC):
-    language: str  # such as en or en-us; English gets its numbers and abbreviations spelled out
+class TalkerVoice(ABC):
+    """This is what `ClauseTalker` needs of a voice, whatever kind of chunk its vocoder takes."""
+
+    language: str  # This is a code such as en or en-us. English gets its numbers and abbreviations spelled out.
     sample_rate: int
     frame_samples: int
-    takes_phonemes = False  # as [[IPA]] within its text
+    takes_phonemes = False  # A voice that sets this accepts [[IPA]] within its text.
 
     @abstractmethod
-    def pieces(self, text: str, clause: "Clause") -> Parts[list[Piece]]:
-        """Empty for nothing to pronounce."""
+    def synthesize(self, text: str, clause: "Clause") -> Parts[list[SpeechSegment]]:
+        """Return the segments that speak `text`, or none if it has nothing to pronounce."""
 
     def count_phonemes(self, text: str) -> int:
-        """For a voice that fills `Clause.phonemes`."""
+        """Word timestamps need this count. Only a voice that fills `Clause.phonemes` is asked for it."""
         return sum(map(is_phoneme, text))
 
     @abstractmethod
-    def silence(self) -> Chunk:
-        """One that holds no sound, to carry a pause."""
+    def empty_chunk(self) -> Chunk:
+        """Return a chunk with no frames, which can carry a pause."""
 
     @abstractmethod
-    def shortened(self, piece: Piece, frames: int) -> Chunk:
-        """Its first frames."""
+    def truncate(self, segment: SpeechSegment, frames: int) -> Chunk:
+        """Return the segment's chunk with only its first `frames` frames, and no pause."""
 
 
-class ClauseVoice(Voice):
-    """The network of one voice, up to its latent frames."""
+class ClauseVoice(TalkerVoice):
+    """A `ClauseVoice` is the half of one voice's network that turns text into latent frames."""
 
     @abstractmethod
     def speak(self, text: str, clause: "Clause") -> Parts[np.ndarray | None]:
-        """Return float32 [frames, channels], or None for nothing to pronounce. `text` is the clause as it is read.
+        """Return float32 [frames, channels], or None for nothing to pronounce. `text` is already normalised.
 
-        It is a generator. Yield between layers, so that a long clause can give way to other requests.
+        The method is a generator. Yield between layers, so that other requests can preempt a long clause.
         """
 
-    def pieces(self, text: str, clause: "Clause") -> Parts[list[Piece]]:
+    def synthesize(self, text: str, clause: "Clause") -> Parts[list[SpeechSegment]]:
         latents = yield from self.speak(text, clause)
         if latents is None or not len(latents):
             return []
-        return [Piece(Chunk("latents", tensors={"latents": latents}, boundary=True), len(latents))]
+        return [SpeechSegment(Chunk("latents", tensors={"latents": latents}, boundary=True), len(latents))]
 
-    def silence(self) -> Chunk:
+    def empty_chunk(self) -> Chunk:
         return Chunk("latents", tensors={"latents": np.zeros((0, 1), np.float32)}, boundary=True)
 
-    def shortened(self, piece: Piece, frames: int) -> Chunk:
-        return replace(piece.chunk, tensors={"latents": piece.chunk.tensors["latents"][:frames]}, pause_frames=0)
+    def truncate(self, segment: SpeechSegment, frames: int) -> Chunk:
+        return replace(segment.chunk, tensors={"latents": segment.chunk.tensors["latents"][:frames]}, pause_frames=0)
 
 
 @dataclass
 class Clause:
-    voice: Voice
+    voice: TalkerVoice
     text: str
     seed: int
-    index: int  # in its reply
+    index: int  # This is the clause's position in its reply.
     speed: float = 1.0
-    phonemes: list[Span] = field(default_factory=list)  # a voice that has their durations puts them here
+    phonemes: list[FrameSpan] = field(default_factory=list)  # A voice that knows its durations appends them here.
 
     def noise(self, stream: draws.Stream, *shape: int) -> np.ndarray:
-        """Standard normal draws that depend on the seed and the clause's place alone, so that a reply can resume."""
+        """Return standard normal draws that depend only on the seed and `index`, so that a reply can resume."""
         return draws.normal(self.seed, stream, self.index, *shape)

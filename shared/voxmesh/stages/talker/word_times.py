@@ -1,19 +1,19 @@
-"""Where each written word lies in a clause's speech, from the durations of its phonemes."""
+"""Word timestamps for a clause's speech, computed from the durations of its phonemes."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
 
 from voxmesh.v1.types_pb2 import Utterance
 
-Span = tuple[int, int]  # the first frame, and the frame after the last
+FrameSpan = tuple[int, int]  # A span is its first frame and the frame after its last.
 
 
 def is_phoneme(symbol: str) -> bool:
-    """A letter, and not a space, punctuation, or a mark of stress or length."""
+    """Only letters are phonemes. Spaces, punctuation and marks of stress or length are not."""
     return unicodedata.category(symbol[0]) in ("Ll", "Lu", "Lo")
 
 
-def phoneme_spans(symbols: Iterable[str], durations: Iterable[int], start: int = 0) -> list[Span]:
+def phoneme_spans(symbols: Iterable[str], durations: Iterable[int], start: int = 0) -> list[FrameSpan]:
     spans = []
     for symbol, frames in zip(symbols, durations, strict=True):
         if is_phoneme(symbol):
@@ -23,22 +23,23 @@ def phoneme_spans(symbols: Iterable[str], durations: Iterable[int], start: int =
 
 
 def time_words(
-    words: Sequence[str], num_phonemes: Sequence[int], spans: Sequence[Span], frame_samples: int
+    words: Sequence[str], num_phonemes: Sequence[int], spans: Sequence[FrameSpan], frame_samples: int
 ) -> list[Utterance]:
-    """Each word, after the silence before it.
+    """Return two parts for each word: the silence before it, and then the word.
 
-    A phonemizer joins and splits words. So each gets a share of the clause's phonemes, by how many it has alone.
+    A phonemizer joins and splits words, so the clause's phonemes are divided among the words in proportion to
+    `num_phonemes`, which counts each word's phonemes when it is read alone.
     """
     scale = len(spans) / max(1, sum(num_phonemes))
     parts = []
-    counted = 0
-    frame = 0
+    phonemes_before = 0
+    previous_end = 0
     for word, count in zip(words, num_phonemes, strict=True):
-        own = spans[round(counted * scale) : round((counted + count) * scale)]
-        counted += count
-        start = max(frame, own[0][0]) if own else frame
-        end = max(start, own[-1][1]) if own else frame
-        parts.append(Utterance(samples=(start - frame) * frame_samples))
+        word_spans = spans[round(phonemes_before * scale) : round((phonemes_before + count) * scale)]
+        phonemes_before += count
+        start = max(previous_end, word_spans[0][0]) if word_spans else previous_end
+        end = max(start, word_spans[-1][1]) if word_spans else previous_end
+        parts.append(Utterance(samples=(start - previous_end) * frame_samples))
         parts.append(Utterance(characters=len(word), samples=(end - start) * frame_samples))
-        frame = end
+        previous_end = end
     return parts

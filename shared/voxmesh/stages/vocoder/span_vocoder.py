@@ -1,4 +1,4 @@
-"""The vocoder of every voice whose decoder looks a fixed number of latent frames to each side."""
+"""The vocoder of every voice whose decoder reads a fixed number of latent frames on each side of a sample."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,14 +15,14 @@ from voxmesh.errors import InvalidInput
 from voxmesh.stages.vocoder.worker import FrameStream, VocoderModel
 
 MAX_CHUNK_FRAMES = 2**16
-MAX_WARMED_VOICES = 4  # one model can have hundreds of speakers
-# The talker's output and the vocoder's input. The channels depend on the voice, so the vocoder binds them.
+MAX_WARMED_VOICES = 4  # One model can have hundreds of speakers.
+# Latents go from the talker to the vocoder. The number of channels depends on the voice, so the vocoder checks it.
 LATENTS = Schema(latents=Field("float32", Dim("frames", dynamic=True, min=0, max=MAX_CHUNK_FRAMES), Dim("channels")))
 LATENTS_EDGE = Edge(latents=LATENTS)
 
 
 class SpanDecoder(ABC):
-    """The network of one voice, from its latent frames."""
+    """A decoder is the half of one voice's network that turns latent frames into samples."""
 
     sample_rate: int
     frame_samples: int
@@ -31,21 +31,21 @@ class SpanDecoder(ABC):
 
     @abstractmethod
     def decode(self, latents: np.ndarray, wanted: range) -> np.ndarray:
-        """The float32 samples of the `wanted` frames of latents [frames, channels].
+        """Return the float32 samples of the `wanted` frames of latents [frames, channels].
 
-        On each side of those are at least `context_frames` more, or all that the utterance has.
+        `latents` has at least `context_frames` more on each side of that range, or all that the utterance has.
         """
 
 
 @dataclass
 class SpanInput:
-    """Decode `frames` frames of `latents` from `start`. The rest of `latents` is context."""
+    """One request's part of a step is `num_frames` frames of `latents` from `start`. The rest is context."""
 
     decoder: SpanDecoder
     latents: np.ndarray
     start: int
-    frames: int
-    pause_frames: int  # of silence after them
+    num_frames: int
+    pause_frames: int  # This much silence follows the decoded frames.
 
 
 class LatentStream(FrameStream):
@@ -57,21 +57,21 @@ class LatentStream(FrameStream):
         self._decoder = decoders[voice]
         self.sample_rate = self._decoder.sample_rate
         self._latents = np.zeros((0, self._decoder.channels), np.float32)
-        self._start = 0  # the frames before it are decoded
+        self._start = 0  # The frames before this index are decoded, and are kept as context.
         self._pause_frames = 0
-        self._complete = False
+        self._utterance_ended = False
 
     def push(self, chunk: Chunk) -> None:
-        if self._complete or not len(self._latents):
-            self._begin(chunk.voice or self._voice)
+        if self._utterance_ended or not len(self._latents):
+            self._begin_utterance(chunk.voice or self._voice)
         check_pause(chunk.pause_frames * self._decoder.frame_samples / self.sample_rate)
         if len(latents := chunk.tensors["latents"]):
             LATENTS.validate(chunk.tensors, {"channels": self._decoder.channels})
             self._latents = np.concatenate([self._latents, latents])
-        self._complete = chunk.boundary
+        self._utterance_ended = chunk.boundary
         self._pause_frames = chunk.pause_frames if chunk.boundary else 0
 
-    def _begin(self, voice: str) -> None:
+    def _begin_utterance(self, voice: str) -> None:
         self._decoder = self._decoders[choose_voice(voice, list(self._decoders))]
         if self._decoder.sample_rate != self.sample_rate:
             raise InvalidInput(f"the voice {voice} has another sample rate than the request's")
@@ -79,24 +79,25 @@ class LatentStream(FrameStream):
         self._start = 0
 
     def end(self) -> None:
-        self._complete = True
+        self._utterance_ended = True
 
     def ready(self) -> tuple[int, bool]:
-        withheld = 0 if self._complete else self._decoder.context_frames
-        return max(0, len(self._latents) - self._start - withheld) + self._pause_frames, self._complete
+        lookahead_frames = 0 if self._utterance_ended else self._decoder.context_frames
+        speech_frames = max(0, len(self._latents) - self._start - lookahead_frames)
+        return speech_frames + self._pause_frames, self._utterance_ended
 
     def take(self, frames: int) -> SpanInput:
-        sounding = min(frames, len(self._latents) - self._start)
-        row = SpanInput(self._decoder, self._latents, self._start, sounding, frames - sounding)
-        spent = max(0, self._start + sounding - self._decoder.context_frames)
-        self._latents = self._latents[spent:]
-        self._start += sounding - spent
+        speech_frames = min(frames, len(self._latents) - self._start)
+        row = SpanInput(self._decoder, self._latents, self._start, speech_frames, frames - speech_frames)
+        dropped_frames = max(0, self._start + speech_frames - self._decoder.context_frames)
+        self._latents = self._latents[dropped_frames:]
+        self._start += speech_frames - dropped_frames
         self._pause_frames -= row.pause_frames
         return row
 
 
 class SpanVocoder(VocoderModel):
-    """A step decodes its rows one by one: each is thousands of samples, which fill the cores without padding."""
+    """A step decodes its rows one by one, since each is thousands of samples and fills the cores without padding."""
 
     inputs = LATENTS_EDGE
     first_chunk_frames = 32
@@ -118,11 +119,11 @@ class SpanVocoder(VocoderModel):
         return LatentStream(self._decoders, choose_voice(voice, self.voices))
 
     def decode(self, rows: Sequence[SpanInput]) -> list[np.ndarray]:
-        return [_samples_of(row) for row in rows]
+        return [_decode_span(row) for row in rows]
 
 
-def _samples_of(row: SpanInput) -> np.ndarray:
+def _decode_span(row: SpanInput) -> np.ndarray:
     pause = np.zeros(row.pause_frames * row.decoder.frame_samples, np.float32)
-    if not row.frames:
+    if not row.num_frames:
         return pause
-    return np.concatenate([row.decoder.decode(row.latents, range(row.start, row.start + row.frames)), pause])
+    return np.concatenate([row.decoder.decode(row.latents, range(row.start, row.start + row.num_frames)), pause])
