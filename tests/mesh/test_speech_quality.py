@@ -9,9 +9,12 @@ import pytest
 import soxr
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
-from helpers import QUESTION, VOICES, audio_of, encode_audio, metric
+from helpers import FLOAT32, QUESTION, VOICES, audio_of, chain, encode_audio
 from voxmesh import AsyncClient, Client
+from voxmesh.core.chunk import Chunk
 from voxmesh.media.audio import decode_audio
+from voxmesh.models.whisper.recognizer import Whisper
+from voxmesh.stages.encoder.worker import EncoderWorker
 
 SENTENCES = [
     "The weather will be sunny tomorrow, with a light wind from the west.",
@@ -45,16 +48,16 @@ def stock(name):
     return WhisperProcessor.from_pretrained(name), WhisperForConditionalGeneration.from_pretrained(name)
 
 
-def transcribe(name, clips):
+def transcribe_with_stock(name, clips):
     processor, model = stock(name)
     features = processor(clips, sampling_rate=RATE, return_tensors="pt").input_features
-    heard = model.get_encoder()(features)  # or language detection would run the encoder a second time
-    return processor.batch_decode(model.generate(encoder_outputs=heard, max_new_tokens=60), skip_special_tokens=True)
+    encoded = model.get_encoder()(features)  # or language detection would run the encoder a second time
+    return processor.batch_decode(model.generate(encoder_outputs=encoded, max_new_tokens=60), skip_special_tokens=True)
 
 
-def word_errors(expected, heard):
+def word_errors(expected, transcripts):
     normalize = stock("openai/whisper-tiny")[0].tokenizer.normalize
-    return jiwer.wer([normalize(text) for text in expected], [normalize(text) for text in heard])
+    return jiwer.wer([normalize(text) for text in expected], [normalize(text) for text in transcripts])
 
 
 @pytest.fixture(scope="module")
@@ -64,18 +67,14 @@ def clips(default_mesh):
     return {text: soxr.resample(samples, 24000, RATE) for text, samples in spoken.items()}
 
 
-async def hear(mesh, files):
+async def transcribe_with_mesh(mesh, files):
     async with AsyncClient(mesh.grpc_address) as client:
         replies = await asyncio.gather(*(client.upload([file], text_only=True, max_tokens=1) for file in files))
     return [reply.heard[0] for reply in replies]
 
 
-def encoder_rows_and_steps(mesh):
-    return [metric(mesh, f"voxmesh_batch_rows_{name}", stage="encoder") for name in ("sum", "count")]
-
-
 def test_twenty_sentences_are_understood_by_whisper_base(clips):
-    errors = word_errors(SENTENCES, transcribe("openai/whisper-base", [clips[text] for text in SENTENCES]))
+    errors = word_errors(SENTENCES, transcribe_with_stock("openai/whisper-base", [clips[text] for text in SENTENCES]))
     print(f"speech: {errors:.1%} word errors")
     assert errors <= 0.05
 
@@ -87,13 +86,31 @@ async def test_hearing_is_within_a_point_or_a_word_of_stock_whisper(mesh, clips,
     noise = 10 ** (-10 / 20) if condition == "noisy" else 0  # 10 dB under the speech
     sounds = [clips[t] + noise * clips[t].std() * rng.standard_normal(len(clips[t]), np.float32) for t in texts]
     files = [encode_audio(sound, RATE, to_rate=8000 if condition == "8 kHz" else None) for sound in sounds]
-    before = encoder_rows_and_steps(mesh)
-    ours = word_errors(texts, await hear(mesh, files))
-    theirs = word_errors(texts, transcribe("openai/whisper-tiny", [decode_audio(file, RATE) for file in files]))
+    ours = word_errors(texts, await transcribe_with_mesh(mesh, files))
+    theirs = word_errors(
+        texts, transcribe_with_stock("openai/whisper-tiny", [decode_audio(file, RATE) for file in files])
+    )
     print(f"{condition}: {ours:.1%} word errors, stock {theirs:.1%}")
     assert ours <= theirs + max(0.01, 1 / len(texts) if condition == "one word" else 0)
-    rows, steps = np.subtract(encoder_rows_and_steps(mesh), before)
-    assert rows > steps, "these clips shared steps"
+
+
+async def test_requests_that_share_a_step_get_the_transcripts_of_stock_whisper(clips):
+    """The encoder is held back until every request is ready, so they share a step however fast the machine is."""
+    files = [encode_audio(clips[text], RATE) for text in SENTENCES[:2]]
+    inputs = [Chunk("audio", tensors={"file": np.frombuffer(file, np.uint8)}) for file in files]
+    worker = EncoderWorker(Whisper("openai/whisper-tiny", FLOAT32), len(files))
+    were_ready = set()
+
+    def choose_once_all_are_ready(jobs, choose=worker.choose):
+        were_ready.update(job for job in jobs if choose([job]))
+        return choose(jobs) if len(were_ready) == len(files) else []
+
+    worker.choose = choose_once_all_are_ready
+    async with chain(worker, by_deadline=False) as stage:
+        replies = await asyncio.gather(*(stage.run([chunk]) for chunk in inputs))
+        assert stage.actors[0].steps.largest_batch == len(files)
+    expected = transcribe_with_stock("openai/whisper-tiny", [decode_audio(file, RATE) for file in files])
+    assert [chunks[0].text.strip() for chunks, _ in replies] == [text.strip() for text in expected]
 
 
 async def test_short_and_long_clips_at_once_equal_their_solo_answers(mesh, clips):
@@ -101,9 +118,11 @@ async def test_short_and_long_clips_at_once_equal_their_solo_answers(mesh, clips
     long = np.concatenate([part for text in SENTENCES for part in (clips[text], pause)])
     assert len(long) > 60 * RATE
     sounds = clips["Yes."][: int(0.3 * RATE)], long[: 7 * RATE], long
-    together = await hear(mesh, [encode_audio(sound, RATE) for sound in sounds])
+    together = await transcribe_with_mesh(mesh, [encode_audio(sound, RATE) for sound in sounds])
     # The same samples in other files, which the encoder has not cached.
-    assert together == [(await hear(mesh, [encode_audio(s, RATE, "aiff", "pcm_s16be")]))[0] for s in sounds]
+    assert together == [
+        (await transcribe_with_mesh(mesh, [encode_audio(s, RATE, "aiff", "pcm_s16be")]))[0] for s in sounds
+    ]
     assert word_errors([" ".join(SENTENCES)], together[2:]) <= 0.05
 
 
@@ -118,9 +137,9 @@ async def test_every_common_format_gives_the_same_transcript(mesh):
         ("wav", "pcm_s24le"),
     ]
     files = [encode_audio(samples, 24000, *names, to_rate=48000, channels=2) for names in formats]
-    assert set(await hear(mesh, files)) == {"What is the capital of France?"}
+    assert set(await transcribe_with_mesh(mesh, files)) == {"What is the capital of France?"}
 
 
 def test_the_second_voice_speaks_too(client):
     samples = soxr.resample(audio_of(client.speak(SENTENCES[1], voice=VOICES[1], seed=0)), 24000, RATE)
-    assert word_errors(SENTENCES[1:2], transcribe("openai/whisper-base", [samples])) <= 0.1
+    assert word_errors(SENTENCES[1:2], transcribe_with_stock("openai/whisper-base", [samples])) <= 0.1
