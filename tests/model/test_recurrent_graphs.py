@@ -15,9 +15,7 @@ from graphs import run_on_fake_tensors, taped, tensors_in
 from helpers import DEVICE, ROOT
 from voxmesh.engine.language_model import Prompt
 from voxmesh.kernels import Kernels
-from voxmesh.kernels.cuda import backend as cuda
-from voxmesh.kernels.cuda import fused
-from voxmesh.kernels.cuda.recurrence import recurrence
+from voxmesh.kernels.cuda import backend, fused
 from voxmesh.kernels.delta_rule import DeltaRecurrence
 from voxmesh.kernels.graphs import GraphRunner
 from voxmesh.kernels.layout import Layout
@@ -59,12 +57,12 @@ def test_the_kernels_equal_the_reference_and_write_only_their_targets():
     cache = torch.randn(7, reference.state_floats + (3 + MAX_DRAFTS) * reference.input_width).to(DEVICE)
     expected_cache = cache.clone()
     expected = reference(projected, expected_cache, layout)
-    actual = recurrence(cuda.Cuda(DEVICE, torch.float32), reference)(projected, cache, layout)
+    actual = backend.Cuda(DEVICE, torch.float32).recurrence(reference)(projected, cache, layout)
     torch.testing.assert_close([actual, cache], [expected, expected_cache], atol=1e-5, rtol=0)
 
 
 def recording():
-    kernels = cuda.Cuda(DEVICE, torch.float32)
+    kernels = backend.Cuda(DEVICE, torch.float32)
     if DEVICE.type == "cpu":
         kernels.capture = taped
     return kernels
@@ -118,7 +116,7 @@ def test_a_recurrent_step_reads_no_value_back_and_uses_no_host_memory(written, m
     monkeypatch.setattr(fused, "launch", launch)
     for module in ("kernels.cuda", "kernels.graphs"):  # there are no values to compare
         monkeypatch.setattr(f"voxmesh.{module}.agrees", lambda *_: True)
-    kernels = cuda.Cuda(META, torch.bfloat16)
+    kernels = backend.Cuda(META, torch.bfloat16)
     kernels.static_tokens = 2
     kernels.capture = capture
     load_chat_model(written[0], kernels, 64)

@@ -1,1 +1,1 @@
-"""The CUDA back end: cuBLAS, and Triton kernels in fused/."""
+"""The CUDA back end. backend.py picks among cuBLAS and the Triton kernels in fused/, and trials.py checks those."""
