@@ -26,7 +26,7 @@ THREADS = {"Linux": "-fopenmp", "Darwin": "-pthread"}  # Apple's compiler lacks 
 FLAGS = "-O3 -std=gnu11 -shared -fPIC -fno-math-errno -fno-strict-aliasing -ffp-contract=fast -Wall"
 
 
-class NativeKernels(BuildHookInterface):
+class NativeKernelsHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if platform.system() not in THREADS:
             return
@@ -47,6 +47,6 @@ class NativeKernels(BuildHookInterface):
             subprocess.run([*compiler, folder / "csrc/library.c", "-o", unfinished, "-lm"], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"the {name} kernels were not built: {error}")
-            library.unlink(missing_ok=True)  # it was built from other sources
+            library.unlink(missing_ok=True)  # an older build no longer matches the sources
             return None
         return unfinished.replace(library)

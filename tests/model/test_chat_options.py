@@ -81,18 +81,20 @@ def stage_of(folder, back_end="reference", **settings):
     return chain(ThinkerWorker(model, Settings(**settings)))
 
 
-class Thought:
+class ThinkerReply:
     def __init__(self, chunks, finish):
         self.finish = finish
         self.text = "".join(chunk.text for chunk in chunks if chunk.kind == "text")
         self.reasoning = "".join(chunk.text for chunk in chunks if chunk.kind == "reasoning")
         self.tokens = [token for chunk in chunks for token in chunk.tokens]
-        self.logprobs = [own for chunk in chunks for own in chunk.logprobs]
-        self.calls = [(own.tool_call.name, json.loads(own.tool_call.arguments)) for own in chunks if own.tool_call]
+        self.logprobs = [logprob for chunk in chunks for logprob in chunk.logprobs]
+        self.calls = [
+            (chunk.tool_call.name, json.loads(chunk.tool_call.arguments)) for chunk in chunks if chunk.tool_call
+        ]
 
 
 async def think(stage, **options):
-    return Thought(*await stage.run([prompt("Hi")], make_options(**{"max_tokens": 24, **options})))
+    return ThinkerReply(*await stage.run([prompt("Hi")], make_options(**{"max_tokens": 24, **options})))
 
 
 def next_logits(model, tokenizer, reply):
@@ -117,11 +119,11 @@ async def test_penalties_biases_and_logprobs_follow_openais_formulas(tmp_path, b
         reply, plain = await asyncio.gather(think(stage, **options), think(stage, logit_bias=bias))
         resumed = await think(stage, **options, forced_tokens=expected[:9])
     assert reply.tokens == resumed.tokens == expected != plain.tokens
-    for thought in (reply, resumed):
-        assert b"".join(own.token for own in thought.logprobs).decode(errors="replace") == thought.text
-        for own, token, reference in zip(thought.logprobs, expected, logprobs, strict=True):
+    for result in (reply, resumed):
+        assert b"".join(entry.token for entry in result.logprobs).decode(errors="replace") == result.text
+        for entry, token, reference in zip(result.logprobs, expected, logprobs, strict=True):
             wanted = [reference[token].item(), *reference.topk(3).values.tolist()]
-            assert [own.logprob, *(top.logprob for top in own.top)] == pytest.approx(wanted, abs=1e-3)
+            assert [entry.logprob, *(top.logprob for top in entry.top)] == pytest.approx(wanted, abs=1e-3)
 
 
 @pytest.mark.parametrize("back_end", ["reference", "native"])
@@ -192,13 +194,15 @@ async def test_speculative_and_resumed_replies_equal_plain_ones(tmp_path, monkey
     async with stage_of(tmp_path) as stage:
         drafted = await think(stage, **options)
         with stage.caller.open(stage.route, make_options(**options), replay={"tokens": plain.tokens[:7]}) as call:
-            resumed = Thought(
+            resumed = ThinkerReply(
                 [chunk async for _, chunk in call.exchange(each([prompt("Hi")]))], call.finishes["stage0"]
             )
     assert drafted.finish.usage.accepted_prediction_tokens > 4 and drafted.finish.usage.rejected_prediction_tokens
     for other in (drafted, resumed):
         assert (other.tokens, other.text, other.calls) == (plain.tokens, plain.text, plain.calls)
-        assert [own.logprob for own in other.logprobs] == pytest.approx([p.logprob for p in plain.logprobs], abs=1e-3)
+        assert [entry.logprob for entry in other.logprobs] == pytest.approx(
+            [p.logprob for p in plain.logprobs], abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("marker_tokens", [False, True])
@@ -261,22 +265,24 @@ async def test_a_schema_that_cannot_be_enforced_fails_alone_unless_its_tool_is_n
 @pytest.mark.parametrize("marker_tokens", [False, True])
 async def test_reasoning_comes_apart_from_the_answer_and_before_its_json(tmp_path, marker_tokens):
     _, tokenizer = write(tmp_path, THINKING, marker_tokens)
-    thought = tokenizer.encode(
+    reasoning = tokenizer.encode(
         "Say <tool_call> {no}.\n</think>\n\n" if not marker_tokens else "Hm, {no}.\n</think>\n\n"
     )
     answer = tokenizer.encode("Yes, I do.<|im_end|>")
     quick = '{"quick": true}'
     async with stage_of(tmp_path) as stage:
-        opened = await think(stage, forced_tokens=thought + answer, logprobs=0, max_tokens=50)
+        opened = await think(stage, forced_tokens=reasoning + answer, logprobs=0, max_tokens=50)
         opening = tokenizer.encode("<think>\n")
-        own = await think(stage, forced_tokens=opening + thought + answer, chat_template_kwargs=quick, max_tokens=50)
+        self_opened = await think(
+            stage, forced_tokens=opening + reasoning + answer, chat_template_kwargs=quick, max_tokens=50
+        )
         direct = await think(stage, forced_tokens=answer, chat_template_kwargs=quick)
         unfinished = await think(stage, max_tokens=5)
-        in_json = await think(stage, forced_tokens=thought, json_format={"schema": json.dumps(ORDER)}, max_tokens=99)
-    assert opened.text == own.text == direct.text == "Yes, I do."
-    assert opened.reasoning == own.reasoning == in_json.reasoning and opened.reasoning.endswith(" {no}.")
+        in_json = await think(stage, forced_tokens=reasoning, json_format={"schema": json.dumps(ORDER)}, max_tokens=99)
+    assert opened.text == self_opened.text == direct.text == "Yes, I do."
+    assert opened.reasoning == self_opened.reasoning == in_json.reasoning and opened.reasoning.endswith(" {no}.")
     assert b"".join(logprob.token for logprob in opened.logprobs) == b"Yes, I do."
-    assert (opened.finish.usage.reasoning_tokens, direct.finish.usage.reasoning_tokens) == (len(thought), 0)
+    assert (opened.finish.usage.reasoning_tokens, direct.finish.usage.reasoning_tokens) == (len(reasoning), 0)
     assert unfinished.reasoning and not (unfinished.text or direct.reasoning)
     jsonschema.validate(json.loads(in_json.text), ORDER)
 
@@ -333,7 +339,7 @@ async def test_a_template_that_takes_only_alternating_turns_gets_tools_and_their
     ]
     async with stage_of(tmp_path) as stage:
         options = make_options(tools=TOOLS, required_tool="hang_up")
-        assert Thought(*await stage.run([Chunk("prompt", messages=messages)], options)).calls == [("hang_up", {})]
+        assert ThinkerReply(*await stage.run([Chunk("prompt", messages=messages)], options)).calls == [("hang_up", {})]
 
 
 def test_a_template_file_reads_the_same_however_it_was_saved(tmp_path):

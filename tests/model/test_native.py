@@ -129,7 +129,7 @@ def test_projections_with_a_norm_an_activation_and_a_residual(build, activation)
     for rows, inputs, normed in [(1, 3, True), (70, 37, False), (800, 64, True)]:
         x, weight, residual = 3 * torch.randn(rows, inputs) + 1, torch.randn(21, inputs).half(), torch.randn(rows, 21)
         norm = LayerNorm(torch.randn(inputs), torch.randn(inputs), 1e-5) if normed else None
-        ours, exact = (own.projection(own.linear(weight), norm, activation) for own in (native, FLOAT32))
+        ours, exact = (backend.projection(backend.linear(weight), norm, activation) for backend in (native, FLOAT32))
         torch.testing.assert_close(ours(x, residual), exact(x, residual), atol=1e-3, rtol=0)
         torch.testing.assert_close(ours(x), exact(x), atol=1e-3, rtol=0)
 
@@ -193,7 +193,9 @@ def test_convolution_and_activations(build, form, rows, width, taps, dilation):
     assert_within_rounding(packed, packed(x, starts), FLOAT32.convolution(weight, bias, dilation)(x, starts))
     gates = 30 * torch.cat([x, x.flip(0)], 1) * gain.repeat(2)
     torch.testing.assert_close(native.gated_tanh(gates), FLOAT32.gated_tanh(gates))
-    torch.testing.assert_close(*(own.snake(frequency, gain)(x) for own in (native, FLOAT32)), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        *(backend.snake(frequency, gain)(x) for backend in (native, FLOAT32)), atol=1e-4, rtol=1e-4
+    )
 
 
 @each_build
@@ -214,8 +216,8 @@ def test_signal_convolutions_equal_torchs_over_any_span(build, form):
         padded = F.pad(F.leaky_relu(x, slope).T, (100, length + 200))
         whole = F.conv1d(padded, weight.mT, bias, dilation=dilation).T
         expected = whole[100 + first :][:rows] + sum(addends)
-        for own in (FLOAT32, native):
-            convolved = own.signal_convolution(weight, bias, dilation, slope)(x, first, rows, addends)
+        for backend in (FLOAT32, native):
+            convolved = backend.signal_convolution(weight, bias, dilation, slope)(x, first, rows, addends)
             torch.testing.assert_close(convolved, expected, atol=1e-3 * (taps * width) ** 0.5 * 2, rtol=0)
 
 
@@ -229,7 +231,8 @@ def test_draws_equal_the_references(build, vocabulary):
     settings = torch.from_numpy(sampling_settings([SamplingParams(*map(rng.choice, choices)) for _ in range(rows)]))
     row_keys = torch.from_numpy(keys(range(rows), Stream.THINKER, [7]))
     ours, expected = (
-        own.sampling(vocabulary)(settings)(logits, row_keys) for own in (Native(build, None, torch.float32), FLOAT32)
+        backend.sampling(vocabulary)(settings)(logits, row_keys)
+        for backend in (Native(build, None, torch.float32), FLOAT32)
     )
     assert torch.equal(ours, expected)
 
@@ -244,7 +247,9 @@ def test_cpu_isa_caps_the_build(monkeypatch):
 @pytest.mark.parametrize("shape", [(1, 1), (3, 37), (2, 5, 130)])
 def test_norms(build, shape):
     x, weight = torch.randn(shape), torch.randn(shape[-1])
-    torch.testing.assert_close(*(own.rms_norm(weight, 0.1)(x) for own in (Native(build, None, x.dtype), FLOAT32)))
+    torch.testing.assert_close(
+        *(backend.rms_norm(weight, 0.1)(x) for backend in (Native(build, None, x.dtype), FLOAT32))
+    )
 
 
 @each_build
@@ -256,7 +261,7 @@ def test_attention_over_a_memory(build, form, tolerance, frames, queries, heads,
     torch.manual_seed(0)
     keys, values = torch.randn(frames, 2, heads, dim).half().float().unbind(1)
     q = torch.randn(queries, 3, heads, dim)[:, 1]
-    ours, expected = (own.memory(keys, values)(q) for own in (Native(build, form, torch.float32), FLOAT32))
+    ours, expected = (backend.memory(keys, values)(q) for backend in (Native(build, form, torch.float32), FLOAT32))
     torch.testing.assert_close(ours, expected, atol=tolerance, rtol=1e-4)
 
 
@@ -290,7 +295,7 @@ def logits_of(model, texts, steps):
 def test_layers_equal_the_reference_and_ignore_their_neighbours(tmp_path, build, architecture, changes):
     write_chat_model(tmp_path, architecture, **changes)
     reference, native = (
-        load_chat_model(str(tmp_path), own, 640) for own in (FLOAT32, Native(build, None, torch.float32))
+        load_chat_model(str(tmp_path), backend, 640) for backend in (FLOAT32, Native(build, None, torch.float32))
     )
     texts = [random.Random(length).choices(range(256), k=length) for length in (5, 16, 33, 120)]
     together = logits_of(native, texts, 5)

@@ -72,8 +72,8 @@ def test_rotation_writes_its_own_slots_and_no_other(dtype, normed):
     layout, weight = scattered([(15, 3), (40, 1)]), noise(3, 12, dtype=dtype)
     qkv, cache, turns = noise(4, 4, 12, dtype=dtype), noise(1024, 2, 12, dtype=dtype), noise(4, 1, 12)
     cos, sin = turns.cos().to(dtype), turns.sin().to(dtype)
-    fast_norm, norm = (RmsNorm(own, 0.1) if normed else None for own in (weight, weight.float()))
-    exact_qkv, exact_cache = (own.to(torch.float32, copy=True) for own in (qkv, cache))
+    fast_norm, norm = (RmsNorm(gains, 0.1) if normed else None for gains in (weight, weight.float()))
+    exact_qkv, exact_cache = (tensor.to(torch.float32, copy=True) for tensor in (qkv, cache))
     q = EXACT.rotation(2, 1, 12, norm)(exact_qkv, (cos.float(), sin.float()), exact_cache, layout)
     assert_rounds_to(attention.rotate(fast_norm, qkv, (cos, sin), cache, layout), q)
     assert_rounds_to(cache, exact_cache)
@@ -112,7 +112,7 @@ def test_mixture_of_experts(dtype, tokens, normalize):
     weights = (torch.stack([getattr(mlp, name).weight for mlp in mlps]) for name in ("gate_up", "down"))
     x, logits = noise(tokens, 72, dtype=dtype), (noise(tokens, 3).argsort(1) * 0.75).to(dtype)
     exact = EXACT.mixture(mlps, 2, normalize)(x.float(), logits.float())
-    assert_rounds_to(experts.mix(*(own.to(dtype) for own in weights), 2, normalize, x, logits), exact)
+    assert_rounds_to(experts.mix(*(tensor.to(dtype) for tensor in weights), 2, normalize, x, logits), exact)
 
 
 @every_dtype

@@ -67,7 +67,7 @@ async def test_reasoning_is_set_apart_in_each_of_its_forms_and_the_finish_reason
     upstream.script = [delta(reasoning_content="Hm."), delta(reasoning="Hm."), *(delta(content=t) for t in texts)]
     upstream.script += ending(reason)
     chunks, finish = await ask(upstream)
-    reasoning, answer = (text_of(own for own in chunks if own.kind == kind) for kind in ("reasoning", "text"))
+    reasoning, answer = (text_of(chunk for chunk in chunks if chunk.kind == kind) for kind in ("reasoning", "text"))
     assert (reasoning, answer, finish.reason) == ("Hm.Hm.Hm.", "Yes.", reason)
 
 
@@ -81,7 +81,7 @@ async def test_penalties_schemas_and_logprobs_pass_through(upstream):
         "tools": [{"name": "f", "strict": True}],
     }
     chunks, _ = await ask(upstream, **same, **options)
-    assert [(own.token, own.logprob) for chunk in chunks for own in chunk.logprobs] == [(b"Hi", -0.5)]
+    assert [(entry.token, entry.logprob) for chunk in chunks for entry in chunk.logprobs] == [(b"Hi", -0.5)]
     [body] = upstream.bodies
     expected = same | {"logit_bias": {"7": -3}, "logprobs": True, "top_logprobs": 2, "chat_template_kwargs": {"a": 1}}
     assert {key: body[key] for key in expected} == expected and body["tools"][0]["function"]["strict"]
@@ -100,7 +100,9 @@ async def test_tools_calls_and_their_answers_pass_through(upstream):
         Message(role="tool", tool_call_id="z", parts=[{"text": "Noon"}]),
     ]
     chunks, finish = await ask(upstream, [Chunk("prompt", messages=messages)], tools=TOOLS, required_tool="weather")
-    calls = [(own.tool_call.id, own.tool_call.name, own.tool_call.arguments) for own in chunks if own.tool_call]
+    calls = [
+        (chunk.tool_call.id, chunk.tool_call.name, chunk.tool_call.arguments) for chunk in chunks if chunk.tool_call
+    ]
     assert (calls, finish.reason) == ([("a", "weather", '{"city":"Oslo"}'), ("b", "time", "{}")], "tool_calls")
     [body] = upstream.bodies
     assert [tool["function"]["name"] for tool in body["tools"]] == ["weather"] and body["tool_choice"] == "required"

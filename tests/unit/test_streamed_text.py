@@ -97,6 +97,6 @@ def test_tool_calls_are_read_alike_and_never_left_in_the_text(texts):
 def test_calls_are_cut_out_of_text_however_it_arrives(size):
     text, reader = f"a < b. {CALL}\n<tool_call>broken</tool_call> End <tool", ToolCallReader()
     pieces = [reader.push(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-    good, broken = (own for _, calls in pieces for own in calls)
+    good, broken = (call for _, calls in pieces for call in calls)
     assert "".join(outside for outside, _ in pieces) == "a < b. End <tool"
     assert (good.name, good.arguments, broken) == ("weather", '{"city": "Oslo"}', "<tool_call>broken</tool_call>")

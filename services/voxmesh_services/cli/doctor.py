@@ -83,7 +83,7 @@ def _check_kernels(settings: Settings) -> bool:
     from voxmesh.engine.self_check import relative_error
     from voxmesh.kernels import can_quantize, choose_kernels, has_fp8
 
-    is_well = True
+    all_passed = True
     for quantize, limit in ERROR_LIMITS.items():
         if quantize and not can_quantize(settings.device, settings.dtype, settings.cpu_isa):
             continue
@@ -97,12 +97,12 @@ def _check_kernels(settings: Settings) -> bool:
             error = relative_error(kernels)
         except StartupError as failure:
             _show("check", f"FAILED: {kernels.device}, {weights}: {failure}")
-            is_well = False
+            all_passed = False
             continue
         passes = error < limit
         _show("check", f"{'ok' if passes else 'FAILED'}: {kernels.device}, {weights}, {error:.2%} from float32")
-        is_well = is_well and passes
-    return is_well
+        all_passed = all_passed and passes
+    return all_passed
 
 
 @click.command()

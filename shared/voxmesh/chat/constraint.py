@@ -42,19 +42,19 @@ class Vocabulary:
 
 
 class Constraint:
-    """It follows one reply, and is used by one thread at a time. Nothing after an end token is constrained."""
+    """A constraint follows one reply, on one thread at a time. Nothing after an end token is constrained."""
 
     def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
         self._vocabulary = vocabulary
         self._matcher = LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
         self._ended = False
-        self.num_tokens = 0  # of the reply, that it has read
+        self.num_tokens = 0  # the reply's tokens that have been consumed
         self._check("the JSON schema or a tool's parameters cannot be enforced")
 
     def _check(self, problem: str) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]
-            cause = cause.rpartition("failed to compile JSON schema: ")[2]  # after a place in our grammar
+            cause = cause.rpartition("failed to compile JSON schema: ")[2]  # what precedes is a position in our grammar
             raise InvalidInput(f"{problem}: {cause:.300}")
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -66,7 +66,7 @@ class Constraint:
         self._check("the reply does not fit its schema")
 
     def forbidden(self, drafts: Sequence[int]) -> np.ndarray:
-        """bool [1 + drafts, vocabulary]: for the next token, and after each draft up to the first that is forbidden."""
+        """Masks [1 + drafts, vocabulary] for the next token, and after each draft up to the first forbidden one."""
         masks = np.zeros((1 + len(drafts), self._vocabulary.size), bool)
         if self._ended:
             return masks
@@ -86,7 +86,9 @@ class Constraint:
     def _forbidden_now(self) -> np.ndarray:
         allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         forbidden = np.unpackbits(~allowed, count=self._vocabulary.size, bitorder="little").view(bool)
-        forbidden[self._vocabulary.eos_tokens] = forbidden[self._vocabulary.tokenizer.eos_token]  # it knows only one
+        forbidden[self._vocabulary.eos_tokens] = forbidden[
+            self._vocabulary.tokenizer.eos_token
+        ]  # llguidance has one EOS
         return forbidden
 
     def closing(self) -> list[int]:

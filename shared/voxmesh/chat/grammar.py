@@ -12,7 +12,7 @@ from voxmesh.chat.tools import CLOSE, OPEN, XML_FUNCTION, CallForm
 from voxmesh.v1.types_pb2 import Options, Tool
 
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
-# Free white space lets a small model write nothing else.
+# Given free white space, a small model may write nothing else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 TERMINALS = [r"ANY: /(?s:.*)/", r"SPACE: /\s{1,4}/", r"NOT_JSON: /\s*[^{\s](?s:.*)/"]
@@ -32,17 +32,17 @@ def _must_call(options: Options) -> bool:
 
 
 class Grammar:
-    def __init__(self, options: Options, template: Template, thinks: Reasoning) -> None:
+    def __init__(self, options: Options, template: Template, reasoning_mode: Reasoning) -> None:
         self._options = options
         self._template = template
         self._rules: list[str] = []
         answer = self._rule(self._answer())
         start = answer
-        if thinks != Reasoning.NONE:
-            thought = f"{self._text_until(reasoning.CLOSE)} SPACE?"
-            start = f"{thought} {answer}"
-            if thinks == Reasoning.OPTIONAL:
-                start = f"({self._marker(reasoning.OPEN)} {thought})? {answer}"
+        if reasoning_mode != Reasoning.NONE:
+            reasoning_block = f"{self._text_until(reasoning.CLOSE)} SPACE?"
+            start = f"{reasoning_block} {answer}"
+            if reasoning_mode == Reasoning.OPTIONAL:
+                start = f"({self._marker(reasoning.OPEN)} {reasoning_block})? {answer}"
         self.lark = "\n".join([f"start: {start}", *self._rules, *TERMINALS])
 
     def _rule(self, body: str, attributes: str = "") -> str:
@@ -69,27 +69,27 @@ class Grammar:
 
     def _answer(self) -> str:
         options = self._options
-        in_json = None
+        json_rule = None
         if options.HasField("json_format"):
-            in_json = self._rule(_json(json.loads(options.json_format.schema or "{}")))
+            json_rule = self._rule(_json(json.loads(options.json_format.schema or "{}")))
         if not options.tools:
-            assert in_json
-            return in_json
+            assert json_rule
+            return json_rule
         form = self._template.call_form
         tools = [tool for tool in options.tools if options.required_tool in ("", tool.name)]
         body = self._rule(" | ".join(self._call_body(tool) for tool in tools))
         if form == CallForm.BARE_JSON:
             tag = self._template.added_token(PYTHON_TAG)
             call = body if tag is None else f"<[{tag}]>? {body}"
-            return call if _must_call(options) else f"{call} | {in_json or 'NOT_JSON'}"
+            return call if _must_call(options) else f"{call} | {json_rule or 'NOT_JSON'}"
         calls = f"{body} {self._marker(CLOSE)}"
         # A model that was not trained to call tools would repeat its call.
         if not (options.single_tool_call or form == CallForm.PROMPTED):
             calls += f" (SPACE? {self._marker(OPEN)} {calls})*"
         if _must_call(options):
             return f"{self._marker(OPEN)} {calls}"
-        if in_json:
-            return f"{self._marker(OPEN)} {calls} | {in_json}"
+        if json_rule:
+            return f"{self._marker(OPEN)} {calls} | {json_rule}"
         return f"{self._text_until(OPEN)} {calls} | {self._text_before(OPEN)}"
 
     def _call_body(self, tool: Tool) -> str:
@@ -105,22 +105,22 @@ class Grammar:
         return " ".join([_literal(f'\n{{"name": {name}, "arguments": '), arguments, _literal("}\n")])
 
     def _xml_parameters(self, schema: dict[str, Any], strict: bool) -> list[str] | None:
-        """None if XML cannot hold the schema exactly. That tool is then called in JSON, between the same tags."""
+        """Returns None if XML cannot hold the schema exactly. The tool is then called in JSON, inside the same tags."""
         if not _is_plain_object(schema) or schema.get("additionalProperties"):
             return None
         definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         ending = _literal("\n</parameter>\n")
         parameters = []
-        for name, own in schema["properties"].items():
-            if not isinstance(own, dict):
+        for name, parameter in schema["properties"].items():
+            if not isinstance(parameter, dict):
                 return None
-            keywords = {key: value for key, value in own.items() if key not in ANNOTATIONS}
+            keywords = {key: value for key, value in parameter.items() if key not in ANNOTATIONS}
             if keywords == {"type": "string"}:
                 value = self._rule(f"ANY {ending}", "[lazy]")
-            elif keywords.keys() == {"type", "enum"} and own["type"] == "string":
-                value = f"({' | '.join(_literal(str(choice)) for choice in own['enum'])}) {ending}"
-            elif own.get("type") in ("integer", "number", "boolean", "array", "object"):
-                value = f"{self._rule(_json(own | definitions, lenient=not strict))} {ending}"
+            elif keywords.keys() == {"type", "enum"} and parameter["type"] == "string":
+                value = f"({' | '.join(_literal(str(choice)) for choice in parameter['enum'])}) {ending}"
+            elif parameter.get("type") in ("integer", "number", "boolean", "array", "object"):
+                value = f"{self._rule(_json(parameter | definitions, lenient=not strict))} {ending}"
             else:
                 return None
             opening = _literal(f"<parameter={name}>\n")
@@ -145,8 +145,8 @@ def _arguments_schema(tool: Tool) -> dict[str, Any]:
 
 def _json(schema: dict[str, Any], lenient: bool = False) -> str:
     """`lenient` skips the keywords that llguidance cannot enforce."""
-    if '"allOf"' not in json.dumps(schema):  # its parts name each other's further properties
-        schema = _without_further_properties(schema)
+    if '"allOf"' not in json.dumps(schema):  # one part of an allOf would forbid the properties of another
+        schema = _without_additional_properties(schema)
     return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE | {'lenient': lenient}})}"
 
 
@@ -161,14 +161,14 @@ def _is_plain_object(schema: dict[str, Any]) -> bool:
     )
 
 
-def _without_further_properties(schema: Any) -> Any:
+def _without_additional_properties(schema: Any) -> Any:
     """An object that lists its properties gets no others unless it asks for them, or a small model would never stop."""
     if not isinstance(schema, dict):
         return schema
     closed = {"additionalProperties": False} | schema if _is_plain_object(schema) else dict(schema)
     for key in ("properties", "$defs", "definitions"):
         if isinstance(schema.get(key), dict):
-            closed[key] = {name: _without_further_properties(own) for name, own in schema[key].items()}
+            closed[key] = {name: _without_additional_properties(subschema) for name, subschema in schema[key].items()}
     if "items" in schema:
-        closed["items"] = _without_further_properties(schema["items"])
+        closed["items"] = _without_additional_properties(schema["items"])
     return closed

@@ -1,4 +1,4 @@
-"""What a chat template cannot tell the model, written into the conversation: tools, and the JSON to answer in."""
+"""Instructions added to a conversation where its chat template has none: tools, and the JSON to answer in."""
 
 import json
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ TOOLS = (
     "You will then get its result. If no tool is needed, answer in words. "
     "The first exchanges are examples, in which no tool was really used."
 )
-RESULT = "The tool's result: {result}\nTell me that in words."  # or a small model makes the same call again
+RESULT = "The tool's result: {result}\nTell me that in words."  # else a small model repeats its call
 MAX_EXAMPLES = 4
-# By type. Examples take turns with them, since a model copies a value that never changes.
+# The examples alternate between these values for each type, since a model copies a value that never changes.
 EXAMPLE_VALUES: list[dict[str, Any]] = [
     {"string": "...", "integer": 3, "number": 3, "boolean": True, "array": [], "object": {}},
     {"string": "?", "integer": 12, "number": 12, "boolean": False, "array": [], "object": {}},
@@ -38,7 +38,7 @@ def with_tools(turns: Sequence[Turn], tools: Sequence[dict[str, Any]], takes_sys
     functions = [tool["function"] for tool in tools]
     shown = functions[:MAX_EXAMPLES]
     examples = []
-    if len(shown) == 1:  # after one example it misses most calls, and after only calls it makes too many
+    if len(shown) == 1:  # after one example a model misses most calls, and after only calls it makes too many
         shown *= 2
         examples += WITHOUT_TOOL
     for function, values in zip(shown, cycle(EXAMPLE_VALUES)):
@@ -55,9 +55,9 @@ def _example(function: dict[str, Any], values: dict[str, Any]) -> list[Turn]:
     schema = function["parameters"]
     properties = schema.get("properties") if isinstance(schema, dict) else None
     arguments = {
-        name: values.get(str(own.get("type")), values["string"])
-        for name, own in (properties.items() if isinstance(properties, dict) else ())
-        if isinstance(own, dict)
+        name: values.get(str(parameter.get("type")), values["string"])
+        for name, parameter in (properties.items() if isinstance(properties, dict) else ())
+        if isinstance(parameter, dict)
     }
     return [
         {"role": "user", "content": function["description"].partition("\n")[0] or f"Use {function['name']}."},

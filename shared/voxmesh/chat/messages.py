@@ -21,9 +21,9 @@ def split_prompt(inputs: Sequence[Chunk]) -> tuple[Sequence[Message], Sequence[C
 
 def join_transcripts(messages: Sequence[Message], transcripts: Sequence[str]) -> list[str]:
     """Each message's text, with the next transcript in the place of each media part."""
-    heard = iter(transcripts)
+    remaining = iter(transcripts)
     return [
-        "\n".join([next(heard) if part.HasField("media") else part.text for part in message.parts])
+        "\n".join([next(remaining) if part.HasField("media") else part.text for part in message.parts])
         for message in messages
     ]
 

@@ -1,4 +1,4 @@
-"""Telling a model's reasoning from its answer, as they stream."""
+"""Separating a model's reasoning from its answer, as they stream."""
 
 from enum import Enum, auto
 

@@ -14,10 +14,10 @@ from voxmesh.v1.types_pb2 import Options, TokenLogprob, ToolCall
 class Update:
     reasoning: str = ""
     text: str = ""
-    tokens: list[int] = field(default_factory=list)  # all since the last update that had text
-    logprobs: list[TokenLogprob] = field(default_factory=list)  # of the tokens of `text`
-    spoken_text: str = ""  # it lacks a malformed tool call, which `text` has
-    spoken: list[int] = field(default_factory=list)  # for a talker that takes tokens
+    tokens: list[int] = field(default_factory=list)  # all the tokens since the last update that had text
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # one for each token of `text`
+    spoken_text: str = ""  # `text` without any malformed tool call
+    spoken: list[int] = field(default_factory=list)  # the spoken tokens, for a talker that takes tokens
     tool_calls: list[ToolCall] = field(default_factory=list)
     reason: str = ""  # why the reply ended, if it did
 
@@ -38,12 +38,12 @@ class Reply:
         self._detokenizer = Detokenizer(template, options.stop)
         self._reasoning = ReasoningReader(in_reasoning)
         is_bare = template.call_form == CallForm.BARE_JSON
-        self._reader = BareCallReader(options.tools) if is_bare else ToolCallReader(options.tools)
+        self._call_reader = BareCallReader(options.tools) if is_bare else ToolCallReader(options.tools)
         self._in_json = False  # the answer has begun, and is the JSON that was asked for
         self._num_calls = 0
         self.length = 0
         self.num_reasoning_tokens = 0
-        self._unshown: list[int] = []
+        self._unreported: list[int] = []
         # The tokens that may begin reasoning, a stop string or a tool call, and the part of their text that does not.
         self._held: list[int] = []
         self._held_logprobs: list[TokenLogprob] = []
@@ -51,7 +51,7 @@ class Reply:
 
     @property
     def in_tool_call(self) -> bool:
-        return self._reader.holding
+        return self._call_reader.holding
 
     def extend(
         self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob] = (), closing: Sequence[int] = ()
@@ -60,28 +60,28 @@ class Reply:
         update = Update()
         for index, token in enumerate(tokens):
             self.length += 1
-            self._unshown.append(token)
-            self._take(token, logprobs[index : index + 1], closing, update)
+            self._unreported.append(token)
+            self._add_token(token, logprobs[index : index + 1], closing, update)
             if update.reason:
                 break
         if update.text or update.reason:
-            update.tokens = self._unshown
-            self._unshown = []
+            update.tokens = self._unreported
+            self._unreported = []
         return update
 
-    def _take(self, token: int, logprobs: Sequence[TokenLogprob], closing: Sequence[int], update: Update) -> None:
+    def _add_token(self, token: int, logprobs: Sequence[TokenLogprob], closing: Sequence[int], update: Update) -> None:
         detokenizer = self._detokenizer
         ended = token in self._eos_tokens
-        piece = "" if ended else detokenizer.push(token)
+        decoded = "" if ended else detokenizer.push(token)
         if ended or detokenizer.stopped:
             update.reason = "stop"
         elif self.length == self.max_tokens:
             update.reason = "length"
         was_answering = self._reasoning.in_answer
-        self._read(piece, update)
+        self._read(decoded, update)
         if update.reason == "length" and self._in_json:
-            for own in closing:
-                self._read("" if detokenizer.stopped else detokenizer.push(own), update)
+            for closing_token in closing:
+                self._read("" if detokenizer.stopped else detokenizer.push(closing_token), update)
         if update.reason:
             self._read(detokenizer.flush(), update, final=True)
         if self._num_calls and (update.reason == "stop" or self._options.single_tool_call):
@@ -96,34 +96,34 @@ class Reply:
         if not update.reason or (update.reason == "length" and self.length == 1):
             self._held.append(token)
         is_cut_off = bool(update.reason) and self.in_tool_call
-        if detokenizer.stopped or self._reader.swallowed or is_around_reasoning or is_cut_off:
-            self._keep_only_shown()
-        if update.reason or (self._reasoning.in_answer and not (detokenizer.holding or self._reader.holding)):
+        if detokenizer.stopped or self._call_reader.dropped_text or is_around_reasoning or is_cut_off:
+            self._trim_held_to_answer()
+        if update.reason or (self._reasoning.in_answer and not (detokenizer.holding or self._call_reader.holding)):
             update.spoken += self._held
             update.logprobs += self._held_logprobs
             self._held = []
             self._held_logprobs = []
             self._held_text = ""
 
-    def _read(self, piece: str, update: Update, final: bool = False) -> None:
-        """Add the piece to the update as reasoning, text or calls."""
-        reasoning, text = self._reasoning.push(piece, final)
+    def _read(self, decoded: str, update: Update, final: bool = False) -> None:
+        """Add the decoded text to the update as reasoning, text or calls."""
+        reasoning, text = self._reasoning.push(decoded, final)
         calls: list[ToolCall | str] = []
         if self._options.tools and not self._in_json:
             # A call that the token limit cuts off stays in the reader.
-            text, calls = self._reader.push(text, final and update.reason != "length")
+            text, calls = self._call_reader.push(text, final and update.reason != "length")
         self._in_json |= self._options.HasField("json_format") and bool(text.strip())
-        made = [call for call in calls if isinstance(call, ToolCall)]
-        self._num_calls += len(made)
+        valid_calls = [call for call in calls if isinstance(call, ToolCall)]
+        self._num_calls += len(valid_calls)
         self._held_text += text
         update.reasoning += reasoning
         update.spoken_text += text
         update.text += text + "".join(call for call in calls if isinstance(call, str))
-        update.tool_calls += made
+        update.tool_calls += valid_calls
 
-    def _keep_only_shown(self) -> None:
-        """Some of the held tokens' text is not part of the answer."""
-        self._reader.swallowed = False
+    def _trim_held_to_answer(self) -> None:
+        """Cut the held tokens and logprobs down to `_held_text`, since the rest is not part of the answer."""
+        self._call_reader.dropped_text = False
         self._held = self._template.encode_text(self._held_text)
         num_bytes = len(self._held_text.encode())
         kept = []

@@ -54,7 +54,7 @@ class Template(Protocol):
     eos_token: int | None
     controls: Sequence[str]  # the texts of its control tokens
     call_form: CallForm
-    knows_reasoning: bool  # it speaks of <think> blocks
+    knows_reasoning: bool  # the template mentions <think> blocks
 
     def tokenizer_json(self) -> str: ...
 
@@ -90,13 +90,15 @@ class ChatTemplate:
         self._full: Tokenizer = self._tokenizer.backend_tokenizer
         self._full.no_truncation()
         self._full.no_padding()
-        self._plain = Tokenizer(self._full.model)  # the same, but without added tokens
+        self._plain = Tokenizer(self._full.model)  # the same tokenizer without its added tokens
         self._plain.normalizer = self._full.normalizer
         self._plain.pre_tokenizer = self._full.pre_tokenizer
         added = self._full.get_added_tokens_decoder()
-        self._added = {own.content: token for token, own in added.items()}
-        self._unshown = {token for token, own in added.items() if own.special and own.content not in MARKERS}
-        controls = [own.content for own in added.values() if own.special or own.content[0] in "<["]
+        self._added = {entry.content: token for token, entry in added.items()}
+        self._hidden_tokens = {
+            token for token, entry in added.items() if entry.special and entry.content not in MARKERS
+        }
+        controls = [entry.content for entry in added.values() if entry.special or entry.content[0] in "<["]
         self.controls: Sequence[str] = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
         self.knows_reasoning = reasoning.CLOSE in self._tokenizer.get_chat_template(tools=[])
@@ -159,49 +161,50 @@ class ChatTemplate:
         return text
 
     def decode(self, tokens: list[int]) -> str:
-        return self._full.decode([t for t in tokens if t not in self._unshown], skip_special_tokens=False)
+        return self._full.decode([t for t in tokens if t not in self._hidden_tokens], skip_special_tokens=False)
 
     def decode_stream(self) -> Callable[[int], str]:
         stream = DecodeStream(skip_special_tokens=False)
-        return lambda token: "" if token in self._unshown else stream.step(self._full, token) or ""
+        return lambda token: "" if token in self._hidden_tokens else stream.step(self._full, token) or ""
 
     def encode_text(self, text: str) -> list[int]:
         return self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def encode_markup(self, markup: str) -> list[int]:
-        """With its control tokens, so never for a user's text."""
+        """Control tokens are recognized here, so this must never be given a user's text."""
         return self._full.encode_batch_fast([markup], add_special_tokens=False)[0].ids
 
     def encode(self, turns: Sequence[Turn], options: Options = NO_OPTIONS) -> list[int]:
+        # A control token in the caller's text is replaced by its index between two random marks until it is tokenized.
         mark = secrets.token_hex(16)
 
-        def disguise(value: Any) -> Any:
+        def escape_controls(value: Any) -> Any:
             if isinstance(value, dict):
-                return {disguise(key): disguise(item) for key, item in value.items()}
+                return {escape_controls(key): escape_controls(item) for key, item in value.items()}
             if isinstance(value, list):
-                return [disguise(item) for item in value]
+                return [escape_controls(item) for item in value]
             if isinstance(value, str):
                 return self._control.sub(lambda found: f"{mark}{self.controls.index(found[0])}{mark}", value)
             return value
 
-        turns = disguise(list(turns))
-        tools = disguise([describe_tool(tool) for tool in options.tools])
+        turns = escape_controls(list(turns))
+        tools = escape_controls([describe_tool(tool) for tool in options.tools])
         if self.call_form == CallForm.PROMPTED:
             turns = without_tool_turns(turns)
             if tools:
                 turns = with_tools(turns, tools, self._takes_system)
             tools = []
         if options.HasField("json_format"):
-            schema = disguise(json.loads(options.json_format.schema or "{}"))
+            schema = escape_controls(json.loads(options.json_format.schema or "{}"))
             turns = with_instructions(turns, ask_for_json(schema), self._takes_system)
-        rendered = self._render(turns, tools, disguise(self._variables_of(options)))
+        rendered = self._render(turns, tools, escape_controls(self._variables_of(options)))
         for control, expansion in self.expansions.items():
             rendered = rendered.replace(control, expansion)
-        pieces = rendered.split(mark)
+        segments = rendered.split(mark)
         # The batch call releases the GIL, so a long prompt does not hold up the event loop.
-        encoded = self._full.encode_batch_fast(pieces[::2], add_special_tokens=False)
+        encoded = self._full.encode_batch_fast(segments[::2], add_special_tokens=False)
         tokens: list[int] = encoded[0].ids
-        for index, following in zip(pieces[1::2], encoded[1:], strict=True):
+        for index, following in zip(segments[1::2], encoded[1:], strict=True):
             tokens += self.encode_text(self.controls[int(index)]) + following.ids
         return tokens
 

@@ -35,7 +35,7 @@ class CallForm(Enum):
 
 
 def describe_tool(tool: Tool) -> dict[str, Any]:
-    """In the form that OpenAI's API and chat templates share."""
+    """A tool in the form that OpenAI's API and chat templates share."""
     function = {"name": tool.name, "description": tool.description}
     return {"type": "function", "function": function | {"parameters": json.loads(tool.parameters or "{}")}}
 
@@ -47,7 +47,7 @@ class ToolCallReader:
         self._tools = tools
         self._held = ""  # an open call, or what may begin one
         self._after_call = False
-        self.swallowed = False  # its owner clears this
+        self.dropped_text = False  # some text was left out of the answer; `Reply` resets this
 
     @property
     def holding(self) -> bool:
@@ -57,18 +57,18 @@ class ToolCallReader:
         """The text outside calls, and the calls that it completes. One that is malformed stays a string."""
         self._held += text
         outside = ""
-        calls = list[ToolCall | str]()
+        calls: list[ToolCall | str] = []
         while True:
             if self._after_call:
                 self._held = self._held.lstrip()
-                self.swallowed = True
+                self.dropped_text = True
                 self._after_call = not self._held
             before, opened, rest = self._held.partition(OPEN)
             if not opened:
                 shown = before if final else before_partial_marker(before, OPEN)
                 self._held = before[len(shown) :]
                 return outside + shown, calls
-            outside = outside + before
+            outside += before
             self._held = opened + rest
             body, closed, after = _split_at_close(rest)
             if not (closed or final):
@@ -81,7 +81,7 @@ class ToolCallReader:
 
 
 class BareCallReader(ToolCallReader):
-    """Reads a reply that is one call in JSON. It is known by its opening, which names one of the tools."""
+    """Reads a reply that is one call in JSON. The call is recognized by its opening, which names one of the tools."""
 
     def __init__(self, tools: Sequence[Tool]) -> None:
         super().__init__(tools)
@@ -104,7 +104,7 @@ class BareCallReader(ToolCallReader):
         held = self._held
         self._held = ""
         self._is_text = not is_call
-        self.swallowed = is_call
+        self.dropped_text = is_call
         return ("", [_parse_json(held) or held]) if is_call else (held, [])
 
 
@@ -131,7 +131,7 @@ def _parse_json(body: str) -> ToolCall | None:
 
 
 def _parse_xml(body: str, tools: Sequence[Tool]) -> ToolCall | None:
-    from transformers.utils.chat_parsing import parse_response  # here, since the gateway does without transformers
+    from transformers.utils.chat_parsing import parse_response  # imported late: the gateway loads no transformers
 
     if not body.rstrip().endswith("</function>"):
         return None

@@ -29,7 +29,7 @@ def has_fp8(device_name: str) -> bool:
 
 
 def card_bytes(device_name: str) -> int:
-    """All the memory of a GPU, and 0 for any other device."""
+    """The total memory of a GPU, and 0 for any other device."""
     device = _device(device_name)
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
 
@@ -42,7 +42,7 @@ def choose_kernels(
     use_triton: bool = True,
 ) -> Kernels:
     device = _device(device_name)
-    is_plain_gpu = device.type == "cuda" and not use_triton
+    is_gpu_without_triton = device.type == "cuda" and not use_triton
     if device.type == "cuda" and use_triton and find_spec("triton") is None:
         raise _no_triton("it is not installed")
     if quantize == "fp8" and not has_fp8(device_name):
@@ -50,9 +50,9 @@ def choose_kernels(
             f"--quantize fp8 needs a GPU of compute capability 8.9 or later, such as an L4, an RTX 4090 or an H100, "
             f"and {device} is not one. --quantize int8 takes about as little memory"
         )
-    if is_plain_gpu and quantize and quantize != "stored":
+    if is_gpu_without_triton and quantize and quantize != "stored":
         raise StartupError(f"--quantize {quantize} needs the Triton kernels, so it cannot go with --triton-kernels off")
-    if quantize and (is_plain_gpu or not can_quantize(device_name, dtype_name, cpu_isa)):
+    if quantize and (is_gpu_without_triton or not can_quantize(device_name, dtype_name, cpu_isa)):
         if quantize != "stored":
             raise StartupError(
                 f"--quantize {quantize} needs the native CPU kernels or CUDA, and a --dtype other than float32"
@@ -90,7 +90,7 @@ def _cpu(dtype_name: str, quantize: Quantize | None, cpu_isa: str | None) -> Ker
 
 
 def _cuda(device: torch.device, dtype: torch.dtype, quantize: Quantize | None, use_triton: bool) -> Kernels:
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, which stalls a reply
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each new length, which stalls a reply
     if dtype == torch.float32:
         torch.backends.cudnn.allow_tf32 = False
     if not use_triton:
@@ -115,7 +115,7 @@ def _device(name: str) -> torch.device:
     try:
         device = torch.empty(0, device=name).device
         if device.type == "cuda":
-            torch.cuda.set_device(device)  # or this process would take memory on the first card too
+            torch.cuda.set_device(device)  # otherwise this process would take memory on the first card too
         return device
     except (RuntimeError, AssertionError) as error:
         raise StartupError(f"cannot use --device {name}: {str(error).splitlines()[0]}") from None

@@ -1,4 +1,4 @@
-"""The start-up comparison of a fast piece with its reference."""
+"""The start-up comparison of a kernel or a graph with its reference."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from voxmesh.errors import StartupError
 
-ROUNDINGS = 4  # units of the dtype's precision between two results, relative to the largest value
+ROUNDINGS = 4  # the tolerance, in units of the dtype's epsilon times the largest expected value
 
 
 def stop_startup(advice: str, failure: str) -> None:
@@ -21,11 +21,11 @@ def agrees(
     reference: Callable[[], Sequence[Tensor]],
     report: Callable[[str], None],
 ) -> bool:
-    """Integers must be equal. A piece that raises has failed too. `report` is told how it failed."""
+    """Whether the results match, which for integers means exactly. A mismatch or an exception goes to `report`."""
     try:
         for actual, expected in zip(fast(), reference(), strict=True):
-            allowed = max(ROUNDINGS * torch.finfo(dtype).eps, 1e-4) * expected.is_floating_point()
-            torch.testing.assert_close(actual, expected, rtol=0, atol=allowed * float(expected.abs().max()))
+            tolerance = max(ROUNDINGS * torch.finfo(dtype).eps, 1e-4) if expected.is_floating_point() else 0
+            torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * float(expected.abs().max()))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

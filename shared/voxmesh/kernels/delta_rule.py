@@ -21,11 +21,11 @@ from voxmesh.scheduling.states import EMPTY
 CHUNK_TOKENS = 64
 UNIT_EPS = 1e-6
 
-Recurrence = Callable[[Tensor, Tensor, Layout], Tensor]  # as `DeltaRecurrence`
+Recurrence = Callable[[Tensor, Tensor, Layout], Tensor]  # the signature of `DeltaRecurrence.__call__`
 
 
 class DeltaInputs(NamedTuple):
-    """Each is float32, [heads, tokens, its own width]."""
+    """Each field is float32, [heads, tokens, its own width]."""
 
     q: Tensor
     k: Tensor
@@ -48,15 +48,17 @@ def delta_rule(state: Tensor, inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
 
 def _chunk(state: Tensor, inputs: DeltaInputs) -> tuple[Tensor, Tensor]:
     q, k, v, rate, log_decay = inputs
-    log_kept = log_decay.cumsum(1)
-    kept = log_kept.exp()  # of the first state, at each token
-    kept_between = (log_kept - log_kept.mT).tril().exp().tril()  # of token j's update, at token i
+    log_decay_sums = log_decay.cumsum(1)
+    decay_from_start = log_decay_sums.exp()  # how much of the initial state is left at each token
+    decay_between = (
+        (log_decay_sums - log_decay_sums.mT).tril().exp().tril()
+    )  # how much of token j's update is left at token i
     # Each token's update depends on those before it, which makes a triangular system.
-    overlaps = rate * kept_between * (k @ k.mT)
-    errors = rate * (v - kept * (k @ state))
+    overlaps = rate * decay_between * (k @ k.mT)
+    errors = rate * (v - decay_from_start * (k @ state))
     updates = torch.linalg.solve_triangular(overlaps, errors, upper=False, unitriangular=True)
-    outputs = kept * (q @ state) + (kept_between * (q @ k.mT)) @ updates
-    return outputs, kept[:, -1:] * state + (k.mT * kept_between[:, -1:]) @ updates
+    outputs = decay_from_start * (q @ state) + (decay_between * (q @ k.mT)) @ updates
+    return outputs, decay_from_start[:, -1:] * state + (k.mT * decay_between[:, -1:]) @ updates
 
 
 @dataclass
@@ -87,57 +89,57 @@ class DeltaRecurrence:
         return self.taps.shape[1] + 2 * self.heads
 
     @property
-    def _reach(self) -> int:
+    def _history_rows(self) -> int:
         return len(self.taps) - 1
 
     def __call__(self, projected: Tensor, cache: Tensor, layout: Layout) -> Tensor:
         """From each token's inputs and output gate to [tokens, heads * value dim]. Padding tokens give zeros."""
         inputs = projected[:, : self.input_width].float()
-        mixed = inputs.new_zeros(len(inputs), self.heads, self.value_dim)
+        attended = inputs.new_zeros(len(inputs), self.heads, self.value_dim)
         for source, target, first, count, num_replayed, num_drafts in layout.state_runs.tolist():
             before = torch.zeros_like(cache[0]) if source == EMPTY else cache[source]
             outputs = self._run(before, cache[target], inputs[first : first + count], num_replayed, num_drafts)
-            mixed[first : first + count] = outputs.transpose(0, 1)
-        normed = torch.rms_norm(mixed, [self.value_dim], self.norm_weight, self.eps).flatten(1)
+            attended[first : first + count] = outputs.transpose(0, 1)
+        normed = torch.rms_norm(attended, [self.value_dim], self.norm_weight, self.eps).flatten(1)
         return (normed * F.silu(projected[:, self.input_width :].float())).to(projected.dtype)
 
-    def _open(self, slot: Tensor) -> tuple[Tensor, Tensor]:
+    def _split_slot(self, slot: Tensor) -> tuple[Tensor, Tensor]:
         state = slot[: self.state_floats].view(self.heads, self.key_dim, self.value_dim)
         return state, slot[self.state_floats :].view(-1, self.input_width)
 
     def _run(self, source: Tensor, target: Tensor, rows: Tensor, num_replayed: int, num_drafts: int) -> Tensor:
-        """See `StateRun`. Returns [heads, tokens, value dim]."""
-        state, history = self._open(source)
-        rows = torch.cat([history[: self._reach + num_replayed], rows])
+        """Compute one `StateRun`. Returns [heads, tokens, value dim]."""
+        state, history = self._split_slot(source)
+        rows = torch.cat([history[: self._history_rows + num_replayed], rows])
         inputs = self._prepare(rows)
-        num_known = len(rows) - self._reach - num_drafts
-        outputs, state = delta_rule(state, inputs.between(0, num_known))
+        num_committed = len(rows) - self._history_rows - num_drafts
+        outputs, state = delta_rule(state, inputs.between(0, num_committed))
         if num_drafts:
-            drafted, _ = delta_rule(state, inputs.between(num_known, num_known + num_drafts))
+            drafted, _ = delta_rule(state, inputs.between(num_committed, num_committed + num_drafts))
             outputs = torch.cat([outputs, drafted], 1)
-        new_state, new_history = self._open(target)
+        new_state, new_history = self._split_slot(target)
         new_state.copy_(state)
-        new_history[: self._reach + num_drafts] = rows[num_known:]
+        new_history[: self._history_rows + num_drafts] = rows[num_committed:]
         return outputs[:, num_replayed:]
 
     def _prepare(self, rows: Tensor) -> DeltaInputs:
-        """For all but the first rows, which only the convolution reads."""
+        """The delta rule's inputs for all but the first rows, which only the convolution reads."""
         channels = self.taps.shape[1]
         windows = rows[:, :channels].unfold(0, len(self.taps), 1)
         convolved = F.silu((windows * self.taps.T).sum(2))
         keys = self.key_heads * self.key_dim
         q, k, v = convolved.split([keys, keys, channels - 2 * keys], 1)
-        rate, decay = rows[self._reach :, channels:].chunk(2, 1)
+        rate, decay = rows[self._history_rows :, channels:].chunk(2, 1)
         log_decay = -self.decay_speed * F.softplus(decay + self.decay_bias)
         return DeltaInputs(
-            q=self._unit_heads(q) * self.key_dim**-0.5,
-            k=self._unit_heads(k),
+            q=self._l2_normalized_heads(q) * self.key_dim**-0.5,
+            k=self._l2_normalized_heads(k),
             v=v.unflatten(1, (self.heads, -1)).transpose(0, 1),
             rate=rate.sigmoid().T[:, :, None],
             log_decay=log_decay.T[:, :, None],
         )
 
-    def _unit_heads(self, x: Tensor) -> Tensor:
+    def _l2_normalized_heads(self, x: Tensor) -> Tensor:
         x = x.unflatten(1, (self.key_heads, -1)).transpose(0, 1)
         x = x * (x.square().sum(2, keepdim=True) + UNIT_EPS).rsqrt()
         return x.repeat_interleave(self.heads // self.key_heads, 0)

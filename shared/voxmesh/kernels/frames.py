@@ -11,7 +11,7 @@ from voxmesh.kernels.reference import Linear, RmsNorm, Sampling, Stack
 
 # From (codebook, hidden states before the final norm, `draws.keys`) to the codes and their embeddings.
 NextCode = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
-# From a batch's `sampling_settings` to that.
+# From a batch's `sampling_settings` to its `NextCode`.
 CodeSampling = Callable[[Tensor], NextCode]
 
 
@@ -37,9 +37,9 @@ def code_sampling(sampling: Sampling, norm: RmsNorm, heads: Sequence[Linear], em
     def for_batch(settings: Tensor) -> NextCode:
         draw = sampling(settings)
 
-        def next_code(book: int, x: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-            codes = draw(heads[book](norm(x)).float(), keys)
-            return codes, embeddings[book, codes].to(x.dtype)
+        def next_code(codebook: int, x: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+            codes = draw(heads[codebook](norm(x)).float(), keys)
+            return codes, embeddings[codebook, codes].to(x.dtype)
 
         return next_code
 

@@ -19,8 +19,8 @@ from voxmesh.kernels.transfer import upload
 from voxmesh.scheduling.scheduler import blocks_for
 
 Inputs = Sequence[Any]  # NumPy arrays and device tensors, after a `Layout` if the step has a paged KV cache
-ALIGNMENT = 256
-LARGEST_GAP = 128  # between two sizes, since padding a large step costs as much as real rows do
+ALIGNMENT_BYTES = 256
+MAX_BUCKET_GAP = 128  # the most rows between two graph sizes, since padding costs as much as real rows do
 MAX_TABLES = 512  # the buffer holds this many block tables of a full context
 AVOID_GRAPHS = "Start with --cuda-graphs off to run without graphs, several times slower"
 
@@ -28,24 +28,28 @@ AVOID_GRAPHS = "Start with --cuda-graphs off to run without graphs, several time
 def buckets(limit: int) -> list[int]:
     """1, 2, 4, 8, 16, then 24, 32, 48, 64, 96 and so on, up to the limit itself."""
     powers = [2**exponent for exponent in range(limit.bit_length())]
-    sizes = {*powers, *(power * 3 // 2 for power in powers if power >= 16), *range(LARGEST_GAP, limit, LARGEST_GAP)}
+    sizes = {
+        *powers,
+        *(power * 3 // 2 for power in powers if power >= 16),
+        *range(MAX_BUCKET_GAP, limit, MAX_BUCKET_GAP),
+    }
     return [*sorted(size for size in sizes if size < limit), limit]
 
 
 @dataclass(frozen=True)
 class Paging:
-    """The KV cache that a step uses. Padding tokens live in `spare_block`, which no request holds."""
+    """The KV cache that a step uses. Padding tokens live in `padding_block`, which no request holds."""
 
-    spare_block: int
+    padding_block: int
     first_key: int
     context_tokens: int
-    row_tokens: int = 1  # for each row of the step's inputs
+    row_tokens: int = 1  # the tokens that each row of the step's inputs holds
 
 
 @dataclass
 class _Graph:
     rows: int
-    offsets: list[int]  # of each input in the runner's buffer, in bytes. The pages and the block tables follow
+    byte_offsets: list[int]  # where each input, then the pages, then the block tables start in the runner's buffer
     views: list[Tensor]
     replay: Callable[[], Tensor] | None = None
 
@@ -77,31 +81,31 @@ class GraphRunner:
         self._graphs: dict[int, _Graph] = {}
         if not self.sizes:
             return
-        self._row_forms = [(row.shape[1:], row.dtype) for row in map(torch.as_tensor, example(1)[bool(paging) :])]
+        self._row_specs = [(row.shape[1:], row.dtype) for row in map(torch.as_tensor, example(1)[bool(paging) :])]
         self._table_capacity = 0
         if paging:
             self._table_capacity = 1 + min(max_rows * paging.row_tokens, MAX_TABLES) * blocks_for(paging.context_tokens)
         # One buffer holds all the inputs, so that one copy fills them.
-        capacity = self._offsets(max_rows)[-1] + self._table_capacity * torch.int32.itemsize
+        capacity = self._byte_offsets(max_rows)[-1] + self._table_capacity * torch.int32.itemsize
         self._buffer = torch.zeros(capacity, dtype=torch.uint8, device=kernels.device)
         for rows in reversed(self.sizes):  # the smaller graphs fit in the memory of the largest
             self._graphs[rows] = self._capture(rows, example(rows))
 
-    def _forms(self, rows: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        forms = [((rows, *shape), dtype) for shape, dtype in self._row_forms]
-        return [*forms, ((rows * self._paging.row_tokens, 3), torch.int32)] if self._paging else forms
+    def _input_specs(self, rows: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        specs = [((rows, *shape), dtype) for shape, dtype in self._row_specs]
+        return [*specs, ((rows * self._paging.row_tokens, 3), torch.int32)] if self._paging else specs
 
-    def _offsets(self, rows: int) -> list[int]:
-        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._forms(rows)]
-        return np.cumsum([0, *(size + -size % ALIGNMENT for size in sizes)]).tolist()
+    def _byte_offsets(self, rows: int) -> list[int]:
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self._input_specs(rows)]
+        return np.cumsum([0, *(size + -size % ALIGNMENT_BYTES for size in sizes)]).tolist()
 
     def _capture(self, rows: int, example: Inputs) -> _Graph:
-        """It is captured on padding alone, so a value that was baked into the graph shows in the check."""
-        offsets = self._offsets(rows)
-        *parts, tables = self._buffer.tensor_split(offsets[1:])
-        forms = zip(parts, self._forms(rows), strict=True)
-        views = [part.view(dtype)[: math.prod(shape)].view(shape) for part, (shape, dtype) in forms]
-        graph = _Graph(rows, offsets, [*views, tables.view(torch.int32)])
+        """A graph is captured on padding alone, so a value that was baked into the graph shows in the check."""
+        byte_offsets = self._byte_offsets(rows)
+        *parts, tables = self._buffer.tensor_split(byte_offsets[1:])
+        specs = zip(parts, self._input_specs(rows), strict=True)
+        views = [part.view(dtype)[: math.prod(shape)].view(shape) for part, (shape, dtype) in specs]
+        graph = _Graph(rows, byte_offsets, [*views, tables.view(torch.int32)])
         name = f"the graph of {self.name} for {rows} rows"
         eager = partial(self._run_on_buffer, graph)
         layout, inputs = self._split(example)
@@ -113,9 +117,9 @@ class GraphRunner:
         except RuntimeError as error:
             raise StartupError(f"{name} could not be captured: {error}. {AVOID_GRAPHS}") from error
         self._load(graph, layout, inputs)
-        used = len(inputs[0])
+        num_rows = len(inputs[0])
         stop = partial(stop_startup, AVOID_GRAPHS)
-        agrees(name, self._kernels.dtype, lambda: [replay()[:used].clone()], lambda: [eager()[:used]], stop)
+        agrees(name, self._kernels.dtype, lambda: [replay()[:num_rows].clone()], lambda: [eager()[:num_rows]], stop)
         return graph
 
     def _split(self, inputs: Inputs) -> tuple[Layout | None, Inputs]:
@@ -134,15 +138,15 @@ class GraphRunner:
         padded = np.empty((rows * paging.row_tokens, 3), np.int32)
         padded[: len(pages)] = pages
         padded[len(pages) :] = paging.first_key, len(tables), 1
-        return [padded, np.append(tables, np.int32(paging.spare_block))]
+        return [padded, np.append(tables, np.int32(paging.padding_block))]
 
     def _load(self, graph: _Graph, layout: Layout | None, inputs: Inputs) -> None:
         paged = self._padded_pages(layout, graph.rows) if layout else []
-        size = graph.offsets[-1] + (paged[1].nbytes if paged else 0)
+        size = graph.byte_offsets[-1] + (paged[1].nbytes if paged else 0)
         staging = torch.empty(size, dtype=torch.uint8, pin_memory=self._buffer.is_cuda)
         host_bytes = staging.numpy()
         host_bytes.fill(0)
-        for values, offset, view in zip([*inputs, *paged], graph.offsets, graph.views, strict=False):
+        for values, offset, view in zip([*inputs, *paged], graph.byte_offsets, graph.views, strict=False):
             if isinstance(values, np.ndarray):
                 assert values.itemsize == view.itemsize and values.shape[1:] == view.shape[1:], self.name
                 host_bytes[offset : offset + values.nbytes] = values.ravel().view(np.uint8)
@@ -152,10 +156,10 @@ class GraphRunner:
                 view[: len(values)] = values
 
     def __call__(self, *inputs: Any) -> Tensor:
-        """The output, without padding. Nothing here waits for the device."""
+        """Return the step's output, without padding. Nothing here waits for the device."""
         layout, arrays = self._split(inputs)
-        used = len(arrays[0])
-        index = bisect_left(self.sizes, used)
+        num_rows = len(arrays[0])
+        index = bisect_left(self.sizes, num_rows)
         if index == len(self.sizes) or (layout and len(layout.block_tables[2]) >= self._table_capacity):
             device = self._kernels.device
             return self._step(*(upload(value, device) if isinstance(value, np.ndarray) else value for value in inputs))
@@ -163,4 +167,4 @@ class GraphRunner:
         assert graph.replay is not None
         with torch.inference_mode():
             self._load(graph, layout, arrays)
-            return graph.replay()[:used].clone()
+            return graph.replay()[:num_rows].clone()

@@ -17,13 +17,11 @@ from voxmesh.scheduling.scheduler import Span, TokenSequence, blocks_for
 SHORT_SPAN_TOKENS = 16
 SHORT_CONTEXT_TOKENS = 256
 TILE_TOKENS = 8  # on a GPU, this many tokens of a span share one reading of its keys
-
-
 NO_SEQUENCE = TokenSequence([])
 
 
 def bare_span(start: int, count: int, blocks: Sequence[int]) -> Span:
-    """Only a place in the cache, for tokens that belong to no scheduler."""
+    """A span that only gives a place in the cache, for tokens that belong to no scheduler."""
     return Span(NO_SEQUENCE, start, [0] * count, blocks, False)
 
 
@@ -31,7 +29,7 @@ def cache_slots(blocks: Sequence[int], positions: np.ndarray) -> np.ndarray:
     return np.asarray(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
 
 
-class Group:
+class AttentionGroup:
     """Spans of like size, which attend as one padded batch.
 
     Padding repeats a span's own last query and last key, so no other request's data is ever read.
@@ -50,15 +48,18 @@ class Group:
         self._masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Additive, [rows, 1, queries, keys]."""
+        """The additive attention mask, [rows, 1, queries, keys]."""
         if window not in self._masks:
-            hidden = self._distance < 0 if window is None else (self._distance < 0) | (self._distance >= window)
-            self._masks[window] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            is_masked = self._distance < 0 if window is None else (self._distance < 0) | (self._distance >= window)
+            self._masks[window] = torch.zeros_like(is_masked, dtype=dtype).masked_fill_(is_masked, -torch.inf)
         return self._masks[window]
 
 
 class Layout:
-    """What only some back ends need is computed on first use. Nothing attends below `first_key`."""
+    """A step's attention metadata. Each part is computed on first use, since back ends need different ones.
+
+    No query attends to a position below `first_key`.
+    """
 
     def __init__(self, spans: Sequence[Span], device: torch.device, first_key: int = 0) -> None:
         self.spans = spans
@@ -80,7 +81,7 @@ class Layout:
 
     @cached_property
     def longest(self) -> int:
-        """No context has more tokens."""
+        """An upper bound on the tokens of any span's context."""
         return max(span.end for span in self.spans)
 
     @cached_property
@@ -96,17 +97,17 @@ class Layout:
 
     @cached_property
     def block_tables(self) -> list[np.ndarray]:
-        """In int32: each token's position, where its block table starts, and all the tables end to end."""
+        """Three int32 arrays: each token's position, where its block table starts, and all the tables end to end."""
         starts: list[int] = []
         blocks = array("i")
         for span in self.spans:
             starts += [len(blocks)] * len(span.tokens)
-            blocks.extend(span.blocks)  # from the scheduler, one copy of memory
-        return [np.array(own, np.int32) for own in (self._positions, starts, blocks)]
+            blocks.extend(span.blocks)  # the scheduler's tables are arrays too, so this is one memcpy
+        return [np.array(values, np.int32) for values in (self._positions, starts, blocks)]
 
     @cached_property
     def state_runs(self) -> np.ndarray:
-        """In int32, for each `StateRun`: source, target, first token, tokens with drafts, replayed tokens, drafts."""
+        """An int32 row per `StateRun`: source, target, first token, tokens with drafts, replayed tokens, drafts."""
         rows = []
         first = 0
         for span in self.spans:
@@ -124,8 +125,11 @@ class Layout:
         return [upload(self.state_runs[waves == wave], self._device) for wave in range(waves.max() + 1)]
 
     def host_pages(self) -> tuple[np.ndarray, np.ndarray]:
-        """The same as [tokens, 3] and the tables. The third column is the size of the tile that a token starts."""
-        (positions, starts, blocks) = self.block_tables
+        """`block_tables` for the GPU: an array [tokens, 3], and the tables.
+
+        A token's row holds its position, where its table starts, and the size of the tile that it starts, or 0.
+        """
+        positions, starts, blocks = self.block_tables
         if len(positions) == len(self.spans):  # each token is a tile of its own
             return np.stack([positions, starts, np.ones_like(starts)], 1), blocks
         counts = np.diff(self.offsets)
@@ -135,23 +139,26 @@ class Layout:
 
     @cached_property
     def pages(self) -> tuple[Tensor, ...]:
-        return tuple(upload(own, self._device) for own in self.host_pages())
+        return tuple(upload(values, self._device) for values in self.host_pages())
 
     @cached_property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[AttentionGroup]:
         members = defaultdict(list)
         for index, span in enumerate(self.spans):
             # Short spans group by the power of two of their context, which bounds the padding.
             size_class = (span.end // SHORT_CONTEXT_TOKENS).bit_length()
-            members[size_class if len(span.tokens) <= SHORT_SPAN_TOKENS else ~index].append(index)
+            is_short = len(span.tokens) <= SHORT_SPAN_TOKENS
+            members[("short", size_class) if is_short else ("alone", index)].append(index)
         return [
-            Group([self.spans[i] for i in indices], [self.offsets[i] for i in indices], self._device, self.first_key)
+            AttentionGroup(
+                [self.spans[i] for i in indices], [self.offsets[i] for i in indices], self._device, self.first_key
+            )
             for indices in members.values()
         ]
 
     @cached_property
     def uniform(self) -> bool:
-        """There is one group, and its queries are the packed tokens as they stand."""
+        """Whether there is one group, and its queries are the packed tokens as they stand."""
         return len(self.groups) == 1 and len(self.groups[0].queries) == self.offsets[-1]
 
 
@@ -202,7 +209,7 @@ class BufferLayout(Layout):
 
     @cached_property
     def spans(self) -> Sequence[Span]:  # type: ignore[override]
-        """Read back from the buffers, for kernels that are not captured."""
+        """The spans are read back from the buffers, for kernels that are not captured."""
         pages, tables = self.pages
         return [
             bare_span(start, count, tables[table : table + blocks_for(start + count)].tolist())
@@ -212,6 +219,6 @@ class BufferLayout(Layout):
 
     @cached_property
     def state_runs(self) -> np.ndarray:
-        """Read back too, from the `state_waves` that the step has set. A run of no tokens is padding."""
+        """The runs are read back from the `state_waves` that the step has set. A run of no tokens is padding."""
         runs = torch.cat(self.state_waves).cpu().numpy()
         return runs[runs[:, 3] > 0]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.kernels.delta_rule import DeltaRecurrence, Recurrence
-from voxmesh.kernels.layout import Group, Layout
+from voxmesh.kernels.layout import AttentionGroup, Layout
 from voxmesh.kernels.sampler import Sampler
 from voxmesh.kernels.streaming import JoinedConvolution, Snake, StreamingConvolution, StreamingDepthwise, depthwise
 from voxmesh.kernels.transfer import Download, download
@@ -27,7 +27,7 @@ Memory = Callable[[Tensor], Tensor]
 Convolution = Callable[[Tensor, Tensor], Tensor]
 Angles = tuple[Tensor, Tensor]
 Stack = Callable[[Tensor, Angles, Layout, range], Tensor]
-# From (x, change, angles, cache, layout) to (x, change). The hidden state is their sum.
+# From (x, delta, angles, cache, layout) to (x, delta). The hidden state is their sum.
 DecoderLayer = Callable[[Tensor, Tensor | None, Angles, Tensor, Layout], tuple[Tensor, Tensor]]
 Rotate = Callable[[Tensor, Angles, Tensor, Layout], Tensor]
 Attend = Callable[[Tensor, Tensor, Layout], Tensor]
@@ -72,7 +72,7 @@ class LayerNorm:
 
 @dataclass
 class RmsNorm:
-    """Over the last dimension. `weight` may have more, such as one row for each head."""
+    """The norm is over the last dimension. `weight` may have more dimensions, such as one row for each head."""
 
     weight: Tensor
     eps: float
@@ -80,9 +80,9 @@ class RmsNorm:
     def __call__(self, x: Tensor) -> Tensor:
         return torch.rms_norm(x, x.shape[-1:], None, self.eps).mul_(self.weight)
 
-    def after(self, x: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
-        """x + change, and its norm. `change` may be overwritten."""
-        x = x if change is None else change.add_(x)
+    def after(self, x: Tensor, delta: Tensor | None) -> tuple[Tensor, Tensor]:
+        """x + delta, and its norm. `delta` may be overwritten."""
+        x = x if delta is None else delta.add_(x)
         return x, self(x)
 
 
@@ -112,7 +112,7 @@ class Kernels:
     def projection(
         self, linear: Linear, norm: LayerNorm | None = None, activation: Activation | None = None
     ) -> Projection:
-        """One of this back end's products, fused with what comes before it and after."""
+        """Fuse one of this back end's products with the norm and activation before it, and the residual after it."""
 
         def project(x: Tensor, residual: Tensor | None = None) -> Tensor:
             x = x if norm is None else norm(x)
@@ -137,7 +137,7 @@ class Kernels:
 
     @property
     def weight_bytes(self) -> int:
-        """Of one element of a matrix, once loaded."""
+        """The bytes that one element of a matrix takes once it is loaded."""
         return self.dtype.itemsize
 
     def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
@@ -160,7 +160,7 @@ class Kernels:
     def signal_convolution(self, weight: Tensor, bias: Tensor | None, dilation: int, slope: float) -> SignalConvolution:
         """A leaky ReLU of `slope`, then a convolution. weight is [outputs, taps, inputs].
 
-        It is a product for each tap, which unlike a library's convolution needs no set-up for each length.
+        The reference does a product for each tap. A library's convolution would need a set-up for each length.
         """
         taps = self.place(weight.permute(1, 2, 0)).contiguous()
         start = self.place(torch.zeros(len(weight)) if bias is None else bias)
@@ -182,8 +182,8 @@ class Kernels:
 
     def gated_tanh(self, x: Tensor) -> Tensor:
         """From [rows, 2 * width] to tanh(the first half) * sigmoid(the second)."""
-        signal, opening = x.chunk(2, 1)
-        return signal.tanh() * opening.sigmoid()
+        signal, gate_logits = x.chunk(2, 1)
+        return signal.tanh() * gate_logits.sigmoid()
 
     def snake(self, frequency: Tensor, gain: Tensor) -> Linear:
         """x + gain * sin(frequency * x) ** 2, for each channel."""
@@ -192,7 +192,7 @@ class Kernels:
         return lambda x: torch.addcmul(x, (x * frequency).sin_().square_(), gain)
 
     def instance_norm(self, x: Tensor, gain: Tensor, shift: Tensor, alpha: Tensor | None = None) -> Tensor:
-        """Each channel of [time, channels] over time. With `alpha`, it gives y + sin(alpha * y) ** 2 / alpha."""
+        """Normalize each channel of [time, channels] over time. `alpha` makes it y + sin(alpha * y) ** 2 / alpha."""
         variance, mean = torch.var_mean(x, 0, correction=0)
         y = torch.addcmul(shift, x - mean, gain * (variance + INSTANCE_NORM_EPS).rsqrt())
         return y if alpha is None else y.addcdiv_((y * alpha).sin_().square_(), alpha)
@@ -215,17 +215,17 @@ class Kernels:
         return attend
 
     def cache_dtype(self, head_dim: int, state_dim: int = 0) -> torch.dtype:
-        """Of the KV caches that `stack` is given. `state_dim` is the width of its recurrent layers' values, if any."""
+        """The dtype of the KV caches that `stack` takes. `state_dim` is the value width of any recurrent layers."""
         return self.dtype
 
     def stack(self, layers: Sequence[DecoderLayer], caches: Sequence[Tensor]) -> Stack:
-        """A function that runs a range of the layers. How it arranges each cache's block is its own affair."""
+        """A function that runs a range of the layers. The back end chooses the layout within a cache's block."""
 
-        def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
-            change = None
-            for index in which:
-                x, change = layers[index](x, change, angles, caches[index], layout)
-            return x if change is None else change.add_(x)
+        def run(x: Tensor, angles: Angles, layout: Layout, layer_range: range) -> Tensor:
+            delta = None
+            for index in layer_range:
+                x, delta = layers[index](x, delta, angles, caches[index], layout)
+            return x if delta is None else delta.add_(x)
 
         return run
 
@@ -247,7 +247,8 @@ class Kernels:
         """Norms and rotates the q and k of qkv [tokens, all heads, dim], caches k and v, and returns q."""
 
         def rotate(qkv: Tensor, angles: Angles, cache: Tensor, layout: Layout) -> Tensor:
-            qk, (cos, sin) = qkv[:, : heads + kv_heads], angles  # the first half of `sin` is negated
+            qk = qkv[:, : heads + kv_heads]
+            cos, sin = angles  # the first half of `sin` is negated
             if norm is not None:
                 qk.copy_(norm(qk))
             swapped = qk.roll(dim // 2, -1)
@@ -268,14 +269,14 @@ class Kernels:
         """From tokens and their router logits to the weighted sum of each one's `top_k` experts."""
 
         def mix(x: Tensor, logits: Tensor) -> Tensor:
-            shares, chosen = logits.softmax(-1, torch.float32).topk(top_k)
+            topk_weights, topk_ids = logits.softmax(-1, torch.float32).topk(top_k)
             if normalize:
-                shares /= shares.sum(-1, keepdim=True)
-            ids, order = chosen.flatten().sort(stable=True)
+                topk_weights /= topk_weights.sum(-1, keepdim=True)
+            ids, order = topk_ids.flatten().sort(stable=True)
             used, counts = ids.unique_consecutive(return_counts=True)
             inputs = x[order // top_k].split(counts.tolist())
             outputs = torch.cat([mlps[i](rows) for i, rows in zip(used.tolist(), inputs, strict=True)])
-            return (outputs[order.argsort()].view(*chosen.shape, -1) * shares.to(x.dtype)[..., None]).sum(1)
+            return (outputs[order.argsort()].view(*topk_ids.shape, -1) * topk_weights.to(x.dtype)[..., None]).sum(1)
 
         return mix
 
@@ -284,7 +285,7 @@ class Kernels:
         return Sampler
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A function that does what `step` does, to whatever its tensors hold by then."""
+        """Return a function that replays `step` on whatever its input tensors hold at that time."""
         return step
 
     def download(self, tensor: Tensor) -> Download:
@@ -306,8 +307,8 @@ def _attend(window: int | None, q: Tensor, cache: Tensor, layout: Layout) -> Ten
     return out
 
 
-def _attend_group(q: Tensor, cache: Tensor, group: Group, window: int | None) -> Tensor:
-    (tokens, heads, dim) = q.shape
+def _attend_group(q: Tensor, cache: Tensor, group: AttentionGroup, window: int | None) -> Tensor:
+    tokens, heads, dim = q.shape
     kv_heads = cache.shape[1] // 2
     context = cache.index_select(0, group.context).view(group.rows, -1, 2 * kv_heads, dim)
     k, v = context.transpose(1, 2).chunk(2, 1)

@@ -12,7 +12,7 @@ from voxmesh.core import draws
 from voxmesh.core.sampling import SamplingParams
 from voxmesh.kernels.transfer import upload
 
-NUCLEUS_GUESS = 512  # candidates tried before a top-p row sorts the whole vocabulary
+TOP_P_CANDIDATES = 512  # candidates tried before a top-p row sorts the whole vocabulary
 
 
 def penalize(logits: Tensor, params: Sequence[SamplingParams], seen: Sequence[Sequence[int]]) -> None:
@@ -35,7 +35,7 @@ def grid_side(vocabulary: int) -> int:
 
 
 def likeliest(logits: Tensor) -> Tensor:
-    """On a CPU, NumPy's is ten times as fast."""
+    """The argmax of each row. On a CPU, NumPy's is ten times as fast as PyTorch's."""
     return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
@@ -47,9 +47,9 @@ class Sampler:
         self._all_greedy = not drawing
         if self._all_greedy:
             return
-        self._filters = any(top_k or top_p < 1 for top_k, top_p in drawing)
-        self._open_ended = any(top_p < 1 and not top_k for top_k, top_p in drawing)
-        self._width = max(top_k or NUCLEUS_GUESS for top_k, _ in drawing)
+        self._has_filters = any(top_k or top_p < 1 for top_k, top_p in drawing)
+        self._has_top_p_alone = any(top_p < 1 and not top_k for top_k, top_p in drawing)
+        self._num_candidates = max(top_k or TOP_P_CANDIDATES for top_k, _ in drawing)
         temperature, top_k, self._top_p = settings.split(1, 1)
         self._greedy = temperature[:, 0] == 0
         self._top_k = top_k.long()
@@ -60,30 +60,30 @@ class Sampler:
         if self._all_greedy:
             return likeliest(logits)
         scores = logits / self._temperature
-        if self._filters:
-            scores = scores.masked_fill(scores < self._cutoff(scores, self._width), -torch.inf)
+        if self._has_filters:
+            scores = scores.masked_fill(scores < self._cutoff(scores, self._num_candidates), -torch.inf)
         return torch.where(self._greedy, likeliest(logits), self._draw(scores, keys))
 
     def _cutoff(self, scores: Tensor, width: int) -> Tensor:
         """The lowest score that survives top-k and then top-p."""
         width = min(width, scores.shape[1])
         best = scores.topk(width).values
-        limited = self._top_k > 0
-        within_k = ~limited | (torch.arange(width, device=scores.device) < self._top_k)
+        has_top_k = self._top_k > 0
+        within_k = ~has_top_k | (torch.arange(width, device=scores.device) < self._top_k)
         best_k = best.masked_fill(~within_k, -torch.inf)
-        total = torch.where(limited, best_k.logsumexp(1, True), scores.logsumexp(1, True))
+        total = torch.where(has_top_k, best_k.logsumexp(1, True), scores.logsumexp(1, True))
         mass = (best_k - total).exp().cumsum(1)
-        unsure = self._open_ended and width < scores.shape[1]
-        if unsure and (~limited & (self._top_p < 1) & (mass[:, -1:] < self._top_p)).any():
+        may_need_more = self._has_top_p_alone and width < scores.shape[1]
+        if may_need_more and (~has_top_k & (self._top_p < 1) & (mass[:, -1:] < self._top_p)).any():
             return self._cutoff(scores, scores.shape[1])
         last = ((mass < self._top_p) | (self._top_p >= 1)).sum(1, True).minimum(within_k.sum(1, True) - 1)
-        return best.gather(1, last).masked_fill(~limited & (self._top_p >= 1), -torch.inf)
+        return best.gather(1, last).masked_fill(~has_top_k & (self._top_p >= 1), -torch.inf)
 
     def _draw(self, scores: Tensor, keys: Tensor) -> Tensor:
         """Gumbel-max in two levels: a group of tokens by its total mass, then a token within it.
 
-        That is exact, and needs 2 * sqrt(vocabulary) draws. Unlike inverting the cumulative distribution,
-        it rarely changes its mind when a logit's last bit does.
+        The method is exact, and needs 2 * sqrt(vocabulary) draws. Unlike inverting the cumulative distribution,
+        it rarely picks another token when a logit's last bit changes.
         """
         rows, vocabulary = scores.shape
         side = grid_side(vocabulary)

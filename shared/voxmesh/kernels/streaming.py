@@ -1,7 +1,7 @@
 """Causal convolutions over a batch of chunks, each of which continues a stream. This is their reference.
 
 A signal is [streams, time, channels]. A convolution keeps each stream's tail, the last input rows that its next chunk
-reaches back to, in a slot of `tails`, [slots, reach, channels]. A step reads one slot and writes another, so one
+reaches back to, in a slot of `tails`, [slots, tail rows, channels]. A step reads one slot and writes another, so one
 kernel can do both at once.
 """
 
@@ -15,11 +15,11 @@ SILENCE = 0  # the slot that holds zeros. A stream's first chunk reads it, and s
 
 
 class Chunks(NamedTuple):
-    """What a signal's rows of the batch are. Time past a chunk's frames is padding, and its outputs are undefined."""
+    """The chunks that a batch's signal holds. Time past a chunk's frames is padding, and its outputs are undefined."""
 
     table: Tensor  # int64 [streams, 3]: the slot to read, the slot to write, and the chunk's frames
-    frame_rows: int = 1  # of the signal, for each frame
-    lead_rows: int = 0  # at the start of a stream, whose outputs are zero
+    frame_rows: int = 1  # the rows of the signal that each frame takes
+    lead_rows: int = 0  # this many rows at a stream's start have outputs of zero
 
 
 class Snake(NamedTuple):
@@ -33,14 +33,14 @@ class StreamingConvolution(Protocol):
     def __call__(
         self, x: Tensor, tails: Tensor, chunks: Chunks, residual: Tensor | None = None, keeps_sum: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        """The Snake of convolution + bias + residual, and with `keeps_sum` that sum too. It may reuse `residual`."""
+        """The Snake of convolution + bias + residual, and with `keeps_sum` that sum. `residual` may be reused."""
 
 
-StreamingDepthwise = Callable[[Tensor, Tensor, Chunks], Tensor]  # of (x, tails, chunks)
+StreamingDepthwise = Callable[[Tensor, Tensor, Chunks], Tensor]  # takes (x, tails, chunks)
 
 
 def join_tails(x: Tensor, tails: Tensor, chunks: Chunks) -> Tensor:
-    """Each chunk after its tail. It also saves the next tails."""
+    """Return each chunk with its tail before it, and save the next tails."""
     sources, targets, frames = chunks.table.unbind(1)
     joined = torch.cat([tails[sources], x], 1)
     ends = (frames * chunks.frame_rows).clamp_(max=x.shape[1])

@@ -22,7 +22,7 @@ Read = Callable[[str], Tensor | None]
 
 
 class Quantization:
-    """Of a checkpoint, from the `quantization_config` of its config."""
+    """How a checkpoint is quantized, from the `quantization_config` of its config."""
 
     def __init__(self, name: str, config: Mapping[str, Any]) -> None:
         self._name = name
@@ -34,36 +34,36 @@ class Quantization:
             )
         blocks = [config.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
         self._block = next(filter(None, blocks), None)
-        # The kernels' own int4 holds these without loss.
+        # The kernels' int4 format holds such a checkpoint without loss.
         self.is_int4 = bool(schemes) and all(
             scheme["num_bits"] == 4 and scheme.get("symmetric", True) and scheme.get("actorder") != "group"
             for scheme in schemes
         )
 
     def dequantize(self, name: str, shape: tuple[int, ...], read: Read) -> Tensor | None:
-        """In float32, or None if that matrix is not quantized. `read` gives None for a tensor that is absent."""
+        """The matrix in float32, or None if it is not quantized. `read` gives None for a tensor that is absent."""
         scales = read(f"{name}_scale")
         if scales is None and (scales := read(f"{name}_scale_inv")) is None:
             return None
         outputs, inputs = shape
-        zeros = read(f"{name}_zero_point")
+        zero_points = read(f"{name}_zero_point")
         if (packed := read(f"{name}_packed")) is not None:
             bits = 4 if packed.shape[1] == -(-inputs // 8) else 8
             levels: Tensor | None = _unpack(packed, bits, inputs)
-            if zeros is not None and zeros.dtype == torch.int32:
-                zeros = _unpack(zeros.T, bits, outputs).T
+            if zero_points is not None and zero_points.dtype == torch.int32:
+                zero_points = _unpack(zero_points.T, bits, outputs).T
         else:
             levels = read(name)
         if levels is None or levels.shape != shape:
             raise StartupError(f"{self._name}: {name} lacks quantized values of the shape {list(shape)}")
         groups = read(f"{name}_g_idx")
         weight = levels.float()
-        if zeros is not None:
-            weight -= self._spread(zeros, shape, groups)
-        return weight.mul_(self._spread(scales, shape, groups))
+        if zero_points is not None:
+            weight -= self._broadcast(zero_points, shape, groups)
+        return weight.mul_(self._broadcast(scales, shape, groups))
 
-    def _spread(self, values: Tensor, shape: tuple[int, ...], groups: Tensor | None) -> Tensor:
-        """From one value for a tensor, row, group or block, to one for each weight. `groups` has each column's."""
+    def _broadcast(self, values: Tensor, shape: tuple[int, ...], groups: Tensor | None) -> Tensor:
+        """Repeat a value per tensor, row, group or block to one per weight. `groups` has each column's group."""
         values = values.float().view(len(values) if values.ndim else 1, -1)
         if groups is not None and groups.min() >= 0:
             return values[:, groups.long()]

@@ -28,14 +28,14 @@ class Weights:
         self._checkpoint = checkpoint
         self._device = device
         self._quantization = Quantization(checkpoint.name, checkpoint.quantization) if checkpoint.quantization else None
-        self._open: dict[str, safe_open] = {}
+        self._open_shards: dict[str, safe_open] = {}
         if checkpoint.has(INDEX):
             self._shards: dict[str, str] = checkpoint.json(INDEX)["weight_map"]
         else:
             self._shards = dict.fromkeys(self._shard(SINGLE).keys(), SINGLE)
-        self._left = {name for name in self._shards if name.startswith(prefixes or ("",))}
-        for shard in sorted({self._shards[name] for name in self._left}):
-            self._shard(shard)  # so that a missing shard is found before minutes of loading
+        self._untaken = {name for name in self._shards if name.startswith(prefixes or ("",))}
+        for shard in sorted({self._shards[name] for name in self._untaken}):
+            self._shard(shard)  # opening it now finds a missing shard before minutes of loading
         if self._quantization:
             self.skip(*UNUSED)
 
@@ -43,19 +43,19 @@ class Weights:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self._open.clear()
-        if self._left and error_type is None:
+        self._open_shards.clear()
+        if self._untaken and error_type is None:
             raise StartupError(
-                f"{self._checkpoint.name} has {len(self._left)} unexpected tensors, such as {min(self._left)}"
+                f"{self._checkpoint.name} has {len(self._untaken)} unexpected tensors, such as {min(self._untaken)}"
             )
 
     def _shard(self, shard: str) -> safe_open:
-        if shard not in self._open:
+        if shard not in self._open_shards:
             try:
-                self._open[shard] = safe_open(self._checkpoint.file(shard), "pt")
+                self._open_shards[shard] = safe_open(self._checkpoint.file(shard), "pt")
             except SafetensorError as error:
                 raise StartupError(f"{self._checkpoint.name}: {shard} is damaged: {error}") from None
-        return self._open[shard]
+        return self._open_shards[shard]
 
     def take(self, name: str, *shape: int) -> Tensor:
         if self._quantization and len(shape) == 2:
@@ -70,13 +70,13 @@ class Weights:
             raise StartupError(
                 f"{self._checkpoint.name}: {name} has shape {list(tensor.shape)}, its config says {list(shape)}"
             )
-        self._left.discard(name)
+        self._untaken.discard(name)
         return tensor
 
     def _read_part(self, name: str) -> Tensor | None:
         if name not in self._shards:
             return None
-        self._left.discard(name)
+        self._untaken.discard(name)
         return self._shard(self._shards[name]).get_tensor(name).to(self._device)
 
     def _stacked_expert(self, name: str) -> Tensor | None:
@@ -90,7 +90,7 @@ class Weights:
         experts = self._shard(self._shards[stacked]).get_slice(stacked)
         if int(expert["index"]) >= experts.get_shape()[0]:
             return None
-        self._left.discard(stacked)
+        self._untaken.discard(stacked)
         matrix = experts[int(expert["index"])]
         if projection == "down":
             return matrix
@@ -99,14 +99,14 @@ class Weights:
 
     def refuse_outside(self, *prefixes: str) -> None:
         """Count as unexpected the tensors that belong to no stage at all."""
-        self._left |= {name for name in self._shards if not name.startswith(prefixes)}
+        self._untaken |= {name for name in self._shards if not name.startswith(prefixes)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._shards or f"{name}_packed" in self._shards
 
     def skip(self, *patterns: str) -> None:
         """Pass over tensors that are known not to be needed, given as shell patterns."""
-        self._left -= {name for pattern in patterns for name in fnmatch.filter(self._left, pattern)}
+        self._untaken -= {name for pattern in patterns for name in fnmatch.filter(self._untaken, pattern)}
 
 
 class RandomWeights:

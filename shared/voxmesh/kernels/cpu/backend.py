@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from voxmesh.kernels.cpu.cross_decoder import NativeCrossStack
-from voxmesh.kernels.cpu.library import DeltaNet, Format, Layer, Mlp, Step, load_library
+from voxmesh.kernels.cpu.library import DeltaNetStruct, Format, LayerStruct, MlpStruct, StepStruct, load_library
 from voxmesh.kernels.cpu.packed import Arena, PackedAttention, PackedMatrix, PackedProjection
 from voxmesh.kernels.delta_rule import DeltaRecurrence
 from voxmesh.kernels.layout import Layout
@@ -56,32 +56,36 @@ class NativeNorm(RmsNorm):
 
 
 class Native(Kernels):
-    """`form` of None keeps bfloat16 weights as they are where the CPU multiplies them.
+    """Without a `weight_format`, weights take 16 bits: bfloat16 ones stay as they are if the CPU multiplies those.
 
-    With `keeps_int4`, a matrix that 4 bits hold without loss takes those.
+    With `keeps_int4`, a matrix that 4 bits hold without loss is packed as INT4.
     """
 
     weight_bytes = 2
 
-    def __init__(self, build: Path, form: Format | None, dense_dtype: torch.dtype, keeps_int4: bool = False) -> None:
+    def __init__(
+        self, build: Path, weight_format: Format | None, dense_dtype: torch.dtype, keeps_int4: bool = False
+    ) -> None:
         super().__init__(torch.device("cpu"), torch.float32, dense_dtype)
         self._library = load_library(build)
         self._arena = Arena()
         self._keeps_int4 = keeps_int4
         self._has_bfloat16 = "bf16" in build.name
-        self._is_auto = form is None
-        self._form = None if form == Format.BFLOAT16 and not self._has_bfloat16 else form
-        # The fastest format that is as fine as float16. NEON multiplies 16-bit integers no faster than floats.
-        self._fine_form = Format.FLOAT16 if form == Format.FLOAT16 or "neon" in build.name else Format.INT16
+        self._is_auto = weight_format is None
+        self._format = None if weight_format == Format.BFLOAT16 and not self._has_bfloat16 else weight_format
+        # This is the fastest format as precise as float16. NEON multiplies 16-bit integers no faster than floats.
+        self._format16 = Format.FLOAT16 if weight_format == Format.FLOAT16 or "neon" in build.name else Format.INT16
 
-    def _pack(self, form: Format | None, weight: Tensor, bias: Tensor | None, dilation: int = 1) -> PackedMatrix:
-        if form is None:
-            form = Format.BFLOAT16 if self._has_bfloat16 and weight.dtype == torch.bfloat16 else self._fine_form
-        return PackedMatrix(self._library, self._arena, form, weight, bias, dilation)
+    def _pack(
+        self, weight_format: Format | None, weight: Tensor, bias: Tensor | None, dilation: int = 1
+    ) -> PackedMatrix:
+        if weight_format is None:
+            weight_format = Format.BFLOAT16 if self._has_bfloat16 and weight.dtype == torch.bfloat16 else self._format16
+        return PackedMatrix(self._library, self._arena, weight_format, weight, bias, dilation)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         is_int4 = self._keeps_int4 and bits_for("stored", weight) == 4
-        return self._pack(Format.INT4 if is_int4 else self._form, weight, bias)
+        return self._pack(Format.INT4 if is_int4 else self._format, weight, bias)
 
     def projection(
         self, linear: Linear, norm: LayerNorm | None = None, activation: Activation | None = None
@@ -92,14 +96,14 @@ class Native(Kernels):
     def eight_bit(self) -> Kernels:
         kernels = copy.copy(self)
         if self._is_auto:
-            kernels._form = Format.W8A8
+            kernels._format = Format.W8A8
         return kernels
 
     def head(self, weight: Tensor) -> Linear:
-        return self._pack(Format.INT8 if self._form == Format.INT4 else self._form, weight, None)
+        return self._pack(Format.INT8 if self._format == Format.INT4 else self._format, weight, None)
 
     def embedding(self, table: Tensor, tied_head: Linear | None = None) -> Callable[[Tensor], Tensor]:
-        is_quantized = self._form in (Format.INT8, Format.INT4, Format.W8A8)
+        is_quantized = self._format in (Format.INT8, Format.INT4, Format.W8A8)
         if isinstance(tied_head, PackedMatrix) and not is_quantized:
             return tied_head.rows
         if is_quantized and table.dtype == torch.float32:
@@ -107,11 +111,11 @@ class Native(Kernels):
         return super().embedding(table)
 
     def convolution(self, weight: Tensor, bias: Tensor, dilation: int) -> Convolution:
-        return self._pack(self._form, weight, bias, dilation)
+        return self._pack(self._format, weight, bias, dilation)
 
     def signal_convolution(self, weight: Tensor, bias: Tensor | None, dilation: int, slope: float) -> SignalConvolution:
-        form = Format.FLOAT16 if weight.shape[2] % 2 else self._fine_form
-        return partial(self._pack(form, weight, bias, dilation).convolve, slope)
+        weight_format = Format.FLOAT16 if weight.shape[2] % 2 else self._format16
+        return partial(self._pack(weight_format, weight, bias, dilation).convolve, slope)
 
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         return NativeNorm(self.place(weight), eps, self._library) if weight.ndim == 1 else super().rms_norm(weight, eps)
@@ -139,7 +143,7 @@ class Native(Kernels):
 
     def instance_norm(self, x: Tensor, gain: Tensor, shift: Tensor, alpha: Tensor | None = None) -> Tensor:
         vectors = [gain, shift] if alpha is None else [gain, shift, alpha]
-        assert all(own.dtype == x.dtype == torch.float32 and own.shape == x.shape[1:] for own in vectors)
+        assert all(vector.dtype == x.dtype == torch.float32 and vector.shape == x.shape[1:] for vector in vectors)
         x = x.contiguous()
         y = torch.empty_like(x)
         stacked = torch.stack(vectors)
@@ -149,8 +153,8 @@ class Native(Kernels):
         return y
 
     def memory(self, keys: Tensor, values: Tensor, score_bias: Tensor | None = None) -> Memory:
-        form = Format.W8A8 if self._form == Format.W8A8 else self._fine_form
-        return PackedAttention(self._library, form, keys, values, score_bias)
+        weight_format = Format.W8A8 if self._format == Format.W8A8 else self._format16
+        return PackedAttention(self._library, weight_format, keys, values, score_bias)
 
     def sampling(self, vocabulary: int) -> Sampling:
         def draw(settings: Tensor, logits: Tensor, keys: Tensor) -> Tensor:
@@ -173,21 +177,22 @@ class Native(Kernels):
     def stack(self, layers: Sequence[DecoderLayer], caches: Sequence[Tensor]) -> Stack:
         if all(cache.dtype != torch.float16 for cache in caches):
             return super().stack(layers, caches)
-        described = (Layer * len(layers))(*map(_describe, layers, caches))
-        described.owned = layers, caches  # type: ignore[attr-defined]
-        has_states = any(layer.delta_net.slots for layer in described)
+        structs = (LayerStruct * len(layers))(*map(_layer_struct, layers, caches))
+        structs.keep_alive = layers, caches  # type: ignore[attr-defined]
+        has_states = any(layer.delta_net.slots for layer in structs)
 
-        def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
+        def run(x: Tensor, angles: Angles, layout: Layout, layer_range: range) -> Tensor:
             x = x.clone(memory_format=torch.contiguous_format)
             cos, sin = (angle.contiguous() for angle in angles)
             rows = x.shape[0]
             assert x.dtype == cos.dtype == torch.float32 and rows == cos.shape[0] == layout.offsets[-1]
             indices = (array.ctypes.data for array in layout.block_tables)
-            step = Step(x.data_ptr(), cos.data_ptr(), sin.data_ptr(), *indices, rows, layout.first_key)
+            step = StepStruct(x.data_ptr(), cos.data_ptr(), sin.data_ptr(), *indices, rows, layout.first_key)
             if has_states:
                 step.runs = layout.state_runs.ctypes.data
                 step.num_runs = len(layout.state_runs)
-            if which and self._library.run_layers(described[which.start], len(which), step, torch.get_num_threads()):
+            threads = torch.get_num_threads()
+            if layer_range and self._library.run_layers(structs[layer_range.start], len(layer_range), step, threads):
                 raise MemoryError("no memory for a step's activations")
             return x
 
@@ -199,16 +204,20 @@ class Native(Kernels):
         return NativeCrossStack(self._library, layers)
 
 
-def _describe_delta_net(net: DeltaRecurrence, cache: Tensor) -> DeltaNet:
+def _delta_net_struct(net: DeltaRecurrence, cache: Tensor) -> DeltaNetStruct:
     tensors = (net.taps, net.decay_speed, net.decay_bias, net.norm_weight, cache)
     sizes = (cache.stride(0), net.heads, net.key_heads, net.key_dim, net.value_dim, len(net.taps))
-    return DeltaNet(*(tensor.data_ptr() for tensor in tensors), *sizes)
+    return DeltaNetStruct(*(tensor.data_ptr() for tensor in tensors), *sizes)
 
 
-def _describe(layer: Any, cache: Tensor) -> Layer:
+def _mlp_struct(mlp: Any) -> MlpStruct:
+    return MlpStruct(mlp.gate_up.matrix, mlp.down.matrix)
+
+
+def _layer_struct(layer: Any, cache: Tensor) -> LayerStruct:
     attention = layer.attention
     mlp = layer.mlp
-    described = Layer(
+    struct = LayerStruct(
         attention_norm=layer.before_attention.weight.data_ptr(),
         mlp_norm=layer.before_mlp.weight.data_ptr(),
         qkv=attention.qkv.matrix,
@@ -216,23 +225,23 @@ def _describe(layer: Any, cache: Tensor) -> Layer:
         eps=layer.before_mlp.eps,
     )
     if layer.keeps_state:
-        described.delta_net = _describe_delta_net(attention.recurrence, cache)
+        struct.delta_net = _delta_net_struct(attention.recurrence, cache)
     else:
-        described.qk_norm = attention.qk_norm and attention.qk_norm.weight.data_ptr()
-        described.cache = cache.data_ptr()
-        described.heads = attention.heads
-        described.kv_heads = cache.shape[1] // 2
-        described.dim = cache.shape[2]
-        described.window = attention.window or 0
-        described.has_output_gate = attention.has_output_gate
+        struct.qk_norm = attention.qk_norm and attention.qk_norm.weight.data_ptr()
+        struct.cache = cache.data_ptr()
+        struct.heads = attention.heads
+        struct.kv_heads = cache.shape[1] // 2
+        struct.dim = cache.shape[2]
+        struct.window = attention.window or 0
+        struct.has_output_gate = attention.has_output_gate
     if hasattr(mlp, "experts"):
-        described.experts = (Mlp * len(mlp.experts))(*(Mlp(e.gate_up.matrix, e.down.matrix) for e in mlp.experts))
-        described.router = mlp.router.matrix
-        described.top_k = mlp.top_k
-        described.normalize = mlp.normalize
+        struct.experts = (MlpStruct * len(mlp.experts))(*map(_mlp_struct, mlp.experts))
+        struct.router = mlp.router.matrix
+        struct.top_k = mlp.top_k
+        struct.normalize = mlp.normalize
         if mlp.shared is None:
-            return described
-        described.dense_gate = mlp.shared_gate.matrix
+            return struct
+        struct.dense_gate = mlp.shared_gate.matrix
         mlp = mlp.shared
-    described.dense = Mlp(mlp.gate_up.matrix, mlp.down.matrix)
-    return described
+    struct.dense = _mlp_struct(mlp)
+    return struct

@@ -6,7 +6,7 @@ import platform
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
 LARGEST_HEAP_BLOCK_BYTES = 32 * 2**20  # the most that glibc allows
-KEPT_BYTES = 160 * 2**20
+TRIM_THRESHOLD_BYTES = 160 * 2**20
 
 
 def keep_freed_memory() -> None:
@@ -14,4 +14,4 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, LARGEST_HEAP_BLOCK_BYTES)
-        libc.mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
+        libc.mallopt(M_TRIM_THRESHOLD, TRIM_THRESHOLD_BYTES)

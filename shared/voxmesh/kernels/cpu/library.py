@@ -1,4 +1,4 @@
-"""The C in csrc/, through ctypes: its builds, its structs and its functions. It knows nothing of torch."""
+"""The C in csrc/, through ctypes: its builds, its structs and its functions. Nothing here imports torch."""
 
 import ctypes
 from ctypes import POINTER, c_float, c_int, c_size_t, c_void_p
@@ -6,13 +6,13 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-# It is built at install, once for each instruction set. These are best first.
+# The library is built at install, once for each instruction set. The fastest build comes first.
 BUILDS = ("avx512bf16", "avx512vnni", "avx512", "avxvnni", "avx2", "neon")
 BEST_BUILD_WITHIN = {"avx2": "avx2", "avx512": "avx512vnni"}  # for --cpu-isa
 
 
 class Format(IntEnum):
-    """Of a packed matrix. matrix.h describes each."""
+    """The formats of a packed matrix, which csrc/matrix.h describes."""
 
     FLOAT16 = 0
     BFLOAT16 = 1
@@ -29,39 +29,39 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
-class Matrix(ctypes.Structure):
+class MatrixStruct(ctypes.Structure):
     _fields_ = _fields((c_void_p, "weights bias"), (c_int, "outputs inputs format taps dilation"))
 
 
-class PackedMemory(ctypes.Structure):
+class MemoryStruct(ctypes.Structure):
     _fields_ = _fields((c_void_p, "packed score_bias"), (c_int, "frames heads dim format"))
 
 
-class Mlp(ctypes.Structure):
-    _fields_ = _fields((Matrix, "gate_up down"))
+class MlpStruct(ctypes.Structure):
+    _fields_ = _fields((MatrixStruct, "gate_up down"))
 
 
-class DeltaNet(ctypes.Structure):
+class DeltaNetStruct(ctypes.Structure):
     _fields_ = _fields(
         (c_void_p, "taps decay_speed decay_bias norm slots"),
         (c_int, "slot_floats heads key_heads key_dim value_dim num_taps"),
     )
 
 
-class Layer(ctypes.Structure):
+class LayerStruct(ctypes.Structure):
     _fields_ = _fields(
         (c_void_p, "attention_norm mlp_norm qk_norm cache"),
-        (POINTER(Mlp), "experts"),
-        (Matrix, "qkv out router dense_gate"),
-        (Mlp, "dense"),
+        (POINTER(MlpStruct), "experts"),
+        (MatrixStruct, "qkv out router dense_gate"),
+        (MlpStruct, "dense"),
         (c_int, "heads kv_heads dim window top_k normalize"),
         (c_float, "eps"),
         (c_int, "has_output_gate"),
-        (DeltaNet, "delta_net"),
+        (DeltaNetStruct, "delta_net"),
     )
 
 
-class Step(ctypes.Structure):
+class StepStruct(ctypes.Structure):
     _fields_ = _fields(
         (c_void_p, "x cos sin positions tables blocks"),
         (c_int, "rows first_key"),
@@ -70,20 +70,22 @@ class Step(ctypes.Structure):
     )
 
 
-class Norm(ctypes.Structure):
+class NormStruct(ctypes.Structure):
     _fields_ = _fields((c_void_p, "weight bias"), (c_float, "eps"))
 
 
-class CrossLayer(ctypes.Structure):
-    _fields_ = _fields((Norm, "self_norm cross_norm mlp_norm"), (Matrix, "qkv out cross_q cross_out up down"))
+class CrossLayerStruct(ctypes.Structure):
+    _fields_ = _fields(
+        (NormStruct, "self_norm cross_norm mlp_norm"), (MatrixStruct, "qkv out cross_q cross_out up down")
+    )
 
 
-class Feed(ctypes.Structure):
-    _fields_ = _fields((POINTER(PackedMemory), "memories"), (c_void_p, "cache queries"), (c_int, "position rows"))
+class FeedStruct(ctypes.Structure):
+    _fields_ = _fields((POINTER(MemoryStruct), "memories"), (c_void_p, "cache queries"), (c_int, "position rows"))
 
 
-MATRIX = POINTER(Matrix)
-MEMORY = POINTER(PackedMemory)
+MATRIX = POINTER(MatrixStruct)
+MEMORY = POINTER(MemoryStruct)
 ARRAY = c_void_p
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # the result, and the arguments
     "panel_outputs": (c_int, []),
@@ -91,7 +93,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # the result, and the argument
     "pack": (None, [MATRIX, ARRAY, c_int, c_int, c_int]),
     "unpack": (None, [MATRIX, ARRAY, c_int, ARRAY]),
     "linear": (None, [MATRIX, ARRAY, ARRAY, c_int, ARRAY, c_int]),
-    "fused_linear": (None, [MATRIX, POINTER(Norm), c_int, ARRAY, c_int, ARRAY, ARRAY, c_int]),
+    "fused_linear": (None, [MATRIX, POINTER(NormStruct), c_int, ARRAY, c_int, ARRAY, ARRAY, c_int]),
     "convolve": (None, [MATRIX, ARRAY, c_int, c_int, c_int, c_float, ARRAY, ARRAY, ARRAY, c_int]),
     "normalize": (None, [ARRAY, ARRAY, c_float, c_int, c_int, ARRAY]),
     "gated_tanh": (None, [ARRAY, c_int, c_int, ARRAY, c_int]),
@@ -100,14 +102,14 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # the result, and the argument
     "memory_bytes": (c_size_t, [MEMORY]),
     "pack_memory": (None, [MEMORY, ARRAY, ARRAY, c_int, c_int]),
     "attend_memory": (None, [MEMORY, ARRAY, c_int, c_int, ARRAY, c_int]),
-    "run_layers": (c_int, [POINTER(Layer), c_int, POINTER(Step), c_int]),
-    "run_cross_layers": (c_int, [POINTER(CrossLayer), c_int, POINTER(Feed), c_int, c_int, ARRAY, c_int]),
+    "run_layers": (c_int, [POINTER(LayerStruct), c_int, POINTER(StepStruct), c_int]),
+    "run_cross_layers": (c_int, [POINTER(CrossLayerStruct), c_int, POINTER(FeedStruct), c_int, c_int, ARRAY, c_int]),
     "sample": (None, [ARRAY, c_int, c_int, ARRAY, ARRAY, ARRAY, c_int]),
 }
 
 
 def load_library(build: Path) -> ctypes.CDLL:
-    """Its calls release the GIL."""
+    """Calls into the library release the GIL."""
     library = ctypes.CDLL(str(build))
     for name, (result, arguments) in SIGNATURES.items():
         function = getattr(library, name)

@@ -222,7 +222,8 @@ class Cuda(Kernels):
 
     def _frame_attention(self, module: Any, cache: Tensor, row_blocks: int) -> AttendProjected:
         assert module.window is None and not module.has_output_gate
-        kv_heads, dim = cache.shape[1] // 2, cache.shape[2]
+        kv_heads = cache.shape[1] // 2
+        dim = cache.shape[2]
         key = ("frame attention", module.heads, kv_heads, dim, row_blocks * BLOCK_TOKENS, module.qk_norm is not None)
         trial = partial(self._trials.frame_attention, module.heads, kv_heads, dim, row_blocks, module.qk_norm)
         fast: AttendProjected = partial(frame_attention.attend, module.qk_norm)
@@ -235,8 +236,8 @@ class Cuda(Kernels):
             return plain
         folded = folded_stack([self._fold(layer, attend) for attend, layer in pairs], caches)
 
-        def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
-            return (folded if len(layout.spans) <= matvec.MAX_ROWS else plain)(x, angles, layout, which)
+        def run(x: Tensor, angles: Angles, layout: Layout, layer_range: range) -> Tensor:
+            return (folded if len(layout.spans) <= matvec.MAX_ROWS else plain)(x, angles, layout, layer_range)
 
         return run
 

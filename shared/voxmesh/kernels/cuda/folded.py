@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from voxmesh.kernels.cuda.fused.matvec import can_read
+from voxmesh.kernels.cuda.fused import matvec
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.reference import Angles, Linear, Stack
 
@@ -25,7 +25,7 @@ def bits_of(weight: Any) -> int | str:
 
 
 def can_fold(layer: Any) -> bool:
-    """Weights of 4 bits keep their tiled products, and so do very wide ones."""
+    """Whether the matrix-vector kernels take all of a layer's weights. They take no 4-bit or very wide ones."""
     mlps = [layer.mlp]
     if hasattr(layer.mlp, "experts"):
         mlps = [mlp for mlp in (layer.mlp.experts[0], layer.mlp.shared) if mlp]
@@ -33,13 +33,13 @@ def can_fold(layer: Any) -> bool:
     if not layer.keeps_state:
         products += [layer.attention.qkv, layer.attention.out]
     has_one_format = len({bits_of(mlp.gate_up.weight) for mlp in mlps}) == 1
-    return has_one_format and all(can_read(product.weight) for product in products)
+    return has_one_format and all(matvec.supports(product.weight) for product in products)
 
 
 def folded_stack(layers: Sequence[FoldedLayer], caches: Sequence[Tensor]) -> Stack:
-    def run(x: Tensor, angles: Angles, layout: Layout, which: range) -> Tensor:
+    def run(x: Tensor, angles: Angles, layout: Layout, layer_range: range) -> Tensor:
         x = x.contiguous()
-        for index in which:
+        for index in layer_range:
             x = layers[index].add_mlp(layers[index].add_attention(x, angles, caches[index], layout))
         return x
 
@@ -47,10 +47,10 @@ def folded_stack(layers: Sequence[FoldedLayer], caches: Sequence[Tensor]) -> Sta
 
 
 def with_attention(
-    attend: AttendProjected, layer: Any, x: Tensor, change: Tensor | None, angles: Angles, cache: Tensor, layout: Layout
+    attend: AttendProjected, layer: Any, x: Tensor, delta: Tensor | None, angles: Angles, cache: Tensor, layout: Layout
 ) -> tuple[Tensor, Tensor]:
-    """What `layer` computes with its separate norms and products, but through another attention kernel."""
-    x, normed = layer.before_attention.after(x, change)
-    mixed = attend(layer.attention.qkv(normed), angles, cache, layout)
-    x, normed = layer.before_mlp.after(x, layer.attention.out(mixed))
+    """Run `layer` with its separate norms and products, but with `attend` as its attention kernel."""
+    x, normed = layer.before_attention.after(x, delta)
+    attended = attend(layer.attention.qkv(normed), angles, cache, layout)
+    x, normed = layer.before_mlp.after(x, layer.attention.out(attended))
     return x, layer.mlp(normed)

@@ -29,7 +29,7 @@ static void store_last(const Context *c, const float *key, const float *value) {
     }
 }
 
-// Sums `vectors` vectors of the values, from dimension d on. Several at once keep the multipliers busy.
+// Sums `vectors` vectors of the values, from dimension d on. Several sums at once keep the multipliers busy.
 INLINE void mix_values(const Context *c, const float *weights, int stride, const float *totals, float *out, int d,
                        const int heads, const int vectors) {
     vec sums[TILE_HEADS][VALUE_VECTORS] = {0};
@@ -61,10 +61,10 @@ INLINE void attend_heads(const Context *c, const float *q, float *out, const int
         UNROLL for (int h = 0; h < heads; h++) *(vec *)(scores + h * count + at) = (even[h] + odd[h]) * scale;
     }
     for (int h = 0; h < heads; h++) {
-        float *own = scores + h * count;  // the lanes outside the range were scored on stale keys
-        for (int at = 0; at < c->first - base; at++) own[at] = -INFINITY;
-        for (int at = c->end - base; at < count; at++) own[at] = -INFINITY;
-        totals[h] = exponentiate(own, count, largest(own, count));
+        float *head_scores = scores + h * count;  // the lanes outside the range were scored on stale keys
+        for (int at = 0; at < c->first - base; at++) head_scores[at] = -INFINITY;
+        for (int at = c->end - base; at < count; at++) head_scores[at] = -INFINITY;
+        totals[h] = exponentiate(head_scores, count, largest(head_scores, count));
     }
     const float *weights = scores + c->first - base;
     int d = 0;

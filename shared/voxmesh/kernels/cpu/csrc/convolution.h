@@ -1,6 +1,6 @@
 // A leaky ReLU and a convolution over a signal [time][channels], for FLOAT16, and for INT16 with even channels.
 //
-// Unlike a product with an index, it stages each row of the signal once for all taps. So in INT16 a block of rows
+// Unlike a product with an index, this kernel stages each row of the signal once for all taps. So in INT16 a block of rows
 // shares one scale, and a result depends, within its rounding, on where the blocks start.
 
 enum { SIGNAL_BLOCK_ROWS = 96 };
@@ -8,7 +8,7 @@ enum { SIGNAL_BLOCK_ROWS = 96 };
 typedef struct {
     const Matrix *m;
     const float *x;
-    int x_rows;  // before and after them the signal is zero
+    int x_rows;  // the signal is zero before and after these rows
     int first;   // the row of x that the first tap of the first output row reads; it may be negative
     int rows;
     float slope;
@@ -29,8 +29,8 @@ static void convolve_block(Team *team, const Convolution *c, int block) {
     if (m->format == INT16) {
         float squares = 0;
         for (int r = 0; r < end - begin; r++) {
-            const float own = sum_of_squares(x + r * width, width, c->slope);
-            squares = MAX(squares, own);
+            const float row_squares = sum_of_squares(x + r * width, width, c->slope);
+            squares = MAX(squares, row_squares);
         }
         const float scale = (sqrtf(squares * m->taps) + TINY) / ROW_NORM;
         scale_to_shorts(x, (end - begin) * width, c->slope, 1 / scale, (int16_t *)(staged + begin * words));
@@ -42,7 +42,7 @@ static void convolve_block(Team *team, const Convolution *c, int block) {
     multiply_staged(team, m, source, rows, advanced(c->out, (size_t)top * m->outputs));
 }
 
-// With many blocks the threads share the blocks, and otherwise the panels of each.
+// With many blocks the threads divide the blocks among them. With few, they divide each block's panels.
 static void convolve_task(Team *team, const void *arguments) {
     const Convolution *c = arguments;
     const int blocks = CEIL_DIV(c->rows, SIGNAL_BLOCK_ROWS);

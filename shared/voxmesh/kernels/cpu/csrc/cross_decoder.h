@@ -9,7 +9,7 @@ typedef struct {
 typedef struct {
     const Memory *memories;  // for each layer
     uint16_t *cache;         // for each layer, the blocks of attention.h in order
-    float *queries;          // [layers][positions][width]; it gets those that attend to the memory
+    float *queries;          // [layers][positions][width]; receives the queries that attend to the memory
     int position, rows;
 } Feed;
 
@@ -44,8 +44,8 @@ static void attend_to_memories(Team *team, const CrossStep *s, size_t layer) {
         const size_t head = item % heads, first = s->first_rows[item / heads] * width;
         float *kept = feed->queries + (layer * s->positions + feed->position) * width + head * dim;
         for (int r = 0; r < feed->rows; r++) memcpy(kept + r * width, s->wide + first + r * width + head * dim, dim * sizeof(float));
-        const Recalling recalling = {feed->memories + layer, s->wide + first, width, feed->rows, s->narrow + first};
-        for (int r = 0; r < feed->rows; r += MEMORY_BLOCK_QUERIES) attend_memory_block(&recalling, head, r);
+        const AttendMemoryArguments attention = {feed->memories + layer, s->wide + first, width, feed->rows, s->narrow + first};
+        for (int r = 0; r < feed->rows; r += MEMORY_BLOCK_QUERIES) attend_memory_block(&attention, head, r);
     }
 }
 

@@ -7,12 +7,12 @@ typedef struct {
 typedef struct {
     const float *attention_norm, *mlp_norm, *qk_norm;  // qk_norm may be null
     uint16_t *cache;
-    const Mlp *experts;  // router.outputs of them; null in a dense layer
+    const Mlp *experts;  // as many as router.outputs; null in a dense layer
     Matrix qkv, out, router, dense_gate;
-    Mlp dense;  // beside experts it is the shared one, behind dense_gate, and may be absent
+    Mlp dense;  // in a layer with experts this is the shared expert, gated by dense_gate, and may be absent
     int heads, kv_heads, dim, window, top_k, normalize;
     float eps;
-    int has_output_gate;  // for the attention, as the last outputs of qkv
+    int has_output_gate;  // the attention's output gate is then the last outputs of qkv
     DeltaNet delta_net;  // may stand between qkv and out, in place of the attention
 } Layer;
 
@@ -21,14 +21,14 @@ typedef struct {
     const float *cos, *sin;  // [rows][dim]
     const int *positions, *tables, *blocks;  // row r's block table starts at blocks[tables[r]]
     int rows, first_key;
-    const StateRun *runs;  // of the layers that keep a state
+    const StateRun *runs;  // used by the layers that keep a state
     int num_runs;
 } Step;
 
-// Shared by the threads. A pair is one row's visit to one expert, and pairs are sorted by expert.
+// The threads share these buffers. A pair is a row with one of its experts, and pairs are sorted by expert.
 typedef struct {
-    float *normed, *wide, *narrow, *results, *scores, *shares, *prepared;
-    int *chosen, *pair_of, *row_of, *starts;
+    float *normed, *wide, *narrow, *results, *scores, *topk_weights, *prepared;
+    int *topk_ids, *pair_of, *row_of, *starts;
 } Buffers;
 
 static Context context_of(const Layer *l, const Step *s, int row, int kv_head) {
@@ -92,7 +92,7 @@ static void dense_mlp(Team *team, const Mlp *mlp, int rows, const Buffers *b, Ou
     barrier(team);
 }
 
-static void choose_experts(const Layer *l, float *scores, int *chosen, float *shares) {
+static void choose_experts(const Layer *l, float *scores, int *topk_ids, float *topk_weights) {
     const int experts = l->router.outputs;
     float top = scores[0], total = 0, kept = 0;
     for (int e = 0; e < experts; e++) top = scores[e] > top ? scores[e] : top;
@@ -100,10 +100,10 @@ static void choose_experts(const Layer *l, float *scores, int *chosen, float *sh
     for (int k = 0; k < l->top_k; k++) {
         int best = 0;
         for (int e = 0; e < experts; e++) best = scores[e] > scores[best] ? e : best;
-        kept += shares[k] = scores[best];
-        chosen[k] = best, scores[best] = -1;
+        kept += topk_weights[k] = scores[best];
+        topk_ids[k] = best, scores[best] = -1;
     }
-    for (int k = 0; k < l->top_k; k++) shares[k] /= l->normalize ? kept : total;
+    for (int k = 0; k < l->top_k; k++) topk_weights[k] /= l->normalize ? kept : total;
 }
 
 static void add_scaled(float *x, const float *y, float scale, int width) {
@@ -113,10 +113,10 @@ static void add_scaled(float *x, const float *y, float scale, int width) {
 // A counting sort.
 static void sort_pairs(const Buffers *b, int pairs, int experts, int top_k) {
     memset(b->starts, 0, (experts + 1) * sizeof(int));
-    for (int i = 0; i < pairs; i++) b->starts[b->chosen[i]]++;
+    for (int i = 0; i < pairs; i++) b->starts[b->topk_ids[i]]++;
     for (int e = 0; e < experts; e++) b->starts[e + 1] += b->starts[e];
     for (int i = 0; i < pairs; i++) {
-        b->pair_of[i] = --b->starts[b->chosen[i]];
+        b->pair_of[i] = --b->starts[b->topk_ids[i]];
         b->row_of[b->pair_of[i]] = i / top_k;
     }
 }
@@ -127,7 +127,7 @@ static void mixture(Team *team, const Layer *l, const Step *s, const Buffers *b)
     const int *starts = b->starts;
     multiply(team, &l->router, b->normed, 0, s->rows, (Output){b->scores});
     barrier(team);
-    EACH(r, s->rows) choose_experts(l, b->scores + r * experts, b->chosen + r * k, b->shares + r * k);
+    EACH(r, s->rows) choose_experts(l, b->scores + r * experts, b->topk_ids + r * k, b->topk_weights + r * k);
     barrier(team);
     if (team->thread == 0) sort_pairs(b, pairs, experts, k);
     barrier(team);
@@ -142,7 +142,7 @@ static void mixture(Team *team, const Layer *l, const Step *s, const Buffers *b)
                  (Output){b->results + starts[e] * hidden});
     barrier(team);
     EACH(r, s->rows) for (size_t i = r * k; i < (r + 1) * k; i++)
-        add_scaled(s->x + r * hidden, b->results + b->pair_of[i] * hidden, b->shares[i], hidden);
+        add_scaled(s->x + r * hidden, b->results + b->pair_of[i] * hidden, b->topk_weights[i], hidden);
     barrier(team);
     if (l->dense.down.weights) {
         multiply(team, &l->dense_gate, b->normed, 0, s->rows, (Output){b->scores});
@@ -196,9 +196,9 @@ int run_layers(const Layer *layers, int count, const Step *s, int threads) {
     b.narrow = b.wide + rows * wide;
     b.results = b.narrow + rows * wide;
     b.scores = b.results + rows * k * hidden;
-    b.shares = b.scores + rows * experts;
-    b.chosen = (int *)(b.shares + rows * k);
-    b.pair_of = b.chosen + rows * k;
+    b.topk_weights = b.scores + rows * experts;
+    b.topk_ids = (int *)(b.topk_weights + rows * k);
+    b.pair_of = b.topk_ids + rows * k;
     b.row_of = b.pair_of + rows * k;
     b.starts = b.row_of + rows * k;
     run_team(threads, layers_task, &(Stack){layers, count, s, &b});

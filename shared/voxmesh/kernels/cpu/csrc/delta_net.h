@@ -1,4 +1,4 @@
-// The mixing of a gated DeltaNet layer, token by token. layers/delta_net.py is its reference, and describes a slot.
+// The mixing of a gated DeltaNet layer, token by token. kernels/delta_rule.py is its reference, and describes a slot.
 // The columns of a state do not mix, so each head's is stored as tiles of [key_dim][STATE_COLUMNS], which fit in the L1 cache.
 
 enum { STATE_COLUMNS = 32, STATE_VECTORS = STATE_COLUMNS / LANES, EMPTY_STATE = -1 };
@@ -35,7 +35,7 @@ static float *history_at(const DeltaNet *n, int slot, int row) {
     return slot_at(n, slot) + n->heads * n->key_dim * n->value_dim + row * input_width(n);
 }
 
-// A run's inputs are its history and then its own rows. Before a sequence's start they are zeros, and this is null.
+// A run's inputs are its history and then its own rows. Before a sequence's start they are zeros, and the result is null.
 static const float *input_at(const DeltaStep *d, const StateRun *run, int row) {
     const int from_history = d->net->num_taps - 1 + run->replayed;
     if (row >= from_history) return d->projected + (run->first + row - from_history) * d->stride;
@@ -87,7 +87,7 @@ static void prepare_part(const DeltaStep *d, int part) {
     }
 }
 
-// One token takes a tile from `from` to `to`, which may be the same. Meanwhile memory fetches the tile `next`.
+// One token takes a tile from `from` to `to`, which may be the same. The tile `next` is prefetched meanwhile.
 static void advance_tile(const DeltaNet *n, const float *token, int head, int column, const vec *from, vec *to, const vec *next,
                          float *out) {
     const int keys = n->key_heads * n->key_dim;

@@ -19,7 +19,7 @@ static void fused_block(Team *team, const FusedLinear *f, size_t first, int rows
     multiply(team, f->m, x, 0, rows, advanced(f->out, first * f->m->outputs));
 }
 
-// With many rows the threads share the blocks, and otherwise the panels of each.
+// With many rows the threads divide the blocks among them. With few, they divide each block's panels.
 static void fused_linear_task(Team *team, const void *arguments) {
     const FusedLinear *f = arguments;
     const int blocks = CEIL_DIV(f->rows, BLOCK_ROWS);

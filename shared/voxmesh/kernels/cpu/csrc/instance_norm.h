@@ -7,7 +7,7 @@ typedef struct {
     const float *x, *gain, *shift, *alpha;  // alpha may be null
     float eps;
     size_t rows, width;
-    float *y, *sums;  // for each block, of x less its first row, and of the squares of that
+    float *y, *sums;  // for each block: the sums of x minus its first row, and of the squares of that
     float *scale, *offset, *inverse_alpha;
 } InstanceNorm;
 
@@ -25,10 +25,10 @@ static void sum_block(const InstanceNorm *n, size_t block) {
 static void join_blocks(const InstanceNorm *n, size_t c) {
     double sum = 0, squares = 0;
     for (size_t first = 0; first < n->rows; first += STATISTICS_ROWS) {
-        const float *own = n->sums + first / STATISTICS_ROWS * 2 * n->width + c;
+        const float *block_sums = n->sums + first / STATISTICS_ROWS * 2 * n->width + c;
         const double origin = n->x[first * n->width + c], count = MIN(STATISTICS_ROWS, n->rows - first);
-        sum += own[0] + count * origin;
-        squares += own[n->width] + 2 * origin * own[0] + count * origin * origin;
+        sum += block_sums[0] + count * origin;
+        squares += block_sums[n->width] + 2 * origin * block_sums[0] + count * origin * origin;
     }
     const double mean = sum / n->rows, variance = MAX(0, squares / n->rows - mean * mean);
     n->scale[c] = n->gain[c] / sqrt(variance + n->eps);

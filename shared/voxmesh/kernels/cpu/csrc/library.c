@@ -10,7 +10,7 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define UNROLL _Pragma("GCC unroll 8")
 
-// In the order in which they build on each other.
+// Each header uses only those before it.
 #include "vector.h"
 #include "team.h"
 #include "matrix.h"
@@ -28,7 +28,7 @@
 #include "cross_decoder.h"
 #include "sampling.h"
 
-// Whether this CPU has the instructions that the library was built with. It uses none of them itself.
+// Whether this CPU has the instructions that the library was built with. This function uses none of them.
 #ifdef __x86_64__
 __attribute__((target("no-avx"))) int runs_here(void) {
     int runs = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");

@@ -1,4 +1,4 @@
-// Packed matrices. One is cut into panels of PANEL outputs, each stored in the order in which a product reads it:
+// A packed matrix is cut into panels of PANEL outputs, each stored in the order in which a product reads it:
 //
 //   FLOAT16    [inputs][PANEL]
 //   BFLOAT16   [inputs / 2][PANEL][2]
@@ -7,10 +7,10 @@
 //   INT4       for each GROUP inputs, [PANEL] float16 scales, then [GROUP / 8][PANEL][4] bytes. Of 8 inputs, the low
 //              nibbles hold the first four and the high ones the rest, each plus NIBBLE_ZERO.
 //   W8A8       [PANEL] float32 scales, then [inputs / 4][PANEL][4] bytes, each plus BYTE_ZERO, up to a whole WIDE_GROUP.
-//              The rows that it meets are int8 too, with a scale for each WIDE_GROUP.
+//              The rows that it multiplies are int8 too, with a scale for each WIDE_GROUP.
 //
-// INT16 is as fine as float16, and x86 multiplies it up to twice as fast as float32. Each output's weights are scaled
-// to a Euclidean norm of at most WEIGHT_NORM, and each row that they meet to ROW_NORM. A dot product is at most the
+// INT16 is as precise as float16, and x86 multiplies it up to twice as fast as float32. Each output's weights are scaled
+// to a Euclidean norm of at most WEIGHT_NORM, and each row of x to ROW_NORM. A dot product is at most the
 // product of the norms, so its sum fits 32 bits.
 enum Format { FLOAT16, BFLOAT16, INT16, INT8, INT4, W8A8 };
 enum { PANEL = 2 * LANES, GROUP = 32, WIDE_GROUP = 64, NIBBLE_ZERO = 8, WEIGHT_NORM = 65000, ROW_NORM = 32000 };

@@ -26,10 +26,10 @@ typedef struct {
     const Memory *memory;
     const float *keys, *values;
     size_t stride;
-} Memorizing;
+} PackMemoryArguments;
 
 static void pack_memory_task(Team *team, const void *arguments) {
-    const Memorizing *m = arguments;
+    const PackMemoryArguments *m = arguments;
     EACH(head, m->memory->heads) {
         const size_t offset = head * m->memory->dim;
         Matrix keys, values;
@@ -43,10 +43,10 @@ static void pack_memory_task(Team *team, const void *arguments) {
 
 // keys and values are [frames][heads][dim], with `stride` floats between frames.
 void pack_memory(const Memory *memory, const float *keys, const float *values, int stride, int threads) {
-    run_team(threads, pack_memory_task, &(Memorizing){memory, keys, values, stride});
+    run_team(threads, pack_memory_task, &(PackMemoryArguments){memory, keys, values, stride});
 }
 
-// In place. Returns their sum.
+// Exponentiates the scores in place, and returns their sum.
 static float exponentiate_any(float *scores, int count) {
     const int whole = count / LANES * LANES;
     float top = whole ? largest(scores, whole) : -INFINITY;
@@ -62,10 +62,10 @@ typedef struct {
     size_t stride;
     int queries;
     float *out;
-} Recalling;
+} AttendMemoryArguments;
 
 // One head of the block of queries that starts at `first`.
-static void attend_memory_block(const Recalling *a, size_t head, size_t first) {
+static void attend_memory_block(const AttendMemoryArguments *a, size_t head, size_t first) {
     const size_t frames = a->memory->frames, heads = a->memory->heads, dim = a->memory->dim;
     const size_t rows = MIN(MEMORY_BLOCK_QUERIES, a->queries - first);
     float *scores = scratch(SCORES, sizeof(float) * rows * frames);
@@ -84,12 +84,12 @@ static void attend_memory_block(const Recalling *a, size_t head, size_t first) {
 }
 
 static void attend_memory_task(Team *team, const void *arguments) {
-    const Recalling *a = arguments;
+    const AttendMemoryArguments *a = arguments;
     const int blocks = CEIL_DIV(a->queries, MEMORY_BLOCK_QUERIES);
     EACH_SHARED(item, a->memory->heads * blocks) attend_memory_block(a, item / blocks, item % blocks * MEMORY_BLOCK_QUERIES);
 }
 
 // q is [queries][heads][dim] with `stride` floats between queries, and out the same without gaps.
 void attend_memory(const Memory *memory, const float *q, int stride, int queries, float *out, int threads) {
-    run_team(threads, attend_memory_task, &(Recalling){memory, q, stride, queries, out});
+    run_team(threads, attend_memory_task, &(AttendMemoryArguments){memory, q, stride, queries, out});
 }

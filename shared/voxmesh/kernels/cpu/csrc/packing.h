@@ -55,14 +55,14 @@ static void pack_w8a8(const vec *columns, int inputs, ivec *packed) {
     }
 }
 
-// Tries several places on the grid for the group's largest weight, and keeps the one with the least squared error.
-// The whole numbers among them find the grid of a 4-bit checkpoint again.
+// Tries several levels for the group's largest weight, and keeps the one with the least squared error.
+// The whole numbers among them recover the grid of a 4-bit checkpoint.
 static void pack_int4_group(const vec *columns, uint16_t *scales, ivec *nibbles) {
     vec extreme = splat(TINY), best_fit = {0}, best_gain = {0}, best_scale = {0};
     for (int k = 0; k < GROUP; k++)
         extreme = select_lanes(abs_lanes(columns[2 * k]) > abs_lanes(extreme), columns[2 * k], extreme);
-    for (float place = -1; place >= -9.5f; place -= place > -6 ? 1 : 0.25f) {
-        const vec gain = place / extreme;
+    for (float peak_level = -1; peak_level >= -9.5f; peak_level -= peak_level > -6 ? 1 : 0.25f) {
+        const vec gain = peak_level / extreme;
         vec products = {0}, squares = splat(TINY);
         for (int k = 0; k < GROUP; k++) {
             const vec level = to_floats(round_within(columns[2 * k] * gain, -8, 7));

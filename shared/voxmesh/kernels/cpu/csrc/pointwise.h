@@ -74,7 +74,7 @@ typedef struct {
     float *y;
 } Snake;
 
-// It has period pi, so the angle reduces to [-pi/2, pi/2].
+// The squared sine has period pi, so the angle reduces to [-pi/2, pi/2].
 INLINE float squared_sine(float angle) {
     const float turns = (angle * 0.318309886f + 12582912.0f) - 12582912.0f;
     const float a = angle - turns * 3.140625f - turns * 9.67653590e-4f, q = a * a;

@@ -1,15 +1,15 @@
-// Products of float32 rows with a packed matrix: rows are staged a block at a time, and meet each panel in tiles.
+// Products of float32 rows with a packed matrix: rows are staged a block at a time, and multiply each panel in tiles.
 
 enum { BLOCK_ROWS = 64, LOOKAHEAD_BYTES = 8192 };
 
 INLINE vec leaky(vec x, float slope) { return max_lanes(x, x * slope); }  // for a slope up to 1
 
-// Up to LANES floats, then zeros.
+// Loads up to LANES floats, and pads them with zeros.
 INLINE vec load_some(const float *x, int count) {
     if (count >= LANES) return *(const vec *)x;
-    vec some = {0};
-    for (int lane = 0; lane < count; lane++) some[lane] = x[lane];
-    return some;
+    vec chunk = {0};
+    for (int lane = 0; lane < count; lane++) chunk[lane] = x[lane];
+    return chunk;
 }
 
 INLINE float sum_of_squares(const float *x, int width, float slope) {
@@ -27,7 +27,7 @@ INLINE float sum_of_squares(const float *x, int width, float slope) {
     return sum_of_lanes(squares[0] + squares[1]);
 }
 
-// It writes up to LANES zeros past the end.
+// This function writes up to LANES zeros past the end.
 INLINE void scale_to_shorts(const float *x, size_t count, float slope, float gain, int16_t *shorts) {
     size_t k = 0;
     for (; k + LANES <= count; k += LANES) store_shorts(round_lanes(leaky(*(const vec *)(x + k), slope) * gain), shorts + k);
@@ -88,7 +88,7 @@ static size_t staged_words(const Matrix *m) {
     }
 }
 
-// It may write up to LANES words past the row's end.
+// This function may write up to LANES words past the row's end.
 static void stage_row(const Matrix *m, const float *x, void *staged, float *scale) {
     const int width = m->inputs;
     if (m->format == FLOAT16) memcpy(staged, x, width * sizeof(float));
@@ -128,14 +128,14 @@ static void multiply_staged(Team *team, const Matrix *m, Staged x, int rows, Out
     const size_t step = CEIL_DIV(LINE_BYTES, tiles), distance = tiles == 1 ? LOOKAHEAD_BYTES : bytes, part = bytes / tiles;
     EACH_SHARED(panel, CEIL_DIV(m->outputs, PANEL)) {
         const char *w = m->weights + panel * bytes;
-        Staged some = x;
-        Output own = advanced(out, panel * PANEL);
+        Staged chunk = x;
+        Output tile_out = advanced(out, panel * PANEL);
         for (int tile = 0; tile < tiles; tile++) {
             const int count = least + (tile < taller);
-            RUN_TILE[m->format](m, w, &some, count, (Lookahead){w + distance + tile * part, step}, panel * PANEL, &own);
-            some.words += count * x.row_stride;
-            some.scales += count;
-            own = advanced(own, (size_t)count * m->outputs);
+            RUN_TILE[m->format](m, w, &chunk, count, (Lookahead){w + distance + tile * part, step}, panel * PANEL, &tile_out);
+            chunk.words += count * x.row_stride;
+            chunk.scales += count;
+            tile_out = advanced(tile_out, (size_t)count * m->outputs);
         }
     }
 }
@@ -155,7 +155,7 @@ static void multiply(Team *team, const Matrix *m, const float *x, const int *ind
     }
 }
 
-// A barrier, during which memory fetches the start of this thread's part of the matrix that comes next.
+// Waits at a barrier, and meanwhile prefetches the start of this thread's part of the matrix that comes next.
 static void barrier_before(Team *team, const Matrix *m) {
     const char *start = m->weights + CEIL_DIV(m->outputs, PANEL) * team->thread / team->threads * panel_bytes(m);
     for (int offset = 0; offset < LOOKAHEAD_BYTES; offset += LINE_BYTES) __builtin_prefetch(start + offset, 0, 2);

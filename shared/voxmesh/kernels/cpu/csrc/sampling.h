@@ -15,24 +15,24 @@ static float gumbel(uint64_t key, int index) {
 
 enum { SUM_STRIDE = 4 * LANES };
 
-// Of the weights that are at least `cutoff`: their number, or their sum.
+// Counts or sums the weights that are at least `cutoff`.
 INLINE float total_from(const float *weights, int count, float cutoff, const int is_count) {
     vec totals[4] = {0};
     for (int i = 0; i < count; i += SUM_STRIDE)
         UNROLL for (int v = 0; v < 4; v++) {
-            const vec some = ((const vec *)(weights + i))[v];
-            totals[v] += (vec)((some >= cutoff) & (ivec)(is_count ? splat(1) : some));
+            const vec chunk = ((const vec *)(weights + i))[v];
+            totals[v] += (vec)((chunk >= cutoff) & (ivec)(is_count ? splat(1) : chunk));
         }
     return sum_of_lanes((totals[0] + totals[1]) + (totals[2] + totals[3]));
 }
 
-// The highest cutoff, from `lowest` to 1, whose total reaches `wanted`. Floats that are not negative have the order
+// The highest cutoff, from `lowest` to 1, whose total reaches `target`. Floats that are not negative have the order
 // of their bits, so this is a bisection of integers, and nothing is sorted.
-INLINE float find_cutoff(const float *weights, int count, float lowest, float wanted, const int is_count) {
+INLINE float find_cutoff(const float *weights, int count, float lowest, float target, const int is_count) {
     union { float value; int bits; } low = {lowest}, high = {1}, middle;
     while (low.bits < high.bits) {
         middle.bits = low.bits + (high.bits - low.bits + 1) / 2;
-        if (total_from(weights, count, middle.value, is_count) >= wanted) low = middle;
+        if (total_from(weights, count, middle.value, is_count) >= target) low = middle;
         else high.bits = middle.bits - 1;
     }
     return low.value;
@@ -57,7 +57,7 @@ static int sample_row(const float *logits, int vocabulary, SamplingParams params
     if (params.temperature == 0) {
         for (int i = 0; i < vocabulary; i++)
             if (weights[i] == top) return i;
-        return 0;  // they are NaN
+        return 0;  // the logits are NaN
     }
     for (int i = 0; i < count; i += LANES) {
         const vec score = (*(vec *)(weights + i) - top) / params.temperature;

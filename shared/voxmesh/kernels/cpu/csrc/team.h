@@ -11,14 +11,14 @@ typedef struct {
 } Cursor;
 
 typedef struct {
-    _Alignas(64) atomic_size_t arrivals;  // at all barriers so far
+    _Alignas(64) atomic_size_t arrivals;  // counted over all barriers so far
     Cursor cursors[MAX_THREADS];
 } Shared;
 
 typedef struct {
     int thread, threads;
     Shared *shared;
-    uint64_t loops, barriers;  // that this thread has reached
+    uint64_t loops, barriers;  // how many of each this thread has reached
 } Team;
 
 typedef void (*Task)(Team *team, const void *arguments);
@@ -30,13 +30,13 @@ typedef void (*Task)(Team *team, const void *arguments);
     for (size_t i = (size_t)(count) * team->thread / team->threads,                                      \
                 i##_end = (size_t)(count) * (team->thread + 1) / team->threads; i < i##_end; i++)
 
-// The same, but a thread that has finished its part helps with the others', since cores are seldom equally fast.
-// Every thread must run the same such loops. Only a barrier shows that all of a loop's items are done.
+// EACH with work stealing: a thread that has finished its part takes items from the others', since cores are seldom
+// equally fast. Every thread must run the same such loops. Only a barrier shows that all of a loop's items are done.
 #define EACH_SHARED(i, count) for (Loop loop = begin_loop(team, count); take_item(team, &loop);) for (size_t i = loop.item; i == loop.item; i++)
 
 typedef struct {
     size_t count, item, end;
-    int owner;  // of the part that `item` is in
+    int owner;  // the thread whose part `item` is in
 } Loop;
 
 static Loop begin_loop(Team *team, size_t count) {
@@ -58,7 +58,7 @@ static int take_item(const Team *team, Loop *loop) {
     return 0;
 }
 
-// It yields and never sleeps. A thread that it waits for may need this very core, and waking costs more than a layer.
+// A waiting thread yields, since another may need its core. It never sleeps, since waking costs more than a layer.
 static void barrier(Team *team) {
     if (team->threads == 1) return;
     const size_t complete = ++team->barriers * team->threads;

@@ -1,11 +1,11 @@
 // The inner loops: up to TILE_ROWS staged rows times one panel. Each is inlined with a constant number of rows, so
-// that its sums stay in registers. A row's sums have one order, so its result ignores its neighbours.
+// that its sums stay in registers. A row's sums have one order, so its result does not depend on the batch.
 
 // Rows in the form that a format multiplies, as 4-byte words: floats, or pairs of bfloat16 or int16. For the other
 // formats they are the groups below. A row is `taps` runs of `tap_words`.
 typedef struct {
     const int *words;
-    const float *scales;  // of each row, for INT16
+    const float *scales;  // one for each row, in INT16
     size_t row_stride, tap_stride;
     int taps, tap_words;
 } Staged;
@@ -27,7 +27,7 @@ typedef struct {
     int correction;  // for the weights' BYTE_ZERO
 } WideGroup;
 
-// The weights to ask memory for. `step` is in bytes for each cache line that a tile reads.
+// The weights to prefetch. `step` is in bytes for each cache line that a tile reads.
 typedef struct {
     const char *next;
     size_t step;
@@ -146,9 +146,9 @@ INLINE void int4_tile(const char *w, Staged x, const int rows, Lookahead ahead, 
             }
         }
         EACH_ROW {
-            const ByteGroup *own = group + r * groups;
-            sums[r][0] += to_floats(finish_quads(totals[r][0]) + own->correction) * widen_halves(scales) * own->scale;
-            sums[r][1] += to_floats(finish_quads(totals[r][1]) + own->correction) * widen_halves(scales + PANEL) * own->scale;
+            const ByteGroup *row_group = group + r * groups;
+            sums[r][0] += to_floats(finish_quads(totals[r][0]) + row_group->correction) * widen_halves(scales) * row_group->scale;
+            sums[r][1] += to_floats(finish_quads(totals[r][1]) + row_group->correction) * widen_halves(scales + PANEL) * row_group->scale;
         }
     }
 }

@@ -1,6 +1,6 @@
 """Streaming convolutions that read their taps in place, from the chunk or from its tail.
 
-The programs of a launch past those that compute outputs save the next tails. Outputs that are all padding are skipped.
+A launch's first programs compute the outputs, and the rest save the next tails. Tiles of padding alone are skipped.
 Unlike in the other kernels, a convolution's sizes are arguments, so that code2wav's 30 share a few compilations.
 """
 
@@ -17,7 +17,7 @@ from voxmesh.kernels.reference import LayerNorm
 from voxmesh.kernels.streaming import SILENCE, Chunks, Snake
 
 TAIL_BLOCK = 2048  # the values of a tail that one program saves
-MIN_LARGE_TILES = 24  # with fewer, too much of the card would be idle
+MIN_LARGE_TILES = 24  # fewer large tiles than this would leave too much of the card idle
 
 
 class Tile(NamedTuple):
@@ -32,35 +32,35 @@ def choose_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[Tile, T
     """A small tile, which spreads the weights of a few rows over the card, and a large one for many rows."""
     columns = 16 if outputs <= 16 else 64 if outputs % 128 == 64 else 128
     depth = 64 if inputs % 64 == 0 else 32
-    scale = dtype.itemsize // 2  # both then fit in the shared memory of any card from Ampere on
+    scale = dtype.itemsize // 2  # both tiles then fit in the shared memory of any card from Ampere on
     return Tile(32, 32, 128 // scale, 4, 4), Tile(128, columns, depth // scale, 8 if columns == 128 else 4, 3)
 
 
 @triton.jit
 def _save_tail(
-    x: tensor, tails: tensor, table: tensor, program: tensor, time: tensor, frame_rows: tensor, reach: tensor,
+    x: tensor, tails: tensor, table: tensor, program: tensor, time: tensor, frame_rows: tensor, tail_rows: tensor,
     channels: tensor, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """One block of the last `reach` rows before a chunk's padding. A short chunk keeps part of its old tail."""
-    size = reach * channels
+    """Save one block of the last `tail_rows` before a chunk's padding. A short chunk keeps part of its old tail."""
+    size = tail_rows * channels
     blocks = tl.cdiv(size, BLOCK)
     stream = (program // blocks).to(tl.int64)
     source = tl.load(table + 3 * stream)
     target = tl.load(table + 3 * stream + 1)
     end = tl.minimum(tl.load(table + 3 * stream + 2) * frame_rows, time)
     index = program % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = index < size
-    joined = end * channels + index  # in the old tail and the chunk, end to end
-    old = tl.load(tails + source * size + joined, inside & (joined < size), 0.0)
-    new = tl.load(x + stream * time * channels + joined - size, inside & (joined >= size), 0.0)
-    tl.store(tails + target * size + index, tl.where(joined < size, old, new), inside)
+    mask = index < size
+    joined = end * channels + index  # an index into the old tail and the chunk, laid end to end
+    old = tl.load(tails + source * size + joined, mask & (joined < size), 0.0)
+    new = tl.load(x + stream * time * channels + joined - size, mask & (joined >= size), 0.0)
+    tl.store(tails + target * size + index, tl.where(joined < size, old, new), mask)
 
 
 @triton.jit
 def _sine_squared(phase: tensor) -> tensor:
-    """By Taylor's series over one period, within 1e-6. `tl.sin` would inline its slow path for each value."""
-    turns = phase * 0.3183098861837907
-    angle = (turns - tl.floor(turns + 0.5)) * 3.141592653589793
+    """sin(phase) ** 2 by Taylor's series, within 1e-6. `tl.sin` would inline its slow path for each value."""
+    periods = phase * 0.3183098861837907
+    angle = (periods - tl.floor(periods + 0.5)) * 3.141592653589793
     square = angle * angle
     series = 1 / 120 + square * (-1 / 5040 + square * (1 / 362880 + square * (-1 / 39916800)))
     sine = angle * (1 + square * (-1 / 6 + square * series))
@@ -71,49 +71,51 @@ def _sine_squared(phase: tensor) -> tensor:
     do_not_specialize=["streams", "time", "frame_rows", "lead_rows", "taps", "dilation", "adds_residual", "keeps_sum"]
 )
 def _convolve(
-    x: tensor, tails: tensor, table: tensor, weight: tensor, vectors: tensor, residual: tensor, total: tensor,
+    x: tensor, tails: tensor, table: tensor, weight: tensor, vectors: tensor, residual: tensor, sum_out: tensor,
     out: tensor, streams: tensor, time: tensor, frame_rows: tensor, lead_rows: tensor, inputs: tensor,
     outputs: tensor, taps: tensor, dilation: tensor, adds_residual: tensor, keeps_sum: tensor,
     ROWS: constexpr, COLUMNS: constexpr, DEPTH: constexpr, TAIL_BLOCK: constexpr, SILENCE: constexpr,
 ) -> None:  # fmt: skip
     """weight is [outputs, taps, inputs]. `vectors` is [3, outputs]: the bias, and the Snake's frequency and gain."""
     program = tl.program_id(0)
-    reach = (taps - 1) * dilation
+    tail_rows = (taps - 1) * dilation
     column_tiles = tl.cdiv(outputs, COLUMNS)
     num_tiles = tl.cdiv(streams * time, ROWS) * column_tiles
     if program >= num_tiles:
-        _save_tail(x, tails, table, program - num_tiles, time, frame_rows, reach, inputs, TAIL_BLOCK)
+        _save_tail(x, tails, table, program - num_tiles, time, frame_rows, tail_rows, inputs, TAIL_BLOCK)
     else:
         row = program // column_tiles * ROWS + tl.arange(0, ROWS)
         stream = row // time
         step = row % time
-        live = step < tl.load(table + 3 * stream + 2, stream < streams, 0) * frame_rows
-        if tl.max(live.to(tl.int32), 0) > 0:
+        row_mask = step < tl.load(table + 3 * stream + 2, stream < streams, 0) * frame_rows
+        if tl.max(row_mask.to(tl.int32), 0) > 0:
             column = program % column_tiles * COLUMNS + tl.arange(0, COLUMNS)
-            wide = column < outputs
-            source = tl.load(table + 3 * stream, live, SILENCE)
+            col_mask = column < outputs
+            source = tl.load(table + 3 * stream, row_mask, SILENCE)
             in_chunk = x + row.to(tl.int64) * inputs
-            in_tail = tails + ((source + 1) * reach + step) * inputs
+            in_tail = tails + ((source + 1) * tail_rows + step) * inputs
             filters = weight + column * taps * inputs
             slices = tl.cdiv(inputs, DEPTH)
             y = tl.zeros([ROWS, COLUMNS], tl.float32)
             for index in range(taps * slices):
                 tap = index // slices
                 k = index % slices * DEPTH + tl.arange(0, DEPTH)
-                back = reach - tap * dilation
+                back = tail_rows - tap * dilation
                 rows = tl.where(step >= back, in_chunk, in_tail) - back * inputs
-                signal = tl.load(rows[:, None] + k[None, :], live[:, None] & (k < inputs)[None, :], 0.0)
-                tile = tl.load(filters[None, :] + tap * inputs + k[:, None], wide[None, :] & (k < inputs)[:, None], 0.0)
+                signal = tl.load(rows[:, None] + k[None, :], row_mask[:, None] & (k < inputs)[None, :], 0.0)
+                tile = tl.load(
+                    filters[None, :] + tap * inputs + k[:, None], col_mask[None, :] & (k < inputs)[:, None], 0.0
+                )
                 y = tl.dot(signal, tile, y, input_precision="ieee")
-            place = row.to(tl.int64)[:, None] * outputs + column[None, :]
-            inside = live[:, None] & wide[None, :]
-            y += tl.load(vectors + column, wide, 0.0)[None, :]
-            y += tl.load(residual + place, inside & (adds_residual != 0), 0.0).to(tl.float32)
+            offsets = row.to(tl.int64)[:, None] * outputs + column[None, :]
+            mask = row_mask[:, None] & col_mask[None, :]
+            y += tl.load(vectors + column, col_mask, 0.0)[None, :]
+            y += tl.load(residual + offsets, mask & (adds_residual != 0), 0.0).to(tl.float32)
             y = tl.where(((source == SILENCE) & (step < lead_rows))[:, None], 0.0, y)
-            tl.store(total + place, y, inside & (keeps_sum != 0))
-            frequency = tl.load(vectors + outputs + column, wide, 0.0)
-            gain = tl.load(vectors + 2 * outputs + column, wide, 0.0)
-            tl.store(out + place, y + gain[None, :] * _sine_squared(y * frequency[None, :]), inside)
+            tl.store(sum_out + offsets, y, mask & (keeps_sum != 0))
+            frequency = tl.load(vectors + outputs + column, col_mask, 0.0)
+            gain = tl.load(vectors + 2 * outputs + column, col_mask, 0.0)
+            tl.store(out + offsets, y + gain[None, :] * _sine_squared(y * frequency[None, :]), mask)
 
 
 class FusedConvolution:
@@ -135,24 +137,24 @@ class FusedConvolution:
         outputs, taps, _ = self._weight.shape
         assert tails.shape[1:] == ((taps - 1) * self._dilation, inputs) and chunks.table.is_contiguous()
 
-        def count(tile: Tile) -> int:
+        def count_tiles(tile: Tile) -> int:
             return triton.cdiv(streams * time, tile.rows) * triton.cdiv(outputs, tile.columns)
 
         small, large = self.tiles
-        tile = large if count(large) >= MIN_LARGE_TILES else small
+        tile = large if count_tiles(large) >= MIN_LARGE_TILES else small
         x = x.contiguous()
         out = x.new_empty(streams, time, outputs)
-        total = x.new_empty(out.shape) if keeps_sum else None
-        # A tensor that the kernel will not touch is passed as any other, which saves compiling a variant.
+        sum_out = x.new_empty(out.shape) if keeps_sum else None
+        # Another tensor stands in for one that the kernel will not touch, since None would compile a second variant.
         fused.launch(
-            _convolve, (count(tile) + streams * triton.cdiv(tails.shape[1] * inputs, TAIL_BLOCK),),
+            _convolve, (count_tiles(tile) + streams * triton.cdiv(tails.shape[1] * inputs, TAIL_BLOCK),),
             x, tails if taps > 1 else x, chunks.table, self._weight, self._vectors,
-            out if residual is None else residual.contiguous(), out if total is None else total, out,
+            out if residual is None else residual.contiguous(), out if sum_out is None else sum_out, out,
             streams, time, chunks.frame_rows, chunks.lead_rows, inputs, outputs, taps, self._dilation,
             int(residual is not None), int(keeps_sum), tile.rows, tile.columns, tile.depth, TAIL_BLOCK, SILENCE,
             num_warps=tile.num_warps, num_stages=tile.num_stages,
         )  # fmt: skip
-        return out, total
+        return out, sum_out
 
 
 @triton.jit(do_not_specialize=["streams", "time", "frame_rows"])
@@ -161,7 +163,7 @@ def _depthwise(
     streams: tensor, time: tensor, frame_rows: tensor, eps: tensor,
     TAPS: constexpr, WIDTH: constexpr, PADDED: constexpr, TAIL_BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """One row of the convolution, and its layer norm."""
+    """A program computes one row of the convolution and its layer norm, or saves a block of a tail."""
     program = tl.program_id(0)
     if program >= streams * time:
         _save_tail(x, tails, table, program - streams * time, time, frame_rows, TAPS - 1, WIDTH, TAIL_BLOCK)
@@ -169,17 +171,17 @@ def _depthwise(
         row = program.to(tl.int64)
         step = row % time
         column = tl.arange(0, PADDED)
-        inside = column < WIDTH
+        mask = column < WIDTH
         tail = tails + tl.load(table + 3 * (row // time)) * (TAPS - 1) * WIDTH
-        y = tl.load(bias + column, inside, 0.0).to(tl.float32)
+        y = tl.load(bias + column, mask, 0.0).to(tl.float32)
         for tap in tl.static_range(TAPS):
             back = TAPS - 1 - tap
-            old = tl.load(tail + (step + tap) * WIDTH + column, inside & (step < back), 0.0).to(tl.float32)
-            new = tl.load(x + (row - back) * WIDTH + column, inside & (step >= back), 0.0).to(tl.float32)
-            y += (old + new) * tl.load(taps + tap * WIDTH + column, inside, 0.0).to(tl.float32)
-        y = tl.where(inside, y - tl.sum(y, 0) / WIDTH, 0.0)
-        y *= tl.rsqrt(tl.sum(y * y, 0) / WIDTH + eps) * tl.load(scale + column, inside, 0.0).to(tl.float32)
-        tl.store(out + row * WIDTH + column, y + tl.load(shift + column, inside, 0.0).to(tl.float32), inside)
+            old = tl.load(tail + (step + tap) * WIDTH + column, mask & (step < back), 0.0).to(tl.float32)
+            new = tl.load(x + (row - back) * WIDTH + column, mask & (step >= back), 0.0).to(tl.float32)
+            y += (old + new) * tl.load(taps + tap * WIDTH + column, mask, 0.0).to(tl.float32)
+        y = tl.where(mask, y - tl.sum(y, 0) / WIDTH, 0.0)
+        y *= tl.rsqrt(tl.sum(y * y, 0) / WIDTH + eps) * tl.load(scale + column, mask, 0.0).to(tl.float32)
+        tl.store(out + row * WIDTH + column, y + tl.load(shift + column, mask, 0.0).to(tl.float32), mask)
 
 
 def depthwise(taps: Tensor, bias: Tensor, norm: LayerNorm, x: Tensor, tails: Tensor, chunks: Chunks) -> Tensor:

@@ -1,6 +1,6 @@
 """The code predictor's attention in one launch: the norms of q and k, rotation, the cache's write, and attention.
 
-Its whole context is one frame's codebooks, which a program holds in registers. Row r has the r-th run of slots.
+The whole context is one frame's codebooks, which a program holds in registers. Row r has the r-th run of slots.
 """
 
 import triton
@@ -13,7 +13,7 @@ from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.reference import Angles, RmsNorm
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 
-WARPS = 1  # with more, barriers come between the loads
+WARPS = 1  # more warps would put barriers between the loads
 
 
 @triton.jit
@@ -21,15 +21,15 @@ def _rotated(
     qkv: tensor, head: tensor, norm_weight: tensor, cos: tensor, sin: tensor, eps: tensor,
     DIM: constexpr, PADDED: constexpr,
 ) -> tensor:  # fmt: skip
-    """[1, PADDED], rounded as the cache would hold it."""
+    """A head after its norm and rotation, as [1, PADDED], rounded as the cache would hold it."""
     d = tl.arange(0, PADDED)[None, :]
-    here = head * DIM + d
+    offsets = head * DIM + d
     swapped = head * DIM + (d + DIM // 2) % DIM
-    x = tl.load(qkv + here, d < DIM, 0.0).to(tl.float32)
+    x = tl.load(qkv + offsets, d < DIM, 0.0).to(tl.float32)
     other = tl.load(qkv + swapped, d < DIM, 0.0).to(tl.float32)
     if norm_weight is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
-        x *= scale * tl.load(norm_weight + here, d < DIM, 0.0).to(tl.float32)
+        x *= scale * tl.load(norm_weight + offsets, d < DIM, 0.0).to(tl.float32)
         other *= scale * tl.load(norm_weight + swapped, d < DIM, 0.0).to(tl.float32)
     return (x * cos + other * sin).to(qkv.dtype.element_ty)
 
@@ -40,7 +40,7 @@ def _attend_frame(
     count: tensor, eps: tensor, scale: tensor,
     HEADS: constexpr, KV_HEADS: constexpr, DIM: constexpr, PADDED: constexpr, SLOTS: constexpr, PADDED_SLOTS: constexpr,
 ) -> None:  # fmt: skip
-    """One head of one row. It reads only slots below `start` and writes only the others, so heads cannot race."""
+    """A program takes one head of one row. It reads slots below `start` and writes the others, so heads cannot race."""
     head = tl.program_id(0)
     row = tl.program_id(1).to(tl.int64)
     kv_head = head // (HEADS // KV_HEADS)
@@ -64,11 +64,11 @@ def _attend_frame(
         scores = tl.sum(keys.to(tl.float32) * query.to(tl.float32), 1)[:, None] * scale
         scores = tl.where(slot <= position, scores, -float("inf"))
         weights = tl.exp(scores - tl.max(scores, 0)[None, :])
-        mixed = tl.sum(values.to(tl.float32) * weights, 0)[None, :] / tl.sum(weights, 0)[None, :]
-        tl.store(out + (token * HEADS + head) * DIM + d, mixed, d < DIM)
-        writes = (d < DIM) & (head % (HEADS // KV_HEADS) == 0)
-        tl.store(cache + position * (2 * KV_HEADS * DIM) + d, key, writes)
-        tl.store(cache + position * (2 * KV_HEADS * DIM) + KV_HEADS * DIM + d, value, writes)
+        attended = tl.sum(values.to(tl.float32) * weights, 0)[None, :] / tl.sum(weights, 0)[None, :]
+        tl.store(out + (token * HEADS + head) * DIM + d, attended, d < DIM)
+        write_mask = (d < DIM) & (head % (HEADS // KV_HEADS) == 0)
+        tl.store(cache + position * (2 * KV_HEADS * DIM) + d, key, write_mask)
+        tl.store(cache + position * (2 * KV_HEADS * DIM) + KV_HEADS * DIM + d, value, write_mask)
 
 
 def attend(norm: RmsNorm | None, qkv: Tensor, angles: Angles, cache: Tensor, layout: Layout) -> Tensor:
@@ -78,7 +78,7 @@ def attend(norm: RmsNorm | None, qkv: Tensor, angles: Angles, cache: Tensor, lay
     dim = cache.shape[2]
     heads = qkv.shape[1] // dim - 2 * kv_heads
     slots = len(span.blocks) * BLOCK_TOKENS
-    assert all(part.is_contiguous() for part in (qkv, *angles, cache))
+    assert all(operand.is_contiguous() for operand in (qkv, *angles, cache))
     norm_weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
     out = qkv.new_empty(len(qkv), heads * dim)
     fused.launch(

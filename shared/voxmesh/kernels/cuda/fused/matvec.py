@@ -22,8 +22,8 @@ MIN_TILE_WEIGHTS = 2048
 TILE = (8192, 4)
 
 
-def can_read(weight: Tensor | QuantizedMatrix) -> bool:
-    """Weights of 16 bits, or of 8 in rows without padding."""
+def supports(weight: Tensor | QuantizedMatrix) -> bool:
+    """The kernels here take 16-bit weights, and 8-bit weights whose rows have no padding."""
     inputs = weight.shape[-1]
     return inputs <= MAX_INPUTS and (
         isinstance(weight, Tensor) or (weight.bits != 4 and weight.values.shape[-1] == inputs)
@@ -39,26 +39,27 @@ def unpack(weight: Tensor | QuantizedMatrix | None) -> tuple[Tensor | None, Tens
 
 
 def tiling(tile: tuple[int, int], outputs: int, weights_per_output: int) -> tuple[int, int]:
-    """The outputs of one program, and its warps."""
+    """The number of outputs that one program computes, and its number of warps."""
     weights, warps = tile
-    spread = max(triton.next_power_of_2(outputs // MIN_PROGRAMS), MIN_TILE_WEIGHTS // weights_per_output)
-    columns = max(1, min(weights // weights_per_output, spread, triton.next_power_of_2(outputs)))
+    # This many columns a program spread the matrix over MIN_PROGRAMS, unless a tile would get too small.
+    spread_columns = max(triton.next_power_of_2(outputs // MIN_PROGRAMS), MIN_TILE_WEIGHTS // weights_per_output)
+    columns = max(1, min(weights // weights_per_output, spread_columns, triton.next_power_of_2(outputs)))
     return columns, min(16, warps * max(1, weights_per_output // weights))
 
 
 @triton.jit
 def load_rows(
-    matrix: tensor, scales: tensor, row: tensor, inside: tensor, WIDTH: constexpr, PADDED: constexpr, GROUP: constexpr
+    matrix: tensor, scales: tensor, row: tensor, mask: tensor, WIDTH: constexpr, PADDED: constexpr, GROUP: constexpr
 ) -> tensor:
-    """[rows, PADDED], with zeros outside. With `scales`, each GROUP of a row's weights is multiplied by its own."""
-    # A thread takes as many weights at once as it takes 16-bit inputs, and their scale, so it needs no other's values.
+    """Load weights as [rows, PADDED], padded with zeros. With `scales`, each GROUP of them is dequantized."""
+    # A thread loads as many weights at once as 16-bit inputs, with their scale, so threads exchange no values.
     RUN: constexpr = 8
     k = tl.max_contiguous(tl.arange(0, PADDED), RUN)[None, :]
-    weights = tl.load(matrix + row[:, None] * WIDTH + k, inside[:, None] & (k < WIDTH), 0.0)
+    weights = tl.load(matrix + row[:, None] * WIDTH + k, mask[:, None] & (k < WIDTH), 0.0)
     if scales is not None:
         first = tl.arange(0, PADDED // RUN)[None, :] * RUN
         factors = tl.load(
-            scales + row[:, None] * (WIDTH // GROUP) + first // GROUP, inside[:, None] & (first < WIDTH), 0.0
+            scales + row[:, None] * (WIDTH // GROUP) + first // GROUP, mask[:, None] & (first < WIDTH), 0.0
         )
         levels = tl.reshape(weights.to(tl.float16).to(tl.float32), [row.shape[0], PADDED // RUN, RUN])
         weights = tl.reshape(levels * factors.to(tl.float32)[:, :, None], [row.shape[0], PADDED])
@@ -66,10 +67,10 @@ def load_rows(
 
 
 @triton.jit
-def load_vector(vector: tensor, wanted: tensor, WIDTH: constexpr, PADDED: constexpr) -> tensor:
-    """[1, PADDED], so that threads share it out as they do a row of weights."""
+def load_vector(vector: tensor, enabled: tensor, WIDTH: constexpr, PADDED: constexpr) -> tensor:
+    """Load a vector as [1, PADDED], so that it is laid out over the threads as a row of weights is."""
     k = tl.arange(0, PADDED)[None, :]
-    return tl.load(vector + k, wanted & (k < WIDTH), 0.0)
+    return tl.load(vector + k, enabled & (k < WIDTH), 0.0)
 
 
 @triton.jit
@@ -89,33 +90,33 @@ def _matvec(
     INPUTS: constexpr, PADDED: constexpr, OUTPUTS: constexpr, COLUMNS: constexpr, GATED: constexpr, GROUP: constexpr,
 ) -> None:  # fmt: skip
     column = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = column < OUTPUTS
-    upcoming = load_vector(x, True, INPUTS, PADDED)
+    mask = column < OUTPUTS
+    next_x = load_vector(x, True, INPUTS, PADDED)
     if norm_weight is not None:
         gains = load_vector(norm_weight, True, INPUTS, PADDED)
-    weights = load_rows(weight, scales, column, inside, INPUTS, PADDED, GROUP)
+    weights = load_rows(weight, scales, column, mask, INPUTS, PADDED, GROUP)
     if GATED:
-        up_weights = load_rows(weight, scales, column + OUTPUTS, inside, INPUTS, PADDED, GROUP)
+        up_weights = load_rows(weight, scales, column + OUTPUTS, mask, INPUTS, PADDED, GROUP)
     for row in range(rows):
-        values = upcoming.to(tl.float32)
-        upcoming = load_vector(x + (row + 1) * stride, row + 1 < rows, INPUTS, PADDED)
+        values = next_x.to(tl.float32)
+        next_x = load_vector(x + (row + 1) * stride, row + 1 < rows, INPUTS, PADDED)
         if residual is not None:
-            added = tl.load(residual + row * OUTPUTS + column, inside, 0.0)
+            residual_values = tl.load(residual + row * OUTPUTS + column, mask, 0.0)
         scale = 1.0
         if norm_weight is not None:
             scale = inverse_rms(values, eps, INPUTS)
             values *= gains.to(tl.float32)
         y = dot(weights, values) * scale
         if bias is not None:
-            y += tl.load(bias + column, inside, 0.0).to(tl.float32)
+            y += tl.load(bias + column, mask, 0.0).to(tl.float32)
         if GATED:
             up = dot(up_weights, values) * scale
             if bias is not None:
-                up += tl.load(bias + OUTPUTS + column, inside, 0.0).to(tl.float32)
+                up += tl.load(bias + OUTPUTS + column, mask, 0.0).to(tl.float32)
             y *= tl.sigmoid(y) * up
         if residual is not None:
-            y += added.to(tl.float32)
-        tl.store(out + row * OUTPUTS + column, y, inside)
+            y += residual_values.to(tl.float32)
+        tl.store(out + row * OUTPUTS + column, y, mask)
 
 
 def project(
@@ -129,7 +130,7 @@ def project(
     padded = triton.next_power_of_2(inputs)
     columns, warps = tiling(TILE, outputs, padded * (1 + gated))
     norm_weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
-    stride = x.stride(0) if rows > 1 else inputs  # a lone row may have any, and Triton would compile for it
+    stride = x.stride(0) if rows > 1 else inputs  # a single row may have any stride, and Triton would recompile
     out = x.new_empty(rows, outputs)
     fused.launch(
         _matvec, (triton.cdiv(outputs, columns),), x, weight, scales, dense.bias, norm_weight, residual, out, rows,

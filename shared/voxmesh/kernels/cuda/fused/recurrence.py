@@ -15,27 +15,27 @@ from voxmesh.kernels.delta_rule import UNIT_EPS, DeltaRecurrence
 from voxmesh.kernels.layout import Layout
 from voxmesh.scheduling.states import MAX_DRAFTS
 
-HISTORY_COLUMNS = 256  # that one program saves
+HISTORY_COLUMNS = 256  # the columns of a history that one program saves
 
 
 @triton.jit
 def _read(
-    history: tensor, tokens: tensor, row: tensor, column: tensor, inside: tensor, num_old: tensor, has_source: tensor,
+    history: tensor, tokens: tensor, row: tensor, column: tensor, mask: tensor, num_old: tensor, has_source: tensor,
     INPUTS: constexpr, PROJECTED: constexpr,
 ) -> tensor:  # fmt: skip
-    old = tl.load(history + row * INPUTS + column, inside & (row < num_old) & has_source, 0.0)
-    return old + tl.load(tokens + (row - num_old) * PROJECTED + column, inside & (row >= num_old), 0.0).to(tl.float32)
+    old = tl.load(history + row * INPUTS + column, mask & (row < num_old) & has_source, 0.0)
+    return old + tl.load(tokens + (row - num_old) * PROJECTED + column, mask & (row >= num_old), 0.0).to(tl.float32)
 
 
 @triton.jit
 def _convolved(
-    history: tensor, tokens: tensor, taps: tensor, tap: tensor, first: tensor, column: tensor, inside: tensor,
+    history: tensor, tokens: tensor, taps: tensor, tap: tensor, first: tensor, column: tensor, mask: tensor,
     num_old: tensor, has_source: tensor, TAPS: constexpr, CHANNELS: constexpr, INPUTS: constexpr, PROJECTED: constexpr,
 ) -> tensor:  # fmt: skip
-    """The taps are one tile. Were each a vector, every thread would load all that its part of the state needs."""
-    inside = inside[None, :] & (tap < TAPS)
-    values = _read(history, tokens, first + tap, column[None, :], inside, num_old, has_source, INPUTS, PROJECTED)
-    y = tl.sum(values * tl.load(taps + tap * CHANNELS + column[None, :], inside, 0.0), 0)
+    """The taps are loaded as one tile. As separate vectors, each would be loaded by every thread that needs it."""
+    mask = mask[None, :] & (tap < TAPS)
+    values = _read(history, tokens, first + tap, column[None, :], mask, num_old, has_source, INPUTS, PROJECTED)
+    y = tl.sum(values * tl.load(taps + tap * CHANNELS + column[None, :], mask, 0.0), 0)
     return y * tl.sigmoid(y)
 
 
@@ -46,7 +46,7 @@ def _delta_rule(
     HEADS: constexpr, KEY_HEADS: constexpr, KEY_DIM: constexpr, VALUE_DIM: constexpr, TAPS: constexpr,
     SLOT: constexpr, PADDED_TAPS: constexpr, PADDED_KEY: constexpr, PADDED_VALUE: constexpr,
 ) -> None:  # fmt: skip
-    """One head of one run: its convolution, its recurrence, and its gated norm."""
+    """A program takes one head of one run: its convolution, its recurrence, and its gated norm."""
     CHANNELS: constexpr = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
     INPUTS: constexpr = CHANNELS + 2 * HEADS
     PROJECTED: constexpr = INPUTS + HEADS * VALUE_DIM
@@ -58,7 +58,7 @@ def _delta_rule(
         target = tl.load(run + 1).to(tl.int64)
         first = tl.load(run + 2).to(tl.int64)
         num_replayed = tl.load(run + 4)
-        num_known = num_replayed + count - tl.load(run + 5)
+        num_committed = num_replayed + count - tl.load(run + 5)
         num_old = TAPS - 1 + num_replayed
         has_source = source >= 0
         history = cache + source * SLOT + HEADS * KEY_DIM * VALUE_DIM
@@ -72,8 +72,8 @@ def _delta_rule(
         k_at = KEY_HEADS * KEY_DIM + q_at
         v_at = 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + value
         state_at = (head * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
-        in_state = is_key[:, None] & is_value[None, :]
-        state = tl.load(cache + source * SLOT + state_at, in_state & has_source, 0.0)
+        state_mask = is_key[:, None] & is_value[None, :]
+        state = tl.load(cache + source * SLOT + state_at, state_mask & has_source, 0.0)
         for step in range(num_replayed + count):
             q = _convolved(
                 history, tokens, taps, tap, step, q_at, is_key, num_old, has_source, TAPS, CHANNELS, INPUTS, PROJECTED
@@ -95,25 +95,24 @@ def _delta_rule(
             softplus = tl.maximum(decay, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay)))
             state *= tl.exp(-tl.load(decay_speed + head) * softplus)
             state += k[:, None] * (tl.sigmoid(rate) * (v - tl.sum(k[:, None] * state, 0)))[None, :]
-            if step == num_known - 1:  # drafts never change a slot's state
-                tl.store(cache + target * SLOT + state_at, state, in_state)
+            if step == num_committed - 1:  # drafts never change a slot's state
+                tl.store(cache + target * SLOT + state_at, state, state_mask)
             token = step - num_replayed
             is_output = is_value & (token >= 0)
             y = tl.sum(q[:, None] * state, 0)
             y *= tl.rsqrt(tl.sum(y * y, 0) / VALUE_DIM + eps) * tl.load(norm_weight + value, is_value, 0.0)
-            gate = tl.load(tokens + token * PROJECTED + INPUTS + head * VALUE_DIM + value, is_output, 0.0).to(
-                tl.float32
-            )
+            gates = tokens + token * PROJECTED + INPUTS
+            gate = tl.load(gates + head * VALUE_DIM + value, is_output, 0.0).to(tl.float32)
             tl.store(out + ((first + token) * HEADS + head) * VALUE_DIM + value, y * gate * tl.sigmoid(gate), is_output)
 
 
 @triton.jit
 def _save_history(
     projected: tensor, cache: tensor, runs: tensor,
-    REACH: constexpr, STATE: constexpr, INPUTS: constexpr, PROJECTED: constexpr, SLOT: constexpr,
+    HISTORY_ROWS: constexpr, STATE: constexpr, INPUTS: constexpr, PROJECTED: constexpr, SLOT: constexpr,
     ROWS: constexpr, COLUMNS: constexpr,
 ) -> None:  # fmt: skip
-    """It follows `_delta_rule`, all of whose heads read the history that it may overwrite."""
+    """This is a separate launch after `_delta_rule`, all of whose heads read the history that it may overwrite."""
     run = runs + 6 * tl.program_id(0)
     count = tl.load(run + 3)
     if count > 0:
@@ -122,20 +121,20 @@ def _save_history(
         num_drafts = tl.load(run + 5)
         row = tl.arange(0, ROWS)[:, None]
         column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-        inside = (row < REACH + num_drafts) & (column < INPUTS)
+        mask = (row < HISTORY_ROWS + num_drafts) & (column < INPUTS)
         values = _read(
             cache + source * SLOT + STATE, projected + tl.load(run + 2).to(tl.int64) * PROJECTED,
-            num_replayed + count - num_drafts + row, column, inside, REACH + num_replayed, source >= 0,
+            num_replayed + count - num_drafts + row, column, mask, HISTORY_ROWS + num_replayed, source >= 0,
             INPUTS, PROJECTED,
         )  # fmt: skip
         tl.debug_barrier()  # rows move up within a slot, so every thread reads before any writes
-        tl.store(cache + tl.load(run + 1).to(tl.int64) * SLOT + STATE + row * INPUTS + column, values, inside)
+        tl.store(cache + tl.load(run + 1).to(tl.int64) * SLOT + STATE + row * INPUTS + column, values, mask)
 
 
 def recur(net: DeltaRecurrence, projected: Tensor, cache: Tensor, layout: Layout) -> Tensor:
     assert projected.is_contiguous() and cache.is_contiguous() and cache.dtype == torch.float32
     out = projected.new_zeros(len(projected), net.heads * net.value_dim)
-    reach = len(net.taps) - 1
+    history_rows = len(net.taps) - 1
     for runs in layout.state_waves:
         fused.launch(
             _delta_rule, (len(runs), net.heads), projected, cache, runs, net.taps, net.decay_speed, net.decay_bias,
@@ -145,7 +144,7 @@ def recur(net: DeltaRecurrence, projected: Tensor, cache: Tensor, layout: Layout
         )  # fmt: skip
         fused.launch(
             _save_history, (len(runs), triton.cdiv(net.input_width, HISTORY_COLUMNS)), projected, cache, runs,
-            reach, net.state_floats, net.input_width, projected.shape[1], cache.shape[1],
-            triton.next_power_of_2(reach + MAX_DRAFTS), HISTORY_COLUMNS,
+            history_rows, net.state_floats, net.input_width, projected.shape[1], cache.shape[1],
+            triton.next_power_of_2(history_rows + MAX_DRAFTS), HISTORY_COLUMNS,
         )  # fmt: skip
     return out
