@@ -114,7 +114,7 @@ def test_a_recurrent_step_reads_no_value_back_and_uses_no_host_memory(written, m
         return step
 
     monkeypatch.setattr(fused, "launch", launch)
-    for module in ("kernels.cuda", "kernels.graphs"):  # there are no values to compare
+    for module in ("kernels.cuda.backend", "kernels.graphs"):  # there are no values to compare
         monkeypatch.setattr(f"voxmesh.{module}.agrees", lambda *_: True)
     kernels = backend.Cuda(META, torch.bfloat16)
     kernels.static_tokens = 2

@@ -123,10 +123,10 @@ class Cuda(Kernels):
         """The weights stay in 16 bits under --quantize, since a convolution is bound by arithmetic and not memory."""
         outputs, taps, inputs = weight.shape
         tiles = convolutions.choose_tiles(outputs, inputs, self.dtype)
-        reference = Kernels(self.device, self.dtype).streaming_convolution
+        reference: Callable[..., StreamingConvolution] = Kernels(self.device, self.dtype).streaming_convolution
         trial = self._trials.convolution_trial(outputs, taps, inputs, dilation)
         for tile in tiles:
-            fast = partial(convolutions.FusedConvolution, tiles=(tile, tile))
+            fast: Callable[..., StreamingConvolution] = partial(convolutions.FusedConvolution, tiles=(tile, tile))
             self._checked(("convolution", *weight.shape, dilation, tile), fast, reference, trial)
         return convolutions.FusedConvolution(self.place(weight), bias, dilation, snake, tiles)
 
@@ -138,7 +138,8 @@ class Cuda(Kernels):
     def recurrence(self, reference: DeltaRecurrence) -> Recurrence:
         sizes = (reference.heads, reference.key_heads, reference.key_dim, reference.value_dim, len(reference.taps))
         fast: Recurrence = partial(recurrence.recur, reference)
-        return self._checked(("delta rule", *sizes), fast, reference, partial(self._trials.recurrence, reference))
+        self._checked(("delta rule", *sizes), fast, reference, partial(self._trials.recurrence, reference))
+        return fast
 
     def rotation(self, heads: int, kv_heads: int, dim: int, norm: RmsNorm | None) -> Rotate:
         key = ("rotation", heads, kv_heads, dim, norm is not None)
