@@ -14,7 +14,7 @@ from voxmesh import Client
 from voxmesh.errors import InvalidInput
 from voxmesh.media.formats import decode_g711, make_encoder
 from voxmesh.v1.live_pb2 import LiveRequest
-from voxmesh_services.gateway.live.speech import Speech
+from voxmesh_services.gateway.live.playback import ReplySpeech
 
 HEARD = "What is the capital of France?"
 TRANSCRIBED = "conversation.item.input_audio_transcription.completed"
@@ -26,10 +26,10 @@ async def test_a_spoken_turn_is_found_answered_and_remembered(mesh):
     async with call(mesh, audio=HEARING, max_output_tokens=16) as line:
         await line.speak(question(before=2))
         first = (await line.until("response.done")).response
-        [started], [stopped] = (line.all(f"input_audio_buffer.speech_{own}") for own in ("started", "stopped"))
+        [started], [stopped] = (line.all(f"input_audio_buffer.speech_{edge}") for edge in ("started", "stopped"))
         assert 1600 < started.audio_start_ms < 2100 and 3900 < stopped.audio_end_ms < 4600
-        assert [(own.item_id, own.transcript) for own in line.all(TRANSCRIBED)] == [(started.item_id, HEARD)]
-        text = "".join(own.delta for own in line.all("response.output_audio_transcript.delta"))
+        assert [(event.item_id, event.transcript) for event in line.all(TRANSCRIBED)] == [(started.item_id, HEARD)]
+        text = "".join(event.delta for event in line.all("response.output_audio_transcript.delta"))
         assert "Paris" in text and first.output[0].content[0].transcript == text and len(line.audio()) > 48000
         assert line.all("conversation.item.added")[-1].previous_item_id == started.item_id
         await line.add("And of Italy?")
@@ -187,7 +187,7 @@ def test_grpc_answers_a_turn_that_the_input_ends_and_goes_on_after_an_error(clie
     ],
 )
 def test_without_utterances_text_is_spread_evenly_over_its_audio(text, seconds, heard):
-    assert Speech(text=text, seconds=4, whole=True).heard(seconds) == heard
+    assert ReplySpeech(text=text, seconds=4, is_complete=True).played_text(seconds) == heard
 
 
 async def test_a_session_takes_what_stock_clients_send_and_gives_a_transcripts_logprobs(mesh):
@@ -200,8 +200,8 @@ async def test_a_session_takes_what_stock_clients_send_and_gives_a_transcripts_l
         assert session.audio.input.transcription.to_dict() == heard["transcription"]
         await line.speak(question())
         done = await line.until("conversation.item.input_audio_transcription.completed")
-        assert "".join(own.token for own in done.logprobs).strip() == done.transcript == HEARD
-        assert all(-5 < own.logprob <= 0 for own in done.logprobs)
+        assert "".join(entry.token for entry in done.logprobs).strip() == done.transcript == HEARD
+        assert all(-5 < entry.logprob <= 0 for entry in done.logprobs)
 
 
 async def test_without_truncation_a_full_context_fails_the_reply_and_forgets_nothing(mesh):

@@ -31,7 +31,7 @@ def test_a_response_streamed_and_whole_is_the_reply_of_chat(api):
         events = list(stream)
     text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
     assert text == whole.output_text == events[-1].response.output_text == chat.choices[0].message.content
-    assert "".join(own.token for own in whole.output[0].content[0].logprobs) == text
+    assert "".join(entry.token for entry in whole.output[0].content[0].logprobs) == text
     assert (whole.status, whole.usage.total_tokens) == ("completed", chat.usage.total_tokens)
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert [event.type.removeprefix("response.") for event in events if "delta" not in event.type] == [

@@ -76,7 +76,7 @@ def reply_in_progress(mesh, stage, label):
     expected, stream, events = undisturbed(mesh), ask(mesh, f"{stage} {label}"), []
     for event in stream:
         events.append(event)
-        if event.work.stage == stage == "encoder" or sum(bool(own.audio) for own in events) == 2:
+        if event.work.stage == stage == "encoder" or sum(bool(earlier.audio) for earlier in events) == 2:
             break
     with ThreadPoolExecutor(1) as pool:
         rest = pool.submit(list, stream)

@@ -52,7 +52,7 @@ def sparse(default_mesh):
 def long(default_mesh):
     """Over three minutes of speech, and its number of questions."""
     with Client(default_mesh.grpc_address) as client:
-        passage = [own for text in SENTENCES for own in (spoken(client, text), silence(0.5))]
+        passage = [clip for text in SENTENCES for clip in (spoken(client, text), silence(0.5))]
     return np.concatenate([*passage, question(), silence(0.5)] * 24), 24
 
 
@@ -85,7 +85,9 @@ def test_segments_and_words_lie_where_they_are_spoken(api, sparse):
     assert [word.word for word in verbose.words] == verbose.text.split()
     times = [time for word in verbose.words for time in (word.start, word.end)]
     assert times == sorted(times)
-    assert all(-1 < own.avg_logprob < 0 and own.tokens and own.no_speech_prob < 0.6 for own in verbose.segments)
+    assert all(
+        -1 < segment.avg_logprob < 0 and segment.tokens and segment.no_speech_prob < 0.6 for segment in verbose.segments
+    )
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
@@ -95,8 +97,8 @@ def test_subtitles_logprobs_and_translations(api, sparse):
     assert srt.startswith("1\n00:00:0") and srt.splitlines()[2::4] == SENTENCES
     assert api.translations.create(model="", file=file, response_format="vtt").startswith("WEBVTT\n\n00:00:0")
     reply = api.transcriptions.create(model="", file=QUESTION, include=["logprobs"])
-    assert "".join(own.token for own in reply.logprobs).strip() == QUESTION_TEXT
-    assert all(-2 < own.logprob <= 0 for own in reply.logprobs)
+    assert "".join(entry.token for entry in reply.logprobs).strip() == QUESTION_TEXT
+    assert all(-2 < entry.logprob <= 0 for entry in reply.logprobs)
     as_french = {"model": "", "file": QUESTION, "extra_body": {"language": "fr"}}
     assert "capital of France" in api.translations.create(**as_french).text
     assert api.translations.create(**as_french, response_format="verbose_json").language == "english"
@@ -108,7 +110,7 @@ def test_a_prompt_and_keywords_guide_the_spelling_and_a_seed_repeats_a_draw(api,
     assert "Kathryn" in api.transcriptions.create(model="", file=file, prompt="Kathryn called Kathryn.").text
     assert "Kathryn" in api.transcriptions.create(model="", file=file, keywords=["Kathryn"]).text
     draws = [client.transcribe(file[1], temperature=1, seed=seed).segments for seed in (0, 0, 1, 2, 3)]
-    assert draws[0] == draws[1] and any(own != draws[0] for own in draws) and draws[0][0].temperature == 1
+    assert draws[0] == draws[1] and any(draw != draws[0] for draw in draws) and draws[0][0].temperature == 1
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,7 @@ def test_a_recording_past_a_clips_limits_streams_as_it_is_heard(api, long):
     file = encode_audio(np.concatenate([samples, silence(900), question()]), RATE, codec="pcm_f32le")
     assert len(file) > 64 * 2**20
     *deltas, done = api.transcriptions.create(model="", file=("a.wav", file), languages=["en"], stream=True)
-    assert len(deltas) > 5 and "".join(own.delta for own in deltas) == done.text
+    assert len(deltas) > 5 and "".join(event.delta for event in deltas) == done.text
     assert done.text.count("France") == num_questions + 1
 
 

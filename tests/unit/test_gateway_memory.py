@@ -8,13 +8,13 @@ from voxmesh.core.settings import Settings
 from voxmesh.errors import NotFound, TooLarge, Unauthenticated
 from voxmesh.v1.types_pb2 import Message
 from voxmesh_services.gateway.api.client_secrets import ClientSecrets
-from voxmesh_services.gateway.api.responses.store import ResponseStore, Stored
+from voxmesh_services.gateway.api.responses.store import ResponseStore, StoredResponse
 
 
 def test_a_full_store_forgets_the_response_that_was_used_longest_ago():
     store = ResponseStore(max_bytes=250_000)
     for name in "abc":
-        store.add(Stored({"id": name}, [Message(parts=[{"text": "x" * 100_000}])]))
+        store.add(StoredResponse({"id": name}, [Message(parts=[{"text": "x" * 100_000}])]))
         assert store.get("a").response == {"id": "a"}
     with pytest.raises(NotFound):
         store.get("b")

@@ -1,4 +1,4 @@
-"""The gateway's short ways with frequent messages give what the long ways give."""
+"""The gateway's fast paths for frequent messages give what the general paths give."""
 
 import json
 
@@ -12,8 +12,8 @@ from voxmesh.transport.call import _joined_text
 from voxmesh.v1.types_pb2 import Options, Trail
 from voxmesh_services.gateway.api.fetch import decode_base64
 from voxmesh_services.gateway.api.realtime.requests import ClientEvent, appended_audio
-from voxmesh_services.gateway.live.microphone import Microphone
-from voxmesh_services.gateway.routing.progress import Progress
+from voxmesh_services.gateway.live.input_buffer import InputBuffer
+from voxmesh_services.gateway.routing.progress import CallProgress
 
 APPEND = {"type": "input_audio_buffer.append", "audio": "AAAA"}
 
@@ -36,29 +36,29 @@ def test_base64_may_be_wrapped_in_lines_but_hold_nothing_else():
             decode_base64("audio", text)
 
 
-def test_gathered_pieces_give_the_frames_of_appended_ones():
+def test_deferred_chunks_give_the_frames_of_appended_ones():
     rng = np.random.default_rng(0)
-    short_way, long_way, num_gathered = Microphone(), Microphone(), 0
+    fast_path, slow_path, num_deferred = InputBuffer(), InputBuffer(), 0
     for size in rng.choice([960, 960, 960, 961, 4000], 200):
         pcm = rng.bytes(size)
-        frames = long_way.append(pcm, 80)
-        if short_way.gather(pcm, 80):
-            num_gathered += 1
+        frames = slow_path.append(pcm, 80)
+        if fast_path.try_defer(pcm, 80):
+            num_deferred += 1
             assert not len(frames)
         else:
-            np.testing.assert_array_equal(short_way.append(pcm, 80), frames)
-    assert num_gathered > 20
-    assert (short_way.num_bytes, short_way.pcm(0, 1e6)) == (long_way.num_bytes, long_way.pcm(0, 1e6))
+            np.testing.assert_array_equal(fast_path.append(pcm, 80), frames)
+    assert num_deferred > 20
+    assert (fast_path.num_bytes, fast_path.pcm(0, 1e6)) == (slow_path.num_bytes, slow_path.pcm(0, 1e6))
 
 
 def test_a_quiet_room_is_not_resampled_and_the_sound_after_it_keeps_its_place():
     rng = np.random.default_rng(0)
     pcm = np.concatenate([rng.normal(0, 10, 48_000), rng.normal(0, 3000, 9600)]).astype("<i2").tobytes()
-    skipping, plain = Microphone(), Microphone()
-    skipping.room.learn(rng.normal(0, 10 / 32768, 16_000), is_silent=True)
+    skipping, plain = InputBuffer(), InputBuffer()
+    skipping.noise_floor.observe(rng.normal(0, 10 / 32768, 16_000), is_silent=True)
     heard, expected = (
-        np.concatenate([microphone.append(pcm[start : start + 960], 80) for start in range(0, len(pcm), 960)])
-        for microphone in (skipping, plain)
+        np.concatenate([buffer.append(pcm[start : start + 960], 80) for start in range(0, len(pcm), 960)])
+        for buffer in (skipping, plain)
     )
     assert expected[:31_000].any() and not heard[:31_000].any()
     assert len(heard) == len(expected)
@@ -67,8 +67,8 @@ def test_a_quiet_room_is_not_resampled_and_the_sound_after_it_keeps_its_place():
 
 def test_a_replay_whose_text_comes_joined_gives_only_what_is_new():
     first, second = (Chunk("text", text, [token], trail=Trail(tokens=[token])) for text, token in (("a", 1), ("b", 2)))
-    progress = Progress(Options(), PcmStream())
+    progress = CallProgress(Options(), PcmStream())
     assert [event.text for event in progress.events("thinker", first)] == ["a"]
-    progress.restart()
+    progress.begin_attempt()
     [event] = progress.events("thinker", _joined_text(first, second))
     assert (event.text, event.tokens, progress.trail.tokens) == ("b", [2], [1, 2])

@@ -15,15 +15,15 @@ from voxmesh.stages.talker.word_times import phoneme_spans, time_words
 from voxmesh.stages.thinker.media_store import MediaStore
 from voxmesh.v1.live_pb2 import TurnDetection
 from voxmesh.v1.types_pb2 import Media, Message, Part
-from voxmesh_services.gateway.live.agreement import Agreement, TimedWord, text_of, words_after
-from voxmesh_services.gateway.live.endings import needed_silence
-from voxmesh_services.gateway.live.microphone import Room
-from voxmesh_services.gateway.live.turn_cues import audio_score, judge_overlap, words_score
+from voxmesh_services.gateway.live.agreement import LocalAgreement, TimedWord, text_of, words_after
+from voxmesh_services.gateway.live.endpointing import required_silence
+from voxmesh_services.gateway.live.input_buffer import NoiseFloor
+from voxmesh_services.gateway.live.turn_cues import audio_score, classify_overlap, words_score
 from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
 
 
 @pytest.mark.parametrize(
-    ("text", "logprob", "speech_ms", "is_whole", "expected"),
+    ("text", "logprob", "speech_ms", "has_ended", "expected"),
     [
         ("Mm-hmm.", -0.3, 500, True, "acknowledgement"),
         ("Yeah, okay, I see.", -0.3, 1500, True, "acknowledgement"),
@@ -40,8 +40,8 @@ from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
         ("mm " * 200 + "but why", -0.3, 9000, False, "interruption"),
     ],
 )
-def test_a_sound_over_a_reply(text, logprob, speech_ms, is_whole, expected):
-    assert judge_overlap(text, [logprob], speech_ms, is_whole, was_ack=False) == expected
+def test_a_sound_over_a_reply(text, logprob, speech_ms, has_ended, expected):
+    assert classify_overlap(text, [logprob], speech_ms, has_ended, was_acknowledgement=False) == expected
 
 
 @pytest.mark.parametrize(
@@ -64,17 +64,15 @@ def test_words_and_sound_together_say_whether_a_turn_is_finished(text, audio_pro
 
 def test_eagerness_sets_the_wait():
     def wait(eagerness, score):
-        return needed_silence(TurnDetection(eagerness=eagerness), score, reply_is_ready=True)
+        return required_silence(TurnDetection(eagerness=eagerness), score, reply_is_ready=True)
 
-    assert [wait(own, -9) for own in ("high", "", "low")] == [("waited", ms) for ms in (1500, 3000, 6000)]
-    assert [wait(own, None) for own in ("high", "", "low")] == [("silence", ms) for ms in (300, 500, 1000)]
-    assert (
-        [wait(own, -0.1)[0] for own in ("high", "")]
-        == [wait(own, 0.3)[0] for own in ("", "low")]
-        == ["finished", "waited"]
-    )
+    levels = ("high", "", "low")
+    assert [wait(level, -9) for level in levels] == [("waited", ms) for ms in (1500, 3000, 6000)]
+    assert [wait(level, None) for level in levels] == [("silence", ms) for ms in (300, 500, 1000)]
+    assert [wait(level, -0.1)[0] for level in ("high", "")] == ["finished", "waited"]
+    assert [wait(level, 0.3)[0] for level in ("", "low")] == ["finished", "waited"]
     assert wait("", 0) == ("finished", 192) and 1200 < wait("", -0.01)[1] < 1500
-    assert needed_silence(TurnDetection(silence_duration_ms=700), None, None) == ("silence", 700)
+    assert required_silence(TurnDetection(silence_duration_ms=700), None, None) == ("silence", 700)
 
 
 @settings(max_examples=60)
@@ -88,7 +86,7 @@ def test_partial_passes_give_each_word_once_and_stay_short(speech, pass_ms):
     for text, gap_ms in speech:
         words.append(TimedWord(f" {text}", end_ms + gap_ms, end_ms + gap_ms + 300))
         end_ms = words[-1].end_ms
-    agreement = Agreement(0)
+    agreement = LocalAgreement(0)
 
     def hear(until_ms):
         start_ms, context = agreement.window()
@@ -98,7 +96,7 @@ def test_partial_passes_give_each_word_once_and_stay_short(speech, pass_ms):
 
     for now_ms in range(pass_ms, end_ms, pass_ms):
         agreement.push(hear(now_ms), now_ms)
-    assert text_of(agreement.settled + hear(end_ms)) == text_of(words)
+    assert text_of(agreement.confirmed + hear(end_ms)) == text_of(words)
 
 
 def test_context_that_is_heard_in_other_words_is_still_dropped():
@@ -133,14 +131,14 @@ async def test_batched_streams_get_what_each_gets_alone():
 
 def test_only_the_sound_of_a_quiet_room_skips_the_model():
     def room_of(level):
-        room = Room()
+        room = NoiseFloor()
         for piece in np.split(hiss(1.024, level), 32):
-            room.learn(piece, is_silent=True)
+            room.observe(piece, is_silent=True)
         return room
 
-    assert room_of(3e-4).is_all_of(hiss(0.1, 3e-4)) and room_of(0).is_all_of(np.zeros(512, np.float32))
-    assert not room_of(3e-4).is_all_of(question()[: RATE // 2] * 10 ** (-47 / 20) + hiss(0.5, 3e-4))
-    assert not room_of(0.02).is_all_of(hiss(0.1, 0.02)) and not Room().is_all_of(hiss(0.1, 0))
+    assert room_of(3e-4).is_background(hiss(0.1, 3e-4)) and room_of(0).is_background(np.zeros(512, np.float32))
+    assert not room_of(3e-4).is_background(question()[: RATE // 2] * 10 ** (-47 / 20) + hiss(0.5, 3e-4))
+    assert not room_of(0.02).is_background(hiss(0.1, 0.02)) and not NoiseFloor().is_background(hiss(0.1, 0))
 
 
 @pytest.mark.parametrize("name", ["missing.onnx", "junk.onnx"])
@@ -162,7 +160,7 @@ def test_the_media_store_completes_a_prompt_and_names_a_loss():
     a, b, c = (Chunk(name, tensors={"embeddings": np.zeros(4000, np.uint8)}) for name in "abc")
     store = MediaStore(max_bytes=12_000)
     store.complete([prompt((b"a", False)), a])
-    assert [own.kind for own in store.complete([prompt((b"b", False), (b"a", True)), b])] == ["prompt", "b", "a"]
+    assert [chunk.kind for chunk in store.complete([prompt((b"b", False), (b"a", True)), b])] == ["prompt", "b", "a"]
     store.complete([prompt((b"c", False)), c])
     with pytest.raises(NotFound) as loss:
         store.complete([prompt((b"b", True))])

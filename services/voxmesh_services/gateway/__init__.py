@@ -17,16 +17,17 @@ from voxmesh.errors import StartupError
 from voxmesh.media.vad import silero
 from voxmesh.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from voxmesh_services.gateway.api.client_secrets import MAX_SECRET_CHARACTERS
-from voxmesh_services.gateway.api.grpc_api import GrpcApi, note_wrong_key
+from voxmesh_services.gateway.api.grpc_api import GrpcApi, log_wrong_key
 from voxmesh_services.gateway.api.http_api import HttpApi, server_log
-from voxmesh_services.gateway.routing.mesh import DRAIN_POLL_SECONDS, Mesh
+from voxmesh_services.gateway.routing.drain import DRAIN_POLL_SECONDS
+from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.addresses import cannot_listen
 from voxmesh_services.host.event_loop import CoalescingEventLoop
 from voxmesh_services.host.rpc import RpcServer
 from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
 log = logging.getLogger(__name__)
-GOODBYE_SECONDS = 1  # at the end of a drain, to tell live clients
+GOODBYE_SECONDS = 1  # this much of a drain is kept for telling live clients that it ends
 MAX_HEADER_BYTES = MAX_SECRET_CHARACTERS + 512
 
 
@@ -67,7 +68,7 @@ class Service:
         self._mesh: Mesh | None = None
 
     async def run(self) -> None:
-        """If any of its tasks dies, it raises, and the process exits to be restarted."""
+        """If any of the gateway's tasks dies, this raises, and the process exits to be restarted."""
         settings = self._settings
         if not settings.stages:
             raise StartupError("the gateway needs --stages, such as thinker=127.0.0.1:50052,talker=...")
@@ -76,8 +77,8 @@ class Service:
             silero()
         mesh = self._mesh = Mesh(settings, self._supervisor.table_fd, self._supervisor.slot)
         if isinstance(loop := asyncio.get_running_loop(), CoalescingEventLoop):
-            loop.coalesce_while(mesh.can_wait_for_input)
-        rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls, note_wrong_key)
+            loop.coalesce_while(mesh.limits.can_coalesce_input)
+        rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls, log_wrong_key)
         add_GatewayServicer_to_server(GrpcApi(mesh), rpc.server)
         application = HttpApi(mesh, rpc.port).application()
         runner = web.AppRunner(
@@ -98,12 +99,12 @@ class Service:
         wyoming = await _start_wyoming(mesh)
         if wyoming:
             ports["wyoming_port"] = wyoming.sockets[0].getsockname()[1]
-        gc.freeze()  # or each full collection walks every imported module, and stalls all streams
+        gc.freeze()  # otherwise each full collection walks every imported module, and stalls all streams
         self._supervisor.listening(**ports)
         try:
             await run_together(mesh.run(), self._report_health(rpc, mesh))
         finally:
-            mesh.drain(0)
+            mesh.begin_drain(0)
             if wyoming:
                 wyoming.close()
             await rpc.set_health(ready=False, alive=False)
@@ -121,10 +122,10 @@ class Service:
             self._supervisor.alive()
             if not mesh.replicas.waiting_for:
                 mesh.adopt_stage_limits()
-            await rpc.set_health(ready=not (mesh.draining or mesh.replicas.waiting_for))
+            await rpc.set_health(ready=not (mesh.drain.has_begun or mesh.replicas.waiting_for))
 
     async def drain(self) -> None:
         if mesh := self._mesh:
-            mesh.drain(self._settings.drain_seconds - GOODBYE_SECONDS)
-            while any(mesh.held.values()):
+            mesh.begin_drain(self._settings.drain_seconds - GOODBYE_SECONDS)
+            while any(mesh.limits.num_active.values()):
                 await asyncio.sleep(DRAIN_POLL_SECONDS)

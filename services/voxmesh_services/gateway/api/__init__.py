@@ -1,1 +1,1 @@
-"""The public protocols: gRPC, HTTP and Realtime."""
+"""The public protocols: gRPC, OpenAI's HTTP and WebSocket APIs, and Wyoming."""

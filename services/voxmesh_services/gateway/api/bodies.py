@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from voxmesh.core.limits import MAX_TOP_LOGPROBS
+from voxmesh.core.limits import MAX_RATE, MAX_TOP_LOGPROBS, MIN_RATE
 from voxmesh.errors import InvalidInput
 from voxmesh.v1 import types_pb2
 from voxmesh.v1.types_pb2 import JsonFormat, Sampling, Tool
@@ -24,6 +24,7 @@ def _voice(voice: Any) -> Any:
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Voice = Annotated[str, BeforeValidator(_voice, json_schema_input_type=str | dict[str, str])]
+SampleRate = Annotated[int, Field(ge=MIN_RATE, le=MAX_RATE)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Language = Annotated[str, AfterValidator(lambda tag: tag.partition("-")[0].lower())]  # en-US is en
 
@@ -41,15 +42,14 @@ class Body(BaseModel):
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
-            deepest = max(error.errors(), key=lambda own: len(own["loc"]))
-            unknown = deepest["type"] == "extra_forbidden"
-            place = ".".join(str(step) for step in deepest["loc"] if "[" not in str(step)) or "the body"
-            raise InvalidInput(
-                f"{place:.200}: {'this option is not supported' if unknown else deepest['msg']:.400}"
-            ) from None
+            deepest = max(error.errors(), key=lambda details: len(details["loc"]))
+            problem = "this option is not supported" if deepest["type"] == "extra_forbidden" else deepest["msg"]
+            field = ".".join(str(step) for step in deepest["loc"] if "[" not in str(step)) or "the body"
+            raise InvalidInput(f"{field:.200}: {problem:.400}") from None
 
     @classmethod
-    async def parse_aside(cls, body: bytes | str) -> Self:
+    async def parse_async(cls, body: bytes | str) -> Self:
+        """A large body is parsed on a thread, so that it does not stall the event loop."""
         return await asyncio.to_thread(cls.parse, body) if len(body) > LARGE_BYTES else cls.parse(body)
 
 
@@ -67,13 +67,13 @@ class ThinkerBody(SamplingBody):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[Int32, float] = {}
-    # Ours, and other open servers'.
+    # These extensions are shared with other open servers.
     min_p: float | None = None
     ignore_eos: bool = False
     chat_template_kwargs: dict[str, Any] = {}
 
     def thinker_options(self) -> dict[str, Any]:
-        """Fields of `Options`."""
+        """Return keyword arguments for `Options`."""
         return {
             "thinker": Sampling(**{name: getattr(self, name) for name in Sampling.DESCRIPTOR.fields_by_name}),
             "ignore_eos": self.ignore_eos,
@@ -81,8 +81,8 @@ class ThinkerBody(SamplingBody):
         }
 
 
-class Hints(Body):
-    """None of these can make an answer wrong, and none changes anything."""
+class IgnoredHints(Body):
+    """These fields are accepted and ignored, since ignoring them cannot make a reply wrong."""
 
     user: str = ""
     safety_identifier: str = ""
@@ -111,22 +111,22 @@ class JsonSchema(Body):
     strict: bool = False
 
 
-def json_format(kind: str, wanted: JsonSchema) -> JsonFormat | None:
+def json_format(kind: str, requested: JsonSchema) -> JsonFormat | None:
     if kind == "text":
         return None
-    schema = {"description": wanted.description} | wanted.schema_ if wanted.description else wanted.schema_
-    return JsonFormat(schema=json.dumps(schema), strict=wanted.strict)
+    schema = {"description": requested.description} | requested.schema_ if requested.description else requested.schema_
+    return JsonFormat(schema=json.dumps(schema), strict=requested.strict)
 
 
-class Talker(SamplingBody):
+class TalkerBody(SamplingBody):
     max_frames: Int32 | None = None
 
 
 class Extensions(Body):
-    """Ours, on every request that can speak."""
+    """Every request that can speak takes these extensions."""
 
     seed: Seed | None = None
-    talker: Talker = Talker()
+    talker: TalkerBody = TalkerBody()
     timeout_seconds: float | None = None
 
     def extensions(self) -> dict[str, Any]:
@@ -134,19 +134,19 @@ class Extensions(Body):
         return {"seed": self.seed, "timeout_seconds": self.timeout_seconds, **talker}
 
 
-class Hearing(Body):
+class TranscriptionConfig(Body):
     model: str = ""
     language: Language = ""
-    languages: list[Language] = []  # with several, it is detected
+    languages: list[Language] = []  # with several, the language is detected
     prompt: str = ""
     keywords: list[str] = []
-    delay: str | None = None  # a hint
+    delay: str | None = None  # an ignored hint
 
     def to_hearing(self) -> types_pb2.Hearing:
         return types_pb2.Hearing(prompt=self.prompt, keywords=self.keywords)
 
     @property
-    def spoken_in(self) -> str:
+    def spoken_language(self) -> str:
         return self.language or (self.languages[0] if len(self.languages) == 1 else "")
 
 
@@ -156,9 +156,13 @@ class Function(Body):
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
-    # Hints.
+    # These hints are accepted and ignored.
     output_schema: dict[str, Any] | None = None
     defer_loading: bool = False
+
+    def to_tool(self) -> Tool:
+        parameters = json.dumps(self.parameters)
+        return Tool(name=self.name, description=self.description, parameters=parameters, strict=self.strict)
 
 
 ToolMode = Literal["none", "auto", "required"]
@@ -172,17 +176,14 @@ class AllowedTools(Body, Generic[T]):
 def tool_options(
     functions: Sequence[Function], choice: ToolMode | Function | AllowedTools[Function], parallel: bool
 ) -> dict[str, Any]:
-    """Fields of `Options`."""
+    """Return keyword arguments for `Options`."""
     if isinstance(choice, AllowedTools):
         allowed = {function.name for function in choice.tools}
         if allowed - {function.name for function in functions}:
             raise InvalidInput("tool_choice allows a tool that is not among the tools")
         functions = [function for function in functions if function.name in allowed]
         choice = choice.mode
-    tools = [
-        Tool(name=own.name, description=own.description, parameters=json.dumps(own.parameters), strict=own.strict)
-        for own in functions
-    ]
+    tools = [function.to_tool() for function in functions]
     named = choice.name if isinstance(choice, Function) else ""
     return {
         "tools": [] if choice == "none" else tools,

@@ -17,7 +17,7 @@ MAX_SECRET_CHARACTERS = 32_000
 class ClientSecrets:
     """A secret holds its session's settings and is signed, so every gateway with the same mesh secret takes it.
 
-    The API key alone is never the signing key: a page could then guess a weak one at its leisure.
+    The API key alone is never the signing key: a page could then guess a weak one offline.
     """
 
     def __init__(self, settings: Settings) -> None:

@@ -22,16 +22,16 @@ def decode_base64(what: str, text: str) -> bytes:
         raise InvalidInput(f"{what} is not valid base64") from None
 
 
-class Fetcher:
-    """For one request, whose downloads share its size limit. A host without a port means the scheme's own port."""
+class MediaFetcher:
+    """A fetcher serves one request, whose downloads share a size limit. A host without a port means the default one."""
 
     def __init__(self, hosts: Collection[str] = ()) -> None:
         self._hosts = {host.lower() for host in hosts}
         self._fetched_bytes = 0
 
     async def read(self, what: str, text: str) -> bytes:
-        head, marked, data = text.partition(";base64,")
-        if head.startswith("data:") and marked:
+        head, separator, data = text.partition(";base64,")
+        if head.startswith("data:") and separator:
             return decode_base64(what, data)
         try:
             url = URL(text)
@@ -48,8 +48,8 @@ class Fetcher:
         async with aiohttp.request("GET", url, allow_redirects=False, timeout=timeout) as response:
             if response.status != 200:
                 raise InvalidInput(f"cannot fetch {what}: status {response.status}; redirects are not followed")
-            async for piece in response.content.iter_any():
-                body += piece
-                self._fetched_bytes += len(piece)
+            async for chunk in response.content.iter_any():
+                body += chunk
+                self._fetched_bytes += len(chunk)
                 check_size("the fetched media", self._fetched_bytes, MAX_REQUEST_BYTES, "bytes")
         return bytes(body)

@@ -16,22 +16,23 @@ from voxmesh.v1.gateway_pb2 import (
 )
 from voxmesh.v1.live_pb2 import LiveEvent, LiveRequest
 from voxmesh.v1.types_pb2 import Media, Part
-from voxmesh_services.gateway.api.spool import Spool
+from voxmesh_services.gateway.api.spool import SpooledUpload
 from voxmesh_services.gateway.live.checkpoints import LiveCheckpoints
 from voxmesh_services.gateway.live.conversation import Conversation
 from voxmesh_services.gateway.live.outbox import Outbox
-from voxmesh_services.gateway.routing.journal import Journal, journaled
-from voxmesh_services.gateway.routing.leg import Events
-from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
-from voxmesh_services.gateway.routing.recording import Parts, Recording
+from voxmesh_services.gateway.routing.concurrency import WorkKind
+from voxmesh_services.gateway.routing.leg import Events, gather_reply
+from voxmesh_services.gateway.routing.mesh import Mesh
+from voxmesh_services.gateway.routing.recording import Parts
+from voxmesh_services.gateway.routing.request_log import RequestLog, logging_request
 from voxmesh_services.host.rpc import Context, apply_deadline, errors_as_status, with_idle_timeout
 from voxmesh_services.host.wait_limit import WaitLimit
 
 
-def note_wrong_key() -> None:
-    journal = Journal("gRPC")
-    journal.error = Unauthenticated()
-    journal.write()
+def log_wrong_key() -> None:
+    request_log = RequestLog("gRPC")
+    request_log.error = Unauthenticated()
+    request_log.write()
 
 
 class GrpcApi:
@@ -42,21 +43,23 @@ class GrpcApi:
         self._stall_seconds = mesh.settings.stall_seconds
 
     @asynccontextmanager
-    async def _serving(self, method: str, context: Context) -> AsyncIterator[None]:
+    async def _handling(self, method: str, context: Context) -> AsyncIterator[None]:
         metadata = dict(context.invocation_metadata() or ())
-        journal = Journal(f"gRPC {method}", str(metadata.get("x-request-id", "")), str(metadata.get("traceparent", "")))
-        context.set_trailing_metadata([("x-request-id", journal.id)])
+        client_id = str(metadata.get("x-request-id", ""))
+        request_log = RequestLog(f"gRPC {method}", client_id, str(metadata.get("traceparent", "")))
+        kind: WorkKind = "conversations" if method == "Converse" else "calls"
+        context.set_trailing_metadata([("x-request-id", request_log.id)])
         async with errors_as_status(context):
-            with journaled(journal), self._mesh.admit("conversations" if method == "Converse" else "calls"):
+            with logging_request(request_log), self._mesh.limits.admit(kind):
                 yield
 
     async def Chat(self, request: ChatRequest, context: Context) -> None:
-        async with self._serving("Chat", context):
+        async with self._handling("Chat", context):
             apply_deadline(request.options, context)
             await self._write_all(self._mesh.chat(request), context)
 
     async def Upload(self, requests: AsyncIterator[UploadRequest], context: Context) -> Reply:
-        async with self._serving("Upload", context):
+        async with self._handling("Upload", context):
             requests = with_idle_timeout(requests, self._stall_seconds)
             first = await anext(requests, UploadRequest())
             audio = bytearray(first.audio)
@@ -68,7 +71,7 @@ class GrpcApi:
             return await gather_reply(self._mesh.chat(first.chat))
 
     async def Speak(self, requests: AsyncIterator[SpeakRequest], context: Context) -> None:
-        async with self._serving("Speak", context):
+        async with self._handling("Speak", context):
             first = await anext(with_idle_timeout(requests, self._stall_seconds), SpeakRequest())
 
             async def texts() -> AsyncIterator[str]:
@@ -79,38 +82,38 @@ class GrpcApi:
             await self._write_all(self._mesh.speak(apply_deadline(first.options, context), texts()), context)
 
     async def Transcribe(self, requests: AsyncIterator[TranscribeRequest], context: Context) -> None:
-        async with self._serving("Transcribe", context):
+        async with self._handling("Transcribe", context):
             requests = with_idle_timeout(requests, self._stall_seconds)
             first = await anext(requests, TranscribeRequest())
-            recording = Recording(self._mesh, apply_deadline(first.options, context))
-            with Spool() as spool:
-                await spool.write(first.audio)
+            recording = self._mesh.transcriber.recording(apply_deadline(first.options, context))
+            with SpooledUpload() as upload:
+                await upload.write(first.audio)
                 async for request in requests:
-                    await spool.write(request.audio)
-                await self._write_all(recording.parts(spool.file), context)
+                    await upload.write(request.audio)
+                await self._write_all(recording.parts(upload.file), context)
 
     async def Converse(self, requests: AsyncIterator[LiveRequest], context: Context) -> None:
-        async with self._serving("Converse", context):
+        async with self._handling("Converse", context):
             outbox = Outbox[LiveEvent](context.write, self._stall_seconds)
             checkpoints = LiveCheckpoints(outbox.put)
-            ending = None
-            async with outbox, Conversation(self._mesh, checkpoints.emit, outbox.room) as conversation:
+            drain_error = None
+            async with outbox, Conversation(self._mesh, checkpoints.emit, outbox.drain) as conversation:
                 checkpoints.conversation = conversation
-                requests = with_idle_timeout(requests, self._mesh.settings.idle_seconds, conversation.replying)
+                requests = with_idle_timeout(requests, self._mesh.settings.idle_seconds, conversation.is_replying)
                 try:
-                    async with self._mesh.until_drained(conversation.is_busy):
+                    async with self._mesh.drain.hang_up_when_idle(conversation.is_busy):
                         async for request in requests:
                             try:
                                 await checkpoints.handle(request)
                             except MeshError as error:
                                 conversation.report(error)
-                            await outbox.room()
+                            await outbox.drain()
                         await conversation.finish()
                 except Unavailable as error:
-                    ending = error  # after the events that are still to be written
+                    drain_error = error  # it is raised after the pending events have been written
                 checkpoints.flush()
-            if ending:
-                raise ending
+            if drain_error:
+                raise drain_error
 
     async def Status(self, request: StatusRequest, context: Context) -> MeshStatus:
         return await self._mesh.replicas.status()

@@ -20,31 +20,32 @@ from voxmesh.core.limits import MAX_RECORDING_BYTES, MAX_REQUEST_BYTES, check_si
 from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import Cancelled, InvalidInput, MeshError, NotFound, TimedOut, TooLarge
 from voxmesh.media.formats import PcmEncoder, make_encoder
+from voxmesh_services.gateway.api.access import SECRET_SESSION, AccessControl
 from voxmesh_services.gateway.api.bodies import Json
-from voxmesh_services.gateway.api.fetch import Fetcher
-from voxmesh_services.gateway.api.guard import SECRET_SESSION, Guard
-from voxmesh_services.gateway.api.openai_replies import Completion, Transcripts, error_body, speech_events
-from voxmesh_services.gateway.api.openai_requests import ChatBody, SpeechBody
-from voxmesh_services.gateway.api.openai_transcriptions import MAX_FIELD_BYTES, read_form
+from voxmesh_services.gateway.api.chat.events import Completion, TranscriptStore
+from voxmesh_services.gateway.api.chat.requests import ChatBody
+from voxmesh_services.gateway.api.fetch import MediaFetcher
 from voxmesh_services.gateway.api.openapi import openapi_document
-from voxmesh_services.gateway.api.realtime import create_client_secret, serve_realtime
+from voxmesh_services.gateway.api.realtime.connection import create_client_secret, serve_realtime
 from voxmesh_services.gateway.api.realtime.requests import ClientSecretBody
-from voxmesh_services.gateway.api.responses import begin_response, serve_responses
+from voxmesh_services.gateway.api.responses.connection import begin_response, serve_responses
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.responses.store import ResponseStore
-from voxmesh_services.gateway.api.spool import Spool
+from voxmesh_services.gateway.api.speech import SpeechBody, speech_events
+from voxmesh_services.gateway.api.spool import SpooledUpload
+from voxmesh_services.gateway.api.to_json import error_body
+from voxmesh_services.gateway.api.transcriptions.form import MAX_FIELD_BYTES, read_form
 from voxmesh_services.gateway.routing.choices import chat_choices
-from voxmesh_services.gateway.routing.journal import JOURNAL, Journal, recording_errors
 from voxmesh_services.gateway.routing.leg import Events, each
 from voxmesh_services.gateway.routing.mesh import Mesh
-from voxmesh_services.gateway.routing.recording import Recording
+from voxmesh_services.gateway.routing.request_log import HANDLER_LOG, RequestLog, recording_errors
 from voxmesh_services.host.monitoring import merged_metrics
 from voxmesh_services.host.wait_limit import WaitLimit
 
 T = TypeVar("T")
-Pieces = AsyncGenerator[bytes, None]
+ByteStream = AsyncGenerator[bytes, None]
 PLAYGROUND = Path(__file__).with_name("playground")
-IGNORED = "voxmesh.ignored"  # in a request: the hints that its recogniser cannot take
+IGNORED = "voxmesh.ignored"  # a request's key for the hints that its recogniser cannot take
 EVENT_STREAM = "text/event-stream"
 SWITCHING_PROTOCOLS = 101
 DONE = b"data: [DONE]\n\n"
@@ -69,14 +70,14 @@ class HttpApi:
         self._mesh = mesh
         self._grpc_port = grpc_port
         self._stall_seconds = mesh.settings.stall_seconds
-        self._guard = Guard(mesh.settings)
-        self._transcripts = Transcripts()
+        self._access = AccessControl(mesh.settings)
+        self._transcripts = TranscriptStore()
         self._responses = ResponseStore()
         self._created = int(time.time())
 
     def application(self) -> web.Application:
-        application = web.Application(middlewares=[self._receive_request], client_max_size=MAX_REQUEST_BYTES)
-        application.on_response_prepare.extend([self._guard.add_headers, _add_headers])
+        application = web.Application(middlewares=[self._log_request], client_max_size=MAX_REQUEST_BYTES)
+        application.on_response_prepare.extend([self._access.add_headers, _add_headers])
         routes = [
             web.post("/v1/chat/completions", self._chat),
             web.post("/v1/responses", self._respond),
@@ -107,43 +108,44 @@ class HttpApi:
         return application
 
     @web.middleware
-    async def _receive_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _log_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
         route = f"{request.method} {resource.canonical}" if resource else "an unknown route"
-        journal = Journal(route, request.headers.get("X-Request-Id", ""), request.headers.get("traceparent", ""))
-        JOURNAL.set(journal)
+        request_log = RequestLog(route, request.headers.get("X-Request-Id", ""), request.headers.get("traceparent", ""))
+        HANDLER_LOG.set(request_log)
         try:
-            with recording_errors(journal):
-                response = await self._answer(request, handler, journal)
-            journal.http_status = response.status
-            if self._mesh.draining:  # a load balancer gives the client's next connection to another gateway
+            with recording_errors(request_log):
+                response = await self._handle(request, handler, request_log)
+            request_log.http_status = response.status
+            if self._mesh.drain.has_begun:  # a load balancer gives the client's next connection to another gateway
                 response.force_close()
             return response
         finally:
-            if journal.error or request.method in ("POST", "DELETE") or journal.http_status == SWITCHING_PROTOCOLS:
-                journal.write()
+            is_websocket = request_log.http_status == SWITCHING_PROTOCOLS
+            if request_log.error or is_websocket or request.method in ("POST", "DELETE"):
+                request_log.write()
 
-    async def _answer(self, request: web.Request, handler: Handler, journal: Journal) -> web.StreamResponse:
+    async def _handle(self, request: web.Request, handler: Handler, request_log: RequestLog) -> web.StreamResponse:
         try:
-            self._guard.check(request)
+            self._access.check(request)
             if request.method != "POST":
                 return web.Response(status=204) if request.method == "OPTIONS" else await handler(request)
-            with self._mesh.admit("calls"):
+            with self._mesh.limits.admit("calls"):
                 return await handler(request)
         except MeshError as error:
-            journal.error = error
+            request_log.error = error
             retry = {"Retry-After": "1"} if error.http_status in (429, 503) else None
             return web.json_response(error_body(error), status=error.http_status, headers=retry)
         except web.HTTPClientError as error:
             kind = {404: NotFound, 413: TooLarge}.get(error.status, InvalidInput)
-            journal.error = kind(f"{request.method} {request.path}: {error.text}")
-            return web.json_response(error_body(journal.error), status=error.status)
+            request_log.error = kind(f"{request.method} {request.path}: {error.text}")
+            return web.json_response(error_body(request_log.error), status=error.status)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         """A reply in text or speech, whole or streamed."""
-        body = await ChatBody.parse_aside(await self._read_body(request))
+        body = await ChatBody.parse_async(await self._read_body(request))
         completion = Completion(body, self._mesh.model, self._transcripts)
-        chat = await body.to_request(Fetcher(self._mesh.settings.media_hosts), self._transcripts)
+        chat = await body.to_request(MediaFetcher(self._mesh.settings.media_hosts), self._transcripts)
         choices = chat_choices(self._mesh, chat, body.n)
         if body.stream:
             return await self._stream(request, EVENT_STREAM, _server_sent(completion.chunks(choices), error_body, DONE))
@@ -151,11 +153,11 @@ class HttpApi:
 
     async def _respond(self, request: web.Request) -> web.StreamResponse:
         """A response in text, whole or streamed."""
-        body = await ResponseBody.parse_aside(await self._read_body(request))
+        body = await ResponseBody.parse_async(await self._read_body(request))
         response, events = await begin_response(body, self._mesh, self._responses)
         if body.stream:
-            pieces = _server_sent(response.stream(events), response.error_event, is_named=True)
-            return await self._stream(request, EVENT_STREAM, pieces)
+            chunks = _server_sent(response.stream(events), response.error_event, is_named=True)
+            return await self._stream(request, EVENT_STREAM, chunks)
         return web.json_response(await response.whole(events))
 
     async def _responses_socket(self, request: web.Request) -> web.WebSocketResponse:
@@ -175,7 +177,7 @@ class HttpApi:
 
     async def _speech(self, request: web.Request) -> web.StreamResponse:
         """Speech for a text, streamed."""
-        body = await SpeechBody.parse_aside(await self._read_body(request))
+        body = await SpeechBody.parse_async(await self._read_body(request))
         encoder = make_encoder(body.response_format, body.sample_rate)
         events = self._mesh.speak(body.to_options(), each([body.input]))
         if body.stream_format == "sse":
@@ -186,13 +188,14 @@ class HttpApi:
         """The transcript of a recording, or its translation into English."""
         translate = request.path.endswith("/translations")
         check_size("the file", request.content_length or 0, MAX_RECORDING_BYTES + MAX_FIELD_BYTES, "bytes")
-        with Spool() as spool:
-            body = await read_form(request, self._receive, spool)
-            recording = Recording(self._mesh, body.to_options(translate))
+        with SpooledUpload() as upload:
+            body = await read_form(request, self._receive, upload)
+            recording = self._mesh.transcriber.recording(body.to_options(translate))
             request[IGNORED] = recording.ignored
             if body.stream:
-                return await self._stream(request, EVENT_STREAM, _server_sent(body.events(recording.parts(spool.file))))
-            whole = await recording.whole(spool.file)
+                events = body.events(recording.parts(upload.file))
+                return await self._stream(request, EVENT_STREAM, _server_sent(events))
+            whole = await recording.whole(upload.file)
         return await asyncio.to_thread(body.respond, whole, translate)
 
     async def _realtime(self, request: web.Request) -> web.WebSocketResponse:
@@ -201,8 +204,8 @@ class HttpApi:
 
     async def _client_secret(self, request: web.Request) -> web.Response:
         """A short-lived key that opens live conversations and nothing else."""
-        body = await ClientSecretBody.parse_aside(await self._read_body(request) or b"{}")
-        return web.json_response(create_client_secret(body, self._mesh, self._guard.secrets))
+        body = await ClientSecretBody.parse_async(await self._read_body(request) or b"{}")
+        return web.json_response(create_client_secret(body, self._mesh, self._access.secrets))
 
     async def _models(self, request: web.Request) -> web.Response:
         """The mesh's model, under any name."""
@@ -232,7 +235,7 @@ class HttpApi:
 
     async def _ready(self, _: web.Request) -> web.Response:
         """200 once every stage can serve."""
-        waiting = ["gateway"] if self._mesh.draining else self._mesh.replicas.waiting_for
+        waiting = ["gateway"] if self._mesh.drain.has_begun else self._mesh.replicas.waiting_for
         return web.json_response({"ready": not waiting, "waiting_for": waiting}, status=503 if waiting else 200)
 
     async def _metrics(self, _: web.Request) -> web.Response:
@@ -260,19 +263,19 @@ class HttpApi:
         except (ValueError, LookupError, RuntimeError, AssertionError, zlib.error) as error:  # from the form's parser
             raise InvalidInput(f"the form is malformed: {error!s:.200}") from None
 
-    async def _stream(self, request: web.Request, content_type: str, pieces: Pieces) -> web.StreamResponse:
-        """The status waits for the first piece, so that what can be refused is refused with its own."""
+    async def _stream(self, request: web.Request, content_type: str, chunks: ByteStream) -> web.StreamResponse:
+        """The headers wait for the first chunk, so that an error before it still gets its HTTP status."""
         headers = {"Content-Type": content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         response = web.StreamResponse(headers=headers)
-        async with aclosing(pieces):
-            first = await anext(pieces)
+        async with aclosing(chunks):
+            first = await anext(chunks)
             try:
                 await response.prepare(request)
                 await response.write(first)
                 with closing(WaitLimit(self._stall_seconds, "the client read nothing")) as limit:
-                    async for piece in pieces:
+                    async for chunk in chunks:
                         with limit:
-                            await response.write(piece)
+                            await response.write(chunk)
             except (MeshError, TimeoutError, ConnectionError):
                 if request.transport:
                     request.transport.abort()  # the body stays unfinished, so the client raises
@@ -284,8 +287,8 @@ async def _playground(_: web.Request) -> web.FileResponse:
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    if journal := JOURNAL.get():
-        response.headers["X-Request-Id"] = journal.id
+    if request_log := HANDLER_LOG.get():
+        response.headers["X-Request-Id"] = request_log.id
     if ignored := request.get(IGNORED):
         response.headers["X-Ignored-Options"] = ", ".join(ignored)
 
@@ -293,10 +296,10 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
 async def _server_sent(
     items: AsyncGenerator[Json, None],
     error_event: Callable[[MeshError], Json] | None = None,
-    ending: bytes = b"",
+    terminator: bytes = b"",
     is_named: bool = False,
-) -> Pieces:
-    """Without `error_event`, a reader sees an error only as a cut."""
+) -> ByteStream:
+    """Without `error_event`, the client sees an error only as a closed connection."""
 
     def encode(item: Json) -> bytes:
         name = f"event: {item['type']}\n" if is_named else ""
@@ -313,12 +316,12 @@ async def _server_sent(
             raise
         yield encode(error_event(error))
     else:
-        if ending:
-            yield ending
+        if terminator:
+            yield terminator
 
 
-async def _encoded(encoder: PcmEncoder, events: Events) -> Pieces:
+async def _encoded(encoder: PcmEncoder, events: Events) -> ByteStream:
     async with aclosing(events):
         async for event in events:
-            if piece := encoder.encode(event.audio, last=event.HasField("finish")):
-                yield piece
+            if chunk := encoder.encode(event.audio, last=event.HasField("finish")):
+                yield chunk

@@ -8,10 +8,11 @@ from aiohttp import web
 from pydantic.json_schema import models_json_schema
 
 from voxmesh_services.gateway.api.bodies import Body, Json
-from voxmesh_services.gateway.api.openai_requests import ChatBody, SpeechBody
-from voxmesh_services.gateway.api.openai_transcriptions import TranscriptionBody
+from voxmesh_services.gateway.api.chat.requests import ChatBody
 from voxmesh_services.gateway.api.realtime.requests import ClientEvent, ClientSecretBody, Session
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
+from voxmesh_services.gateway.api.speech import SpeechBody
+from voxmesh_services.gateway.api.transcriptions.form import TranscriptionBody
 
 BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,

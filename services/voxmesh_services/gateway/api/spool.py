@@ -10,7 +10,7 @@ from voxmesh.errors import Overloaded
 MEMORY_BYTES = 2**21  # a smaller upload never reaches the disk
 
 
-class Spool:
+class SpooledUpload:
     def __init__(self) -> None:
         self.file = tempfile.SpooledTemporaryFile(MEMORY_BYTES)  # noqa: SIM115
         self._num_bytes = 0

@@ -16,7 +16,7 @@ def make_socket(*protocols: str, heartbeat_seconds: float | None = None) -> web.
 
 
 async def close_socket(socket: web.WebSocketResponse, mesh: Mesh) -> None:
-    if mesh.draining:
+    if mesh.drain.has_begun:
         await socket.close(code=WSCloseCode.SERVICE_RESTART, message=b"the gateway is shutting down", drain=False)
     else:
         await socket.close(drain=False)

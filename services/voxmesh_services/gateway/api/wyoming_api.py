@@ -21,17 +21,16 @@ from voxmesh.core.tasks import internal_error
 from voxmesh.errors import Cancelled, InvalidInput, MeshError, TimedOut
 from voxmesh.transcripts.languages import LANGUAGE_NAMES
 from voxmesh.v1.types_pb2 import Options
-from voxmesh_services.gateway.routing.journal import Journal, journaled
 from voxmesh_services.gateway.routing.leg import each
 from voxmesh_services.gateway.routing.mesh import Mesh
-from voxmesh_services.gateway.routing.recording import Recording
+from voxmesh_services.gateway.routing.request_log import RequestLog, logging_request
 
 VERSION = version("voxmesh")
 SPEECH_FORMAT: dict[str, Any] = {"rate": OUTPUT_RATE, "width": 2, "channels": 1}
 
 
 class BoundedReader:
-    """The library reads as many bytes as an event's header claims."""
+    """The wyoming library reads as many bytes as an event's header claims, so this reader checks that count."""
 
     def __init__(self, reader: asyncio.StreamReader) -> None:
         self._reader = reader
@@ -44,7 +43,7 @@ class BoundedReader:
 
 @contextmanager
 def _malformed_is_invalid() -> Iterator[None]:
-    """The library checks no field."""
+    """The wyoming library checks no field, so a malformed event raises any of these."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, wave.Error) as error:
@@ -53,9 +52,13 @@ def _malformed_is_invalid() -> Iterator[None]:
 
 async def serve_connection(mesh: Mesh, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     """An error is sent as an event, and ends the connection."""
-    connection = Connection(mesh, reader, writer)
+    connection = WyomingConnection(mesh, reader, writer)
     try:
-        with journaled(Journal("Wyoming")), mesh.admit("calls"), suppress(Cancelled):  # hanging up is how it ends
+        with (
+            logging_request(RequestLog("Wyoming")),
+            mesh.limits.admit("calls"),
+            suppress(Cancelled),
+        ):  # a hang-up is the normal end
             await connection.run()
     except ConnectionError:
         pass
@@ -67,7 +70,7 @@ async def serve_connection(mesh: Mesh, reader: asyncio.StreamReader, writer: asy
         writer.close()
 
 
-class Connection:
+class WyomingConnection:
     def __init__(self, mesh: Mesh, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._mesh = mesh
         self._reader = cast(asyncio.StreamReader, BoundedReader(reader))
@@ -97,7 +100,7 @@ class Connection:
 
     async def run(self) -> None:
         """As the protocol asks, unknown events are skipped."""
-        wanted = Transcribe()
+        request = Transcribe()
         while True:
             event = await self._receive()
             match event.type:
@@ -107,10 +110,10 @@ class Connection:
                     await self.send(Pong(text=event.data.get("text")))
                 case "transcribe":
                     with _malformed_is_invalid():
-                        wanted = Transcribe.from_event(event)
+                        request = Transcribe.from_event(event)
                 case "audio-start" | "audio-chunk":
-                    await self._transcribe(wanted, event)
-                    wanted = Transcribe()
+                    await self._transcribe(request, event)
+                    request = Transcribe()
                 case "synthesize":
                     with _malformed_is_invalid():
                         whole = Synthesize.from_event(event)
@@ -123,10 +126,10 @@ class Connection:
                     await self._speak(options, self._streamed_text())
                     await self.send(SynthesizeStopped())
 
-    async def _transcribe(self, wanted: Transcribe, event: Event) -> None:
+    async def _transcribe(self, request: Transcribe, event: Event) -> None:
         with _malformed_is_invalid():
-            options = self._hearing_options(wanted)
-        recording = Recording(self._mesh, options)
+            options = self._transcription_options(request)
+        recording = self._mesh.transcriber.recording(options)
         samples = bytearray()
         chunk = None
         while event.type != "audio-stop":
@@ -143,15 +146,15 @@ class Connection:
             wav.setparams((chunk.channels, chunk.width, chunk.rate, 0, "NONE", ""))
             wav.writeframes(samples)
         file.seek(0)
-        heard = await recording.whole(file)
-        await self.send(Transcript(text=heard.text, language=heard.language or None))
+        transcription = await recording.whole(file)
+        await self.send(Transcript(text=transcription.text, language=transcription.language or None))
 
-    def _hearing_options(self, wanted: Transcribe) -> Options:
+    def _transcription_options(self, request: Transcribe) -> Options:
         """Names and terms are hints, so a recogniser that takes none is not sent them."""
-        options = Options(language=_base_language(wanted.language or ""))
+        options = Options(language=_base_language(request.language or ""))
         if self._mesh.replicas.describe("encoder").capabilities.takes_prompt:
             num_characters = 0
-            for keyword in [*(wanted.transcript_names or ()), *(wanted.transcript_terms or ())]:
+            for keyword in [*(request.transcript_names or ()), *(request.transcript_terms or ())]:
                 num_characters += 1 + len(keyword)
                 if num_characters <= MAX_HINT_CHARACTERS:
                     options.hearing.keywords.append(keyword)
@@ -168,8 +171,8 @@ class Connection:
         talker = self._mesh.replicas.describe("talker")
         for simplify in (_language_tag, _base_language):
             for name in talker.voices:
-                own = talker.voice_languages.get(name)
-                if not own or simplify(own) == simplify(language):
+                voice_language = talker.voice_languages.get(name)
+                if not voice_language or simplify(voice_language) == simplify(language):
                     return name
         raise InvalidInput(f"no voice of this mesh speaks {language!r:.40}")
 
@@ -194,9 +197,9 @@ class Connection:
 
 
 def _language_tag(language: str) -> str:
-    """From en_us or en-gb-x-rp to en-US and en-GB."""
+    """Normalize a tag: en_us becomes en-US, and en-gb-x-rp becomes en-GB."""
     base, *others = language.replace("_", "-").split("-")
-    regions = [own.upper() for own in others[:1] if len(own) == 2]
+    regions = [subtag.upper() for subtag in others[:1] if len(subtag) == 2]
     return "-".join([base.lower(), *regions])
 
 
@@ -207,7 +210,7 @@ def _base_language(language: str) -> str:
 def describe(mesh: Mesh) -> Info:
     """Home Assistant offers a model only for the languages that it lists, so one that lists none is given all."""
 
-    def about(name: str) -> dict[str, Any]:
+    def artifact_fields(name: str) -> dict[str, Any]:
         return {
             "name": name,
             "description": name,
@@ -219,15 +222,17 @@ def describe(mesh: Mesh) -> Info:
     info = Info()
     if "encoder" in mesh.settings.stages:
         encoder = mesh.replicas.describe("encoder")
-        model = AsrModel(languages=list(encoder.languages or LANGUAGE_NAMES), **about(encoder.model))
-        info.asr.append(AsrProgram(models=[model], **about("voxmesh")))
+        model = AsrModel(languages=list(encoder.languages or LANGUAGE_NAMES), **artifact_fields(encoder.model))
+        info.asr.append(AsrProgram(models=[model], **artifact_fields("voxmesh")))
     if "talker" in mesh.settings.stages:
         talker = mesh.replicas.describe("talker")
         voices = []
         for name in talker.voices:
             language = talker.voice_languages.get(name)
             voices.append(
-                TtsVoice(languages=[_language_tag(language)] if language else [*LANGUAGE_NAMES], **about(name))
+                TtsVoice(
+                    languages=[_language_tag(language)] if language else [*LANGUAGE_NAMES], **artifact_fields(name)
+                )
             )
-        info.tts.append(TtsProgram(voices=voices, supports_synthesize_streaming=True, **about("voxmesh")))
+        info.tts.append(TtsProgram(voices=voices, supports_synthesize_streaming=True, **artifact_fields("voxmesh")))
     return info

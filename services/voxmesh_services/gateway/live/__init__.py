@@ -1,1 +1,1 @@
-"""A live conversation, whatever carries it."""
+"""A live conversation, independent of the API that carries it."""

@@ -1,4 +1,4 @@
-"""A live conversation's state in the hands of its client, which can bring it to another gateway."""
+"""Checkpoints of a live conversation. The client keeps them, and can resume from one on another gateway."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from voxmesh.errors import Conflict, InvalidInput
 from voxmesh.v1.live_pb2 import LiveCheckpoint, LiveEvent, LiveRequest
 from voxmesh_services.gateway.live.conversation import Conversation
 
-AUDIO_BYTES_BETWEEN = 96_000  # while nothing else happens, so that the client can forget that audio
+CHECKPOINT_INTERVAL_BYTES = 96_000  # this much audio alone causes a checkpoint, so that the client can drop it
 MAX_AUDIO_MS = 1e12
 
 
@@ -19,18 +19,18 @@ def _changes_state(event: LiveEvent) -> bool:
 
 
 class LiveCheckpoints:
-    """Between a conversation and its client. Until a `resume` request, it only passes things on."""
+    """This sits between a conversation and its client, and only forwards until it gets a `resume` request."""
 
     conversation: Conversation
 
     def __init__(self, send: Callable[[LiveEvent], None]) -> None:
         self._send = send
-        self._is_on = False
+        self._is_enabled = False
         self._num_requests = 0
-        self._audio_bytes = 0  # that the client has sent
-        self._unheard_bytes = 0  # of those: before this gateway, or refused
-        self._told = LiveCheckpoint()
-        self._told_items: dict[str, tuple[str, int]] = {}
+        self._audio_bytes = 0  # all the audio that the client has sent
+        self._skipped_bytes = 0  # the part that went to an earlier gateway, or was refused
+        self._last_sent = LiveCheckpoint()
+        self._sent_items: dict[str, tuple[str, int]] = {}
         self._pending: list[LiveEvent] = []
 
     async def handle(self, request: LiveRequest) -> None:
@@ -43,26 +43,26 @@ class LiveCheckpoints:
         try:
             await self.conversation.handle(request)
         finally:
-            self._unheard_bytes = self._audio_bytes - self.conversation.microphone.num_bytes
-            is_due = self._done_bytes >= self._told.audio_bytes + AUDIO_BYTES_BETWEEN or not request.HasField("audio")
-            if self._is_on and is_due:
+            self._skipped_bytes = self._audio_bytes - self.conversation.input_buffer.num_bytes
+            new_bytes = self._processed_bytes - self._last_sent.audio_bytes
+            if self._is_enabled and (new_bytes >= CHECKPOINT_INTERVAL_BYTES or not request.HasField("audio")):
                 self.emit(LiveEvent())
 
     def _resume(self, checkpoint: LiveCheckpoint) -> None:
-        if self._is_on or self._audio_bytes or self.conversation.history.entries:
+        if self._is_enabled or self._audio_bytes or self.conversation.history.entries:
             raise Conflict("resume must come first, or just after the settings")
         check_size("resume", len(checkpoint.items), MAX_HISTORY_ITEMS, "items")
         if not 0 <= checkpoint.audio_ms < MAX_AUDIO_MS or min(checkpoint.audio_bytes, checkpoint.num_requests) < 0:
             raise InvalidInput("resume: it is not a checkpoint that a gateway gave")
-        self._is_on = True
+        self._is_enabled = True
         self._num_requests = checkpoint.num_requests
-        self._audio_bytes = self._unheard_bytes = checkpoint.audio_bytes
-        self._told = checkpoint
+        self._audio_bytes = self._skipped_bytes = checkpoint.audio_bytes
+        self._last_sent = checkpoint
         self.conversation.restore(checkpoint)
 
     def emit(self, event: LiveEvent) -> None:
-        """Events leave once the change that caused them is complete, and the first carries its outcome."""
-        if not self._is_on:
+        """Events leave once the change that caused them is complete, and the first carries the checkpoint."""
+        if not self._is_enabled:
             return self._send(event)
         if not self._pending:
             asyncio.get_running_loop().call_soon(self.flush)
@@ -72,33 +72,33 @@ class LiveCheckpoints:
         events = self._pending
         self._pending = []
         if any(map(_changes_state, events)):
-            self._told = self._checkpoint()
-            events[0].checkpoint.CopyFrom(self._told)
+            self._last_sent = self._checkpoint()
+            events[0].checkpoint.CopyFrom(self._last_sent)
         for event in events:
             self._send(event)
 
     @property
-    def _done_bytes(self) -> int:
-        microphone = self.conversation.microphone
-        return max(self._told.audio_bytes, self._unheard_bytes + microphone.num_bytes - microphone.num_open_bytes)
+    def _processed_bytes(self) -> int:
+        buffer = self.conversation.input_buffer
+        return max(self._last_sent.audio_bytes, self._skipped_bytes + buffer.num_bytes - buffer.num_open_bytes)
 
     def _checkpoint(self) -> LiveCheckpoint:
         conversation = self.conversation
-        microphone = conversation.microphone
-        open_bytes = self._unheard_bytes + microphone.num_bytes - self._done_bytes
+        buffer = conversation.input_buffer
+        open_bytes = self._skipped_bytes + buffer.num_bytes - self._processed_bytes
         checkpoint = LiveCheckpoint(
             settings=conversation.settings,
             num_requests=self._num_requests,
-            audio_bytes=self._done_bytes,
-            audio_ms=max(0, microphone.end_ms - 500 * open_bytes / microphone.rate),
+            audio_bytes=self._processed_bytes,
+            audio_ms=max(0, buffer.end_ms - 500 * open_bytes / buffer.rate),
         )
-        answer = conversation.answer
-        entries = [entry for entry in conversation.history.entries if not (answer and entry is answer.entry)]
-        if answer and not (entries and entries[-1].message.tool_calls):
-            checkpoint.reply.CopyFrom(answer.request)
-        contents = {entry.id: (entry.text, entry.media) for entry in entries}  # nothing else of an item changes
+        reply = conversation.responder.reply
+        entries = [entry for entry in conversation.history.entries if not (reply and entry is reply.entry)]
+        if reply and not (entries and entries[-1].message.tool_calls):
+            checkpoint.reply.CopyFrom(reply.request)
+        contents = {entry.id: (entry.text, entry.num_media) for entry in entries}  # nothing else of an item changes
         for entry in entries:
-            is_known = self._told_items.get(entry.id) == contents[entry.id]
+            is_known = self._sent_items.get(entry.id) == contents[entry.id]
             checkpoint.items.add(id=entry.id, message=None if is_known else entry.message)
-        self._told_items = contents
+        self._sent_items = contents
         return checkpoint

@@ -10,9 +10,9 @@ from voxmesh.core.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_
 from voxmesh.errors import InvalidInput, NotFound
 from voxmesh.v1.types_pb2 import Message, Part
 from voxmesh_services.gateway.live.agreement import TimedWord, text_of
-from voxmesh_services.gateway.live.speech import Speech
+from voxmesh_services.gateway.live.playback import ReplySpeech
 
-LastPass = Callable[[], Awaitable[list[TimedWord]]]
+FinalPass = Callable[[], Awaitable[list[TimedWord]]]
 
 
 def new_id(kind: str = "item") -> str:
@@ -23,11 +23,11 @@ def new_id(kind: str = "item") -> str:
 class Entry:
     message: Message
     id: str = field(default_factory=new_id)
-    hearing: asyncio.Task[None] | None = None  # in the cascade, it turns the message's audio into text
-    last_pass: LastPass | None = None  # of a spoken turn, until it has been heard
-    words: list[TimedWord] | None = None  # that were heard in its audio
-    num_told_words: int = 0  # that the client was sent during the turn
-    speech: Speech | None = None  # of a spoken reply
+    encoding: asyncio.Task[None] | None = None  # it encodes the media; in a cascade, that turns audio into text
+    final_pass: FinalPass | None = None  # set on a spoken turn until it has been transcribed
+    words: list[TimedWord] | None = None  # the transcript of its audio
+    num_sent_words: int = 0  # the client got this many words during the turn
+    speech: ReplySpeech | None = None  # set on a spoken reply
 
     @property
     def transcript(self) -> str | None:
@@ -38,12 +38,12 @@ class Entry:
         return "".join(part.text for part in self.message.parts)
 
     @property
-    def media(self) -> int:
+    def num_media(self) -> int:
         return sum(part.HasField("media") for part in self.message.parts)
 
     @property
     def blank(self) -> bool:
-        return not (self.media or self.text.strip() or self.message.tool_calls or self.message.role == "tool")
+        return not (self.num_media or self.text.strip() or self.message.tool_calls or self.message.role == "tool")
 
 
 class History:
@@ -57,29 +57,33 @@ class History:
         raise NotFound(f"the conversation has no item {item_id!r:.60}")
 
     def insert(self, entry: Entry, previous_id: str | None = None) -> None:
+        """A `previous_id` of None appends the entry, and an empty one puts it first."""
         if any(other.id == entry.id for other in self.entries):
             raise InvalidInput(f"the conversation already has an item {entry.id!r:.60}")
-        index = len(self.entries) if previous_id is None else previous_id and self.entries.index(self[previous_id]) + 1
-        self.entries.insert(index or 0, entry)
+        if previous_id is None:
+            self.entries.append(entry)
+        else:
+            self.entries.insert(self.entries.index(self[previous_id]) + 1 if previous_id else 0, entry)
 
-    def before(self, item_id: str) -> str:
+    def id_before(self, item_id: str) -> str:
         index = self.entries.index(self[item_id])
         return self.entries[index - 1].id if index else ""
 
 
-def over_limits(entries: Sequence[Entry], media_items: int = MAX_MEDIA_ITEMS) -> bool:
+def over_limits(entries: Sequence[Entry], max_media: int = MAX_MEDIA_ITEMS) -> bool:
     return (
         len(entries) > MAX_HISTORY_ITEMS
-        or sum(entry.media for entry in entries) > media_items
+        or sum(entry.num_media for entry in entries) > max_media
         or sum(entry.message.ByteSize() for entry in entries) > MAX_HISTORY_BYTES
     )
 
 
 def older_half(entries: Sequence[Entry]) -> list[Entry]:
-    """What to forget. Half goes at once, since any cut loses the cached prefix. The rest starts with a user's turn."""
+    """Return the entries to drop: about half, since any cut loses the cached prefix. A user's turn starts the rest."""
     turns = [entry for entry in entries if entry.message.role != "system"]
-    questions = [index for index, entry in enumerate(turns) if entry.message.role == "user" and index]
-    return turns[: next((index for index in questions if 2 * index >= len(turns)), max(questions, default=0))]
+    user_indices = [index for index, entry in enumerate(turns) if entry.message.role == "user" and index]
+    past_middle = (index for index in user_indices if 2 * index >= len(turns))
+    return turns[: next(past_middle, max(user_indices, default=0))]
 
 
 def to_messages(instructions: str, entries: Sequence[Entry]) -> list[Message]:

@@ -9,11 +9,11 @@ from voxmesh.errors import Cancelled, MeshError, TimedOut
 from voxmesh_services.host.wait_limit import WaitLimit
 
 T = TypeVar("T")
-ROOM_EVENTS = 32
+MAX_PENDING_EVENTS = 32
 
 
 class Outbox(Generic[T]):
-    """`put` never waits, so events keep the order of their causes. Producers await `room`, which bounds it."""
+    """`put` never waits, so events keep the order of their causes. Producers await `drain`, which bounds the queue."""
 
     def __init__(self, write: Callable[[T], Awaitable[Any]], stall_seconds: float) -> None:
         self._write = write
@@ -30,7 +30,7 @@ class Outbox(Generic[T]):
     async def __aexit__(self, kind: object, *_: object) -> None:
         try:
             if kind is None:
-                await self.room(0)
+                await self.drain(0)
         finally:
             self._writer.cancel()
 
@@ -38,8 +38,8 @@ class Outbox(Generic[T]):
         self._events.append(event)
         self._filled.set()
 
-    async def room(self, events: int = ROOM_EVENTS) -> None:
-        while self._error is None and len(self._events) > events:
+    async def drain(self, max_pending: int = MAX_PENDING_EVENTS) -> None:
+        while self._error is None and len(self._events) > max_pending:
             self._written.clear()
             await self._written.wait()
         if self._error:

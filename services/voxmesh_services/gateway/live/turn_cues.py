@@ -11,7 +11,7 @@ from voxmesh.transcripts.segments import SENTENCE_END, UNSPACED_SCRIPT
 Overlap = Literal["interruption", "acknowledgement", "noise"]
 
 # English words on which a sentence seldom ends.
-DANGLING = re.compile(
+DANGLING_WORD = re.compile(
     r"a|an|the|my|your|our|their|its|any|every|very|and|but|or|if|whether|because|although|unless|than|as"
     r"|of|to|for|with|from|at|by|in|on|into|about|between|without|is|are|was|were|i|we|i'm|i'd|i'll|uh|um|er"
 )
@@ -29,9 +29,9 @@ WHOLE_PHRASE = re.compile(r"(?:yes|no|stop|hello|hi|hey|thanks|thank you|bye|goo
 # As a recogniser's prompt, this makes it far surer of a single word.
 OVERLAP_PROMPT = "Mm-hmm. Okay. Stop. Uh-huh. Wait. Yeah. No. Got it. I see. Right."
 MIN_LOGPROB = -0.95  # words that are less sure than this may be the recogniser's guess at a hum or a cough
-SURE_LOGPROB = -0.45
+CONFIDENT_LOGPROB = -0.45
 MIN_WORDS_MS = 416  # an acknowledgement that is cut off sooner is often taken for other words
-SURE_SPEECH_MS = 900  # no hum or cough is this long
+CERTAIN_SPEECH_MS = 900  # no hum or cough is this long
 FRAGMENT_WORDS = 3
 DECISIVE_SCORE = 1.1  # past this, the turn model would hardly ever change the outcome
 
@@ -45,10 +45,12 @@ def _is_acknowledgement(words: Sequence[str]) -> bool:
     return bool(ACKNOWLEDGEMENT.fullmatch(" ".join(words) + " "))
 
 
-def judge_overlap(text: str, logprobs: Sequence[float], speech_ms: float, is_whole: bool, was_ack: bool) -> Overlap:
-    """Of a sound over a reply. Unless it `is_whole`, it goes on, and only "interruption" is final.
+def classify_overlap(
+    text: str, logprobs: Sequence[float], speech_ms: float, has_ended: bool, was_acknowledgement: bool
+) -> Overlap:
+    """Classify a sound over a reply. Until the sound `has_ended`, only the verdict "interruption" is final.
 
-    `was_ack` says that the last check, of less of the sound, took it for an acknowledgement.
+    `was_acknowledgement` says that the last check, of less of the sound, took it for an acknowledgement.
     """
     words = _words(text)
     logprob = fmean(logprobs or [0])
@@ -56,20 +58,21 @@ def judge_overlap(text: str, logprobs: Sequence[float], speech_ms: float, is_who
         return "noise"
     if _is_acknowledgement(words):
         return "acknowledgement" if logprob > MIN_LOGPROB else "noise"
-    if speech_ms >= SURE_SPEECH_MS or (logprob > MIN_LOGPROB and STOP_WORD.search(" ".join(words))):
+    if speech_ms >= CERTAIN_SPEECH_MS or (logprob > MIN_LOGPROB and STOP_WORD.search(" ".join(words))):
         return "interruption"
     num_other_words = sum(not _is_acknowledgement([word]) for word in words)
     if num_other_words == 1:
-        counts = is_whole and logprob > SURE_LOGPROB
+        interrupts = has_ended and logprob > CONFIDENT_LOGPROB
     else:
-        counts = (is_whole or speech_ms >= MIN_WORDS_MS) and logprob > (SURE_LOGPROB if was_ack else MIN_LOGPROB)
-    if counts:
+        min_logprob = CONFIDENT_LOGPROB if was_acknowledgement else MIN_LOGPROB
+        interrupts = (has_ended or speech_ms >= MIN_WORDS_MS) and logprob > min_logprob
+    if interrupts:
         return "interruption"
-    return "acknowledgement" if was_ack else "noise"
+    return "acknowledgement" if was_acknowledgement else "noise"
 
 
 def audio_score(finished_prob: float) -> float:
-    """The turn model's share of a turn's score. The turn seems finished if this and `words_score` reach zero."""
+    """The turn model's term in a turn's score. The turn seems finished if this and `words_score` reach zero."""
     prob = min(max(finished_prob, 0.01), 0.99)
     return 0.3 * math.log(prob / (1 - prob))
 
@@ -84,7 +87,7 @@ def words_score(text: str, last_logprob: float, is_answer: bool) -> float:
     words = _words(text)
     if not words:
         return 0
-    score = -2.5 if DANGLING.fullmatch(words[-1]) else 0.0
+    score = -2.5 if DANGLING_WORD.fullmatch(words[-1]) else 0.0
     if text.endswith(("...", "…", ",")):
         score -= 1.5
     elif SENTENCE_END.search(text):

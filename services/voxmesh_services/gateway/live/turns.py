@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,300 +16,301 @@ from voxmesh.media.vad import FRAME_SAMPLES
 from voxmesh.v1.live_pb2 import IgnoredSound, LiveEvent, Moment, TurnDetection, TurnEnd
 from voxmesh.v1.types_pb2 import Media, Message, Part
 from voxmesh_services.gateway.live.agreement import tokens_of
-from voxmesh_services.gateway.live.endings import HOLD_MS, goes_by_meaning, needed_silence
+from voxmesh_services.gateway.live.endpointing import MAX_REPLY_WAIT_MS, is_semantic, required_silence
 from voxmesh_services.gateway.live.history import Entry, new_id
-from voxmesh_services.gateway.live.microphone import PAUSE_MS, Microphone, Taken, to_samples
-from voxmesh_services.gateway.live.overlap import OverlapJudge
-from voxmesh_services.gateway.live.transcript import TurnTranscript
+from voxmesh_services.gateway.live.input_buffer import PAUSE_MS, InputBuffer, TurnAudio, to_samples
+from voxmesh_services.gateway.live.overlap import OverlapClassifier
+from voxmesh_services.gateway.live.tasks import Spawn
+from voxmesh_services.gateway.live.transcriber import LiveTranscriber
 from voxmesh_services.gateway.live.turn_cues import DECISIVE_SCORE, audio_score, words_score
+from voxmesh_services.gateway.live.turn_events import AssistantState, TurnEvents
+from voxmesh_services.gateway.live.turn_transcript import TurnTranscript
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.event_loop import COALESCE_SECONDS
 
-if TYPE_CHECKING:
-    from voxmesh_services.gateway.live.conversation import Conversation
-
-LISTEN_BYTES = 32_000  # of a long piece at a time
-SCORE_SECONDS = 3.0  # a turn that is not scored by then ends by silence
+VAD_BLOCK_BYTES = 32_000  # a long chunk goes through the detector this much at a time
+SCORE_TIMEOUT_SECONDS = 3.0  # a turn that is not scored by then ends by silence
 # A client may send nothing in place of silence. So after this long without input, the clock counts as silence.
 INPUT_GAP_SECONDS = 0.25
 POLL_SECONDS = 0.05
-SPARE_MS_PER_CALLER = 2
-MAX_SPARE_MS = 80
-SILENT_SHARE = 0.2  # of the threshold
+VAD_DELAY_MS_PER_CALLER = 2
+MAX_VAD_DELAY_MS = 80
+BACKGROUND_FRACTION = 0.2  # audio whose speech probability is under this fraction of the threshold is background
 
 
 @dataclass
-class Turn:
+class OpenTurn:
     transcript: TurnTranscript
-    is_answer: bool = False  # to a question
-    judge: OverlapJudge | None = None  # if it started over a reply
+    is_answer: bool = False  # the assistant had just asked a question
+    overlap: OverlapClassifier | None = None  # set if the sound started while the assistant was talking
     id: str = field(default_factory=new_id)
-    is_announced: bool = False
-    num_told_words: int = 0
-    # While it pauses:
-    early: Entry | None = None  # the turn as it would be if this pause ended it
+    is_announced: bool = False  # the client has been sent `speech_started`
+    num_sent_words: int = 0
+    # These two are set during a pause.
+    provisional: Entry | None = None  # the turn as it would be if this pause ended it
     score: asyncio.Task[float | None] | None = None
 
 
-class Ended(NamedTuple):
-    turn: Turn
+class EndedTurn(NamedTuple):
+    turn: OpenTurn
     entry: Entry
-    audio: Taken
+    audio: TurnAudio
 
 
-class TurnTaker:
-    """Every change of the audio, of a task or of the clock leads to `review`, which decides from the whole state."""
+class TurnDetector:
+    """Every change of the audio, of a task or of the clock leads to `update`, which decides from the whole state."""
 
-    def __init__(self, mesh: Mesh, conversation: "Conversation") -> None:
+    def __init__(
+        self, mesh: Mesh, transcriber: LiveTranscriber, events: TurnEvents, assistant: AssistantState, spawn: Spawn
+    ) -> None:
         self._mesh = mesh
-        self._conversation = conversation
-        self.microphone = Microphone()
-        self._turn: Turn | None = None
-        self._ended: Ended | None = None  # the last turn
-        self._input_at = math.inf  # when the last piece was done with; infinite while one is heard
+        self._transcriber = transcriber
+        self._events = events
+        self._assistant = assistant
+        self._spawn_task = spawn
+        self.buffer = InputBuffer()
+        self._turn: OpenTurn | None = None
+        self._last_turn: EndedTurn | None = None
+        self._last_input_at = math.inf  # when the last chunk had been processed; infinite while one is in process
         self._input_has_ended = False
         self._timer: asyncio.TimerHandle | None = None
 
     def configure(self, rules: TurnDetection, rate: int) -> None:
-        self._resume()
-        if self.microphone.configure(rules, rate):
-            self.close()
-        if goes_by_meaning(rules) and "encoder" in self._mesh.settings.stages:
+        self._cancel_pause()
+        if self.buffer.configure(rules, rate):
+            self.reset()
+        if is_semantic(rules) and "encoder" in self._mesh.settings.stages:
             self._mesh.turn_model.begin_loading()
 
-    def close(self) -> None:
+    def reset(self) -> None:
         """Forget the open turn."""
-        self._resume()
+        self._cancel_pause()
         if turn := self._turn:
-            turn.transcript.hold()
-            if turn.judge and turn.judge.check:
-                turn.judge.check.cancel()
+            turn.transcript.cancel_partial_pass()
+            if turn.overlap and turn.overlap.check:
+                turn.overlap.check.cancel()
         self._turn = None
-        self._ended = None
+        self._last_turn = None
 
     def clear(self) -> None:
-        self.close()
-        self.microphone.clear()
+        self.reset()
+        self.buffer.clear()
 
-    def gather(self, pcm: bytes) -> bool:
-        """Keep a silent caller's piece until more has come, if that is allowed. Otherwise it must go to `hear`."""
-        return self.microphone.gather(pcm, self._spare_ms)
+    def try_defer(self, pcm: bytes) -> bool:
+        """Buffer a silent caller's chunk until more has come. If this returns False, pass the chunk to `append`."""
+        return self.buffer.try_defer(pcm, self._vad_delay_ms)
 
-    async def hear(self, pcm: bytes) -> None:
-        microphone = self.microphone
-        microphone.check_room(pcm)
-        self._input_at = math.inf
+    async def append(self, pcm: bytes) -> None:
+        buffer = self.buffer
+        buffer.check_turn_length(pcm)
+        self._last_input_at = math.inf
         try:
-            for start in range(0, len(pcm), LISTEN_BYTES):
-                samples = microphone.append(pcm[start : start + LISTEN_BYTES], self._spare_ms)
+            for start in range(0, len(pcm), VAD_BLOCK_BYTES):
+                samples = buffer.append(pcm[start : start + VAD_BLOCK_BYTES], self._vad_delay_ms)
                 for prob in await self._speech_probs(samples) if len(samples) else ():
                     await self._step(prob)
         finally:
-            self._input_at = time.monotonic()
-        if microphone.rules.off:
-            self._turn = self._turn or Turn(self._new_transcript(), is_announced=True)
-            self._turn.transcript.advance(microphone.end_ms)
+            self._last_input_at = time.monotonic()
+        if buffer.rules.off:
+            self._turn = self._turn or OpenTurn(self._new_transcript(), is_announced=True)
+            self._turn.transcript.advance(buffer.end_ms)
 
     @property
-    def _spare_ms(self) -> float:
+    def _vad_delay_ms(self) -> float:
         """How late speech may be noticed. Among many silent callers that saves work, and delays no reply."""
-        if self._turn or self._conversation.is_talking:
+        if self._turn or self._assistant.is_talking:
             return 0
-        return min(MAX_SPARE_MS, SPARE_MS_PER_CALLER * (self._mesh.held["conversations"] - 1))
+        return min(MAX_VAD_DELAY_MS, VAD_DELAY_MS_PER_CALLER * (self._mesh.limits.num_active["conversations"] - 1))
 
     async def _speech_probs(self, samples: np.ndarray) -> list[float]:
-        microphone = self.microphone
-        if not microphone.speaking and microphone.room.is_all_of(samples):
+        buffer = self.buffer
+        if not buffer.speaking and buffer.noise_floor.is_background(samples):
             return [0.0] * (len(samples) // FRAME_SAMPLES)
-        # The event loop may have held the audio, and may hold the model's answer, so the batch waits that much less.
-        wait_seconds = max(0, self._spare_ms / 4000 - 2 * COALESCE_SECONDS * self._mesh.can_wait_for_input())
-        probs = await self._mesh.vad.speech_probs(microphone.vad, samples, wait_seconds)
-        microphone.room.learn(samples, is_silent=max(probs) < SILENT_SHARE * microphone.rules.threshold)
+        # A batch may wait for a quarter of the allowed delay. A coalescing event loop may already have held the audio,
+        # and may hold the result, so that time is taken off.
+        loop_delay_seconds = 2 * COALESCE_SECONDS if self._mesh.limits.can_coalesce_input() else 0
+        wait_seconds = max(0, self._vad_delay_ms / 1000 / 4 - loop_delay_seconds)
+        probs = await self._mesh.vad.speech_probs(buffer.vad, samples, wait_seconds)
+        buffer.noise_floor.observe(samples, is_silent=max(probs) < BACKGROUND_FRACTION * buffer.rules.threshold)
         return probs
 
     async def _step(self, speech_prob: float) -> None:
-        match self.microphone.step(speech_prob):
+        match self.buffer.step(speech_prob):
             case "started":
-                self._start()
+                self._open_turn()
             case "resumed":
-                self._resume()
-        self.review()
-        # Audio may come faster than it is spoken. It then waits here, so that the turns are the same.
-        while self._turn and self.microphone.silence_ms >= HOLD_MS and (task := self._awaited(self._turn)):
+                self._cancel_pause()
+        self.update()
+        # Audio may come faster than it is spoken. It then waits here, so that turns do not depend on its pace.
+        while self._turn and self.buffer.silence_ms >= MAX_REPLY_WAIT_MS and (task := self._blocking_task(self._turn)):
             await asyncio.wait([task])
-            self.review()
+            self.update()
 
-    def _awaited(self, turn: Turn) -> asyncio.Task[Any] | None:
-        task = turn.judge.check if turn.judge and not turn.is_announced else turn.score
+    def _blocking_task(self, turn: OpenTurn) -> asyncio.Task[Any] | None:
+        task = turn.overlap.check if turn.overlap and not turn.is_announced else turn.score
         return task if task and not task.done() else None
 
     async def finish(self) -> None:
         """The input has ended, and that ends a turn."""
-        microphone = self.microphone
-        if microphone.speaking:
+        buffer = self.buffer
+        if buffer.speaking:
             self._input_has_ended = True
-            microphone.pause_ms = microphone.pause_ms or microphone.end_ms
-            self.review()
+            buffer.pause_ms = buffer.pause_ms or buffer.end_ms
+            self.update()
             while self._turn:
                 await asyncio.sleep(POLL_SECONDS)
-        self.close()
+        self.reset()
 
     def commit(self) -> Entry:
-        """End the turn at the client's word, with all the audio that is held."""
-        turn = self._turn or Turn(self._new_transcript())
-        entry = turn.early or self._entry(turn, self.microphone.end_ms)
-        self._hand_over(turn, entry)
-        self.microphone.clear()
+        """End the turn at the client's request, with all the audio that is held."""
+        turn = self._turn or OpenTurn(self._new_transcript())
+        entry = turn.provisional or self._make_entry(turn, self.buffer.end_ms)
+        self._close_turn(turn, entry)
+        self.buffer.clear()
         return entry
 
     def _new_transcript(self) -> TurnTranscript:
-        return TurnTranscript(self._conversation.ears, self.microphone, self._spawn)
+        return TurnTranscript(self._transcriber, self.buffer, self._spawn)
 
     def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = self._conversation.spawn(work)
-        task.add_done_callback(lambda _: self.review())
+        task = self._spawn_task(work)
+        task.add_done_callback(lambda _: self.update())
         return task
 
-    def _start(self) -> None:
-        conversation = self._conversation
-        rules = self.microphone.rules
-        ended = self._ended
-        self._ended = None
-        may_join = ended and goes_by_meaning(rules) and not rules.uninterrupted and conversation.is_unheard(ended.entry)
-        if ended and may_join and self.microphone.put_back(ended.audio):
-            conversation.take_back(ended.entry)
-            self._turn = Turn(ended.turn.transcript, ended.turn.is_answer)
+    def _open_turn(self) -> None:
+        rules = self.buffer.rules
+        ended = self._last_turn
+        self._last_turn = None
+        may_reopen = is_semantic(rules) and not rules.uninterrupted
+        if ended and may_reopen and self._assistant.can_retract(ended.entry) and self.buffer.put_back(ended.audio):
+            self._events.on_turn_reopened(ended.entry)
+            self._turn = OpenTurn(ended.turn.transcript, ended.turn.is_answer)
             return
-        self._turn = Turn(self._new_transcript(), conversation.expects_answer)
-        if goes_by_meaning(rules) and conversation.is_talking:
-            self._turn.judge = OverlapJudge(conversation.ears, self.microphone, self._spawn)
+        self._turn = OpenTurn(self._new_transcript(), self._assistant.expects_answer)
+        if is_semantic(rules) and self._assistant.is_talking:
+            self._turn.overlap = OverlapClassifier(self._transcriber, self.buffer, self._spawn)
 
-    def _resume(self) -> None:
-        """Drop the work that rests on the pause."""
-        self._conversation.drop_early_answer()
+    def _cancel_pause(self) -> None:
+        """Cancel the work that was started for the pause."""
+        self._events.on_pause_cancelled()
         if turn := self._turn:
-            for task in (turn.score, turn.early and turn.early.hearing):
+            for task in (turn.score, turn.provisional and turn.provisional.encoding):
                 if task:
                     task.cancel()
             turn.score = None
-            turn.early = None
+            turn.provisional = None
 
-    def review(self) -> None:
+    def update(self) -> None:
         turn = self._turn
         if turn and not turn.is_announced:
-            self._weigh(turn)
+            self._announce_or_ignore(turn)
         if turn and turn.is_announced:
-            self._tell_words(turn)
-            if self.microphone.speaking:
-                self._follow(turn)
-        if self._turn and self.microphone.pause_ms and not self._timer:
+            self._send_words(turn)
+            if self.buffer.speaking:
+                self._advance(turn)
+        if self._turn and self.buffer.pause_ms and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(POLL_SECONDS, self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer = None
-        self.review()
+        self.update()
 
     @property
     def _silence_ms(self) -> float:
-        microphone = self.microphone
-        if not (microphone.pause_ms and goes_by_meaning(microphone.rules)):
-            return microphone.silence_ms
-        return microphone.silence_ms + 1000 * max(0, time.monotonic() - self._input_at - INPUT_GAP_SECONDS)
+        buffer = self.buffer
+        if not (buffer.pause_ms and is_semantic(buffer.rules)):
+            return buffer.silence_ms
+        return buffer.silence_ms + 1000 * max(0, time.monotonic() - self._last_input_at - INPUT_GAP_SECONDS)
 
     @property
     def _is_too_long(self) -> bool:
-        return self.microphone.now_ms - self.microphone.start_ms > 1000 * MAX_TURN_SECONDS
+        return self.buffer.now_ms - self.buffer.start_ms > 1000 * MAX_TURN_SECONDS
 
-    def _weigh(self, turn: Turn) -> None:
-        """Clients stop their player at `speech_started`. So it waits until a sound is known to be a turn."""
-        conversation = self._conversation
-        overlap = (
-            turn.judge.poll(is_quiet=self._silence_ms >= PAUSE_MS or self._input_has_ended)
-            if turn.judge
-            else "interruption"
-        )
-        if overlap == "acknowledgement" and (turn.is_answer or not conversation.is_talking):
-            overlap = "interruption"
-        is_over = self._silence_ms >= HOLD_MS or self._input_has_ended
-        if self._is_too_long or (overlap == "interruption" and not conversation.is_protected):
+    def _announce_or_ignore(self, turn: OpenTurn) -> None:
+        """Clients stop their player at `speech_started`. So that event waits until a sound is known to be a turn."""
+        is_quiet = self._silence_ms >= PAUSE_MS or self._input_has_ended
+        verdict = turn.overlap.poll(is_quiet) if turn.overlap else "interruption"
+        if verdict == "acknowledgement" and (turn.is_answer or not self._assistant.is_talking):
+            verdict = "interruption"
+        is_over = self._silence_ms >= MAX_REPLY_WAIT_MS or self._input_has_ended
+        if self._is_too_long or (verdict == "interruption" and not self._assistant.is_uninterruptible):
             turn.is_announced = True
-            conversation.emit(LiveEvent(speech_started=Moment(item_id=turn.id, ms=int(self.microphone.start_ms))))
-            conversation.yield_to_caller()
-        elif turn.judge and overlap and overlap != "interruption" and is_over:
-            transcript = turn.judge.transcript if overlap == "acknowledgement" else ""
-            conversation.emit(LiveEvent(ignored=IgnoredSound(reason=overlap, transcript=transcript)))
-            self.close()
-            self.microphone.clear(self.microphone.now_ms)
+            self._events.emit(LiveEvent(speech_started=Moment(item_id=turn.id, ms=int(self.buffer.start_ms))))
+            self._events.on_turn_started()
+        elif turn.overlap and verdict and verdict != "interruption" and is_over:
+            transcript = turn.overlap.transcript if verdict == "acknowledgement" else ""
+            self._events.emit(LiveEvent(ignored=IgnoredSound(reason=verdict, transcript=transcript)))
+            self.reset()
+            self.buffer.clear(self.buffer.now_ms)
 
-    def _tell_words(self, turn: Turn) -> None:
-        if fresh := turn.transcript.settled[turn.num_told_words :]:
-            self._conversation.tell_words(turn.id, fresh, is_first=not turn.num_told_words)
-            turn.num_told_words += len(fresh)
+    def _send_words(self, turn: OpenTurn) -> None:
+        if unsent := turn.transcript.confirmed[turn.num_sent_words :]:
+            self._events.on_words(turn.id, unsent, is_first=not turn.num_sent_words)
+            turn.num_sent_words += len(unsent)
 
-    def _follow(self, turn: Turn) -> None:
-        microphone = self.microphone
+    def _advance(self, turn: OpenTurn) -> None:
+        buffer = self.buffer
         if self._input_has_ended or self._is_too_long:
             return self._end(turn, "input_ended" if self._input_has_ended else "too_long")
-        if not microphone.pause_ms:
-            turn.transcript.advance(microphone.now_ms)
-        elif not turn.early:
-            self._start_early(turn)
-        if goes_by_meaning(microphone.rules):
-            if turn.early and not turn.score and self._silence_ms >= PAUSE_MS:
-                end_ms = min(microphone.now_ms, microphone.pause_ms + PAUSE_MS)
-                pcm = microphone.pcm(max(microphone.start_ms, end_ms - 1000 * WINDOW_SECONDS), end_ms)
-                turn.score = self._spawn(self._score(turn, turn.early, pcm))
+        if not buffer.pause_ms:
+            turn.transcript.advance(buffer.now_ms)
+        elif not turn.provisional:
+            self._begin_pause(turn)
+        if is_semantic(buffer.rules):
+            if turn.provisional and not turn.score and self._silence_ms >= PAUSE_MS:
+                end_ms = min(buffer.now_ms, buffer.pause_ms + PAUSE_MS)
+                pcm = buffer.pcm(max(buffer.start_ms, end_ms - 1000 * WINDOW_SECONDS), end_ms)
+                turn.score = self._spawn(self._score(turn, turn.provisional, pcm))
             if not (turn.score and turn.score.done()):
                 return
         score = turn.score.result() if turn.score else None
-        reason, needed_ms = needed_silence(microphone.rules, score, self._conversation.early_answer_is_ready)
-        if self._silence_ms >= needed_ms:
+        reason, required_ms = required_silence(buffer.rules, score, self._assistant.speculative_reply_is_ready)
+        if self._silence_ms >= required_ms:
             self._end(turn, reason)
 
-    def _start_early(self, turn: Turn) -> None:
-        """Most pauses end the turn. So its hearing and its reply run during the silence that proves it."""
-        microphone = self.microphone
-        turn.early = self._entry(turn, microphone.pause_ms)
-        self._conversation.answer_early(turn.early)
+    def _begin_pause(self, turn: OpenTurn) -> None:
+        """Most pauses end the turn. So its transcription and its reply run during the silence that confirms it."""
+        turn.provisional = self._make_entry(turn, self.buffer.pause_ms)
+        self._events.on_pause(turn.provisional)
 
-    async def _score(self, turn: Turn, entry: Entry, pcm: bytes) -> float | None:
+    async def _score(self, turn: OpenTurn, entry: Entry, pcm: bytes) -> float | None:
         model = self._mesh.turn_model
         if not await model.is_ready():
             return None
         try:
-            async with asyncio.timeout(SCORE_SECONDS):
-                if entry.hearing:  # first, since the reply waits for it and it can use every core
-                    await asyncio.wait([entry.hearing])
+            async with asyncio.timeout(SCORE_TIMEOUT_SECONDS):
+                if entry.encoding:  # encoding goes first, since the reply waits for it and it can use every core
+                    await asyncio.wait([entry.encoding])
                 tokens = tokens_of(entry.words or ())
                 score = words_score(entry.text, tokens[-1].logprob if tokens else 0, turn.is_answer)
                 if abs(score) < DECISIVE_SCORE:
-                    score += audio_score(await model.finished_prob(to_samples(pcm), self.microphone.rate))
+                    score += audio_score(await model.finished_prob(to_samples(pcm), self.buffer.rate))
         except TimeoutError:
             return None
         return score
 
-    def _entry(self, turn: Turn, end_ms: float) -> Entry:
-        if not (clip := self.microphone.clip(self.microphone.start_ms, end_ms)):
+    def _make_entry(self, turn: OpenTurn, end_ms: float) -> Entry:
+        if not (clip := self.buffer.clip(self.buffer.start_ms, end_ms)):
             raise InvalidInput("there is no audio to commit")
         entry = Entry(Message(role="user", parts=[Part(media=Media(kind="audio", file=clip))]), turn.id)
-        entry.last_pass = turn.transcript.last_pass(end_ms)
-        self._conversation.begin_hearing(entry)
+        entry.final_pass = turn.transcript.final_pass(end_ms)
+        self._transcriber.start_encoding(entry)
         return entry
 
-    def _hand_over(self, turn: Turn, entry: Entry) -> None:
-        self._tell_words(turn)
-        entry.num_told_words = turn.num_told_words
-        turn.early = None
+    def _close_turn(self, turn: OpenTurn, entry: Entry) -> None:
+        self._send_words(turn)
+        entry.num_sent_words = turn.num_sent_words
+        turn.provisional = None
         self._turn = None
         if turn.score:
             turn.score.cancel()
 
-    def _end(self, turn: Turn, reason: str) -> None:
-        microphone = self.microphone
+    def _end(self, turn: OpenTurn, reason: str) -> None:
+        buffer = self.buffer
         end = TurnEnd(reason=reason, silence_ms=int(self._silence_ms))
-        self._conversation.emit(LiveEvent(speech_stopped=Moment(item_id=turn.id, ms=int(microphone.now_ms), end=end)))
-        entry = turn.early or self._entry(turn, microphone.pause_ms or microphone.now_ms)
-        self._hand_over(turn, entry)
-        audio = microphone.take()
-        self._ended = None if reason == "too_long" else Ended(turn, entry, audio)
-        self._conversation.answer_turn(entry)
+        self._events.emit(LiveEvent(speech_stopped=Moment(item_id=turn.id, ms=int(buffer.now_ms), end=end)))
+        entry = turn.provisional or self._make_entry(turn, buffer.pause_ms or buffer.now_ms)
+        self._close_turn(turn, entry)
+        audio = buffer.take()
+        self._last_turn = None if reason == "too_long" else EndedTurn(turn, entry, audio)
+        self._events.on_turn_ended(entry)

@@ -13,7 +13,7 @@ Choices = AsyncGenerator[tuple[int, Event], None]
 
 
 def chat_choices(mesh: Mesh, chat: ChatRequest, count: int) -> Choices:
-    """The others start once the first has computed the prompt, so that they reuse it."""
+    """The later choices start once the first has computed the prompt, so that they reuse it."""
     has_begun = asyncio.Event()
 
     async def choice(index: int) -> Choices:

@@ -16,7 +16,7 @@ from voxmesh.weights.checkpoint import hub_file
 
 log = logging.getLogger(__name__)
 TURN_MODEL_FILE = "smart-turn-v3.2-cpu.onnx"
-LOAD_SECONDS = 2.0  # turns wait this long for the turn model, and then go by silence until it has come
+LOAD_WAIT_SECONDS = 2.0  # turns wait this long for the turn model, and then end by silence until it has loaded
 
 
 class VadInput(NamedTuple):
@@ -35,7 +35,7 @@ class VadBatcher:
         self._is_running = False
 
     def speech_probs(self, vad: Vad, samples: np.ndarray, wait_seconds: float) -> asyncio.Future[list[float]]:
-        """It may wait that long for others to join its batch."""
+        """The samples may wait up to `wait_seconds` for others to join their batch."""
         loop = asyncio.get_running_loop()
         row = VadInput(vad, samples, loop.create_future())
         self._rows.append(row)
@@ -72,13 +72,13 @@ class VadBatcher:
 
 
 class TurnModel:
-    """It is loaded when the first conversation asks for it."""
+    """The end-of-turn model is loaded when the first conversation asks for it."""
 
     def __init__(self, source: str, table_fd: int = -1, slot: int = 0) -> None:
         self._cores = CoreShare(1, lambda threads: None, StageTable(table_fd), slot)
         self._source = source
         self._loading: asyncio.Future[None] | None = None
-        self._give_up_at = 0.0
+        self._wait_until = 0.0
         self._model: SmartTurn | None = None
         self._threads: ThreadPoolExecutor | None = None
 
@@ -86,7 +86,7 @@ class TurnModel:
         if not self._loading and self._source != "off":
             loop = asyncio.get_running_loop()
             self._loading = loop.run_in_executor(None, self._load)
-            self._give_up_at = loop.time() + LOAD_SECONDS
+            self._wait_until = loop.time() + LOAD_WAIT_SECONDS
 
     def _load(self) -> None:
         path = Path(self._source).expanduser()
@@ -105,15 +105,15 @@ class TurnModel:
 
     async def is_ready(self) -> bool:
         if self._loading and not self._loading.done():
-            await asyncio.wait([self._loading], timeout=max(0, self._give_up_at - asyncio.get_running_loop().time()))
+            await asyncio.wait([self._loading], timeout=max(0, self._wait_until - asyncio.get_running_loop().time()))
         return self._model is not None
 
     async def finished_prob(self, samples: np.ndarray, rate: int) -> float:
-        """Once it `is_ready`. A conversation cancels one call before it makes the next, which bounds the queue."""
+        """Await `is_ready` first. A conversation cancels one call before it makes the next, which bounds the queue."""
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, samples, rate)
 
     def _run(self, samples: np.ndarray, rate: int) -> float:
-        """The stages on this machine leave it a core meanwhile."""
+        """The stages on this machine leave a core free while the model runs."""
         assert self._model is not None
         self._cores.claim()
         try:

@@ -34,10 +34,10 @@ class Hooks:
             threading.Thread(target=self._loop.run_forever, name="async hooks", daemon=True).start()
 
     async def before_thinker(self, messages: Sequence[Message]) -> Sequence[Message]:
-        turns = [_to_turn(message) for message in messages]
-        result = await self._call("before_thinker", turns)
+        dicts = [_to_dict(message) for message in messages]
+        result = await self._call("before_thinker", dicts)
         try:
-            changed = [_to_message(turn) for turn in (turns if result is None else result)]
+            changed = [_to_message(fields) for fields in (dicts if result is None else result)]
         except (TypeError, ValueError, LookupError, AttributeError):
             raise MeshError("the hook before_thinker must return a list of messages with role and content") from None
         check_messages(changed)
@@ -77,7 +77,7 @@ class Hooks:
 
 @contextmanager
 def _as_mesh_error(name: str) -> Iterator[None]:
-    """An exception's own text may quote a user's words or the hook's secrets, so it goes nowhere."""
+    """An exception's own text may quote a user's words or the hook's secrets, so it is neither logged nor sent."""
     try:
         yield
     except MeshError:
@@ -98,23 +98,23 @@ def _import_hooks(name: str) -> object:
         raise StartupError(f"cannot load --hooks {name}, as module:name: {type(error).__name__}: {error}") from None
 
 
-def _to_turn(message: Message) -> dict[str, Any]:
+def _to_dict(message: Message) -> dict[str, Any]:
     parts = [part.media if part.HasField("media") else part.text for part in message.parts]
     texts = [part for part in parts if isinstance(part, str)]
-    turn: dict[str, Any] = {"role": message.role, "content": "\n".join(texts) if texts == parts else parts}
+    fields: dict[str, Any] = {"role": message.role, "content": "\n".join(texts) if texts == parts else parts}
     if message.tool_calls:
-        turn["tool_calls"] = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in message.tool_calls]
+        fields["tool_calls"] = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in message.tool_calls]
     if message.tool_call_id:
-        turn["tool_call_id"] = message.tool_call_id
-    return turn
+        fields["tool_call_id"] = message.tool_call_id
+    return fields
 
 
-def _to_message(turn: dict[str, Any]) -> Message:
-    content = turn["content"]
+def _to_message(fields: dict[str, Any]) -> Message:
+    content = fields["content"]
     parts = [content] if isinstance(content, str) else content
     return Message(
-        role=turn["role"],
+        role=fields["role"],
         parts=[Part(media=part) if isinstance(part, Media) else Part(text=part) for part in parts],
-        tool_calls=[ToolCall(**call) for call in turn.get("tool_calls", ())],
-        tool_call_id=turn.get("tool_call_id", ""),
+        tool_calls=[ToolCall(**call) for call in fields.get("tool_calls", ())],
+        tool_call_id=fields.get("tool_call_id", ""),
     )

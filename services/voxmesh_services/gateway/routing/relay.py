@@ -3,9 +3,8 @@
 Hooks need that. So does a thinker that cannot be replayed: the gateway keeps the text, so the speech can resume alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING
 
 from voxmesh.chat.tools import ToolCallReader
 from voxmesh.core.chunk import Chunk
@@ -13,54 +12,72 @@ from voxmesh.core.tasks import merge
 from voxmesh.reading.sentences import SentenceCutter
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Event, Finish, Message
-from voxmesh_services.gateway.routing.leg import SPEECH, Events, Leg, final_event
-from voxmesh_services.gateway.routing.prompts import ChatPlan
-from voxmesh_services.gateway.routing.request import Request
-from voxmesh_services.gateway.routing.script import Script
+from voxmesh_services.gateway.routing.chat_plan import ChatPlan
+from voxmesh_services.gateway.routing.context import Backend
+from voxmesh_services.gateway.routing.hooks import Hooks
+from voxmesh_services.gateway.routing.leg import Events, final_event
+from voxmesh_services.gateway.routing.request import ReplyRequest
+from voxmesh_services.gateway.routing.resumable_call import SPEECH_STAGES, ResumableCall
+from voxmesh_services.gateway.routing.text_buffer import TextBuffer
+from voxmesh_services.gateway.routing.validation import RequestValidator
 
-if TYPE_CHECKING:
-    from voxmesh_services.gateway.routing.mesh import Mesh
 
-
-class RelayedChat(Request):
-    def __init__(self, mesh: "Mesh", chat: ChatRequest, media: Sequence[Chunk]) -> None:
+class RelayedChat(ReplyRequest):
+    def __init__(
+        self,
+        backend: Backend,
+        chat: ChatRequest,
+        media: Sequence[Chunk],
+        hooks: Hooks,
+        validator: RequestValidator,
+        becomes_text: Callable[[str], bool],
+    ) -> None:
         self._chat = chat
         self._media = media
-        self._script = Script()
-        self._markup = ToolCallReader()  # a malformed call is shown, but never spoken
+        self._hooks = hooks
+        self._validator = validator
+        self._becomes_text = becomes_text
+        self._text = text = TextBuffer()
+        self._tool_call_reader = ToolCallReader()  # a malformed call is shown, but never spoken
         self._thinker_finish = Finish()
         self._speech_finish = Finish()
-        super().__init__(
-            mesh, chat.options, lambda _: (SPEECH, self._script.read()), speaks=not chat.text_only, script=self._script
-        )
+        speaks = not chat.text_only
+        super().__init__(backend, chat.options, lambda _: (SPEECH_STAGES, text.read()), speaks=speaks, text=text)
 
     async def _run(self) -> Events:
         messages: Sequence[Message] = self._chat.messages
         media = self._media
-        if self.mesh.hooks.changes_messages:
-            if clips := [chunk for chunk in media if self.mesh.becomes_text(chunk.kind)]:
+        if self._hooks.changes_messages:
+            if clips := [chunk for chunk in media if self._becomes_text(chunk.kind)]:
                 transcripts = []
-                async with aclosing(self._hear(clips)) as events:
+                encoder_call = ResumableCall(self.context, self._chat.options, lambda _: (["encoder"], clips))
+                async with aclosing(encoder_call.events()) as events:
                     async for event in events:
                         if event.HasField("heard"):
                             transcripts.append(event.heard)
                         if not event.HasField("finish"):
                             yield event
-                messages = list(_with_transcripts(self.mesh, messages, transcripts))
-            messages = await self.mesh.hooks.before_thinker(messages)
-            media = self.mesh.media_chunks(messages)
-        async with aclosing(merge(self._think(messages, media), self._speak())) as events:
+                messages = list(self._with_transcripts(messages, iter(transcripts)))
+            messages = await self._hooks.before_thinker(messages)
+            media = self._validator.media_chunks(messages)
+        async with aclosing(merge(self._run_thinker(messages, media), self._run_speech())) as events:
             async for event in events:
                 yield event
         yield final_event(self._thinker_finish, [self._speech_finish])
 
-    def _hear(self, clips: Sequence[Chunk]) -> Events:
-        leg = Leg(self, self._chat.options, lambda _: (["encoder"], clips))
-        return leg.events()
+    def _with_transcripts(self, messages: Sequence[Message], transcripts: Iterator[str]) -> Iterator[Message]:
+        for message in messages:
+            copy = Message()
+            copy.CopyFrom(message)
+            for part in copy.parts:
+                if part.HasField("media") and self._becomes_text(part.media.kind):
+                    part.text = next(transcripts)
+            yield copy
 
-    async def _think(self, messages: Sequence[Message], media: Sequence[Chunk]) -> Events:
-        events = Leg(self, self._chat.options, ChatPlan(self.mesh, messages, media), self._chat.messages).events()
-        if self.mesh.hooks.filters_text:
+    async def _run_thinker(self, messages: Sequence[Message], media: Sequence[Chunk]) -> Events:
+        plan = ChatPlan(self.context.backend, messages, media, self._becomes_text)
+        events = ResumableCall(self.context, self._chat.options, plan, self._chat.messages).events()
+        if self._hooks.filters_text:
             events = self._filtered(events)
         async with aclosing(events):
             async for event in events:
@@ -70,43 +87,32 @@ class RelayedChat(Request):
                 else:
                     self._pass_to_talker(event.text, final=False)
                     yield event
-        self._script.end()
+        self._text.end()
 
     def _pass_to_talker(self, text: str, final: bool) -> None:
         if self._chat.options.tools:
-            text, _ = self._markup.push(text, final)
+            text, _ = self._tool_call_reader.push(text, final)
         if text and not self._chat.text_only:
-            self._script.append(text)
+            self._text.append(text)
 
     async def _filtered(self, events: Events) -> Events:
-        """The text comes without its tokens and reasoning, which would give away what the hook took out."""
+        """The text comes without its tokens and reasoning, which would reveal what the hook took out."""
         cutter = SentenceCutter()
         async with aclosing(events):
             async for event in events:
                 ends_text = event.HasField("finish") or event.HasField("tool_call")
                 for sentence in cutter.flush() if ends_text else cutter.push(event.text):
-                    if text := await self.mesh.hooks.filter_text(sentence):
+                    if text := await self._hooks.filter_text(sentence):
                         yield Event(text=text)
                 if not (event.HasField("text") or event.reasoning):
                     yield event
 
-    async def _speak(self) -> Events:
-        if not await self._script.wait_for_words():
+    async def _run_speech(self) -> Events:
+        if not await self._text.wait_for_words():
             return
-        async with aclosing(self.last_leg.events()) as events:
+        async with aclosing(self.call.events()) as events:
             async for event in events:
                 if event.HasField("finish"):
                     self._speech_finish = event.finish
                 else:
                     yield event
-
-
-def _with_transcripts(mesh: "Mesh", messages: Sequence[Message], transcripts: Sequence[str]) -> Iterator[Message]:
-    heard = iter(transcripts)
-    for message in messages:
-        copy = Message()
-        copy.CopyFrom(message)
-        for part in copy.parts:
-            if part.HasField("media") and mesh.becomes_text(part.media.kind):
-                part.text = next(heard)
-        yield copy

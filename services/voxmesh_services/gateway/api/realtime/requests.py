@@ -16,14 +16,14 @@ from voxmesh_services.gateway.api.bodies import (
     Body,
     Extensions,
     Function,
-    Hearing,
     Int32,
     ThinkerBody,
     ToolMode,
+    TranscriptionConfig,
     Voice,
     tool_options,
 )
-from voxmesh_services.gateway.api.fetch import Fetcher, decode_base64
+from voxmesh_services.gateway.api.fetch import MediaFetcher, decode_base64
 from voxmesh_services.gateway.live.history import new_id
 
 CLEARED_BY_NULL = ("turn_detection", "transcription", "noise_reduction", "include", "tracing", "reasoning")
@@ -46,7 +46,7 @@ class AudioFormat(Body):
         return data if self.type == "audio/pcm" else decode_g711(self.name, data)
 
 
-class Detection(Body):
+class TurnDetectionConfig(Body):
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
     create_response: bool = True
     interrupt_response: bool = True
@@ -56,23 +56,23 @@ class Detection(Body):
     idle_timeout_ms: Int32 | None = None
     eagerness: Literal["low", "medium", "high", "auto"] = "auto"
 
-    def to_rules(self, answers: bool) -> TurnDetection:
+    def to_rules(self, responds: bool) -> TurnDetection:
         return TurnDetection(
             threshold=self.threshold,
             prefix_padding_ms=self.prefix_padding_ms,
             silence_duration_ms=None if self.type == "semantic_vad" else self.silence_duration_ms,
             eagerness="" if self.eagerness == "auto" else self.eagerness,
             idle_timeout_ms=self.idle_timeout_ms,
-            manual_reply=not (self.create_response and answers),
+            manual_reply=not (self.create_response and responds),
             uninterrupted=not self.interrupt_response,
         )
 
 
 class AudioInput(Body):
     format: AudioFormat = AudioFormat(rate=OUTPUT_RATE)
-    noise_reduction: dict[str, Any] | None = None  # a hint: both families hear the audio as it is
-    transcription: Hearing | None = None
-    turn_detection: Detection | None = None
+    noise_reduction: dict[str, Any] | None = None  # an ignored hint: the models get the audio as it is
+    transcription: TranscriptionConfig | None = None
+    turn_detection: TurnDetectionConfig | None = None
 
 
 class AudioOutput(Body):
@@ -87,7 +87,7 @@ class Audio(Body):
 
 
 class RetentionRatio(Body):
-    """A hint: half of the history is kept."""
+    """This is an ignored hint: half of the history is always kept."""
 
     type: Literal["retention_ratio"]
     retention_ratio: float
@@ -109,7 +109,7 @@ class Session(ThinkerBody, Extensions):
     truncation: Literal["auto", "disabled"] | RetentionRatio = "auto"
     include: list[Literal["item.input_audio_transcription.logprobs"]] = []
     timeline: bool = False
-    # Hints.
+    # These hints are accepted and ignored.
     tracing: Literal["auto"] | dict[str, Any] | None = None
     reasoning: dict[str, Any] | None = None
     expires_at: int | None = None
@@ -118,15 +118,15 @@ class Session(ThinkerBody, Extensions):
         return Session.parse(json.dumps(_merged(self.model_dump(), changes)))
 
     def to_settings(self) -> LiveSettings:
-        heard = self.audio.input
-        spoken = self.audio.output
+        audio_in = self.audio.input
+        audio_out = self.audio.output
         options = Options(
             max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
-            voice=spoken.voice,
-            speed=spoken.speed,
-            sample_rate=spoken.format.samples_per_second,
-            language=heard.transcription.spoken_in if heard.transcription else "",
-            hearing=heard.transcription.to_hearing() if heard.transcription else None,
+            voice=audio_out.voice,
+            speed=audio_out.speed,
+            sample_rate=audio_out.format.samples_per_second,
+            language=audio_in.transcription.spoken_language if audio_in.transcription else "",
+            hearing=audio_in.transcription.to_hearing() if audio_in.transcription else None,
             timeline=self.timeline,
             **tool_options(self.tools, self.tool_choice, self.parallel_tool_calls),
             **self.thinker_options(),
@@ -134,15 +134,17 @@ class Session(ThinkerBody, Extensions):
         )
         if self.include:
             options.hearing.logprobs = True
-        answers = self.type == "realtime"
+        responds = self.type == "realtime"
         return LiveSettings(
             instructions=self.instructions,
             options=options,
-            text_only="audio" not in self.output_modalities or not answers,
+            text_only="audio" not in self.output_modalities or not responds,
             keep_history=self.truncation == "disabled",
-            input_rate=heard.format.samples_per_second,
-            transcribe=heard.transcription is not None or not answers,
-            turn_detection=heard.turn_detection.to_rules(answers) if heard.turn_detection else TurnDetection(off=True),
+            input_rate=audio_in.format.samples_per_second,
+            transcribe=audio_in.transcription is not None or not responds,
+            turn_detection=audio_in.turn_detection.to_rules(responds)
+            if audio_in.turn_detection
+            else TurnDetection(off=True),
         )
 
 
@@ -163,10 +165,10 @@ class Content(Body):
     audio: str = ""
     image_url: str = ""
     detail: str = "auto"
-    file_url: str = ""  # ours, with `kind`: a whole file in any format
+    file_url: str = ""  # an extension, with `kind`: a whole file in any format
     kind: Literal["audio", "image", "video", "video_with_audio"] = "audio"
 
-    async def to_part(self, audio_format: AudioFormat, fetcher: Fetcher) -> Part:
+    async def to_part(self, audio_format: AudioFormat, fetcher: MediaFetcher) -> Part:
         if self.type == "input_audio" and self.audio:
             wav = make_encoder("wav", audio_format.samples_per_second)
             return Part(media=Media(kind="audio", file=wav.encode(audio_format.decode("audio", self.audio), last=True)))
@@ -193,7 +195,7 @@ class ItemBody(Body):
     arguments: str = ""
     output: str = ""
 
-    async def to_item(self, audio_format: AudioFormat, fetcher: Fetcher) -> Item:
+    async def to_item(self, audio_format: AudioFormat, fetcher: MediaFetcher) -> Item:
         if self.type == "item_reference":
             return Item(id=self.id)
         if self.type == "function_call":
@@ -209,14 +211,14 @@ class ItemBody(Body):
         return Item(id=self.id, message=Message(role=self.role, parts=parts))
 
 
-class ResponseBody(Body):
+class ResponseConfig(Body):
     """Its other fields are those of `Session`, for this response alone."""
 
     model_config = ConfigDict(extra="allow")
     conversation: Literal["auto", "none"] = "auto"
     input: list[ItemBody] | None = None
     metadata: dict[str, Any] | None = None
-    # Ours.
+    # These are extensions of voxmesh.
     say: str | None = None
     interruptible: bool = True
 
@@ -231,17 +233,23 @@ class ClientSecretBody(Body):
     session: dict[str, Any] = {}  # changes to `Session`
 
 
-class Envelope(Body):
-    """Enough of an event for its error to name it."""
-
+class EventEnvelope(Body):
     model_config = ConfigDict(extra="ignore")
     event_id: str | None = None
 
 
-def appended_audio(text: bytes | str) -> str | None:
-    """The audio of a plain `input_audio_buffer.append`, or None for whatever needs `ClientEvent`.
+def event_id_of(text: bytes | str) -> str | None:
+    """Find the id of an event that may be invalid, so that its error can name it."""
+    try:
+        return EventEnvelope.parse(text).event_id
+    except InvalidInput:
+        return None
 
-    A microphone sends fifty a second, and this takes a fraction of the model's time.
+
+def appended_audio(text: bytes | str) -> str | None:
+    """Return the audio of a plain `input_audio_buffer.append`, or None for whatever needs `ClientEvent`.
+
+    A microphone sends fifty a second, and this takes a fraction of pydantic's time.
     """
     if len(text) > LARGE_BYTES:
         return None
@@ -266,10 +274,10 @@ class ClientEvent(Body):
     item_id: str | None = None
     content_index: int = 0
     audio_end_ms: Int32 | None = None
-    response: ResponseBody | None = None
+    response: ResponseConfig | None = None
     response_id: str | None = None
 
-    def need(self, name: str) -> Any:
+    def require(self, name: str) -> Any:
         if (value := getattr(self, name)) is None:
             raise InvalidInput(f"{self.type} needs {name}")
         return value

@@ -8,9 +8,9 @@ from contextlib import aclosing
 from voxmesh.errors import MeshError
 from voxmesh.v1.types_pb2 import Event, Finish, Message, Part, ToolCall
 from voxmesh_services.gateway.api.bodies import Json
-from voxmesh_services.gateway.api.openai_replies import error_body, logprob_json
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
-from voxmesh_services.gateway.api.responses.store import ResponseStore, Stored, item_id
+from voxmesh_services.gateway.api.responses.store import ResponseStore, StoredResponse, item_id
+from voxmesh_services.gateway.api.to_json import error_body, logprob_json
 from voxmesh_services.gateway.routing.leg import Events
 
 INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -22,8 +22,8 @@ def error_event(error: MeshError) -> Json:
     return {"type": "error"} | {name: body["error"][name] for name in ("code", "message", "param")} | body
 
 
-class Response:
-    """Its output is a list of items, of which the last may be open: reasoning, or a message that is being written."""
+class ResponseBuilder:
+    """The output is a list of items. The last may be open: reasoning, or a message that is being written."""
 
     def __init__(self, body: ResponseBody, model: str, conversation: list[Message], store: ResponseStore) -> None:
         self._conversation = conversation
@@ -57,14 +57,14 @@ class Response:
                 if not self._num_events:
                     yield self._event("created", response=self.json)
                     yield self._event("in_progress", response=self.json)
-                for own in self._translate(event):
-                    yield own
+                for translated in self._translate(event):
+                    yield translated
 
     def error_event(self, error: MeshError) -> Json:
         return error_event(error) | {"sequence_number": self._num_events}
 
-    def keep(self) -> None:
-        self._store.add(Stored(self.json, [*self._conversation, self._reply]))
+    def store(self) -> None:
+        self._store.add(StoredResponse(self.json, [*self._conversation, self._reply]))
 
     def _event(self, kind: str, **fields: object) -> Json:
         self._num_events += 1
@@ -150,5 +150,5 @@ class Response:
         if finish.tool_call_cut_off:
             self.json["tool_call_cut_off"] = True
         if self.json["store"]:
-            self.keep()
+            self.store()
         yield self._event(status, response=self.json)

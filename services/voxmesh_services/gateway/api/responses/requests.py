@@ -16,7 +16,7 @@ from voxmesh_services.gateway.api.bodies import (
     Body,
     ContentPart,
     Function,
-    Hints,
+    IgnoredHints,
     Int32,
     JsonSchema,
     Seed,
@@ -27,24 +27,24 @@ from voxmesh_services.gateway.api.bodies import (
     json_format,
     tool_options,
 )
-from voxmesh_services.gateway.api.fetch import Fetcher
+from voxmesh_services.gateway.api.fetch import MediaFetcher
 from voxmesh_services.gateway.api.responses.store import ResponseStore
 
 LOGPROBS = "message.output_text.logprobs"
 
 
-class Echoed(ContentPart):
+class EchoedPart(ContentPart):
     """Clients send our output back with keys of their own."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class OutputText(Echoed):
+class OutputText(EchoedPart):
     type: Literal["output_text", "refusal"]
     text: str = ""
     refusal: str = ""
 
-    async def to_part(self, fetcher: Fetcher) -> Part:
+    async def to_part(self, fetcher: MediaFetcher) -> Part:
         return Part(text=self.text or self.refusal)
 
 
@@ -52,7 +52,7 @@ class InputText(ContentPart):
     type: Literal["input_text", "text"]
     text: str
 
-    async def to_part(self, fetcher: Fetcher) -> Part:
+    async def to_part(self, fetcher: MediaFetcher) -> Part:
         return Part(text=self.text)
 
 
@@ -61,7 +61,7 @@ class InputImage(ContentPart):
     image_url: str
     detail: str = "auto"
 
-    async def to_part(self, fetcher: Fetcher) -> Part:
+    async def to_part(self, fetcher: MediaFetcher) -> Part:
         return Part(media=Media(kind="image", file=await fetcher.read("image_url", self.image_url), detail=self.detail))
 
 
@@ -69,26 +69,26 @@ Parts = list[Annotated[InputText | InputImage | OutputText, Field(discriminator=
 Content = Annotated[Parts, BeforeValidator(as_parts, json_schema_input_type=str | Parts)]
 
 
-class MessageItem(Echoed):
+class MessageItem(EchoedPart):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
 
-class CallItem(Echoed):
+class CallItem(EchoedPart):
     type: Literal["function_call"]
     call_id: str
     name: str
     arguments: str
 
 
-class CallOutputItem(Echoed):
+class CallOutputItem(EchoedPart):
     type: Literal["function_call_output"]
     call_id: str
     content: Content = Field(alias="output")
 
 
-class ReasoningItem(Echoed):
+class ReasoningItem(EchoedPart):
     """The model does not see its earlier reasoning."""
 
     type: Literal["reasoning"]
@@ -114,16 +114,16 @@ def _as_items(items: Any) -> Any:
 Item = Annotated[MessageItem | CallItem | CallOutputItem | ReasoningItem | ItemReference, Field(discriminator="type")]
 
 
-class Items(Body):
+class InputItems(Body):
     input: Annotated[list[Item], BeforeValidator(_as_items, json_schema_input_type=str | list[Item])] = []
 
-    async def append_to(self, messages: list[Message], fetcher: Fetcher, store: ResponseStore) -> None:
+    async def append_to(self, messages: list[Message], fetcher: MediaFetcher, store: ResponseStore) -> None:
         check_size("the input", len(self.input), MAX_MESSAGES, "items")
         num_media = sum(isinstance(part, InputImage) for item in self.input for part in getattr(item, "content", ()))
         check_size("the prompt", num_media, MAX_MEDIA_ITEMS, "media items")  # before any is fetched
         for item in self.input:
             if isinstance(item, ItemReference):
-                [item] = Items.model_validate({"input": [store.get_item(item.id)]}).input
+                [item] = InputItems.model_validate({"input": [store.get_item(item.id)]}).input
             if isinstance(item, CallItem):
                 call = ToolCall(id=item.call_id, name=item.name, arguments=item.arguments)
                 append_message(messages, Message(role="assistant", tool_calls=[call]))
@@ -148,7 +148,7 @@ class AllowedFunctions(AllowedTools[Function]):
     type: Literal["allowed_tools"]
 
 
-class ResponseBody(Items, ThinkerBody, Hints):
+class ResponseBody(InputItems, ThinkerBody, IgnoredHints):
     model: str = ""
     instructions: str | None = None
     previous_response_id: str | None = None
@@ -159,19 +159,19 @@ class ResponseBody(Items, ThinkerBody, Hints):
     tools: list[Function] = []
     tool_choice: ToolMode | Function | AllowedFunctions = "auto"
     parallel_tool_calls: bool = True
-    include: list[str] = []  # the others name data that no response here has
+    include: list[str] = []  # only LOGPROBS counts; other values name data that no response here has
     top_logprobs: TopLogprobs = 0
     background: Literal[False] = False
-    # Hints.
+    # These hints are accepted and ignored.
     max_tool_calls: int | None = None  # it counts only built-in tools
     reasoning: dict[str, Any] = {}
     stream_options: dict[str, Any] = {}
     truncation: Literal["auto", "disabled"] = "disabled"
-    # Ours.
+    # These are extensions of voxmesh.
     seed: Seed | None = None
     timeout_seconds: float | None = None
 
-    async def to_conversation(self, fetcher: Fetcher, store: ResponseStore) -> list[Message]:
+    async def to_conversation(self, fetcher: MediaFetcher, store: ResponseStore) -> list[Message]:
         messages = list(store.get(self.previous_response_id).messages) if self.previous_response_id else []
         await self.append_to(messages, fetcher, store)
         if not messages:
@@ -194,7 +194,7 @@ class ResponseBody(Items, ThinkerBody, Hints):
         return ChatRequest(messages=[*system, *conversation], options=options, text_only=True)
 
     def echo(self) -> dict[str, Any]:
-        """The fields that a response repeats."""
+        """Return the fields that a response repeats."""
         names = "instructions previous_response_id max_output_tokens temperature top_p metadata parallel_tool_calls"
         fields = self.model_dump(include={*names.split(), "store", "top_logprobs", "tools"})
         given = json.loads(self.model_dump_json(include={"text", "tool_choice"}, exclude_unset=True, by_alias=True))

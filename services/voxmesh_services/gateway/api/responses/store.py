@@ -15,7 +15,7 @@ OBJECT_BYTES = 1024  # about what a message costs beside its content
 
 
 @dataclass
-class Stored:
+class StoredResponse:
     response: Json
     messages: list[Message]  # the whole conversation with the reply, and without the instructions
 
@@ -24,15 +24,17 @@ class Stored:
 
 
 class ResponseStore:
-    """When it is full, the one that was used longest ago goes first."""
+    """When the store is full, the least recently used response is evicted."""
 
     def __init__(self, max_bytes: int = KEPT_BYTES) -> None:
-        self._stored: TTLCache[str, Stored] = TTLCache(max_bytes, KEPT_SECONDS, getsizeof=Stored.count_bytes)
+        self._stored: TTLCache[str, StoredResponse] = TTLCache(
+            max_bytes, KEPT_SECONDS, getsizeof=StoredResponse.count_bytes
+        )
 
-    def add(self, stored: Stored) -> None:
+    def add(self, stored: StoredResponse) -> None:
         self._stored[stored.response["id"]] = stored
 
-    def get(self, response_id: str) -> Stored:
+    def get(self, response_id: str) -> StoredResponse:
         if stored := self._stored.get(response_id):
             return stored
         raise NotFound(f"the response {response_id!r:.80} is unknown or expired; send the whole conversation as input")

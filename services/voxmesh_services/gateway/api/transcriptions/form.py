@@ -1,4 +1,4 @@
-"""OpenAI's transcriptions and translations: the form that asks for one, and the shapes of the answer."""
+"""OpenAI's transcriptions and translations: the form that asks for one, and the formats of the response."""
 
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -15,21 +15,21 @@ from voxmesh.errors import InvalidInput
 from voxmesh.transcripts.subtitles import to_srt, to_vtt
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh.v1.types_pb2 import Options
-from voxmesh_services.gateway.api.bodies import Hearing, Json, Seed
-from voxmesh_services.gateway.api.openai_replies import heard_logprob_json
-from voxmesh_services.gateway.api.spool import Spool
+from voxmesh_services.gateway.api.bodies import Json, Seed, TranscriptionConfig
+from voxmesh_services.gateway.api.spool import SpooledUpload
+from voxmesh_services.gateway.api.to_json import transcript_logprob_json
 from voxmesh_services.gateway.api.verbose_json import verbose_json
 from voxmesh_services.gateway.routing.recording import Parts
 
 Receive = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]  # runs one read of the body
 MAX_FIELDS = 2048
-MAX_FIELD_BYTES = 2**20  # of all but the file
+MAX_FIELD_BYTES = 2**20  # this bounds all the fields together, except the file
 READ_BYTES = 2**20
 LIST_FIELDS = ("include", "keywords", "languages", "timestamp_granularities")
 NO_FILE = "send a multipart form with the audio as its file field"
 
 
-class TranscriptionBody(Hearing):
+class TranscriptionBody(TranscriptionConfig):
     """The form's fields beside `file`."""
 
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
@@ -38,13 +38,13 @@ class TranscriptionBody(Hearing):
     include: list[Literal["logprobs"]] = []
     timestamp_granularities: list[Literal["word", "segment"]] = ["segment"]
     chunking_strategy: Literal["auto"] = "auto"
-    # Ours.
+    # These are extensions of voxmesh.
     seed: Seed | None = None
     skip_vad: bool = False
     timeout_seconds: float | None = None
 
     @model_validator(mode="after")
-    def _format_can_hold_the_answer(self) -> Self:
+    def _check_response_format(self) -> Self:
         if "word" in self.timestamp_granularities and (self.stream or self.response_format != "verbose_json"):
             raise InvalidInput("timestamp_granularities needs the response_format verbose_json, and no stream")
         if self.include and not (self.stream or self.response_format.endswith("json")):
@@ -59,7 +59,9 @@ class TranscriptionBody(Hearing):
         hearing.skip_vad = self.skip_vad
         if self.response_format not in ("json", "text") and not self.stream:
             hearing.timestamps = "word" if "word" in self.timestamp_granularities else "segment"
-        return Options(language=self.spoken_in, hearing=hearing, seed=self.seed, timeout_seconds=self.timeout_seconds)
+        return Options(
+            language=self.spoken_language, hearing=hearing, seed=self.seed, timeout_seconds=self.timeout_seconds
+        )
 
     def respond(self, whole: Transcription, translate: bool) -> web.Response:
         match self.response_format:
@@ -90,11 +92,11 @@ class TranscriptionBody(Hearing):
         if not self.include:
             return {}
         tokens = (token for segment in part.segments for token in segment.tokens)
-        return {"logprobs": [heard_logprob_json(token) for token in tokens]}
+        return {"logprobs": [transcript_logprob_json(token) for token in tokens]}
 
 
-async def read_form(request: web.Request, receive: Receive, spool: Spool) -> TranscriptionBody:
-    """The file goes to `spool` as it arrives."""
+async def read_form(request: web.Request, receive: Receive, upload: SpooledUpload) -> TranscriptionBody:
+    """The file goes to `upload` as it arrives."""
     if request.content_type != "multipart/form-data":
         raise InvalidInput(NO_FILE)
     reader = await receive(request.multipart)
@@ -112,11 +114,11 @@ async def read_form(request: web.Request, receive: Receive, spool: Spool) -> Tra
                 raise InvalidInput("the form holds more than one file")
             has_file = True
             while not part.at_eof():
-                await spool.write(await receive(partial(_read_piece, part)))
+                await upload.write(await receive(partial(_read_chunk, part)))
             continue
         value = b""
         while not part.at_eof():
-            value += await receive(partial(_read_piece, part))
+            value += await receive(partial(_read_chunk, part))
             check_size("the form beside its file", num_field_bytes + len(value), MAX_FIELD_BYTES, "bytes")
         num_field_bytes += len(value)
         _add_field(fields, part.name, value)
@@ -125,7 +127,7 @@ async def read_form(request: web.Request, receive: Receive, spool: Spool) -> Tra
     return TranscriptionBody.parse(json.dumps(fields))
 
 
-async def _read_piece(part: BodyPartReader) -> bytes:
+async def _read_chunk(part: BodyPartReader) -> bytes:
     return part.decode(await part.read_chunk(READ_BYTES))
 
 

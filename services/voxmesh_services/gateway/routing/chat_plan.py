@@ -2,15 +2,12 @@
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Stage
 from voxmesh.v1.types_pb2 import Media, Message, Part, Trail
-
-if TYPE_CHECKING:
-    from voxmesh_services.gateway.routing.mesh import Mesh
+from voxmesh_services.gateway.routing.context import Backend
 
 
 def _digest(chunk: Chunk) -> bytes:
@@ -22,33 +19,40 @@ def _digest(chunk: Chunk) -> bytes:
 
 
 class ChatPlan:
-    """To the thinker and the stages `after` it.
+    """The plan of a call to the thinker, and on to `later_stages`.
 
-    A clip that an earlier attempt has heard goes as its transcript. Media that a thinker has kept goes as its digest.
+    A clip that an earlier attempt has transcribed is sent as its transcript. Media that a thinker has cached is sent
+    as its digest alone.
     """
 
     def __init__(
-        self, mesh: "Mesh", messages: Sequence[Message], media: Sequence[Chunk], after: Sequence[Stage] = ()
+        self,
+        backend: Backend,
+        messages: Sequence[Message],
+        media: Sequence[Chunk],
+        becomes_text: Callable[[str], bool],
+        later_stages: Sequence[Stage] = (),
     ) -> None:
-        self._sent = mesh.sent_media
+        self._sent_digests = backend.sent_digests
         self._messages = messages
         self._media = media
-        self._after = after
-        self._becomes_text = [mesh.becomes_text(chunk.kind) for chunk in media]
-        self._uses_digests = not all(self._becomes_text) and mesh.replicas.all_keep_media
+        self._later_stages = later_stages
+        self._becomes_text = [becomes_text(chunk.kind) for chunk in media]
+        self._uses_digests = not all(self._becomes_text) and backend.replicas.all_keep_media
         self._digests = [b""] * len(media)
-        self._must_resend = False
-        self._has_arrived = False
+        self._is_marked_sent = False
+        self.sends_all_media = False  # set once a thinker has evicted media that was left out
 
-    async def prepare(self) -> None:
+    async def hash_media(self) -> None:
         if self._uses_digests:
             self._digests = await asyncio.to_thread(self._make_digests)
 
     def _make_digests(self) -> list[bytes]:
-        return [b"" if is_text else _digest(own) for own, is_text in zip(self._media, self._becomes_text, strict=True)]
+        pairs = zip(self._media, self._becomes_text, strict=True)
+        return [b"" if becomes_text else _digest(chunk) for chunk, becomes_text in pairs]
 
     def __call__(self, trail: Trail) -> tuple[Sequence[Stage], Sequence[Chunk]]:
-        left_out = [digest in self._sent and not self._must_resend for digest in self._digests]
+        left_out = [digest in self._sent_digests and not self.sends_all_media for digest in self._digests]
         transcripts = list(trail.heard)
         sent = [self._prompt(left_out)]
         needs_encoder = False
@@ -59,19 +63,19 @@ class ChatPlan:
                 sent.append(chunk)
                 needs_encoder = True
         stages: list[Stage] = ["encoder", "thinker"] if needs_encoder else ["thinker"]
-        return [*stages, *self._after], sent
+        return [*stages, *self._later_stages], sent
 
     def _prompt(self, left_out: Sequence[bool]) -> Chunk:
         if not self._media:
             return Chunk("prompt", messages=self._messages)
-        stand_ins = (
+        placeholders = (
             Part(media=Media(kind=chunk.kind, digest=digest, is_left_out=is_left_out))
             for chunk, digest, is_left_out in zip(self._media, self._digests, left_out, strict=True)
         )
         messages = [
             Message(
                 role=message.role,
-                parts=[next(stand_ins) if part.HasField("media") else part for part in message.parts],
+                parts=[next(placeholders) if part.HasField("media") else part for part in message.parts],
                 tool_calls=message.tool_calls,
                 tool_call_id=message.tool_call_id,
             )
@@ -79,14 +83,8 @@ class ChatPlan:
         ]
         return Chunk("prompt", messages=messages)
 
-    def note_arrival(self) -> None:
+    def mark_media_sent(self) -> None:
         """The thinker has begun its reply, so it holds the media."""
-        if self._uses_digests and not self._has_arrived:
-            self._has_arrived = True
-            self._sent.update(dict.fromkeys(filter(None, self._digests), True))
-
-    def resend(self) -> bool:
-        """Leave nothing out from now on. False if that was so already."""
-        was_partial = not self._must_resend
-        self._must_resend = True
-        return was_partial
+        if self._uses_digests and not self._is_marked_sent:
+            self._is_marked_sent = True
+            self._sent_digests.update(dict.fromkeys(filter(None, self._digests), True))

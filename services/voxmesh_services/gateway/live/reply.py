@@ -11,98 +11,97 @@ from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.live_pb2 import LiveSettings, Respond
 from voxmesh.v1.types_pb2 import Event, Finish, Message, Options, Part
 from voxmesh_services.gateway.live.history import Entry, older_half, over_limits, to_messages
-from voxmesh_services.gateway.live.speech import Speech
+from voxmesh_services.gateway.live.playback import ReplySpeech
+from voxmesh_services.gateway.live.tasks import Spawn
 from voxmesh_services.gateway.routing.mesh import Mesh
-from voxmesh_services.gateway.routing.request import Request
-from voxmesh_services.gateway.routing.script import Script
+from voxmesh_services.gateway.routing.request import ReplyRequest
+from voxmesh_services.gateway.routing.text_buffer import TextBuffer
 
-HELD_EVENTS = 256
-Outcome = Event | MeshError
+MAX_BUFFERED_EVENTS = 256
+EventOrError = Event | MeshError
 
 
 def _was_refused(entry: Entry) -> bool:
-    hearing = entry.hearing
-    return bool(entry.blank and hearing and not hearing.cancelled() and hearing.exception())
+    encoding = entry.encoding
+    return bool(entry.blank and encoding and not encoding.cancelled() and encoding.exception())
 
 
-class Answer:
-    """Its events are held until `deliver_to`, except those of the timeline, which are news only when fresh."""
+class LiveReply:
+    """Events are buffered until `deliver_to`. Those of the timeline go to `on_work` at once, or they would be stale."""
 
     def __init__(
         self,
         mesh: Mesh,
+        request: Respond,
         settings: LiveSettings,
         entries: Sequence[Entry],
+        turn: Entry | None,
         on_work: Callable[[Event], None],
-        room: Callable[[], Awaitable[None]],
-        question: Entry | None = None,
-        say: str | None = None,
+        wait_for_client: Callable[[], Awaitable[None]],
+        spawn: Spawn,
     ) -> None:
-        """`say` is the reply's text, in place of the thinker's."""
+        """`entries` make the prompt. `turn` is the last of them, if a detected turn caused this reply."""
+        self.request = request
         self.settings = settings
         self.entries = list(entries)
-        self.aside = False
-        self.is_protected = False  # from the caller's speech
-        self.is_ready = False  # its first output is held or delivered
+        self.api_data: Any = None
+        self.is_ready = False  # its first output is buffered
         self.on_ready: Callable[[], None] = lambda: None
-        self.is_heard = False  # some of it has reached the client, other than the text of speech to come
-        self.say = say
-        self.note: Any = None
-        self.request = Respond()  # that would make it again
-        self.speech = Speech()
+        self.has_sent_output = False  # the text of a spoken reply does not count; see `is_output`
+        self.was_added_to_history = False
+        self.speech = ReplySpeech()
         self.entry = Entry(Message(role="assistant", parts=[Part(text="")]))
         self.entry.speech = None if settings.text_only else self.speech
-        self.left_out: list[Entry] = []  # so that the prompt would fit
-        self.announced = False
+        self.omitted_entries: list[Entry] = []  # these were left out so that the prompt would fit
         self._mesh = mesh
+        self._turn = turn
         self._on_work = on_work
-        self._room = room
-        self._question = question
-        self._held: list[Outcome] = []
-        self._deliver: Callable[[Outcome], None] = self._hold
-        self._wanted = asyncio.Event()
-        self.task = asyncio.create_task(self._run())
+        self._wait_for_client = wait_for_client
+        self._buffered: list[EventOrError] = []
+        self._deliver: Callable[[EventOrError], None] = self._buffer
+        self._is_wanted = asyncio.Event()
+        self.task = spawn(self._run())
 
     @property
     def failed(self) -> bool:
-        return any(isinstance(outcome, MeshError) for outcome in self._held)
+        return any(isinstance(event, MeshError) for event in self._buffered)
 
-    def deliver_to(self, deliver: Callable[[Outcome], None]) -> None:
+    def deliver_to(self, deliver: Callable[[EventOrError], None]) -> None:
         self._deliver = deliver
-        self._wanted.set()
-        while self._held:
-            deliver(self._held.pop(0))
+        self._is_wanted.set()
+        while self._buffered:
+            deliver(self._buffered.pop(0))
 
     def is_output(self, event: Event) -> bool:
         return bool(event.text if self.settings.text_only else event.audio) or event.HasField("tool_call")
 
-    def _hold(self, outcome: Outcome) -> None:
-        self._held.append(outcome)
-        if not self.is_ready and (
-            isinstance(outcome, MeshError) or outcome.HasField("finish") or self.is_output(outcome)
-        ):
+    def _buffer(self, event: EventOrError) -> None:
+        self._buffered.append(event)
+        is_decisive = isinstance(event, MeshError) or event.HasField("finish") or self.is_output(event)
+        if is_decisive and not self.is_ready:
             self.is_ready = True
             asyncio.get_running_loop().call_soon(self.on_ready)
 
     async def _run(self) -> None:
         try:
-            if self.say is not None:
-                return await self._say(self.say)
-            if hearings := [entry.hearing for entry in self.entries if entry.hearing and not entry.hearing.done()]:
-                await asyncio.wait(hearings)
-            if self.entries and _was_refused(self.entries[-1]):  # or the question before it would be answered again
+            if self.request.say:
+                return await self._say(self.request.say)
+            if encodings := [entry.encoding for entry in self.entries if entry.encoding and not entry.encoding.done()]:
+                await asyncio.wait(encodings)
+            # Without its last entry, the prompt would get the previous question answered again.
+            if self.entries and _was_refused(self.entries[-1]):
                 return self._deliver(Event(finish=Finish(reason="failed")))
-            if self._question and self._question.blank:  # a noise, and no words
+            if self._turn and self._turn.blank:  # the turn was a noise without words
                 return self._deliver(Event(finish=Finish(reason="stop")))
             kept = self.entries
-            while over_limits(kept) or not await self._ask(kept):
+            while over_limits(kept) or not await self._try_chat(kept):
                 if self.settings.keep_history:
                     message = "the conversation no longer fits in the model's context, and truncation is disabled"
                     raise InvalidInput(message, reason=Reason.CONTEXT_FULL)
                 if not (older := older_half(kept)):
                     raise InvalidInput("the last turn alone does not fit in the model's context")
                 kept = [entry for entry in kept if entry not in older]
-                self.left_out += older
+                self.omitted_entries += older
         except MeshError as error:
             self._deliver(error)
         except Exception as error:
@@ -118,26 +117,26 @@ class Answer:
         self._deliver(Event(text=text))
         if self.settings.text_only:
             return self._deliver(Event(finish=Finish(reason="stop")))
-        script = Script()
-        script.append(text)
-        script.end()
-        await self._stream(self._mesh.prepare_speech(self._options, script))
+        buffer = TextBuffer()
+        buffer.append(text)
+        buffer.end()
+        await self._stream(self._mesh.prepare_speech(self._options, buffer))
 
-    async def _stream(self, request: Request) -> None:
-        self.speech.progress = request.last_leg.progress
+    async def _stream(self, request: ReplyRequest) -> None:
+        self.speech.progress = request.call.progress
         async with aclosing(request.events()) as events:
             async for event in events:
                 if event.HasField("work"):
                     self._on_work(event)
                 elif not event.HasField("heard"):
                     self._deliver(event)
-                if len(self._held) >= HELD_EVENTS:
-                    await self._wanted.wait()
+                if len(self._buffered) >= MAX_BUFFERED_EVENTS:
+                    await self._is_wanted.wait()
                 if not event.HasField("finish"):
-                    await self._room()
+                    await self._wait_for_client()
 
-    async def _ask(self, entries: Sequence[Entry]) -> bool:
-        """Whether the prompt fitted."""
+    async def _try_chat(self, entries: Sequence[Entry]) -> bool:
+        """Stream the reply to these entries. Return False if their prompt does not fit in the context."""
         settings = self.settings
         messages = to_messages(settings.instructions, entries)
         request = self._mesh.prepare_chat(
@@ -146,11 +145,8 @@ class Answer:
         try:
             await self._stream(request)
         except InvalidInput as error:
-            if (
-                error.reason == Reason.CONTEXT_FULL
-                and not request.last_leg.progress.trail.codes
-                and not self.speech.text
-            ):
+            has_output = request.call.progress.trail.codes or self.speech.text
+            if error.reason == Reason.CONTEXT_FULL and not has_output:
                 return False
             raise
         return True

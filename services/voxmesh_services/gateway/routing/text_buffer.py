@@ -1,4 +1,4 @@
-"""A text to speak."""
+"""The text of a request for speech."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
@@ -8,8 +8,8 @@ from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size
 from voxmesh.errors import InvalidInput
 
 
-class Script:
-    """A text that is still arriving, which each attempt reads from its start."""
+class TextBuffer:
+    """The text may still be arriving. Each attempt reads it from its start."""
 
     def __init__(self) -> None:
         self._text = ""
@@ -27,7 +27,7 @@ class Script:
         self._changed.set()
 
     async def receive(self, texts: AsyncIterable[str]) -> None:
-        """Take a client's text. An error is raised to the reader."""
+        """Append a client's stream of text. An error in it is raised from `read`."""
         try:
             async for text in texts:
                 self.append(text)
@@ -39,7 +39,7 @@ class Script:
             self.end()
 
     async def wait_for_words(self) -> bool:
-        """False if the text ended without any."""
+        """Return False if the text ended blank."""
         while not (self.ended or self._text.strip()):
             self._changed.clear()
             await self._changed.wait()
@@ -52,9 +52,9 @@ class Script:
             if self._error:
                 raise self._error
             ended = self.ended
-            if fresh := self._text[num_sent:]:
-                num_sent += len(fresh)
-                yield Chunk("text", fresh)
+            if unsent := self._text[num_sent:]:
+                num_sent += len(unsent)
+                yield Chunk("text", unsent)
             if ended:
                 return
             await self._changed.wait()

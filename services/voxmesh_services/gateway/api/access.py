@@ -12,13 +12,13 @@ from voxmesh_services.gateway.api.client_secrets import PREFIX, ClientSecrets
 from voxmesh_services.host.rpc import has_bearer_key
 
 KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket cannot send headers
-POLICY = "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'"
+CONTENT_SECURITY_POLICY = "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'"
 OPEN_PATHS = ("/", "/healthz", "/readyz", "/openapi.json")
-SECRET_SESSION = "voxmesh.session"  # in a request: the settings that its client secret holds
+SECRET_SESSION = "voxmesh.session"  # a request's key for the settings that its client secret holds
 
 
 def _cannot_be_rebound(host: str) -> bool:
-    """A foreign site can point a name of its own at this machine, but not these."""
+    """By DNS rebinding a foreign site can point its name at this machine, but not localhost or an IP address."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
         return name == "localhost" or name.endswith(".localhost") or bool(ipaddress.ip_address(name))
@@ -26,7 +26,7 @@ def _cannot_be_rebound(host: str) -> bool:
         return False
 
 
-class Guard:
+class AccessControl:
     def __init__(self, settings: Settings) -> None:
         self._key = settings.api_key
         self.secrets = ClientSecrets(settings)
@@ -39,10 +39,10 @@ class Guard:
         host = request.headers.get(hdrs.HOST, "").lower()
         trusted_host = bool(self._key) or not host or host in self._hosts or _cannot_be_rebound(host)
         if origin:
-            welcome = origin in self._origins or (trusted_host and origin.partition("://")[2] == host)
+            is_allowed = origin in self._origins or (trusted_host and origin.partition("://")[2] == host)
         else:  # a program, or a page's GET
-            welcome = trusted_host or not self._local or request.method != "GET" or request.path in OPEN_PATHS
-        if not welcome:
+            is_allowed = trusted_host or not self._local or request.method != "GET" or request.path in OPEN_PATHS
+        if not is_allowed:
             REFUSED.labels("http", "origin").inc()
             raise Forbidden("pages of other sites may not use this mesh; list the site in --allowed-origins")
         if request.path in OPEN_PATHS or request.path.startswith("/playground/") or request.method == "OPTIONS":
@@ -54,20 +54,20 @@ class Guard:
             raise
 
     def _authenticate(self, request: web.Request) -> None:
-        protocols = (own.strip() for own in request.headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, "").split(","))
-        offered = [own.replace(KEY_PROTOCOL, "Bearer ", 1) for own in protocols]
-        offered.append(request.headers.get(hdrs.AUTHORIZATION, ""))
-        if self._key and any(has_bearer_key(self._key, own) for own in offered):
+        protocols = request.headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, "").split(",")
+        credentials = [protocol.strip().replace(KEY_PROTOCOL, "Bearer ", 1) for protocol in protocols]
+        credentials.append(request.headers.get(hdrs.AUTHORIZATION, ""))
+        if self._key and any(has_bearer_key(self._key, credential) for credential in credentials):
             return
-        secret = next((own.removeprefix("Bearer ") for own in offered if own.startswith(f"Bearer {PREFIX}")), None)
+        secret = next((credential for credential in credentials if credential.startswith(f"Bearer {PREFIX}")), None)
         if secret and request.path == "/v1/realtime":
-            request[SECRET_SESSION] = self.secrets.session_of(secret)
+            request[SECRET_SESSION] = self.secrets.session_of(secret.removeprefix("Bearer "))
         elif self._key:
             raise Unauthenticated("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Content-Type-Options"] = "nosniff"
-        response.headers["Content-Security-Policy"] = POLICY
+        response.headers["Content-Security-Policy"] = CONTENT_SECURITY_POLICY
         if (origin := request.headers.get(hdrs.ORIGIN)) in self._origins:
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_HEADERS] = "*, authorization"

@@ -1,11 +1,11 @@
-"""The bodies of OpenAI's HTTP requests, and their translation to ours."""
+"""The body of a request for a chat completion, and its translation to a `ChatRequest`."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from voxmesh.core.limits import MAX_CHOICES, MAX_MEDIA_ITEMS, MAX_RATE, MIN_RATE, check_size
+from voxmesh.core.limits import MAX_CHOICES, MAX_MEDIA_ITEMS, check_size
 from voxmesh.errors import InvalidInput
 from voxmesh.media.formats import Format, rate_of
 from voxmesh.v1.gateway_pb2 import ChatRequest
@@ -16,9 +16,10 @@ from voxmesh_services.gateway.api.bodies import (
     ContentPart,
     Extensions,
     Function,
-    Hints,
+    IgnoredHints,
     Int32,
     JsonSchema,
+    SampleRate,
     ThinkerBody,
     ToolMode,
     TopLogprobs,
@@ -27,9 +28,7 @@ from voxmesh_services.gateway.api.bodies import (
     json_format,
     tool_options,
 )
-from voxmesh_services.gateway.api.fetch import Fetcher, decode_base64
-
-Rate = Annotated[int, Field(ge=MIN_RATE, le=MAX_RATE)]
+from voxmesh_services.gateway.api.fetch import MediaFetcher, decode_base64
 
 
 class Url(Body):
@@ -41,7 +40,7 @@ class RefusalPart(ContentPart):
     type: Literal["refusal"]
     refusal: str
 
-    async def to_part(self, fetcher: Fetcher) -> Part:
+    async def to_part(self, fetcher: MediaFetcher) -> Part:
         return Part(text=self.refusal)
 
 
@@ -50,7 +49,7 @@ class TextPart(ContentPart):
     text: str
     annotations: list[Any] = []
 
-    async def to_part(self, fetcher: Fetcher) -> Part:
+    async def to_part(self, fetcher: MediaFetcher) -> Part:
         return Part(text=self.text)
 
 
@@ -63,7 +62,7 @@ class AudioPart(ContentPart):
     type: Literal["input_audio"]
     input_audio: InputAudio
 
-    async def to_part(self, fetcher: Fetcher) -> Part:
+    async def to_part(self, fetcher: MediaFetcher) -> Part:
         return Part(media=Media(kind="audio", file=decode_base64("input_audio.data", self.input_audio.data)))
 
 
@@ -73,7 +72,7 @@ class UrlPart(ContentPart):
     video_url: Url | None = None
     audio_url: Url | None = None
 
-    async def to_part(self, fetcher: Fetcher) -> Part:
+    async def to_part(self, fetcher: MediaFetcher) -> Part:
         if self.model_fields_set - ContentPart.model_fields.keys() != {"type", self.type}:
             raise InvalidInput(f"a part of type {self.type} holds {self.type} and nothing else")
         source = getattr(self, self.type)
@@ -90,7 +89,7 @@ class EmbeddingsPart(Body):
     type: Literal["audio_embeddings", "image_embeddings"]
     tensors: dict[str, Array]
 
-    async def to_part(self, fetcher: Fetcher) -> Part:
+    async def to_part(self, fetcher: MediaFetcher) -> Part:
         tensors = {
             name: Tensor(dtype="float32", shape=array.shape, data=decode_base64(f"tensors.{name:.40}", array.data))
             for name, array in self.tensors.items()
@@ -103,22 +102,24 @@ class EarlierAudio(BaseModel):
     transcript: str | None = None
 
 
-class Called(BaseModel):
+class CalledFunction(BaseModel):
     name: str
     arguments: str
 
 
 class EarlierCall(BaseModel):
     id: str
-    function: Called
+    function: CalledFunction
 
 
-Parts = list[Annotated[TextPart | RefusalPart | AudioPart | UrlPart | EmbeddingsPart, Field(discriminator="type")]]
+ContentParts = list[
+    Annotated[TextPart | RefusalPart | AudioPart | UrlPart | EmbeddingsPart, Field(discriminator="type")]
+]
 
 
 class ChatMessage(ContentPart):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Parts, BeforeValidator(as_parts, json_schema_input_type=str | Parts)] = []
+    content: Annotated[ContentParts, BeforeValidator(as_parts, json_schema_input_type=str | ContentParts)] = []
     audio: EarlierAudio | None = None
     tool_calls: list[EarlierCall] = []
     tool_call_id: str = ""
@@ -133,15 +134,15 @@ class ChatMessage(ContentPart):
             return data
         return {key: value for key, value in data.items() if key in cls.model_fields or key == "function_call"}
 
-    async def to_message(self, fetcher: Fetcher, transcripts: Mapping[str, str]) -> Message:
-        said: str | None = self.refusal
+    async def to_message(self, fetcher: MediaFetcher, transcripts: Mapping[str, str]) -> Message:
+        text: str | None = self.refusal
         if self.audio and not self.content:
-            said = transcripts.get(self.audio.id) if self.audio.transcript is None else self.audio.transcript
-            if said is None:
+            text = transcripts.get(self.audio.id) if self.audio.transcript is None else self.audio.transcript
+            if text is None:
                 raise InvalidInput(f"audio.id {self.audio.id!r:.60} is unknown or expired; send the reply's transcript")
         return Message(
             role="system" if self.role == "developer" else self.role,
-            parts=[await part.to_part(fetcher) for part in self.content] or [Part(text=said or "")],
+            parts=[await part.to_part(fetcher) for part in self.content] or [Part(text=text or "")],
             tool_calls=[ToolCall(id=call.id, **call.function.model_dump()) for call in self.tool_calls],
             tool_call_id=self.tool_call_id,
         )
@@ -161,7 +162,7 @@ class AudioOutput(Body):
     voice: Voice = ""
     format: Format | None = None
     speed: float | None = None
-    sample_rate: Rate | None = None
+    sample_rate: SampleRate | None = None
 
 
 class StreamOptions(Body):
@@ -180,7 +181,7 @@ class ResponseFormat(Body):
         return self
 
 
-class ChatBody(ThinkerBody, Extensions, Hints):
+class ChatBody(ThinkerBody, Extensions, IgnoredHints):
     model: str = ""
     messages: list[ChatMessage]
     modalities: list[Literal["text", "audio"]] = ["text"]
@@ -198,7 +199,7 @@ class ChatBody(ThinkerBody, Extensions, Hints):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     use_audio_in_video: bool = False
-    # Hints.
+    # These hints are accepted and ignored.
     store: bool = False
     verbosity: str = ""
     reasoning_effort: str = ""
@@ -216,14 +217,14 @@ class ChatBody(ThinkerBody, Extensions, Hints):
     def audio_format(self) -> Format:
         return self.audio.format or ("pcm16" if self.stream else "wav")
 
-    def _choice(self) -> ToolMode | Function | AllowedTools[Function]:
+    def _tool_choice(self) -> ToolMode | Function | AllowedTools[Function]:
         choice = self.tool_choice
         if isinstance(choice, AllowedChatTools):
             functions = [tool.function for tool in choice.allowed_tools.tools]
             return AllowedTools[Function](mode=choice.allowed_tools.mode, tools=functions)
         return choice.function if isinstance(choice, ChatTool) else choice
 
-    async def to_request(self, fetcher: Fetcher, transcripts: Mapping[str, str]) -> ChatRequest:
+    async def to_request(self, fetcher: MediaFetcher, transcripts: Mapping[str, str]) -> ChatRequest:
         options = Options(
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
@@ -233,29 +234,14 @@ class ChatBody(ThinkerBody, Extensions, Hints):
             speed=self.audio.speed,
             sample_rate=rate_of(self.audio_format, self.audio.sample_rate),
             batch=not self.stream,
-            **tool_options([tool.function for tool in self.tools], self._choice(), self.parallel_tool_calls),
+            **tool_options([tool.function for tool in self.tools], self._tool_choice(), self.parallel_tool_calls),
             **self.thinker_options(),
             **self.extensions(),
         )
-        media = sum(part.type not in ("text", "refusal") for message in self.messages for part in message.content)
-        check_size("the prompt", media, MAX_MEDIA_ITEMS, "media items")  # before any is fetched
+        num_media = sum(part.type not in ("text", "refusal") for message in self.messages for part in message.content)
+        check_size("the prompt", num_media, MAX_MEDIA_ITEMS, "media items")  # before any is fetched
         messages = [await message.to_message(fetcher, transcripts) for message in self.messages]
         for part in (part for message in messages for part in message.parts):
             if part.media.kind == "video" and self.use_audio_in_video:
                 part.media.kind = "video_with_audio"
         return ChatRequest(messages=messages, options=options, text_only="audio" not in self.modalities)
-
-
-class SpeechBody(Extensions):
-    model: str = ""
-    input: str
-    voice: Voice = ""
-    instructions: str = ""  # a hint: neither family's talker takes a style
-    response_format: Format = "mp3"
-    stream_format: Literal["audio", "sse"] = "audio"
-    speed: float | None = None
-    sample_rate: Rate | None = None
-
-    def to_options(self) -> Options:
-        rate = rate_of(self.response_format, self.sample_rate)
-        return Options(voice=self.voice, speed=self.speed, sample_rate=rate, **self.extensions())

@@ -3,12 +3,13 @@
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from voxmesh.scheduling.playback import PlaybackClock
 from voxmesh.v1.types_pb2 import Utterance
-from voxmesh_services.gateway.routing.progress import Progress
+from voxmesh_services.gateway.routing.progress import CallProgress
 
-CHARACTERS_PER_SECOND = 13  # of ordinary speech, without white space
+CHARACTERS_PER_SECOND = 13  # the pace of ordinary speech, not counting white space
 WORD = re.compile(r"\s*(?:[\u3040-\u9fff]|[^\s\u3040-\u9fff]+)")  # Chinese and Japanese have no spaces
 QUESTION_MARK = re.compile("[?？؟]")
 BEFORE_QUESTION_SECONDS = 1.0  # an answer may start this long before the question's end
@@ -32,20 +33,20 @@ def _characters_in(utterances: Sequence[Utterance], samples: float) -> float:
 
 
 @dataclass
-class Speech:
-    progress: Progress | None = None
-    text: str = ""  # all that was written
-    seconds: float = 0.0  # all that was sent
-    dry_at: float = 0.0  # when the player will have played it
-    whole: bool = False
+class ReplySpeech:
+    progress: CallProgress | None = None
+    text: str = ""  # all the text that was generated
+    seconds: float = 0.0  # all the audio that was sent
+    clock: PlaybackClock = field(default_factory=PlaybackClock)
+    is_complete: bool = False
 
     @property
     def played_seconds(self) -> float:
-        return max(0, self.seconds - max(0, self.dry_at - time.monotonic()))
+        return max(0, self.seconds - self.clock.buffered_seconds(time.monotonic()))
 
-    def heard(self, seconds: float) -> str:
-        """The words of which at least half was played."""
-        if self.whole and seconds >= self.seconds:
+    def played_text(self, seconds: float) -> str:
+        """Return the words of which at least half lies in the first `seconds` of audio."""
+        if self.is_complete and seconds >= self.seconds:
             return self.text
         return self._text_before(min(seconds, self.seconds))
 
@@ -55,14 +56,14 @@ class Speech:
         for word in WORD.finditer(self.text):
             if characters < (length := len(word[0].lstrip())) / 2:
                 break
-            characters = characters - length
+            characters -= length
             end = word.end()
         return self.text[:end]
 
     @property
     def is_at_question(self) -> bool:
-        """Whether one has just been asked, or is about to end."""
-        if not self.seconds:  # it is text alone
+        """Whether a question has just been asked, or is about to end."""
+        if not self.seconds:  # the reply has no audio
             return bool(QUESTION_MARK.match(self.text.rstrip()[-1:]))
         start = len(self._text_before(self.played_seconds - AFTER_QUESTION_SECONDS))
         end = len(self._text_before(self.played_seconds + BEFORE_QUESTION_SECONDS))
@@ -71,31 +72,32 @@ class Speech:
     def _characters(self, seconds: float) -> float:
         if self.progress and self.progress.trail.utterances:
             parts = [part for utterance in self.progress.trail.utterances for part in _parts_of(utterance)]
-            return _characters_in(parts, seconds * self.progress.rate)
-        return seconds * (len("".join(self.text.split())) / self.seconds if self.whole else CHARACTERS_PER_SECOND)
+            return _characters_in(parts, seconds * self.progress.vocoder_rate)
+        return seconds * (len("".join(self.text.split())) / self.seconds if self.is_complete else CHARACTERS_PER_SECOND)
 
 
-class Player:
-    """The client's, as far as we can tell. It plays each piece at once, or after those that it holds."""
+class ClientPlayer:
+    """A model of the client's audio player, which plays each chunk at once, or after those that it has buffered."""
 
     def __init__(self) -> None:
-        self.dry_at = 0.0
-        self._protected_until = 0.0
+        self.clock = PlaybackClock()
+        self._uninterruptible_until = 0.0
 
     @property
     def is_playing(self) -> bool:
-        return time.monotonic() < self.dry_at
+        return time.monotonic() < self.clock.ends_at
 
     @property
-    def is_protected(self) -> bool:
-        return time.monotonic() < self._protected_until
+    def is_uninterruptible(self) -> bool:
+        return time.monotonic() < self._uninterruptible_until
 
-    def play(self, speech: Speech, seconds: float, is_protected: bool) -> None:
-        self.dry_at = speech.dry_at = max(self.dry_at, time.monotonic()) + seconds
+    def play(self, speech: ReplySpeech, seconds: float, is_uninterruptible: bool) -> None:
+        self.clock.add_audio(time.monotonic(), seconds)
+        speech.clock.ends_at = self.clock.ends_at
         speech.seconds += seconds
-        if is_protected:
-            self._protected_until = self.dry_at
+        if is_uninterruptible:
+            self._uninterruptible_until = self.clock.ends_at
 
     def stop(self) -> None:
-        self.dry_at = 0
-        self._protected_until = 0
+        self.clock = PlaybackClock()
+        self._uninterruptible_until = 0

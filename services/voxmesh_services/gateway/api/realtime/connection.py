@@ -1,0 +1,266 @@
+"""One Realtime session, which translates between the protocol's events and a `Conversation`."""
+
+import asyncio
+import json
+import time
+from contextlib import closing, suppress
+from typing import Any
+
+from aiohttp import WSMsgType, web
+
+from voxmesh.core.voices import OPENAI_VOICES
+from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, Unavailable, from_proto
+from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, Moment, Respond
+from voxmesh.v1.types_pb2 import Signal
+from voxmesh_services.gateway.api.bodies import Json
+from voxmesh_services.gateway.api.client_secrets import ClientSecrets
+from voxmesh_services.gateway.api.fetch import MediaFetcher
+from voxmesh_services.gateway.api.realtime.events import RealtimeResponse, item_json
+from voxmesh_services.gateway.api.realtime.requests import (
+    ClientEvent,
+    ClientSecretBody,
+    ResponseConfig,
+    Session,
+    appended_audio,
+    event_id_of,
+)
+from voxmesh_services.gateway.api.to_json import error_body, transcript_logprob_json
+from voxmesh_services.gateway.api.websocket import close_socket, make_socket
+from voxmesh_services.gateway.live.conversation import Conversation
+from voxmesh_services.gateway.live.history import new_id
+from voxmesh_services.gateway.live.outbox import Outbox
+from voxmesh_services.gateway.live.validation import check_settings
+from voxmesh_services.gateway.routing.mesh import Mesh
+from voxmesh_services.gateway.routing.request_log import HANDLER_LOG
+from voxmesh_services.host.wait_limit import WaitLimit
+
+SIGNAL_REQUESTS = {
+    "input_audio_buffer.commit": "commit",
+    "input_audio_buffer.clear": "clear",
+    "response.cancel": "cancel",
+}
+TRANSCRIPTION = "conversation.item.input_audio_transcription"
+# Clients go on after errors with these codes.
+ERROR_CODES = {
+    ("response.cancel", Conflict): "response_cancel_not_active",
+    ("response.create", Conflict): "conversation_already_has_active_response",
+    ("conversation.item.retrieve", NotFound): "item_retrieve_invalid_item_id",
+    ("input_audio_buffer.commit", InvalidInput): "input_audio_buffer_commit_empty",
+}
+
+
+def _initial_session(mesh: Mesh, changes: Json) -> Session:
+    speaks = "talker" in mesh.settings.stages
+    defaults = {"audio": {"input": {"turn_detection": {}}}, "output_modalities": ["audio" if speaks else "text"]}
+    return Session(id=new_id("sess"), model=mesh.model).updated(defaults).updated(changes)
+
+
+def _session_json(mesh: Mesh, session: Session) -> Json:
+    body = session.model_dump(exclude={"talker"})
+    if "talker" in mesh.settings.stages and session.audio.output.voice in ("", *OPENAI_VOICES):
+        body["audio"]["output"]["voice"] = mesh.validator.resolve_voice(session.audio.output.voice)
+    if transcription := session.audio.input.transcription:  # Pipecat fails on a key that it does not know
+        body["audio"]["input"]["transcription"] = transcription.model_dump(exclude_defaults=True)
+    for audio in body["audio"].values():
+        audio["format"] = {name: value for name, value in audio["format"].items() if value}
+    return body
+
+
+def _transcript_fields(item: Item) -> Json:
+    fields: Json = {"item_id": item.id, "content_index": 0}
+    if item.tokens:
+        fields["logprobs"] = [transcript_logprob_json(token) for token in item.tokens]
+    return fields
+
+
+def create_client_secret(body: ClientSecretBody, mesh: Mesh, secrets: ClientSecrets) -> Json:
+    session = _initial_session(mesh, body.session)
+    check_settings(mesh.validator, session.to_settings())
+    expires_at = int(time.time()) + body.expires_after.seconds
+    value = secrets.issue(body.session, expires_at)
+    return {"value": value, "expires_at": expires_at, "session": _session_json(mesh, session)}
+
+
+async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web.WebSocketResponse:
+    """`changes` are the session settings that the client's secret holds."""
+    if request.query.get("intent") == "transcription":
+        changes = {"type": "transcription"} | changes
+    session = _initial_session(mesh, changes)
+    if request_log := HANDLER_LOG.get():
+        request_log.session_id = session.id or ""
+    only_transcribes = "encoder" in mesh.settings.stages and "thinker" not in mesh.settings.stages
+    mesh.replicas.describe(
+        "encoder" if only_transcribes else "thinker"
+    )  # refuses while the mesh loads, or if it only speaks
+    check_settings(mesh.validator, session.to_settings())
+    socket = make_socket("realtime", heartbeat_seconds=30)
+    with mesh.limits.admit("conversations"), suppress(ConnectionError):
+        await socket.prepare(request)
+        with suppress(MeshError):  # the client has stopped reading
+            async with Outbox[str](socket.send_str, mesh.settings.stall_seconds) as outbox:
+                connection = RealtimeConnection(mesh, outbox, session)
+                async with connection.conversation:
+                    await connection.configure("session.created", session)
+                    try:
+                        async with mesh.drain.hang_up_when_idle(connection.conversation.is_busy):
+                            # In a task of its own, a message resumes one coroutine and not aiohttp's whole stack.
+                            await asyncio.create_task(connection.receive_all(socket))
+                    except (TimedOut, Unavailable) as error:
+                        connection.send_error(error)
+        await close_socket(socket, mesh)
+    return socket
+
+
+class RealtimeConnection:
+    def __init__(self, mesh: Mesh, outbox: Outbox[str], session: Session) -> None:
+        self._mesh = mesh
+        self._outbox = outbox
+        self.conversation = Conversation(mesh, self._translate, outbox.drain)
+        self._history = self.conversation.history
+        self._session = session
+        self._response: RealtimeResponse | None = None
+
+    def _send(self, kind: str, **fields: Any) -> None:
+        self._outbox.put(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
+
+    def send_error(self, error: MeshError, event_id: str | None = None, kind: str = "") -> None:
+        body = error_body(error)["error"]
+        self._send(
+            "error", error=body | {"event_id": event_id, "code": ERROR_CODES.get((kind, type(error)), body["code"])}
+        )
+
+    async def configure(self, event_type: str, session: Session) -> None:
+        await self.conversation.handle(LiveRequest(settings=session.to_settings()))
+        self._session = session
+        self._send(event_type, session=_session_json(self._mesh, session))
+
+    async def receive_all(self, socket: web.WebSocketResponse) -> None:
+        """Handle the client's messages until the socket closes."""
+        idle_limit = WaitLimit(
+            self._mesh.settings.idle_seconds, "the client sent nothing", self.conversation.is_replying
+        )
+        with closing(idle_limit):
+            while True:
+                with idle_limit:
+                    message = await socket.receive()
+                if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+                    await self._receive(message.data)
+                    await self._outbox.drain()
+                elif message.type in (WSMsgType.CLOSE, WSMsgType.CLOSING, WSMsgType.CLOSED):
+                    return
+
+    async def _receive(self, text: bytes | str) -> None:
+        event = None
+        try:
+            if (audio := appended_audio(text)) is not None:
+                return await self.conversation.append_audio(self._session.audio.input.format.decode("audio", audio))
+            event = await ClientEvent.parse_async(text)
+            if request := await self._request(event):
+                await self.conversation.handle(request)
+        except MeshError as error:
+            if event:
+                self.send_error(error, event.event_id, event.type)
+            else:
+                self.send_error(error, event_id_of(text))
+
+    async def _request(self, event: ClientEvent) -> LiveRequest | None:
+        input_format = self._session.audio.input.format
+        if event.type == "input_audio_buffer.append":
+            await self.conversation.append_audio(input_format.decode("audio", event.require("audio")))
+            return None
+        fetcher = MediaFetcher(self._mesh.settings.media_hosts)
+        match event.type:
+            case "session.update":
+                await self.configure("session.updated", self._session.updated(event.require("session")))
+            case "conversation.item.create":
+                item = await event.require("item").to_item(input_format, fetcher)
+                if event.previous_item_id is not None:
+                    item.previous_id = "" if event.previous_item_id == "root" else event.previous_item_id
+                return LiveRequest(add=item)
+            case "conversation.item.delete":
+                return LiveRequest(delete=event.require("item_id"))
+            case "conversation.item.truncate":
+                return LiveRequest(truncate=Moment(item_id=event.require("item_id"), ms=event.require("audio_end_ms")))
+            case "conversation.item.retrieve":
+                self._send("conversation.item.retrieved", item=item_json(self._history[event.require("item_id")]))
+            case "response.create":
+                body = event.response or ResponseConfig()
+                session = self._session.updated(body.model_extra) if body.model_extra else self._session
+                items = [await item.to_item(input_format, fetcher) for item in body.input or ()]
+                respond = Respond(
+                    settings=session.to_settings(),
+                    aside=body.conversation == "none",
+                    own_input=body.input is not None,
+                    input=items,
+                    say=body.say,
+                    uninterruptible=not body.interruptible,
+                )
+                self.conversation.responder.respond(respond, (session, body.metadata))
+            case "response.cancel" if event.response_id and event.response_id != (self._response and self._response.id):
+                raise Conflict("that response is not in progress")
+            case kind if kind in SIGNAL_REQUESTS:
+                return LiveRequest(**{SIGNAL_REQUESTS[kind]: Signal()})  # type: ignore[arg-type]
+            case kind:
+                raise InvalidInput(f"type: events of type {kind!r:.60} are not supported")
+        return None
+
+    def _announce(self, item: Item) -> None:
+        for kind in ("conversation.item.added", "conversation.item.done"):
+            self._send(kind, previous_item_id=item.previous_id or None, item=item_json(self._history[item.id]))
+
+    def _translate(self, event: LiveEvent) -> None:
+        match event.WhichOneof("event"):
+            case "speech_started":
+                moment = event.speech_started
+                self._send("input_audio_buffer.speech_started", item_id=moment.item_id, audio_start_ms=moment.ms)
+            case "speech_stopped":
+                moment = event.speech_stopped
+                self._send("input_audio_buffer.speech_stopped", item_id=moment.item_id, audio_end_ms=moment.ms)
+                if self._session.timeline:
+                    end = moment.end
+                    self._send(
+                        "voxmesh.turn_ended", item_id=moment.item_id, reason=end.reason, silence_ms=end.silence_ms
+                    )
+            case "ignored" if self._session.timeline:
+                self._send("voxmesh.sound_ignored", reason=event.ignored.reason, transcript=event.ignored.transcript)
+            case "idle":
+                end_ms = event.idle.ms
+                quiet_ms = self.conversation.settings.turn_detection.idle_timeout_ms
+                times = {"audio_start_ms": max(0, end_ms - quiet_ms), "audio_end_ms": end_ms}
+                self._send("input_audio_buffer.timeout_triggered", item_id=event.idle.item_id, **times)
+            case "committed":
+                item = event.committed
+                self._send("input_audio_buffer.committed", item_id=item.id, previous_item_id=item.previous_id or None)
+                self._announce(item)
+            case "added":
+                self._announce(event.added)
+            case "heard_delta":
+                item = event.heard_delta
+                self._send(f"{TRANSCRIPTION}.delta", **_transcript_fields(item), delta=item.message.parts[0].text)
+            case "heard" if self.conversation.settings.transcribe:
+                item = event.heard
+                usage = {"type": "tokens", "input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
+                text = item.message.parts[0].text
+                self._send(f"{TRANSCRIPTION}.completed", **_transcript_fields(item), transcript=text, usage=usage)
+            case "deleted":
+                self._send("conversation.item.deleted", item_id=event.deleted)
+            case "truncated":
+                moment = event.truncated
+                self._send(
+                    "conversation.item.truncated", item_id=moment.item_id, content_index=0, audio_end_ms=moment.ms
+                )
+            case "cleared":
+                self._send("input_audio_buffer.cleared")
+            case "reply_started" if reply := self.conversation.responder.reply:
+                session, metadata = reply.api_data or (self._session, None)
+                self._response = RealtimeResponse(self._send, reply.entry, self._history, session, metadata)
+            case "reply" if event.reply.HasField("work"):
+                work = event.reply.work
+                self._send("voxmesh.work", stage=work.stage, seconds=work.seconds, batch_rows=work.batch_rows)
+            case "reply" if self._response:
+                self._response.push(event.reply)
+            case "error":
+                error = from_proto(event.error)
+                self.send_error(error)
+                if self._response:
+                    self._response.error = error
