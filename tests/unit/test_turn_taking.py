@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sounds import RATE, hiss, question
@@ -76,6 +76,7 @@ def test_eagerness_sets_the_wait():
 
 
 @settings(max_examples=60)
+@example([("five", 7000), ("five", 7000)], 2000)
 @given(
     st.lists(st.tuples(st.sampled_from(["five", "the", "a", "lobster"]), st.sampled_from([0, 0, 0, 200, 7000]))),
     st.sampled_from([320, 640, 2000]),
@@ -90,7 +91,8 @@ def test_partial_passes_give_each_word_once_and_stay_short(speech, pass_ms):
 
     def hear(until_ms):
         start_ms, context = agreement.window()
-        assert until_ms - start_ms < 13_000
+        # A lone word has 5 s of silence before it, and is confirmed 5 s after it. Each wait ends only at a pass.
+        assert until_ms - start_ms < 11_000 + 2 * pass_ms
         inside = [word for word in words if word.end_ms > start_ms and word.start_ms < until_ms]
         return words_after(context, [w._replace(text=" uh") if w.end_ms > until_ms else w for w in inside])
 
