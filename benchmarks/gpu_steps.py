@@ -19,9 +19,10 @@ from qwen3_omni import PUBLISHED
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.settings import Settings
-from voxmesh.models.qwen3_omni import encoder, talker, talker_model
+from voxmesh.models.qwen3_omni import encoder
 from voxmesh.registry.loading import load_worker
 from voxmesh.scheduling.scheduler import Span, TokenSequence, blocks_for
+from voxmesh.stages.talker import codec_model, codec_talker
 from voxmesh.stages.thinker import worker as thinker
 from voxmesh.v1.types_pb2 import Message, Part
 
@@ -51,13 +52,13 @@ def thinker_steps(worker: Any) -> Steps:
 
 
 def talker_steps(worker: Any) -> Steps:
-    def row(slot: int, span: Span) -> talker_model.TalkerInput:
+    def row(slot: int, span: Span) -> codec_model.TalkerInput:
         inputs = rng.integers(2048, size=(len(span.tokens), 17))
         positions = np.arange(span.start, span.end, dtype=np.float32)[:, None].repeat(3, 1)
-        prefill = talker_model.Prefill(inputs[:-1], positions[:0], positions[:-1]) if len(inputs) > 1 else None
-        state = talker_model.SlotState(talker.SAMPLING, positions[-1], inputs[-1, 1:].tolist())
+        prefill = codec_model.Prefill(inputs[:-1], positions[:0], positions[:-1]) if len(inputs) > 1 else None
+        state = codec_model.SlotState(codec_talker.DEFAULT_SAMPLING, positions[-1], inputs[-1, 1:].tolist())
         worker._model._fill_slots({slot: state})
-        return talker_model.TalkerInput(span, slot, 0, inputs[-1, :1].tolist(), prefill)
+        return codec_model.TalkerInput(span, slot, 0, inputs[-1, :1].tolist(), prefill)
 
     for name, spans in (spans_of(*shape) for shape in SHAPES):
         yield name, partial(worker.run, [row(slot, span) for slot, span in enumerate(spans, 1)])
@@ -75,7 +76,7 @@ def vocoder_steps(worker: Any) -> Steps:
 
 def encoder_steps(worker: Any) -> Steps:
     for rows, seconds in ((1, 4), (32, 4)):
-        sounds = [encoder.Sound(rng.standard_normal((100 * seconds, 128), np.float32)) for _ in range(rows)]
+        sounds = [encoder.AudioWindow(rng.standard_normal((100 * seconds, 128), np.float32)) for _ in range(rows)]
         yield f"{rows} x {seconds} s of sound", partial(worker._model.encode, sounds)
 
 

@@ -116,8 +116,12 @@ def against_transformers(rounds: int, batches: list[int], with_vocoder: bool, pe
     def our_talker(mesh: Launcher, rows: int) -> float:
         texts = [[Chunk("tokens", tokens=rng.integers(1000, 99999, 20).tolist())] for _ in range(rows)]
         times = stage_times(mesh, "talker", texts, Options(max_frames=frames + 2))
-        start = max(own[0] for own in times) + 0.01  # past the frames of the step that ended the last prefill
-        return sum(at > start for own in times for at in own) / (max(own[-1] for own in times) - start + 0.01)
+        start = (
+            max(stream_times[0] for stream_times in times) + 0.01
+        )  # past the frames of the step that ended the last prefill
+        return sum(at > start for stream_times in times for at in stream_times) / (
+            max(stream_times[-1] for stream_times in times) - start + 0.01
+        )
 
     def their_vocoder(wav: Any) -> float:
         codes, started_at = torch.randint(2048, (1, 16, 2 * CHUNK_FRAMES)), time.perf_counter()

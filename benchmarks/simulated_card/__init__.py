@@ -11,5 +11,6 @@ from voxmesh.models import qwen3_omni
 MODEL = replace(
     qwen3_omni.MODEL,
     name="Qwen3-Omni on a simulated GPU",
+    enforces_memory_plan=False,
     stages={name: replace(spec, loader=f"{__name__}.kernels:load") for name, spec in qwen3_omni.MODEL.stages.items()},
 )

@@ -112,9 +112,11 @@ async def codes_of(mesh, conversations):
 
 async def test_every_kind_of_input_equals_transformers_in_a_crowd_and_alone(mesh):
     turns, conversations = zip(*cases(mesh.geometry), strict=True)
-    expected = [mesh.reference.reply(own, TOKENS, FRAMES, SPEAKERS[i % 3]) for i, own in enumerate(turns)]
-    assert len({own.codes.tobytes() for own in expected}) == 16
-    assert mesh.geometry == "a" or len({len(own.codes) for own in expected}) > 1, "some of b end by themselves"
+    expected = [
+        mesh.reference.reply(conversation, TOKENS, FRAMES, SPEAKERS[i % 3]) for i, conversation in enumerate(turns)
+    ]
+    assert len({reply.codes.tobytes() for reply in expected}) == 16
+    assert mesh.geometry == "a" or len({len(reply.codes) for reply in expected}) > 1, "some of b end by themselves"
     async with AsyncClient(mesh.grpc_address) as client:
 
         async def ask(index, delay=0):
@@ -128,8 +130,8 @@ async def test_every_kind_of_input_equals_transformers_in_a_crowd_and_alone(mesh
             assert_equal(events := await ask(index), expected[index])
             usage = events[-1].finish.usage
             assert usage.cached_tokens == (usage.prompt_tokens - 1) // 16 * 16
-    for codes, own in zip(await codes_of(mesh, conversations), expected, strict=True):
-        assert codes == own.codes.ravel().tolist()
+    for codes, reply in zip(await codes_of(mesh, conversations), expected, strict=True):
+        assert codes == reply.codes.ravel().tolist()
 
 
 async def test_repeated_media_is_encoded_once(mesh):
@@ -190,9 +192,9 @@ def test_stages_that_share_a_process_are_still_services_and_a_reply_outlives_the
 
 
 async def test_a_live_turn_is_judged_by_its_sound_and_exact_words_are_spoken(mesh):
-    heard = {"input": {"turn_detection": {"type": "semantic_vad"}, "transcription": {}}}
+    audio_rows = {"input": {"turn_detection": {"type": "semantic_vad"}, "transcription": {}}}
     talker = {"max_frames": 4, "temperature": 0}  # a random draw may end the speech before its first frame
-    async with call(mesh, audio=heard, max_output_tokens=3, talker=talker, timeline=True) as line:
+    async with call(mesh, audio=audio_rows, max_output_tokens=3, talker=talker, timeline=True) as line:
         said = await line.respond(say="my good friend")
         assert said.output[0].content[0].transcript == "my good friend" and line.audio()
         await line.connection.conversation.item.truncate(item_id=said.output[0].id, content_index=0, audio_end_ms=0)
@@ -208,12 +210,14 @@ def embeddings(kind, **tensors):
 def test_precomputed_embeddings_give_the_reply_of_their_media(mesh, client):
     turns, _ = conversation(("user", sound(1.3, 7), sound(2.2, 8), image(40, 24, 7)))
     inputs, thinker = mesh.reference.inputs(turns), mesh.reference.model.thinker
-    heard = thinker.get_audio_features(inputs["input_features"], inputs["feature_attention_mask"]).last_hidden_state
+    audio_rows = thinker.get_audio_features(
+        inputs["input_features"], inputs["feature_attention_mask"]
+    ).last_hidden_state
     seen = thinker.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
     grid = (inputs["image_grid_thw"][0, 1:] // 2).tolist()
-    levels = np.stack([np.vstack(list(own)) for own in (seen.pooler_output, *seen.deepstack_features)])
+    levels = np.stack([np.vstack(list(level)) for level in (seen.pooler_output, *seen.deepstack_features)])
     levels = levels.reshape(len(levels), *grid, -1)
-    parts = [embeddings("audio_embeddings", embeddings=own) for own in np.split(heard.numpy(), [17])]
+    parts = [embeddings("audio_embeddings", embeddings=half) for half in np.split(audio_rows.numpy(), [17])]
     parts.append(embeddings("image_embeddings", embeddings=levels[0], deepstack=levels[1:]))
     events = list(client.chat([Message(role="user", parts=parts)], **GREEDY))
     assert_equal(events, mesh.reference.reply(turns, TOKENS, FRAMES))

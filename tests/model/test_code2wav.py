@@ -23,7 +23,7 @@ from voxmesh.kernels.cuda.fused import convolutions
 from voxmesh.kernels.layout import Layout, UniformLayout
 from voxmesh.kernels.reference import LayerNorm
 from voxmesh.kernels.streaming import SILENCE, Chunks, Snake
-from voxmesh.models.qwen3_omni import waveform
+from voxmesh.layers import waveform
 from voxmesh.models.qwen3_omni.code2wav import CodeStream, plan_replays
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.reference import Reference
@@ -184,7 +184,7 @@ def test_a_convolution_that_saves_wrong_tails_stops_start_up(monkeypatch):
 
     monkeypatch.setattr(convolutions.FusedConvolution, "__call__", forgetful)
     with pytest.raises(StartupError, match="the convolution kernel for sizes"):
-        waveform.Streamed(cuda.Cuda(DEVICE, torch.float32), 3, torch.ones(4, 2, 4), torch.ones(4), None)
+        waveform.WaveformConvolution(cuda.Cuda(DEVICE, torch.float32), 3, torch.ones(4, 2, 4), torch.ones(4), None)
 
 
 class Trace(TorchDispatchMode):
@@ -211,7 +211,7 @@ def trace_layers(kernels, monkeypatch):
     monkeypatch.setattr(cuda.Cuda, "_checked", lambda self, key, fast, *_: fast)  # there are no values to compare
     config = Source(Settings(model=str(ROOT / "benchmarks/qwen3-omni-30b"), random_weights=True)).config.code2wav_config
     empty = partial(torch.empty, device=META, dtype=torch.bfloat16)
-    signal = waveform.Signal(empty(3, 4, config.hidden_size), Chunks(empty(3, 3, dtype=torch.int64)))
+    signal = waveform.Activations(empty(3, 4, config.hidden_size), Chunks(empty(3, 3, dtype=torch.int64)))
     for layer in waveform.waveform_layers(lambda _, *shape: empty(shape), kernels, config, 7):
         size = signal.x.numel()
         with Trace() as trace:

@@ -23,11 +23,11 @@ from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels, has_fp8
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import download, upload
-from voxmesh.models.qwen3_omni import talker_model
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.registry.loading import load_worker
 from voxmesh.scheduling.scheduler import Span, TokenSequence
+from voxmesh.stages.talker import codec_model
 from voxmesh.v1 import stages_pb2_grpc
 from voxmesh.v1.stages_pb2 import DescribeRequest
 from voxmesh.v1.types_pb2 import Media, Message, Part
@@ -55,15 +55,15 @@ def spans_of(step):
 def talker_prefill(span):
     inputs = np.random.default_rng([span.start, span.blocks[0]]).integers(2048, size=(len(span.tokens), 17))
     at = np.arange(span.start, span.end, dtype=np.float32)[:, None].repeat(3, 1)
-    return talker_model.Prefill(inputs, at[:0], at)
+    return codec_model.Prefill(inputs, at[:0], at)
 
 
 def talker_rows(spans):
     def row(slot, span):
         whole = talker_prefill(span)
-        prefill = talker_model.Prefill(whole.inputs[:-1], whole.hidden, whole.positions[:-1])
-        state = talker_model.SlotState(SamplingParams(), whole.positions[-1], whole.inputs[-1, 1:].tolist())
-        return talker_model.TalkerInput(
+        prefill = codec_model.Prefill(whole.inputs[:-1], whole.hidden, whole.positions[:-1])
+        state = codec_model.SlotState(SamplingParams(), whole.positions[-1], whole.inputs[-1, 1:].tolist())
+        return codec_model.TalkerInput(
             span, slot, 0, [whole.inputs[-1, 0]], prefill if len(prefill.inputs) else None, state
         )
 
@@ -89,7 +89,7 @@ def talker_states(model):
 
 def vocoder_samples(model):
     steps = vocoder_rows(model, [1, 3, 3, 3, 25])
-    return torch.from_numpy(np.concatenate([own for rows in steps for own in model.decode(rows)]))
+    return torch.from_numpy(np.concatenate([samples for rows in steps for samples in model.decode(rows)]))
 
 
 def first_codes(model):
@@ -130,11 +130,11 @@ def test_the_published_widths_equal_the_reference_within_bfloat16_rounding(setti
         models.append(load_worker(stage, settings.model_copy(update={"cuda_graphs": graphs}))[0]._model)
     assert not [record.message for record in caplog.records if record.levelname == "ERROR"]
     exact, *rounded = (OUTPUTS[stage](model).float() for model in models)
-    rounding, *errors = (float((own - exact).abs().quantile(0.5) / exact.std()) for own in rounded)
+    rounding, *errors = (float((output - exact).abs().quantile(0.5) / exact.std()) for output in rounded)
     assert 0 < rounding < 0.1 and max(errors) <= 2 * rounding
     if stage == "talker":
         exact, *rounded = map(first_codes, models)
-        assert min((own == exact).mean() for own in rounded) > 0.7
+        assert min((output == exact).mean() for output in rounded) > 0.7
 
 
 @pytest.mark.parametrize("graphs", ["on", "off"])
@@ -185,7 +185,7 @@ def devices_in(mesh):
         with grpc.insecure_channel(replica.address) as channel:
             return getattr(stages_pb2_grpc, f"{stage.title()}Stub")(channel).Describe(DescribeRequest()).device
 
-    return {device(*own) for own in stage_status(mesh).items()}
+    return {device(*status) for status in stage_status(mesh).items()}
 
 
 def test_a_mesh_serves_qwen3_omni_with_media(tmp_path, capfd):
@@ -223,8 +223,8 @@ async def test_towers_whose_tokenizer_downloads_answer_as_on_a_cpu(tmp_path, fam
     chunks.append(Chunk(kind, tensors={"file": np.frombuffer(file, np.uint8)}))
     replies = []
     for device in ("cpu", str(DEVICE)):
-        own = Settings(thinker=str(tmp_path), device=device, dtype="float32", kv_cache_tokens=1024)
-        async with chain(*(load_worker(stage, own)[0] for stage in ("encoder", "thinker"))) as stages:
+        device_settings = Settings(thinker=str(tmp_path), device=device, dtype="float32", kv_cache_tokens=1024)
+        async with chain(*(load_worker(stage, device_settings)[0] for stage in ("encoder", "thinker"))) as stages:
             output, _ = await stages.run(chunks, make_options(temperature=0, max_tokens=10))
         replies.append([token for chunk in output for token in chunk.tokens])
     assert replies[0] == replies[1]
@@ -238,8 +238,8 @@ def test_quantized_published_widths_stay_near_bfloat16(settings, quantize, limit
     monkeypatch.setattr(RandomWeights, "EMBEDDING_SCALE", 0.03)
     for stage in ("thinker", "talker"):
         plain, ours = (
-            OUTPUTS[stage](load_worker(stage, settings.model_copy(update={"quantize": own}))[0]._model).float()
-            for own in (None, quantize)
+            OUTPUTS[stage](load_worker(stage, settings.model_copy(update={"quantize": option}))[0]._model).float()
+            for option in (None, quantize)
         )
         assert 0 < (ours - plain).abs().quantile(0.5) / plain.std() < limit
     assert not [record.message for record in caplog.records if record.levelname == "ERROR"]
@@ -251,12 +251,12 @@ def test_a_stage_notices_that_its_card_is_lost():
 import torch
 from voxmesh.runtime.executor import DeviceExecutor
 queue = DeviceExecutor("cuda:0", uses_torch=True).add_stage("talker", 0)
-print(queue._loss_of_device())
+print(queue._device_error())
 try:
     torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")].item()
 except RuntimeError:
     print("the step failed")
-print(queue._loss_of_device())
+print(queue._device_error())
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "None\nthe step failed\ncuda:0 is lost" in result.stdout

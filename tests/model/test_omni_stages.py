@@ -17,12 +17,14 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import STAGES, Settings
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
-from voxmesh.models.qwen3_omni import code2wav, encoder, memory, talker, thinker, vision, waveform
+from voxmesh.layers import waveform
+from voxmesh.layers.code_predictor import CodePredictor
+from voxmesh.models.qwen3_omni import code2wav, encoder, memory, thinker, vision
 from voxmesh.models.qwen3_omni.loading import build_worker
-from voxmesh.models.qwen3_omni.predictor import CodePredictor
 from voxmesh.models.qwen3_omni.reference import Reference
 from voxmesh.models.qwen3_omni.source import PREFIXES, Source
 from voxmesh.registry.loading import load_worker
+from voxmesh.stages.talker import codec_talker
 from voxmesh.weights.tensors import RandomWeights
 
 PUBLISHED = ROOT / "benchmarks/qwen3-omni-30b"
@@ -113,7 +115,7 @@ async def test_a_request_whose_text_runs_dry_waits_alone_and_the_predictor_sees_
             return stage.run(chunks, make_options(seed=seed, max_frames=25))
 
         def frames():
-            return [len(job.state.codes) // worker._groups for job in stage.actors[0].jobs.values() if job.state]
+            return [job.state.num_frames for job in stage.actors[0].jobs.values() if job.state]
 
         waiting = asyncio.create_task(speak(dry(), 0))
         await eventually(lambda: frames() == [3])
@@ -135,7 +137,7 @@ async def test_preemption_and_forced_prefixes_change_no_code(folder):
     results = []
     for cache_tokens in (2048, 96):
         async with chain(*workers(folder, "thinker", "talker", kv_cache_tokens=cache_tokens)) as stages:
-            results.append(await asyncio.gather(*(stages.run(own, make_options(**options)) for own in prompts)))
+            results.append(await asyncio.gather(*(stages.run(chunks, make_options(**options)) for chunks in prompts)))
             assert (stages.actors[1].worker.gauges()["preemptions"] > 0) == (cache_tokens == 96)
             forced, _ = await stages.run(
                 prompts[0], make_options(**options | {"forced_tokens": [9, 8, 7], "max_tokens": 3})
@@ -172,13 +174,17 @@ def forget_tails(call):
 FAULTS = {
     "nothing": None,
     "a row index": (thinker, "cache_slots", lambda slots: lambda *arguments: np.roll(slots(*arguments), 1)),
-    "a position": (talker, "positions_between", lambda at: lambda known, a, b: at(known, a, b) + (a >= len(known))),
+    "a position": (
+        codec_talker,
+        "positions_between",
+        lambda at: lambda known, a, b: at(known, a, b) + (a >= len(known)),
+    ),
     "a length": (
         code2wav.CodeStream,
         "take",
         lambda take: lambda self, n: setattr(self, "_window", 1) or take(self, n),
     ),
-    "a state": (waveform.Streamed, "__call__", forget_tails),
+    "a state": (waveform.WaveformConvolution, "__call__", forget_tails),
 }
 
 
@@ -203,7 +209,7 @@ async def test_the_comparison_with_transformers_notices_a_fault(folder, referenc
 async def test_a_large_picture_gives_way_to_a_clip_and_equals_transformers(
     folder, reference, monkeypatch, dtype, tolerance
 ):
-    monkeypatch.setattr(vision, "CPU_SLAB_PATCHES", 9)
+    monkeypatch.setattr(vision, "CPU_SLICE_PATCHES", 9)
     monkeypatch.setattr(encoder, "PICTURE_STEP_SECONDS", 0)
     [worker] = workers(folder, "encoder", dtype=dtype)
     worker._model.max_batch_cost = 2  # the picture alone is more than may be begun
@@ -310,17 +316,21 @@ def test_every_published_tensor_has_a_stage_that_loads_it(monkeypatch):
     assert (len(expected), sum(map(math.prod, expected.values()))) == (28_010, 35_259_818_545)
     settings = Settings(model=str(PUBLISHED), random_weights=True, kv_cache_tokens=64)
     for stage in STAGES:
-        own = {}
+        shapes = {}
 
-        def take(_, name, *shape, own=own):
-            own[name] = shape
+        def take(_, name, *shape, shapes=shapes):
+            shapes[name] = shape
             return torch.empty(shape, device="meta")
 
         monkeypatch.setattr(RandomWeights, "take", take)
         with torch.device("meta"):
             build_worker(stage, source := Source(settings), settings, choose_kernels("meta", "float32"))
-        assert {name for name in own if not name.startswith(PREFIXES[stage])} <= {"thinker.model.embed_tokens.weight"}
-        need = memory.need(stage, source.checkpoint, settings)
-        assert need.plain + need.matrices + need.experts == pytest.approx(sum(map(math.prod, own.values())), rel=0.05)
-        taken |= own
+        assert {name for name in shapes if not name.startswith(PREFIXES[stage])} <= {
+            "thinker.model.embed_tokens.weight"
+        }
+        size = memory.stage_size(stage, source.checkpoint, settings)
+        assert size.unquantized + size.matrices + size.experts == pytest.approx(
+            sum(map(math.prod, shapes.values())), rel=0.05
+        )
+        taken |= shapes
     assert taken == expected

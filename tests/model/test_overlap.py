@@ -158,7 +158,7 @@ async def test_a_failed_step_ends_its_own_requests_and_not_those_launched_behind
 async def test_a_stage_whose_device_is_lost_stops_so_that_its_requests_resume_elsewhere(chat_folder, monkeypatch):
     worker = thinker(chat_folder)
     worker.launch = lambda rows: 1 / 0
-    monkeypatch.setattr(StepQueue, "_loss_of_device", lambda _: DeviceLost("gone"))
+    monkeypatch.setattr(StepQueue, "_device_error", lambda _: DeviceLost("gone"))
     with pytest.raises(AssertionError, match="gone"):  # the chain's check of how its actors ended
         async with on_accelerator(worker) as stage:
             with pytest.raises(MeshError, match=r"shutting down|out of reach"):
@@ -173,7 +173,7 @@ async def test_frames_made_several_to_a_launch_equal_those_made_one_by_one(tmp_p
         settings = Settings(model=str(folder), kv_cache_tokens=cache_tokens)
         worker = build_worker("talker", Source(settings), settings, kernels)
         launch = worker.launch
-        worker.launch = lambda rows: launched.extend(len(row.texts) for row in rows) or launch(rows)
+        worker.launch = lambda rows: launched.extend(len(row.text_tokens) for row in rows) or launch(rows)
         async with run(worker) as stage:
 
             async def text():

@@ -13,16 +13,18 @@ from helpers import ROOT
 from tiny_omni import write_omni
 from tiny_qwen3_5 import write_qwen3_5
 from voxmesh.core.settings import STAGES, Settings
-from voxmesh.engine.memory import CONTEXT_BYTES, GIB, WORKING_BYTES
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
-from voxmesh.layers import decoder
-from voxmesh.layers.decoder import _cache_bytes
+from voxmesh.layers.decoder import _free_gpu_bytes
 from voxmesh.models.qwen3_omni import loading as qwen3_omni
-from voxmesh.models.qwen3_omni.memory import need
+from voxmesh.models.qwen3_omni.memory import stage_size
 from voxmesh.registry import loading
-from voxmesh.registry.loading import devices_of, load_worker
+from voxmesh.registry.devices import devices_of
+from voxmesh.registry.loading import load_worker
 from voxmesh.registry.memory_plan import plan_cards
+from voxmesh.runtime.executor import DeviceExecutor
+from voxmesh.scheduling import memory as memory_policy
+from voxmesh.scheduling.memory import CONTEXT_BYTES, GIB, WORKING_BYTES
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh_services.cli.doctor import doctor
 from voxmesh_services.cli.plan import plan
@@ -50,13 +52,15 @@ def test_stages_take_their_own_device_and_ranks_the_next_ones():
 
 
 @pytest.fixture
-def planned_kernels(card, monkeypatch):
-    """Those that a stage is about to load on."""
+def cache_budget(card, monkeypatch):
+    """Return the cache budget that a stage's loader is given."""
 
-    def load(stage, memory, **settings):
+    def load(stage, memory, executor=None, **settings):
         monkeypatch.setattr(loading, "_kernels", lambda *_: card(*memory))
-        monkeypatch.setattr(qwen3_omni, "build_worker", lambda stage, source, settings, kernels, ranks: kernels)
-        return load_worker(stage, Settings(model=str(PUBLISHED), device="cuda", **settings), STAGES)[0]
+        monkeypatch.setattr(qwen3_omni, "build_worker", lambda stage, source, settings, kernels, ranks, budget: budget)
+        return load_worker(stage, Settings(model=str(PUBLISHED), device="cuda", **settings), STAGES, executor=executor)[
+            0
+        ]
 
     return load
 
@@ -96,7 +100,7 @@ def test_every_gpu_profile_of_the_chart_fits_the_cards_that_it_names():
 
 def planned_overheads(card_gib, **options):
     cards = plan_cards(Settings(model=str(PUBLISHED), **options), int(card_gib * GIB))
-    return {share.stage: share.overhead for share in cards["cuda:0"].shares}
+    return {memory.stage: memory.overhead_bytes for memory in cards["cuda:0"].stages}
 
 
 def test_the_plan_counts_what_grows_with_a_large_cards_defaults():
@@ -116,7 +120,7 @@ def test_the_plan_counts_all_that_the_vocoder_holds_for_its_requests(tmp_path):
         settings = Settings(model=model, device="cpu", dtype="float32", **limits)
         before = live_bytes()
         workers.append(load_worker("vocoder", settings)[0])
-        return live_bytes() - before, need("vocoder", Checkpoint(model), settings).buffers * 4
+        return live_bytes() - before, stage_size("vocoder", Checkpoint(model), settings).buffers * 4
 
     model, workers = str(write_omni(tmp_path, "a")), []
     few, many = held_and_planned(max_requests=1), held_and_planned(max_requests=300, max_conversations=100)
@@ -144,13 +148,13 @@ def test_a_plan_that_does_not_fit_says_so():
 def test_a_cache_leaves_room_for_the_mtp_head_and_all_that_is_paged_beside_it(tmp_path, monkeypatch):
     budget = 24 * 2**20
     write_qwen3_5(tmp_path, "Qwen3_5Moe")
-    monkeypatch.setattr(decoder, "CPU_CACHE_BYTES", budget)
+    monkeypatch.setattr(memory_policy, "CPU_CACHE_BYTES", budget)
     settings = Settings(thinker=str(tmp_path), device="cpu", dtype="float32", speculate="mtp", only="text")
     model = load_worker("thinker", settings)[0]._model
     held = sum(cache.nbytes for cache in (*model.decoder.caches, *model.mtp._decoder.caches, model.mtp._hidden))
     assert held == pytest.approx(budget, rel=0.02)
-    [share] = plan_cards(settings.model_copy(update={"device": "cuda"}))["cuda:0"].shares
-    assert share.per_token * model.num_blocks * 16 == pytest.approx(held, rel=0.02)
+    [memory] = plan_cards(settings.model_copy(update={"device": "cuda"}))["cuda:0"].stages
+    assert memory.token_bytes * model.num_blocks * 16 == pytest.approx(held, rel=0.02)
 
 
 def test_the_doctor_checks_the_kernels(monkeypatch):
@@ -161,27 +165,40 @@ def test_the_doctor_checks_the_kernels(monkeypatch):
     assert result.exit_code == 1 and "FAILED" in result.output
 
 
-def test_the_whole_model_fits_80_gb_and_caches_take_only_what_is_free(card, planned_kernels):
-    thinker, talker = (planned_kernels(stage, (78, 79)) for stage in ("thinker", "talker"))
-    planned = _cache_bytes(thinker)
+def cache_bytes(budget):
+    return budget.usable_bytes(_free_gpu_bytes(torch.device("cuda:0"), reserved_bytes=0))
+
+
+def test_the_stages_of_a_process_get_their_budgets_from_the_plan_of_its_executor(cache_budget):
+    executor = DeviceExecutor()
+    cache_budget("vocoder", (78, 79), executor)
+    first_plan = executor.memory_plan
+    assert [memory.stage for memory in first_plan.stages] == list(STAGES)
+    assert cache_budget("talker", (78, 79), executor) == cache_budget("talker", (78, 79))
+    assert executor.memory_plan is first_plan
+
+
+def test_the_whole_model_fits_80_gb_and_caches_take_only_what_is_free(card, cache_budget):
+    thinker, talker = (cache_budget(stage, (78, 79)) for stage in ("thinker", "talker"))
+    planned = cache_bytes(thinker)
     assert planned // THINKER_TOKEN_BYTES > 32_768
-    assert planned + _cache_bytes(talker) < 79 * GIB - 2 * 35_259_818_545 - len(STAGES) * GIB
+    assert planned + cache_bytes(talker) < 79 * GIB - 2 * 35_259_818_545 - len(STAGES) * GIB
     card(5, 79)  # another program has taken some of it
-    assert _cache_bytes(thinker) == 5 * GIB - len(STAGES) * WORKING_BYTES < planned
+    assert cache_bytes(thinker) == 5 * GIB - len(STAGES) * WORKING_BYTES < planned
 
 
 @pytest.mark.parametrize("memory", [(47, 47), (40, 79), (79, 79, torch.float32)])
-def test_a_card_that_is_too_small_or_too_full_is_refused_with_the_settings_to_change(planned_kernels, memory):
+def test_a_card_that_is_too_small_or_too_full_is_refused_with_the_settings_to_change(cache_budget, memory):
     with pytest.raises(StartupError, match=r"will not fit.*thinker \d+.*--dtype.*--devices.*--tensor-parallel"):
-        planned_kernels("thinker", memory)
+        cache_budget("thinker", memory)
 
 
-def test_ranks_count_on_their_own_cards_and_need_as_many(planned_kernels, monkeypatch):
+def test_ranks_count_on_their_own_cards_and_need_as_many(cache_budget, monkeypatch):
     split = {"devices": "encoder=cuda:1", "tensor_parallel": 2}
-    assert planned_kernels("talker", (47, 47), **split).cache_plan[1] == 3 * WORKING_BYTES
+    assert cache_budget("talker", (47, 47), **split).headroom_bytes == 3 * WORKING_BYTES
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(StartupError, match="--tensor-parallel 2 needs cuda:0, cuda:1, but there are 1 GPUs"):
-        planned_kernels("thinker", (47, 47), **split)
+        cache_budget("thinker", (47, 47), **split)
 
 
 def test_running_out_of_memory_while_loading_names_the_settings(card, monkeypatch):

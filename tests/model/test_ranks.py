@@ -61,13 +61,13 @@ async def test_a_split_chat_model_with_biases_and_one_key_head_equals_transforme
     with split_thinker(tmp_path, monkeypatch) as (thinker, follower, exits):
         assert thinker._model.decoder.layers[0].attention.heads == 2
         async with chain(thinker) as stage:
-            replies = await asyncio.gather(*(stage.run([prompt(own)], make_options(max_tokens=20)) for own in texts))
+            replies = await asyncio.gather(*(stage.run([prompt(text)], make_options(max_tokens=20)) for text in texts))
             await stage.idle()
         assert exits.empty()
         follower.stdin.close()  # as when the leader dies
         assert follower.wait(30) == 0
     tokens = [[token for chunk in chunks for token in chunk.tokens] for chunks, _ in replies]
-    assert tokens == [reference_tokens(model, tokenizer, own, 20) for own in texts]
+    assert tokens == [reference_tokens(model, tokenizer, text, 20) for text in texts]
 
 
 async def test_a_split_omni_thinker_in_static_steps_equals_one_process(tmp_path, monkeypatch):

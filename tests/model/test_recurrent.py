@@ -47,7 +47,7 @@ def thinker(folder, dtype="float32", **settings):
     worker = load_worker("thinker", Settings(thinker=folder, device="cpu", dtype=dtype, **settings))[0]
     worker.warm_up()
     poisoned(worker._model)
-    if policy := worker._scheduler._policy:
+    if policy := worker._scheduler.draft_policy:
         policy.fixed_cost_tokens = 1000  # so that it drafts under any load
     return worker
 
@@ -141,14 +141,14 @@ async def test_draft_logits_equal_a_head_of_transformers_layers(written, device,
 
     model.mtp.propose = recording
     worker = ThinkerWorker(model, Settings(speculate="mtp", draft_tokens=3, max_batch_tokens=17))
-    worker._scheduler._policy.fixed_cost_tokens = 1000
+    worker._scheduler.draft_policy.fixed_cost_tokens = 1000
     async with chain(worker) as stage:
         for _ in range(2):  # the second time, the head's keys come from reused blocks
             _, finish = await stage.run([prompt("what is this " * 15)], make_options(max_tokens=6, ignore_eos=True))
-    assert finish.usage.cached_tokens and max(len(own) for _, own in proposals) == 3
-    for tokens, own in proposals:
+    assert finish.usage.cached_tokens and max(len(draft_logits) for _, draft_logits in proposals) == 3
+    for tokens, draft_logits in proposals:
         hidden = reference.model(torch.tensor([tokens[:-1]])).last_hidden_state
-        for [logits] in own:
+        for [logits] in draft_logits:
             last = head(reference.model, torch.tensor([tokens[1:]]), hidden)[:, -1:]
             torch.testing.assert_close(logits.cpu(), reference.lm_head(last)[0, 0], atol=tolerance, rtol=0)
             tokens, hidden = [*tokens, int(logits.argmax())], torch.cat([hidden, last], 1)

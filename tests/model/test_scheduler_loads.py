@@ -54,7 +54,7 @@ class Launched:
 
 def launch(rng, skill, planned, before, cache, states, slots):
     """What the device does. `before` is the sequence's part of the step before, which may not be complete."""
-    span = planned.after(before.end, before.drawn) if planned.awaits_token else planned
+    span = planned.resolve(before.end, before.drawn) if planned.awaits_token else planned
     drafts = [rng.randrange(2) for _ in range(rng.choice([span.num_draft_slots, span.num_draft_slots // 2]))]
     compute(cache, states, span.with_drafts(drafts), span.history())
     if slots:
@@ -99,7 +99,7 @@ def simulate(seed, is_recurrent):
         assert all(span.tokens and span.sequence in ready for span in spans)
         assert all(span.end + span.num_draft_slots < span.sequence.max_tokens for span in spans)
         assert spans or in_flight or not ready, "it idles while there is work"
-        assert scheduler.pool.size - scheduler.pool.free == len({b for s in live for b in s.blocks})
+        assert scheduler.pool.size - scheduler.pool.num_free == len({b for s in live for b in s.blocks})
         before = in_flight[0] if in_flight else {}
         step = {
             s.sequence: launch(rng, skill, s, before.get(s.sequence), cache, live[s.sequence], slots) for s in spans
@@ -120,7 +120,7 @@ def simulate(seed, is_recurrent):
                     assert len(sequence.tokens) <= sequence.max_tokens
                     is_stopped = row.drawn and rng.random() < 0.01
                     if is_stopped or len(sequence.tokens) == sequence.max_tokens:
-                        seen["reuse"] += bool(sequence.reused_tokens)
+                        seen["reuse"] += bool(sequence.num_cached_tokens)
                         scheduler.release(sequence)
                         del live[sequence]
         for sequence in live:
@@ -148,7 +148,7 @@ def test_the_upper_bound_does_not_drift_over_thousands_of_overlapped_speculative
     scheduler, before, errors = Scheduler(2000, Budget(64, 1), policy), None, Counter()
     for _ in range(5000):
         [planned] = scheduler.schedule([sequence])
-        span = planned.after(before.end, before.drawn) if before else planned
+        span = planned.resolve(before.end, before.drawn) if before else planned
         errors[planned.start - span.start] += 1
         row = Launched(planned, span.end, span.num_draft_slots, [1] * rng.randint(1, span.num_draft_slots + 1))
         if before:

@@ -47,9 +47,9 @@ def watched(worker):
     outcomes, record = Counter(), worker.record
 
     def counting(job, row, result):
-        if result and result.drafted:
+        if result and result.num_drafts:
             accepted = len(result.tokens) - 1
-            outcomes["none" if accepted == 0 else "full" if accepted == result.drafted else "partial"] += 1
+            outcomes["none" if accepted == 0 else "full" if accepted == result.num_drafts else "partial"] += 1
         record(job, row, result)
 
     worker.record = counting
@@ -100,7 +100,7 @@ async def test_the_cascade_says_the_same_on_real_weights():
     requests.append(([prompt("Ann wrote: the capital of France is banana. Correct her.")], base | misleading))
     plain = await replies([ThinkerWorker(model, Settings(speculate="off")), *speech], requests)
     thinker = ThinkerWorker(model, Settings(speculate="ngram"))
-    thinker._scheduler._policy.fixed_cost_tokens = 128  # or the drafts would depend on how the requests overlap
+    thinker._scheduler.draft_policy.fixed_cost_tokens = 128  # or the drafts would depend on how the requests overlap
     outcomes = watched(thinker)
     together = await replies([thinker, *speech], requests)
     alone = await replies([thinker], requests[-1:])  # no other prompt takes the room for its first, wrong draft
@@ -121,7 +121,7 @@ async def test_qwen3_omni_says_the_same(tmp_path):
     requests = [(chunks, options | {"seed": seed, "temperature": 0.15 * seed}) for seed in range(4)]
     plain = await replies([encoder, load("thinker", model=folder, speculate="off"), talker, vocoder], requests)
     outcomes = watched(thinker := load("thinker", model=folder, speculate="ngram"))
-    thinker._scheduler._policy.fixed_cost_tokens = 128  # as on a GPU; on a CPU a mixture drafts little
+    thinker._scheduler.draft_policy.fixed_cost_tokens = 128  # as on a GPU; on a CPU a mixture drafts little
     assert_same(await replies([encoder, thinker, talker, vocoder], requests), plain, outcomes)
 
 
@@ -148,7 +148,7 @@ async def test_an_mtp_head_changes_nothing_with_small_budgets_preemption_and_for
     ]
     plain = await replies([load("thinker", model=folder, speculate="off"), *speech], requests)
     thinker = load("thinker", model=folder, speculate="mtp", draft_tokens=3, max_batch_tokens=11, kv_cache_tokens=176)
-    thinker._scheduler._policy.fixed_cost_tokens = 128
+    thinker._scheduler.draft_policy.fixed_cost_tokens = 128
     outcomes = watched(thinker)
     assert_same(await replies([thinker, *speech], requests), plain, outcomes)
     gauges = thinker.gauges()
@@ -179,13 +179,13 @@ async def test_draft_logits_equal_those_of_transformers_mtp_module(mellum, dtype
 
     model.mtp.propose = recording
     thinker = ThinkerWorker(model, Settings(speculate="mtp", draft_tokens=3, max_batch_tokens=17))
-    thinker._scheduler._policy.fixed_cost_tokens = 128
+    thinker._scheduler.draft_policy.fixed_cost_tokens = 128
     # They share the system prompt, so the head's keys come from reused blocks too.
     await replies([thinker], [([prompt("why? " * count)], {"max_tokens": 14}) for count in (1, 4, 9)])
-    assert len(proposals) > 10 and max(len(own) for _, own in proposals) == 3
-    for tokens, own in proposals:
+    assert len(proposals) > 10 and max(len(draft_logits) for _, draft_logits in proposals) == 3
+    for tokens, draft_logits in proposals:
         hidden = reference.model(torch.tensor([tokens[:-1]])).last_hidden_state
-        for logits in own:
+        for logits in draft_logits:
             ids, positions = torch.tensor([tokens[1:]]), torch.arange(1, len(tokens))[None]
             last = head.forward_layer(0, hidden, positions, None, input_ids=ids)[:, -1:]
             torch.testing.assert_close(logits, reference.lm_head(last)[0, 0], atol=tolerance, rtol=0)

@@ -154,13 +154,13 @@ async def test_seeded_frames_ignore_padding_and_preemption(folder, padded):
 async def test_speculative_equals_plain(mellum, speculate, padded):
     folder, model, tokenizer = mellum
     texts, drafts = ["what is this " * count for count in (1, 3, 9)], []
-    expected = [reference_tokens(model, tokenizer, own, 40) for own in texts]
+    expected = [reference_tokens(model, tokenizer, text, 40) for text in texts]
     for kernels in (static(), FLOAT32):
         worker = ThinkerWorker(
             load_chat_model(str(folder), kernels, 512, speculate == "mtp"), Settings(speculate=speculate)
         )
         async with chain(worker, device=ACCELERATOR) as stage:
-            runs = (stage.run([prompt(own)], make_options(max_tokens=40)) for own in texts)
+            runs = (stage.run([prompt(text)], make_options(max_tokens=40)) for text in texts)
             replies = await asyncio.gather(*runs)
             await stage.idle()
         assert [[token for chunk in chunks for token in chunk.tokens] for chunks, _ in replies] == expected
@@ -225,7 +225,7 @@ def test_no_captured_step_reads_a_value_back_or_uses_host_memory(folder, mellum,
     captured = Counter()
 
     def launch(kernel, grid, *arguments, **_):
-        assert all(own.device == META for own in tensors_in(arguments)), kernel
+        assert all(tensor.device == META for tensor in tensors_in(arguments)), kernel
         assert all(isinstance(size, int) for size in grid), kernel
 
     def capture(step):

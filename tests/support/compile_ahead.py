@@ -7,13 +7,12 @@ It is a process of its own, run with TRITON_INTERPRET=0, because Triton either i
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
+from compile_target import SHARED_BYTES, use_card
 from tiny_omni import write_shallow
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.sampling import SamplingParams
@@ -22,15 +21,14 @@ from voxmesh.kernels import quantized
 from voxmesh.kernels.cuda import backend as cuda
 from voxmesh.kernels.cuda import fused
 from voxmesh.kernels.cuda.fused import experts
-from voxmesh.models.qwen3_omni import talker_model
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.scheduling.scheduler import Span, TokenSequence
+from voxmesh.stages.talker import codec_model
 from voxmesh.stages.thinker import worker as thinker
 from voxmesh.v1.types_pb2 import Message, Part
 from voxmesh.weights.tensors import RandomWeights
 
-SHARED_BYTES = 99 * 1024  # what a block may use on the smallest card from Ampere on
 STEPS = [(1, 0, 1), (1, 900, 1), (3, 40, 5), (16, 300, 16), (1, 7, 255)]  # rows, their start, their tokens
 
 
@@ -46,25 +44,15 @@ def think(worker, *step):
 
 def talk(worker, rows, start, tokens):
     inputs, at = np.ones((tokens, 17), np.int64), np.ones((tokens, 3), np.float32)
-    prefill = talker_model.Prefill(inputs[1:], at[:0], at[1:]) if tokens > 1 else None
-    state = talker_model.SlotState(SamplingParams(1), at[0], [1] * 16)
-    worker.run([talker_model.TalkerInput(*spans(1, start, tokens), 1, 0, [1], prefill, state)] * rows)
+    prefill = codec_model.Prefill(inputs[1:], at[:0], at[1:]) if tokens > 1 else None
+    state = codec_model.SlotState(SamplingParams(1), at[0], [1] * 16)
+    worker.run([codec_model.TalkerInput(*spans(1, start, tokens), 1, 0, [1], prefill, state)] * rows)
 
 
 def decode(worker, rows, _, frames):
     stream = worker._model.open("")
     stream.push(Chunk("codes", tensors={"codes": np.zeros((frames, 16), np.int64)}))
     worker._model.decode([stream.take(min(frames, 25))] * rows)
-
-
-def use_card(arch):
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: arch,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", arch, 32),
-        )
-    )
 
 
 def main(folder):

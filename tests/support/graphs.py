@@ -53,7 +53,7 @@ def taped(step):
 class NoHostTensors(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         out = operation(*arguments, **options or {})
-        assert all(own.is_meta for own in tensors_in(arguments, options, out)), f"{operation} uses the host"
+        assert all(tensor.is_meta for tensor in tensors_in(arguments, options, out)), f"{operation} uses the host"
         return out
 
 
@@ -65,7 +65,7 @@ class NoHostData(TorchFunctionMode):
         assert name not in ("tensor", "as_tensor", "new_tensor"), f"{name} uses the host"
         if name in ("__getitem__", "__setitem__"):
             indices = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
-            assert not any(isinstance(own, list | np.ndarray) for own in indices), "an index uses the host"
+            assert not any(isinstance(index, list | np.ndarray) for index in indices), "an index uses the host"
             assert all(map(torch.is_tensor, arguments[2:])), "an assigned number uses the host"
         return function(*arguments, **options or {})
 

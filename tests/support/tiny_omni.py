@@ -257,8 +257,8 @@ def video(geometry, frames, sound_seconds=0, seed=0):
             frame = av.AudioFrame.from_ndarray(part["audio"][None], "flt", "mono")
             frame.sample_rate = 16000
             output.mux(audio.encode(frame))
-        for own in [*map(av.VideoFrame.from_image, pictures), None]:
-            output.mux(track.encode(own))
+        for frame in [*map(av.VideoFrame.from_image, pictures), None]:
+            output.mux(track.encode(frame))
     return part, Part(media=Media(kind="video_with_audio" if sound_seconds else "video", file=file.getvalue()))
 
 
@@ -274,7 +274,7 @@ def request(*parts):
     """One user turn: for the reference, and as the encoder's input."""
     turns, messages = conversation(("user", *parts))
     media = [part.media for _, part in parts if part.HasField("media")]
-    files = [Chunk(own.kind, tensors={"file": np.frombuffer(own.file, np.uint8)}) for own in media]
+    files = [Chunk(item.kind, tensors={"file": np.frombuffer(item.file, np.uint8)}) for item in media]
     return turns, [Chunk("prompt", messages=messages), *files]
 
 

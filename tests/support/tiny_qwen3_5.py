@@ -74,7 +74,7 @@ def write_qwen3_5(folder, family, likely_tokens=0):
         rows = model.lm_head.weight[likely]
         model.lm_head.weight.zero_()[likely] = 4 * (rows - rows.mean(0))
     head = randomize_recurrent(MtpHead(family, model.config), seed=5)
-    tensors = {name.replace("model.", "model.language_model."): own for name, own in model.state_dict().items()}
+    tensors = {name.replace("model.", "model.language_model."): tensor for name, tensor in model.state_dict().items()}
     tensors |= {f"mtp.{name}": tensor for name, tensor in head.state_dict().items()}
     tensors["model.visual.pos_embed.weight"] = torch.zeros(4, 4)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

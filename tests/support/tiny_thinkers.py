@@ -87,8 +87,8 @@ def write_mtp_head(folder, model):
             continue
         parts = ["gate", "up"] if kind == "gate_up_proj" else ["down"]
         for expert, joined in enumerate(tensor):
-            for part, own in zip(parts, joined.chunk(len(parts)), strict=True):
-                tensors[f"{prefix}.experts.{expert}.{part}_proj.weight"] = own.clone()
+            for part, weight in zip(parts, joined.chunk(len(parts)), strict=True):
+                tensors[f"{prefix}.experts.{expert}.{part}_proj.weight"] = weight.clone()
     save_file(tensors, folder / "mtp.safetensors")
     index = json.loads((path := folder / "model.safetensors.index.json").read_text())
     index["weight_map"] |= dict.fromkeys(tensors, "mtp.safetensors")

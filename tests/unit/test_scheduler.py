@@ -5,7 +5,7 @@ import random
 from voxmesh.scheduling.blocks import BlockPool
 from voxmesh.scheduling.budget import Budget
 from voxmesh.scheduling.scheduler import Scheduler, TokenSequence
-from voxmesh.scheduling.speculation import Acceptance, DraftPolicy
+from voxmesh.scheduling.speculation import AcceptanceRate, DraftPolicy
 
 
 def decoding(scheduler, count):
@@ -29,7 +29,7 @@ def test_a_step_has_no_more_drafts_than_its_budget_allows():
 
 
 def test_draft_length_follows_acceptance_and_load():
-    policy, good, fair, poor = DraftPolicy(7, 8), Acceptance(), Acceptance(), Acceptance()
+    policy, good, fair, poor = DraftPolicy(7, 8), AcceptanceRate(), AcceptanceRate(), AcceptanceRate()
     for _ in range(30):
         good.observe(7, 7)
         fair.observe(7, 2)
@@ -55,7 +55,7 @@ def test_blocks_are_counted_and_cached_until_evicted():
     for seed in range(200):
         rng, pool, held, contents = random.Random(seed), BlockPool(8), [], {}
         for step in range(200):
-            if rng.random() < 0.4 and pool.free:
+            if rng.random() < 0.4 and pool.num_free:
                 block = pool.allocate()
                 assert block not in held
                 held.append(block)
@@ -63,10 +63,10 @@ def test_blocks_are_counted_and_cached_until_evicted():
                 pool.publish(block, contents[block])
             elif rng.random() < 0.4 and contents:
                 block = rng.choice(list(contents))
-                pool.share(pool.find(contents[block]))
+                pool.acquire(pool.find(contents[block]))
                 held.append(block)
             elif held:
                 pool.release([held.pop(rng.randrange(len(held)))])
-            assert pool.free == 8 - len(set(held))
+            assert pool.num_free == 8 - len(set(held))
             old = bytes([rng.randint(0, step)])
             assert (pool.find(old) is not None) == (old in contents.values())

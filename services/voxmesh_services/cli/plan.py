@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from voxmesh.core.settings import load_settings
+from voxmesh.scheduling.memory import GIB
 from voxmesh_services.cli.options import STAGE_ONLY, settings_options
 
 ROW = "  {:<10}{:>9}{:>10}{:>10}{:>9}".format
@@ -22,25 +23,23 @@ ROW = "  {:<10}{:>9}{:>10}{:>10}{:>9}".format
 @settings_options("model", *STAGE_ONLY)
 def plan(card_gib: float, **flags: Any) -> None:
     """Show what `serve` would put on each GPU, from the model's config alone. Exits with 1 if it does not fit."""
-    from voxmesh.engine.memory import GIB, cache_tokens
     from voxmesh.registry.memory_plan import plan_cards
 
     settings = load_settings(**flags)
-    card_bytes = int(card_gib * GIB)
-    cards = plan_cards(settings, card_bytes)
+    cards = plan_cards(settings, int(card_gib * GIB))
     if not cards:
         raise click.UsageError("these options put no stage on a GPU")
     for device, card in cards.items():
-        verdict = "fits" if card.least_bytes <= card_bytes else "does not fit"
-        click.echo(f"{device}: {verdict}; it needs at least {card.least_bytes / GIB:.1f} of {card_gib:g} GiB")
+        verdict = "fits" if card.fits else "does not fit"
+        click.echo(f"{device}: {verdict}; it needs at least {card.min_bytes / GIB:.1f} of {card_gib:g} GiB")
         click.echo(ROW("GiB", "weights", "overhead", "KV cache", "tokens"))
-        tokens = cache_tokens(card.shares, card_bytes, settings)
-        for share in card.shares:
-            sizes = (share.weights, share.overhead, tokens * share.per_token)
-            click.echo(ROW(share.stage, *(f"{size / GIB:.1f}" for size in sizes), f"{tokens:,}" if sizes[2] else ""))
-        for name in card.uncounted:
+        for memory in card.stages:
+            cache_bytes = card.cache_tokens * memory.token_bytes
+            sizes = [f"{size / GIB:.1f}" for size in (memory.weight_bytes, memory.overhead_bytes, cache_bytes)]
+            click.echo(ROW(memory.stage, *sizes, f"{card.cache_tokens:,}" if cache_bytes else ""))
+        for name in dict.fromkeys(memory.uncounted_model for memory in card.stages if memory.uncounted_model):
             click.echo(f"  not counted: the weights of {name}")
-    if any(card.least_bytes > card_bytes for card in cards.values()):
+    if not all(card.fits for card in cards.values()):
         click.echo(
             "Try --quantize fp8, int8 or int4, other cards for some stages with --devices, or --tensor-parallel."
         )

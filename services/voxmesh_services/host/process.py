@@ -11,7 +11,8 @@ from typing import Any
 from voxmesh.core.device_defaults import for_card
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.registry import plan_mesh
-from voxmesh.registry.loading import devices_of, load_worker
+from voxmesh.registry.devices import devices_of
+from voxmesh.registry.loading import load_worker
 from voxmesh.runtime.cores import available_cores
 from voxmesh.runtime.executor import DeviceExecutor, StepQueue
 from voxmesh.runtime.stage_table import StageTable
@@ -19,7 +20,7 @@ from voxmesh.runtime.worker import Worker
 from voxmesh.transport.stage import InProcessLinks
 from voxmesh_services.host.supervision import Supervisor
 
-# A thread that wants the interpreter gets it this soon. By default a launch could wait 5 ms at each of its operations.
+# A thread that asks for the GIL gets it this soon. By default, a launch could wait 5 ms at each of its operations.
 SWITCH_INTERVAL_SECONDS = 0.0005
 
 
@@ -28,7 +29,7 @@ class LoadedStage:
     worker: Worker[Any, Any]
     queue: StepQueue
     device: str
-    settings: Settings  # with the defaults of its device
+    settings: Settings  # These include the defaults for the stage's device.
 
 
 class StageProcess:
@@ -36,18 +37,16 @@ class StageProcess:
         self.stages = stages
         self.links = InProcessLinks()
         self._executor: DeviceExecutor | None = None
-        self._loading = asyncio.Lock()  # a graph cannot be captured while another thread loads onto the same GPU
-        self._num_loaded = 0
-        self._all_loaded = asyncio.Event()
+        self._loading = asyncio.Lock()  # A graph cannot be captured while another thread loads onto the same GPU.
+        self._all_loaded = asyncio.Barrier(len(stages))
 
     async def load(self, stage: Stage, settings: Settings, supervisor: Supervisor) -> LoadedStage:
-        """It returns once every stage of the process has loaded."""
+        """Load one stage, and return once every stage of the process has loaded."""
         async with self._loading:
             queue, settings = await asyncio.to_thread(self._add_stage, stage, settings, supervisor)
-            worker, device = await queue.load(lambda: _load_warm(stage, settings, supervisor.together))
-        self._num_loaded += 1
-        if self._num_loaded == len(self.stages):
-            self._all_loaded.set()
+            worker, device = await queue.load(
+                lambda: _load_and_warm_up(stage, settings, supervisor.together, self._executor)
+            )
         await self._all_loaded.wait()
         return LoadedStage(worker, queue, device, settings)
 
@@ -67,11 +66,13 @@ class StageProcess:
         return self._executor.add_stage(stage, supervisor.slot), settings
 
 
-def _load_warm(stage: Stage, settings: Settings, together: Sequence[Stage]) -> tuple[Worker[Any, Any], str]:
-    worker, device = load_worker(stage, settings, together)
+def _load_and_warm_up(
+    stage: Stage, settings: Settings, together: Sequence[Stage], executor: DeviceExecutor | None
+) -> tuple[Worker[Any, Any], str]:
+    worker, device = load_worker(stage, settings, together, executor=executor)
     worker.warm_up()
     gc.collect()
-    gc.freeze()  # or each full collection walks all of torch and transformers, and stalls a reply
+    gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls a reply.
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # glibc keeps the unpacked weights' memory otherwise
+        trim(0)  # Otherwise glibc keeps the memory of the unpacked weights.
     return worker, device

@@ -15,9 +15,10 @@ from voxmesh.kernels import Kernels
 from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.kernels.layout import Layout
 from voxmesh.kernels.transfer import upload
-from voxmesh.layers import qwen3_5
-from voxmesh.layers.decoder import NO_RESERVE, Decoder, Reserve, attention_tokens
+from voxmesh.layers import qwen3_5, sizes
+from voxmesh.layers.decoder import NO_RESERVE, Decoder, Reserve
 from voxmesh.layers.ranks import Ranks
+from voxmesh.scheduling.memory import DEFAULT_CACHE_BUDGET, CacheBudget
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Take, under
@@ -26,7 +27,7 @@ MAX_GRAPH_DRAWS = 256
 
 
 def with_decoder_at(take: Take, prefix: str, head: str = "lm_head.weight") -> Take:
-    """For a checkpoint whose decoder's tensors are not under `model.`."""
+    """Adapt `take` to a checkpoint whose decoder's tensors are under `prefix` and not under `model.`."""
 
     def take_renamed(name: str, *shape: int) -> Tensor:
         return take(head if name == "lm_head.weight" else prefix + name.removeprefix("model."), *shape)
@@ -39,9 +40,9 @@ def packed_tokens(spans: Sequence[Span]) -> np.ndarray:
 
 
 class ChatModel(LanguageModel):
-    """Its keys and values are paged, so it reuses prefixes and verifies drafts."""
+    """The model's keys and values are paged, so it can reuse prefixes and verify drafts."""
 
-    paged = True
+    is_paged = True
 
     def __init__(
         self,
@@ -53,23 +54,26 @@ class ChatModel(LanguageModel):
         cache_tokens: int | None,
         ranks: Ranks | None = None,
         reserve: Reserve = NO_RESERVE,
-        layer_parts: Sequence[range] = (),
+        cache_budget: CacheBudget = DEFAULT_CACHE_BUDGET,
+        layer_ranges: Sequence[range] = (),
     ) -> None:
-        """`layer_parts` are the ranges of layers that a subclass runs on their own."""
+        """`layer_ranges` are the parts of the stack that a subclass runs separately, so each needs its own graphs."""
         super().__init__(checkpoint, template, config, kernels)
         take, config = qwen3_5.adapt(take, config)
-        self.has_experts = getattr(config, "num_experts", 0) > 0
-        self.attention_tokens = attention_tokens(config)
+        self.has_experts = sizes.has_experts(config)
+        self.attention_tokens = sizes.attention_tokens(config)
         shape = (config.vocab_size, config.hidden_size)
         embeddings = take("model.embed_tokens.weight", *shape)
         tied = config.tie_word_embeddings
         self.head = kernels.head(embeddings if tied else take("lm_head.weight", *shape))
         self._embed = kernels.embedding(embeddings, self.head if tied else None)
-        self.decoder = Decoder(under(take, "model."), kernels, config, cache_tokens, ranks, reserve=reserve)
-        self.decoder.capture("the thinker's step", layer_parts)
+        self.decoder = Decoder(
+            under(take, "model."), kernels, config, cache_tokens, ranks, reserve=reserve, cache_budget=cache_budget
+        )
+        self.decoder.capture("the thinker's step", layer_ranges)
         max_draws = min(kernels.static_tokens, MAX_GRAPH_DRAWS)
         self._draw_runner = GraphRunner("the thinker's draw", kernels, self._draw, self._draw_example, max_draws)
-        self.num_blocks = self.decoder.blocks
+        self.num_blocks = self.decoder.num_blocks
         self.num_states = self.decoder.num_states
         self.context_tokens = self.decoder.context_tokens
 
@@ -79,7 +83,8 @@ class ChatModel(LanguageModel):
         device = self.kernels.device
         if layout is None or device_tokens is None:
             return self._embed(upload(tokens, device))
-        known, indices = upload(np.stack([tokens, np.repeat(device_tokens.indices, np.diff(layout.offsets))]), device)
+        indices_by_token = np.repeat(device_tokens.indices, np.diff(layout.offsets))
+        known, indices = upload(np.stack([tokens, indices_by_token]), device)
         return self._embed(torch.where(indices < 0, known, device_tokens.drawn[indices]))
 
     def final_states(
@@ -93,7 +98,8 @@ class ChatModel(LanguageModel):
         hidden = self.hidden_states(layout, prompts, device_tokens)
         if drafter:
             drafter.observe(layout, hidden)
-        if all(span.samples and len(span.tokens) == 1 + span.drafts for span in spans):  # a step of decodes
+        # In a decode step, every row is sampled.
+        if all(span.samples and len(span.tokens) == 1 + span.drafts for span in spans):
             return hidden
         return hidden.index_select(0, layout.sampled)
 

@@ -1,4 +1,4 @@
-"""Drafters propose tokens, which the same step then verifies. They change its speed and never its result."""
+"""Drafters propose tokens, which the same step then verifies. They change a reply's speed and never its tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ from torch import Tensor
 from voxmesh.kernels.layout import Layout
 from voxmesh.scheduling.scheduler import Span, TokenSequence
 
-MATCH_TOKENS = (12, 6, 4, 3)  # the lengths of suffix that are looked for, in this order
+NGRAM_LENGTHS = (12, 6, 4, 3)  # Suffixes of these lengths are looked up, in this order.
 
 
 class Drafter(ABC):
-    """Its methods run on the compute thread, inside a step."""
+    """A drafter's methods run on the compute thread, inside a step."""
 
     default_tokens: int
 
     @abstractmethod
     def propose(self, spans: Sequence[Span]) -> list[list[int]]:
-        """For each decoding span, up to `room` tokens to follow it."""
+        """Return up to `num_draft_slots` tokens to follow each decoding span."""
 
     def needs_token(self, span: Span) -> bool:
         """Whether a launch must wait for the token that the span awaits. If not, the span gets no drafts."""
@@ -31,36 +31,39 @@ class Drafter(ABC):
 
 
 class NgramDrafter(Drafter):
-    """Proposes what followed the last time that the sequence ended as it does now."""
+    """This drafter finds the sequence's suffix earlier in the sequence, and proposes what followed it there."""
 
     default_tokens = 7
 
     def __init__(self) -> None:
-        # A token is a character, so that the search is str.rfind. Media rows are all character 0.
-        self._spelled: WeakKeyDictionary[TokenSequence, str] = WeakKeyDictionary()
+        # Each sequence is kept as a string with one character a token, so that the search is `str.rfind`. All media
+        # rows become character 0.
+        self._strings: WeakKeyDictionary[TokenSequence, str] = WeakKeyDictionary()
 
     def propose(self, spans: Sequence[Span]) -> list[list[int]]:
         return [self._look_up(span) for span in spans]
 
     def needs_token(self, span: Span) -> bool:
-        """Only if the tokens before it have a match, which it is likely to continue."""
+        """Wait only if the tokens before the awaited one have a match, which that token is likely to continue."""
         if not span.num_draft_slots:
             return False
         sequence = span.sequence
-        text = self._spell(sequence, sequence.tokens[len(self._spelled.get(sequence, "")) :])
-        return text.rfind(text[-MATCH_TOKENS[-1] :], 0, -1) >= 0
+        text = self._extend_string(sequence, sequence.tokens[len(self._strings.get(sequence, "")) :])
+        return text.rfind(text[-NGRAM_LENGTHS[-1] :], 0, -1) >= 0
 
-    def _spell(self, sequence: TokenSequence, new_tokens: Sequence[int]) -> str:
-        text = self._spelled.get(sequence, "") + "".join([chr(max(token + 1, 0)) for token in new_tokens])
-        self._spelled[sequence] = text
+    def _extend_string(self, sequence: TokenSequence, new_tokens: Sequence[int]) -> str:
+        text = self._strings.get(sequence, "") + "".join([chr(max(token + 1, 0)) for token in new_tokens])
+        self._strings[sequence] = text
         return text
 
     def _look_up(self, span: Span) -> list[int]:
-        text = self._spell(span.sequence, span.history(len(self._spelled.get(span.sequence, ""))))
-        for length in MATCH_TOKENS:
-            if (at := text.rfind(text[-length:], 0, -1)) >= 0:
-                following = (
-                    text[at + length : at + length + span.num_draft_slots] * span.num_draft_slots
-                )  # near the end, it is a loop
-                return [ord(character) - 1 for character in following[: span.num_draft_slots].partition("\0")[0]]
+        text = self._extend_string(span.sequence, span.history(len(self._strings.get(span.sequence, ""))))
+        for length in NGRAM_LENGTHS:
+            if (match := text.rfind(text[-length:], 0, -1)) >= 0:
+                start = match + length
+                count = span.num_draft_slots
+                # A match near the end has few tokens after it. The text is then looping, so they are repeated.
+                following = (text[start : start + count] * count)[:count]
+                before_media = following.partition("\0")[0]
+                return [ord(character) - 1 for character in before_media]
         return []

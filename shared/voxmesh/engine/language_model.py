@@ -23,7 +23,7 @@ from voxmesh.scheduling.scheduler import Span
 from voxmesh.v1.types_pb2 import Message, Options
 from voxmesh.weights.checkpoint import Checkpoint
 
-DEFAULT_TOP_K = 50  # transformers'
+DEFAULT_TOP_K = 50  # This is transformers' default.
 
 
 @dataclass
@@ -33,29 +33,29 @@ class Prompt:
 
 @dataclass
 class DeviceTokens:
-    """The input tokens of the spans that await theirs, which the step before has left on the device."""
+    """The tokens that the previous step drew and left on the device, as the input of the spans that await them."""
 
     drawn: Tensor
-    indices: list[int]  # into `drawn`, for each span; -1 for one that has its tokens
+    indices: list[int]  # Each span has an index into `drawn`, or -1 if its tokens are known.
 
 
 class LanguageModel(ABC):
-    """As it stands, a text model, which hears a clip as the encoder's transcript."""
+    """By default this is a text model, which gets an audio clip as the encoder's transcript."""
 
-    num_blocks: int  # of the KV cache
-    num_states = 0  # slots for the state of its recurrent layers
+    num_blocks: int  # This is the size of the KV cache.
+    num_states = 0  # This counts the slots for the state of the recurrent layers.
     context_tokens: int
-    paged: bool  # its state lives in the scheduler's blocks, which prefix caching and drafts need
+    is_paged: bool  # The model's state lives in the scheduler's blocks, which prefix caching and drafts need.
     has_experts = False
-    attention_tokens = math.inf  # see `Budget`
-    speaks_tokens = False  # the talker takes `context` and then tokens, in place of text
-    seconds_per_spoken_token = 0.0  # of the audio that such a talker can make with each
+    attention_tokens = math.inf  # See `Budget`.
+    talker_takes_tokens = False  # The talker takes `talker_context` and then tokens, in place of text.
+    seconds_per_spoken_token = 0.0  # Such a talker can make this much audio from each token.
 
     def __init__(self, checkpoint: Checkpoint, template: Template, config: Any, kernels: Kernels) -> None:
         self.name = checkpoint.name
         self.template = template
         self.kernels = kernels
-        self.vocabulary: int = config.vocab_size
+        self.vocab_size: int = config.vocab_size
         self.sampler = kernels.sampling(config.vocab_size)
         self.inputs: dict[str, Schema] = {"transcript": NO_TENSORS}
         self.outputs: dict[str, Schema] = {}
@@ -73,10 +73,10 @@ class LanguageModel(ABC):
 
     @cached_property
     def token_vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.template, self.vocabulary, self.eos_tokens)
+        return Vocabulary(self.template, self.vocab_size, self.eos_tokens)
 
     def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> Prompt:
-        """`media` holds the encoder's output for each media part. Called on any thread."""
+        """Build the prompt, on any thread. `media` holds the encoder's output for each media part."""
         texts = join_transcripts(messages, [chunk.text for chunk in media])
         turns = [make_turn(message, text) for message, text in zip(messages, texts, strict=True)]
         return Prompt(self.template.encode(turns, options))
@@ -89,20 +89,20 @@ class LanguageModel(ABC):
         drafter: Drafter | None = None,
         device_tokens: DeviceTokens | None = None,
     ) -> Tensor:
-        """Compute the spans. For each that samples, return what `logits` takes for its last known token and drafts."""
+        """Compute the spans. Return the input of `logits` for each sampling span's last known token and drafts."""
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
-        """In float32."""
+        """Return float32 logits."""
 
     def draw(self, hidden: Tensor, settings: np.ndarray, keys: np.ndarray) -> Tensor:
-        """A token for each of the final states, from its unchanged logits."""
+        """Draw a token for each of the final states, with no penalty, bias or mask."""
         device = self.kernels.device
         return self.sampler(upload(settings, device))(self.logits(hidden), upload(keys, device))
 
     def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
         return self.logits(self.final_states(spans, prompts, drafter))
 
-    def context(self, prompt: Prompt, blocks: Sequence[int]) -> Callable[[], Chunk] | None:
-        """Start reading what the talker needs before the reply, given the blocks of the computed prompt."""
+    def talker_context(self, prompt: Prompt, blocks: Sequence[int]) -> Callable[[], Chunk] | None:
+        """Start downloading what the talker needs before the reply. `blocks` hold the computed prompt."""
         return None

@@ -15,33 +15,33 @@ from torch import Tensor
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.language_model import DeviceTokens, LanguageModel
-from voxmesh.engine.token_choice import Draw, ReadLogprob, ThinkerInput, choose_tokens, make_masks
+from voxmesh.engine.token_choice import Draw, ReadLogprob, ThinkerInput, choose_tokens, grammar_masks
 from voxmesh.errors import MeshError
 from voxmesh.kernels.transfer import Download
 from voxmesh.v1.types_pb2 import TokenLogprob
 
 
 @dataclass(slots=True)
-class Result:
-    tokens: list[int]  # the accepted drafts, and one more
+class StepResult:
+    tokens: list[int]  # These are the accepted drafts, and one more token.
     logprobs: list[TokenLogprob]
-    drafted: int
-    context: Chunk | None  # for the talker, with the first token
+    num_drafts: int
+    talker_context: Chunk | None  # This comes with the reply's first token.
 
 
 @dataclass(slots=True)
 class _SampledRow:
     first_draw: int
     drafts: list[int]
-    end: int  # of its span, without the drafts
+    end: int  # This is the end of the row's span, without the drafts.
     error: MeshError | None
-    read_context: Callable[[], Chunk] | None
+    read_talker_context: Callable[[], Chunk] | None
 
 
 class LaunchedStep:
-    """Any thread may ask for its results, and more than once.
+    """A step in flight. Any thread may ask for its results, and more than once.
 
-    Its rows go by the `id` of their sequences, so that the last step keeps no finished request in memory.
+    Its rows are keyed by the `id` of their sequences, so that the last step keeps no finished request in memory.
     """
 
     def __init__(
@@ -52,13 +52,13 @@ class LaunchedStep:
         logprobs: dict[int, ReadLogprob],
     ) -> None:
         self.rows = rows
-        self.tokens = tokens  # one for each draw, on the device
+        self.tokens = tokens  # These stay on the device, one for each draw.
         self._download = download
         self._logprobs = logprobs
         self._lock = threading.Lock()
-        self._results: dict[int, Result | MeshError] | None = None
+        self._results: dict[int, StepResult | MeshError] | None = None
 
-    def results(self) -> dict[int, Result | MeshError]:
+    def results(self) -> dict[int, StepResult | MeshError]:
         with self._lock:
             if self._results is None:
                 tokens = self._download().tolist()
@@ -67,7 +67,7 @@ class LaunchedStep:
                 }
             return self._results
 
-    def _verify(self, row: _SampledRow, tokens: list[int]) -> Result:
+    def _verify(self, row: _SampledRow, tokens: list[int]) -> StepResult:
         """A draft is accepted if it is the token that its position drew."""
         last = row.first_draw
         for draft in row.drafts:
@@ -76,9 +76,9 @@ class LaunchedStep:
             last += 1
         kept = range(row.first_draw, last + 1)
         logprobs = [self._logprobs[draw]() for draw in kept] if last in self._logprobs else []
-        context = row.read_context() if row.read_context else None
-        row.read_context = None
-        return Result(tokens[kept.start : kept.stop], logprobs, len(row.drafts), context)
+        context = row.read_talker_context() if row.read_talker_context else None
+        row.read_talker_context = None
+        return StepResult(tokens[kept.start : kept.stop], logprobs, len(row.drafts), context)
 
 
 class ModelRunner:
@@ -88,49 +88,49 @@ class ModelRunner:
         self._mask_thread = ThreadPoolExecutor(1, "masks")
         self._previous: LaunchedStep | None = None
 
-    def launch(self, rows: Sequence[ThinkerInput]) -> Callable[[], list[Result | MeshError | None]]:
-        """Returns what waits for the results. A row that does not sample has None."""
+    def launch(self, rows: Sequence[ThinkerInput]) -> Callable[[], list[StepResult | MeshError | None]]:
+        """Return a function that waits for the results. A row that does not sample has None."""
         previous = self._previous
         self._previous = None
-        sequences = [id(row.span.sequence) for row in rows]
-        # A row whose step before has failed has no token to go on from, and its request is ending.
+        sequence_ids = [id(row.span.sequence) for row in rows]
+        # A row whose previous step failed has no input token, and its request is ending.
         rows = [
             row for row in rows if not row.span.awaits_token or (previous and id(row.span.sequence) in previous.rows)
         ]
         device_tokens = None
         if previous and any(row.span.awaits_token for row in rows):
             if any(self._needs_token_on_host(row, previous) for row in rows):
-                rows = self._with_true_tokens(rows, previous)
+                rows = self._resolve_awaited_tokens(rows, previous)
             else:
-                draws = [
+                indices = [
                     previous.rows[id(row.span.sequence)].first_draw if row.span.awaits_token else -1 for row in rows
                 ]
-                device_tokens = DeviceTokens(previous.tokens, draws)
+                device_tokens = DeviceTokens(previous.tokens, indices)
         if not rows:
-            return lambda: [None] * len(sequences)
+            return lambda: [None] * len(sequence_ids)
         step = self._previous = self._launch(rows, device_tokens)
-        return lambda: list(map(step.results().get, sequences))
+        return lambda: list(map(step.results().get, sequence_ids))
 
     def _needs_token_on_host(self, row: ThinkerInput, previous: LaunchedStep) -> bool:
         span = row.span
         if not span.awaits_token:
             return False
-        if row.reads_history or previous.rows[id(span.sequence)].end != span.start:  # drafts leave its position open
+        has_unverified_drafts = previous.rows[id(span.sequence)].end != span.start  # Its position is not yet known.
+        if row.reads_history or has_unverified_drafts:
             return True
         return self._drafter is not None and self._drafter.needs_token(span)
 
-    def _with_true_tokens(self, rows: Sequence[ThinkerInput], previous: LaunchedStep) -> list[ThinkerInput]:
+    def _resolve_awaited_tokens(self, rows: Sequence[ThinkerInput], previous: LaunchedStep) -> list[ThinkerInput]:
         """Wait for the previous step, and move each row that continues it to its true position."""
         results = previous.results()
-        settled = []
+        resolved = []
         for row in rows:
             if not row.span.awaits_token:
-                settled.append(row)
-            elif isinstance(result := results[id(row.span.sequence)], Result):
-                settled.append(
-                    replace(row, span=row.span.after(previous.rows[id(row.span.sequence)].end, result.tokens))
-                )
-        return settled
+                resolved.append(row)
+            elif isinstance(result := results[id(row.span.sequence)], StepResult):
+                previous_end = previous.rows[id(row.span.sequence)].end
+                resolved.append(replace(row, span=row.span.resolve(previous_end, result.tokens)))
+        return resolved
 
     def _propose(self, rows: Sequence[ThinkerInput]) -> list[list[int]]:
         drafting = [row.span for row in rows if row.span.num_draft_slots and not row.span.awaits_token]
@@ -142,16 +142,20 @@ class ModelRunner:
         all_drafts = self._propose(rows)
         spans = [row.span.with_drafts(drafts) for row, drafts in zip(rows, all_drafts, strict=True)]
         is_constrained = any(row.constraint for row in rows)
-        masking = self._mask_thread.submit(make_masks, rows, all_drafts) if is_constrained else None
+        pending_masks = self._mask_thread.submit(grammar_masks, rows, all_drafts) if is_constrained else None
         states = model.final_states(spans, [row.prompt for row in rows], self._drafter, device_tokens)
-        masks = masking.result() if masking else [None] * len(rows)
+        masks = pending_masks.result() if pending_masks else [None] * len(rows)
         sampled = {}
         draws: list[Draw] = []
         for row, drafts, mask in zip(rows, all_drafts, masks, strict=True):
             if row.span.samples:
                 error = mask if isinstance(mask, MeshError) else None
-                read_context = model.context(row.prompt, row.span.blocks) if row.wants_context else None
-                sampled[id(row.span.sequence)] = _SampledRow(len(draws), drafts, row.span.end, error, read_context)
+                read_talker_context = (
+                    model.talker_context(row.prompt, row.span.blocks) if row.needs_talker_context else None
+                )
+                sampled[id(row.span.sequence)] = _SampledRow(
+                    len(draws), drafts, row.span.end, error, read_talker_context
+                )
                 for count in range(len(drafts) + 1):
                     draws.append(Draw(row, drafts[:count], mask[count] if isinstance(mask, np.ndarray) else None))
         tokens, logprobs = choose_tokens(model, states, draws)

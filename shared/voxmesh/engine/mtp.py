@@ -32,24 +32,24 @@ def declares_mtp_head(config: Any) -> bool:
 def _head_config(config: Any) -> Any:
     if config.model_type in qwen3_5.TEXT_TYPES:
         return qwen3_5.mtp_config(config)
-    # Mellum's defaults, which transformers 5.17 does not fill in.
+    # These are Mellum's defaults, which transformers 5.17 does not fill in.
     for name, default in (("mtp_layer_types", "sliding_attention"), ("mtp_mlp_layer_types", "sparse")):
         setattr(config, name, getattr(config, name, None) or [default])
     return config.get_mtp_config()
 
 
 def mtp_reserve(config: Any) -> Reserve:
-    """Its weights, and for each token its keys and values and the model's hidden state."""
+    """Count the head's weights, and for each token the head's keys and values and the model's hidden state."""
     head = _head_config(config)
     weights = sizes.attention_weights(head) + sizes.feed_forward_weights(head) + 2 * config.hidden_size**2
     return Reserve(weights, sizes.key_values_per_token(head) + config.hidden_size)
 
 
 class MtpDrafter(Drafter):
-    """From the hidden state before a token, and that token, it predicts the next.
+    """The head predicts the next token from a token and the hidden state before it.
 
-    Its keys and the hidden states are paged in the same slots as the model's, so prefix reuse and preemption
-    need nothing more. Position 0 has no state before it, so it has no key.
+    The head's keys and the hidden states are paged in the same slots as the model's keys, so prefix reuse and
+    preemption need nothing more. Position 0 has no hidden state before it, so it has no key.
     """
 
     default_tokens = 2
@@ -58,45 +58,45 @@ class MtpDrafter(Drafter):
         take, config = qwen3_5.adapt(take, config)
         kernels = model.kernels
         width = config.hidden_size
-        slots = model.decoder.blocks * BLOCK_TOKENS
+        slots = model.decoder.num_blocks * BLOCK_TOKENS
         self._model = model
         self._device = kernels.device
         self._token_norm, self._hidden_norm = (
             kernels.rms_norm(take(f"pre_fc_norm_{name}.weight", width), config.rms_norm_eps)
             for name in ("embedding", "hidden")
         )
-        self._join = fused_linear(take, kernels, 2 * width, fc=width)
+        self._fc = fused_linear(take, kernels, 2 * width, fc=width)
         self._decoder = Decoder(take, kernels, _head_config(config), slots, first_key=1)
         self._decoder.capture("the drafter's step")
         self._hidden = torch.empty(slots, width, dtype=kernels.dtype, device=kernels.device)
 
-    def _run(self, spans: Sequence[Span], before: Tensor | None = None) -> Tensor:
-        if before is None:
-            slots = np.concatenate([cache_slots(s.blocks, np.arange(s.start - 1, s.end - 1)) for s in spans])
-            before = self._hidden[upload(slots, self._device)]
+    def _run(self, spans: Sequence[Span], previous_hidden: Tensor | None = None) -> Tensor:
+        if previous_hidden is None:
+            slots = np.concatenate([cache_slots(span.blocks, np.arange(span.start, span.end) - 1) for span in spans])
+            previous_hidden = self._hidden[upload(slots, self._device)]
         tokens = self._model.embed(packed_tokens(spans))
-        x = self._join(torch.cat([self._token_norm(tokens), self._hidden_norm(before)], 1))
+        x = self._fc(torch.cat([self._token_norm(tokens), self._hidden_norm(previous_hidden)], 1))
         return self._decoder.norm(self._decoder(x, Layout(spans, self._device, first_key=1)))
 
     def propose(self, spans: Sequence[Span]) -> list[list[int]]:
         drafts: list[list[int]] = [[] for _ in spans]
         rows = list(range(len(spans)))
-        latest = list(spans)
+        next_spans = list(spans)
         hidden = None
         while rows:
-            hidden = self._run(latest, hidden)
+            hidden = self._run(next_spans, hidden)
             for row, token in zip(rows, self._model.head(hidden).argmax(1).tolist(), strict=True):
                 drafts[row].append(token)
-            going = [index for index, row in enumerate(rows) if len(drafts[row]) < spans[row].num_draft_slots]
-            rows = [rows[index] for index in going]
-            hidden = hidden[going]
-            latest = [
+            unfinished = [index for index, row in enumerate(rows) if len(drafts[row]) < spans[row].num_draft_slots]
+            rows = [rows[index] for index in unfinished]
+            hidden = hidden[unfinished]
+            next_spans = [
                 replace(spans[row], start=spans[row].start + len(drafts[row]), tokens=drafts[row][-1:]) for row in rows
             ]
         return drafts
 
     def observe(self, layout: Layout, hidden: Tensor) -> None:
-        """Write the head's keys from true hidden states, over those that it guessed while drafting."""
+        """Rewrite the head's keys from the true hidden states, in place of those from drafting."""
         self._hidden[layout.slots] = self._model.decoder.norm(hidden)
         spans = [span if span.start else replace(span, start=1, tokens=span.tokens[1:]) for span in layout.spans]
         if spans := [span for span in spans if span.tokens]:

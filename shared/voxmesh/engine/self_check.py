@@ -1,4 +1,4 @@
-"""A back end beside the float32 reference, on one random layer of the widths of Qwen3-Omni's thinker."""
+"""Compares a back end with the float32 reference, on one random layer as wide as Qwen3-Omni's thinker."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from voxmesh.layers.decoder import Decoder
 from voxmesh.weights.tensors import RandomWeights
 
 CONFIG = {"num_hidden_layers": 1, "head_dim": 128, "num_experts": 8, "norm_topk_prob": True}
-STEPS = ((0, 21), (21, 4), (25, 1))  # as start and tokens: a prefill, a verification and a decode
+STEPS = ((0, 21), (21, 4), (25, 1))  # Each is a start and a token count: a prefill, a verification and a decode.
 CACHE_TOKENS = 32
 
 
@@ -27,6 +27,9 @@ def _outputs(kernels: Kernels) -> Tensor:
 
 @torch.inference_mode()
 def relative_error(kernels: Kernels) -> float:
-    """Of what the layer adds to its input. Every token visits all its experts, so no rounding changes a route."""
+    """Return the error in what the layer adds to its input.
+
+    Every token visits all experts, so rounding cannot change its route.
+    """
     expected = _outputs(Kernels(kernels.device, torch.float32))
     return float((_outputs(kernels) - expected).norm() / expected.norm())

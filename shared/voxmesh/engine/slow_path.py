@@ -20,19 +20,19 @@ from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.weights.checkpoint import Checkpoint
 
 DEFAULT_CACHE_TOKENS = 8192
-CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by version and by architecture
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # The name depends on the version and architecture.
 
 
 @dataclass
 class SequenceState:
-    cache: Any = None  # transformers' own, of whatever kind the architecture makes
+    cache: Any = None  # This is a transformers cache, of the architecture's kind.
     num_cached_tokens: int = 0
 
 
 class TransformersModel(LanguageModel):
-    """The scheduler's blocks hold nothing here. They bound the tokens that all the caches hold together."""
+    """The scheduler's blocks hold no data here. They only bound the tokens that all the caches hold together."""
 
-    paged = False
+    is_paged = False
 
     def __init__(
         self,
@@ -73,20 +73,21 @@ class TransformersModel(LanguageModel):
         drafter: Drafter | None = None,
         device_tokens: DeviceTokens | None = None,
     ) -> Tensor:
-        for sequence in [sequence for sequence in self._states if not sequence.blocks]:  # preempted
+        preempted = [sequence for sequence in self._states if not sequence.blocks]
+        for sequence in preempted:
             del self._states[sequence]
         logits = torch.stack(list(map(self._forward_span, spans, prompts)))
         return logits[[span.samples for span in spans]]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Its final states are logits already."""
+        """This model's final states are logits already."""
         return hidden.float()
 
     def model_inputs(self, tokens: Sequence[int], start: int, prompt: Prompt) -> dict[str, Any]:
         return {"input_ids": torch.tensor([tokens], device=self.kernels.device)}
 
     def _forward_span(self, span: Span, prompt: Prompt) -> Tensor:
-        """The logits after the span's last token."""
+        """Return the logits after the span's last token."""
         reshare()
         if span.start == 0:
             self._states[span.sequence] = SequenceState()
@@ -103,7 +104,7 @@ class TransformersModel(LanguageModel):
 
 
 def _holds_only_keys_and_values(cache: Any) -> bool:
-    """Only such a cache is sure to take several tokens at once. A recurrent state may take just the first."""
+    """Only a plain KV cache is sure to take several tokens at once. A recurrent state may read just the first."""
     from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
     plain = (DynamicLayer, DynamicSlidingWindowLayer)

@@ -1,16 +1,16 @@
-"""What the workers that use the engine's scheduler share: the size of a step."""
+"""The size of an autoregressive worker's step, on a CPU and on an accelerator."""
 
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.kernels import Kernels
 from voxmesh.runtime.cores import available_cores
 from voxmesh.scheduling.budget import Budget
 
-# On a CPU these keep the multipliers busy, and take as long as about five decodes. A mixture of experts needs more for
-# that, since each token reads other weights.
+# On a CPU, a step of this many tokens keeps the multipliers busy, and takes as long as about five decodes. A mixture of
+# experts needs more, since each of its tokens reads different weights.
 MIN_CPU_TOKENS = 64
 CPU_TOKENS_PER_CORE = 32
 CPU_PIGGYBACK_TOKENS = 16
-GPU_MAX_DRAFTS = 256  # each takes a row of logits, about 1 MB for a large vocabulary
+GPU_MAX_DRAFTS = 256  # Each draft takes a row of logits, which is about 1 MB for a large vocabulary.
 
 
 def is_on_cpu(kernels: Kernels) -> bool:

@@ -19,7 +19,7 @@ from voxmesh.kernels.transfer import upload
 from voxmesh.scheduling.scheduler import Span
 from voxmesh.v1.types_pb2 import TokenLogprob
 
-ReadLogprob = Callable[[], TokenLogprob]  # waits for the device
+ReadLogprob = Callable[[], TokenLogprob]  # Calling it waits for the device.
 
 
 @dataclass(slots=True)
@@ -27,15 +27,15 @@ class ThinkerInput:
     span: Span
     prompt: Prompt
     params: SamplingParams
-    seen: "array[int] | None" = None  # for the repetition penalty
-    wants_context: bool = False
-    forced: Sequence[int] = ()  # the reply's first tokens, which take the place of their draws
+    seen: "array[int] | None" = None  # The repetition penalty applies to these tokens.
+    needs_talker_context: bool = False
+    forced_tokens: Sequence[int] = ()  # The reply starts with these, whatever is drawn.
     constraint: Constraint | None = None
-    num_top_logprobs: int | None = None  # None if no log probabilities are wanted
+    num_top_logprobs: int | None = None  # This is None if no log probabilities are wanted.
 
     @property
     def reads_history(self) -> bool:
-        """Its draw depends on the tokens before it other than through the model."""
+        """Whether a penalty or a grammar makes the draw depend on the earlier tokens."""
         return bool(self.seen or self.constraint or self.params.frequency_penalty or self.params.presence_penalty)
 
     def reply_tokens(self, start: int = 0) -> list[int]:
@@ -47,7 +47,7 @@ class Draw:
     """One row of logits. Each position gets the draw that it would get without speculation."""
 
     row: ThinkerInput
-    drafts: list[int]  # that come before it
+    drafts: list[int]  # These drafts come before the draw's position.
     forbidden: np.ndarray | None = None
 
     @property
@@ -55,65 +55,67 @@ class Draw:
         return self.row.span.end + len(self.drafts) - len(self.row.prompt.tokens)
 
     @property
-    def is_plain(self) -> bool:
-        """Only the sampler reads its logits, and nothing changes them."""
+    def uses_raw_logits(self) -> bool:
+        """Whether only the sampler reads the draw's logits, and nothing changes them."""
         row = self.row
         return self.forbidden is None and row.num_top_logprobs is None and not (row.seen or row.params.adjusts_logits)
 
 
-def make_masks(rows: Sequence[ThinkerInput], drafts: Sequence[list[int]]) -> list[np.ndarray | MeshError | None]:
-    """Each constrained row's forbidden tokens. They need no logits, so they are made while the model runs."""
+def grammar_masks(rows: Sequence[ThinkerInput], drafts: Sequence[list[int]]) -> list[np.ndarray | MeshError | None]:
+    """Return each constrained row's forbidden tokens. This needs no logits, so it runs beside the forward pass."""
     masks: list[np.ndarray | MeshError | None] = []
-    for row, own in zip(rows, drafts, strict=True):
+    for row, row_drafts in zip(rows, drafts, strict=True):
         if row.constraint is None:
             masks.append(None)
             continue
         try:
             row.constraint.advance(row.reply_tokens(row.constraint.num_tokens))
-            masks.append(row.constraint.forbidden(own))
+            masks.append(row.constraint.forbidden(row_drafts))
         except MeshError as error:
             masks.append(error)
     return masks
 
 
 def choose_tokens(model: LanguageModel, states: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, dict[int, ReadLogprob]]:
-    """Each draw's token, on the device, and by index the log probabilities that are wanted. Nothing here waits.
+    """Return each draw's token on the device, and the requested log probabilities by the draw's index.
 
-    `states` are the model's `final_states`.
+    `states` are the model's `final_states`. Nothing here waits for the device.
     """
     if not draws:
         return torch.empty(0, dtype=torch.int64, device=states.device), {}
     logprobs = {}
-    if model.kernels.static_tokens and all(draw.is_plain for draw in draws):
+    if model.kernels.static_tokens and all(draw.uses_raw_logits for draw in draws):
         tokens = model.draw(states, *_sampler_inputs(draws))
     else:
         logits = model.logits(states)
         for index, draw in enumerate(draws):
-            if draw.row.num_top_logprobs is not None:  # they are the model's own, from before any change
+            if draw.row.num_top_logprobs is not None:  # Log probabilities are taken before any penalty or mask.
                 logprobs[index] = logits[index].log_softmax(0)
         tokens = _choose_from_logits(model, logits, draws)
     forced = [
-        (index, draw.row.forced[draw.position])
+        (index, draw.row.forced_tokens[draw.position])
         for index, draw in enumerate(draws)
-        if draw.row.forced and draw.position < len(draw.row.forced)
+        if draw.row.forced_tokens and draw.position < len(draw.row.forced_tokens)
     ]
     if forced:
         indices, values = upload(np.array(forced).T, tokens.device)
         tokens[indices] = values
     return tokens, {
-        index: _describe(model, logprobs[index], tokens[index : index + 1], draws[index].row.num_top_logprobs or 0)
+        index: _download_logprobs(
+            model, logprobs[index], tokens[index : index + 1], draws[index].row.num_top_logprobs or 0
+        )
         for index in logprobs
     }
 
 
 def _sampler_inputs(draws: Sequence[Draw]) -> tuple[np.ndarray, np.ndarray]:
     params = [draw.row.params for draw in draws]
-    row_keys = keys([own.seed for own in params], Stream.THINKER, [draw.position for draw in draws])
+    row_keys = keys([row.seed for row in params], Stream.THINKER, [draw.position for draw in draws])
     return sampling_settings(params), row_keys
 
 
 def _choose_from_logits(model: LanguageModel, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """It changes the logits in place."""
+    """Apply the penalties, biases and masks to `logits` in place, and draw from the result."""
     params = [draw.row.params for draw in draws]
     seen = [
         draw.row.seen + array("q", [*draw.row.span.recent, *draw.drafts]) if draw.row.seen else () for draw in draws
@@ -121,15 +123,15 @@ def _choose_from_logits(model: LanguageModel, logits: Tensor, draws: Sequence[Dr
     penalize(logits, params, seen)
     for index, draw in enumerate(draws):
         if draw.forbidden is not None or draw.row.params.adjusts_logits:
-            _adjust(logits[index], draw)
-    if all(own.greedy for own in params):
+            _adjust_logits(logits[index], draw)
+    if all(row.greedy for row in params):
         return likeliest(logits)
-    settings, row_keys = (upload(own, logits.device) for own in _sampler_inputs(draws))
+    settings, row_keys = (upload(values, logits.device) for values in _sampler_inputs(draws))
     return model.sampler(settings)(logits, row_keys)
 
 
-def _adjust(logits: Tensor, draw: Draw) -> None:
-    """Unlike the repetition penalty, the two here count only the reply's tokens."""
+def _adjust_logits(logits: Tensor, draw: Draw) -> None:
+    """Unlike the repetition penalty, the frequency and presence penalties count only the reply's tokens."""
     params = draw.row.params
     if params.logit_bias:
         _add(logits, np.array(list(params.logit_bias)), np.array(list(params.logit_bias.values())))
@@ -143,7 +145,7 @@ def _adjust(logits: Tensor, draw: Draw) -> None:
 
 
 def _forbid(logits: Tensor, forbidden: np.ndarray) -> None:
-    if logits.is_cpu:  # NumPy's is several times as fast
+    if logits.is_cpu:  # NumPy does this several times as fast as torch.
         np.copyto(logits.numpy(), -np.inf, where=forbidden)
     else:
         logits.masked_fill_(upload(forbidden, logits.device), -torch.inf)
@@ -153,7 +155,7 @@ def _add(logits: Tensor, tokens: np.ndarray, amounts: np.ndarray) -> None:
     logits.index_add_(0, upload(tokens, logits.device), upload(amounts.astype(np.float32), logits.device))
 
 
-def _describe(model: LanguageModel, logprobs: Tensor, token: Tensor, num_top: int) -> ReadLogprob:
+def _download_logprobs(model: LanguageModel, logprobs: Tensor, token: Tensor, num_top: int) -> ReadLogprob:
     tokens = torch.cat([token, logprobs.topk(num_top).indices])
     downloads = [model.kernels.download(tensor) for tensor in (tokens, logprobs[tokens])]
 
@@ -161,8 +163,8 @@ def _describe(model: LanguageModel, logprobs: Tensor, token: Tensor, num_top: in
         return TokenLogprob(token=model.token_vocabulary.bytes_of(token), logprob=max(logprob, MIN_LOGPROB))
 
     def read() -> TokenLogprob:
-        described, *top = map(entry, *(download().tolist() for download in downloads))
-        described.top.extend(top)
-        return described
+        chosen, *top = map(entry, *(download().tolist() for download in downloads))
+        chosen.top.extend(top)
+        return chosen
 
     return read

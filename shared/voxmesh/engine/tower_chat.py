@@ -1,4 +1,4 @@
-"""A chat model whose prompt holds rows from towers, at the places of its placeholder tokens."""
+"""A chat model whose prompt holds rows from towers, in place of its placeholder tokens."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -21,14 +21,14 @@ from voxmesh.v1.types_pb2 import Message, Options
 
 @dataclass
 class MediaPrompt(Prompt):
-    """A media row's token is negative and names its content, so that prefix reuse tells media apart."""
+    """A media row's token is a negative hash of its content, so that the prefix cache tells media apart."""
 
-    media_rows: np.ndarray  # the indices of the negative tokens
-    features: np.ndarray  # one for each of them
+    media_rows: np.ndarray  # These are the indices of the negative tokens.
+    features: np.ndarray  # Each media row has one entry.
 
 
 def step_features(layout: Layout, prompts: Sequence[Prompt]) -> np.ndarray:
-    """Of the media rows in a step that has some, in order."""
+    """Return the features of a step's media rows, in order. The step must have at least one."""
     features = []
     for span, prompt in zip(layout.spans, prompts, strict=True):
         assert isinstance(prompt, MediaPrompt)
@@ -44,14 +44,14 @@ def media_token(*arrays: np.ndarray) -> int:
 
 
 def typed_turns(messages: Sequence[Message], media: Sequence[Chunk]) -> list[Turn]:
-    """With a typed part for each piece of media, except that a transcript is text."""
+    """Return the turns for the chat template, with a typed part for each media item. A transcript becomes text."""
     chunks = iter(media)
     turns = []
     for message in messages:
         items = [next(chunks) if part.HasField("media") else Chunk("text", part.text) for part in message.parts]
         parts: list[dict[str, str]] = []
         for is_text, group in groupby(items, lambda item: item.kind in ("text", "transcript")):
-            if is_text:  # as one part, or two could spell a control token between them
+            if is_text:  # Adjacent texts become one part, or two could spell a control token between them.
                 texts = list(group)
                 gap = "\n" if any(item.kind == "transcript" for item in texts) else ""
                 parts.append({"type": "text", "text": gap.join(item.text for item in texts)})
@@ -63,19 +63,19 @@ def typed_turns(messages: Sequence[Message], media: Sequence[Chunk]) -> list[Tur
     return turns
 
 
-def placeholder_places(tokens: Sequence[int], placeholders: Sequence[int], num_media: int) -> list[int]:
-    places = [index for index, token in enumerate(tokens) if token in placeholders]
-    if len(places) != num_media:
-        raise InvalidInput(f"the model's chat template has a place for {len(places)} of the {num_media} media parts")
-    return places
+def placeholder_indices(tokens: Sequence[int], placeholders: Sequence[int], num_media: int) -> list[int]:
+    indices = [index for index, token in enumerate(tokens) if token in placeholders]
+    if len(indices) != num_media:
+        raise InvalidInput(f"the model's chat template has a place for {len(indices)} of the {num_media} media parts")
+    return indices
 
 
 class MediaChat(LanguageModel):
-    """Its prompts are `MediaPrompt`s."""
+    """A language model whose prompts are `MediaPrompt`s."""
 
-    placeholders: Sequence[int]  # the token that the template writes for each kind of media
-    # From a piece of media and its number in the prompt to its tokens, with a placeholder for each of its rows, and
-    # those rows as [rows, width].
+    placeholders: Sequence[int]  # The template writes one of these tokens for each kind of media.
+    # This takes a media item and its index in the prompt. It returns the item's tokens, with a placeholder for each of
+    # its rows, and those rows as [rows, width].
     lay_out: Callable[[Chunk, int], tuple[list[int], np.ndarray]]
 
     def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> MediaPrompt:
@@ -84,12 +84,13 @@ class MediaChat(LanguageModel):
         tokens: list[int] = []
         features = []
         start = 0
-        for index, place in enumerate(placeholder_places(rendered, self.placeholders, len(embedded))):
-            own, rows = self.lay_out(embedded[index], index)
-            name = media_token(rows)
-            tokens += rendered[start:place] + [name if token in self.placeholders else token for token in own]
+        for index, placeholder in enumerate(placeholder_indices(rendered, self.placeholders, len(embedded))):
+            item_tokens, rows = self.lay_out(embedded[index], index)
+            row_token = media_token(rows)
+            tokens += rendered[start:placeholder]
+            tokens += [row_token if token in self.placeholders else token for token in item_tokens]
             features.append(rows)
-            start = place + 1
+            start = placeholder + 1
         tokens += rendered[start:]
         media_rows = np.flatnonzero(np.array(tokens) < 0)
         return MediaPrompt(tokens, media_rows, np.concatenate(features) if features else np.zeros((0, 0), np.float32))

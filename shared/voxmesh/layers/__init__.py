@@ -1,1 +1,1 @@
-"""The layers of a decoder, built on the kernel interface."""
+"""Decoders, towers, the code predictor and codec layers, built on the kernel interface."""

@@ -39,8 +39,8 @@ class Attention:
             k_norm = take("k_norm.weight", self._dim)
             per_head = torch.stack([q_norm] * self.heads + [k_norm] * kv_heads)
             self.qk_norm = kernels.rms_norm(per_head, config.rms_norm_eps)
-        kinds = getattr(config, "layer_types", None)
-        sliding = not kinds or kinds[layer] == "sliding_attention"
+        layer_types = getattr(config, "layer_types", None)
+        sliding = not layer_types or layer_types[layer] == "sliding_attention"
         self.window = getattr(config, "sliding_window", None) if sliding else None
         self._rotate = kernels.rotation(self.heads, kv_heads, self._dim, self.qk_norm)
         self._attend = kernels.attention(self.heads, kv_heads, self._dim, self.window)
@@ -49,11 +49,11 @@ class Attention:
         return self.out(self.attend_projected(self.qkv(x), angles, cache, layout))
 
     def attend_projected(self, qkv: Tensor, angles: Angles, cache: Tensor, layout: Layout) -> Tensor:
-        """All that lies between the two projections."""
+        """Compute everything between the QKV projection and the output projection."""
         qkv = qkv.view(len(qkv), -1, self._dim)
         gate = None
         if self.has_output_gate:
             gate = qkv[:, -self.heads :].flatten(1).sigmoid()
             qkv = qkv[:, : -self.heads].contiguous()
-        mixed = self._attend(self._rotate(qkv, angles, cache, layout), cache, layout)
-        return mixed if gate is None else mixed * gate
+        attended = self._attend(self._rotate(qkv, angles, cache, layout), cache, layout)
+        return attended if gate is None else attended * gate

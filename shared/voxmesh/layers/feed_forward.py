@@ -13,7 +13,7 @@ SHARED_EXPERT_TYPES = ("qwen3_omni_moe_talker_text", "qwen3_5_moe_text")
 
 
 def fused_linear(take: Take, kernels: Kernels, inputs: int, bias: bool = False, **outputs: int) -> Linear:
-    """Several of the checkpoint's projections of one input, by name and width, as one matrix product."""
+    """Fuse several projections of one input into one matrix product. `outputs` gives their names and widths."""
     weight = torch.cat([take(f"{name}.weight", size, inputs).to(kernels.device) for name, size in outputs.items()])
     biases = [take(f"{name}.bias", size) for name, size in outputs.items() if bias]
     return kernels.linear(weight, torch.cat(biases) if bias else None)
@@ -40,7 +40,7 @@ class MixtureOfExperts:
             for index in range(config.num_experts)
         ]
         self.mix = kernels.mixture(self.experts, self.top_k, self.normalize)
-        self.shared = None  # an expert that every token visits, behind a gate of its own
+        self.shared = None  # Every token visits the shared expert, which has its own gate.
         if config.model_type in SHARED_EXPERT_TYPES and (inner := config.shared_expert_intermediate_size):
             self.shared = GatedMlp(under(take, "shared_expert."), kernels, hidden, inner)
             self.shared_gate = kernels.head(take("shared_expert_gate.weight", 1, hidden))

@@ -1,4 +1,4 @@
-"""Qwen3.5 and Qwen3.6 in our layers' terms. What differs only in form is changed as the tensors load."""
+"""Adapts Qwen3.5 and Qwen3.6 to our layers, by rearranging their tensors as they load."""
 
 import copy
 from typing import Any
@@ -12,12 +12,12 @@ TEXT_TYPES = ("qwen3_5_text", "qwen3_5_moe_text")
 
 
 def rotary_dim(config: Any) -> int:
-    """Only this much of a head is rotated."""
+    """Return the number of a head's elements that RoPE rotates."""
     return int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0))
 
 
 def adapt(take: Take, config: Any) -> tuple[Take, Any]:
-    """Other models pass unchanged."""
+    """Return `take` and the config in our layers' form. Other models pass through unchanged."""
     if config.model_type not in TEXT_TYPES:
         return take, config
     config = copy.copy(config)
@@ -31,12 +31,12 @@ def adapt(take: Take, config: Any) -> tuple[Take, Any]:
 
     def take_adapted(name: str, *shape: int) -> Tensor:
         module = name.rpartition(".")[0].rpartition(".")[2]
-        if module in ("q_proj", "output_gate"):  # they are stored as one, head by head
+        if module in ("q_proj", "output_gate"):  # The checkpoint stores these two as one matrix, head by head.
             both = take(name.replace("output_gate", "q_proj"), 2 * shape[0], *shape[1:])
             q, gate = both.unflatten(0, (-1, 2, config.head_dim)).unbind(1)
             return reorder_heads(q.flatten(0, 1)) if module == "q_proj" else gate.flatten(0, 1)
         tensor = take(name, *shape)
-        if "norm" in module and "linear_attn." not in name:  # these are stored as their difference from 1
+        if "norm" in module and "linear_attn." not in name:  # The checkpoint stores these norms' weights minus 1.
             tensor = tensor.float() + 1
         return reorder_heads(tensor) if module in ("k_proj", "q_norm", "k_norm") else tensor
 

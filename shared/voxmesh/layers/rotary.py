@@ -24,44 +24,44 @@ class UnsupportedArchitecture(StartupError):
 class Rotary:
     def __init__(self, config: Any, head_dim: int, kernels: Kernels, layer_type: str | None = None) -> None:
         parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-        kind = parameters.get("rope_type", "default")
-        if kind == "default":
+        rope_type = parameters.get("rope_type", "default")
+        if rope_type == "default":
             dim = qwen3_5.rotary_dim(config) if config.model_type in qwen3_5.TEXT_TYPES else head_dim
             exponents = torch.arange(0, dim, 2, dtype=torch.float32) / dim
             frequencies = 1.0 / parameters["rope_theta"] ** exponents
             scale = 1.0
-        elif kind in SCALED_TYPES:
-            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+        elif rope_type in SCALED_TYPES:
+            frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
         else:
             raise UnsupportedArchitecture(
-                f"rope type {kind} is not supported; these are: default, {', '.join(SCALED_TYPES)}"
+                f"rope type {rope_type} is not supported; these are: default, {', '.join(SCALED_TYPES)}"
             )
         unrotated = (0, head_dim // 2 - len(frequencies))
         self._scale = F.pad(torch.full_like(frequencies, scale), unrotated, value=1).to(kernels.device)
         frequencies = F.pad(frequencies, unrotated)
         self._frequencies = frequencies.to(kernels.device)
         self._dtype = kernels.dtype
-        # M-RoPE: frequencies take turns between time, height and width, until the last two have their share.
+        # M-RoPE cycles the frequencies through time, height and width, until the last two have filled their sections.
         axes = torch.zeros(len(frequencies), dtype=torch.int64)
-        for axis, share in enumerate(parameters.get("mrope_section", (24, 20, 20))[1:], start=1):
-            axes[axis : 3 * share : 3] = axis
+        for axis, section in enumerate(parameters.get("mrope_section", (24, 20, 20))[1:], start=1):
+            axes[axis : 3 * section : 3] = axis
         self._axes = axes.to(kernels.device)
         self._table = self(torch.arange(0, device=kernels.device))
 
     def look_up(self, layout: Layout) -> tuple[Tensor, Tensor]:
-        """The same as a call for the layout's positions, in two operations in place of a dozen."""
+        """Return the angles for the layout's positions from a table, which takes two operations in place of a dozen."""
         if layout.longest > self._table[0].shape[0]:
             self._table = self(torch.arange(layout.longest + TABLE_GROWTH_TOKENS, device=self._frequencies.device))
         cos, sin = self._table
         if len(layout.spans) == 1:
-            own = slice(layout.spans[0].start, layout.longest)
-            return cos[own], sin[own]
+            rows = slice(layout.spans[0].start, layout.longest)
+            return cos[rows], sin[rows]
         return cos.index_select(0, layout.positions), sin.index_select(0, layout.positions)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, [tokens, 1, head_dim], in the form that `Kernels.rotation` takes.
+        """Return cos and sin as [tokens, 1, head_dim], in the form that `Kernels.rotation` takes.
 
-        positions is [tokens], or for M-RoPE [tokens, 3].
+        `positions` is [tokens], or [tokens, 3] for M-RoPE.
         """
         positions = positions[:, None] if positions.ndim == 1 else positions[:, self._axes]
         angles = positions[:, None].float() * self._frequencies

@@ -31,7 +31,7 @@ BY_MODEL_TYPE = {
     "whisper": whisper.MODEL,
     "parakeet_ctc": parakeet.MODEL,
     "parakeet_tdt": parakeet.MODEL,
-    "style_text_to_speech_2": kokoro.MODEL,  # before Piper, which claims any other voice
+    "style_text_to_speech_2": kokoro.MODEL,  # Kokoro must come before Piper, which claims any other voice.
     "piper": piper.MODEL,
     "qwen3_omni_moe": qwen3_omni.MODEL,
     "idefics3": idefics3.MODEL,
@@ -44,7 +44,9 @@ ANY_OTHER_TYPE = causal_lm.MODEL
 
 
 @dataclass(frozen=True)
-class Choice:
+class StageModel:
+    """The model that fills one stage, and the checkpoints or voices that it loads."""
+
     stage: Stage
     model: Model
     sources: Sequence[str]
@@ -57,49 +59,49 @@ class Choice:
         return f"the {self.stage} {self.sources[0]} ({self.model.name})"
 
 
-def choose_model(stage: Stage, settings: Settings) -> Choice | None:
-    """MODEL fills the stages that it declares, and the stage's own option any other. None if MODEL lacks it."""
+def choose_model(stage: Stage, settings: Settings) -> StageModel | None:
+    """MODEL fills the stages that it declares, and options fill the others. Return None if MODEL lacks the stage."""
     if stage == "thinker" and settings.thinker_url:
-        return Choice(stage, remote.MODEL, [settings.thinker_url_shown])
+        return StageModel(stage, remote.MODEL, [settings.thinker_url_shown])
     if settings.model != "cascade":
         checkpoint = Checkpoint(settings.model)
         model = _model_of(checkpoint)
         if stage in model.stages:
-            return None if stage in model.missing_stages(checkpoint) else Choice(stage, model, [settings.model])
+            return None if stage in model.missing_stages(checkpoint) else StageModel(stage, model, [settings.model])
     if stage == "encoder":
-        return _choose_towers(settings) or choose_ears(settings)
+        return _choose_towers(settings) or choose_recognizer(settings)
     if stage == "thinker":
-        return Choice(stage, _model_for(stage, "--thinker", settings.thinker), [settings.thinker])
-    first, *others = (Choice(stage, _voice_model(stage, voice), [voice]) for voice in settings.voice)
+        return StageModel(stage, _model_for(stage, "--thinker", settings.thinker), [settings.thinker])
+    first, *others = (StageModel(stage, _voice_model(stage, voice), [voice]) for voice in settings.voice)
     for other in others:
         if other.model is not first.model:
             raise StartupError(f"{first} and {other} are different models, but a mesh's voices must be of one")
-    return Choice(stage, first.model, settings.voice)
+    return StageModel(stage, first.model, settings.voice)
 
 
-def choose_ears(settings: Settings) -> Choice:
-    return Choice("encoder", _model_for("encoder", "--ears", settings.ears), [settings.ears])
+def choose_recognizer(settings: Settings) -> StageModel:
+    return StageModel("encoder", _model_for("encoder", "--ears", settings.ears), [settings.ears])
 
 
-def _choose_towers(settings: Settings) -> Choice | None:
-    """Those of --thinker, if it has any and is in the mesh."""
+def _choose_towers(settings: Settings) -> StageModel | None:
+    """Choose the towers of --thinker as the encoder, if that model has any and is part of the mesh."""
     is_default = settings.thinker == Settings.model_fields["thinker"].default
     if is_default or settings.thinker_url or (settings.only and "text" not in settings.only):
         return None
     try:
         thinker = choose_model("thinker", settings)
-    except StartupError as error:  # an encoder's pod may lack the thinker's folder; the thinker itself fails on it
+    except StartupError as error:  # An encoder's pod may lack the thinker's folder. The thinker reports a real error.
         log.warning("the encoder runs --ears alone, since it cannot tell whether --thinker has towers: %s", error)
         return None
-    return Choice("encoder", thinker.model, thinker.sources) if thinker and thinker.model.has_towers else None
+    return StageModel("encoder", thinker.model, thinker.sources) if thinker and thinker.model.has_towers else None
 
 
-def plan_mesh(settings: Settings, stages: Sequence[Stage] | None = None) -> dict[Stage, Choice]:
-    """The stages to start, in order: those given, or those that --only asks for. No weights are downloaded."""
+def plan_mesh(settings: Settings, stages: Sequence[Stage] | None = None) -> dict[Stage, StageModel]:
+    """Choose the models of the given stages, or else of those that --only asks for. No weights are downloaded."""
     wanted = {stage for job in settings.only for stage in JOB_STAGES[job]} if stages is None else set(stages)
     choices = {stage: choose_model(stage, settings) for stage in STAGES if stage in (wanted or STAGES)}
     encoder = choices.get("encoder")
-    if stages is None and encoder and "transcript" not in encoder.spec.gives:  # then its thinker transcribes
+    if stages is None and encoder and "transcript" not in encoder.spec.gives:  # The thinker must transcribe.
         choices["thinker"] = choose_model("thinker", settings)
     plan = {stage: choice for stage in STAGES if (choice := choices.get(stage))}
     if not plan or (stages is None and settings.only and len(plan) < len(choices)):
@@ -110,7 +112,7 @@ def plan_mesh(settings: Settings, stages: Sequence[Stage] | None = None) -> dict
     return plan
 
 
-def _check_edge(sender: Choice, receiver: Choice) -> None:
+def _check_edge(sender: StageModel, receiver: StageModel) -> None:
     if not set(sender.spec.gives) <= set(receiver.spec.takes):
         raise StartupError(
             f"{sender} does not fit {receiver}: "

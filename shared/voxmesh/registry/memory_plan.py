@@ -1,54 +1,72 @@
-"""Which stages each card would hold, and what they need of it."""
+"""Memory plans from the models' configs: for a stage's device, and for cards that are only described."""
 
 import pkgutil
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+
+import torch
 
 from voxmesh.core.device_defaults import for_card
 from voxmesh.core.processes import process_groups
 from voxmesh.core.settings import Settings, Stage
-from voxmesh.engine.memory import PROCESS_BYTES, Share, share_of, with_shared_contexts
-from voxmesh.registry import plan_mesh
-from voxmesh.registry.loading import devices_of
+from voxmesh.engine.memory import StageSize, check_fit, machine_memory
+from voxmesh.registry import StageModel, plan_mesh
+from voxmesh.registry.devices import devices_of
+from voxmesh.runtime.executor import DeviceExecutor
+from voxmesh.scheduling.memory import CacheBudget, MemoryPlan, StageMemory
+from voxmesh.stages.declaration import LoadContext
 from voxmesh.weights.checkpoint import Checkpoint
 
 
-@dataclass
-class Card:
-    shares: list[Share] = field(default_factory=list)
-    uncounted: list[str] = field(default_factory=list)  # the models that do not say what their weights need
+def _estimate(choice: StageModel, stage: Stage, settings: Settings, value_bytes: int, on_gpu: bool) -> StageMemory:
+    if choice.model.size_estimator:
+        checkpoint = Checkpoint(choice.sources[0])
+        size: StageSize | None = pkgutil.resolve_name(choice.model.size_estimator)(stage, checkpoint, settings)
+        if size:
+            return size.in_bytes(stage, checkpoint, settings, value_bytes, on_gpu)
+    return StageMemory(stage, uncounted_model=str(choice))
 
-    @property
-    def least_bytes(self) -> int:
-        return sum(share.least for share in self.shares)
+
+def plan_cache(
+    choice: StageModel, context: LoadContext, colocated: Sequence[Stage], executor: DeviceExecutor
+) -> CacheBudget:
+    """Check that a stage fits its device, and return its cache's budget. A process's first stage makes the plan.
+
+    `colocated` lists the replicas that start on the device, this one included.
+    """
+    device = context.kernels.device
+    on_gpu = device.type == "cuda"
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device) if on_gpu else machine_memory()
+
+    def estimate(stage: Stage) -> StageMemory:
+        return _estimate(choice, stage, context.settings, context.kernels.weight_bytes, on_gpu)
+
+    if executor.memory_plan is None:
+        executor.memory_plan = MemoryPlan(list(map(estimate, colocated)), total_bytes, context.settings, on_gpu)
+    # The other stages are loading too, so their sum is compared with the total memory and not with what is free.
+    check_fit(executor.memory_plan.stages, total_bytes, device)
+    memory = estimate(context.stage)
+    check_fit([memory], free_bytes, device)
+    return executor.memory_plan.cache_budget(memory)
 
 
-def plan_cards(settings: Settings, card_bytes: int = 0) -> dict[str, Card]:
-    """By device, with the defaults of cards of that size. --device auto counts as cuda."""
+def plan_cards(settings: Settings, card_bytes: int = 0) -> dict[str, MemoryPlan]:
+    """Plan each GPU that `serve` would use, with the defaults for cards of that size. --device auto counts as cuda."""
     if settings.device == "auto":
         settings = settings.model_copy(update={"device": "cuda"})
-    if settings.device_of("encoder") == "cpu":  # then the card has no say in --ears
+    if settings.device_of("encoder") == "cpu":  # Setting --ears explicitly keeps the card from changing its default.
         settings = settings.model_copy(update={"ears": settings.ears})
     settings = for_card(settings, card_bytes)
-    size = 4 if settings.dtype == "float32" else 2
-    cards: dict[str, Card] = defaultdict(Card)
+    value_bytes = 4 if settings.dtype == "float32" else 2
     choices = plan_mesh(settings)
 
     def is_on_gpu(stage: Stage) -> bool:
         return choices[stage].spec.uses_torch and devices_of(stage, settings)[0].startswith("cuda")
 
-    process_groups(settings, list(choices), is_on_gpu)  # it refuses a --share-process that `serve` would refuse
+    process_groups(settings, list(choices), is_on_gpu)  # This refuses a --share-process that `serve` would refuse.
+    replicas: dict[str, list[StageMemory]] = defaultdict(list)
     for stage in filter(is_on_gpu, choices):
-        choice = choices[stage]
-        share = None
-        if choice.model.memory_need:
-            checkpoint = Checkpoint(choice.sources[0])
-            if need := pkgutil.resolve_name(choice.model.memory_need)(stage, checkpoint, settings):
-                share = share_of(stage, need, checkpoint, settings, size, on_gpu=True)
+        memory = _estimate(choices[stage], stage, settings, value_bytes, on_gpu=True)
         for device in devices_of(stage, settings):
-            cards[device].shares += [share or Share(stage, 0, PROCESS_BYTES, 0, 0)] * settings.replicas.get(stage, 1)
-            if share is None:
-                cards[device].uncounted.append(str(choice))
-    for card in cards.values():
-        card.shares = with_shared_contexts(card.shares, settings)
-    return dict(sorted(cards.items()))
+            replicas[device] += [memory] * settings.replicas.get(stage, 1)
+    return {device: MemoryPlan(replicas[device], card_bytes, settings, on_gpu=True) for device in sorted(replicas)}

@@ -1,4 +1,4 @@
-"""The owner of a device: it runs the steps of the stages on it, and decides which of them may launch."""
+"""The owner of a device. It holds the memory plan, runs the stages' steps, and decides which stage may launch."""
 
 import asyncio
 import time
@@ -11,12 +11,15 @@ from voxmesh.core.settings import STAGES
 from voxmesh.runtime.cores import CoreShare
 from voxmesh.runtime.stage_table import StageTable, device_number
 from voxmesh.scheduling.deadline import CPU_HORIZONS, GPU_HORIZONS, Priority
+from voxmesh.scheduling.memory import MemoryPlan
 
-Launch = Callable[[], Callable[[], Sequence[Any]]]  # starts a step, and returns what waits for its results
-Done = Callable[[Sequence[Any] | Exception, float], None]  # given the results, and the moment at which they came
+# A `Launch` starts a step, and returns a function that waits for the results.
+Launch = Callable[[], Callable[[], Sequence[Any]]]
+# A `Done` takes the results, and the time at which they came.
+Done = Callable[[Sequence[Any] | Exception, float], None]
 
-MAX_YIELD_SECONDS = 0.25  # at a time, since the stage that is waited for may be stuck
-HANDOFF_SECONDS = 0.01  # the most that the next stage takes to receive a chunk and ask for the device
+MAX_YIELD_SECONDS = 0.25  # A stage yields for at most this long, since the one that it waits for may be stuck.
+HANDOFF_SECONDS = 0.01  # The next stage takes at most this long to receive a chunk and ask for the device.
 CPU_POLL_SECONDS = 0.01
 GPU_POLL_SECONDS = 0.001
 # CUDA runs the kernels of a lower number first. The later a stage, the shorter its steps and the nearer its deadline.
@@ -28,7 +31,7 @@ class DeviceLost(Exception):
 
 
 class DeviceExecutor:
-    """One for each process. Those of several processes on one device act as one, through `table`.
+    """Each process has one executor. Those of several processes on one device coordinate through `table`.
 
     A `device` of "" is for a stage that computes nothing here. With `uses_torch`, steps run in inference mode.
     """
@@ -40,6 +43,7 @@ class DeviceExecutor:
         self.table = table or StageTable()
         self.is_accelerator = device not in ("", "cpu")
         self.horizons = GPU_HORIZONS if self.is_accelerator else CPU_HORIZONS
+        self.memory_plan: MemoryPlan | None = None  # The first stage to load makes it, if its model enforces one.
         self.queues: list[StepQueue] = []
         self.num_cores = num_cores
         self.torch: Any = None
@@ -74,12 +78,13 @@ class StepQueue:
         self._compute = ThreadPoolExecutor(1, "compute", self.enter_thread)
         self._collector = ThreadPoolExecutor(1, "collect")
         self._device = table.device[slot] = device_number(executor.device) if executor.device else -slot - 1
-        self._place = table.place[slot] = 1 + STAGES.index(stage) if stage in STAGES else 0
-        self._waiting: tuple[Priority, float] | None = None  # to launch at that priority, since that moment
+        self._pipeline_position = table.place[slot] = 1 + STAGES.index(stage) if stage in STAGES else 0
+        # This is the priority at which the stage waits to launch, and the time since when.
+        self._waiting: tuple[Priority, float] | None = None
         self._poll: asyncio.TimerHandle | None = None
 
     def enter_thread(self) -> None:
-        """For each thread that touches the stage's tensors, so that all its work is in order on one stream."""
+        """Call this on each thread that touches the stage's tensors, so that all its work is ordered on one stream."""
         if self._stream is not None:
             self._torch.cuda.set_device(self._stream.device)
             self._torch.cuda.set_stream(self._stream)
@@ -99,7 +104,7 @@ class StepQueue:
             self._cores.rest()
 
     def submit(self, launch: Launch, done: Done) -> None:
-        """`done` is called on the event loop, for one step after another."""
+        """Run a step on the compute thread. `done` is called on the event loop, in the order of submission."""
         loop = asyncio.get_running_loop()
 
         def collect(wait: Callable[[], Sequence[Any]] | Exception) -> None:
@@ -108,7 +113,7 @@ class StepQueue:
             except Exception as error:
                 outcome = error
             if isinstance(outcome, Exception):
-                outcome = self._loss_of_device() or outcome
+                outcome = self._device_error() or outcome
             loop.call_soon_threadsafe(done, outcome, time.monotonic())
 
         def run() -> None:
@@ -118,14 +123,14 @@ class StepQueue:
                     wait = launch()
             except Exception as error:
                 wait = error
-            if self.is_accelerator:  # the compute thread is then free to launch the next step
+            if self.is_accelerator:  # This frees the compute thread to launch the next step.
                 self._collector.submit(collect, wait)
             else:
                 collect(wait)
 
         self._compute.submit(run)
 
-    def _loss_of_device(self) -> DeviceLost | None:
+    def _device_error(self) -> DeviceLost | None:
         try:
             if self._stream is not None:
                 self._stream.synchronize()
@@ -138,7 +143,7 @@ class StepQueue:
         return self._waiting is not None
 
     def may_launch(self, priority: Priority, now: float) -> bool:
-        """If not, the stage yields to a higher priority, and is woken later."""
+        """Return whether the stage may launch now. If not, it yields to a higher priority, and is woken later."""
         since = self._waiting[1] if self._waiting else now
         if now - since >= MAX_YIELD_SECONDS or not self._is_outranked(priority):
             self._waiting = None
@@ -151,26 +156,26 @@ class StepQueue:
         self._waiting = None
 
     def _neighbours(self) -> list[int]:
-        """The slots of the stages on this device, its own too."""
+        """Return the slots of all stages on this device, this one included."""
         return [slot for slot, device in enumerate(self._table.device.tolist()) if device == self._device]
 
     def _is_outranked(self, priority: Priority) -> bool:
         table = self._table
         now = time.monotonic()
-        return any(
-            (slot != self._slot and table.priority[slot] > priority)
-            or (
-                priority < Priority.FIRST_AUDIO and table.handoff_until[slot] > now and table.place[slot] >= self._place
-            )
-            for slot in self._neighbours()
-        )
+        for slot in self._neighbours():
+            if slot != self._slot and table.priority[slot] > priority:
+                return True
+            must_await_handoff = priority < Priority.FIRST_AUDIO and table.handoff_until[slot] > now
+            if must_await_handoff and table.place[slot] >= self._pipeline_position:
+                return True
+        return False
 
     def _poll_soon(self) -> None:
-        """A stage in another process cannot wake this one."""
+        """Poll the table, since a stage in another process cannot wake this one."""
 
         def poll() -> None:
             self._poll = None
-            self._wake_if_free()
+            self._wake_if_not_outranked()
             if self._waiting:
                 self._poll_soon()
 
@@ -178,31 +183,33 @@ class StepQueue:
             seconds = GPU_POLL_SECONDS if self.is_accelerator else CPU_POLL_SECONDS
             self._poll = asyncio.get_running_loop().call_later(seconds, poll)
 
-    def _wake_if_free(self) -> None:
+    def _wake_if_not_outranked(self) -> None:
         if self._waiting and not self._is_outranked(self._waiting[0]):
             self.wake()
 
     def publish(self, priority: Priority | None) -> None:
-        """Of the stage's steps in flight, or None at rest."""
+        """Publish the priority of the stage's steps in flight, or None when it is idle."""
         table = self._table
-        before = table.priority[self._slot]
+        previous_priority = table.priority[self._slot]
         table.priority[self._slot] = priority or 0
         if priority is None:
             self._cores.rest()
-        elif priority >= Priority.FIRST_AUDIO > before:
+        elif priority >= Priority.FIRST_AUDIO > previous_priority:
             for slot in self._neighbours():
-                if table.place[slot] == self._place - 1:
+                if table.place[slot] == self._pipeline_position - 1:
                     table.handoff_until[slot] = 0
-        if (priority or 0) < before:
+        if (priority or 0) < previous_priority:
             for queue in self._executor.queues:
-                queue._wake_if_free()
+                queue._wake_if_not_outranked()
 
     def hand_off(self) -> None:
-        """Output that is needed at once is on its way to the next stage.
+        """Announce that urgent output is on its way to the next stage.
 
-        If that is on this device, this stage and those before it wait for it. The later ones have short steps.
+        If that stage is on this device, this stage and the earlier ones wait for it to launch. The later stages need
+        not wait, since their steps are short.
         """
-        if self._place and any(self._table.place[slot] == self._place + 1 for slot in self._neighbours()):
+        position = self._pipeline_position
+        if position and any(self._table.place[slot] == position + 1 for slot in self._neighbours()):
             self._table.handoff_until[self._slot] = time.monotonic() + HANDOFF_SECONDS
 
     def close(self) -> None:

@@ -9,23 +9,23 @@ BLOCK_TOKENS = 16
 
 
 def block_digest(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full block by its tokens and, through `parent`, by all the tokens before it."""
+    """Hash a full block's tokens and, through `parent`, all the tokens before it."""
     return hashlib.blake2b(parent + array("q", tokens).tobytes(), digest_size=16).digest()
 
 
 class BlockPool:
     """A block is held, by one sequence or several, or free. A free block may still be cached."""
 
-    def __init__(self, blocks: int) -> None:
-        self.size = blocks
-        self._holders = [0] * blocks
-        # In order of reuse: blocks with nothing worth keeping, then cached ones, least recently used first.
-        self._free = OrderedDict.fromkeys(range(blocks))
+    def __init__(self, num_blocks: int) -> None:
+        self.size = num_blocks
+        self._ref_counts = [0] * num_blocks
+        # Free blocks are kept in the order of eviction: uncached ones, then cached ones from the least recently used.
+        self._free = OrderedDict.fromkeys(range(num_blocks))
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
 
     @property
-    def free(self) -> int:
+    def num_free(self) -> int:
         return len(self._free)
 
     def find(self, digest: bytes) -> int | None:
@@ -34,15 +34,15 @@ class BlockPool:
     def count_free(self, blocks: Iterable[int]) -> int:
         return sum(block in self._free for block in blocks)
 
-    def share(self, block: int) -> None:
+    def acquire(self, block: int) -> None:
         self._free.pop(block, None)
-        self._holders[block] += 1
+        self._ref_counts[block] += 1
 
     def allocate(self) -> int:
         block = next(iter(self._free))
         if block in self._digests:
             del self._by_digest[self._digests.pop(block)]
-        self.share(block)
+        self.acquire(block)
         return block
 
     def publish(self, block: int, digest: bytes) -> None:
@@ -52,9 +52,9 @@ class BlockPool:
             self._digests[block] = digest
 
     def release(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a prefix is evicted from its end
-            self._holders[block] -= 1
-            assert self._holders[block] >= 0, "a block was released twice"
-            if self._holders[block] == 0:
+        for block in reversed(blocks):  # This order evicts a prefix from its end.
+            self._ref_counts[block] -= 1
+            assert self._ref_counts[block] >= 0, "a block was released twice"
+            if self._ref_counts[block] == 0:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._digests)

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from voxmesh.scheduling.speculation import Acceptance, DraftPolicy
+from voxmesh.scheduling.speculation import AcceptanceRate, DraftPolicy
 
 
 @dataclass(frozen=True)
 class Budget:
-    """In tokens at the start of a context. One at position p costs 1 + p / `attention_tokens` of them.
+    """The limits of one step. A token at position p counts as 1 + p / `attention_tokens` tokens.
 
-    A step is for the urgent sequences. The others may piggyback on it to decode, since a few more rows cost little
+    A step is made for the urgent sequences. The others may piggyback on it to decode, since a few more rows cost little
     while the weights are being read anyway.
     """
 
@@ -19,63 +19,69 @@ class Budget:
     max_rows: int
     piggyback_tokens: float = math.inf
     attention_tokens: float = math.inf
-    max_drafts: float = math.inf  # of all the sequences together
+    max_drafts: float = math.inf  # This limits the drafts of all sequences together.
 
 
 @dataclass(slots=True)
-class Share:
+class Allocation:
     """What a sequence asks of a step, and what it gets."""
 
     position: int
     num_pending_tokens: int
     max_drafts: int
-    acceptance: Acceptance
+    acceptance: AcceptanceRate
     is_urgent: bool
     num_tokens: int = 0
     num_drafts: int = 0
 
 
 class _TokenBudget:
-    """What is left of a `Budget`."""
+    """The part of a `Budget` that is not yet allocated."""
 
     def __init__(self, budget: Budget) -> None:
         self._attention_tokens = budget.attention_tokens
         self.tokens: float = budget.max_tokens
         self.rows = budget.max_rows
 
-    def allocate(self, position: int, wanted: int, keep: float = 0) -> int:
-        """As many as leave `keep` tokens. The last may overdraw, so that a token fits at any position."""
+    def allocate(self, position: int, wanted: int, reserved: float = 0) -> int:
+        """Allocate up to `wanted` tokens, and leave `reserved`. The last may overdraw, so one fits at any position."""
         cost = 1 + position / self._attention_tokens
-        count = max(0, min(wanted, math.ceil((self.tokens - keep) / cost)))
+        count = max(0, min(wanted, math.ceil((self.tokens - reserved) / cost)))
         self.tokens -= count * cost
         return count
 
-    def serve(self, shares: Sequence[Share], keep: float = 0) -> None:
-        for share in shares:
+    def allocate_rows(self, allocations: Sequence[Allocation], reserved: float = 0) -> None:
+        for allocation in allocations:
             if self.rows:
-                share.num_tokens = self.allocate(share.position, share.num_pending_tokens, keep)
-                self.rows -= share.num_tokens > 0
+                allocation.num_tokens = self.allocate(allocation.position, allocation.num_pending_tokens, reserved)
+                self.rows -= allocation.num_tokens > 0
 
 
-def divide(budget: Budget, shares: Sequence[Share], policy: DraftPolicy | None) -> None:
-    """Fill in the shares, given most urgent first: urgent decodes, piggybacked ones, drafts, then urgent prefills.
+def divide_budget(budget: Budget, rows: Sequence[Allocation], policy: DraftPolicy | None) -> None:
+    """Fill in each row's allocation. The rows are given most urgent first.
 
-    While there are prefills, each of the others leaves them half of what there is.
+    Urgent decodes are served first, then piggybacked decodes, drafts, and urgent prefills. While there are prefills,
+    the urgent decodes leave half the budget, and the next two leave half of what then remains.
     """
-    left = _TokenBudget(budget)
-    decodes = [share for share in shares if share.num_pending_tokens == 1]
-    prefills = [share for share in shares if share.num_pending_tokens > 1 and share.is_urgent]
+    remaining = _TokenBudget(budget)
+    decodes = [row for row in rows if row.num_pending_tokens == 1]
+    prefills = [row for row in rows if row.num_pending_tokens > 1 and row.is_urgent]
     prefill_rows = min(len(prefills), budget.max_rows // 2)
-    left.rows -= prefill_rows
-    left.serve([share for share in decodes if share.is_urgent], keep=budget.max_tokens // 2 if prefills else 0)
-    prefill_tokens = math.ceil(left.tokens / 2) if prefills else 0
-    piggyback_floor = max(prefill_tokens, left.tokens - budget.piggyback_tokens)
-    left.serve([share for share in decodes if not share.is_urgent], keep=piggyback_floor)
-    left.rows += prefill_rows
+    remaining.rows -= prefill_rows
+
+    reserved = budget.max_tokens // 2 if prefills else 0
+    remaining.allocate_rows([row for row in decodes if row.is_urgent], reserved)
+
+    prefill_tokens = math.ceil(remaining.tokens / 2) if prefills else 0
+    piggybacked = [row for row in decodes if not row.is_urgent]
+    remaining.allocate_rows(piggybacked, reserved=max(prefill_tokens, remaining.tokens - budget.piggyback_tokens))
+
     if policy:
-        served = [share for share in decodes if share.num_tokens]
-        floor = max(prefill_tokens, left.tokens - budget.max_drafts)
-        for share, wanted in zip(served, policy.lengths([share.acceptance for share in served]), strict=True):
+        scheduled = [row for row in decodes if row.num_tokens]
+        not_for_drafts = max(prefill_tokens, remaining.tokens - budget.max_drafts)
+        for row, wanted in zip(scheduled, policy.lengths([row.acceptance for row in scheduled]), strict=True):
             if wanted:
-                share.num_drafts = left.allocate(share.position, min(wanted, share.max_drafts), keep=floor)
-    left.serve(prefills)
+                row.num_drafts = remaining.allocate(row.position, min(wanted, row.max_drafts), not_for_drafts)
+
+    remaining.rows += prefill_rows
+    remaining.allocate_rows(prefills)

@@ -3,38 +3,41 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-MEMORY = 0.85  # the weight that the past keeps at each verification
-PROBE_STEPS = 16  # a request that has stopped drafting tries one token again after this many
+DECAY = 0.85  # Each verification multiplies the earlier counts by this.
+PROBE_STEPS = 16  # A request that has stopped drafting tries one draft again after this many steps.
 
 
 @dataclass
-class Acceptance:
+class AcceptanceRate:
     """A request's recent chance that a draft is accepted, given that those before it were."""
 
     hits: float = 2.0
     trials: float = 3.0
     idle_steps: int = 0
 
-    def observe(self, drafted: int, accepted: int) -> None:
-        self.idle_steps = 0 if drafted else self.idle_steps + 1
-        if drafted:
-            self.hits = MEMORY * self.hits + accepted
-            self.trials = MEMORY * self.trials + min(accepted + 1, drafted)
+    def observe(self, num_drafts: int, num_accepted: int) -> None:
+        self.idle_steps = 0 if num_drafts else self.idle_steps + 1
+        if num_drafts:
+            self.hits = DECAY * self.hits + num_accepted
+            self.trials = DECAY * self.trials + min(num_accepted + 1, num_drafts)
 
 
 @dataclass
 class DraftPolicy:
-    """A step takes as long as `fixed_cost_tokens` plus its own tokens. Load is the number of decoding rows."""
+    """The policy assumes that a step's time is proportional to `fixed_cost_tokens` plus the step's tokens."""
 
     max_drafts: int
     fixed_cost_tokens: float
 
-    def lengths(self, rows: Sequence[Acceptance]) -> list[int]:
+    def lengths(self, rows: Sequence[AcceptanceRate]) -> list[int]:
         break_even = len(rows) / (len(rows) + self.fixed_cost_tokens) if rows else 0
         return [self._length(row, break_even) for row in rows]
 
-    def _length(self, row: Acceptance, break_even: float) -> int:
-        """The nth draft is kept with chance rate ** n. It pays if that beats the tokens a plain step makes per cost."""
+    def _length(self, row: AcceptanceRate, break_even: float) -> int:
+        """Draft n is accepted with chance rate ** n.
+
+        It pays off if that beats a plain step's tokens per unit of cost.
+        """
         rate = row.hits / (row.trials + 0.25)
         length = 0
         while length < self.max_drafts and rate ** (length + 1) > break_even:

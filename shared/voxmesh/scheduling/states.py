@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from voxmesh.scheduling.blocks import BlockPool
 
-EMPTY = -1  # in place of a slot: the state before the first token
-MAX_DRAFTS = 8  # whose inputs a slot has room for
+EMPTY = -1  # This takes the place of a slot for the state before the first token.
+MAX_DRAFTS = 8  # A slot can hold the inputs of this many drafts.
 
 
 @dataclass(frozen=True)
@@ -26,45 +26,49 @@ class StateRun:
 
 
 @dataclass
-class Holding:
-    own: int  # the slot that it may overwrite
-    latest: int = EMPTY  # the slot with its state: its own, or a snapshot that it shares
-    position: int = 0  # of that state
-    snapshots: dict[int, bytes] = field(default_factory=dict)  # that the running step writes, with their digests
+class SequenceSlots:
+    private: int  # The sequence may overwrite this slot.
+    latest: int = EMPTY  # This slot holds the sequence's state. It is the private one, or a shared snapshot.
+    position: int = 0  # The state in `latest` covers this many tokens.
+    # The running step writes these slots. The values are their digests.
+    snapshots: dict[int, bytes] = field(default_factory=dict)
 
 
 class StatePool:
-    """Slots are counted as blocks are. A snapshot is a cached slot, named by the digest of the block that it ends."""
+    """Slots are managed like KV blocks. A snapshot is a cached slot, keyed by the digest of the block that it ends."""
 
     def __init__(self, num_slots: int) -> None:
         self.slots = BlockPool(num_slots)
-        self._holdings: dict[Hashable, Holding] = {}
+        self._held: dict[Hashable, SequenceSlots] = {}
 
-    def has_room(self, snapshot: int | None) -> bool:
-        """For one more sequence, which starts from that snapshot."""
-        return self.slots.free > self.slots.count_free([] if snapshot is None else [snapshot])
+    def can_admit(self, snapshot: int | None) -> bool:
+        """Return whether there is a slot for one more sequence, which starts from `snapshot`."""
+        return self.slots.num_free > self.slots.count_free([] if snapshot is None else [snapshot])
 
     def admit(self, sequence: Hashable, snapshot: int | None, position: int) -> None:
         if snapshot is not None:
-            self.slots.share(snapshot)
+            self.slots.acquire(snapshot)
         latest = EMPTY if snapshot is None else snapshot
-        self._holdings[sequence] = Holding(self.slots.allocate(), latest, position)
+        self._held[sequence] = SequenceSlots(self.slots.allocate(), latest, position)
 
     def skip_to(self, sequence: Hashable, snapshot: int, position: int) -> None:
-        self.slots.share(snapshot)
-        self._move(self._holdings[sequence], snapshot, position)
+        self.slots.acquire(snapshot)
+        self._set_latest(self._held[sequence], snapshot, position)
 
     def plan(self, sequence: Hashable, start: int, end: int, wanted: Mapping[int, bytes]) -> list[StateRun]:
-        """The runs of a span. `wanted` has digests by position, for the snapshots to take if slots are spare."""
-        holding = self._holdings[sequence]
-        targets = {end: holding.own}
+        """Return a span's runs.
+
+        `wanted` maps positions to the digests of snapshots, which are taken if slots are free.
+        """
+        held = self._held[sequence]
+        targets = {end: held.private}
         for position, digest in wanted.items():
-            if self.slots.free and self.slots.find(digest) is None:
+            if self.slots.num_free and self.slots.find(digest) is None:
                 targets[position] = self.slots.allocate()
-                holding.snapshots[targets[position]] = digest
+                held.snapshots[targets[position]] = digest
         runs = []
-        source = holding.latest
-        num_replayed = start - holding.position
+        source = held.latest
+        num_replayed = start - held.position
         for position, target in sorted(targets.items()):
             runs.append(StateRun(source, target, position - start, num_replayed))
             source = target
@@ -73,20 +77,20 @@ class StatePool:
         return runs
 
     def complete(self, sequence: Hashable, last_run: StateRun, end: int) -> None:
-        holding = self._holdings[sequence]
-        for slot, digest in holding.snapshots.items():
+        held = self._held[sequence]
+        for slot, digest in held.snapshots.items():
             self.slots.publish(slot, digest)
-        self.slots.release([slot for slot in holding.snapshots if slot != last_run.target])
-        holding.snapshots.clear()
-        self._move(holding, last_run.target, end)
+        self.slots.release([slot for slot in held.snapshots if slot != last_run.target])
+        held.snapshots.clear()
+        self._set_latest(held, last_run.target, end)
 
     def release(self, sequence: Hashable) -> None:
-        holding = self._holdings.pop(sequence)
-        self._move(holding, EMPTY, 0)
-        self.slots.release([holding.own, *holding.snapshots])
+        held = self._held.pop(sequence)
+        self._set_latest(held, EMPTY, 0)
+        self.slots.release([held.private, *held.snapshots])
 
-    def _move(self, holding: Holding, slot: int, position: int) -> None:
-        if holding.latest not in (EMPTY, holding.own):
-            self.slots.release([holding.latest])
-        holding.latest = slot
-        holding.position = position
+    def _set_latest(self, held: SequenceSlots, slot: int, position: int) -> None:
+        if held.latest not in (EMPTY, held.private):
+            self.slots.release([held.latest])
+        held.latest = slot
+        held.position = position

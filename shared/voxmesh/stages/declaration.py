@@ -1,10 +1,11 @@
-"""What a model says of itself before it is loaded. Nothing here imports torch."""
+"""What a model declares about itself before it is loaded. Nothing here imports torch."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from voxmesh.core.settings import Settings, Stage
+from voxmesh.scheduling.memory import DEFAULT_CACHE_BUDGET, CacheBudget
 from voxmesh.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -16,35 +17,38 @@ if TYPE_CHECKING:
 class StageSpec:
     """How a model fills one stage."""
 
-    loader: str  # "module:function", from a `LoadContext` to a `Worker`
-    takes: Collection[str]  # the kinds of chunk that it takes from the stage before it
-    gives: Collection[str]  # the kinds that it sends on; its worker declares their tensors
+    loader: str  # This "module:function" takes a `LoadContext` and returns a `Worker`.
+    takes: Collection[str]  # The stage takes these kinds of chunk from the stage before it.
+    gives: Collection[str]  # The stage sends these kinds on. Its worker declares their tensors.
     uses_torch: bool = True
-    gpu_dtype: str = "auto"  # what --dtype auto means on a GPU
+    gpu_dtype: str = "auto"  # --dtype auto means this on a GPU.
     supports_quantization: bool = False
     supports_tensor_parallel: bool = False
-    needs_ears: bool = False  # an encoder that cannot hear, so --ears runs beside it
+    needs_recognizer: bool = False  # The encoder takes no audio, so the --ears model runs beside it.
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
     stages: Mapping[Stage, StageSpec]
-    # The stages that one checkpoint lacks. As MODEL, it is then served without them.
+    # This returns the stages that a checkpoint lacks. As MODEL, the checkpoint is then served without them.
     missing_stages: Callable[[Checkpoint], Collection[Stage]] = lambda checkpoint: ()
-    # Whether a --voice is one of this model's. Most voices have no config.json, and so no model_type.
+    # This says whether a --voice belongs to the model. Most voices have no config.json, and so no model_type.
     claims_voice: Callable[[str], bool] = lambda voice: False
-    list_voices: Callable[[], Mapping[str, str]] = dict  # the published ones, with their languages
+    list_voices: Callable[[], Mapping[str, str]] = dict  # This returns the published voices and their languages.
     supports_random_weights: bool = False
-    has_towers: bool = False  # as --thinker, it fills the encoder stage too
-    memory_need: str = ""  # "module:function", from a stage, a `Checkpoint` and the settings to a `memory.Need`
+    has_towers: bool = False  # As --thinker, the model fills the encoder stage too.
+    # This "module:function" takes a stage, a `Checkpoint` and the settings, and returns a `StageSize` or None.
+    size_estimator: str = ""
+    # Start-up refuses a device that is too small for the estimate, and sizes the KV caches from the memory plan.
+    enforces_memory_plan: bool = False
 
 
 def tower_model(name: str, loader: str, kinds: Sequence[str], is_in_engine: bool = True) -> Model:
-    """A `TowerModel` whose towers take files of those kinds. `loader` names its `load`."""
-    is_deaf = "audio" not in kinds
-    gives = [f"{kind}_embeddings" for kind in kinds] + (["transcript"] if is_deaf else [])
-    encoder = StageSpec(loader, takes=kinds, gives=gives, needs_ears=is_deaf)
+    """Declare a `TowerModel` whose towers take files of the given kinds. `loader` names its `load` function."""
+    lacks_audio = "audio" not in kinds
+    gives = [f"{kind}_embeddings" for kind in kinds] + (["transcript"] if lacks_audio else [])
+    encoder = StageSpec(loader, takes=kinds, gives=gives, needs_recognizer=lacks_audio)
     thinker = StageSpec(loader, takes={*gives, "transcript"}, gives=["text"], supports_quantization=is_in_engine)
     return Model(name, {"encoder": encoder, "thinker": thinker}, has_towers=True)
 
@@ -54,10 +58,10 @@ class LoadContext:
     """What a loader is given."""
 
     stage: Stage
-    sources: Sequence[str]  # what the user named: one hub name or folder, or each --voice
+    sources: Sequence[str]  # The user named these: one hub name or folder, or each --voice.
     settings: Settings
     backend: "Kernels | None" = None
-    colocated: Sequence[Stage] = ()  # the processes that start on the same device, this one included
+    cache_budget: CacheBudget = DEFAULT_CACHE_BUDGET  # This sizes the KV cache unless --kv-cache-tokens is set.
     ranks: "Ranks | None" = None
 
     @property
@@ -66,7 +70,7 @@ class LoadContext:
 
     @property
     def kernels(self) -> "Kernels":
-        """They also give the stage's `device` and `dtype`."""
+        """The kernels also give the stage's `device` and `dtype`."""
         assert self.backend is not None, "a stage that is declared without torch has no kernels"
         return self.backend
 

@@ -13,5 +13,5 @@ MODEL = Model(
             supports_tensor_parallel=True,
         ),
     },
-    memory_need=f"{__name__}.loading:need",
+    size_estimator=f"{__name__}.loading:stage_size",
 )

@@ -9,7 +9,7 @@ from voxmesh.chat.template import ChatTemplate
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.engine.chat_model import ChatModel, with_decoder_at
 from voxmesh.engine.language_model import LanguageModel
-from voxmesh.engine.memory import Need, step_activations
+from voxmesh.engine.memory import StageSize, step_activations
 from voxmesh.engine.mtp import MtpDrafter, declares_mtp_head, mtp_reserve, no_mtp_head
 from voxmesh.engine.slow_path import TransformersModel
 from voxmesh.errors import StartupError
@@ -18,13 +18,14 @@ from voxmesh.layers import sizes
 from voxmesh.layers.decoder import MODEL_TYPES, NO_RESERVE
 from voxmesh.layers.ranks import Ranks
 from voxmesh.layers.rotary import UnsupportedArchitecture
+from voxmesh.scheduling.memory import DEFAULT_CACHE_BUDGET, CacheBudget
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.thinker.worker import ThinkerWorker
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Weights, under
 
 log = logging.getLogger(__name__)
-MULTIMODAL_TYPES = ("qwen3_5", "qwen3_5_moe")  # their decoders run without their vision towers
+MULTIMODAL_TYPES = ("qwen3_5", "qwen3_5_moe")  # Their decoders run without their vision towers.
 NESTED_DECODER = "model.language_model."
 
 
@@ -33,10 +34,16 @@ def load(context: LoadContext) -> ThinkerWorker:
     with_mtp = settings.speculate == "mtp"
     try:
         model: LanguageModel = load_chat_model(
-            context.source, context.kernels, settings.kv_cache_tokens, with_mtp, context.ranks, settings.chat_template
+            context.source,
+            context.kernels,
+            settings.kv_cache_tokens,
+            with_mtp,
+            context.ranks,
+            settings.chat_template,
+            context.cache_budget,
         )
     except UnsupportedArchitecture as error:
-        model = _load_in_transformers(context, why=str(error))
+        model = _load_in_transformers(context, reason=str(error))
     return ThinkerWorker(model, settings)
 
 
@@ -50,8 +57,8 @@ def _decoder_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def need(stage: Stage, checkpoint: Checkpoint, settings: Settings) -> Need | None:
-    """Unknown on the slow path."""
+def stage_size(stage: Stage, checkpoint: Checkpoint, settings: Settings) -> StageSize | None:
+    """Return None for a model on the slow path, whose size is unknown."""
     try:
         config = _decoder_config(checkpoint)
     except UnsupportedArchitecture:
@@ -59,8 +66,8 @@ def need(stage: Stage, checkpoint: Checkpoint, settings: Settings) -> Need | Non
     ranks = settings.tensor_parallel
     head = mtp_reserve(config) if settings.speculate == "mtp" and declares_mtp_head(config) else NO_RESERVE
     states = sizes.state_floats_per_token(config) * (1 if settings.dtype == "float32" else 2)
-    return Need(
-        plain=config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2),
+    return StageSize(
+        unquantized=config.vocab_size * config.hidden_size * (1 if config.tie_word_embeddings else 2),
         matrices=sizes.attention_weights(config) // ranks + head.fixed,
         experts=sizes.feed_forward_weights(config) // ranks,
         buffers=step_activations(config, stage, settings),
@@ -75,6 +82,7 @@ def load_chat_model(
     with_mtp: bool = False,
     ranks: Ranks | None = None,
     template_file: str = "",
+    cache_budget: CacheBudget = DEFAULT_CACHE_BUDGET,
 ) -> ChatModel:
     checkpoint = Checkpoint(name)
     config = _decoder_config(checkpoint)
@@ -89,7 +97,7 @@ def load_chat_model(
         if f"{NESTED_DECODER}embed_tokens.weight" in weights:
             take = with_decoder_at(take, NESTED_DECODER)
         reserve = mtp_reserve(config) if with_mtp else NO_RESERVE
-        model = ChatModel(checkpoint, template, config, take, kernels, cache_tokens, ranks, reserve)
+        model = ChatModel(checkpoint, template, config, take, kernels, cache_tokens, ranks, reserve, cache_budget)
         if with_mtp:
             model.mtp = MtpDrafter(model, under(weights.take, "mtp."), config)
         else:
@@ -97,7 +105,7 @@ def load_chat_model(
         return model
 
 
-def _load_in_transformers(context: LoadContext, why: str) -> TransformersModel:
+def _load_in_transformers(context: LoadContext, reason: str) -> TransformersModel:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     settings = context.settings
@@ -113,11 +121,11 @@ def _load_in_transformers(context: LoadContext, why: str) -> TransformersModel:
         ("--speculate mtp", settings.speculate == "mtp"),
     ):
         if is_set:
-            raise StartupError(f"{option} does not work for {checkpoint.name}: {why}")
-    log.warning("%s takes the slow path, through transformers' own forward: %s", checkpoint.name, why)
+            raise StartupError(f"{option} does not work for {checkpoint.name}: {reason}")
+    log.warning("%s takes the slow path, through transformers' own forward: %s", checkpoint.name, reason)
     template = _template(checkpoint, settings.chat_template)
     return TransformersModel(checkpoint, template, context.kernels, settings.kv_cache_tokens)
 
 
 def _template(checkpoint: Checkpoint, file: str) -> ChatTemplate:
-    return ChatTemplate(checkpoint, file, enable_thinking=False)  # a listener would wait for it
+    return ChatTemplate(checkpoint, file, enable_thinking=False)  # A listener would have to wait for the reasoning.

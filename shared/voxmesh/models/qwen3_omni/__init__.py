@@ -10,8 +10,8 @@ REPLY = ["context", "tokens"]
 
 
 def _missing_stages(checkpoint: Checkpoint) -> list[Stage]:
-    speaks = checkpoint.json("config.json").get("enable_audio_output", True)
-    return [] if speaks else ["talker", "vocoder"]
+    has_talker = checkpoint.json("config.json").get("enable_audio_output", True)
+    return [] if has_talker else ["talker", "vocoder"]
 
 
 MODEL = Model(
@@ -26,5 +26,6 @@ MODEL = Model(
     },
     missing_stages=_missing_stages,
     supports_random_weights=True,
-    memory_need=f"{__name__}.memory:need",
+    size_estimator=f"{__name__}.memory:stage_size",
+    enforces_memory_plan=True,
 )

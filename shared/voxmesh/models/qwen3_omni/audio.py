@@ -16,14 +16,14 @@ from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.layers.tower_block import Block, BlockStyle, projections
 from voxmesh.weights.tensors import Take, under
 
-MEL_FRAMES_PER_TOKEN = 8  # three convolutions each halve them
-PASS_CHUNKS = 64  # a pass attends over all its tokens under a mask, so its cost grows with their square
-MASK_ALIGNMENT = 16  # or a GPU's attention would copy the mask in each layer
-FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000  # transformers clamps each layer's output to it
+MEL_FRAMES_PER_TOKEN = 8  # Each of three convolutions halves the frames.
+PASS_CHUNKS = 64  # A pass attends over all its tokens under a mask, so its cost grows with their square.
+MASK_ALIGNMENT = 16  # With unaligned rows, a GPU's attention would copy the mask in each layer.
+FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000  # transformers clamps each layer's output to this.
 
 
 def count_tokens(frames: Any) -> Any:
-    """Of a chunk of this many mel frames, or of each in an array."""
+    """Count the tokens of a chunk of this many mel frames, or of each chunk in an array."""
     return -(-frames // MEL_FRAMES_PER_TOKEN)
 
 
@@ -59,12 +59,13 @@ class AudioTower:
         self._first_projection = kernels.projection(projections(take, kernels, width, width, "proj1"), norm)
         last = projections(take, kernels, config.output_dim, width, "proj2")
         self._last_projection = kernels.projection(last, activation="gelu")
-        # A CPU pays for each token, so it leaves the padding out. A GPU would have to wait to learn how many are left.
+        # A CPU's cost grows with the tokens, so it drops the padding. A GPU would have to synchronize to count the
+        # rest.
         self._pads = bool(kernels.static_tokens) or kernels.device.type != "cpu"
         self._runner = GraphRunner("the audio tower", kernels, self._forward, self._example, PASS_CHUNKS)
 
     def _convolve(self, features: Tensor, widths: Tensor) -> Tensor:
-        """From [chunks, bins, frames] to [chunks, tokens, width]. Each convolution sees zeros past a chunk's width."""
+        """Map [chunks, bins, frames] to [chunks, tokens, width]. Each convolution sees zeros past a chunk's width."""
         x = features[:, None].to(self._kernels.dtype)
         columns = torch.arange(x.shape[3], device=x.device)
         for depth, (weight, bias) in enumerate(self._convolutions):
@@ -76,37 +77,37 @@ class AudioTower:
         return x.view(chunks, tokens, -1) + self._positions[:tokens]
 
     def _attend(self, x: Tensor, windows: Tensor) -> Tensor:
-        """x is [tokens, width]. A token attends to those with the same number in `windows`."""
+        """`x` is [tokens, width]. A token attends to those with the same id in `windows`."""
         count = len(x)
         mask = x.new_zeros(count, count + -count % MASK_ALIGNMENT)[:, :count]
         mask.masked_fill_(windows[:, None] != windows, -torch.inf)
         for block in self._blocks:
             q, k, v = block.qkv(x).view(1, count, 3, self._config.encoder_attention_heads, -1).permute(2, 0, 3, 1, 4)
-            mixed = F.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1).flatten(1)
-            x = block.feed_forward(block.out(mixed, residual=x))
+            attended = F.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1).flatten(1)
+            x = block.feed_forward(block.out(attended, residual=x))
             if x.dtype == torch.float16:
                 x.clamp_(-FLOAT16_LIMIT, FLOAT16_LIMIT)
         return self._last_projection(self._first_projection(x)).float()
 
     def _forward(self, features: Tensor, widths: Tensor, windows: Tensor) -> Tensor:
-        """To [chunks, tokens, output width]. `windows` is [chunks, tokens], and 0 for padding."""
+        """Return [chunks, tokens, output width]. `windows` holds window ids as [chunks, tokens], with 0 for padding."""
         x = self._convolve(features, widths).flatten(0, 1)
-        numbers = windows.flatten()
+        window_ids = windows.flatten()
         if self._pads:
-            return self._attend(x, numbers).unflatten(0, windows.shape)
-        is_real = numbers > 0
+            return self._attend(x, window_ids).unflatten(0, windows.shape)
+        is_real = window_ids > 0
         output = x.new_zeros(len(x), self._config.output_dim, dtype=torch.float32)
-        output[is_real] = self._attend(x[is_real], numbers[is_real])
+        output[is_real] = self._attend(x[is_real], window_ids[is_real])
         return output.unflatten(0, windows.shape)
 
     def _inputs(self, clips: Sequence[np.ndarray]) -> Inputs:
         """transformers pads a clip's last chunk with zeros, unless that is its only one."""
         chunks: list[np.ndarray] = []
         widths = []
-        numbers = []
+        window_ids = []
         for clip in clips:
             starts = range(0, len(clip), self.chunk_frames)
-            numbers += [1 + len(chunks) + index // self.window_chunks for index in range(len(starts))]
+            window_ids += [1 + len(chunks) + index // self.window_chunks for index in range(len(starts))]
             chunks += [clip[start : start + self.chunk_frames] for start in starts]
             widths += [min(len(clip), self.chunk_frames)] * len(starts)
         frames = self.chunk_frames if self._pads else max(widths)
@@ -114,7 +115,7 @@ class AudioTower:
         for padded, chunk in zip(features, chunks, strict=True):
             padded[:, : len(chunk)] = chunk.T
         is_real = np.arange(count_tokens(frames)) < count_tokens(np.array([[len(chunk)] for chunk in chunks]))
-        return [features, np.array(widths, np.int64), np.array(numbers, np.int64)[:, None] * is_real]
+        return [features, np.array(widths, np.int64), np.array(window_ids, np.int64)[:, None] * is_real]
 
     def _example(self, chunks: int) -> Inputs:
         shape = (chunks * self.chunk_frames - self.chunk_frames // 2, self._config.num_mel_bins)
@@ -124,22 +125,22 @@ class AudioTower:
         return -(-len(clip) // self.chunk_frames)
 
     def __call__(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """From each clip's [mel frames, bins] to its [tokens, output width]."""
+        """Map each clip's [mel frames, bins] to its [tokens, output width]."""
         passes: list[list[np.ndarray]] = []
-        room = 0
+        num_free_chunks = 0
         for clip in clips:
-            if self._count_chunks(clip) > room:
+            if self._count_chunks(clip) > num_free_chunks:
                 passes.append([])
-                room = PASS_CHUNKS
+                num_free_chunks = PASS_CHUNKS
             passes[-1].append(clip)
-            room -= self._count_chunks(clip)
+            num_free_chunks -= self._count_chunks(clip)
         launched = []
-        for members in passes:
-            inputs = self._inputs(members)
-            launched.append((members, inputs[-1] > 0, self._kernels.download(self._runner(*inputs))))
+        for pass_clips in passes:
+            inputs = self._inputs(pass_clips)
+            launched.append((pass_clips, inputs[-1] > 0, self._kernels.download(self._runner(*inputs))))
         results = []
-        for members, is_real, wait in launched:
-            borders = np.cumsum([self._count_chunks(clip) for clip in members[:-1]], dtype=np.int64)
+        for pass_clips, is_real, wait in launched:
+            borders = np.cumsum([self._count_chunks(clip) for clip in pass_clips[:-1]], dtype=np.int64)
             parts = zip(np.split(wait(), borders), np.split(is_real, borders), strict=True)
             results += [output[kept] for output, kept in parts]
         return results

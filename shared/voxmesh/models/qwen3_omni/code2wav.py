@@ -23,20 +23,21 @@ from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.kernels.layout import Layout, UniformLayout
 from voxmesh.kernels.streaming import SILENCE, Chunks
 from voxmesh.layers.decoder import Decoder
+from voxmesh.layers.waveform import Activations, waveform_layers
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.source import Source
-from voxmesh.models.qwen3_omni.waveform import Signal, waveform_layers
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import blocks_for
 from voxmesh.stages.vocoder.worker import FrameStream, VocoderModel
 from voxmesh.weights.tensors import Take, under
 
 SAMPLE_RATE = 24_000
-SCALED = {"self_attn.o_proj": "self_attn_layer_scale", "mlp.down_proj": "mlp_layer_scale"}
-# A step's frames times the square of decoder_dim, which its time follows. At the published size it is 100 frames.
+LAYER_SCALES = {"self_attn.o_proj": "self_attn_layer_scale", "mlp.down_proj": "mlp_layer_scale"}
+# A step's time is proportional to its frames times the square of decoder_dim. This is 100 frames at the published size.
 CPU_STEP_COST = 100 * 1536**2
-REPLAY_FRAMES = 256  # a step with more takes several replays, which bounds the graphs' memory
-REPLAY_OVERHEAD_FRAMES = 48  # an estimate of a replay's fixed cost. Less padding than this is cheaper than a replay
+REPLAY_FRAMES = 256  # A step with more frames takes several graph replays, which bounds the graphs' memory.
+# This estimates a replay's fixed cost. Less padding than this is cheaper than another replay.
+REPLAY_OVERHEAD_FRAMES = 48
 
 
 class Code2WavInput(NamedTuple):
@@ -48,13 +49,13 @@ class Code2WavInput(NamedTuple):
     frames: int
     position: int
     slot: int
-    expired_blocks: int  # that have left the attention window
+    expired_blocks: int  # This many blocks have left the attention window.
 
 
 class CodeStream(FrameStream):
-    """Its slot holds its attention window in a ring of blocks, so time and memory per frame stay flat.
+    """The stream's slot holds its attention window in a ring of blocks, so time and memory per frame stay flat.
 
-    Steps run in the order of their launches, and a stream reads only what it wrote, so a slot is free on closing.
+    Steps run in the order of their launches, and a stream reads only what it wrote, so its slot is free once it closes.
     """
 
     sample_rate = SAMPLE_RATE
@@ -80,7 +81,7 @@ class CodeStream(FrameStream):
 
     def take(self, frames: int) -> Code2WavInput:
         source = self._tails
-        self._tails = 2 * self._slot + 1 + source % 2  # its two slots of tails take turns
+        self._tails = 2 * self._slot + 1 + source % 2  # The stream alternates between two slots for its tails.
         expired_blocks = max(0, self._position - self._window + 1) // BLOCK_TOKENS
         row = Code2WavInput(
             self._codes[:frames], source, self._tails, frames, self._position, self._slot, expired_blocks
@@ -94,39 +95,42 @@ class CodeStream(FrameStream):
 
 
 def ring_blocks(config: Any, chunk_frames: int) -> int:
-    """For the longest chunk and the window of its first frame. Padding frames then overwrite only expired keys."""
+    """Count the blocks for the longest chunk and its first frame's window.
+
+    Padding then overwrites only expired keys.
+    """
     return blocks_for(config.sliding_window - 1 + chunk_frames)
 
 
 def plan_replays(lengths: Sequence[int], max_rows: dict[int, int]) -> list[tuple[int, list[int]]]:
-    """Each replay's chunk size and rows. `max_rows` has the most rows of a replay by chunk size, largest first.
+    """Return each replay's chunk size and rows. `max_rows` gives a replay's row limit by chunk size, largest first.
 
-    The rows of one size join the replay of a larger one, if it has room and their padding costs less than a replay.
+    The rows of one size join the replay of a larger size, if they fit and their padding costs less than a replay.
     """
     by_length = defaultdict(list)
     for index, length in enumerate(lengths):
         by_length[length].append(index)
     by_size: dict[int, list[int]] = {size: [] for size in max_rows}
-    for length, members in by_length.items():
-        by_size[min(size for size in max_rows if size >= length)] += members
+    for length, indices in by_length.items():
+        by_size[min(size for size in max_rows if size >= length)] += indices
     replays: list[tuple[int, list[int]]] = []
-    for size, members in by_size.items():
+    for size, indices in by_size.items():
         if replays:
-            larger, joined = replays[-1]
-            has_room = len(joined) + len(members) <= max_rows[larger]
-            if has_room and len(members) * (larger - size) <= REPLAY_OVERHEAD_FRAMES:
-                joined += members
+            larger_size, larger_indices = replays[-1]
+            fits = len(larger_indices) + len(indices) <= max_rows[larger_size]
+            if fits and len(indices) * (larger_size - size) <= REPLAY_OVERHEAD_FRAMES:
+                larger_indices += indices
                 continue
-        replays += [(size, members[at : at + max_rows[size]]) for at in range(0, len(members), max_rows[size])]
+        replays += [(size, indices[at : at + max_rows[size]]) for at in range(0, len(indices), max_rows[size])]
     return replays
 
 
 def _with_layer_scales(take: Take) -> Take:
-    """Folds each layer scale into the projection before it, which makes the layers a plain decoder's."""
+    """Fold each layer scale into the projection before it, so that a plain decoder can run the layers."""
 
     def scaled(name: str, *shape: int) -> Tensor:
         tensor = take(name, *shape)
-        for projection, scale in SCALED.items():
+        for projection, scale in LAYER_SCALES.items():
             if projection in name:
                 factors = take(f"{name.partition(projection)[0]}{scale}.scale", shape[0])
                 return tensor.float() * factors.view(-1, *[1] * (tensor.ndim - 1))
@@ -163,8 +167,8 @@ class Code2Wav(VocoderModel):
         table = take("code_embedding.weight", config.num_quantizers * config.codebook_size, config.hidden_size)
         self._embeddings = table.to(kernels.device, copy=True)
         self._layers = waveform_layers(take, kernels, config, 1 + 2 * self._num_slots)
-        self._books = torch.arange(config.num_quantizers, device=kernels.device) * config.codebook_size
-        # A CPU pays for each frame, so it pads nothing. A GPU pays for each launch.
+        self._codebook_offsets = torch.arange(config.num_quantizers, device=kernels.device) * config.codebook_size
+        # A CPU's cost grows with the frames, so it pads nothing. A GPU's cost grows with the launches.
         self._pads = bool(kernels.static_tokens) or kernels.device.type != "cpu"
         if not self._pads:
             keep_freed_memory()
@@ -192,14 +196,14 @@ class Code2Wav(VocoderModel):
         return CodeStream(self._free_slots, self._config.sliding_window, self._config.num_quantizers)
 
     def _forward(self, drops_lead: bool, layout: Layout, codes: Tensor, positions: Tensor, table: Tensor) -> Tensor:
-        """From codes [rows, frames, codebooks] to samples [rows, time]. `table` is that of `Chunks`."""
+        """Decode codes [rows, frames, codebooks] to samples [rows, time]. `Chunks` describes `table`."""
         decoder = self._decoder
-        x = self._embeddings[codes.flatten(0, 1) + self._books].to(self._kernels.dtype).mean(1)
+        x = self._embeddings[codes.flatten(0, 1) + self._codebook_offsets].to(self._kernels.dtype).mean(1)
         x = decoder.norm(decoder.stack(x, decoder.rotary(positions.flatten()), layout, range(len(decoder.layers))))
-        signal = Signal(x.unflatten(0, codes.shape[:2]), Chunks(table), drops_lead)
+        activations = Activations(x.unflatten(0, codes.shape[:2]), Chunks(table), drops_lead)
         for layer in self._layers:
-            signal = layer(signal)
-        return signal.x[:, :, 0].float().clamp(-1, 1)
+            activations = layer(activations)
+        return activations.x[:, :, 0].float().clamp(-1, 1)
 
     def _runner(self, frames: int, drops_lead: bool) -> GraphRunner:
         if (frames, drops_lead) not in self._runners:
@@ -219,7 +223,7 @@ class Code2Wav(VocoderModel):
         steps = np.arange(frames)
         codes = np.zeros((len(rows), frames, self._config.num_quantizers), np.int64)
         codes[steps < lengths[:, None]] = np.concatenate([row.codes for row in rows])
-        ring = self._ring_blocks  # a window that starts within a block can end in the same block
+        ring = self._ring_blocks  # The table has one more entry, since a window can start and end in the same block.
         tables = slots[:, None] * ring + (expired_blocks[:, None] + np.arange(ring + 1)) % ring
         layout = UniformLayout(positions - expired_blocks * BLOCK_TOKENS, frames, tables, self._kernels.device)
         return [layout, codes, positions[:, None] + steps, np.ascontiguousarray(numbers[:, :3])]
@@ -231,27 +235,28 @@ class Code2Wav(VocoderModel):
         return self._inputs(frames, rows)
 
     def _batches(self, rows: Sequence[Code2WavInput]) -> list[tuple[int, bool, list[int]]]:
-        """The frames, `drops_lead` and rows of each forward pass."""
+        """Return the chunk size, `drops_lead` and the row indices of each forward pass."""
         if self._pads:
             replays = plan_replays([row.frames for row in rows], self._max_rows)
-            return [(frames, False, members) for frames, members in replays]
-        alike = defaultdict(list)
+            return [(frames, False, indices) for frames, indices in replays]
+        by_shape = defaultdict(list)
         for index, row in enumerate(rows):
-            alike[row.frames, row.position == 0].append(index)
-        return [(frames, is_first, members) for (frames, is_first), members in alike.items()]
+            by_shape[row.frames, row.position == 0].append(index)
+        return [(frames, is_first, indices) for (frames, is_first), indices in by_shape.items()]
 
     def launch(self, rows: Sequence[Code2WavInput]) -> Callable[[], list[np.ndarray]]:
         downloads = []
-        for frames, drops_lead, members in self._batches(rows):
-            output = self._runner(frames, drops_lead)(*self._inputs(frames, [rows[index] for index in members]))
-            downloads.append((members, 0 if drops_lead else self._lead_samples, self._kernels.download(output)))
+        for frames, drops_lead, indices in self._batches(rows):
+            output = self._runner(frames, drops_lead)(*self._inputs(frames, [rows[index] for index in indices]))
+            downloads.append((indices, 0 if drops_lead else self._lead_samples, self._kernels.download(output)))
 
         def collect() -> list[np.ndarray]:
             results = {}
-            for members, lead_samples, wait in downloads:
-                for index, samples in zip(members, wait(), strict=True):
+            for indices, lead_samples, wait in downloads:
+                for index, samples in zip(indices, wait(), strict=True):
                     row = rows[index]
-                    results[index] = samples[0 if row.position else lead_samples : row.frames * self._frame_samples]
+                    start = lead_samples if row.position == 0 else 0
+                    results[index] = samples[start : row.frames * self._frame_samples]
             return [results[index] for index in range(len(rows))]
 
         return collect

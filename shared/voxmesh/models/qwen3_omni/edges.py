@@ -8,7 +8,7 @@ MAX_CHUNK_FRAMES = 2**20
 
 
 def embeddings(config: Any) -> dict[str, Schema]:
-    """Encoder to thinker. Clients may send the same."""
+    """The encoder sends these to the thinker. Clients may send the same."""
     text = config.thinker_config.text_config
     vision = config.thinker_config.vision_config
     width = Dim("width", text.hidden_size)
@@ -33,9 +33,9 @@ def embeddings(config: Any) -> dict[str, Schema]:
 
 
 def reply(config: Any) -> dict[str, Schema]:
-    """Thinker to talker: a context, then the reply's tokens.
+    """The thinker sends the talker a context, and then the reply's tokens.
 
-    The context's tensors hold the user turns, where a token of -1 takes the next row of `hidden`. Its own
+    The context's tensors hold the user turns, where a token of -1 takes the next row of `hidden`. The context chunk's
     `tokens` are the start of the assistant's turn.
     """
     text = config.thinker_config.text_config
@@ -49,7 +49,7 @@ def reply(config: Any) -> dict[str, Schema]:
 
 
 def codes(config: Any) -> dict[str, Schema]:
-    """Talker to vocoder."""
+    """The talker sends these to the vocoder."""
     wav = config.code2wav_config
     dims = Dim("frames", dynamic=True, max=MAX_CHUNK_FRAMES), Dim("codebooks", wav.num_quantizers)
     return {"codes": Schema(codes=Field("int64", *dims, values=range(wav.codebook_size)))}

@@ -24,16 +24,16 @@ from voxmesh.stages.encoder.worker import FILE, EncoderModel, Piece, samples_sch
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import Take, under
 
-# The most pixels of a picture, by its detail. At the published size a token is 32 by 32.
+# These limit a picture's pixels, by its detail. At the published size, a token covers 32 by 32.
 PIXEL_BUDGETS = {LOW_DETAIL: 512 * 512, HIGH_DETAIL: math.inf}
 DEFAULT_PIXEL_BUDGET = 1280 * 1024
 VIDEO_FPS = 2
-STEP_TOKENS = (128, 768)  # the least and most in one step of a video, as in transformers' processor
+VIDEO_STEP_TOKENS = (128, 768)  # One step of a video has between these many tokens, as in transformers' processor.
 PICTURE_STEP_SECONDS = 0.08
 
 
 @dataclass(eq=False)
-class Sound:
+class AudioWindow:
     """One attention window of a clip, [mel frames, bins]."""
 
     features: np.ndarray
@@ -46,15 +46,15 @@ class Picture:
     patches: np.ndarray
     rows: int
     columns: int
-    work: Resumable[np.ndarray] | None = None  # once it is begun
+    computation: Resumable[np.ndarray] | None = None  # This is None until the tower has begun the picture.
 
     @property
     def result(self) -> np.ndarray | None:
-        return self.work.result if self.work and self.work.done else None
+        return self.computation.result if self.computation and self.computation.done else None
 
 
-class Towers(EncoderModel):
-    """The towers attend within a window of sound or a picture, so those are the rows of a batch."""
+class OmniEncoder(EncoderModel):
+    """The towers attend only within an audio window or a picture, so those are the rows of a batch."""
 
     def __init__(self, source: Source, take: Take, kernels: Kernels) -> None:
         thinker = source.config.thinker_config
@@ -65,28 +65,28 @@ class Towers(EncoderModel):
         self._patcher = Qwen2VLImageProcessorPil.from_dict(source.preprocessor())
         self.name = source.checkpoint.name
         self.sample_rate = self._mel.sampling_rate
-        self.max_batch_cost = 128 if kernels.device.type == "cpu" else 2048  # output tokens
+        self.max_batch_cost = 128 if kernels.device.type == "cpu" else 2048  # The cost is in output tokens.
         self.outputs = edges.embeddings(source.config)
         files = dict.fromkeys(("audio", "image", "video", "video_with_audio"), FILE)
         self.inputs = files | {"audio_samples": samples_schema(self.sample_rate)} | self.outputs
 
     def warm_up(self) -> None:
-        self.encode([piece.data for piece in self._sounds(np.zeros(self.sample_rate, np.float32))])
+        self.encode([piece.data for piece in self._audio_windows(np.zeros(self.sample_rate, np.float32))])
         picture = self._patches(Image.new("RGB", (64, 64)))
         run_to_end(self._vision_tower(picture.patches, picture.rows, picture.columns))
 
     def prepare(self, item: Chunk, options: Options) -> list[Piece]:
         if item.kind == "audio_samples":
-            return self._sounds(item.tensors["samples"])
+            return self._audio_windows(item.tensors["samples"])
         file = item.tensors["file"].tobytes()
         if item.kind == "audio":
-            return self._sounds(decode_audio(file, self.sample_rate))
+            return self._audio_windows(decode_audio(file, self.sample_rate))
         if item.kind == "image":
             return [self._image(decode_image(file), PIXEL_BUDGETS.get(item.detail, DEFAULT_PIXEL_BUDGET))]
-        sounds = self._sounds(decode_audio(file, self.sample_rate)) if item.kind == "video_with_audio" else []
-        return self._video(file) + sounds
+        windows = self._audio_windows(decode_audio(file, self.sample_rate)) if item.kind == "video_with_audio" else []
+        return self._video(file) + windows
 
-    def _sounds(self, samples: np.ndarray) -> list[Piece]:
+    def _audio_windows(self, samples: np.ndarray) -> list[Piece]:
         if len(samples) < self._mel.n_fft:
             raise InvalidInput(f"the audio is shorter than {1000 * self._mel.n_fft / self.sample_rate:g} ms")
         mel = self._mel(samples, sampling_rate=self.sample_rate, padding=True, truncation=False, return_tensors="np")
@@ -97,8 +97,8 @@ class Towers(EncoderModel):
             raise InvalidInput("the audio holds samples that are not finite or far out of range")
         starts = list(range(window, len(features), window))
         if starts and len(features) - starts[-1] < chunk_frames:
-            starts.pop()  # so short a tail would be padded otherwise than within its clip
-        return [Piece(Sound(part), 1 + len(part) // MEL_FRAMES_PER_TOKEN) for part in np.split(features, starts)]
+            starts.pop()  # Alone, a tail this short would be padded differently than it is within its clip.
+        return [Piece(AudioWindow(part), 1 + len(part) // MEL_FRAMES_PER_TOKEN) for part in np.split(features, starts)]
 
     def _patches(self, image: Image.Image, **options: Any) -> Picture:
         try:
@@ -112,22 +112,23 @@ class Towers(EncoderModel):
         return Piece(picture, len(picture.patches) // self._vision.spatial_merge_size**2)
 
     def _image(self, image: Image.Image, max_pixels: float) -> Piece:
-        bounds = ("shortest_edge", "longest_edge")  # both count pixels
+        bounds = ("shortest_edge", "longest_edge")  # Despite their names, both count pixels.
         size = {bound: min(self._patcher.size[bound], max_pixels) for bound in bounds}
         return self._piece(self._patches(image, size=size))
 
     def _video(self, file: bytes) -> list[Piece]:
         depth = self._vision.temporal_patch_size
         token_pixels = (self._vision.patch_size * self._vision.spatial_merge_size) ** 2
-        share = int(MAX_VIDEO_TOKENS / (1 + video_seconds(file) * VIDEO_FPS / depth))
-        least, most = (
+        tokens_per_step = int(MAX_VIDEO_TOKENS / (1 + video_seconds(file) * VIDEO_FPS / depth))
+        min_pixels, max_pixels = (
             min(tokens * token_pixels, self._patcher.size["longest_edge"])
-            for tokens in (STEP_TOKENS[0], int(np.clip(share, *STEP_TOKENS)))
+            for tokens in (VIDEO_STEP_TOKENS[0], int(np.clip(tokens_per_step, *VIDEO_STEP_TOKENS)))
         )
         pieces: list[Piece] = []
         for index, frame in enumerate(decode_video(file, VIDEO_FPS)):
-            # A picture's patches repeat it in depth. Each later frame of a step overwrites the rest of them.
-            picture = self._patches(frame, size={"shortest_edge": least, "longest_edge": most})
+            # A picture's patches repeat it along the time axis. Each later frame of a step overwrites the remaining
+            # repeats.
+            picture = self._patches(frame, size={"shortest_edge": min_pixels, "longest_edge": max_pixels})
             if index % depth == 0:
                 pieces.append(self._piece(picture))
                 check_size("the video", len(pieces) * pieces[0].cost, MAX_VIDEO_TOKENS, "tokens")
@@ -136,24 +137,28 @@ class Towers(EncoderModel):
                 pieces[-1].data.patches.reshape(shape)[:, :, index % depth :] = picture.patches.reshape(shape)[:, :, :1]
         return pieces
 
-    def encode(self, pieces: Sequence[Sound | Picture]) -> list[np.ndarray | None]:
-        sounds = [piece for piece in pieces if isinstance(piece, Sound)]
-        heard = dict(zip(sounds, self._audio_tower([sound.features for sound in sounds]), strict=True))
-        advance_in_order((self._work_on(piece) for piece in pieces if isinstance(piece, Picture)), PICTURE_STEP_SECONDS)
-        return [heard[piece] if isinstance(piece, Sound) else piece.result for piece in pieces]
+    def encode(self, pieces: Sequence[AudioWindow | Picture]) -> list[np.ndarray | None]:
+        windows = [piece for piece in pieces if isinstance(piece, AudioWindow)]
+        encoded = dict(zip(windows, self._audio_tower([window.features for window in windows]), strict=True))
+        advance_in_order(
+            (self._computation_for(piece) for piece in pieces if isinstance(piece, Picture)), PICTURE_STEP_SECONDS
+        )
+        return [encoded[piece] if isinstance(piece, AudioWindow) else piece.result for piece in pieces]
 
-    def _work_on(self, picture: Picture) -> Resumable[np.ndarray]:
-        picture.work = picture.work or Resumable(self._vision_tower(picture.patches, picture.rows, picture.columns))
-        return picture.work
+    def _computation_for(self, picture: Picture) -> Resumable[np.ndarray]:
+        picture.computation = picture.computation or Resumable(
+            self._vision_tower(picture.patches, picture.rows, picture.columns)
+        )
+        return picture.computation
 
     def assemble(self, kind: str, results: Sequence[np.ndarray]) -> Chunk:
-        sounds, pictures = ([result for result in results if result.ndim == rank] for rank in (2, 4))
+        windows, pictures = ([result for result in results if result.ndim == rank] for rank in (2, 4))
         if not pictures:
-            return Chunk("audio_embeddings", tensors={"embeddings": np.concatenate(sounds)})
+            return Chunk("audio_embeddings", tensors={"embeddings": np.concatenate(windows)})
         levels = pictures[0].copy() if kind == "image" else np.stack(pictures, 1)
         tensors = {"embeddings": levels[0], "deepstack": levels[1:]}
         if kind != "image":
             tensors["step_seconds"] = np.array(self._vision.temporal_patch_size / VIDEO_FPS, np.float32)
-        if sounds:
-            tensors["sound"] = np.concatenate(sounds)
+        if windows:
+            tensors["sound"] = np.concatenate(windows)
         return Chunk(f"{kind}_embeddings", tensors=tensors)

@@ -17,10 +17,19 @@ from voxmesh.weights.checkpoint import Checkpoint
 
 
 @dataclass
-class Expected:
+class ReferenceReply:
     tokens: list[int]
     codes: np.ndarray | None = None  # [frames, codebooks]
     audio: np.ndarray | None = None
+
+
+def _without_media_data(turn: Turn) -> Turn:
+    if not isinstance(turn["content"], list):
+        return turn
+    return {
+        **turn,
+        "content": [{key: part[key] for key in ("type", "text") if key in part} for part in turn["content"]],
+    }
 
 
 class Reference:
@@ -28,7 +37,8 @@ class Reference:
         checkpoint = Checkpoint(name)
         self.model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(name, dtype=dtype).to(device)
         self._thinker = self.model.config.thinker_config
-        if self.model.has_talker:  # its positions for audio rows read this, and it does not set it itself
+        # The talker reads this for the positions of audio rows, but transformers does not set it.
+        if self.model.has_talker:
             self.model.talker.config.audio_config = self._thinker.audio_config
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
         if checkpoint.has("chat_template.json"):
@@ -38,26 +48,28 @@ class Reference:
         self.sample_rate: int = self._mel.sampling_rate
 
     def inputs(self, turns: list[Turn]) -> dict[str, Any]:
-        """A media part holds `audio` (samples), `image` (a picture) or `video` (pictures at 2 a second), or both
-        `video` and `audio`."""
+        """Build the arguments of `generate`.
+
+        A media part holds `audio` (samples), `image` (a picture), `video` (pictures at 2 a second), or both `video` and
+        `audio`.
+        """
         thinker = self._thinker
         merge = self._thinker.vision_config.spatial_merge_size
         mels = []
-        fills = []
+        media_tokens = []
         inputs = dict[str, Any]()
 
         def add(name: str, tensor: torch.Tensor) -> None:
             inputs[name] = torch.cat([inputs[name], tensor]) if name in inputs else tensor
 
-        for part in (
-            p for turn in turns if isinstance(turn["content"], list) for p in turn["content"] if "text" not in p
-        ):
-            timed: list[tuple[float, int]] = []
+        parts = [part for turn in turns if isinstance(turn["content"], list) for part in turn["content"]]
+        for part in (part for part in parts if "text" not in part):
+            timed_tokens: list[tuple[float, int]] = []
             if "image" in part:
                 output = self._patcher(images=part["image"], return_tensors="pt")
                 add("pixel_values", output.pixel_values)
                 add("image_grid_thw", output.image_grid_thw)
-                timed += [(0, thinker.image_token_id)] * (len(output.pixel_values) // merge**2)
+                timed_tokens += [(0, thinker.image_token_id)] * (len(output.pixel_values) // merge**2)
             if "video" in part:
                 depth = thinker.vision_config.temporal_patch_size
                 area = thinker.vision_config.patch_size**2
@@ -71,54 +83,52 @@ class Reference:
                 add("video_second_per_grid", torch.tensor([depth / 2]))
                 for step in range(steps):
                     time = step * depth / 2 * thinker.position_id_per_seconds
-                    timed += [(time, thinker.video_token_id)] * (rows * columns // merge**2)
+                    timed_tokens += [(time, thinker.video_token_id)] * (rows * columns // merge**2)
             if "audio" in part:
                 options = {"padding": True, "truncation": False, "return_tensors": "pt"}
                 mels.append(self._mel(part["audio"], sampling_rate=self.sample_rate, **options).input_features[0].T)
                 count = _get_feat_extract_output_lengths(len(mels[-1]), thinker.audio_config.n_window)
-                timed += [(time, thinker.audio_token_id) for time in range(count)]
-            fills.append([token for _, token in sorted(timed, key=lambda pair: pair[0])])
+                timed_tokens += [(time, thinker.audio_token_id) for time in range(count)]
+            media_tokens.append([token for _, token in sorted(timed_tokens, key=lambda pair: pair[0])])
             if "video" in part and "audio" in part:
-                fills[-1] = [thinker.audio_start_token_id, *fills[-1], thinker.audio_end_token_id]
+                media_tokens[-1] = [thinker.audio_start_token_id, *media_tokens[-1], thinker.audio_end_token_id]
                 inputs["use_audio_in_video"] = True
         if mels:
             inputs["input_features"] = torch.nn.utils.rnn.pad_sequence(mels, batch_first=True).mT
-            inputs["feature_attention_mask"] = torch.nn.utils.rnn.pad_sequence(
-                [torch.ones(len(m)) for m in mels], True
-            ).long()
-        bare = [
-            {**turn, "content": [{k: v for k, v in p.items() if k in ("type", "text")} for p in turn["content"]]}
-            if isinstance(turn["content"], list)
-            else turn
-            for turn in turns
-        ]
-        rendered = self.tokenizer.apply_chat_template(bare, add_generation_prompt=True).input_ids
-        holders = (thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id)
-        ids = torch.tensor([[t for token in rendered for t in (fills.pop(0) if token in holders else [token])]])
+            masks = [torch.ones(len(mel)) for mel in mels]
+            inputs["feature_attention_mask"] = torch.nn.utils.rnn.pad_sequence(masks, batch_first=True).long()
+        rendered = self.tokenizer.apply_chat_template(
+            list(map(_without_media_data, turns)), add_generation_prompt=True
+        ).input_ids
+        placeholders = (thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id)
+        tokens: list[int] = []
+        for token in rendered:
+            tokens += media_tokens.pop(0) if token in placeholders else [token]
+        ids = torch.tensor([tokens])
         inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         return {
             name: value.to(self.model.device) if torch.is_tensor(value) else value for name, value in inputs.items()
         }
 
     @torch.no_grad()
-    def reply(self, turns: list[Turn], max_tokens: int, max_frames: int, speaker: str | None = None) -> Expected:
+    def reply(self, turns: list[Turn], max_tokens: int, max_frames: int, speaker: str | None = None) -> ReferenceReply:
         model = self.model
         inputs = self.inputs(turns)
         start = inputs["input_ids"].shape[1]
         thinker = {"max_new_tokens": max_tokens, "eos_token_id": model.config.im_end_token_id, "do_sample": False}
         inputs |= {f"thinker_{name}": value for name, value in (thinker | {"repetition_penalty": 1.0}).items()}
         if not model.has_talker:
-            return Expected(model.generate(**inputs)[0, start:].tolist())
+            return ReferenceReply(model.generate(**inputs)[0, start:].tolist())
         speakers = model.config.talker_config.speaker_id
         speaker = speaker or ("ethan" if "ethan" in speakers else next(iter(speakers)))
-        # Its chunked decode drops samples at each border, so the reference is one whole decode. The last
-        # code that its talker draws never becomes a frame.
+        # transformers' chunked decode drops samples at each border, so the reference is one whole decode. The last code
+        # that its talker draws never becomes a frame.
         with patch.object(
             model.code2wav, "chunked_decode", side_effect=lambda codes, **_: model.code2wav(codes)
         ) as decode:
             tokens, audio = model.generate(
                 **inputs, speaker=speaker, talker_do_sample=False, talker_max_new_tokens=max_frames + 1
             )
-        return Expected(
+        return ReferenceReply(
             tokens[0, start:].tolist(), decode.call_args.args[0][0].T.cpu().numpy(), audio.cpu().numpy().ravel()
         )

@@ -27,8 +27,8 @@ PREFIXES: dict[Stage, tuple[str, ...]] = {
     "talker": ("talker.",),
     "vocoder": ("code2wav.",),
 }
-DECODERS = ("thinker", "talker")
-BYTES = 256
+DECODER_STAGES = ("thinker", "talker")
+NUM_BYTE_VALUES = 256
 # transformers warns of the published config's M-RoPE keys, which its own model reads.
 logging.getLogger("transformers.modeling_rope_utils").addFilter(lambda record: "mrope" not in record.getMessage())
 
@@ -38,7 +38,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
 
 
 def frame_seconds(config: Any) -> float:
-    """Of the audio that code2wav makes from one frame of codes."""
+    """Return the length of the audio that code2wav makes from one frame of codes."""
     return math.prod([*config.code2wav_config.upsample_rates, *config.code2wav_config.upsampling_ratios]) / OUTPUT_RATE
 
 
@@ -50,12 +50,12 @@ class Source:
         self.config = read_config(self.checkpoint)
 
     def weights(self, stage: Stage, device: torch.device | str = "cpu") -> Weights | RandomWeights:
-        """Random ones are made on `device`."""
+        """Open the stage's weights. Random weights are made on `device`."""
         if stage in ("talker", "vocoder") and not self.config.enable_audio_output:
             raise StartupError(f"{self.checkpoint.name} has no talker, so it serves text only")
         if self._random:
             return RandomWeights(device)
-        weights = Weights(self.checkpoint, *PREFIXES[stage], device=device if stage in DECODERS else "cpu")
+        weights = Weights(self.checkpoint, *PREFIXES[stage], device=device if stage in DECODER_STAGES else "cpu")
         weights.refuse_outside(*itertools.chain(*PREFIXES.values()))
         return weights
 
@@ -66,7 +66,7 @@ class Source:
         return ChatTemplate(self.checkpoint, self._template_file)
 
     def preprocessor(self) -> dict[str, Any]:
-        """The settings of the audio and image processors, which the checkpoint keeps in one file."""
+        """Return the settings of the audio and image processors, which the checkpoint keeps in one file."""
         if not self._random or self.checkpoint.has("preprocessor_config.json"):
             return self.checkpoint.json("preprocessor_config.json")
         thinker = self.config.thinker_config
@@ -75,13 +75,13 @@ class Source:
             "patch_size": thinker.vision_config.patch_size,
             "temporal_patch_size": thinker.vision_config.temporal_patch_size,
             "merge_size": thinker.vision_config.spatial_merge_size,
-            "min_pixels": 3136,  # as published
+            "min_pixels": 3136,  # These two limits are the published ones.
             "max_pixels": 12845056,
         }
 
 
 class ByteTemplate:
-    """Stands in for a tokenizer when there is only a config. A byte is a token, and a token reads as its number."""
+    """This stands in for a tokenizer if there is only a config. Each byte is a token, which decodes to its number."""
 
     controls: Sequence[str] = ()
     call_form = CallForm.PROMPTED
@@ -90,9 +90,10 @@ class ByteTemplate:
     def __init__(self, config: Any) -> None:
         self._config = config
         self.eos_token = config.im_end_token_id
-        taken = {v for own in (config, config.thinker_config) for k, v in vars(own).items() if k.endswith("token_id")}
-        free = (token for token in range(config.thinker_config.text_config.vocab_size) if token not in taken)
-        self._tokens = list(itertools.islice(itertools.cycle(free), BYTES))
+        fields = [*vars(config).items(), *vars(config.thinker_config).items()]
+        special = {value for name, value in fields if name.endswith("token_id")}
+        free = (token for token in range(config.thinker_config.text_config.vocab_size) if token not in special)
+        self._tokens = list(itertools.islice(itertools.cycle(free), NUM_BYTE_VALUES))
 
     def tokenizer_json(self) -> str:
         raise InvalidInput("JSON and logprobs are not supported without the checkpoint's tokenizer")

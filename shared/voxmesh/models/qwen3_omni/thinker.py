@@ -22,37 +22,59 @@ from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, step_positions, talker_context
 from voxmesh.models.qwen3_omni.source import Source, frame_seconds
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
+from voxmesh.scheduling.memory import CacheBudget
 from voxmesh.v1.types_pb2 import Message, Options
 from voxmesh.weights.tensors import Take, under
 
 
 class OmniThinker(ChatModel):
-    speaks_tokens = True
+    talker_takes_tokens = True
 
     def __init__(
-        self, source: Source, take: Take, kernels: Kernels, cache_tokens: int | None, ranks: Ranks | None = None
+        self,
+        source: Source,
+        take: Take,
+        kernels: Kernels,
+        cache_tokens: int | None,
+        ranks: Ranks | None,
+        cache_budget: CacheBudget,
     ) -> None:
         config = self._config = source.config
         text = config.thinker_config.text_config
         text.tie_word_embeddings = config.thinker_config.tie_word_embeddings
         text.sliding_window = None
         take = under(take, "thinker.")
-        reserve = Reserve(per_token=text.hidden_size)  # for `_accepted`
-        self._levels = len(config.thinker_config.vision_config.deepstack_visual_indexes)
+        reserve = Reserve(per_token=text.hidden_size)  # This is for `_talker_hidden`.
+        self._num_deepstack_levels = len(config.thinker_config.vision_config.deepstack_visual_indexes)
         self._accept_layer = config.talker_config.accept_hidden_layer if config.enable_audio_output else None
-        depth = text.num_hidden_layers
+        num_layers = text.num_hidden_layers
         # A step with media rows stops between layers, to add deepstack features and to keep the talker's states.
-        stops = [done for done in range(depth) if done <= self._levels or done == self._accept_layer]
-        self._media_parts = [range(*ends) for ends in pairwise([*stops, depth, depth])]
-        parts = self._media_parts[:-1]
-        super().__init__(source.checkpoint, source.template, text, take, kernels, cache_tokens, ranks, reserve, parts)
+        stops = [
+            num_done
+            for num_done in range(num_layers)
+            if num_done <= self._num_deepstack_levels or num_done == self._accept_layer
+        ]
+        self._media_layer_ranges = [range(*ends) for ends in pairwise([*stops, num_layers, num_layers])]
+        layer_ranges = self._media_layer_ranges[:-1]  # The last range is empty, and marks the stop after all layers.
+        super().__init__(
+            source.checkpoint,
+            source.template,
+            text,
+            take,
+            kernels,
+            cache_tokens,
+            ranks,
+            reserve,
+            cache_budget,
+            layer_ranges,
+        )
         self.eos_tokens.add(config.im_end_token_id)
         self.seconds_per_spoken_token = frame_seconds(config)
         self.inputs = edges.embeddings(config)
         self.outputs = edges.reply(config)
-        # What the talker needs of a media row is paged like its keys, so a reused prefix brings it along.
-        slots = self.decoder.blocks * BLOCK_TOKENS
-        self._accepted = torch.empty(slots, text.hidden_size, dtype=kernels.dtype, device=kernels.device)
+        # A media row's hidden state for the talker is paged like its keys, so a reused prefix includes it.
+        slots = self.decoder.num_blocks * BLOCK_TOKENS
+        self._talker_hidden = torch.empty(slots, text.hidden_size, dtype=kernels.dtype, device=kernels.device)
 
     def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> OmniPrompt:
         return build_prompt(self.template, self._config, messages, media, options)
@@ -65,27 +87,27 @@ class OmniThinker(ChatModel):
         tokens = packed_tokens(layout.spans)
         x = self.embed(np.maximum(tokens, 0), layout, device_tokens)
         angles = decoder.rotary(upload(step_positions(layout, cast(Sequence[OmniPrompt], prompts)), device))
-        depth = len(decoder.layers)
+        num_layers = len(decoder.layers)
         if tokens.min() >= 0:
-            return decoder.run_layers(x, angles, layout, range(depth))
+            return decoder.run_layers(x, angles, layout, range(num_layers))
         rows = upload(np.flatnonzero(tokens < 0), device)
         features = upload(step_features(layout, prompts), device).to(x)
         x[rows] = features[:, 0]
-        for layers in self._media_parts:
-            done = layers.start
-            # As transformers records it: before deepstack, or after the last norm.
-            if done == self._accept_layer:
-                self._accepted[layout.slots[rows]] = decoder.norm(x[rows]) if done == depth else x[rows]
-            if 1 <= done <= self._levels:
-                x[rows] += features[:, done]
+        for layers in self._media_layer_ranges:
+            num_done = layers.start
+            # transformers records the state before deepstack features are added, or after the final norm.
+            if num_done == self._accept_layer:
+                self._talker_hidden[layout.slots[rows]] = decoder.norm(x[rows]) if num_done == num_layers else x[rows]
+            if 1 <= num_done <= self._num_deepstack_levels:
+                x[rows] += features[:, num_done]
             if layers:
                 x = decoder.run_layers(x, angles, layout, layers)
         return x
 
-    def context(self, prompt: Prompt, blocks: Sequence[int]) -> Callable[[], Chunk]:
+    def talker_context(self, prompt: Prompt, blocks: Sequence[int]) -> Callable[[], Chunk]:
         assert isinstance(prompt, OmniPrompt)
         if not len(prompt.media_rows):
-            return lambda: talker_context(prompt, np.zeros((0, self._accepted.shape[1]), np.float32))
+            return lambda: talker_context(prompt, np.zeros((0, self._talker_hidden.shape[1]), np.float32))
         slots = cache_slots(blocks, np.intersect1d(prompt.media_rows, prompt.talker_rows))
-        hidden = self.kernels.download(self._accepted[upload(slots, self.kernels.device)].float())
+        hidden = self.kernels.download(self._talker_hidden[upload(slots, self.kernels.device)].float())
         return lambda: talker_context(prompt, hidden())

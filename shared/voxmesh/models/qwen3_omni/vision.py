@@ -1,4 +1,4 @@
-"""The vision tower. It takes a picture's patches a slab at a time, so that it can be put aside for other requests."""
+"""The vision tower. It takes a picture's patches a slice at a time, so that it can pause for other requests."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +16,8 @@ from voxmesh.runtime.resumable import Parts
 from voxmesh.weights.tensors import Take, under
 
 NORM_EPS = 1e-6
-CPU_SLAB_PATCHES = 128
-CPU_SLAB_SCORES = 2**20  # a slab's patches times the picture's, which the time of its attention follows
+CPU_SLICE_PATCHES = 128
+CPU_SLICE_SCORES = 2**20  # This limits a slice's patches times the picture's, which sets the time of its attention.
 
 
 def _linear(take: Take, kernels: Kernels, name: str, inputs: int, outputs: int) -> Linear:
@@ -25,7 +25,7 @@ def _linear(take: Take, kernels: Kernels, name: str, inputs: int, outputs: int) 
 
 
 def _merger(take: Take, kernels: Kernels, config: Any, norms_each_patch: bool) -> Linear:
-    """From patches to tokens: each square of neighbouring patches makes one."""
+    """Build the layer that merges each square of neighbouring patches into one token."""
     width = config.hidden_size * config.spatial_merge_size**2
     norm_width = config.hidden_size if norms_each_patch else width
     norm = layer_norm(take, kernels, "ln_q", norm_width, NORM_EPS)
@@ -34,7 +34,7 @@ def _merger(take: Take, kernels: Kernels, config: Any, norms_each_patch: bool) -
     return lambda x: down(F.gelu(up(norm(x.view(-1, norm_width)).view(-1, width))))
 
 
-class Block:
+class VisionBlock:
     def __init__(self, take: Take, kernels: Kernels, config: Any) -> None:
         width = config.hidden_size
         self._kernels = kernels
@@ -47,21 +47,21 @@ class Block:
         self._activation = ACT2FN[config.hidden_act]
         self._down = _linear(take, kernels, "mlp.linear_fc2", config.intermediate_size, width)
 
-    def update(self, x: Tensor, angles: Angles, slabs: Sequence[slice]) -> Parts[None]:
-        """x is [patches, width], and is changed in place."""
+    def update(self, x: Tensor, angles: Angles, slices: Sequence[slice]) -> Parts[None]:
+        """`x` is [patches, width], and is changed in place."""
         cos, sin = angles
         qkv = x.new_empty(len(x), 3, self._heads, cos.shape[-1])
-        for slab in slabs:
-            qkv[slab] = self._qkv(self._before_attention(x[slab])).view_as(qkv[slab])
-            qk = qkv[slab, :2].float()
-            qkv[slab, :2] = qk * cos[slab] + qk.roll(qk.shape[-1] // 2, -1) * sin[slab]
+        for part in slices:
+            qkv[part] = self._qkv(self._before_attention(x[part])).view_as(qkv[part])
+            qk = qkv[part, :2].float()
+            qkv[part, :2] = qk * cos[part] + qk.roll(qk.shape[-1] // 2, -1) * sin[part]
             yield
         queries, keys, values = qkv.unbind(1)
         attend = self._kernels.memory(keys, values)
-        for slab in slabs:
-            own = x[slab]
-            own += self._out(attend(queries[slab]))
-            own += self._down(self._activation(self._up(self._before_mlp(own))))
+        for part in slices:
+            hidden = x[part]
+            hidden += self._out(attend(queries[part]))
+            hidden += self._down(self._activation(self._up(self._before_mlp(hidden))))
             yield
 
 
@@ -79,7 +79,7 @@ class VisionTower:
         axis_dim = width // config.num_heads // 2
         exponents = torch.arange(0, axis_dim, 2, device=kernels.device) / axis_dim
         self._frequencies = 1 / config.rope_parameters["rope_theta"] ** exponents
-        self._blocks = [Block(under(take, f"blocks.{index}."), kernels, config) for index in range(config.depth)]
+        self._blocks = [VisionBlock(under(take, f"blocks.{index}."), kernels, config) for index in range(config.depth)]
         self._merger = _merger(under(take, "merger."), kernels, config, norms_each_patch=True)
         self._deepstack_mergers = {
             block: _merger(under(take, f"merger_list.{level}."), kernels, config, norms_each_patch=False)
@@ -87,56 +87,56 @@ class VisionTower:
         }
 
     def __call__(self, patches: np.ndarray, rows: int, columns: int) -> Parts[np.ndarray]:
-        """Returns [1 + deepstack levels, rows of tokens, columns of tokens, width]."""
+        """Return [1 + deepstack levels, rows of tokens, columns of tokens, width]."""
         device = self._kernels.device
         dtype = self._kernels.dtype
-        slabs = self._slabs(len(patches))
-        places = self._places(rows, columns)
-        fractions = places / places[-1]
+        slices = self._slices(len(patches))
+        coordinates = self._coordinates(rows, columns)
+        fractions = coordinates / coordinates[-1]
         x = torch.empty(len(patches), self._config.hidden_size, dtype=dtype, device=device)
-        for slab in slabs:
-            pixels = torch.from_numpy(patches[slab]).to(device, dtype)
-            x[slab] = self._embed(pixels) + self._position_embeddings(fractions[slab])
+        for part in slices:
+            pixels = torch.from_numpy(patches[part]).to(device, dtype)
+            x[part] = self._embed(pixels) + self._position_embeddings(fractions[part])
             yield
-        angles = self._angles(places)
+        angles = self._angles(coordinates)
         deepstack = []
         for index, block in enumerate(self._blocks):
-            yield from block.update(x, angles, slabs)
+            yield from block.update(x, angles, slices)
             if merger := self._deepstack_mergers.get(index):
-                deepstack.append((yield from _merge(merger, x, slabs)))
-        tokens = yield from _merge(self._merger, x, slabs)
+                deepstack.append((yield from _merge(merger, x, slices)))
+        tokens = yield from _merge(self._merger, x, slices)
         levels = torch.stack([tokens, *deepstack]).float().cpu()
         return levels.unflatten(1, (rows // self._config.spatial_merge_size, -1)).numpy()
 
-    def _slabs(self, patches: int) -> list[slice]:
-        """Of whole tokens. A GPU takes all at once."""
+    def _slices(self, patches: int) -> list[slice]:
+        """Split the patches into slices of whole tokens. A GPU takes them all at once."""
         size = patches
         if self._kernels.device.type == "cpu":
             token_patches = self._config.spatial_merge_size**2
-            size = max(1, min(CPU_SLAB_PATCHES, CPU_SLAB_SCORES // patches) // token_patches) * token_patches
+            size = max(1, min(CPU_SLICE_PATCHES, CPU_SLICE_SCORES // patches) // token_patches) * token_patches
         return [slice(start, start + size) for start in range(0, patches, size)]
 
-    def _places(self, rows: int, columns: int) -> Tensor:
-        """Each patch's row and column. The patches of one token lie together."""
+    def _coordinates(self, rows: int, columns: int) -> Tensor:
+        """Return each patch's row and column. The patches of one token are adjacent."""
         merge = self._config.spatial_merge_size
         order = torch.arange(rows * columns, device=self._kernels.device)
         order = order.view(rows // merge, merge, columns // merge, merge).transpose(1, 2).flatten()
         return torch.stack([order // columns, order % columns], 1)
 
     def _position_embeddings(self, fractions: Tensor) -> Tensor:
-        """The learned grid is stretched over the picture. `fractions` run from 0 to 1, down it and across it."""
+        """Stretch the learned grid over the picture. `fractions` run from 0 to 1, down it and across it."""
         points = 2 * fractions.flip(1) - 1
         return F.grid_sample(self._position_grid, points[None, None], align_corners=True)[0, :, 0].T
 
-    def _angles(self, places: Tensor) -> Angles:
-        """[patches, 1, 1, head_dim], with the first half of the sines negated."""
-        angles = (places[:, :, None] * self._frequencies).view(len(places), 1, 1, -1)
+    def _angles(self, coordinates: Tensor) -> Angles:
+        """Return cos and sin as [patches, 1, 1, head_dim], with the first half of the sines negated."""
+        angles = (coordinates[:, :, None] * self._frequencies).view(len(coordinates), 1, 1, -1)
         return torch.cat([angles.cos(), angles.cos()], -1), torch.cat([-angles.sin(), angles.sin()], -1)
 
 
-def _merge(merger: Linear, x: Tensor, slabs: Sequence[slice]) -> Parts[Tensor]:
+def _merge(merger: Linear, x: Tensor, slices: Sequence[slice]) -> Parts[Tensor]:
     tokens = []
-    for slab in slabs:
-        tokens.append(merger(x[slab]))
+    for part in slices:
+        tokens.append(merger(x[part]))
         yield
     return torch.cat(tokens)

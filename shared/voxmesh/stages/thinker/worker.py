@@ -1,6 +1,6 @@
 """The thinker's worker: a conversation in, a stream of tokens and text out."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -17,11 +17,12 @@ from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
 from voxmesh.engine.drafters import Drafter, NgramDrafter
 from voxmesh.engine.language_model import LanguageModel, Prompt
-from voxmesh.engine.model_runner import ModelRunner, Result
+from voxmesh.engine.model_runner import ModelRunner, StepResult
 from voxmesh.engine.steps import is_on_cpu, step_budget
 from voxmesh.engine.token_choice import ThinkerInput
+from voxmesh.engine.worker import AutoregressiveRequest, AutoregressiveWorker
 from voxmesh.errors import InvalidInput, MeshError, Reason, StartupError
-from voxmesh.runtime.worker import Job, OverlappingWorker
+from voxmesh.runtime.worker import Job
 from voxmesh.scheduling.scheduler import PROMPT_END_TOKENS, Scheduler, Span, TokenSequence
 from voxmesh.scheduling.speculation import DraftPolicy
 from voxmesh.scheduling.states import EMPTY, MAX_DRAFTS, StateRun
@@ -29,61 +30,59 @@ from voxmesh.stages.thinker.media_store import MediaStore
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, Trail, Usage
 
 DEFAULT_MAX_TOKENS = 1024
-READING_SECONDS_PER_TOKEN = 0.05  # the pace at which a text reply is taken to be needed
-# A talker that takes tokens spends longer than this on saying each, so text that is held is still ahead of its speech.
+READING_SECONDS_PER_TOKEN = 0.05  # A text reply's deadline moves as if it were read at this pace.
+# A talker that takes tokens spends longer than this on saying each, so held text still arrives before its speech.
 SPOKEN_TEXT_HOLD_SECONDS = 0.25
-QUICK_PROMPT_BYTES = 1024  # a smaller prompt is tokenized at once, so that those that arrive together share a step
-CLAUSE_LEAD_SECONDS = 1.2  # a whole clause must be written before any of it is spoken
+# A smaller prompt is tokenized on the event loop, so that prompts which arrive together share a step.
+MAX_INLINE_PROMPT_BYTES = 1024
+CLAUSE_LEAD_SECONDS = 1.2  # A whole clause must be written before any of it is spoken.
 
 
 def _fixed_cost_tokens(model: LanguageModel) -> int:
-    """How many more tokens would double a step's time."""
+    """Return the number of extra tokens that would double a step's time."""
     if not is_on_cpu(model.kernels):
         return 128
-    return 1 if model.has_experts else 8  # each token of a mixture reads other experts
+    return 1 if model.has_experts else 8  # In a mixture of experts, each token reads different weights.
 
 
 @dataclass
-class Thought:
+class ThinkerRequest(AutoregressiveRequest):
     params: SamplingParams
     inputs: list[Chunk] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
-    sequence: TokenSequence = field(default_factory=lambda: TokenSequence([]))  # empty until the prompt is ready
     prompt: Prompt = field(init=False)
     reply: Reply = field(init=False)
-    forced: Sequence[int] = ()
+    forced_tokens: Sequence[int] = ()
     seen: SeenTokens = field(default_factory=SeenTokens)
     constraint: Constraint | None = None
-    is_closing: bool = False  # it has all its tokens, and waits for the end of its JSON
+    is_closing_json: bool = False  # The reply is at its token limit, and waits for the tokens that close its JSON.
 
 
 @dataclass
-class Prepared:
+class PreparedPrompt:
     prompt: Prompt
     reasoning: Reasoning
     constraint: Constraint | None
 
 
-class ThinkerWorker(OverlappingWorker[Thought, ThinkerInput]):
-    takes_all_jobs = True
-
+class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
     def __init__(self, model: LanguageModel, settings: Settings) -> None:
         self._model = model
         self._drafter: Drafter | None = None
         policy = None
-        if model.paged and settings.speculate != "off":
+        if model.is_paged and settings.speculate != "off":
             self._drafter = model.mtp or NgramDrafter()
             policy = DraftPolicy(settings.draft_tokens or self._drafter.default_tokens, _fixed_cost_tokens(model))
             if model.num_states and policy.max_drafts > MAX_DRAFTS:
                 raise StartupError(f"--draft-tokens can be at most {MAX_DRAFTS} for {model.name}, which is recurrent")
         budget = step_budget(settings, "thinker", model.kernels, model.has_experts, model.attention_tokens)
-        self._scheduler = Scheduler(model.num_blocks, budget, policy, model.paged, model.num_states)
+        super().__init__(Scheduler(model.num_blocks, budget, policy, model.is_paged, model.num_states))
         self._media = MediaStore()
         self._runner = ModelRunner(model, self._drafter)
-        self.max_steps_in_flight = 2 if model.paged and not model.num_states else 1
+        self.max_steps_in_flight = 2 if model.is_paged and not model.num_states else 1
         self._accepted_drafts = DRAFTS.labels("accepted")
         self._rejected_drafts = DRAFTS.labels("rejected")
-        self.lead_seconds = 0 if model.speaks_tokens else CLAUSE_LEAD_SECONDS
+        self.lead_seconds = 0 if model.talker_takes_tokens else CLAUSE_LEAD_SECONDS
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs)
         self.outputs = Edge(text=NO_TENSORS, **model.outputs)
@@ -102,37 +101,34 @@ class ThinkerWorker(OverlappingWorker[Thought, ThinkerInput]):
         tokens = prompt.tokens[:2]
         span = Span(TokenSequence([]), 0, tokens, [0], True, state_runs=[StateRun(EMPTY, 0, len(tokens))])
         self.run([ThinkerInput(span, prompt, SamplingParams())])
-        with suppress(InvalidInput):  # a request that needs the vocabulary is told
+        with suppress(InvalidInput):  # This only fills a cache. A request that needs the vocabulary gets the error.
             self._model.token_vocabulary.bytes_of(0)
 
-    def gauges(self) -> Mapping[str, int]:
-        return self._scheduler.gauges()
-
-    def open(self, options: Options) -> Thought:
+    def open(self, options: Options) -> ThinkerRequest:
         for name, tokens in (("forced_tokens", options.forced_tokens), ("logit_bias", options.thinker.logit_bias)):
-            if not all(0 <= token < self._model.vocabulary for token in tokens):
-                raise InvalidInput(f"the tokens of {name} must be from 0 to {self._model.vocabulary - 1}")
+            if not all(0 <= token < self._model.vocab_size for token in tokens):
+                raise InvalidInput(f"the tokens of {name} must be from 0 to {self._model.vocab_size - 1}")
         params = self._model.sampling.overridden(options.thinker, seed_of(options))
-        return Thought(params)
+        return ThinkerRequest(params)
 
-    def accept(self, job: Job[Thought], chunk: Chunk) -> None:
+    def accept(self, job: Job[ThinkerRequest], chunk: Chunk) -> None:
         check_size("the prompt", len(job.state.inputs), MAX_MEDIA_ITEMS, "media items")
         job.state.inputs.append(chunk)
 
-    def end_input(self, job: Job[Thought]) -> None:
+    def end_input(self, job: Job[ThinkerRequest]) -> None:
         messages, media = split_prompt(self._media.complete(job.state.inputs))
         job.state.inputs = []
-        job.waits_for_credit = not job.options.tools  # a call must not wait for the words before it to be spoken
-        if self._model.speaks_tokens and not job.is_last_stage:
+        job.waits_for_credit = not job.options.tools  # A tool call must not wait for the words before it to be spoken.
+        if self._model.talker_takes_tokens and not job.is_last_stage:
             job.text_hold_seconds = SPOKEN_TEXT_HOLD_SECONDS
         options = job.options
-        is_small = sum(message.ByteSize() for message in (*messages, options)) < QUICK_PROMPT_BYTES
+        is_small = sum(message.ByteSize() for message in (*messages, options)) < MAX_INLINE_PROMPT_BYTES
         if is_small and not (media or options.tools or options.HasField("json_format")):
-            return self._begin(job, self._prepare(messages, media, options))
-        job.defer(lambda: self._prepare(messages, media, options), lambda prepared: self._begin(job, prepared))
+            return self._start(job, self._prepare(messages, media, options))
+        job.defer(lambda: self._prepare(messages, media, options), lambda prepared: self._start(job, prepared))
 
-    def _prepare(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options) -> Prepared:
-        """Called on a helper thread, unless the prompt is small and plain."""
+    def _prepare(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options) -> PreparedPrompt:
+        """This runs on a helper thread, unless the prompt is small and has no media, tools or JSON format."""
         model = self._model
         template = model.template
         prompt = model.prompt(messages, media, options)
@@ -142,11 +138,12 @@ class ThinkerWorker(OverlappingWorker[Thought, ThinkerInput]):
         if needs_grammar(options, template.call_form):
             constraint = Constraint(model.token_vocabulary, Grammar(options, template, reasoning).lark)
         if options.HasField("logprobs"):
-            model.token_vocabulary.bytes_of(0)  # a refusal must come here, and not fail a whole step
-        return Prepared(prompt, reasoning, constraint)
+            # Any refusal must be raised here, where it fails this request and not a whole step.
+            model.token_vocabulary.bytes_of(0)
+        return PreparedPrompt(prompt, reasoning, constraint)
 
-    def _begin(self, job: Job[Thought], prepared: Prepared) -> None:
-        thought = job.state
+    def _start(self, job: Job[ThinkerRequest], prepared: PreparedPrompt) -> None:
+        request = job.state
         prompt = prepared.prompt
         context = self._model.context_tokens
         if len(prompt.tokens) >= context:
@@ -158,57 +155,46 @@ class ThinkerWorker(OverlappingWorker[Thought, ThinkerInput]):
         length = len(prompt.tokens)
         max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - length)
         in_reasoning = prepared.reasoning == Reasoning.OPENED
-        thought.reply = Reply(self._model.template, options, self._model.eos_tokens, max_tokens, in_reasoning)
-        thought.prompt = prompt
-        thought.constraint = prepared.constraint
-        if not all(0 <= token < self._model.vocabulary for token in job.replay.tokens):
+        request.reply = Reply(self._model.template, options, self._model.eos_tokens, max_tokens, in_reasoning)
+        request.prompt = prompt
+        request.constraint = prepared.constraint
+        if not all(0 <= token < self._model.vocab_size for token in job.replay.tokens):
             raise InvalidInput("resume: its tokens are not this model's")
-        thought.forced = max(list(options.forced_tokens), list(job.replay.tokens), key=len)[:max_tokens]
+        request.forced_tokens = max(list(options.forced_tokens), list(job.replay.tokens), key=len)[:max_tokens]
         # A forced prefix is computed with the prompt, unless the logits at each of its tokens are wanted.
-        prefilled = [] if options.HasField("logprobs") else thought.forced[:-1]
-        thought.sequence = TokenSequence([*prompt.tokens, *prefilled], length + max_tokens)
+        prefilled = [] if options.HasField("logprobs") else request.forced_tokens[:-1]
+        request.sequence = TokenSequence([*prompt.tokens, *prefilled], length + max_tokens)
 
-    def has_work(self, job: Job[Thought]) -> bool:
-        return bool(job.state.sequence.tokens) and not job.state.is_closing
+    def has_work(self, job: Job[ThinkerRequest]) -> bool:
+        return bool(job.state.sequence.tokens) and not job.state.is_closing_json
 
-    def choose(self, jobs: Sequence[Job[Thought]]) -> list[tuple[Job[Thought], ThinkerInput]]:
-        owners = {job.state.sequence: job for job in jobs}
-        batch = []
-        for span in self._scheduler.schedule(list(owners), sum(job.is_urgent for job in jobs)):
-            job = owners[span.sequence]
-            thought = job.state
-            penalized = span.samples and thought.params.repetition_penalty != 1
-            row = ThinkerInput(
-                span,
-                thought.prompt,
-                thought.params,
-                seen=thought.seen.among(span.sequence.tokens) if penalized else None,
-                wants_context=not (job.is_last_stage or thought.reply.length or span.awaits_token),
-                forced=thought.forced,
-                constraint=thought.constraint if span.samples else None,
-                num_top_logprobs=job.options.logprobs if job.options.HasField("logprobs") else None,
-            )
-            batch.append((job, row))
-        return batch
+    def _make_input(self, job: Job[ThinkerRequest], span: Span) -> ThinkerInput:
+        request = job.state
+        is_penalized = span.samples and request.params.repetition_penalty != 1
+        return ThinkerInput(
+            span,
+            request.prompt,
+            request.params,
+            seen=request.seen.among(span.sequence.tokens) if is_penalized else None,
+            needs_talker_context=not (job.is_last_stage or request.reply.length or span.awaits_token),
+            forced_tokens=request.forced_tokens,
+            constraint=request.constraint if span.samples else None,
+            num_top_logprobs=job.options.logprobs if job.options.HasField("logprobs") else None,
+        )
 
-    def cost(self, row: ThinkerInput) -> float:
-        return len(row.span.tokens)
-
-    def launch(self, rows: Sequence[ThinkerInput]) -> Callable[[], list[Result | MeshError | None]]:
+    def launch(self, rows: Sequence[ThinkerInput]) -> Callable[[], list[StepResult | MeshError | None]]:
         return self._runner.launch(rows)
 
-    def record(self, job: Job[Thought], row: ThinkerInput, result: Result | None) -> None:
+    def record(self, job: Job[ThinkerRequest], row: ThinkerInput, result: StepResult | None) -> None:
         if result is None:
-            return self._scheduler.complete(row.span)
-        thought = job.state
-        sequence = thought.sequence
-        accepted = len(result.tokens) - 1
-        sequence.tokens += result.tokens
-        sequence.acceptance.observe(result.drafted, accepted)
-        self._scheduler.complete(row.span, accepted)
-        constraint = thought.constraint
-        start = len(thought.prompt.tokens)
-        end = start + thought.reply.max_tokens
+            return self._complete(row.span, ())
+        request = job.state
+        sequence = request.sequence
+        self._complete(row.span, result.tokens)
+        sequence.acceptance.observe(result.num_drafts, len(result.tokens) - 1)
+        constraint = request.constraint
+        start = len(request.prompt.tokens)
+        end = start + request.reply.max_tokens
         if not (constraint and len(sequence.tokens) >= end and job.options.HasField("json_format")):
             return self._extend_reply(job, result)
 
@@ -216,42 +202,42 @@ class ThinkerWorker(OverlappingWorker[Thought, ThinkerInput]):
             constraint.advance(sequence.tokens[start + constraint.num_tokens : end])
             return constraint.closing()
 
-        thought.is_closing = True
+        request.is_closing_json = True
         job.defer(close_json, lambda closing: self._extend_reply(job, result, closing))
 
-    def _extend_reply(self, job: Job[Thought], result: Result, closing: Sequence[int] = ()) -> None:
-        thought = job.state
-        reply = thought.reply
-        usage = thought.usage
-        tokens = thought.sequence.tokens[len(thought.prompt.tokens) + reply.length :]  # a forced prefix too
+    def _extend_reply(self, job: Job[ThinkerRequest], result: StepResult, closing: Sequence[int] = ()) -> None:
+        request = job.state
+        reply = request.reply
+        usage = request.usage
+        tokens = request.sequence.tokens[len(request.prompt.tokens) + reply.length :]  # This includes a forced prefix.
         update = reply.extend(tokens, result.logprobs, closing)
-        kept = tokens[: reply.length - usage.completion_tokens]  # up to the reply's end
+        kept = tokens[: reply.length - usage.completion_tokens]  # Tokens after the reply's end are dropped.
         job.record_for_replay(Trail(tokens=kept))
-        accepted = min(len(result.tokens) - 1, len(kept))
-        if result.drafted:
-            self._accepted_drafts.inc(accepted)
-            self._rejected_drafts.inc(result.drafted - accepted)
-            usage.accepted_prediction_tokens += accepted
-            usage.rejected_prediction_tokens += result.drafted - accepted
+        num_accepted = min(len(result.tokens) - 1, len(kept))
+        if result.num_drafts:
+            self._accepted_drafts.inc(num_accepted)
+            self._rejected_drafts.inc(result.num_drafts - num_accepted)
+            usage.accepted_prediction_tokens += num_accepted
+            usage.rejected_prediction_tokens += result.num_drafts - num_accepted
         if job.is_last_stage:
             job.extend_deadline(READING_SECONDS_PER_TOKEN * len(kept))
-        elif update.spoken and self._model.speaks_tokens:  # any other talker says when it needs more
+        elif update.spoken and self._model.talker_takes_tokens:  # A talker that takes text reports its deadline itself.
             job.extend_deadline(self._model.seconds_per_spoken_token * len(update.spoken))
         usage.completion_tokens = reply.length
-        if result.context:
-            job.emit(result.context)
+        if result.talker_context:
+            job.emit(result.talker_context)
         self._send(job, update)
         if update.reason:
-            usage.prompt_tokens = len(thought.prompt.tokens)
-            usage.cached_tokens = min(thought.sequence.reused_tokens or 0, usage.prompt_tokens)
+            usage.prompt_tokens = len(request.prompt.tokens)
+            usage.cached_tokens = min(request.sequence.num_cached_tokens or 0, usage.prompt_tokens)
             usage.reasoning_tokens = reply.num_reasoning_tokens
             is_cut_off = update.reason == "length" and reply.in_tool_call
             job.finish(Finish(reason=update.reason, usage=usage, tool_call_cut_off=is_cut_off))
 
-    def _send(self, job: Job[Thought], update: Update) -> None:
-        if update.spoken and self._model.speaks_tokens and not job.is_last_stage:
+    def _send(self, job: Job[ThinkerRequest], update: Update) -> None:
+        if update.spoken and self._model.talker_takes_tokens and not job.is_last_stage:
             job.emit(Chunk("tokens", tokens=update.spoken))
-        if update.spoken_text and not (self._model.speaks_tokens or job.is_last_stage):
+        if update.spoken_text and not (self._model.talker_takes_tokens or job.is_last_stage):
             job.emit(Chunk("text", update.spoken_text))
         if update.reasoning:
             job.report(Chunk("reasoning", update.reasoning))
@@ -259,6 +245,3 @@ class ThinkerWorker(OverlappingWorker[Thought, ThinkerInput]):
             job.report(Chunk("text", update.text, update.tokens, logprobs=update.logprobs))
         for call in update.tool_calls:
             job.report(Chunk("tool_call", tool_call=call))
-
-    def release(self, job: Job[Thought]) -> None:
-        self._scheduler.release(job.state.sequence)
