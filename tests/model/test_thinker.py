@@ -55,31 +55,31 @@ async def test_seeds_prefix_reuse_and_forced_prefixes(tmp_path):
     write_thinker(tmp_path, "qwen3")
     async with chain(worker_for(tmp_path)) as stage:
         alone, first = await think(stage, TEXTS[4], temperature=1, seed=5)
-        crowd = await asyncio.gather(*(think(stage, TEXTS[4], temperature=1, seed=seed) for seed in range(8)))
-        assert [tokens == alone for tokens, _ in crowd] == [seed == 5 for seed in range(8)]
+        batched = await asyncio.gather(*(think(stage, TEXTS[4], temperature=1, seed=seed) for seed in range(8)))
+        assert [tokens == alone for tokens, _ in batched] == [seed == 5 for seed in range(8)]
         assert first.usage.cached_tokens == 0
-        assert crowd[0][1].usage.cached_tokens == (first.usage.prompt_tokens - 1) // 16 * 16
+        assert batched[0][1].usage.cached_tokens == (first.usage.prompt_tokens - 1) // 16 * 16
         assert (await think(stage, TEXTS[4], temperature=1, seed=5, forced_tokens=alone[:11]))[0] == alone
         assert (await think(stage, TEXTS[4], temperature=1))[0] != (await think(stage, TEXTS[4], temperature=1))[0]
 
 
-def test_a_text_reply_shuts_no_newcomer_out_however_slowly_it_is_written(tmp_path):
+def test_a_text_reply_never_blocks_a_new_request_however_slowly_it_is_written(tmp_path):
     write_thinker(tmp_path, "qwen3")
     worker, deadline, options = (
         worker_for(tmp_path),
         Deadline(0, is_spoken=False),
         make_options(max_tokens=9, ignore_eos=True),
     )
-    job = Mock(options=options, state=worker.open(options), last=True, is_urgent=True, replay=Trail())
+    job = Mock(options=options, state=worker.open(options), is_last_stage=True, is_urgent=True, replay=Trail())
     job.defer = lambda work, then: then(work())
     worker.accept(job, prompt("Hi"))
     worker.end_input(job)
     for now in (0, 0.3, 0.6, 0.9, 5):
-        job.gained, job.slack_seconds = partial(deadline.extend, now), deadline.dry_at - now
+        job.extend_deadline, job.slack_seconds = partial(deadline.extend, now), deadline.playback.ends_at - now
         [(_, row)] = worker.choose([job])
         worker.record(job, row, worker.run([row])[0])
         both = [Mock(deadline=deadline), Mock(deadline=Deadline(now))]
-        assert deadline.dry_at > now and len(rank(both, now, CPU_HORIZONS)) == 2
+        assert deadline.playback.ends_at > now and len(rank(both, now, CPU_HORIZONS)) == 2
 
 
 async def test_a_reply_ends_with_the_context(tmp_path):
