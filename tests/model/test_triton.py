@@ -203,7 +203,7 @@ def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
     names = ["rotate", "attend", "merge", "route", "gather", "multiply", "norm", "gate", "dense", "matvec"]
     names += ["experts_up", "experts_down", "attend_frame", "convolve", "depthwise"]
-    names += ["sample", "chunk_top_k", "find_floor", "group_masses", "sample_from_masses"]
+    names += ["sample", "chunk_top_k", "find_cutoff", "group_masses", "sample_from_masses"]
     assert set(output.splitlines()) == {f"_{name} sm_{arch}" for name in names for arch in (80, 90)}
 
 

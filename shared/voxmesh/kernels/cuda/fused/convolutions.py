@@ -33,7 +33,9 @@ def choose_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[Tile, T
     columns = 16 if outputs <= 16 else 64 if outputs % 128 == 64 else 128
     depth = 64 if inputs % 64 == 0 else 32
     scale = dtype.itemsize // 2  # both tiles then fit in the shared memory of any card from Ampere on
-    return Tile(32, 32, 128 // scale, 4, 4), Tile(128, columns, depth // scale, 8 if columns == 128 else 4, 3)
+    small = Tile(32, 32, 128 // scale, 4, 4)
+    large = Tile(128, columns, depth // scale, 8 if columns == 128 else 4, 3)
+    return small, large
 
 
 @triton.jit

@@ -41,7 +41,7 @@ def unpack(weight: Tensor | QuantizedMatrix | None) -> tuple[Tensor | None, Tens
 def tiling(tile: tuple[int, int], outputs: int, weights_per_output: int) -> tuple[int, int]:
     """The number of outputs that one program computes, and its number of warps."""
     weights, warps = tile
-    # This many columns a program spread the matrix over MIN_PROGRAMS, unless a tile would get too small.
+    # The matrix is spread over about MIN_PROGRAMS programs, unless their tiles would be too small.
     spread_columns = max(triton.next_power_of_2(outputs // MIN_PROGRAMS), MIN_TILE_WEIGHTS // weights_per_output)
     columns = max(1, min(weights // weights_per_output, spread_columns, triton.next_power_of_2(outputs)))
     return columns, min(16, warps * max(1, weights_per_output // weights))
