@@ -65,7 +65,7 @@ $(PEERS): $(READY)
 	touch $@
 
 bench: $(PEERS)
-	$(BIN)/python benchmarks/cascade.py $(if $(CPU_ISA),--cpu-isa $(CPU_ISA))
+	PYTHONPATH=benchmarks $(BIN)/python -m serving.cascade $(if $(CPU_ISA),--cpu-isa $(CPU_ISA))
 
 gpu: $(READY_FOR_TESTS)
 	mkdir -p build

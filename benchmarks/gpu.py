@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common import print_head, print_machine, print_row
-from omni_load import START_DELAY_SECONDS, CallerPool, TimedReply, Workload, first_audio_ms
-from qwen3_omni import PUBLISHED, random_module
+from harness.common import print_head, print_machine, print_row
+from harness.omni_load import START_DELAY_SECONDS, CallerPool, TimedReply, Workload, first_audio_ms
+from omni.stages import PUBLISHED, random_module
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings
 from voxmesh.models.qwen3_omni.source import Source, frame_seconds

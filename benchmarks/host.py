@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 import psutil
 
-from common import RunningServer, print_head, print_machine, print_row, serve
-from omni_load import START_DELAY_SECONDS, CallerPool, Workload, first_audio_ms
-from simulated_card.card import PUBLISHED, Card, least_first_audio_seconds
-from voxmesh.core.device_defaults import GIB, for_card
+from harness.common import RunningServer, print_head, print_machine, print_row, serve
+from harness.omni_load import START_DELAY_SECONDS, CallerPool, Workload, first_audio_ms
+from harness.simulated_card.card import PUBLISHED, Card, least_first_audio_seconds
+from voxmesh.core.device_defaults import GIB, with_card_defaults
 from voxmesh.core.settings import Settings
 
 WORKLOAD = Workload(tokens_in=100, tokens_out=20, frames=64)
@@ -47,13 +47,15 @@ def write_model(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     (metadata := folder / "simulated_card-0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: simulated-card\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(f"[voxmesh.models]\n{config['model_type']} = simulated_card:MODEL\n")
+    (metadata / "entry_points.txt").write_text(
+        f"[voxmesh.models]\n{config['model_type']} = harness.simulated_card:MODEL\n"
+    )
 
 
 @contextmanager
 def simulated_mesh(options: list[str]) -> Iterator[tuple[RunningServer, Card]]:
     """Serve with the defaults of a large card. To the runtime, any device but plain `cpu` is asynchronous."""
-    defaults = for_card(Settings(), CARD_BYTES).model_dump(exclude_unset=True)
+    defaults = with_card_defaults(Settings(), CARD_BYTES).model_dump(exclude_unset=True)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in defaults.items()]
     flags += ["--device=cpu:1", "--threads=1", "--random-weights", "--only=text,speech", "--kv-cache-tokens=65536"]
     flags += ["--speculate=off", "--share-process=talker,vocoder"]

@@ -18,7 +18,7 @@ import pytest
 from helpers import QUESTION, ROOT, SMOL, VOICES, audio_of, is_alive, launch, text_of, wait_for
 from voxmesh import Client
 from voxmesh.errors import StartupError
-from voxmesh.models.piper.voice import locate
+from voxmesh.models.piper.checkpoint import locate
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh_services.launch import processes
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import pytest
 
 from cluster import call, free_port, running
+from harness.network import Proxy
 from helpers import QUESTION, assert_idle, assert_same_audio, audio_of, stage_status, text_of, wait_for
-from network import Proxy
 from realtime import question
 from voxmesh import AsyncClient, Client
 from voxmesh.errors import InvalidInput, Unavailable

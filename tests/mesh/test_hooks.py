@@ -101,7 +101,7 @@ def test_a_reply_resumes_and_no_sentence_is_filtered_twice(mesh, client, stage):
 
 def test_the_example_hooks():
     with serve_upstream() as upstream, chdir(ROOT / "examples"):
-        upstream.script = saying("Use 4111 1111 ", "1111 1111 to pay.")
+        upstream.response_steps = saying("Use 4111 1111 ", "1111 1111 to pay.")
         with start_mesh(only="text", thinker_url=upstream.url, hooks="shop_hooks:Shop") as client:
             assert text_of(client.chat("When are you open?", text_only=True)) == "Use a card number to pay."
     assert "nine to five" in upstream.bodies[0]["messages"][0]["content"]

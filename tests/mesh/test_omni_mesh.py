@@ -102,7 +102,7 @@ async def codes_of(mesh, conversations):
         request = make_request(messages, voice=SPEAKERS[index % 3], **GREEDY)
         async for _ in (running := gateway.prepare_chat(request)).events():
             pass
-        return list(running.last_leg.progress.trail.codes)
+        return list(running.call.progress.trail.codes)
 
     try:
         return await asyncio.gather(*(ask(index, messages) for index, messages in enumerate(conversations)))

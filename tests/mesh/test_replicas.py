@@ -16,8 +16,8 @@ from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded, TimedOut, Unavailable
 from voxmesh.models.piper.talker import PiperTalker, PiperVoice
 from voxmesh.runtime.executor import DeviceLost
-from voxmesh_services.gateway.routing.leg import each
-from voxmesh_services.gateway.routing.mesh import Mesh, gather_reply
+from voxmesh_services.gateway.routing.events import each, gather_reply
+from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.supervision import Supervisor
 
 TEXT = "This sentence is here to take up time. " * 6

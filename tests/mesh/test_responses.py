@@ -113,7 +113,7 @@ def test_what_cannot_be_done_gets_a_400_before_any_stream_opens(api, change, mes
 
 def test_reasoning_has_its_own_place_and_a_late_failure_raises():
     with serve_upstream() as upstream, launch(only="text", thinker_url=upstream.url) as mesh, api_of(mesh) as api:
-        upstream.script = [delta(reasoning_content="Hm."), *saying("Yes.")]
+        upstream.response_steps = [delta(reasoning_content="Hm."), *saying("Yes.")]
         with api.responses.stream(model="", input="Hi") as stream:
             thought, answer = stream.get_final_response().output
         assert (thought.content[0].text, answer.content[0].text) == ("Hm.", "Yes.")
@@ -122,10 +122,10 @@ def test_reasoning_has_its_own_place_and_a_late_failure_raises():
             for completion in (stream.get_final_completion(), api.chat.completions.create(**chat)):
                 message = completion.choices[0].message
                 assert (message.reasoning_content, message.content) == ("Hm.", "Yes.")
-        upstream.script = ending()
+        upstream.response_steps = ending()
         assert api.responses.create(model="", input=[thought, answer, *chat["messages"]]).output[0].type == "message"
 
-        upstream.script = [delta(content="A"), has_begun := threading.Event(), "cut"]
+        upstream.response_steps = [delta(content="A"), has_begun := threading.Event(), "cut"]
         events = api.responses.create(model="", input="Hi", stream=True)
         has_begun.set()
         with pytest.raises(openai.APIError, match="broke off"):

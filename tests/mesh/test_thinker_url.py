@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from cluster import free_port, program, running
+from harness.smol_gguf import write_gguf
 from helpers import (
     QUESTION,
     api_of,
@@ -27,7 +28,6 @@ from helpers import (
     wait_until_ready,
 )
 from realtime import call, question
-from smol_gguf import write_gguf
 from upstream import KEY, delta, ending, saying, serve_upstream
 from voxmesh import Client
 from voxmesh.errors import Unavailable
@@ -138,7 +138,7 @@ def until_audio(stream):
 @pytest.mark.parametrize("stage", ["talker", "vocoder"])
 def test_speech_starts_before_the_text_ends_and_resumes_without_asking_again(mesh, client, upstream, stage):
     go_on = threading.Event()
-    upstream.script = [delta(content=OPENING), go_on, *saying(REST)]
+    upstream.response_steps = [delta(content=OPENING), go_on, *saying(REST)]
     before = metric(mesh, "voxmesh_resumes_total")
     events = until_audio(stream := client.chat("Hi", seed=1))
     process_of(mesh, stage).kill()
@@ -151,10 +151,10 @@ def test_speech_starts_before_the_text_ends_and_resumes_without_asking_again(mes
 
 @pytest.mark.parametrize("text_only", [False, True])
 def test_losing_the_thinker_in_mid_reply_is_an_error_and_never_a_splice(mesh, client, upstream, text_only):
-    upstream.script = [delta(content=OPENING), threading.Event()]
+    upstream.response_steps = [delta(content=OPENING), threading.Event()]
     stream = client.chat("Hi", text_only=text_only)
     assert next(stream).text == OPENING
-    upstream.script = saying("Quite another answer. " * 9)
+    upstream.response_steps = saying("Quite another answer. " * 9)
     process_of(mesh, "thinker").kill()
     with pytest.raises(Unavailable, match="cannot resume"):
         assert not text_of(stream)
@@ -168,13 +168,13 @@ def test_losing_the_thinker_before_its_first_word_asks_again(mesh, client, upstr
         process_of(mesh, "thinker").kill()
         return [threading.Event()]
 
-    upstream.script = script
+    upstream.response_steps = script
     assert text_of(client.chat("Hi")) == "Second try."
 
 
 def test_reasoning_and_malformed_calls_are_not_spoken(client, upstream):
     broken = delta(tool_calls=[{"index": 0, "function": {"name": "weather", "arguments": "{oops"}}])
-    upstream.script = [
+    upstream.response_steps = [
         delta(reasoning_content="Let me see."),
         delta(content="<think>Hm.</think>Sure."),
         broken,
@@ -187,7 +187,7 @@ def test_reasoning_and_malformed_calls_are_not_spoken(client, upstream):
 
 def test_a_tools_answer_reaches_the_server_with_the_id_of_its_call(mesh, upstream):
     made = {"index": 0, "id": "call_7", "function": {"name": "weather", "arguments": "{}"}}
-    upstream.script = [delta(tool_calls=[made]), *ending("tool_calls")]
+    upstream.response_steps = [delta(tool_calls=[made]), *ending("tool_calls")]
     request = {"model": "", "tools": [TOOL], "modalities": ["text", "audio"]}
     messages = [{"role": "user", "content": "Weather?"}]
     [choice] = api_of(mesh).chat.completions.create(messages=messages, **request).choices
@@ -198,7 +198,7 @@ def test_a_tools_answer_reaches_the_server_with_the_id_of_its_call(mesh, upstrea
 
 
 def test_a_refused_key_is_a_502_and_the_thinker_shows_no_key_and_holds_no_torch(mesh, upstream):
-    upstream.script = [(401, {"error": {"message": KEY}})]
+    upstream.response_steps = [(401, {"error": {"message": KEY}})]
     status, body = fetch(mesh, "POST", "/v1/chat/completions", '{"messages": [{"role": "user", "content": "Hi"}]}')
     state = fetch(mesh, "GET", "/v1/status")[1]
     assert status == 502 and KEY not in json.dumps([body, state])

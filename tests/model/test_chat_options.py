@@ -29,7 +29,7 @@ from voxmesh.scheduling.speculation import DraftPolicy
 from voxmesh.stages.thinker.worker import ThinkerWorker
 from voxmesh.v1.types_pb2 import Message
 from voxmesh.weights.checkpoint import Checkpoint
-from voxmesh_services.gateway.routing.leg import each
+from voxmesh_services.gateway.routing.events import each
 
 VOCABULARY = 49_160
 QUESTION = [{"role": "user", "content": "Hi"}]

@@ -17,8 +17,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.errors import Overloaded, StartupError
 from voxmesh.kernels import Kernels, choose_kernels, streaming
-from voxmesh.kernels.cuda import backend as cuda
-from voxmesh.kernels.cuda import fused
+from voxmesh.kernels.cuda import backend, fused
 from voxmesh.kernels.cuda.fused import convolutions
 from voxmesh.kernels.layout import Layout, UniformLayout
 from voxmesh.kernels.reference import LayerNorm
@@ -46,10 +45,10 @@ def reference(folder):
     return Reference(str(folder)).model
 
 
-def vocoder(folder, static_tokens=0, dtype="float32", **settings):
+def vocoder(folder, max_graph_tokens=0, dtype="float32", **settings):
     settings = Settings(**{"model": str(folder), "max_requests": 2, "max_conversations": 1, **settings})
     kernels = Kernels(DEVICE, torch.float32) if dtype == "float32" else choose_kernels("cpu", dtype)
-    kernels.static_tokens = static_tokens
+    kernels.max_graph_tokens = max_graph_tokens
     return build_worker("vocoder", Source(settings), settings, kernels)._model
 
 
@@ -60,12 +59,12 @@ def open_with(model, codes):
 
 
 @pytest.mark.parametrize(
-    ("static_tokens", "dtype", "tolerance"), [(0, "float32", 1e-4), (8, "float32", 1e-4), (0, "float16", 5e-3)]
+    ("max_graph_tokens", "dtype", "tolerance"), [(0, "float32", 1e-4), (8, "float32", 1e-4), (0, "float16", 5e-3)]
 )
 @torch.inference_mode()
-def test_launches_may_be_read_late_and_a_slot_reused_meanwhile(folder, reference, static_tokens, dtype, tolerance):
+def test_launches_may_be_read_late_and_a_slot_reused_meanwhile(folder, reference, max_graph_tokens, dtype, tolerance):
     """The window and the longest chunk fill the ring exactly, and short chunks are padded to the longest."""
-    model = vocoder(folder, static_tokens, dtype, max_chunk_frames=11)
+    model = vocoder(folder, max_graph_tokens, dtype, max_chunk_frames=11)
     for cache in model._decoder.caches:
         cache.fill_(torch.nan)
     for layer in model._layers:
@@ -184,7 +183,9 @@ def test_a_convolution_that_saves_wrong_tails_stops_start_up(monkeypatch):
 
     monkeypatch.setattr(convolutions.FusedConvolution, "__call__", forgetful)
     with pytest.raises(StartupError, match="the convolution kernel for sizes"):
-        waveform.WaveformConvolution(cuda.Cuda(DEVICE, torch.float32), 3, torch.ones(4, 2, 4), torch.ones(4), None)
+        waveform.WaveformConvolution(
+            backend.CudaKernels(DEVICE, torch.float32), 3, torch.ones(4, 2, 4), torch.ones(4), None
+        )
 
 
 class Trace(TorchDispatchMode):
@@ -208,7 +209,9 @@ class Trace(TorchDispatchMode):
 
 def trace_layers(kernels, monkeypatch):
     """For each layer of the published code2wav: the layer, its trace, and the size of its input or output."""
-    monkeypatch.setattr(cuda.Cuda, "_checked", lambda self, key, fast, *_: fast)  # there are no values to compare
+    monkeypatch.setattr(
+        backend.CudaKernels, "_checked", lambda self, key, fast, *_: fast
+    )  # there are no values to compare
     config = Source(Settings(model=str(ROOT / "benchmarks/qwen3-omni-30b"), random_weights=True)).config.code2wav_config
     empty = partial(torch.empty, device=META, dtype=torch.bfloat16)
     signal = waveform.Activations(empty(3, 4, config.hidden_size), Chunks(empty(3, 3, dtype=torch.int64)))
@@ -220,7 +223,7 @@ def trace_layers(kernels, monkeypatch):
         yield layer, trace, max(size, signal.x.numel())
 
 
-@pytest.mark.parametrize("back_end", [cuda.Cuda, Kernels])
+@pytest.mark.parametrize("back_end", [backend.CudaKernels, Kernels])
 @torch.inference_mode()
 def test_on_a_gpu_a_convolution_is_one_launch_and_copies_no_taps(back_end, monkeypatch):
     growth = []

@@ -14,7 +14,7 @@ from voxmesh.kernels import Kernels, choose_kernels
 from voxmesh.models.qwen3_omni import audio
 from voxmesh.models.whisper.encoder import WhisperEncoder
 from voxmesh.models.whisper.padding import all_frames
-from voxmesh.runtime.resumable import run_to_end
+from voxmesh.runtime.time_slicing import run_to_end
 
 SIZES = {"num_mel_bins": 20, "d_model": 16, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 24}
 # In mel frames: every remainder of a token, and each side of a chunk's end and of a window's.
@@ -41,7 +41,7 @@ def build(tower, module, kernels):
 
 def recording():
     kernels = choose_kernels(str(DEVICE), "float32")
-    kernels.static_tokens = 1
+    kernels.max_graph_tokens = 1
     if DEVICE.type == "cpu":
         kernels.capture = taped
     return kernels
@@ -89,7 +89,7 @@ def test_neither_tower_reads_a_value_back_or_uses_host_memory(omni, whisper, mon
     monkeypatch.setattr(audio, "PASS_CHUNKS", 2)
     monkeypatch.setattr("voxmesh.kernels.graphs.agrees", lambda *_: True)  # there are no values to compare
     kernels = Kernels(torch.device("meta"), torch.float16)
-    kernels.static_tokens = 1
+    kernels.max_graph_tokens = 1
     kernels.capture = capture
     build(audio.AudioTower, omni, kernels)
     build(WhisperEncoder, whisper, kernels)

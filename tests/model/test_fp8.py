@@ -17,7 +17,7 @@ from voxmesh import kernels as backends
 from voxmesh.engine.language_model import Prompt
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels, choose_kernels, has_fp8, quantized
-from voxmesh.kernels.cuda.backend import Cuda
+from voxmesh.kernels.cuda.backend import CudaKernels
 from voxmesh.kernels.cuda.fused.products import FusedDense
 from voxmesh.kernels.quantized import bits_for, quantize_matrix
 from voxmesh.layers.feed_forward import GatedMlp
@@ -128,7 +128,7 @@ def test_experts_equal_the_reference_and_are_held_once():
 
         return GatedMlp(take, kernels, 136, 40)
 
-    fast, exact = Cuda(DEVICE, HALF, "fp8"), Kernels(DEVICE, torch.float32)
+    fast, exact = CudaKernels(DEVICE, HALF, "fp8"), Kernels(DEVICE, torch.float32)
     fast_experts, exact_experts = ([expert(index, kernels) for index in range(3)] for kernels in (fast, exact))
     mix, reference = fast.mixture(fast_experts, 2, True), exact.mixture(exact_experts, 2, True)
     down = [mlp.down.weight for mlp in fast_experts]
@@ -143,10 +143,10 @@ def test_experts_equal_the_reference_and_are_held_once():
 def test_a_thinker_in_qwens_layout_runs_on_its_own_values(source):
     def logits_of(model):
         tokens = list(range(20, 26))
-        return model.forward([Span(None, 0, tokens, [0], True, drafts=len(tokens) - 1)], [Prompt(tokens)]).cpu()
+        return model.forward([Span(None, 0, tokens, [0], True, num_drafts=len(tokens) - 1)], [Prompt(tokens)]).cpu()
 
     folder, dequantized = write_quantized(source, "qwen", suffix="-served")
-    model = load_chat_model(str(folder), Cuda(DEVICE, HALF, "stored_fp8"), 64)
+    model = load_chat_model(str(folder), CudaKernels(DEVICE, HALF, "stored_fp8"), 64)
     [layer] = model.decoder.layers
     linears = (layer.attention.qkv, layer.attention.out, layer.mlp.experts[0].gate_up, layer.mlp.experts[1].down)
     assert {linear.weight.bits for linear in linears} == {"fp8"}

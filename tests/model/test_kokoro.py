@@ -14,12 +14,12 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
-from voxmesh.models.kokoro.files import Files
+from voxmesh.models.kokoro.files import KokoroFiles
 from voxmesh.models.kokoro.phonemes import symbols_of
 from voxmesh.models.kokoro.prosody import Prosody
 from voxmesh.models.kokoro.talker import KokoroTalker
 from voxmesh.models.kokoro.vocoder import KokoroVocoder
-from voxmesh.runtime.resumable import run_to_end
+from voxmesh.runtime.time_slicing import run_to_end
 from voxmesh.stages.vocoder.worker import VocoderWorker
 from voxmesh.v1.types_pb2 import Options
 
@@ -35,7 +35,7 @@ PROBES = [
 
 @cache
 def files():
-    return Files([str(KOKORO_VOICES / "af_heart.bin")])
+    return KokoroFiles([str(KOKORO_VOICES / "af_heart.bin")])
 
 
 @pytest.fixture(scope="module")
@@ -92,13 +92,13 @@ def test_phonemes_are_those_that_it_was_trained_on(language, text, symbols):
 
 def test_voices_that_cannot_be_served_are_refused_by_name(tmp_path):
     with pytest.raises(StartupError, match="jf_alpha speaks Japanese"):
-        Files(["jf_alpha"])
+        KokoroFiles(["jf_alpha"])
     with pytest.raises(StartupError, match="did you mean af_heart"):
-        Files(["af_hart"])
+        KokoroFiles(["af_hart"])
     (tmp_path / "mine.bin").write_text("<html>")
     with pytest.raises(StartupError, match="not a Kokoro voice"):
-        Files([str(tmp_path / "mine.bin")]).styles("mine")
-    assert next(iter(Files(["bf_emma(2)+af_sky"]).languages.items())) == ("bf_emma(2)+af_sky", "en-gb-x-rp")
+        KokoroFiles([str(tmp_path / "mine.bin")]).styles("mine")
+    assert next(iter(KokoroFiles(["bf_emma(2)+af_sky"]).languages.items())) == ("bf_emma(2)+af_sky", "en-gb-x-rp")
 
 
 async def test_requests_together_equal_each_alone_and_start_and_end_with_their_sound(halves):

@@ -20,7 +20,7 @@ from voxmesh import kernels
 from voxmesh.core.draws import Stream, keys
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.engine.language_model import Prompt
-from voxmesh.kernels.cpu.backend import Native
+from voxmesh.kernels.cpu.backend import NativeKernels
 from voxmesh.kernels.cpu.library import Format, usable_builds
 from voxmesh.kernels.cpu.packed import Arena
 from voxmesh.kernels.reference import LayerNorm
@@ -73,13 +73,13 @@ def test_the_same_under_address_sanitizer(tmp_path):
 
 
 def test_the_install_built_them():
-    assert isinstance(kernels.choose_kernels("cpu", "auto"), Native)
+    assert isinstance(kernels.choose_kernels("cpu", "auto"), NativeKernels)
 
 
 @each_build
 @each_16_bit_format
 def test_products_of_odd_shapes(build, form):
-    native, rng = Native(build, form, torch.float32), random.Random(0)
+    native, rng = NativeKernels(build, form, torch.float32), random.Random(0)
     torch.manual_seed(0)
     for _ in range(100):
         rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65, 130]), rng.randint(1, 70), rng.randint(1, 100)
@@ -99,14 +99,16 @@ def test_int16_sums_do_not_overflow_for_the_worst_rows(build, inputs):
     torch.manual_seed(0)
     rows = torch.stack([torch.ones(inputs), -torch.ones(inputs), torch.randn(inputs), torch.eye(1, inputs)[0]])
     for scale in (1e-12, 1, 1e12):
-        product = Native(build, Format.INT16, torch.float32).linear(rows)(torch.cat([rows * scale, 0 * rows[:1]]))
+        product = NativeKernels(build, Format.INT16, torch.float32).linear(rows)(
+            torch.cat([rows * scale, 0 * rows[:1]])
+        )
         torch.testing.assert_close(product[:4].diag() / scale, rows.square().sum(1), atol=0, rtol=5e-3)
         assert not product[4].any()
 
 
 @each_build
 def test_w8a8_is_exact_for_the_largest_values_and_close_for_others(build):
-    native, rng = Native(build, None, torch.float32).eight_bit(), random.Random(0)
+    native, rng = NativeKernels(build, None, torch.float32).eight_bit(), random.Random(0)
     torch.manual_seed(0)
     signs = torch.cat([torch.ones(1, 200), -torch.ones(1, 200), torch.randn(9, 200).sign(), torch.zeros(1, 200)])
     assert native.linear(signs).matrix.format == Format.W8A8
@@ -124,7 +126,7 @@ def test_w8a8_is_exact_for_the_largest_values_and_close_for_others(build):
 @each_build
 @pytest.mark.parametrize("activation", [None, "gelu", "silu"])
 def test_projections_with_a_norm_an_activation_and_a_residual(build, activation):
-    native = Native(build, Format.FLOAT16, torch.float32)
+    native = NativeKernels(build, Format.FLOAT16, torch.float32)
     torch.manual_seed(0)
     for rows, inputs, normed in [(1, 3, True), (70, 37, False), (800, 64, True)]:
         x, weight, residual = 3 * torch.randn(rows, inputs) + 1, torch.randn(21, inputs).half(), torch.randn(rows, 21)
@@ -136,7 +138,7 @@ def test_projections_with_a_norm_an_activation_and_a_residual(build, activation)
 
 @each_build
 def test_instance_norms_with_and_without_a_snake(build):
-    native = Native(build, None, torch.float32)
+    native = NativeKernels(build, None, torch.float32)
     torch.manual_seed(0)
     for rows, width in [(1, 3), (257, 37), (1000, 128)]:
         x, (gain, shift, alpha) = torch.randn(rows, width) + 50, torch.rand(3, width) + 0.1
@@ -149,7 +151,7 @@ def test_instance_norms_with_and_without_a_snake(build):
 
 @each_build
 def test_int4_is_exact_on_its_grid_and_closer_than_q4_0_off_it(build):
-    native, rng = Native(build, Format.INT4, torch.float32), random.Random(0)
+    native, rng = NativeKernels(build, Format.INT4, torch.float32), random.Random(0)
     torch.manual_seed(0)
     for _ in range(50):
         rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65]), rng.randint(1, 150), rng.randint(1, 100)
@@ -165,7 +167,7 @@ def test_int4_is_exact_on_its_grid_and_closer_than_q4_0_off_it(build):
 
 @each_build
 def test_int8_products_are_exact_for_weights_on_their_grid_and_close_for_others(build):
-    native, rng = Native(build, Format.INT8, torch.float32), random.Random(0)
+    native, rng = NativeKernels(build, Format.INT8, torch.float32), random.Random(0)
     torch.manual_seed(0)
     for _ in range(100):
         rows, inputs, outputs = rng.choice([1, 2, 7, 9, 65]), rng.randint(1, 150), rng.randint(1, 100)
@@ -184,7 +186,7 @@ def test_int8_products_are_exact_for_weights_on_their_grid_and_close_for_others(
 @each_16_bit_format
 @pytest.mark.parametrize(("rows", "width", "taps", "dilation"), [(60, 3, 7, 9), (9, 21, 2, 1), (5000, 17, 7, 3)])
 def test_convolution_and_activations(build, form, rows, width, taps, dilation):
-    native = Native(build, form, torch.float32)
+    native = NativeKernels(build, form, torch.float32)
     torch.manual_seed(0)
     x, weight = torch.randn(rows, width).bfloat16().float(), torch.randn(37, taps, width).bfloat16().float()
     starts, bias = torch.randperm(rows - (taps - 1) * dilation), torch.randn(37)
@@ -201,7 +203,7 @@ def test_convolution_and_activations(build, form, rows, width, taps, dilation):
 @each_build
 @each_16_bit_format
 def test_signal_convolutions_equal_torchs_over_any_span(build, form):
-    native, rng = Native(build, form, torch.float32), random.Random(0)
+    native, rng = NativeKernels(build, form, torch.float32), random.Random(0)
     torch.manual_seed(0)
     for _ in range(60):
         length, width, outputs = rng.choice([1, 5, 97, 1300]), rng.choice([1, 2, 7, 32, 34]), rng.randint(1, 40)
@@ -232,7 +234,7 @@ def test_draws_equal_the_references(build, vocabulary):
     row_keys = torch.from_numpy(keys(range(rows), Stream.THINKER, [7]))
     ours, expected = (
         backend.sampling(vocabulary)(settings)(logits, row_keys)
-        for backend in (Native(build, None, torch.float32), FLOAT32)
+        for backend in (NativeKernels(build, None, torch.float32), FLOAT32)
     )
     assert torch.equal(ours, expected)
 
@@ -248,7 +250,7 @@ def test_cpu_isa_caps_the_build(monkeypatch):
 def test_norms(build, shape):
     x, weight = torch.randn(shape), torch.randn(shape[-1])
     torch.testing.assert_close(
-        *(backend.rms_norm(weight, 0.1)(x) for backend in (Native(build, None, x.dtype), FLOAT32))
+        *(backend.rms_norm(weight, 0.1)(x) for backend in (NativeKernels(build, None, x.dtype), FLOAT32))
     )
 
 
@@ -261,7 +263,9 @@ def test_attention_over_a_memory(build, form, tolerance, frames, queries, heads,
     torch.manual_seed(0)
     keys, values = torch.randn(frames, 2, heads, dim).half().float().unbind(1)
     q = torch.randn(queries, 3, heads, dim)[:, 1]
-    ours, expected = (backend.memory(keys, values)(q) for backend in (Native(build, form, torch.float32), FLOAT32))
+    ours, expected = (
+        backend.memory(keys, values)(q) for backend in (NativeKernels(build, form, torch.float32), FLOAT32)
+    )
     torch.testing.assert_close(ours, expected, atol=tolerance, rtol=1e-4)
 
 
@@ -295,7 +299,7 @@ def logits_of(model, texts, steps):
 def test_layers_equal_the_reference_and_ignore_their_neighbours(tmp_path, build, architecture, changes):
     write_chat_model(tmp_path, architecture, **changes)
     reference, native = (
-        load_chat_model(str(tmp_path), backend, 640) for backend in (FLOAT32, Native(build, None, torch.float32))
+        load_chat_model(str(tmp_path), backend, 640) for backend in (FLOAT32, NativeKernels(build, None, torch.float32))
     )
     texts = [random.Random(length).choices(range(256), k=length) for length in (5, 16, 33, 120)]
     together = logits_of(native, texts, 5)

@@ -95,7 +95,9 @@ async def test_codes_outside_the_codebook_fail_alone(folder, reference):
 async def test_a_request_whose_text_runs_out_waits_alone_and_the_predictor_sees_only_sampling_rows(folder, monkeypatch):
     [worker], steps, predict = workers(folder, "talker", max_batch_tokens=7), [], CodePredictor.__call__
     run = worker.launch
-    monkeypatch.setattr(worker, "launch", lambda rows: steps.append([[r.span.samples for r in rows], 0]) or run(rows))
+    monkeypatch.setattr(
+        worker, "launch", lambda rows: steps.append([[r.span.draws_token for r in rows], 0]) or run(rows)
+    )
 
     def counting(self, hidden, *rest):
         steps[-1][1] += len(hidden)

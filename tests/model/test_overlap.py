@@ -20,7 +20,7 @@ from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.runtime import steps
 from voxmesh.runtime.executor import DeviceExecutor, DeviceLost, StepQueue
 from voxmesh.stages.thinker.worker import ThinkerWorker
-from voxmesh_services.gateway.routing.leg import each
+from voxmesh_services.gateway.routing.events import each
 
 
 @pytest.fixture(autouse=True)

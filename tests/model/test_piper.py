@@ -17,13 +17,13 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
+from voxmesh.models.piper.checkpoint import PiperCheckpoint, locate
 from voxmesh.models.piper.hifigan import HifiGan
 from voxmesh.models.piper.phonemes import phoneme_ids
 from voxmesh.models.piper.talker import PiperTalker, PiperVoice
 from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.vocoder import PiperVocoder
-from voxmesh.models.piper.voice import PiperCheckpoint, locate
-from voxmesh.runtime.resumable import run_to_end
+from voxmesh.runtime.time_slicing import run_to_end
 from voxmesh.stages.talker.clause_voice import Clause
 from voxmesh.stages.vocoder.worker import VocoderWorker
 from voxmesh.v1.types_pb2 import Options

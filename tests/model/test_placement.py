@@ -160,7 +160,7 @@ def test_a_cache_leaves_room_for_the_mtp_head_and_all_that_is_paged_beside_it(tm
 def test_the_doctor_checks_the_kernels(monkeypatch):
     result = CliRunner().invoke(doctor, ["--device=cpu"])
     assert result.exit_code == 0 and result.output.count("ok: cpu") == 3 and "GiB free" in result.output
-    monkeypatch.setattr("voxmesh.kernels.cpu.backend.Native.stack", lambda *_: lambda x, *_: x)
+    monkeypatch.setattr("voxmesh.kernels.cpu.backend.NativeKernels.stack", lambda *_: lambda x, *_: x)
     result = CliRunner().invoke(doctor, ["--device=cpu"])
     assert result.exit_code == 1 and "FAILED" in result.output
 

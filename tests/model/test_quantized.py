@@ -34,7 +34,7 @@ def source(tmp_path_factory):
 
 
 def logits_of(model):
-    span = Span(None, 0, TOKENS, [0, 1], True, drafts=len(TOKENS) - 1)
+    span = Span(None, 0, TOKENS, [0, 1], True, num_drafts=len(TOKENS) - 1)
     return model.forward([span], [Prompt(TOKENS)]).cpu()
 
 

@@ -29,7 +29,7 @@ DEVICE = "cuda" if torch.cuda.device_count() > 1 else "cpu"
 STATIC_FOLLOWER = """
 from voxmesh.registry.follower import follow
 from voxmesh.kernels import Kernels
-Kernels.static_tokens = 6
+Kernels.max_graph_tokens = 6
 follow()
 """
 
@@ -94,7 +94,7 @@ async def test_a_split_omni_thinker_in_static_steps_equals_one_process(tmp_path,
         is_layers = step.func.__self__.name.endswith("step")
         return lambda: replayed.extend([step.args[0].rows] * is_layers) or step()
 
-    monkeypatch.setattr(Kernels, "static_tokens", 6)
+    monkeypatch.setattr(Kernels, "max_graph_tokens", 6)
     monkeypatch.setattr(Kernels, "capture", capture)
     monkeypatch.setattr(ranks, "subprocess", SimpleNamespace(Popen=start, PIPE=subprocess.PIPE))
     with split_thinker(folder, monkeypatch) as (thinker, _, _):

@@ -77,13 +77,15 @@ def test_logits_equal_transformers_whichever_drafts_are_accepted(written, device
         ]
         logits = model.forward(spans, [Prompt([])] * len(spans)).cpu()
         expected = [
-            reference(torch.tensor([[*span.sequence.tokens[: span.start], *span.tokens]])).logits[0, -1 - span.drafts :]
+            reference(torch.tensor([[*span.sequence.tokens[: span.start], *span.tokens]])).logits[
+                0, -1 - span.num_drafts :
+            ]
             for span in spans
-            if span.samples
+            if span.draws_token
         ]
         errors += (logits - torch.cat(expected)).abs().amax(1).tolist()
         for span, count in zip(planned, right, strict=True):
-            span.sequence.tokens += sequences[span.sequence][span.end : span.end + count + span.samples]
+            span.sequence.tokens += sequences[span.sequence][span.end : span.end + count + span.draws_token]
             scheduler.complete(span, count)
     # At 16 bits a router's near tie may go the other way.
     assert len(errors) > 200 and sorted(errors)[-1 if dtype == "float32" else -10] < tolerance

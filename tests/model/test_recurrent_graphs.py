@@ -57,12 +57,12 @@ def test_the_kernels_equal_the_reference_and_write_only_their_targets():
     cache = torch.randn(7, reference.state_floats + (3 + MAX_DRAFTS) * reference.input_width).to(DEVICE)
     expected_cache = cache.clone()
     expected = reference(projected, expected_cache, layout)
-    actual = backend.Cuda(DEVICE, torch.float32).recurrence(reference)(projected, cache, layout)
+    actual = backend.CudaKernels(DEVICE, torch.float32).recurrence(reference)(projected, cache, layout)
     torch.testing.assert_close([actual, cache], [expected, expected_cache], atol=1e-5, rtol=0)
 
 
 def recording():
-    kernels = backend.Cuda(DEVICE, torch.float32)
+    kernels = backend.CudaKernels(DEVICE, torch.float32)
     if DEVICE.type == "cpu":
         kernels.capture = taped
     return kernels
@@ -75,7 +75,7 @@ def test_padded_steps_equal_transformers(written, make_kernels, monkeypatch):
     monkeypatch.setattr("voxmesh.engine.chat_model.MAX_GRAPH_DRAWS", 0)
     folder, reference = written
     kernels = make_kernels()
-    kernels.static_tokens = 5
+    kernels.max_graph_tokens = 5
     model = load_chat_model(folder, kernels, 64)
     for cache in model.decoder.caches:
         cache.fill_(torch.nan)
@@ -116,8 +116,8 @@ def test_a_recurrent_step_reads_no_value_back_and_uses_no_host_memory(written, m
     monkeypatch.setattr(fused, "launch", launch)
     for module in ("kernels.cuda.backend", "kernels.graphs"):  # there are no values to compare
         monkeypatch.setattr(f"voxmesh.{module}.agrees", lambda *_: True)
-    kernels = backend.Cuda(META, torch.bfloat16)
-    kernels.static_tokens = 2
+    kernels = backend.CudaKernels(META, torch.bfloat16)
+    kernels.max_graph_tokens = 2
     kernels.capture = capture
     load_chat_model(written[0], kernels, 64)
     assert captured.count("the thinker's step") == 2

@@ -35,8 +35,8 @@ def advance_states(slots, states, span):
         assert run is not span.state_runs[0] or state == states[span.start], "it goes on from a wrong state"
         for _ in range(run.num_tokens):
             state = hash((state, tokens.pop(0)))
-        slots[run.target] = state, tokens[: span.drafts]
-    assert len(tokens) == span.drafts
+        slots[run.target] = state, tokens[: span.num_drafts]
+    assert len(tokens) == span.num_drafts
 
 
 class Erratic(DraftPolicy):
@@ -60,7 +60,7 @@ def launch(rng, skill, planned, before, cache, states, slots):
     if slots:
         advance_states(slots, states, span.with_drafts(drafts))
     accepted = next((n for n in range(len(drafts)) if rng.random() > skill), len(drafts))
-    return Launched(planned, span.end, len(drafts), drafts[:accepted] + [rng.randrange(2)] * span.samples)
+    return Launched(planned, span.end, len(drafts), drafts[:accepted] + [rng.randrange(2)] * span.draws_token)
 
 
 def complete(scheduler, row):

@@ -36,7 +36,7 @@ from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.registry.loading import load_worker
 from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.stages.thinker.worker import ThinkerWorker
-from voxmesh_services.gateway.routing.leg import each
+from voxmesh_services.gateway.routing.events import each
 
 QUOTE = "The old clock in the hall struck nine, and the cat woke up."
 COPY = f"Repeat this sentence twice, changing the animal the second time: {QUOTE}"

@@ -19,8 +19,7 @@ from voxmesh.core.settings import STAGES, Settings
 from voxmesh.engine.language_model import Prompt
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels, choose_kernels
-from voxmesh.kernels.cuda import backend as cuda
-from voxmesh.kernels.cuda import fused
+from voxmesh.kernels.cuda import backend, fused
 from voxmesh.kernels.graphs import GraphRunner, buckets
 from voxmesh.kernels.transfer import upload
 from voxmesh.models.causal_lm.loading import load_chat_model
@@ -76,7 +75,7 @@ def static(kernels=None, tokens=24):
     kernels = kernels or choose_kernels(str(DEVICE), "float32")
     if kernels.device.type == "cpu":
         kernels.device = ACCELERATOR
-    kernels.static_tokens = tokens
+    kernels.max_graph_tokens = tokens
     return kernels
 
 
@@ -210,7 +209,7 @@ def test_a_bad_graph_stops_start_up_and_names_the_option_that_avoids_it(mellum, 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the tests above run real graphs")
 async def test_triton_kernels_replayed_from_a_recording_equal_transformers(folder, reference, padded):
     turns, chunks = request(text("what"))
-    expected, kernels = reference.reply(turns, 3, 3), static(cuda.Cuda(DEVICE, torch.float32), 1)
+    expected, kernels = reference.reply(turns, 3, 3), static(backend.CudaKernels(DEVICE, torch.float32), 1)
     kernels.capture = taped
     built = workers(folder, lambda: kernels, *STAGES[1:], max_batch_rows=1, max_chunk_frames=1, speculate="off")
     async with chain(*built) as stages:  # the interpreter is not thread-safe, so the stages take turns
@@ -235,9 +234,9 @@ def test_no_captured_step_reads_a_value_back_or_uses_host_memory(folder, mellum,
         return step
 
     monkeypatch.setattr(fused, "launch", launch)
-    for module in ("kernels.cuda", "kernels.graphs"):  # there are no values to compare
+    for module in ("kernels.cuda.backend", "kernels.graphs"):  # there are no values to compare
         monkeypatch.setattr(f"voxmesh.{module}.agrees", lambda *_: True)
-    kernels = static(cuda.Cuda(META, torch.bfloat16), 2)
+    kernels = static(backend.CudaKernels(META, torch.bfloat16), 2)
     kernels.capture = capture
     workers(folder, lambda: kernels, *STAGES[1:], max_batch_rows=2, max_chunk_frames=2)
     load_chat_model(str(mellum[0]), kernels, 64, with_mtp=True)

@@ -17,7 +17,7 @@ from voxmesh.core.draws import Stream, keys
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
-from voxmesh.kernels.cuda.backend import Cuda
+from voxmesh.kernels.cuda.backend import CudaKernels
 from voxmesh.kernels.cuda.fused import attention, experts, pointwise, products, sampling
 from voxmesh.kernels.layout import Layout, bare_span, cache_slots
 from voxmesh.kernels.quantized import QuantizedMatrix, quantize_matrix
@@ -128,7 +128,7 @@ def test_quantized_products(dtype, bits, rows, inputs, has_bias):
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
 def test_quantized_experts_pass_their_checks_and_hold_their_weights_once(quantize, caplog):
-    kernels = Cuda(DEVICE, DTYPES[-1], quantize)
+    kernels = CudaKernels(DEVICE, DTYPES[-1], quantize)
     mlps = [GatedMlp(lambda _, *shape: noise(*shape) * shape[1] ** -0.5, kernels, 72, 40) for _ in range(3)]
     mix = kernels.mixture(mlps, 2, True)
     assert mix.func is experts.mix and isinstance(mlps[0].down, products.FusedDense) and not caplog.records
@@ -185,7 +185,7 @@ def test_a_draw_with_top_k_reads_each_logit_at_most_three_times(monkeypatch, voc
 
 
 def test_a_wrong_kernel_stops_startup_with_the_option_that_avoids_it(monkeypatch):
-    kernels, right = Cuda(DEVICE, torch.float32), pointwise.gate
+    kernels, right = CudaKernels(DEVICE, torch.float32), pointwise.gate
     assert kernels.activation(24) is right
     monkeypatch.setattr(pointwise, "gate", lambda x: right(x) * 1.001)
     with pytest.raises(StartupError, match=r"(?s)the gate kernel for sizes \[40\] failed.*--triton-kernels off"):
@@ -195,7 +195,7 @@ def test_a_wrong_kernel_stops_startup_with_the_option_that_avoids_it(monkeypatch
 def test_a_kernel_that_raises_stops_startup_with_its_error(monkeypatch):
     monkeypatch.setattr(sampling, "sample", lambda *_: 1 / 0)
     with pytest.raises(StartupError, match=r"(?s)the sampling kernel.*ZeroDivisionError.*--triton-kernels off"):
-        Cuda(DEVICE, torch.float32).sampling(50)
+        CudaKernels(DEVICE, torch.float32).sampling(50)
 
 
 def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():
@@ -211,5 +211,5 @@ def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():
 def test_a_transposed_weight_is_quantized_to_the_same_product(quantize):
     generator = torch.Generator().manual_seed(0)
     weight, x = torch.randn(64, 16, generator=generator).T, torch.randn(3, 64, generator=generator).to(DEVICE)
-    kernels = Cuda(DEVICE, torch.float32, quantize)
+    kernels = CudaKernels(DEVICE, torch.float32, quantize)
     assert torch.equal(kernels.linear(weight.contiguous())(x), kernels.linear(weight)(x))

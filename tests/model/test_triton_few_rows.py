@@ -19,8 +19,8 @@ from voxmesh.kernels.cuda import backend, fused
 from voxmesh.kernels.cuda.fused import expert_matvec, frame_attention, matvec
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Dense, RmsNorm
+from voxmesh.layers.code_predictor import CodePredictor
 from voxmesh.layers.decoder import Decoder
-from voxmesh.models.qwen3_omni.predictor import CodePredictor
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on the logarithm of no mass
 META = torch.device("meta")
@@ -56,7 +56,9 @@ def noise(*shape):
 def predict(predictor, rows, device=DEVICE, dtype=torch.float32):
     hidden, first = noise(2, rows, 24).to(device, dtype)
     settings = torch.tensor([[1, 9, 0.8]] * rows, device=device)
-    return predictor(hidden, first, settings, torch.arange(rows * predictor.groups, device=device).view(rows, -1))
+    return predictor(
+        hidden, first, settings, torch.arange(rows * predictor.num_codebooks, device=device).view(rows, -1)
+    )
 
 
 @pytest.fixture
@@ -67,7 +69,7 @@ def unchecked(monkeypatch):
 @pytest.mark.parametrize("model", MODELS)
 def test_a_folded_decoder_equals_the_reference(unchecked, model):
     outputs = []
-    for kernels in (backend.Cuda(DEVICE, torch.float32), Kernels(DEVICE, torch.float32)):
+    for kernels in (backend.CudaKernels(DEVICE, torch.float32), Kernels(DEVICE, torch.float32)):
         decoder = Decoder(take, kernels, config(**MODELS[model]), 32)
         steps = [[bare_span(0, 3, [1]), bare_span(0, 1, [0])], [bare_span(3, 1, [1])]]
         layouts = [Layout(spans, DEVICE) for spans in steps]
@@ -81,7 +83,7 @@ def test_weights_of_8_bits_are_folded_too(unchecked, monkeypatch, quantize, fold
     sizes = config(**MODELS["a shared expert"] | wide | {"num_experts": 3, "num_experts_per_tok": 2})
     if quantize == "fp8" and DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this card has no FP8")
-    decoder = Decoder(take, backend.Cuda(DEVICE, torch.float16, quantize), sizes, 16)
+    decoder = Decoder(take, backend.CudaKernels(DEVICE, torch.float16, quantize), sizes, 16)
     layout, x = Layout([bare_span(0, 1, [0])], DEVICE), noise(1, 128).half()
     inputs = (x, decoder.rotary(layout.positions), layout, range(1))
     if folds:
@@ -107,7 +109,9 @@ def test_experts_that_tie_are_each_visited_once_and_the_first_wins(dtype):
 
 @pytest.mark.parametrize("rows", [2, matvec.MAX_ROWS + 1])
 def test_the_predictor_gives_the_codes_of_the_reference(unchecked, rows):
-    fast, plain = (CodePredictor(take, kind(DEVICE, torch.float32), config(), rows) for kind in (backend.Cuda, Kernels))
+    fast, plain = (
+        CodePredictor(take, kind(DEVICE, torch.float32), config(), rows) for kind in (backend.CudaKernels, Kernels)
+    )
     fast._decoder.caches[0].fill_(torch.nan)
     assert predict(fast, rows).tolist() == predict(plain, rows).tolist()
     caches = [predictor._decoder.caches[0][: rows * 16].unflatten(0, (rows, 16)) for predictor in (fast, plain)]
@@ -140,7 +144,7 @@ def count_launches(monkeypatch, step):
 
 @pytest.mark.parametrize(("rows", "per_layer", "per_code"), [(1, 5, 2), (4, 5, 2), (5, 8, 4)])
 def test_launches_of_a_frame(unchecked, monkeypatch, rows, per_layer, per_code):
-    kernels = backend.Cuda(META, torch.bfloat16)
+    kernels = backend.CudaKernels(META, torch.bfloat16)
     predictor = CodePredictor(take, kernels, config(num_hidden_layers=5, num_code_groups=16), rows)
     hidden = torch.empty(rows, 24, dtype=torch.bfloat16, device=META)
     settings, keys = torch.empty(rows, 3, device=META), torch.empty(rows, 15, dtype=torch.int64, device=META)
@@ -151,7 +155,7 @@ def test_launches_of_a_frame(unchecked, monkeypatch, rows, per_layer, per_code):
 @pytest.mark.parametrize(("model", "per_layer"), [("dense with biases", 6), ("experts", 7), ("a shared expert", 7)])
 def test_launches_of_a_decoder_layer(unchecked, monkeypatch, model, per_layer):
     """A long context adds one, which merges the parts of attention."""
-    decoder = Decoder(take, backend.Cuda(META, torch.bfloat16), config(**MODELS[model], num_hidden_layers=2), 32)
+    decoder = Decoder(take, backend.CudaKernels(META, torch.bfloat16), config(**MODELS[model], num_hidden_layers=2), 32)
     layout, x = Layout([bare_span(0, 4, [0])], META), torch.empty(4, 24, dtype=torch.bfloat16, device=META)
     angles = decoder.rotary(layout.positions)
     assert count_launches(monkeypatch, lambda: decoder.stack(x, angles, layout, range(2))) == 2 * per_layer
@@ -166,7 +170,7 @@ def test_a_wrong_product_stops_startup(monkeypatch, module, function, name):
     monkeypatch.setattr(module, function, lambda *arguments: right(*arguments) * 1.01)
     monkeypatch.setattr(backend, "agrees", lambda *trial: name not in trial[0] or check.agrees(*trial))
     with pytest.raises(StartupError, match=f"the {name} kernel"):
-        Decoder(take, backend.Cuda(DEVICE, torch.float32), config(**MODELS["experts"]), 32)
+        Decoder(take, backend.CudaKernels(DEVICE, torch.float32), config(**MODELS["experts"]), 32)
 
 
 def test_attention_that_forgets_the_cache_stops_startup(monkeypatch):
@@ -174,7 +178,7 @@ def test_attention_that_forgets_the_cache_stops_startup(monkeypatch):
     monkeypatch.setattr(frame_attention, "attend", lambda *given: right(*given[:3], given[3].clone(), given[4]))
     monkeypatch.setattr(backend, "agrees", lambda *trial: "frame" not in trial[0] or check.agrees(*trial))
     with pytest.raises(StartupError, match="the frame attention kernel"):
-        CodePredictor(take, backend.Cuda(DEVICE, torch.float32), config(), 1)
+        CodePredictor(take, backend.CudaKernels(DEVICE, torch.float32), config(), 1)
 
 
 @pytest.fixture
@@ -205,7 +209,7 @@ def test_right_bfloat16_kernels_pass_their_checks_with_room_to_spare(bfloat16_as
         return weight
 
     monkeypatch.setattr(check, "ROUNDINGS", check.ROUNDINGS / 2)
-    kernels = backend.Cuda(DEVICE, torch.bfloat16)
+    kernels = backend.CudaKernels(DEVICE, torch.bfloat16)
     CodePredictor(with_outliers, kernels, config(), 1)
     Decoder(with_outliers, kernels, config(**MODELS["a shared expert"] | {"num_experts": 3}), 32)
     assert {"frame attention", "code sampling", "matrix-vector mixture"} < {key[0] for key in kernels._passed}

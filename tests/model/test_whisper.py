@@ -9,7 +9,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from helpers import FLOAT32, transcribe_all
 from sounds import QUESTION_TEXT, RATE, question, silence
-from voxmesh.kernels.cpu.backend import Native
+from voxmesh.kernels.cpu.backend import NativeKernels
 from voxmesh.kernels.cpu.library import Format, usable_builds
 from voxmesh.models.whisper import recognizer
 from voxmesh.models.whisper.alignment import best_path
@@ -17,7 +17,7 @@ from voxmesh.models.whisper.decoder import Feed
 from voxmesh.models.whisper.padding import all_frames, thin_padding
 from voxmesh.models.whisper.recognizer import Whisper
 from voxmesh.models.whisper.search import WhisperSearch
-from voxmesh.runtime.resumable import run_to_end
+from voxmesh.runtime.time_slicing import run_to_end
 from voxmesh.stages.encoder.recognizer import Clip
 from voxmesh.v1.types_pb2 import Hearing
 
@@ -78,7 +78,7 @@ def test_the_native_decoder_gives_the_references_logits_and_attention(exact, bui
         ]
         return torch.cat(list(map(decoder.step, steps))).softmax(1), decoder.attention(first, slice(30, 36))
 
-    native = Whisper(NAME, Native(build, Format.FLOAT16, torch.float32))
+    native = Whisper(NAME, NativeKernels(build, Format.FLOAT16, torch.float32))
     torch.testing.assert_close(results(native), results(exact), atol=5e-3, rtol=0)
 
 

@@ -122,7 +122,7 @@ def test_the_released_plugin_and_hooks_are_served(released, tmp_path, monkeypatc
     monkeypatch.setenv("PYTHONPATH", f"{environment_of(ROOT)['PYTHONPATH']}:{tmp_path}:{plugin}")
     options = {"only": "transcription,text", "ears": "facebook/wav2vec2-base-960h", "hooks": "shop_hooks:Shop"}
     with serve_upstream() as upstream, chdir(released / "examples"):
-        upstream.script = saying("Use 4111 1111 ", "1111 1111 to pay.")
+        upstream.response_steps = saying("Use 4111 1111 ", "1111 1111 to pay.")
         with start_mesh(thinker_url=upstream.url, **options) as client:
             assert "capital" in client.transcribe(QUESTION).text.lower()
             assert text_of(client.chat("When are you open?", text_only=True)) == "Use a card number to pay."
@@ -176,7 +176,8 @@ def test_in_a_rollout_each_gateway_uses_the_stages_of_its_own_release_alone(rele
         stranded, client, readyz = start_gateway(ROOT, new | {"talker": old["talker"]})
         mismatch = f"link version 0, and this gateway has {LINK_VERSION}"
         assert any(mismatch in line for line in stranded.stderr)
-        assert readyz()[0] == 503
+        status, body = readyz()
+        assert status == 503 and mismatch in json.loads(body)["version_mismatches"]["talker"]
         with pytest.raises(Unavailable, match=f"the talker at {old['talker']} has {mismatch}"):
             list(client.speak("Hello."))
 

@@ -18,8 +18,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.settings import Settings
 from voxmesh.kernels import quantized
-from voxmesh.kernels.cuda import backend as cuda
-from voxmesh.kernels.cuda import fused
+from voxmesh.kernels.cuda import backend, fused
 from voxmesh.kernels.cuda.fused import experts
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.source import Source
@@ -69,7 +68,7 @@ def main(folder):
     # The tensors are on the meta device, so they have no values to compare or to read.
     fused.launch, triton.knobs.runtime.jit_cache_hook = launch, note
     quantized.PLACES = [8]
-    cuda.agrees = lambda _, __, fast, *___: bool(fast())
+    backend.agrees = lambda _, __, fast, *___: bool(fast())
     RandomWeights.take = lambda _, __, *shape: torch.empty(shape, dtype=torch.bfloat16, device="meta")
     torch.Tensor.cpu = lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype)
     torch.Tensor.tolist = lambda tensor: tensor.cpu().numpy().tolist()
@@ -78,7 +77,7 @@ def main(folder):
     stages = [("thinker", think, None), ("talker", talk, None), ("vocoder", decode, None), ("thinker", think, "int4")]
     for stage, serve, quantize in stages + [("talker", talk, "int8")] * ("--all" in sys.argv):
         launches.clear()
-        kernels = cuda.Cuda(torch.device("meta"), torch.bfloat16, quantize)
+        kernels = backend.CudaKernels(torch.device("meta"), torch.bfloat16, quantize)
         worker = build_worker(stage, Source(settings), settings, kernels)
         at_start = set(launches)
         for step in STEPS:

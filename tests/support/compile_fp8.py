@@ -4,17 +4,13 @@ It is a process of its own, run with TRITON_INTERPRET=0. Its arguments are the a
 """
 
 import sys
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from compile_target import SHARED_BYTES, use_card
 from voxmesh.kernels.cuda import fused
 from voxmesh.kernels.cuda.fused import experts, products
 from voxmesh.kernels.quantized import QuantizedMatrix
-
-SHARED_BYTES = 99 * 1024  # what a block may use on the smallest card that has FP8
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -36,13 +32,7 @@ def compile_only(kernel, grid, *arguments, **options):
 
 
 def main(arch):
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: arch,
-            get_current_stream=lambda _: 0,
-            get_current_target=lambda: GPUTarget("cuda", arch, 32),
-        )
-    )
+    use_card(arch)
     for tokens in (1, 512, 2048):
         products.FusedDense(matrix(5120, 2048), None)(empty(tokens, 2048))
         experts.mix(matrix(128, 1536, 2048), matrix(128, 2048, 768), 8, True, empty(tokens, 2048), empty(tokens, 128))

@@ -28,7 +28,7 @@ from voxmesh.runtime.executor import DeviceExecutor
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.transport.stage import InProcessLinks, StageTransport
 from voxmesh.v1.types_pb2 import Message, Options, Part
-from voxmesh_services.gateway.routing.leg import each
+from voxmesh_services.gateway.routing.events import each
 from voxmesh_services.launch.launcher import Launcher
 
 ROOT = Path(__file__).parents[2]

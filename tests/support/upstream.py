@@ -25,13 +25,13 @@ def saying(*texts):
 
 
 class Upstream:
-    """`script` is a list of steps, or a function from the request's body to one.
+    """`response_steps` is a list of steps, or a function from the request's body to one.
 
     A step is a chunk, raw bytes, a `(status, body)` refusal, an event to wait for, or "cut".
     """
 
     def __init__(self):
-        self.script = saying("Hello.")
+        self.response_steps = saying("Hello.")
         self.bodies = []
         self.keys = []
         self.num_open = 0
@@ -43,7 +43,7 @@ class Upstream:
         body = await request.json()
         self.bodies.append(body)
         self.keys.append(request.headers.get("Authorization"))
-        steps = self.script(body) if callable(self.script) else self.script
+        steps = self.response_steps(body) if callable(self.response_steps) else self.response_steps
         if isinstance(steps[0], tuple):
             return web.json_response(steps[0][1], status=steps[0][0])
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

@@ -13,7 +13,7 @@ from helpers import encode_audio
 from sounds import RATE, hiss, music, question, silence, tone
 from voxmesh.errors import InvalidInput, TooLarge
 from voxmesh.media.audio import AudioFile, decode_audio
-from voxmesh.media.speech_windows import FileWindows, speech_windows
+from voxmesh.transcripts.speech_windows import FileWindows, speech_windows
 from voxmesh.v1.types_pb2 import Segment, Word
 
 

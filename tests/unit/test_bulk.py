@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.network import Proxy
 from helpers import eventually
-from network import Proxy
 from voxmesh.transport.bulk import BULK_BYTES, FRAGMENT_BYTES, BulkReader, BulkSender
 from voxmesh.transport.socket import DealerSocket, RouterSocket, WireOptions
 from voxmesh.transport.stream import Key

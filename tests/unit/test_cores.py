@@ -6,7 +6,7 @@ import os
 import psutil
 from joblib.externals.loky.backend import context
 
-from voxmesh.runtime.cores import CoreShare, available_cores
+from voxmesh.runtime.cores import ThreadAllocator, available_cores
 from voxmesh.runtime.stage_table import TABLE_BYTES, StageTable
 
 
@@ -24,7 +24,7 @@ def test_a_lone_stage_gets_every_core_and_two_share_them(tmp_path):
     (tmp_path / "board").write_bytes(bytes(TABLE_BYTES))
     threads = []
     with open(tmp_path / "board", "r+b") as board:
-        first, second = (CoreShare(8, threads.append, StageTable(board.fileno()), slot) for slot in range(2))
+        first, second = (ThreadAllocator(8, threads.append, StageTable(board.fileno()), slot) for slot in range(2))
     first.claim()
     second.claim()
     first.rest()

@@ -119,9 +119,9 @@ def serve_in_engine(requests, seconds, blocks=1100):
         for span in spans:
             request = owners[span.sequence]
             request.deadline.charge(now, step * len(span.tokens) / sum(len(other.tokens) for other in spans))
-            span.sequence.tokens += [7] * span.samples
+            span.sequence.tokens += [7] * span.draws_token
             scheduler.complete(span)
-            if span.samples:
+            if span.draws_token:
                 request.add_audio(now, request.audio_seconds or 0.05)
             if len(span.sequence.tokens) == span.sequence.max_tokens:
                 request.ended_at = now

@@ -2,7 +2,7 @@
 
 import pytest
 
-from voxmesh.core.device_defaults import GIB, adopt_limits, for_card, gateway_limits
+from voxmesh.core.device_defaults import GIB, adopt_limits, gateway_limits, with_card_defaults
 from voxmesh.core.processes import process_groups
 from voxmesh.core.settings import STAGES, Settings, load_settings
 from voxmesh.errors import StartupError
@@ -22,14 +22,14 @@ JOINED = [("encoder",), ("thinker",), ("talker", "vocoder")]
     ],
 )
 def test_defaults_grow_with_the_card(card_gib, expected):
-    settings = for_card(Settings(), int(card_gib * GIB))
+    settings = with_card_defaults(Settings(), int(card_gib * GIB))
     assert (settings.max_batch_tokens, settings.max_batch_rows, *gateway_limits(settings).values(), settings.ears) == (
         expected
     )
 
 
 def test_quantized_weights_leave_an_80_gb_card_room_for_more_requests():
-    assert for_card(Settings(quantize="fp8"), 79 * GIB).max_requests == 512
+    assert with_card_defaults(Settings(quantize="fp8"), 79 * GIB).max_requests == 512
 
 
 def test_a_flag_a_variable_or_a_file_beats_the_card_even_with_the_cpus_value(tmp_path, monkeypatch):
@@ -37,13 +37,13 @@ def test_a_flag_a_variable_or_a_file_beats_the_card_even_with_the_cpus_value(tmp
     monkeypatch.setenv("VOXMESH_MAX_BATCH_ROWS", "64")
     loaded = load_settings(tmp_path / "config.yaml", ears="openai/whisper-tiny", max_batch_tokens=None)
     monkeypatch.delenv("VOXMESH_MAX_BATCH_ROWS")
-    in_stage = for_card(Settings(**loaded.model_dump(exclude_unset=True)), 140 * GIB)
+    in_stage = with_card_defaults(Settings(**loaded.model_dump(exclude_unset=True)), 140 * GIB)
     assert (in_stage.max_requests, in_stage.max_batch_rows, in_stage.ears) == (128, 64, "openai/whisper-tiny")
     assert (in_stage.max_conversations, in_stage.max_batch_tokens) == (256, 2048)
 
 
 def test_the_gateway_takes_the_least_that_the_stages_publish_unless_it_has_its_own():
-    large, medium = (gateway_limits(for_card(Settings(), gib * GIB)) for gib in (80, 44))
+    large, medium = (gateway_limits(with_card_defaults(Settings(), gib * GIB)) for gib in (80, 44))
     assert gateway_limits(adopt_limits(Settings(), [large, {"max_batch_tokens": 1}])) == large
     assert gateway_limits(adopt_limits(Settings(), [medium, large])) == medium
     assert gateway_limits(adopt_limits(Settings(max_requests=7), [large])) == large | {"max_requests": 7}

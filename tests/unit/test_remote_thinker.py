@@ -39,7 +39,12 @@ def call_delta(index, arguments, name=None, id=None):
 
 
 async def test_only_the_options_that_were_set_pass_through_and_usage_comes_back(upstream):
-    upstream.script = [b": keep-alive\r\n\r\n", delta(role="assistant"), delta(content="Hé "), *saying("there.")]
+    upstream.response_steps = [
+        b": keep-alive\r\n\r\n",
+        delta(role="assistant"),
+        delta(content="Hé "),
+        *saying("there."),
+    ]
     chunks, finish = await ask(upstream, temperature=0, top_p=0.5, seed=4, max_tokens=9, stop="x")
     assert text_of(chunks) == "Hé there."
     usage = finish.usage
@@ -64,16 +69,22 @@ async def test_the_url_may_be_typed_in_any_usual_way_and_the_model_left_unnamed(
 @pytest.mark.parametrize("reason", ["length", "content_filter"])
 async def test_reasoning_is_set_apart_in_each_of_its_forms_and_the_finish_reason_kept(upstream, reason):
     texts = ["<thi", "nk>Hm.</th", "ink>\n\nYes."]
-    upstream.script = [delta(reasoning_content="Hm."), delta(reasoning="Hm."), *(delta(content=t) for t in texts)]
-    upstream.script += ending(reason)
+    upstream.response_steps = [
+        delta(reasoning_content="Hm."),
+        delta(reasoning="Hm."),
+        *(delta(content=t) for t in texts),
+    ]
+    upstream.response_steps += ending(reason)
     chunks, finish = await ask(upstream)
     reasoning, answer = (text_of(chunk for chunk in chunks if chunk.kind == kind) for kind in ("reasoning", "text"))
     assert (reasoning, answer, finish.reason) == ("Hm.Hm.Hm.", "Yes.", reason)
 
 
 async def test_penalties_schemas_and_logprobs_pass_through(upstream):
-    upstream.script = saying("Hi")
-    upstream.script[0]["choices"][0]["logprobs"] = {"content": [{"token": "Hi", "logprob": -0.5, "bytes": None}]}
+    upstream.response_steps = saying("Hi")
+    upstream.response_steps[0]["choices"][0]["logprobs"] = {
+        "content": [{"token": "Hi", "logprob": -0.5, "bytes": None}]
+    }
     same = {"min_p": 0.1, "frequency_penalty": 1, "presence_penalty": -1}
     options = {"logit_bias": {7: -3}, "logprobs": 2, "chat_template_kwargs": '{"a": 1}'}
     options |= {
@@ -89,7 +100,7 @@ async def test_penalties_schemas_and_logprobs_pass_through(upstream):
 
 
 async def test_tools_calls_and_their_answers_pass_through(upstream):
-    upstream.script = [
+    upstream.response_steps = [
         call_delta(0, '{"city":', "weather", "a"),
         call_delta(1, "", "time", "b"),
         call_delta(0, '"Oslo"}'),
@@ -110,7 +121,7 @@ async def test_tools_calls_and_their_answers_pass_through(upstream):
 
 
 async def test_a_call_that_the_token_limit_cuts_off_is_not_made(upstream):
-    upstream.script = [call_delta(0, '{"ci', "weather", "a"), *ending("length")]
+    upstream.response_steps = [call_delta(0, '{"ci', "weather", "a"), *ending("length")]
     chunks, finish = await ask(upstream, tools=TOOLS)
     assert not any(chunk.tool_call or chunk.text for chunk in chunks) and finish.reason == "length"
     assert finish.tool_call_cut_off
@@ -118,7 +129,7 @@ async def test_a_call_that_the_token_limit_cuts_off_is_not_made(upstream):
 
 async def test_a_server_that_renames_max_tokens_gets_its_own_name(upstream):
     refusal = 400, {"error": {"code": "unsupported_parameter", "param": "max_tokens"}}
-    upstream.script = lambda body: [refusal] if "max_tokens" in body else saying("Fine.")
+    upstream.response_steps = lambda body: [refusal] if "max_tokens" in body else saying("Fine.")
     chunks, _ = await ask(upstream, max_tokens=3)
     assert (text_of(chunks), upstream.bodies[-1]["max_completion_tokens"]) == ("Fine.", 3)
 
@@ -145,11 +156,11 @@ async def test_each_fault_is_a_clear_error_without_the_key_and_the_stage_goes_on
     upstream, caplog, script, kind, message
 ):
     async with stage_of(upstream.url, thinker_seconds=1 if kind is TimedOut else 60) as stage:
-        upstream.script = script
+        upstream.response_steps = script
         with pytest.raises(kind, match=message) as failure:
             await stage.run([prompt("Hi")])
         assert KEY[:9] not in str(failure.value) + caplog.text
-        upstream.script = saying("Fine.")
+        upstream.response_steps = saying("Fine.")
         assert text_of((await stage.run([prompt("Hi")]))[0]) == "Fine."
         await stage.idle()
         await eventually(lambda: not upstream.num_open)
@@ -164,7 +175,7 @@ async def test_each_fault_is_a_clear_error_without_the_key_and_the_stage_goes_on
     ],
 )
 async def test_a_full_context_gets_its_typed_reason(upstream, error):
-    upstream.script = [(400, error)]
+    upstream.response_steps = [(400, error)]
     with pytest.raises(InvalidInput) as refusal:
         await ask(upstream)
     assert refusal.value.reason == Reason.CONTEXT_FULL
@@ -178,7 +189,7 @@ async def test_a_server_that_is_down_is_named_without_the_secrets_in_its_url():
 
 
 async def test_a_hang_up_closes_the_servers_request(upstream):
-    upstream.script = [delta(content="A"), NEVER]
+    upstream.response_steps = [delta(content="A"), NEVER]
     async with stage_of(upstream.url) as stage:
         reply = asyncio.create_task(stage.run([prompt("Hi")]))
         await eventually(lambda: upstream.num_open)

@@ -16,7 +16,8 @@ from voxmesh.errors import StartupError
 from voxmesh.models.remote.thinker import RemoteThinker
 from voxmesh.runtime.mailbox import Mailbox
 from voxmesh.transport.call import Caller
-from voxmesh_services import gateway, talker, thinker
+from voxmesh_services import talker, thinker
+from voxmesh_services.gateway import service as gateway
 from voxmesh_services.gateway.routing.replica import Replica
 from voxmesh_services.host import process
 from voxmesh_services.host.supervision import Supervisor
@@ -68,7 +69,7 @@ async def test_a_background_task_that_dies_fails_health_and_ends_the_service(sta
 
 
 async def test_a_gateway_refuses_stages_that_were_started_apart_and_do_not_fit(start, monkeypatch):
-    def load_worker(stage, settings, together):
+    def load_worker(stage, settings, together, executor):
         worker = RemoteThinker(settings)
         worker.model_name = f"my-{stage}"
         edge = Edge(text=Schema(hidden=Field("float32", Dim("width", 8 if stage == "thinker" else 16))))

@@ -21,7 +21,7 @@ from voxmesh.runtime.worker import Worker, fill_batch
 from voxmesh.transport.stream import Key, StreamReceiver, StreamSender
 from voxmesh.v1.stream_pb2 import Frame
 from voxmesh.v1.types_pb2 import Finish, Options, Signal
-from voxmesh_services.gateway.routing.leg import each
+from voxmesh_services.gateway.routing.events import each
 
 
 class Relay(Worker):

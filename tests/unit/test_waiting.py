@@ -10,11 +10,11 @@ import pytest
 
 from voxmesh.errors import TimedOut
 from voxmesh_services.host.event_loop import COALESCE_SECONDS, CoalescingEventLoop
-from voxmesh_services.host.wait_limit import WaitLimit
+from voxmesh_services.host.timeout import ReusableTimeout
 
 
 async def test_the_limit_is_on_each_wait_and_not_on_their_sum_or_the_time_between():
-    with closing(WaitLimit(0.2, "nothing came")) as limit:
+    with closing(ReusableTimeout(0.2, "nothing came")) as limit:
         for _ in range(10):
             with limit:
                 await asyncio.sleep(0.03)
@@ -28,7 +28,7 @@ async def test_the_limit_is_on_each_wait_and_not_on_their_sum_or_the_time_betwee
 
 async def test_a_wait_is_extended_while_there_is_a_reason():
     reasons = [False, True, True]
-    with pytest.raises(TimedOut), WaitLimit(0.01, "nothing came", reasons.pop):
+    with pytest.raises(TimedOut), ReusableTimeout(0.01, "nothing came", reasons.pop):
         await asyncio.sleep(5)
     assert not reasons
 
@@ -39,7 +39,7 @@ async def test_a_cancel_that_comes_with_the_timeout_is_not_swallowed():
         return False
 
     async def wait():
-        with WaitLimit(0.01, "nothing came", cancel_too):
+        with ReusableTimeout(0.01, "nothing came", cancel_too):
             await asyncio.sleep(5)
 
     task = asyncio.create_task(wait())

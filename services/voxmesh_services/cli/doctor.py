@@ -91,7 +91,7 @@ def _check_kernels(settings: Settings) -> bool:
             continue
         kernels = choose_kernels(settings.device, settings.dtype, quantize, settings.cpu_isa)  # type: ignore[arg-type]
         if kernels.has_graphs and settings.cuda_graphs == "on":
-            kernels.static_tokens = CHECKED_GRAPH_TOKENS
+            kernels.max_graph_tokens = CHECKED_GRAPH_TOKENS
         weights = quantize or f"--dtype {settings.dtype}"
         try:
             error = relative_error(kernels)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 from pydantic.fields import FieldInfo
 
-from voxmesh.core.device_defaults import LARGE_CARD_WITH_ROOM
+from voxmesh.core.device_defaults import EXTRA_LARGE_CARD
 from voxmesh.core.settings import Settings
 
 Command = Callable[..., Any]
@@ -21,8 +21,8 @@ SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its URL."
 
 def _setting_option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
     default = ",".join(field.default) if isinstance(field.default, list) else field.default
-    if name in LARGE_CARD_WITH_ROOM:
-        default = f"{default}; on a large GPU, up to {LARGE_CARD_WITH_ROOM[name]}"
+    if name in EXTRA_LARGE_CARD:
+        default = f"{default}; on a large GPU, up to {EXTRA_LARGE_CARD[name]}"
     return click.option(
         "--" + name.replace("_", "-"),
         help=f"{field.description}  [default: {default}]" if default else field.description,

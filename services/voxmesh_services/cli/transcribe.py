@@ -18,7 +18,7 @@ from voxmesh.transcripts.subtitles import to_srt, to_vtt
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh_services.cli.options import mesh_options
 from voxmesh_services.cli.replies import open_mesh
-from voxmesh_services.gateway.api.verbose_json import verbose_json
+from voxmesh_services.gateway.api.transcriptions.verbose_json import verbose_json
 
 FILES_AT_ONCE = 8
 RECOGNIZER_SETTINGS = ("model", "ears", "device", "dtype", "quantize", "cpu_isa", "threads", "replicas", "log_level")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from voxmesh.core.device_defaults import for_card
+from voxmesh.core.device_defaults import with_card_defaults
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.registry import plan_mesh
 from voxmesh.registry.devices import devices_of
@@ -45,7 +45,7 @@ class StageProcess:
         async with self._loading:
             queue, settings = await asyncio.to_thread(self._add_stage, stage, settings, supervisor)
             worker, device = await queue.load(
-                lambda: _load_and_warm_up(stage, settings, supervisor.together, self._executor)
+                lambda: _load_and_warm_up(stage, settings, supervisor.launched_stages, self._executor)
             )
         await self._all_loaded.wait()
         return LoadedStage(worker, queue, device, settings)
@@ -57,7 +57,7 @@ class StageProcess:
             from voxmesh.kernels import card_bytes
 
             device = devices_of(stage, settings)[0]
-            settings = for_card(settings, card_bytes(device))
+            settings = with_card_defaults(settings, card_bytes(device))
         if self._executor is None or self._executor.device != device:
             table = self._executor.table if self._executor else StageTable(supervisor.table_fd)
             self._executor = DeviceExecutor(device, table, settings.threads or available_cores(), uses_torch)

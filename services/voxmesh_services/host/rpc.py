@@ -16,7 +16,7 @@ from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import REASON_TRAILER, MeshError, StartupError
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.host.addresses import join_address
-from voxmesh_services.host.wait_limit import WaitLimit
+from voxmesh_services.host.timeout import ReusableTimeout
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
@@ -117,7 +117,7 @@ async def with_idle_timeout(
     requests: AsyncIterator[T], seconds: float, busy: Callable[[], bool] = lambda: False
 ) -> AsyncIterator[T]:
     """Read a client's stream with a timeout for each message. The timeout is extended while `busy` holds."""
-    with closing(WaitLimit(seconds, "the client sent nothing", busy)) as limit:
+    with closing(ReusableTimeout(seconds, "the client sent nothing", busy)) as limit:
         while True:
             with limit:
                 request = await anext(requests, None)

@@ -28,7 +28,7 @@ class Supervisor:
 
     table_fd = -1  # the file of the `StageTable`, if there is one
     slot = 0  # the service's row in that table
-    together: Sequence[Stage] = ()  # the stage processes that were started with this one
+    launched_stages: Sequence[Stage] = ()  # the stage processes that were started with this one
 
     def listening(self, **ports: int) -> None:
         log.info("listening: %s", ", ".join(f"{name} {port}" for name, port in ports.items()))

@@ -46,7 +46,7 @@ class LauncherSupervisor(Supervisor):
         self.settings = Settings(**channel.config["settings"][name])
         self.table_fd = table_fd
         self.slot = channel.config["slots"][name]
-        self.together = channel.config["launched_stages"]
+        self.launched_stages = channel.config["launched_stages"]
 
     def listening(self, **ports: int) -> None:
         self._send(ports=ports)
@@ -62,7 +62,8 @@ class LauncherSupervisor(Supervisor):
 
 
 def _import_service(name: str) -> Any:
-    return importlib.import_module(f"voxmesh_services.{name}").Service
+    module = "gateway.service" if name == "gateway" else name
+    return importlib.import_module(f"voxmesh_services.{module}").Service
 
 
 def run_alone(name: str, settings: Settings) -> NoReturn:

@@ -17,7 +17,7 @@ BRACKETED_STRING = re.compile(r'(?<=[\[{,:]")[<\[][^"\\]+(?=")')  # in compact J
 ONLY_IN_STRINGS = "axAX@_/"
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """A model's tokens as llguidance needs them. Making one holds the GIL for up to a second."""
 
     def __init__(self, template: Template, size: int, eos_tokens: Collection[int | None]) -> None:
@@ -44,7 +44,7 @@ class Vocabulary:
 class Constraint:
     """A constraint follows one reply, on one thread at a time. Nothing after an end token is constrained."""
 
-    def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, lark: str) -> None:
         self._vocabulary = vocabulary
         self._matcher = LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
         self._ended = False

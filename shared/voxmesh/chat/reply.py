@@ -11,7 +11,7 @@ from voxmesh.v1.types_pb2 import Options, TokenLogprob, ToolCall
 
 
 @dataclass
-class Update:
+class ReplyUpdate:
     reasoning: str = ""
     text: str = ""
     tokens: list[int] = field(default_factory=list)  # all the tokens since the last update that had text
@@ -22,7 +22,7 @@ class Update:
     reason: str = ""  # why the reply ended, if it did
 
 
-class Reply:
+class ReplyBuilder:
     def __init__(
         self,
         template: Template,
@@ -55,9 +55,9 @@ class Reply:
 
     def extend(
         self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob] = (), closing: Sequence[int] = ()
-    ) -> Update:
+    ) -> ReplyUpdate:
         """Take tokens up to the first that ends the reply. `closing` completes JSON that the token limit cuts off."""
-        update = Update()
+        update = ReplyUpdate()
         for index, token in enumerate(tokens):
             self.length += 1
             self._unreported.append(token)
@@ -69,7 +69,9 @@ class Reply:
             self._unreported = []
         return update
 
-    def _add_token(self, token: int, logprobs: Sequence[TokenLogprob], closing: Sequence[int], update: Update) -> None:
+    def _add_token(
+        self, token: int, logprobs: Sequence[TokenLogprob], closing: Sequence[int], update: ReplyUpdate
+    ) -> None:
         detokenizer = self._detokenizer
         ended = token in self._eos_tokens
         decoded = "" if ended else detokenizer.push(token)
@@ -105,7 +107,7 @@ class Reply:
             self._held_logprobs = []
             self._held_text = ""
 
-    def _read(self, decoded: str, update: Update, final: bool = False) -> None:
+    def _read(self, decoded: str, update: ReplyUpdate, final: bool = False) -> None:
         """Add the decoded text to the update as reasoning, text or calls."""
         reasoning, text = self._reasoning.push(decoded, final)
         calls: list[ToolCall | str] = []

@@ -47,7 +47,7 @@ class ToolCallReader:
         self._tools = tools
         self._held = ""  # an open call, or what may begin one
         self._after_call = False
-        self.dropped_text = False  # some text was left out of the answer; `Reply` resets this
+        self.dropped_text = False  # some text was left out of the answer; `ReplyBuilder` resets this
 
     @property
     def holding(self) -> bool:

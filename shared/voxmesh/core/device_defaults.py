@@ -21,14 +21,14 @@ LARGE_CARD = MEDIUM_CARD | {
     "max_conversations": 96,
     "expected_listeners": 200,
 }
-LARGE_CARD_WITH_ROOM = LARGE_CARD | {"max_requests": 512, "max_conversations": 256}
+EXTRA_LARGE_CARD = LARGE_CARD | {"max_requests": 512, "max_conversations": 256}
 
 
-def for_card(settings: Settings, card_bytes: int) -> Settings:
+def with_card_defaults(settings: Settings, card_bytes: int) -> Settings:
     """The settings of a stage whose GPU has this much memory; 0 is a CPU. Values that the user has set are kept."""
     if card_bytes >= 70 * GIB:
         has_free_memory = card_bytes >= 90 * GIB or settings.quantize is not None
-        return _with_defaults(settings, LARGE_CARD_WITH_ROOM if has_free_memory else LARGE_CARD)
+        return _with_defaults(settings, EXTRA_LARGE_CARD if has_free_memory else LARGE_CARD)
     is_medium = card_bytes >= 21 * GIB  # a card that is sold as 24 GB has about 22 GiB
     return _with_defaults(settings, MEDIUM_CARD if is_medium else {})
 

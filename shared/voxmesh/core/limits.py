@@ -120,7 +120,7 @@ def _check_hearing(hearing: Hearing) -> None:
     check_size("the prompt with its keywords", num_characters, MAX_HINT_CHARACTERS, "characters")
 
 
-def check_hearing_fits(hearing: Hearing, model: str, capabilities: Capabilities) -> None:
+def check_recognizer_supports(hearing: Hearing, model: str, capabilities: Capabilities) -> None:
     """Refuse the options that the recogniser lacks. A prompt is never refused, since some clients always send one."""
     if hearing.translate and not capabilities.translates:
         raise InvalidInput(f"{model} cannot translate; a multilingual Whisper can")

@@ -25,7 +25,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
-    def overridden(self, sampling: Sampling, seed: int) -> "SamplingParams":
+    def with_overrides(self, sampling: Sampling, seed: int) -> "SamplingParams":
         return replace(self, seed=seed, **{descriptor.name: value for descriptor, value in sampling.ListFields()})
 
     @property
@@ -45,7 +45,7 @@ class SeenTokens:
         self._distinct = array("q")
         self._num_read = 0
 
-    def among(self, tokens: Sequence[int]) -> "array[int]":
+    def update(self, tokens: Sequence[int]) -> "array[int]":
         """Return a copy of the distinct tokens. Only the tokens that are new since the last call are read."""
         for token in tokens[self._num_read :]:
             if token >= 0 and token not in self._known:

@@ -17,7 +17,7 @@ from voxmesh.errors import StartupError
 Stage = Literal["encoder", "thinker", "talker", "vocoder"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 Task = Literal["speech", "transcription", "text"]
-JOB_STAGES: dict[Task, tuple[Stage, ...]] = {
+TASK_STAGES: dict[Task, tuple[Stage, ...]] = {
     "speech": ("talker", "vocoder"),
     "transcription": ("encoder",),
     "text": ("thinker",),
@@ -212,7 +212,7 @@ class Settings(BaseSettings):
         return self
 
     @property
-    def thinker_url_shown(self) -> str:
+    def redacted_thinker_url(self) -> str:
         """The URL without its user, path and query, any of which may hold a secret."""
         url = urlsplit(self.thinker_url)
         return f"{url.scheme}://{url.netloc.rpartition('@')[2]}"

@@ -71,7 +71,7 @@ class ChatModel(LanguageModel):
             under(take, "model."), kernels, config, cache_tokens, ranks, reserve=reserve, cache_budget=cache_budget
         )
         self.decoder.capture("the thinker's step", layer_ranges)
-        max_draws = min(kernels.static_tokens, MAX_GRAPH_DRAWS)
+        max_draws = min(kernels.max_graph_tokens, MAX_GRAPH_DRAWS)
         self._draw_runner = GraphRunner("the thinker's draw", kernels, self._draw, self._draw_example, max_draws)
         self.num_blocks = self.decoder.num_blocks
         self.num_states = self.decoder.num_states
@@ -99,7 +99,7 @@ class ChatModel(LanguageModel):
         if drafter:
             drafter.observe(layout, hidden)
         # In a decode step, every row is sampled.
-        if all(span.samples and len(span.tokens) == 1 + span.drafts for span in spans):
+        if all(span.draws_token and len(span.tokens) == 1 + span.num_drafts for span in spans):
             return hidden
         return hidden.index_select(0, layout.sampled)
 

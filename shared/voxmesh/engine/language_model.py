@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from voxmesh.chat.constraint import Vocabulary
+from voxmesh.chat.constraint import GrammarVocabulary
 from voxmesh.chat.messages import join_transcripts
 from voxmesh.chat.template import NO_OPTIONS, Template, make_turn
 from voxmesh.core.chunk import Chunk
@@ -72,8 +72,8 @@ class LanguageModel(ABC):
         self.eos_tokens = {template.eos_token, *(eos if isinstance(eos, list) else [eos])}
 
     @cached_property
-    def token_vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.template, self.vocab_size, self.eos_tokens)
+    def token_vocabulary(self) -> GrammarVocabulary:
+        return GrammarVocabulary(self.template, self.vocab_size, self.eos_tokens)
 
     def prompt(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options = NO_OPTIONS) -> Prompt:
         """Build the prompt, on any thread. `media` holds the encoder's output for each media part."""

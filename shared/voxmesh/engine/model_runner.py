@@ -148,7 +148,7 @@ class ModelRunner:
         sampled = {}
         draws: list[Draw] = []
         for row, drafts, mask in zip(rows, all_drafts, masks, strict=True):
-            if row.span.samples:
+            if row.span.draws_token:
                 error = mask if isinstance(mask, MeshError) else None
                 read_talker_context = (
                     model.talker_context(row.prompt, row.span.blocks) if row.needs_talker_context else None

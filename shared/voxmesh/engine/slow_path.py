@@ -14,7 +14,7 @@ from voxmesh.engine.drafters import Drafter
 from voxmesh.engine.language_model import DeviceTokens, LanguageModel, Prompt
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
-from voxmesh.runtime.cores import reshare
+from voxmesh.runtime.cores import rebalance_threads
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.weights.checkpoint import Checkpoint
@@ -77,7 +77,7 @@ class TransformersModel(LanguageModel):
         for sequence in preempted:
             del self._states[sequence]
         logits = torch.stack(list(map(self._forward_span, spans, prompts)))
-        return logits[[span.samples for span in spans]]
+        return logits[[span.draws_token for span in spans]]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """This model's final states are logits already."""
@@ -88,7 +88,7 @@ class TransformersModel(LanguageModel):
 
     def _forward_span(self, span: Span, prompt: Prompt) -> Tensor:
         """Return the logits after the span's last token."""
-        reshare()
+        rebalance_threads()
         if span.start == 0:
             self._states[span.sequence] = SequenceState()
         state = self._states.setdefault(span.sequence, SequenceState())

@@ -84,7 +84,7 @@ def choose_tokens(model: LanguageModel, states: Tensor, draws: Sequence[Draw]) -
     if not draws:
         return torch.empty(0, dtype=torch.int64, device=states.device), {}
     logprobs = {}
-    if model.kernels.static_tokens and all(draw.uses_raw_logits for draw in draws):
+    if model.kernels.max_graph_tokens and all(draw.uses_raw_logits for draw in draws):
         tokens = model.draw(states, *_sampler_inputs(draws))
     else:
         logits = model.logits(states)

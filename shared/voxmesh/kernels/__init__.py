@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from voxmesh.errors import StartupError
-from voxmesh.kernels.cpu.backend import Native, has_bfloat16
+from voxmesh.kernels.cpu.backend import NativeKernels, has_bfloat16
 from voxmesh.kernels.cpu.library import Format, usable_builds
 from voxmesh.kernels.quantized import Quantize
 from voxmesh.kernels.reference import Kernels
@@ -84,9 +84,9 @@ def _cpu(dtype_name: str, quantize: Quantize | None, cpu_isa: str | None) -> Ker
         return Kernels(torch.device("cpu"), getattr(torch, dtype_name))
     dense_dtype = torch.bfloat16 if has_bfloat16() and not cpu_isa and dtype_name != "float16" else torch.float32
     if quantize == "stored":
-        return Native(builds[0], Format.INT8, dense_dtype, keeps_int4=True)
+        return NativeKernels(builds[0], Format.INT8, dense_dtype, keeps_int4=True)
     format_name = quantize or dtype_name
-    return Native(builds[0], None if format_name == "auto" else Format[format_name.upper()], dense_dtype)
+    return NativeKernels(builds[0], None if format_name == "auto" else Format[format_name.upper()], dense_dtype)
 
 
 def _cuda(device: torch.device, dtype: torch.dtype, quantize: Quantize | None, use_triton: bool) -> Kernels:
@@ -96,10 +96,10 @@ def _cuda(device: torch.device, dtype: torch.dtype, quantize: Quantize | None, u
     if not use_triton:
         return Kernels(device, dtype)
     try:
-        from voxmesh.kernels.cuda.backend import Cuda
+        from voxmesh.kernels.cuda.backend import CudaKernels
     except ImportError as error:
         raise _no_triton(str(error)) from None
-    return Cuda(device, dtype, quantize)
+    return CudaKernels(device, dtype, quantize)
 
 
 def _no_triton(reason: str) -> StartupError:

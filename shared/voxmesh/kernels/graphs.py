@@ -77,7 +77,7 @@ class GraphRunner:
         self._kernels = kernels
         self._step = step
         self._paging = paging
-        self.sizes = buckets(max_rows) if kernels.static_tokens and max_rows else []
+        self.sizes = buckets(max_rows) if kernels.max_graph_tokens and max_rows else []
         self._graphs: dict[int, _Graph] = {}
         if not self.sizes:
             return

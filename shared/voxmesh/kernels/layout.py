@@ -87,7 +87,7 @@ class Layout:
     @cached_property
     def sampled(self) -> Tensor:
         ends = zip(self.spans, self.offsets[1:], strict=True)
-        rows = [row for span, end in ends if span.samples for row in range(end - 1 - span.drafts, end)]
+        rows = [row for span, end in ends if span.draws_token for row in range(end - 1 - span.num_drafts, end)]
         return upload(np.array(rows, np.int64), self._device)
 
     @cached_property
@@ -112,7 +112,7 @@ class Layout:
         first = 0
         for span in self.spans:
             for run in span.state_runs:
-                drafts = span.drafts if run is span.state_runs[-1] else 0
+                drafts = span.num_drafts if run is span.state_runs[-1] else 0
                 rows.append((run.source, run.target, first, run.num_tokens + drafts, run.num_replayed, drafts))
                 first += run.num_tokens + drafts
         assert first == self.offsets[-1], "a span lacks its state"

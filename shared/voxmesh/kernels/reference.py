@@ -93,9 +93,7 @@ class Kernels:
     """
 
     has_graphs = False
-    static_tokens = 0  # steps of up to this many tokens run over fixed buffers, which a GPU replays as graphs
-    # On a GPU whose other users are known: the most bytes for a KV cache, and the bytes that it must leave free.
-    cache_plan: tuple[int, int] | None = None
+    max_graph_tokens = 0  # steps of up to this many tokens run over fixed buffers, which a GPU replays as graphs
 
     def __init__(self, device: torch.device, dtype: torch.dtype, dense_dtype: torch.dtype | None = None) -> None:
         self.device = device

@@ -19,12 +19,12 @@ class CodePredictor:
     """Each frame is a sequence of its own. Row r always uses the same blocks, so layouts are built once and cached."""
 
     def __init__(self, take: Take, kernels: Kernels, config: Any, max_rows: int) -> None:
-        self.groups: int = config.num_code_groups
+        self.num_codebooks: int = config.num_code_groups
         self._device = kernels.device
-        self._blocks_per_row = blocks_for(self.groups)
+        self._blocks_per_row = blocks_for(self.num_codebooks)
         config.sliding_window = None
         self._decoder = Decoder(under(take, "model."), kernels, config, max_rows * self._blocks_per_row * BLOCK_TOKENS)
-        codebooks = range(self.groups - 1)
+        codebooks = range(self.num_codebooks - 1)
         shape = (config.vocab_size, config.hidden_size)
         heads = [kernels.head(take(f"lm_head.{codebook}.weight", *shape)) for codebook in codebooks]
         tables = [take(f"model.codec_embedding.{codebook}.weight", *shape) for codebook in codebooks]
@@ -48,7 +48,7 @@ class CodePredictor:
         codes = []
         next_code = self._sampling(settings)
         x = torch.stack([hidden, first_embedding], 1).flatten(0, 1)
-        for codebook in range(self.groups - 1):
+        for codebook in range(self.num_codebooks - 1):
             # The first pass runs over two tokens a row, and draws from the second. Each later one runs over one.
             start, count = (codebook + 1, 1) if codebook else (0, 2)
             layout, angles = self._layout_and_angles(num_rows, start, count)

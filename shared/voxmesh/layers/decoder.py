@@ -38,9 +38,9 @@ class DecoderLayer:
             kernels.rms_norm(take(f"{name}_layernorm.weight", config.hidden_size), config.rms_norm_eps)
             for name in ("input", "post_attention")
         )
-        self.keeps_state = sizes.is_recurrent_layer(config, layer)
+        self.is_recurrent = sizes.is_recurrent_layer(config, layer)
         self.attention: Attention | GatedDeltaNet
-        if self.keeps_state:
+        if self.is_recurrent:
             self.attention = GatedDeltaNet(under(take, "linear_attn."), kernels, config)
         else:
             self.attention = Attention(under(take, "self_attn."), kernels, config, layer)
@@ -143,7 +143,7 @@ class Decoder:
         paged = iter(torch.empty(shape, dtype=dtype, device=kernels.device))
         self.caches = [
             torch.empty(self.num_states, sizes.state_slot_floats(config), device=kernels.device)
-            if layer.keeps_state
+            if layer.is_recurrent
             else next(paged)
             for layer in self.layers
         ]
@@ -159,7 +159,7 @@ class Decoder:
         Recurrent layers take their state runs as one more input. A span that saves a snapshot has several runs, and
         each needs a launch, so its step runs without a graph.
         """
-        if not self.kernels.static_tokens:
+        if not self.kernels.max_graph_tokens:
             return
         device = self.kernels.device
 
@@ -177,7 +177,7 @@ class Decoder:
 
         runners = {
             layer_range: GraphRunner(
-                name, self.kernels, partial(step, layer_range), example, self.kernels.static_tokens, self.paging
+                name, self.kernels, partial(step, layer_range), example, self.kernels.max_graph_tokens, self.paging
             )
             for layer_range in dict.fromkeys([*self._layer_type_by_range, *parts])
         }

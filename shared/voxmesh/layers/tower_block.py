@@ -10,7 +10,7 @@ from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Activation, Linear
 from voxmesh.layers.layer_norm import layer_norm
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.weights.tensors import Take, under
 
 
@@ -56,7 +56,7 @@ class WhisperStem:
         return x
 
 
-class Block:
+class TowerBlock:
     """Self-attention and an MLP. Whisper's decoder calls the projections itself, around its KV cache."""
 
     def __init__(self, take: Take, kernels: Kernels, width: int, inner: int, style: BlockStyle = WHISPER) -> None:
@@ -73,7 +73,7 @@ class Block:
     def feed_forward(self, x: Tensor) -> Tensor:
         return self.down(self.up(x), residual=x)
 
-    def __call__(self, x: Tensor, heads: int, score_bias: Tensor | None = None) -> Parts[Tensor]:
+    def __call__(self, x: Tensor, heads: int, score_bias: Tensor | None = None) -> Sliceable[Tensor]:
         """x is [rows, width], and every row attends to all rows."""
         yield
         q, k, v = self.qkv(x).view(len(x), 3, heads, -1).unbind(1)
@@ -82,12 +82,14 @@ class Block:
         return self.feed_forward(x)
 
 
-def siglip_blocks(take: Take, kernels: Kernels, config: Any) -> list[Block]:
+def siglip_blocks(take: Take, kernels: Kernels, config: Any) -> list[TowerBlock]:
     if config.hidden_act != "gelu_pytorch_tanh":
         raise StartupError(f"the vision tower's activation {config.hidden_act} is not supported")
     style = BlockStyle("layer_norm1", "layer_norm2", "mlp.", True, "gelu_tanh", config.layer_norm_eps)
     kernels = kernels.eight_bit()
     return [
-        Block(under(take, f"encoder.layers.{index}."), kernels, config.hidden_size, config.intermediate_size, style)
+        TowerBlock(
+            under(take, f"encoder.layers.{index}."), kernels, config.hidden_size, config.intermediate_size, style
+        )
         for index in range(config.num_hidden_layers)
     ]

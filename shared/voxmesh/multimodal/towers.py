@@ -18,10 +18,10 @@ from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.layers.decoder import MODEL_TYPES
 from voxmesh.media.audio import decode_audio
-from voxmesh.runtime.resumable import Parts, Resumable, advance_in_order
+from voxmesh.runtime.time_slicing import Sliceable, SlicedWork, advance_in_order
 from voxmesh.runtime.worker import Worker
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.encoder.worker import FILE, EncoderModel, EncoderWorker, Piece, samples_schema
+from voxmesh.stages.encoder.worker import FILE, EncoderModel, EncoderTask, EncoderWorker, samples_schema
 from voxmesh.stages.thinker.worker import ThinkerWorker
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.checkpoint import Checkpoint
@@ -87,7 +87,7 @@ class TowerModel(ABC):
     def load_towers(self, take: Take, kernels: Kernels) -> None: ...
 
     @abstractmethod
-    def split(self, item: Chunk) -> list[Parts[Any]]:
+    def split(self, item: Chunk) -> list[Sliceable[Any]]:
         """Decode an item, on a helper thread. Return an unstarted generator for each window or tile."""
 
     def assemble(self, results: Sequence[Any]) -> dict[str, np.ndarray]:
@@ -134,7 +134,15 @@ class TowerModel(ABC):
             if f"{prefix}model.norm.weight" in weights:  # as transformers 5.17 saves the audio models
                 prefix += "model."
             take = with_decoder_at(weights.take, prefix, self.head)
-            return TowerChatModel(checkpoint, template, config, take, context.kernels, context.settings.kv_cache_tokens)
+            return TowerChatModel(
+                checkpoint,
+                template,
+                config,
+                take,
+                context.kernels,
+                context.settings.kv_cache_tokens,
+                cache_budget=context.cache_budget,
+            )
 
 
 class TowerEncoder(EncoderModel):
@@ -154,10 +162,10 @@ class TowerEncoder(EncoderModel):
     def warm_up(self) -> None:
         """There is no warm-up: a window or tile takes seconds on a CPU, and the first is no slower than the rest."""
 
-    def prepare(self, item: Chunk, options: Options) -> list[Piece]:
-        return [Piece(Resumable(parts), cost=1) for parts in self._model.split(item)]
+    def prepare(self, item: Chunk, options: Options) -> list[EncoderTask]:
+        return [EncoderTask(SlicedWork(parts), cost=1) for parts in self._model.split(item)]
 
-    def encode(self, batch: Sequence[Resumable[Any]]) -> list[Any]:
+    def encode(self, batch: Sequence[SlicedWork[Any]]) -> list[Any]:
         advance_in_order(batch, STEP_SECONDS)
         return [work.result if work.done else None for work in batch]
 

@@ -10,9 +10,9 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.layers.layer_norm import layer_norm
-from voxmesh.layers.tower_block import Block, WhisperStem
+from voxmesh.layers.tower_block import TowerBlock, WhisperStem
 from voxmesh.multimodal.towers import TowerModel
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.weights.tensors import Take, under
 
 MIN_MEL_FRAMES = 3  # fewer frames give no embedding
@@ -39,12 +39,12 @@ class WhisperTowerModel(TowerModel):
         take = under(take, "audio_tower.")
         self._stem = WhisperStem(take, kernels, config)
         self._blocks = [
-            Block(under(take, f"layers.{index}."), kernels, width, config.encoder_ffn_dim)
+            TowerBlock(under(take, f"layers.{index}."), kernels, width, config.encoder_ffn_dim)
             for index in range(config.encoder_layers)
         ]
         self._norm = layer_norm(take, kernels, "layer_norm", width)
 
-    def split(self, item: Chunk) -> list[Parts[np.ndarray]]:
+    def split(self, item: Chunk) -> list[Sliceable[np.ndarray]]:
         extractor = self._extractor
         work = []
         for window in self.windows_of(item, extractor.n_samples, (MIN_MEL_FRAMES - 1) * extractor.hop_length + 1):
@@ -52,7 +52,7 @@ class WhisperTowerModel(TowerModel):
             work.append(self._encode_window(self.check_finite(mel.input_features[0].T), int(mel.attention_mask.sum())))
         return work
 
-    def _encode_window(self, features: np.ndarray, num_frames: int) -> Parts[np.ndarray]:
+    def _encode_window(self, features: np.ndarray, num_frames: int) -> Sliceable[np.ndarray]:
         """`features` is a whole padded window, [mel frames, bins]."""
         mels = self._kernels.place(torch.from_numpy(features[: num_frames + 2]))  # the convolutions read 2 frames ahead
         x = self._stem(mels, torch.arange((num_frames + 1) // 2))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from itertools import pairwise
 
-from voxmesh.core.settings import JOB_STAGES, STAGES, Settings, Stage
+from voxmesh.core.settings import STAGES, TASK_STAGES, Settings, Stage
 from voxmesh.errors import StartupError
 from voxmesh.models import (
     audioflamingo3,
@@ -62,7 +62,7 @@ class StageModel:
 def choose_model(stage: Stage, settings: Settings) -> StageModel | None:
     """MODEL fills the stages that it declares, and options fill the others. Return None if MODEL lacks the stage."""
     if stage == "thinker" and settings.thinker_url:
-        return StageModel(stage, remote.MODEL, [settings.thinker_url_shown])
+        return StageModel(stage, remote.MODEL, [settings.redacted_thinker_url])
     if settings.model != "cascade":
         checkpoint = Checkpoint(settings.model)
         model = _model_of(checkpoint)
@@ -98,7 +98,7 @@ def _choose_towers(settings: Settings) -> StageModel | None:
 
 def plan_mesh(settings: Settings, stages: Sequence[Stage] | None = None) -> dict[Stage, StageModel]:
     """Choose the models of the given stages, or else of those that --only asks for. No weights are downloaded."""
-    wanted = {stage for job in settings.only for stage in JOB_STAGES[job]} if stages is None else set(stages)
+    wanted = {stage for job in settings.only for stage in TASK_STAGES[job]} if stages is None else set(stages)
     choices = {stage: choose_model(stage, settings) for stage in STAGES if stage in (wanted or STAGES)}
     encoder = choices.get("encoder")
     if stages is None and encoder and "transcript" not in encoder.spec.gives:  # The thinker must transcribe.

@@ -102,7 +102,7 @@ def _kernels(choice: StageModel, settings: Settings, device: str) -> "Kernels":
         quantize = settings.quantize or ("stored" if Checkpoint(choice.sources[0]).quantization else None)
     kernels = choose_kernels(device, dtype, quantize, settings.cpu_isa, settings.triton_kernels == "on")
     if kernels.has_graphs and settings.cuda_graphs == "on":
-        kernels.static_tokens = min(settings.max_batch_tokens, MAX_STATIC_TOKENS)
+        kernels.max_graph_tokens = min(settings.max_batch_tokens, MAX_STATIC_TOKENS)
     return kernels
 
 

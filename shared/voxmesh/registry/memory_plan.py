@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from voxmesh.core.device_defaults import for_card
+from voxmesh.core.device_defaults import with_card_defaults
 from voxmesh.core.processes import process_groups
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.engine.memory import StageSize, check_fit, machine_memory
@@ -56,7 +56,7 @@ def plan_cards(settings: Settings, card_bytes: int = 0) -> dict[str, MemoryPlan]
         settings = settings.model_copy(update={"device": "cuda"})
     if settings.device_of("encoder") == "cpu":  # Setting --ears explicitly keeps the card from changing its default.
         settings = settings.model_copy(update={"ears": settings.ears})
-    settings = for_card(settings, card_bytes)
+    settings = with_card_defaults(settings, card_bytes)
     value_bytes = 4 if settings.dtype == "float32" else 2
     choices = plan_mesh(settings)
 

@@ -11,7 +11,7 @@ BACKGROUND_NICENESS = 10
 _this_thread = threading.local()
 
 
-def reshare() -> None:
+def rebalance_threads() -> None:
     """Divide the cores anew. A long step calls this between its slices, since other stages may start or stop."""
     if share := getattr(_this_thread, "share", None):
         share.divide()
@@ -32,7 +32,7 @@ def available_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-class CoreShare:
+class ThreadAllocator:
     """Gives a step its share of the cores: all of them when no other stage has work.
 
     More compute threads than cores is ten times slower, since OpenMP's waiting threads spin.

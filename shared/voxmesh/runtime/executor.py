@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from voxmesh.core.settings import STAGES
-from voxmesh.runtime.cores import CoreShare
+from voxmesh.runtime.cores import ThreadAllocator
 from voxmesh.runtime.stage_table import StageTable, device_number
 from voxmesh.scheduling.deadline import CPU_HORIZONS, GPU_HORIZONS, Priority
 from voxmesh.scheduling.memory import MemoryPlan
@@ -74,11 +74,13 @@ class StepQueue:
         self._stream = None
         if executor.device.startswith("cuda"):
             self._stream = torch.cuda.Stream(executor.device, STREAM_PRIORITIES.get(stage, 0))
-        self._cores = CoreShare(executor.num_cores, torch.set_num_threads if torch else lambda _: None, table, slot)
+        self._cores = ThreadAllocator(
+            executor.num_cores, torch.set_num_threads if torch else lambda _: None, table, slot
+        )
         self._compute = ThreadPoolExecutor(1, "compute", self.enter_thread)
         self._collector = ThreadPoolExecutor(1, "collect")
         self._device = table.device[slot] = device_number(executor.device) if executor.device else -slot - 1
-        self._pipeline_position = table.place[slot] = 1 + STAGES.index(stage) if stage in STAGES else 0
+        self._pipeline_position = table.position[slot] = 1 + STAGES.index(stage) if stage in STAGES else 0
         # This is the priority at which the stage waits to launch, and the time since when.
         self._waiting: tuple[Priority, float] | None = None
         self._poll: asyncio.TimerHandle | None = None
@@ -166,7 +168,7 @@ class StepQueue:
             if slot != self._slot and table.priority[slot] > priority:
                 return True
             must_await_handoff = priority < Priority.FIRST_AUDIO and table.handoff_until[slot] > now
-            if must_await_handoff and table.place[slot] >= self._pipeline_position:
+            if must_await_handoff and table.position[slot] >= self._pipeline_position:
                 return True
         return False
 
@@ -196,7 +198,7 @@ class StepQueue:
             self._cores.rest()
         elif priority >= Priority.FIRST_AUDIO > previous_priority:
             for slot in self._neighbours():
-                if table.place[slot] == self._pipeline_position - 1:
+                if table.position[slot] == self._pipeline_position - 1:
                     table.handoff_until[slot] = 0
         if (priority or 0) < previous_priority:
             for queue in self._executor.queues:
@@ -209,7 +211,7 @@ class StepQueue:
         not wait, since their steps are short.
         """
         position = self._pipeline_position
-        if position and any(self._table.place[slot] == position + 1 for slot in self._neighbours()):
+        if position and any(self._table.position[slot] == position + 1 for slot in self._neighbours()):
             self._table.handoff_until[self._slot] = time.monotonic() + HANDOFF_SECONDS
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from voxmesh.core.chunk import Chunk
 from voxmesh.errors import InvalidInput, MeshError
 from voxmesh.runtime.output import TEXT_KINDS, JobOutput, TextFlusher
-from voxmesh.runtime.tracing import Record
+from voxmesh.runtime.tracing import RequestTrace
 from voxmesh.runtime.worker import Worker
 from voxmesh.scheduling.deadline import Deadline, Horizons
 from voxmesh.transport.stage import StageTransport
@@ -94,7 +94,7 @@ class LiveJob:
         self.queue_seconds = 0.0
         self.queued_at: float | None = None  # since when the job has had work without being in a step
         self._wants_timeline = self.options.timeline
-        self.trace = Record(actor.stage, key.request_id, opening.traceparent)
+        self.trace = RequestTrace(actor.stage, key.request_id, opening.traceparent)
 
     @property
     def can_wait(self) -> bool:
@@ -135,7 +135,7 @@ class LiveJob:
         ends_at = self.deadline.playback.ends_at
         if ends_at > self._last_sent_deadline + max(MIN_DEADLINE_UPDATE_SECONDS, self._last_sent_deadline - now):
             self._last_sent_deadline = ends_at
-            self.input.needed_in(ends_at - now)
+            self.input.send_slack(ends_at - now)
 
     def emit(self, chunk: Chunk) -> None:
         if self.is_last_stage:  # any other edge is checked by the stage that receives it

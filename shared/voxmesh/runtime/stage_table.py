@@ -4,7 +4,7 @@ import mmap
 import zlib
 
 NUM_SLOTS = 64  # a row for each stage's replica, and one for the gateway
-BUSY, PRIORITY, HANDOFF_UNTIL, DEVICE, PLACE = COLUMNS = range(5)
+BUSY, PRIORITY, HANDOFF_UNTIL, DEVICE, POSITION = COLUMNS = range(5)
 SLOT_BYTES = 8 * len(COLUMNS)
 TABLE_BYTES = NUM_SLOTS * SLOT_BYTES
 
@@ -21,7 +21,7 @@ class StageTable:
         self.priority = cells[PRIORITY :: len(COLUMNS)]  # the highest of its steps in flight, or 0 when idle
         self.handoff_until = cells[HANDOFF_UNTIL :: len(COLUMNS)]  # see `StepQueue.hand_off`
         self.device = cells[DEVICE :: len(COLUMNS)]  # see `device_number`
-        self.place = cells[PLACE :: len(COLUMNS)]  # in the pipeline, from 1
+        self.position = cells[POSITION :: len(COLUMNS)]  # in the pipeline, from 1
 
 
 def device_number(device: str) -> int:

@@ -34,7 +34,7 @@ def export_spans(service: str) -> Callable[[], object]:
     return provider.shutdown
 
 
-class Record:
+class RequestTrace:
     """One request in one process, as a span, a metric and a log line. None of them holds what a user sent."""
 
     _tracer = trace.get_tracer("voxmesh")

@@ -53,9 +53,9 @@ class Span:
     start: int
     tokens: Sequence[int]
     blocks: Sequence[int]
-    samples: bool  # The span reaches the last known token, so the next one is drawn.
+    draws_token: bool  # The span reaches the last known token, so the next one is drawn.
     num_draft_slots: int = 0  # This many drafts or lookahead tokens may follow `tokens`.
-    drafts: int = 0  # This many of `tokens` are drafts.
+    num_drafts: int = 0  # This many of `tokens` are drafts.
     state_runs: Sequence[StateRun] = ()  # Recurrent layers run these, which cover all tokens but the drafts.
     # The span's one token is still being drawn, and `start` is an upper bound. `resolve` gives the true span.
     awaits_token: bool = False
@@ -81,7 +81,7 @@ class Span:
         if not drafts:
             return self
         tokens = [*self.tokens, *drafts]
-        return Span(self.sequence, self.start, tokens, self.blocks, self.samples, 0, len(drafts), self.state_runs)
+        return Span(self.sequence, self.start, tokens, self.blocks, self.draws_token, 0, len(drafts), self.state_runs)
 
 
 class _VictimInFlight(Exception):
@@ -278,9 +278,9 @@ class Scheduler:
         awaits_token = start >= len(sequence.tokens)
         tokens = PLACEHOLDER if awaits_token else sequence.tokens[start : start + allocation.num_tokens]
         end = start + len(tokens)
-        samples = end >= len(sequence.tokens)
+        draws_token = end >= len(sequence.tokens)
         num_slots = allocation.num_drafts
-        if samples and not num_slots:
+        if draws_token and not num_slots:
             num_slots = min(sequence.num_lookahead_tokens, sequence.max_tokens - end - 1)
         num_slots = self._reserve_draft_slots(sequence, end, num_slots) if num_slots > 0 else 0
         sequence.num_tokens_in_flight += len(tokens) + num_slots
@@ -288,7 +288,7 @@ class Scheduler:
         if self.states:
             assert not awaits_token, "a recurrent state cannot be planned ahead"
             runs = self.states.plan(sequence, start, end, self._wanted_snapshots(sequence, start, end))
-        return Span(sequence, start, tokens, sequence.blocks[:], samples, num_slots, 0, runs, awaits_token)
+        return Span(sequence, start, tokens, sequence.blocks[:], draws_token, num_slots, 0, runs, awaits_token)
 
     def _reserve_draft_slots(self, sequence: TokenSequence, end: int, wanted: int) -> int:
         """Reserve up to `wanted` slots after `end`, from free blocks alone, and return how many."""

@@ -1,1 +1,1 @@
-"""A transcript's segments, languages and subtitles."""
+"""Transcripts: the windows of speech that they come from, and their words, segments, languages and subtitles."""

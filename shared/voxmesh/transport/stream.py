@@ -126,7 +126,7 @@ class StreamReceiver:
             self._credit += self._unreturned_credit
             self._unreturned_credit = 0
 
-    def needed_in(self, seconds: float) -> None:
+    def send_slack(self, seconds: float) -> None:
         """Tell the sender how long it is until the listener runs out of audio."""
         if self._send and not self.closed:
             self._send(self._key.frame(slack_seconds=seconds), ())

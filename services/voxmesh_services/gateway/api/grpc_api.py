@@ -21,12 +21,12 @@ from voxmesh_services.gateway.live.checkpoints import LiveCheckpoints
 from voxmesh_services.gateway.live.conversation import Conversation
 from voxmesh_services.gateway.live.outbox import Outbox
 from voxmesh_services.gateway.routing.concurrency import WorkKind
-from voxmesh_services.gateway.routing.leg import Events, gather_reply
+from voxmesh_services.gateway.routing.events import Events, gather_reply
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.recording import Parts
 from voxmesh_services.gateway.routing.request_log import RequestLog, logging_request
 from voxmesh_services.host.rpc import Context, apply_deadline, errors_as_status, with_idle_timeout
-from voxmesh_services.host.wait_limit import WaitLimit
+from voxmesh_services.host.timeout import ReusableTimeout
 
 
 def log_wrong_key() -> None:
@@ -119,7 +119,7 @@ class GrpcApi:
         return await self._mesh.replicas.status()
 
     async def _write_all(self, events: Events | Parts, context: Context) -> None:
-        with closing(WaitLimit(self._stall_seconds, "the client read nothing")) as limit:
+        with closing(ReusableTimeout(self._stall_seconds, "the client read nothing")) as limit:
             async with aclosing(events):
                 async for event in events:
                     with limit:

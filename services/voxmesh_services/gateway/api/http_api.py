@@ -36,11 +36,11 @@ from voxmesh_services.gateway.api.spool import SpooledUpload
 from voxmesh_services.gateway.api.to_json import error_body
 from voxmesh_services.gateway.api.transcriptions.form import MAX_FIELD_BYTES, read_form
 from voxmesh_services.gateway.routing.choices import chat_choices
-from voxmesh_services.gateway.routing.leg import Events, each
+from voxmesh_services.gateway.routing.events import Events, each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import HANDLER_LOG, RequestLog, recording_errors
 from voxmesh_services.host.monitoring import merged_metrics
-from voxmesh_services.host.wait_limit import WaitLimit
+from voxmesh_services.host.timeout import ReusableTimeout
 
 T = TypeVar("T")
 ByteStream = AsyncGenerator[bytes, None]
@@ -236,7 +236,10 @@ class HttpApi:
     async def _ready(self, _: web.Request) -> web.Response:
         """200 once every stage can serve."""
         waiting = ["gateway"] if self._mesh.drain.has_begun else self._mesh.replicas.waiting_for
-        return web.json_response({"ready": not waiting, "waiting_for": waiting}, status=503 if waiting else 200)
+        body: dict[str, object] = {"ready": not waiting, "waiting_for": waiting}
+        if mismatches := self._mesh.replicas.version_mismatches():
+            body["version_mismatches"] = mismatches
+        return web.json_response(body, status=503 if waiting else 200)
 
     async def _metrics(self, _: web.Request) -> web.Response:
         """Prometheus metrics."""
@@ -272,7 +275,7 @@ class HttpApi:
             try:
                 await response.prepare(request)
                 await response.write(first)
-                with closing(WaitLimit(self._stall_seconds, "the client read nothing")) as limit:
+                with closing(ReusableTimeout(self._stall_seconds, "the client read nothing")) as limit:
                     async for chunk in chunks:
                         with limit:
                             await response.write(chunk)

@@ -21,7 +21,7 @@ from voxmesh.core.tasks import internal_error
 from voxmesh.errors import Cancelled, InvalidInput, MeshError, TimedOut
 from voxmesh.transcripts.languages import LANGUAGE_NAMES
 from voxmesh.v1.types_pb2 import Options
-from voxmesh_services.gateway.routing.leg import each
+from voxmesh_services.gateway.routing.events import each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import RequestLog, logging_request
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Self, TypeVar
 
 from voxmesh.errors import Cancelled, MeshError, TimedOut
-from voxmesh_services.host.wait_limit import WaitLimit
+from voxmesh_services.host.timeout import ReusableTimeout
 
 T = TypeVar("T")
 MAX_PENDING_EVENTS = 32
@@ -46,7 +46,7 @@ class Outbox(Generic[T]):
             raise self._error
 
     async def _write_all(self) -> None:
-        limit = WaitLimit(self._stall_seconds, "the client read nothing")
+        limit = ReusableTimeout(self._stall_seconds, "the client read nothing")
         try:
             while await self._filled.wait():
                 self._filled.clear()

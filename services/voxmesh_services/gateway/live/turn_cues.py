@@ -78,7 +78,7 @@ def audio_score(finished_prob: float) -> float:
 
 
 def words_score(text: str, last_logprob: float, is_answer: bool) -> float:
-    """The weights are rounded from a fit to the sets of benchmarks/live.py.
+    """The weights are rounded from a fit to the sets of benchmarks/speech/live.py.
 
     `last_logprob` is that of the transcript's last token, which tells how sure the recogniser was of its full stop.
     `is_answer` says that the caller was asked a question.

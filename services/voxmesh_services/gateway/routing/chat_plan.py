@@ -38,7 +38,9 @@ class ChatPlan:
         self._media = media
         self._later_stages = later_stages
         self._becomes_text = [becomes_text(chunk.kind) for chunk in media]
-        self._uses_digests = not all(self._becomes_text) and backend.replicas.all_keep_media
+        self._uses_digests = (
+            not all(self._becomes_text) and backend.replicas.describe("thinker").capabilities.keeps_media
+        )
         self._digests = [b""] * len(media)
         self._is_marked_sent = False
         self.sends_all_media = False  # set once a thinker has evicted media that was left out

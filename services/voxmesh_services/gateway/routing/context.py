@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from voxmesh.core.metrics import RESUMES
 from voxmesh.errors import Cancelled, MeshError
-from voxmesh.runtime.tracing import Record
+from voxmesh.runtime.tracing import RequestTrace
 from voxmesh.transport.call import Caller
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.gateway.routing.concurrency import IN_CONVERSATION, ConcurrencyLimits
@@ -41,7 +41,7 @@ class Backend:
 
 
 class RequestContext:
-    trace: Record  # set by `admit`
+    trace: RequestTrace  # set by `admit`
 
     def __init__(self, backend: Backend, options: Options) -> None:
         self.backend = backend
@@ -60,7 +60,7 @@ class RequestContext:
     @contextmanager
     def admit(self) -> Iterator[None]:
         """Hold a slot among the gateway's requests, and record how the request ends."""
-        self.trace = Record("gateway", self.id, self.log.traceparent)
+        self.trace = RequestTrace("gateway", self.id, self.log.traceparent)
         failure: MeshError = Cancelled()
         try:
             with self.backend.limits.admit("turns" if self.is_turn else "requests"):

@@ -10,7 +10,7 @@ import numpy as np
 
 from voxmesh.media.smart_turn import SmartTurn
 from voxmesh.media.vad import Vad, speech_probs_together
-from voxmesh.runtime.cores import CoreShare, available_cores
+from voxmesh.runtime.cores import ThreadAllocator, available_cores
 from voxmesh.runtime.stage_table import StageTable
 from voxmesh.weights.checkpoint import hub_file
 
@@ -75,7 +75,7 @@ class TurnModel:
     """The end-of-turn model is loaded when the first conversation asks for it."""
 
     def __init__(self, source: str, table_fd: int = -1, slot: int = 0) -> None:
-        self._cores = CoreShare(1, lambda threads: None, StageTable(table_fd), slot)
+        self._cores = ThreadAllocator(1, lambda threads: None, StageTable(table_fd), slot)
         self._source = source
         self._loading: asyncio.Future[None] | None = None
         self._wait_until = 0.0

@@ -19,8 +19,8 @@ from voxmesh_services.gateway.routing.concurrency import IN_CONVERSATION, Concur
 from voxmesh_services.gateway.routing.context import Backend
 from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
 from voxmesh_services.gateway.routing.drain import Drain
+from voxmesh_services.gateway.routing.events import Events
 from voxmesh_services.gateway.routing.hooks import Hooks
-from voxmesh_services.gateway.routing.leg import Events, gather_reply  # noqa: F401
 from voxmesh_services.gateway.routing.relay import RelayedChat
 from voxmesh_services.gateway.routing.replicas import Replicas
 from voxmesh_services.gateway.routing.request import ReplyRequest

@@ -8,9 +8,9 @@ from typing import IO, Any
 
 from voxmesh.client import join_transcription
 from voxmesh.core.chunk import Chunk
-from voxmesh.core.limits import check_hearing_fits
-from voxmesh.media.speech_windows import SpeechWindow
+from voxmesh.core.limits import check_recognizer_supports
 from voxmesh.transcripts.segments import UNSPACED_SCRIPT, split_segment
+from voxmesh.transcripts.speech_windows import SpeechWindow
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh.v1.types_pb2 import Capabilities, Event, Options, Segment
 from voxmesh_services.gateway.routing.context import Backend, RequestContext
@@ -33,7 +33,7 @@ class Recording:
         self._context = RequestContext(backend, options)
         self._transcribe_window = transcribe_window
         self._encoder = backend.replicas.describe("encoder")
-        check_hearing_fits(options.hearing, self._encoder.model, capabilities)
+        check_recognizer_supports(options.hearing, self._encoder.model, capabilities)
         self.ignored = ["prompt"] if options.hearing.prompt and not capabilities.takes_prompt else []
         self._options = options
         self._language = options.language

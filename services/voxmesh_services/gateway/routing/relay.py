@@ -14,8 +14,8 @@ from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Event, Finish, Message
 from voxmesh_services.gateway.routing.chat_plan import ChatPlan
 from voxmesh_services.gateway.routing.context import Backend
+from voxmesh_services.gateway.routing.events import Events, final_event
 from voxmesh_services.gateway.routing.hooks import Hooks
-from voxmesh_services.gateway.routing.leg import Events, final_event
 from voxmesh_services.gateway.routing.request import ReplyRequest
 from voxmesh_services.gateway.routing.resumable_call import SPEECH_STAGES, ResumableCall
 from voxmesh_services.gateway.routing.text_buffer import TextBuffer

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from cachetools import LRUCache
 
-from voxmesh.core.settings import JOB_STAGES, STAGES, Settings, Stage
+from voxmesh.core.settings import STAGES, TASK_STAGES, Settings, Stage
 from voxmesh.errors import InvalidInput, StartupError, Unavailable
 from voxmesh.transport import LINK_VERSION
 from voxmesh.transport.call import Caller, Hop
@@ -66,12 +66,6 @@ class Replicas:
         mismatch = self.version_mismatches().get(stage)
         return Unavailable(f"{message}: {mismatch}" if mismatch else message)
 
-    @property
-    def all_keep_media(self) -> bool:
-        """During an upgrade, some thinkers may not."""
-        thinkers = [replica for replica in self._by_stage["thinker"].values() if replica.admits]
-        return bool(thinkers) and all(replica.description.capabilities.keeps_media for replica in thinkers)
-
     async def _discover(self, stage: Stage, tasks: asyncio.TaskGroup) -> None:
         names = self._settings.stages[stage]
         known = self._by_stage[stage]
@@ -121,7 +115,7 @@ class Replicas:
     def describe(self, stage: Stage) -> Description:
         """The latest description of one of the stage's replicas, which all run the same model."""
         if stage not in self._by_stage:
-            job = next(job for job, stages in JOB_STAGES.items() if stage in stages)
+            job = next(job for job, stages in TASK_STAGES.items() if stage in stages)
             raise InvalidInput(
                 f"this request needs the {stage} stage, which this mesh does not have; --only must include {job}"
             )

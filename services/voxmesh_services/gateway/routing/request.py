@@ -9,7 +9,7 @@ from voxmesh.v1.types_pb2 import Checkpoint, Message, Options
 from voxmesh_services.gateway.routing.capacity import Playback
 from voxmesh_services.gateway.routing.checkpoints import ReplyCheckpoints
 from voxmesh_services.gateway.routing.context import Backend, RequestContext
-from voxmesh_services.gateway.routing.leg import Events
+from voxmesh_services.gateway.routing.events import Events
 from voxmesh_services.gateway.routing.resumable_call import Plan, ResumableCall
 from voxmesh_services.gateway.routing.text_buffer import TextBuffer
 

@@ -17,7 +17,7 @@ from voxmesh.v1.types_pb2 import Checkpoint, Event, Finish, Message, Options, Tr
 from voxmesh_services.gateway.routing.chat_plan import ChatPlan
 from voxmesh_services.gateway.routing.checkpoints import ReplyCheckpoints
 from voxmesh_services.gateway.routing.context import RequestContext
-from voxmesh_services.gateway.routing.leg import Events, final_event
+from voxmesh_services.gateway.routing.events import Events, final_event
 from voxmesh_services.gateway.routing.progress import CallProgress
 
 # A plan returns an attempt's stages and input, given the trail of the attempts before it.

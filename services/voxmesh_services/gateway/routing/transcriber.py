@@ -11,7 +11,7 @@ from voxmesh.core.limits import check_options
 from voxmesh.v1.types_pb2 import Capabilities, Event, HeardToken, Media, Message, Options, Part, Sampling, Segment
 from voxmesh_services.gateway.routing.chat_plan import ChatPlan
 from voxmesh_services.gateway.routing.context import Backend, RequestContext
-from voxmesh_services.gateway.routing.leg import each
+from voxmesh_services.gateway.routing.events import each
 from voxmesh_services.gateway.routing.recording import Recording
 from voxmesh_services.gateway.routing.request import ReplyRequest
 from voxmesh_services.gateway.routing.resumable_call import ResumableCall

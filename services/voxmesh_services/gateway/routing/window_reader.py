@@ -7,8 +7,8 @@ from typing import IO, Self
 
 from voxmesh.core.limits import MAX_RECORDING_SECONDS
 from voxmesh.errors import Cancelled, TimedOut
-from voxmesh.media.speech_windows import FileWindows, SpeechWindow
 from voxmesh.runtime.cores import lower_priority
+from voxmesh.transcripts.speech_windows import FileWindows, SpeechWindow
 
 NORMAL_PRIORITY_BLOCKS = 20  # the first window lies within these blocks; the rest is decoded at a low priority
 

@@ -55,7 +55,7 @@ class NativeNorm(RmsNorm):
         return y
 
 
-class Native(Kernels):
+class NativeKernels(Kernels):
     """Without a `weight_format`, weights take 16 bits: bfloat16 ones stay as they are if the CPU multiplies those.
 
     With `keeps_int4`, a matrix that 4 bits hold without loss is packed as INT4.
@@ -224,7 +224,7 @@ def _layer_struct(layer: Any, cache: Tensor) -> LayerStruct:
         out=attention.out.matrix,
         eps=layer.before_mlp.eps,
     )
-    if layer.keeps_state:
+    if layer.is_recurrent:
         struct.delta_net = _delta_net_struct(attention.recurrence, cache)
     else:
         struct.qk_norm = attention.qk_norm and attention.qk_norm.weight.data_ptr()

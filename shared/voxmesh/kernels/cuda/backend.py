@@ -72,7 +72,7 @@ def _sample_and_embed_reference(settings: Tensor, logits: Tensor, keys: Tensor, 
     return codes, table[codes].to(logits.dtype)
 
 
-class Cuda(Kernels):
+class CudaKernels(Kernels):
     has_graphs = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, quantize: Quantize | None = None) -> None:
@@ -207,7 +207,7 @@ class Cuda(Kernels):
 
     def _fold(self, layer: Any, attend: AttendProjected | None = None) -> FoldedLayer:
         add_mlp = self._add_mlp(layer.mlp, layer.before_mlp)
-        if layer.keeps_state:
+        if layer.is_recurrent:
             return FoldedLayer(lambda x, *rest: x + layer.attention(layer.before_attention(x), *rest), add_mlp)
         qkv = self._matvec(layer.attention.qkv, layer.before_attention)
         out = self._matvec(layer.attention.out, adds_residual=True)

@@ -30,7 +30,7 @@ def can_fold(layer: Any) -> bool:
     if hasattr(layer.mlp, "experts"):
         mlps = [mlp for mlp in (layer.mlp.experts[0], layer.mlp.shared) if mlp]
     products = [product for mlp in mlps for product in (mlp.gate_up, mlp.down)]
-    if not layer.keeps_state:
+    if not layer.is_recurrent:
         products += [layer.attention.qkv, layer.attention.out]
     has_one_format = len({bits_of(mlp.gate_up.weight) for mlp in mlps}) == 1
     return has_one_format and all(matvec.supports(product.weight) for product in products)

@@ -17,7 +17,7 @@ from voxmesh.layers.modules import load_module
 from voxmesh.media.pictures import decode_image
 from voxmesh.models.gemma3n.decoder import Gemma3nDecoder, load_embedder
 from voxmesh.multimodal.towers import TowerModel
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.weights.tensors import Take, under
 
@@ -45,7 +45,7 @@ class Gemma3n(TowerModel):
             )
             self._embed_vision = load_embedder(take, kernels, config, "vision")
 
-    def split(self, item: Chunk) -> list[Parts[np.ndarray]]:
+    def split(self, item: Chunk) -> list[Sliceable[np.ndarray]]:
         if item.kind == "image":
             if not self._has_vision_tower:
                 raise InvalidInput(f"this model needs timm to see pictures; on its server, {install_hint('timm')}")
@@ -55,12 +55,12 @@ class Gemma3n(TowerModel):
         mels = [self.process(self._extractor, [window], return_tensors="pt") for window in windows]
         return [self._encode_audio(self.check_finite(mel.input_features), mel.input_features_mask) for mel in mels]
 
-    def _encode_audio(self, features: torch.Tensor, is_sound: torch.Tensor) -> Parts[np.ndarray]:
+    def _encode_audio(self, features: torch.Tensor, is_sound: torch.Tensor) -> Sliceable[np.ndarray]:
         yield
         output = self._conformer(self._kernels.place(features), ~is_sound.to(self._kernels.device, torch.bool))
         return self._embed_audio(inputs_embeds=output.last_hidden_state[~output.audio_mel_mask]).float().cpu().numpy()
 
-    def _encode_image(self, pixels: torch.Tensor) -> Parts[np.ndarray]:
+    def _encode_image(self, pixels: torch.Tensor) -> Sliceable[np.ndarray]:
         yield
         [maps] = self._mobilenet(self._kernels.place(pixels[None]), do_pooling=False).last_hidden_state
         return self._embed_vision(inputs_embeds=maps.flatten(1).T * len(maps) ** 0.5).float().cpu().numpy()

@@ -7,7 +7,7 @@ from torch import Tensor
 from voxmesh.kernels import Kernels
 from voxmesh.layers.layer_norm import layer_norm
 from voxmesh.layers.tower_block import siglip_blocks
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.weights.tensors import Take, under
 
 
@@ -34,7 +34,7 @@ class Siglip:
         self._blocks = siglip_blocks(take, kernels, vision)
         self._norm = layer_norm(take, kernels, "post_layernorm", width, vision.layer_norm_eps)
 
-    def __call__(self, pixels: Tensor) -> Parts[Tensor]:
+    def __call__(self, pixels: Tensor) -> Sliceable[Tensor]:
         """`pixels` is [side, side, channels], normalized."""
         vision = self._vision
         x = self._embed(_merge_squares(pixels, vision.patch_size)) + self._positions

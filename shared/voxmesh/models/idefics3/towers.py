@@ -12,7 +12,7 @@ from voxmesh.kernels import Kernels
 from voxmesh.media.pictures import decode_image
 from voxmesh.models.idefics3.siglip import Siglip
 from voxmesh.multimodal.tiled_towers import EncodedTile, TiledTowerModel
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.weights.tensors import Take
 
 BORDER = "<fake_token_around_image>"
@@ -34,7 +34,7 @@ class Idefics3(TiledTowerModel):
         if self._processor.max_image_size["longest_edge"] != self.config.vision_config.image_size:
             raise StartupError(f"{self.checkpoint.name}: its processor's tiles are not of its tower's size")
 
-    def split(self, item: Chunk) -> list[Parts[EncodedTile]]:
+    def split(self, item: Chunk) -> list[Sliceable[EncodedTile]]:
         splits = self._processor.do_image_splitting and item.detail != LOW_DETAIL
         # Tiles stay uint8 while they wait for their step, and `_encode_tile` normalizes them.
         options = {"do_rescale": False, "do_normalize": False, "do_pad": False}
@@ -49,7 +49,7 @@ class Idefics3(TiledTowerModel):
         grid = output["rows"][0][0], output["cols"][0][0]
         return [self._encode_tile(tile, grid) for tile in output["pixel_values"][0]]
 
-    def _encode_tile(self, tile: np.ndarray, grid: tuple[int, int]) -> Parts[EncodedTile]:
+    def _encode_tile(self, tile: np.ndarray, grid: tuple[int, int]) -> Sliceable[EncodedTile]:
         processor = self._processor
         pixels = (np.moveaxis(tile, 0, 2) * processor.rescale_factor - processor.image_mean) / processor.image_std
         embeddings = yield from self._tower(self._kernels.place(torch.from_numpy(pixels)))

@@ -15,7 +15,7 @@ REPOSITORY = "onnx-community/Kokoro-82M-v1.0-ONNX"
 STYLE_WIDTH = 256
 
 
-class Files:
+class KokoroFiles:
     """`sources` are the --voice values. Their voices are listed first, and then the others from the same place."""
 
     def __init__(self, sources: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from voxmesh.models.kokoro.layers import AdaInResBlock, OnnxWeights, PaddedConv, StyleProjection
 from voxmesh.models.kokoro.prosody import Prosody
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 
 SAMPLE_RATE = 24_000
 FRAME_SAMPLES = 600
@@ -64,7 +64,7 @@ class SnakeBlock:
                 pair.append((StyleProjection(graph, f"{module}/adain{number}.{index}"), alpha, conv))
             self._pairs.append(pair)
 
-    def __call__(self, x: Tensor, style: Tensor, total: Tensor | None = None) -> Parts[Tensor]:
+    def __call__(self, x: Tensor, style: Tensor, total: Tensor | None = None) -> Sliceable[Tensor]:
         """Return the block's output, added to `total`."""
         for pair in self._pairs:
             y = x
@@ -99,7 +99,7 @@ class IstftNetStage:
         numbers = range(index * BLOCKS_PER_STAGE, (index + 1) * BLOCKS_PER_STAGE)
         self._blocks = [SnakeBlock(graph, f"{GENERATOR}/resblocks.{number}") for number in numbers]
 
-    def __call__(self, x: Tensor, source: Tensor, style: Tensor) -> Parts[Tensor]:
+    def __call__(self, x: Tensor, source: Tensor, style: Tensor) -> Sliceable[Tensor]:
         length = len(x) * self._rate
         x = self._upsample(x, -1, len(x) + 1).view(length + self._rate, -1)[self._rate // 2 :][:length]
         if stride := self._source_stride:
@@ -126,7 +126,7 @@ class IstftNet:
         [basis] = graph.weights(f"{GENERATOR}/istft/stft/ConvTranspose")
         self._inverse_basis = basis[:, 0].to(graph.kernels.device) * (FFT_SAMPLES / HOP_SAMPLES)
 
-    def __call__(self, prosody: Prosody, style: Tensor) -> Parts[Tensor]:
+    def __call__(self, prosody: Prosody, style: Tensor) -> Sliceable[Tensor]:
         """`style` is [1, 128], the first half of a voice's."""
         curves = [
             F.conv1d(curve[None], weight, bias, stride=2, padding=1).T

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from voxmesh.layers.durations import at_speed
 from voxmesh.models.kokoro.layers import LEAKY_RELU_SLOPE, AdaInResBlock, OnnxWeights, PaddedConv, StyleProjection
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 
 ALBERT_DEPTH = 12
 ALBERT_HEADS = 12
@@ -44,7 +44,7 @@ class Albert:
         self._final_norm = graph.layer_norm(f"{layer}/full_layer_layer_norm", ALBERT_EPS)
         self._output_projection = graph.linear("/encoder/bert_encoder")
 
-    def __call__(self, ids: Tensor) -> Parts[Tensor]:
+    def __call__(self, ids: Tensor) -> Sliceable[Tensor]:
         x = self._embedding_projection(self._embedding_norm(self._words[ids] + self._positions[: len(ids)]))
         for _ in range(ALBERT_DEPTH):
             q, k, v = self._qkv(x).view(1, len(x), 3, ALBERT_HEADS, -1).permute(2, 0, 3, 1, 4)
@@ -76,7 +76,7 @@ class CurvePredictor:
         self._blocks = [AdaInResBlock(graph, f"/encoder/{name}.{index}") for index in range(3)]
         self._projection = PaddedConv(graph, f"/encoder/{name}_proj")
 
-    def __call__(self, x: Tensor, style: Tensor) -> Parts[Tensor]:
+    def __call__(self, x: Tensor, style: Tensor) -> Sliceable[Tensor]:
         for block in self._blocks:
             yield
             x = block(x, style)
@@ -103,7 +103,7 @@ class ProsodyNetwork:
         ]
         self._text_lstm = BiLstm(graph, f"{text}/lstm")
 
-    def __call__(self, phoneme_ids: list[int], style: Tensor, speed: float = 1) -> Parts[tuple[Prosody, Tensor]]:
+    def __call__(self, phoneme_ids: list[int], style: Tensor, speed: float = 1) -> Sliceable[tuple[Prosody, Tensor]]:
         """Return the prosody, and the frames of each id and of the padding token at each end.
 
         `style` is [1, 128], the second half of a voice's.

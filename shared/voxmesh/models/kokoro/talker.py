@@ -10,14 +10,14 @@ from voxmesh.core.voices import parse_blend
 from voxmesh.errors import StartupError, UpstreamFailed
 from voxmesh.kernels import Kernels
 from voxmesh.models.kokoro.edge import PROSODY_EDGE
-from voxmesh.models.kokoro.files import Files
+from voxmesh.models.kokoro.files import KokoroFiles
 from voxmesh.models.kokoro.istftnet import FRAME_SAMPLES, SAMPLE_RATE
 from voxmesh.models.kokoro.layers import OnnxWeights
 from voxmesh.models.kokoro.phonemes import symbols_of
 from voxmesh.models.kokoro.prosody import ProsodyNetwork
 from voxmesh.reading.clauses import ClauseLengths
 from voxmesh.reading.lexicon import Lexicon, load_lexicon
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.talker.clause_talker import ClauseTalker
 from voxmesh.stages.talker.clause_voice import Clause, SpeechSegment, TalkerVoice, total_frames
@@ -41,7 +41,7 @@ class KokoroVoice(TalkerVoice):
         self._styles = styles
         self.language = language
 
-    def synthesize(self, text: str, clause: Clause) -> Parts[list[SpeechSegment]]:
+    def synthesize(self, text: str, clause: Clause) -> Sliceable[list[SpeechSegment]]:
         vocabulary = self._talker.vocabulary
         symbols = "".join(symbol for symbol in symbols_of(text, self.language) if symbol in vocabulary).strip()
         segments: list[SpeechSegment] = []
@@ -54,7 +54,7 @@ class KokoroVoice(TalkerVoice):
     def count_phonemes(self, text: str) -> int:
         return sum(map(is_phoneme, symbols_of(text, self.language)))
 
-    def _segment(self, symbols: str, clause: Clause, offset_frames: int) -> Parts[SpeechSegment]:
+    def _segment(self, symbols: str, clause: Clause, offset_frames: int) -> Sliceable[SpeechSegment]:
         talker = self._talker
         speed = clause.speed
         ids = [talker.vocabulary[symbol] for symbol in symbols]
@@ -95,7 +95,7 @@ class KokoroTalker(ClauseTalker):
     # A clause plays only once all of it is decoded, so clauses start shorter and grow more slowly than Piper's.
     clause_lengths = ClauseLengths(first_words=6, min_words_before_comma=3, base_words=3, growth_factor=1, max_words=32)
 
-    def __init__(self, files: Files, kernels: Kernels, lexicon: Lexicon | None = None) -> None:
+    def __init__(self, files: KokoroFiles, kernels: Kernels, lexicon: Lexicon | None = None) -> None:
         self.kernels = kernels
         self.vocabulary = files.vocabulary()
         self.network = ProsodyNetwork(OnnxWeights(files.file("onnx/model.onnx"), kernels))
@@ -120,4 +120,4 @@ class KokoroTalker(ClauseTalker):
 
 
 def load(context: LoadContext) -> KokoroTalker:
-    return KokoroTalker(Files(context.sources), context.kernels, load_lexicon(context.settings.lexicon))
+    return KokoroTalker(KokoroFiles(context.sources), context.kernels, load_lexicon(context.settings.lexicon))

@@ -10,11 +10,11 @@ from voxmesh.core.limits import check_pause
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
 from voxmesh.models.kokoro.edge import MAX_FRAMES, PROSODY_EDGE
-from voxmesh.models.kokoro.files import Files
+from voxmesh.models.kokoro.files import KokoroFiles
 from voxmesh.models.kokoro.istftnet import FRAME_SAMPLES, SAMPLE_RATE, IstftNet
 from voxmesh.models.kokoro.layers import OnnxWeights
 from voxmesh.models.kokoro.prosody import Prosody
-from voxmesh.runtime.resumable import Parts, Resumable, run_to_end
+from voxmesh.runtime.time_slicing import Sliceable, SlicedWork, run_to_end
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.vocoder.worker import FrameStream, VocoderModel, VocoderWorker
 
@@ -29,7 +29,7 @@ class ProsodyStream(FrameStream):
 
     def __init__(self, vocoder: "KokoroVocoder") -> None:
         self._vocoder = vocoder
-        self._decoding: Resumable[np.ndarray] | None = None
+        self._decoding: SlicedWork[np.ndarray] | None = None
         self._num_frames = 0
 
     def push(self, chunk: Chunk) -> None:
@@ -40,7 +40,7 @@ class ProsodyStream(FrameStream):
             if not start < end <= len(chunk.tensors["frames"]):
                 raise InvalidInput(f"field 'kept': {start} to {end} is no range of the frames")
             self._num_frames += int(end - start)
-        self._decoding = Resumable(self._vocoder.decode_utterance(chunk))
+        self._decoding = SlicedWork(self._vocoder.decode_utterance(chunk))
 
     def end(self) -> None:
         """Every chunk is a whole utterance, so no frames wait for the end."""
@@ -49,7 +49,7 @@ class ProsodyStream(FrameStream):
         is_pending = self._decoding is not None and not self._decoding.done
         return (self._num_frames if is_pending else 0), True
 
-    def take(self, frames: int) -> Resumable[np.ndarray]:
+    def take(self, frames: int) -> SlicedWork[np.ndarray]:
         assert self._decoding is not None and frames == self._num_frames
         return self._decoding
 
@@ -62,7 +62,7 @@ class KokoroVocoder(VocoderModel):
     decodes_whole_utterances = True
     first_chunk_frames = max_chunk_frames = max_batch_frames = MAX_FRAMES
 
-    def __init__(self, files: Files, kernels: Kernels) -> None:
+    def __init__(self, files: KokoroFiles, kernels: Kernels) -> None:
         self._kernels = kernels
         self.network = IstftNet(OnnxWeights(files.file("onnx/model.onnx"), kernels))
 
@@ -74,12 +74,12 @@ class KokoroVocoder(VocoderModel):
     def open(self, voice: str) -> ProsodyStream:
         return ProsodyStream(self)
 
-    def decode(self, rows: Sequence[Resumable[np.ndarray]]) -> list[np.ndarray | None]:
+    def decode(self, rows: Sequence[SlicedWork[np.ndarray]]) -> list[np.ndarray | None]:
         [decoding] = rows
         decoding.advance(STEP_SECONDS)
         return [decoding.result if decoding.done else None]
 
-    def decode_utterance(self, chunk: Chunk) -> Parts[np.ndarray]:
+    def decode_utterance(self, chunk: Chunk) -> Sliceable[np.ndarray]:
         pause = np.zeros(chunk.pause_frames * FRAME_SAMPLES, np.float32)
         if chunk.kind == "pause":
             return pause
@@ -97,4 +97,4 @@ class KokoroVocoder(VocoderModel):
 
 
 def load(context: LoadContext) -> VocoderWorker:
-    return VocoderWorker(KokoroVocoder(Files(context.sources), context.kernels), context.settings)
+    return VocoderWorker(KokoroVocoder(KokoroFiles(context.sources), context.kernels), context.settings)

@@ -16,7 +16,7 @@ from voxmesh.layers.modules import load_module
 from voxmesh.layers.tower_block import siglip_blocks
 from voxmesh.media.pictures import decode_image
 from voxmesh.multimodal.tiled_towers import EncodedTile, TiledTowerModel
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.weights.tensors import Take, under
 
 
@@ -43,7 +43,7 @@ class MiniCpmV(TiledTowerModel):
         self._blocks = siglip_blocks(take, kernels, vision)
         self._norm = layer_norm(take, kernels, "post_layernorm", vision.hidden_size, vision.layer_norm_eps)
 
-    def split(self, item: Chunk) -> list[Parts[EncodedTile]]:
+    def split(self, item: Chunk) -> list[Sliceable[EncodedTile]]:
         splits = self._processor.slice_mode and item.detail != LOW_DETAIL
         output = self.process(self._processor, decode_image(item.tensors["file"].tobytes()), slice_mode=splits)
         sizes = torch.as_tensor(output["target_sizes"])  # in patches
@@ -54,7 +54,7 @@ class MiniCpmV(TiledTowerModel):
         )
         return [*tiles, thumbnail]
 
-    def _encode_tile(self, pixels: torch.Tensor, size: torch.Tensor, grid: tuple[int, int]) -> Parts[EncodedTile]:
+    def _encode_tile(self, pixels: torch.Tensor, size: torch.Tensor, grid: tuple[int, int]) -> Sliceable[EncodedTile]:
         [x] = self._embed(self._kernels.place(pixels), target_sizes=size)
         for index, block in enumerate(self._blocks):
             x = yield from block(x, self.config.vision_config.num_attention_heads)

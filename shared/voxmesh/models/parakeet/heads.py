@@ -8,7 +8,7 @@ from torch import Tensor
 
 from voxmesh.kernels import Kernels
 from voxmesh.layers.feed_forward import fused_linear
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.weights.tensors import Take
 
 
@@ -25,7 +25,7 @@ class CtcHead:
         self._linear = kernels.linear(weight[:, :, 0], take("ctc_head.bias", config.vocab_size))
         self._blank = config.pad_token_id
 
-    def __call__(self, frames: Tensor) -> Parts[list[Emission]]:
+    def __call__(self, frames: Tensor) -> Sliceable[list[Emission]]:
         best = self._linear(frames).float().log_softmax(-1).max(-1)
         logprobs, tokens = best.values.tolist(), best.indices.tolist()
         yield
@@ -57,7 +57,7 @@ class TdtHead:
         outputs = config.vocab_size + len(config.durations)
         self._joint = fused_linear(take, kernels, width, True, **{"joint.head": outputs})
 
-    def __call__(self, frames: Tensor) -> Parts[list[Emission]]:
+    def __call__(self, frames: Tensor) -> Sliceable[list[Emission]]:
         config = self._config
         audio = self._project_audio(frames)
         states = [(torch.zeros_like(audio[:1]), torch.zeros_like(audio[:1]))] * len(self._gates)

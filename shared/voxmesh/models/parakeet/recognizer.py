@@ -17,8 +17,8 @@ from voxmesh.kernels import Kernels
 from voxmesh.models.parakeet.conformer import Subsampling, load_blocks
 from voxmesh.models.parakeet.features import LogMel
 from voxmesh.models.parakeet.heads import CtcHead, Emission, TdtHead
-from voxmesh.runtime.cores import reshare
-from voxmesh.runtime.resumable import Resumable
+from voxmesh.runtime.cores import rebalance_threads
+from voxmesh.runtime.time_slicing import SlicedWork
 from voxmesh.runtime.worker import fill_batch
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.encoder.recognizer import Transcript, WindowedListener
@@ -41,7 +41,7 @@ class ParakeetWindow:
     hidden: Tensor  # the input of the next layer, which at first is the log-mel features
     language: str
     next_block: int = -1  # -1 is the subsampling, which comes before block 0
-    head: Resumable[list[Emission]] | None = None
+    head: SlicedWork[list[Emission]] | None = None
 
 
 class Parakeet(WindowedListener):
@@ -84,12 +84,12 @@ class Parakeet(WindowedListener):
         candidates = ((window, self._num_frames(window)) for window in at_same_block)
         batch = fill_batch(candidates, len(windows), self._batch_frames)
         while most_urgent.next_block < len(self._blocks):
-            reshare()
+            rebalance_threads()
             self._run_block(batch)
             if time.monotonic() > stop_at:
                 return [None] * len(windows)
         for window in batch:
-            window.head = window.head or Resumable(self._head(window.hidden))
+            window.head = window.head or SlicedWork(self._head(window.hidden))
             window.head.advance(stop_at - time.monotonic())
         return [self._transcript(window) for window in windows]
 

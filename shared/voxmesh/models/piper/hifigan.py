@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.kernels import Kernels
-from voxmesh.models.piper.level import amplify
-from voxmesh.models.piper.voice import PiperCheckpoint
-from voxmesh.runtime.cores import reshare
+from voxmesh.models.piper.checkpoint import PiperCheckpoint
+from voxmesh.models.piper.loudness import amplify
+from voxmesh.runtime.cores import rebalance_threads
 from voxmesh.stages.vocoder.span_vocoder import SpanDecoder
 
 LEAKY_RELU_SLOPE = 0.1
@@ -125,7 +125,7 @@ class HifiGanStage:
         x = self._upsample(x, widen(span, self._radius, length))
         total = None
         for block in self._blocks:
-            reshare()
+            rebalance_threads()
             total = block(x, span, length, total)
         assert total is not None
         return total

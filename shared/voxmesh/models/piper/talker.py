@@ -9,11 +9,11 @@ import torch
 
 from voxmesh.core.draws import Stream
 from voxmesh.kernels import Kernels
+from voxmesh.models.piper.checkpoint import PiperCheckpoint, load_voices
 from voxmesh.models.piper.phonemes import phoneme_ids
 from voxmesh.models.piper.vits import Vits
-from voxmesh.models.piper.voice import PiperCheckpoint, load_voices
 from voxmesh.reading.lexicon import Lexicon, load_lexicon
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.talker.clause_talker import ClauseTalker
 from voxmesh.stages.talker.clause_voice import Clause, ClauseVoice
@@ -43,7 +43,7 @@ class PiperVoice(ClauseVoice):
     def count_phonemes(self, text: str) -> int:
         return sum(is_phoneme(self._symbols[index]) for index in phoneme_ids(text, self._config))
 
-    def speak(self, text: str, clause: Clause) -> Parts[np.ndarray | None]:
+    def speak(self, text: str, clause: Clause) -> Sliceable[np.ndarray | None]:
         def duration_noise(*shape: int) -> torch.Tensor:
             return torch.from_numpy(clause.noise(Stream.DURATIONS, *shape))
 

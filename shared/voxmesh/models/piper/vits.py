@@ -9,8 +9,8 @@ from torch import Tensor
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
 from voxmesh.layers.durations import at_speed
-from voxmesh.models.piper.voice import PiperCheckpoint
-from voxmesh.runtime.resumable import Parts
+from voxmesh.models.piper.checkpoint import PiperCheckpoint
+from voxmesh.runtime.time_slicing import Sliceable
 
 SPLINE_BOUND = 5.0
 SPLINE_FLOOR = 1e-3  # No bin has a smaller width, height or slope.
@@ -143,7 +143,7 @@ class CouplingLayer:
         ]
         self._speaker_biases = build.speaker_biases(f"{name}.enc.cond_layer")
 
-    def __call__(self, z: Tensor, speaker: int) -> Parts[Tensor]:
+    def __call__(self, z: Tensor, speaker: int) -> Sliceable[Tensor]:
         unchanged, shifted = z.flip(1).chunk(2, 1)
         x = self._pre(unchanged)
         skip = torch.zeros_like(x)
@@ -182,7 +182,7 @@ class Vits:
         noise: Callable[..., Tensor],
         speed: float = 1.0,
         speaker: int = 0,
-    ) -> Parts[tuple[Tensor, Tensor]]:
+    ) -> Sliceable[tuple[Tensor, Tensor]]:
         """Return the latents, and how many frames each id has.
 
         Each noise function returns standard normal draws of the shape that it is given.

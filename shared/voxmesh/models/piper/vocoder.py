@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from voxmesh.kernels import Kernels
+from voxmesh.models.piper.checkpoint import PiperCheckpoint, load_voices
 from voxmesh.models.piper.hifigan import HifiGan
-from voxmesh.models.piper.level import measure_gain
+from voxmesh.models.piper.loudness import measure_gain
 from voxmesh.models.piper.vits import Vits
-from voxmesh.models.piper.voice import PiperCheckpoint, load_voices
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.vocoder.span_vocoder import SpanVocoder
 from voxmesh.stages.vocoder.worker import VocoderWorker

@@ -13,7 +13,7 @@ from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.layers.layer_norm import layer_norm
-from voxmesh.layers.tower_block import Block, BlockStyle, projections
+from voxmesh.layers.tower_block import BlockStyle, TowerBlock, projections
 from voxmesh.weights.tensors import Take, under
 
 MEL_FRAMES_PER_TOKEN = 8  # Each of three convolutions halves the frames.
@@ -50,7 +50,7 @@ class AudioTower:
         positions = SinusoidsPositionEmbedding(count_tokens(self.chunk_frames), width).positional_embedding
         self._positions = kernels.place(positions)
         self._blocks = [
-            Block(
+            TowerBlock(
                 under(take, f"layers.{index}."), kernels, width, config.encoder_ffn_dim, BlockStyle(has_key_bias=True)
             )
             for index in range(config.encoder_layers)
@@ -61,7 +61,7 @@ class AudioTower:
         self._last_projection = kernels.projection(last, activation="gelu")
         # A CPU's cost grows with the tokens, so it drops the padding. A GPU would have to synchronize to count the
         # rest.
-        self._pads = bool(kernels.static_tokens) or kernels.device.type != "cpu"
+        self._pads = bool(kernels.max_graph_tokens) or kernels.device.type != "cpu"
         self._runner = GraphRunner("the audio tower", kernels, self._forward, self._example, PASS_CHUNKS)
 
     def _convolve(self, features: Tensor, widths: Tensor) -> Tensor:

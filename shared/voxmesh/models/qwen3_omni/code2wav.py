@@ -154,8 +154,9 @@ class Code2Wav(VocoderModel):
         if self._lead_samples >= self._frame_samples:
             raise StartupError("code2wav's upsampling rates leave no samples of a reply's first frame")
         chunk_frames = settings.max_chunk_frames or self.max_chunk_frames
-        self.runs_on_gpu = not is_on_cpu(kernels)
-        step_cost = CPU_STEP_COST * (4 if self.runs_on_gpu else 1)
+        on_gpu = not is_on_cpu(kernels)
+        self.decodes_on_arrival = on_gpu
+        step_cost = CPU_STEP_COST * (4 if on_gpu else 1)
         self.max_batch_frames = min(step_cost // config.decoder_dim**2, settings.rows("vocoder") * chunk_frames)
         self._ring_blocks = ring_blocks(config, chunk_frames)
         self._num_slots = settings.max_requests_with_turns
@@ -169,7 +170,7 @@ class Code2Wav(VocoderModel):
         self._layers = waveform_layers(take, kernels, config, 1 + 2 * self._num_slots)
         self._codebook_offsets = torch.arange(config.num_quantizers, device=kernels.device) * config.codebook_size
         # A CPU's cost grows with the frames, so it pads nothing. A GPU's cost grows with the launches.
-        self._pads = bool(kernels.static_tokens) or kernels.device.type != "cpu"
+        self._pads = bool(kernels.max_graph_tokens) or kernels.device.type != "cpu"
         if not self._pads:
             keep_freed_memory()
         sizes = {min(2**exponent, chunk_frames) for exponent in range(chunk_frames.bit_length() + 1)}

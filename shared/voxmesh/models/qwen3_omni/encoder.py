@@ -19,8 +19,8 @@ from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.audio import MEL_FRAMES_PER_TOKEN, AudioTower
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.models.qwen3_omni.vision import VisionTower
-from voxmesh.runtime.resumable import Resumable, advance_in_order, run_to_end
-from voxmesh.stages.encoder.worker import FILE, EncoderModel, Piece, samples_schema
+from voxmesh.runtime.time_slicing import SlicedWork, advance_in_order, run_to_end
+from voxmesh.stages.encoder.worker import FILE, EncoderModel, EncoderTask, samples_schema
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.tensors import Take, under
 
@@ -46,7 +46,7 @@ class Picture:
     patches: np.ndarray
     rows: int
     columns: int
-    computation: Resumable[np.ndarray] | None = None  # This is None until the tower has begun the picture.
+    computation: SlicedWork[np.ndarray] | None = None  # This is None until the tower has begun the picture.
 
     @property
     def result(self) -> np.ndarray | None:
@@ -71,11 +71,11 @@ class OmniEncoder(EncoderModel):
         self.inputs = files | {"audio_samples": samples_schema(self.sample_rate)} | self.outputs
 
     def warm_up(self) -> None:
-        self.encode([piece.data for piece in self._audio_windows(np.zeros(self.sample_rate, np.float32))])
+        self.encode([task.data for task in self._audio_windows(np.zeros(self.sample_rate, np.float32))])
         picture = self._patches(Image.new("RGB", (64, 64)))
         run_to_end(self._vision_tower(picture.patches, picture.rows, picture.columns))
 
-    def prepare(self, item: Chunk, options: Options) -> list[Piece]:
+    def prepare(self, item: Chunk, options: Options) -> list[EncoderTask]:
         if item.kind == "audio_samples":
             return self._audio_windows(item.tensors["samples"])
         file = item.tensors["file"].tobytes()
@@ -86,7 +86,7 @@ class OmniEncoder(EncoderModel):
         windows = self._audio_windows(decode_audio(file, self.sample_rate)) if item.kind == "video_with_audio" else []
         return self._video(file) + windows
 
-    def _audio_windows(self, samples: np.ndarray) -> list[Piece]:
+    def _audio_windows(self, samples: np.ndarray) -> list[EncoderTask]:
         if len(samples) < self._mel.n_fft:
             raise InvalidInput(f"the audio is shorter than {1000 * self._mel.n_fft / self.sample_rate:g} ms")
         mel = self._mel(samples, sampling_rate=self.sample_rate, padding=True, truncation=False, return_tensors="np")
@@ -98,7 +98,9 @@ class OmniEncoder(EncoderModel):
         starts = list(range(window, len(features), window))
         if starts and len(features) - starts[-1] < chunk_frames:
             starts.pop()  # Alone, a tail this short would be padded differently than it is within its clip.
-        return [Piece(AudioWindow(part), 1 + len(part) // MEL_FRAMES_PER_TOKEN) for part in np.split(features, starts)]
+        return [
+            EncoderTask(AudioWindow(part), 1 + len(part) // MEL_FRAMES_PER_TOKEN) for part in np.split(features, starts)
+        ]
 
     def _patches(self, image: Image.Image, **options: Any) -> Picture:
         try:
@@ -108,15 +110,15 @@ class OmniEncoder(EncoderModel):
         _, rows, columns = output.image_grid_thw[0].tolist()
         return Picture(output.pixel_values, rows, columns)
 
-    def _piece(self, picture: Picture) -> Piece:
-        return Piece(picture, len(picture.patches) // self._vision.spatial_merge_size**2)
+    def _task(self, picture: Picture) -> EncoderTask:
+        return EncoderTask(picture, len(picture.patches) // self._vision.spatial_merge_size**2)
 
-    def _image(self, image: Image.Image, max_pixels: float) -> Piece:
+    def _image(self, image: Image.Image, max_pixels: float) -> EncoderTask:
         bounds = ("shortest_edge", "longest_edge")  # Despite their names, both count pixels.
         size = {bound: min(self._patcher.size[bound], max_pixels) for bound in bounds}
-        return self._piece(self._patches(image, size=size))
+        return self._task(self._patches(image, size=size))
 
-    def _video(self, file: bytes) -> list[Piece]:
+    def _video(self, file: bytes) -> list[EncoderTask]:
         depth = self._vision.temporal_patch_size
         token_pixels = (self._vision.patch_size * self._vision.spatial_merge_size) ** 2
         tokens_per_step = int(MAX_VIDEO_TOKENS / (1 + video_seconds(file) * VIDEO_FPS / depth))
@@ -124,29 +126,29 @@ class OmniEncoder(EncoderModel):
             min(tokens * token_pixels, self._patcher.size["longest_edge"])
             for tokens in (VIDEO_STEP_TOKENS[0], int(np.clip(tokens_per_step, *VIDEO_STEP_TOKENS)))
         )
-        pieces: list[Piece] = []
+        tasks: list[EncoderTask] = []
         for index, frame in enumerate(decode_video(file, VIDEO_FPS)):
             # A picture's patches repeat it along the time axis. Each later frame of a step overwrites the remaining
             # repeats.
             picture = self._patches(frame, size={"shortest_edge": min_pixels, "longest_edge": max_pixels})
             if index % depth == 0:
-                pieces.append(self._piece(picture))
-                check_size("the video", len(pieces) * pieces[0].cost, MAX_VIDEO_TOKENS, "tokens")
+                tasks.append(self._task(picture))
+                check_size("the video", len(tasks) * tasks[0].cost, MAX_VIDEO_TOKENS, "tokens")
             else:
                 shape = (len(picture.patches), -1, depth, self._vision.patch_size**2)
-                pieces[-1].data.patches.reshape(shape)[:, :, index % depth :] = picture.patches.reshape(shape)[:, :, :1]
-        return pieces
+                tasks[-1].data.patches.reshape(shape)[:, :, index % depth :] = picture.patches.reshape(shape)[:, :, :1]
+        return tasks
 
-    def encode(self, pieces: Sequence[AudioWindow | Picture]) -> list[np.ndarray | None]:
-        windows = [piece for piece in pieces if isinstance(piece, AudioWindow)]
+    def encode(self, batch: Sequence[AudioWindow | Picture]) -> list[np.ndarray | None]:
+        windows = [row for row in batch if isinstance(row, AudioWindow)]
         encoded = dict(zip(windows, self._audio_tower([window.features for window in windows]), strict=True))
         advance_in_order(
-            (self._computation_for(piece) for piece in pieces if isinstance(piece, Picture)), PICTURE_STEP_SECONDS
+            (self._computation_for(row) for row in batch if isinstance(row, Picture)), PICTURE_STEP_SECONDS
         )
-        return [encoded[piece] if isinstance(piece, AudioWindow) else piece.result for piece in pieces]
+        return [encoded[row] if isinstance(row, AudioWindow) else row.result for row in batch]
 
-    def _computation_for(self, picture: Picture) -> Resumable[np.ndarray]:
-        picture.computation = picture.computation or Resumable(
+    def _computation_for(self, picture: Picture) -> SlicedWork[np.ndarray]:
+        picture.computation = picture.computation or SlicedWork(
             self._vision_tower(picture.patches, picture.rows, picture.columns)
         )
         return picture.computation

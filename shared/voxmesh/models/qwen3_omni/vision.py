@@ -12,7 +12,7 @@ from transformers.activations import ACT2FN
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Angles, Linear
 from voxmesh.layers.layer_norm import layer_norm
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.weights.tensors import Take, under
 
 NORM_EPS = 1e-6
@@ -47,7 +47,7 @@ class VisionBlock:
         self._activation = ACT2FN[config.hidden_act]
         self._down = _linear(take, kernels, "mlp.linear_fc2", config.intermediate_size, width)
 
-    def update(self, x: Tensor, angles: Angles, slices: Sequence[slice]) -> Parts[None]:
+    def update(self, x: Tensor, angles: Angles, slices: Sequence[slice]) -> Sliceable[None]:
         """`x` is [patches, width], and is changed in place."""
         cos, sin = angles
         qkv = x.new_empty(len(x), 3, self._heads, cos.shape[-1])
@@ -86,7 +86,7 @@ class VisionTower:
             for level, block in enumerate(config.deepstack_visual_indexes)
         }
 
-    def __call__(self, patches: np.ndarray, rows: int, columns: int) -> Parts[np.ndarray]:
+    def __call__(self, patches: np.ndarray, rows: int, columns: int) -> Sliceable[np.ndarray]:
         """Return [1 + deepstack levels, rows of tokens, columns of tokens, width]."""
         device = self._kernels.device
         dtype = self._kernels.dtype
@@ -134,7 +134,7 @@ class VisionTower:
         return torch.cat([angles.cos(), angles.cos()], -1), torch.cat([-angles.sin(), angles.sin()], -1)
 
 
-def _merge(merger: Linear, x: Tensor, slices: Sequence[slice]) -> Parts[Tensor]:
+def _merge(merger: Linear, x: Tensor, slices: Sequence[slice]) -> Sliceable[Tensor]:
     tokens = []
     for part in slices:
         tokens.append(merger(x[part]))

@@ -44,7 +44,7 @@ class UpstreamServer:
         path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._chat_url = url.with_path(f"{path}/chat/completions", keep_query=True)
         self._models_url = url.with_path(f"{path}/models", keep_query=True)
-        self._name = f"the thinker's server at {settings.thinker_url_shown}"
+        self._name = f"the thinker's server at {settings.redacted_thinker_url}"
         self._key = settings.thinker_key
         self._secrets = [secret for secret in (self._key, url.password, url.raw_query_string) if secret]
         self._timeout_seconds = settings.thinker_seconds

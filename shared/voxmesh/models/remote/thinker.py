@@ -52,7 +52,7 @@ class RemoteThinker(Worker[RemoteReply, None]):
 
     def __init__(self, settings: Settings) -> None:
         self._server = UpstreamServer(settings)
-        self._url = settings.thinker_url_shown
+        self._url = settings.redacted_thinker_url
         self._update_name()
 
     def _update_name(self) -> None:

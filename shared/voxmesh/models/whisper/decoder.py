@@ -12,9 +12,9 @@ from torch import Tensor
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Memory
 from voxmesh.layers.layer_norm import layer_norm
-from voxmesh.layers.tower_block import Block, projections
+from voxmesh.layers.tower_block import TowerBlock, projections
 from voxmesh.models.whisper.padding import KeptFrames
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import blocks_for
 from voxmesh.weights.tensors import Take, under
@@ -49,7 +49,7 @@ class WhisperDecoderLayer:
         self._heads = config.decoder_attention_heads
         width = config.d_model
         cross = under(take, "encoder_attn.")
-        self.block = Block(take, kernels, width, config.decoder_ffn_dim)
+        self.block = TowerBlock(take, kernels, width, config.decoder_ffn_dim)
         cross_norm = layer_norm(take, kernels, "encoder_attn_layer_norm", width)
         self.cross_q = kernels.projection(projections(cross, kernels, width, width, "q_proj"), cross_norm)
         self.cross_kv = projections(cross, kernels, width, width, "k_proj", "v_proj")
@@ -98,7 +98,7 @@ class WhisperDecoder:
         self._positions = kernels.place(take("embed_positions.weight", self.max_positions, width))
         self._stack = kernels.cross_stack(self._layers, width // self._heads)
 
-    def begin(self, audio: Tensor, frames: KeptFrames, sound_frames: int) -> Parts[WindowCache]:
+    def begin(self, audio: Tensor, frames: KeptFrames, sound_frames: int) -> Sliceable[WindowCache]:
         """Compute the cross-attention keys and values from `audio`, the encoder's output, and allocate the caches."""
         memories = []
         alignment_keys = []

@@ -11,16 +11,16 @@ from transformers import WhisperConfig, WhisperFeatureExtractor
 
 from voxmesh.core.schema import Dim, Field, Schema
 from voxmesh.kernels import Kernels
-from voxmesh.media.speech_windows import quietest_moment
 from voxmesh.models.whisper.decoder import Feed, WhisperDecoder
 from voxmesh.models.whisper.encoder import WhisperEncoder
 from voxmesh.models.whisper.padding import all_frames, thin_padding
 from voxmesh.models.whisper.search import Steps, WhisperSearch
 from voxmesh.models.whisper.vocabulary import WhisperVocabulary
-from voxmesh.runtime.cores import reshare
+from voxmesh.runtime.cores import rebalance_threads
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.encoder.recognizer import Clip, Transcript, WindowedListener
 from voxmesh.stages.encoder.worker import EncoderWorker
+from voxmesh.transcripts.speech_windows import quietest_moment
 from voxmesh.v1.types_pb2 import Capabilities
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Weights, under
@@ -98,7 +98,7 @@ class Whisper(WindowedListener):
     def transcribe(self, windows: Sequence[WhisperWindow]) -> list[Transcript | None]:
         stop_at = time.monotonic() + STEP_SECONDS
         while not any(window.transcript for window in windows):
-            reshare()
+            rebalance_threads()
             self._advance(windows)
             if time.monotonic() > stop_at:
                 break

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.core.limits import MAX_AUDIO_SECONDS, check_hearing_fits
+from voxmesh.core.limits import MAX_AUDIO_SECONDS, check_recognizer_supports
 from voxmesh.core.schema import NO_TENSORS
 from voxmesh.errors import InvalidInput
-from voxmesh.media.speech_windows import MIN_SPEECH_FRAMES, FileWindows, SpeechWindow, speech_windows
 from voxmesh.media.vad import silero
-from voxmesh.stages.encoder.worker import FILE, EncoderModel, Piece, samples_schema
+from voxmesh.stages.encoder.worker import FILE, EncoderModel, EncoderTask, samples_schema
 from voxmesh.transcripts.segments import Token, words_of
+from voxmesh.transcripts.speech_windows import MIN_SPEECH_FRAMES, FileWindows, SpeechWindow, speech_windows
 from voxmesh.v1.types_pb2 import HeardToken, Hearing, Options, Segment
 
 # These thresholds detect hallucinated text in a window where the detector is not confident of a voice.
@@ -90,9 +90,9 @@ class WindowedListener(EncoderModel):
     def check(self, options: Options) -> None:
         if options.language and options.language not in self.languages:
             raise InvalidInput(f"language: {self.name} does not know {options.language!r}")
-        check_hearing_fits(options.hearing, self.name, self.capabilities)
+        check_recognizer_supports(options.hearing, self.name, self.capabilities)
 
-    def prepare(self, item: Chunk, options: Options) -> list[Piece]:
+    def prepare(self, item: Chunk, options: Options) -> list[EncoderTask]:
         skip_vad = options.hearing.skip_vad
         if item.kind == "audio":
             file = io.BytesIO(item.tensors["file"].tobytes())
@@ -100,7 +100,9 @@ class WindowedListener(EncoderModel):
         else:
             windows = speech_windows([item.tensors["samples"]], self.sample_rate, self._window_seconds, skip_vad)
         clip = Clip(options.language, options.hearing, options.seed if options.hearing.temperature else 0)
-        return [Piece(ClipWindow(clip, speech, self.open_window(speech.samples, clip)), cost=1) for speech in windows]
+        return [
+            EncoderTask(ClipWindow(clip, speech, self.open_window(speech.samples, clip)), cost=1) for speech in windows
+        ]
 
     def encode(self, batch: Sequence[ClipWindow]) -> Sequence[Chunk | None]:
         transcripts = self.transcribe([window.state for window in batch])

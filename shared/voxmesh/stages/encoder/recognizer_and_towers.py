@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.stages.encoder.worker import EncoderModel, Piece
+from voxmesh.stages.encoder.worker import EncoderModel, EncoderTask
 from voxmesh.v1.types_pb2 import Options
 
 
@@ -36,9 +36,9 @@ class RecognizerAndTowers(EncoderModel):
     def check(self, options: Options) -> None:
         self._recognizer.check(options)
 
-    def prepare(self, item: Chunk, options: Options) -> list[Piece]:
+    def prepare(self, item: Chunk, options: Options) -> list[EncoderTask]:
         model = self._model_for(item.kind)
-        return [Piece(ModelAndData(model, task.data), task.cost) for task in model.prepare(item, options)]
+        return [EncoderTask(ModelAndData(model, task.data), task.cost) for task in model.prepare(item, options)]
 
     def encode(self, batch: Sequence[ModelAndData]) -> list[Any]:
         """Each step runs one model, that of the most urgent row. The other model's rows wait."""

@@ -31,7 +31,7 @@ def samples_schema(rate: int) -> Schema:
 
 
 @dataclass(eq=False)
-class Piece:
+class EncoderTask:
     """A row of a batch: a whole media item, or one window of it."""
 
     data: Any
@@ -54,7 +54,7 @@ class EncoderModel(ABC):
         return
 
     @abstractmethod
-    def prepare(self, item: Chunk, options: Options) -> list[Piece]:
+    def prepare(self, item: Chunk, options: Options) -> list[EncoderTask]:
         """Decode an item and extract its features, on a helper thread. An item with nothing to encode has no task."""
 
     @abstractmethod
@@ -75,11 +75,11 @@ class PendingItem:
 
     kind: str
     cache_key: bytes = b""
-    tasks: list[Piece] = field(default_factory=list)
+    tasks: list[EncoderTask] = field(default_factory=list)
     output: Chunk | None = None
 
     @property
-    def unfinished(self) -> list[Piece]:
+    def unfinished(self) -> list[EncoderTask]:
         return [task for task in self.tasks if task.result is None]
 
 
@@ -90,7 +90,7 @@ class EncoderState:
 
 
 # A row holds a task to run, or the item's whole output if another request has cached that in the meantime.
-EncoderInput = tuple[PendingItem, Piece | Chunk]
+EncoderInput = tuple[PendingItem, EncoderTask | Chunk]
 
 
 def _cache_key(chunk: Chunk, options: Options) -> bytes:
@@ -114,7 +114,7 @@ class EncoderWorker(Worker[EncoderState, EncoderInput]):
         self._max_rows = max_rows
         self._cache: LRUCache[bytes, Chunk] = LRUCache(CACHE_BYTES, _size_bytes)
         self._num_items_encoded = 0
-        self._started_tasks: WeakSet[Piece] = WeakSet()  # weak, so that a cancelled request's tasks drop out
+        self._started_tasks: WeakSet[EncoderTask] = WeakSet()  # weak, so that a cancelled request's tasks drop out
         self.model_name = model.name
         self.inputs = Edge(prompt=NO_TENSORS, **model.inputs | model.outputs)
         self.outputs = Edge(prompt=NO_TENSORS, **model.outputs)
@@ -156,7 +156,7 @@ class EncoderWorker(Worker[EncoderState, EncoderInput]):
                 job.defer(lambda: self._model.prepare(chunk, job.options), store_tasks, is_long)
             self._emit_finished(job)
 
-        def store_tasks(tasks: list[Piece]) -> None:
+        def store_tasks(tasks: list[EncoderTask]) -> None:
             item.tasks = tasks
             if not tasks:
                 self._assemble(item)
@@ -192,7 +192,7 @@ class EncoderWorker(Worker[EncoderState, EncoderInput]):
 
     def run(self, rows: Sequence[EncoderInput]) -> Sequence[Any]:
         """A step's rows are either all tasks or all cached outputs."""
-        batch = [work.data for _, work in rows if isinstance(work, Piece)]
+        batch = [work.data for _, work in rows if isinstance(work, EncoderTask)]
         return self._model.encode(batch) if batch else [output for _, output in rows]
 
     def record(self, job: Job[EncoderState], row: EncoderInput, result: Any) -> None:

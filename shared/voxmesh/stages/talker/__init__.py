@@ -1,1 +1,1 @@
-"""The talker of voices that speak a clause at a time."""
+"""The talkers' workers: one for voices that speak a clause at a time, and one for models that make codec frames."""

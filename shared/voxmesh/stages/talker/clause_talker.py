@@ -17,7 +17,7 @@ from voxmesh.reading.clauses import ClauseCutter, ClauseLengths
 from voxmesh.reading.lexicon import Lexicon
 from voxmesh.reading.scripts import LATIN, can_read, script_runs
 from voxmesh.reading.spoken import TextNormalizer
-from voxmesh.runtime.resumable import Parts, Resumable, run_to_end
+from voxmesh.runtime.time_slicing import Sliceable, SlicedWork, run_to_end
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.talker.clause_voice import Clause, SpeechSegment, TalkerVoice, total_frames
 from voxmesh.stages.talker.word_times import FrameSpan, time_words
@@ -35,7 +35,7 @@ class SynthesizedClause(NamedTuple):
     word_times: list[Utterance]
 
 
-ClauseInput = Resumable[SynthesizedClause] | None  # A step whose input is None only cuts more of the text.
+ClauseInput = SlicedWork[SynthesizedClause] | None  # A step whose input is None only cuts more of the text.
 
 
 @dataclass
@@ -179,10 +179,10 @@ class ClauseTalker(Worker[ClauseTalkerState, ClauseInput]):
     def choose(self, jobs: Sequence[Job[ClauseTalkerState]]) -> list[tuple[Job[ClauseTalkerState], ClauseInput]]:
         state = jobs[0].state
         if state.clauses and state.synthesis is None:
-            state.synthesis = Resumable(self._synthesize(state, state.clauses[0]))
+            state.synthesis = SlicedWork(self._synthesize(state, state.clauses[0]))
         return [(jobs[0], state.synthesis)]
 
-    def _synthesize(self, state: ClauseTalkerState, clause_text: str) -> Parts[SynthesizedClause]:
+    def _synthesize(self, state: ClauseTalkerState, clause_text: str) -> Sliceable[SynthesizedClause]:
         main_voice = state.voice
         segments: list[SpeechSegment] = []
         phonemes: list[FrameSpan] = []

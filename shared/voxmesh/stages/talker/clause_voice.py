@@ -9,7 +9,7 @@ import numpy as np
 
 from voxmesh.core import draws
 from voxmesh.core.chunk import Chunk
-from voxmesh.runtime.resumable import Parts
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.stages.talker.word_times import FrameSpan, is_phoneme
 
 
@@ -34,7 +34,7 @@ class TalkerVoice(ABC):
     takes_phonemes = False  # A voice that sets this accepts [[IPA]] within its text.
 
     @abstractmethod
-    def synthesize(self, text: str, clause: "Clause") -> Parts[list[SpeechSegment]]:
+    def synthesize(self, text: str, clause: "Clause") -> Sliceable[list[SpeechSegment]]:
         """Return the segments that speak `text`, or none if it has nothing to pronounce."""
 
     def count_phonemes(self, text: str) -> int:
@@ -54,13 +54,13 @@ class ClauseVoice(TalkerVoice):
     """A `ClauseVoice` is the half of one voice's network that turns text into latent frames."""
 
     @abstractmethod
-    def speak(self, text: str, clause: "Clause") -> Parts[np.ndarray | None]:
+    def speak(self, text: str, clause: "Clause") -> Sliceable[np.ndarray | None]:
         """Return float32 [frames, channels], or None for nothing to pronounce. `text` is already normalised.
 
         The method is a generator. Yield between layers, so that other requests can preempt a long clause.
         """
 
-    def synthesize(self, text: str, clause: "Clause") -> Parts[list[SpeechSegment]]:
+    def synthesize(self, text: str, clause: "Clause") -> Sliceable[list[SpeechSegment]]:
         latents = yield from self.speak(text, clause)
         if latents is None or not len(latents):
             return []

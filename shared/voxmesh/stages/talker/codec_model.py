@@ -113,7 +113,7 @@ class CodecModel:
         self._logit_mask = torch.full((vocab_size,), -torch.inf, device=device)
         self._logit_mask[:num_audio_codes] = 0
         self._logit_mask[config.eos_code] = 0
-        self.num_codebooks = self.predictor.groups
+        self.num_codebooks = self.predictor.num_codebooks
         self._residual_codebooks = torch.arange(self.num_codebooks - 1, device=device)
         self._sampler = kernels.sampling(vocab_size)
         self._greedy_predictor = replace(config.predictor_sampling, temperature=0)
@@ -131,7 +131,7 @@ class CodecModel:
         self._frame_runner = GraphRunner(
             "the talker's frame", kernels, self._frame_step, self._frame_example, max_rows, paging
         )
-        max_tokens = min(kernels.static_tokens, settings.max_batch_tokens)
+        max_tokens = min(kernels.max_graph_tokens, settings.max_batch_tokens)
         self._prefill_runner = GraphRunner(
             "the talker's prefill", kernels, self._prefill_step, self._prefill_example, max_tokens, paging
         )

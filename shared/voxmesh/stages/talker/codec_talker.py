@@ -113,7 +113,7 @@ class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
         if options.speed not in (0, 1):
             raise InvalidInput("speed must be 1: this model's talker has no control of its pace")
         speaker = self._config.speakers[choose_voice(options.voice, self.voices)]
-        params = DEFAULT_SAMPLING.overridden(options.talker, seed_of(options))
+        params = DEFAULT_SAMPLING.with_overrides(options.talker, seed_of(options))
         if not self._free_slots:
             raise Overloaded(f"the talker holds its limit of {self._max_requests} requests")
         return CodecRequest(params, speaker, self._free_slots.pop(), self._model.num_codebooks)
@@ -195,9 +195,9 @@ class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
 
     def _make_input(self, job: Job[CodecRequest], span: Span) -> TalkerInput:
         request = job.state
-        prefill_end = span.end - 1 if span.samples else span.end
+        prefill_end = span.end - 1 if span.draws_token else span.end
         prefill = self._prefill(request, span.start, prefill_end) if span.start < prefill_end else None
-        if not span.samples:
+        if not span.draws_token:
             return TalkerInput(span, request.slot, 0, (), prefill)
         prompt_length = len(request.prompt)
         new_state = None

@@ -8,7 +8,7 @@ from voxmesh.chat.constraint import Constraint
 from voxmesh.chat.grammar import Grammar, needs_grammar
 from voxmesh.chat.messages import split_prompt
 from voxmesh.chat.reasoning import Reasoning, reasoning_after
-from voxmesh.chat.reply import Reply, Update
+from voxmesh.chat.reply import ReplyBuilder, ReplyUpdate
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, check_size
 from voxmesh.core.metrics import DRAFTS
@@ -51,7 +51,7 @@ class ThinkerRequest(AutoregressiveRequest):
     inputs: list[Chunk] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     prompt: Prompt = field(init=False)
-    reply: Reply = field(init=False)
+    reply: ReplyBuilder = field(init=False)
     forced_tokens: Sequence[int] = ()
     seen: SeenTokens = field(default_factory=SeenTokens)
     constraint: Constraint | None = None
@@ -108,7 +108,7 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
         for name, tokens in (("forced_tokens", options.forced_tokens), ("logit_bias", options.thinker.logit_bias)):
             if not all(0 <= token < self._model.vocab_size for token in tokens):
                 raise InvalidInput(f"the tokens of {name} must be from 0 to {self._model.vocab_size - 1}")
-        params = self._model.sampling.overridden(options.thinker, seed_of(options))
+        params = self._model.sampling.with_overrides(options.thinker, seed_of(options))
         return ThinkerRequest(params)
 
     def accept(self, job: Job[ThinkerRequest], chunk: Chunk) -> None:
@@ -155,7 +155,7 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
         length = len(prompt.tokens)
         max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - length)
         in_reasoning = prepared.reasoning == Reasoning.OPENED
-        request.reply = Reply(self._model.template, options, self._model.eos_tokens, max_tokens, in_reasoning)
+        request.reply = ReplyBuilder(self._model.template, options, self._model.eos_tokens, max_tokens, in_reasoning)
         request.prompt = prompt
         request.constraint = prepared.constraint
         if not all(0 <= token < self._model.vocab_size for token in job.replay.tokens):
@@ -170,15 +170,15 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
 
     def _make_input(self, job: Job[ThinkerRequest], span: Span) -> ThinkerInput:
         request = job.state
-        is_penalized = span.samples and request.params.repetition_penalty != 1
+        is_penalized = span.draws_token and request.params.repetition_penalty != 1
         return ThinkerInput(
             span,
             request.prompt,
             request.params,
-            seen=request.seen.among(span.sequence.tokens) if is_penalized else None,
+            seen=request.seen.update(span.sequence.tokens) if is_penalized else None,
             needs_talker_context=not (job.is_last_stage or request.reply.length or span.awaits_token),
             forced_tokens=request.forced_tokens,
-            constraint=request.constraint if span.samples else None,
+            constraint=request.constraint if span.draws_token else None,
             num_top_logprobs=job.options.logprobs if job.options.HasField("logprobs") else None,
         )
 
@@ -234,7 +234,7 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
             is_cut_off = update.reason == "length" and reply.in_tool_call
             job.finish(Finish(reason=update.reason, usage=usage, tool_call_cut_off=is_cut_off))
 
-    def _send(self, job: Job[ThinkerRequest], update: Update) -> None:
+    def _send(self, job: Job[ThinkerRequest], update: ReplyUpdate) -> None:
         if update.spoken and self._model.talker_takes_tokens and not job.is_last_stage:
             job.emit(Chunk("tokens", tokens=update.spoken))
         if update.spoken_text and not (self._model.talker_takes_tokens or job.is_last_stage):

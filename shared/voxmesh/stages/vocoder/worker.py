@@ -51,7 +51,7 @@ class VocoderModel(ABC):
     fixed_chunks = False
     # A model that is far faster than real time sets this, since no chunk is long enough to cause an underrun. After a
     # request's first chunk, the worker then decodes whatever has arrived and does not wait for a fuller chunk.
-    runs_on_gpu = False
+    decodes_on_arrival = False
     # A model that cannot split an utterance into chunks sets this. Each step then works on one request's utterance,
     # which may take several steps: `decode` returns None for it, and its stream offers it again, until it is done.
     decodes_whole_utterances = False
@@ -145,7 +145,7 @@ class VocoderWorker(OverlappingWorker[VocoderState, VocoderInput]):
             return max_frames, max_frames
         if not frame_seconds:
             return frames, frames
-        if self._model.runs_on_gpu:
+        if self._model.decodes_on_arrival:
             return 1, max_frames
         slack_seconds = job.slack_seconds
         if slack_seconds < 0:  # After an underrun the client is late anyway, and gains most from all that is ready.

@@ -15,7 +15,7 @@ from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.chat.requests import ChatBody
 from voxmesh_services.gateway.api.to_json import logprob_json, to_base64
 from voxmesh_services.gateway.routing.choices import Choices
-from voxmesh_services.gateway.routing.leg import join_reply
+from voxmesh_services.gateway.routing.events import join_reply
 
 KEPT_SECONDS = 3600
 KEPT_CHARACTERS = 2**24

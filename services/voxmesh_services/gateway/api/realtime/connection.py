@@ -32,7 +32,7 @@ from voxmesh_services.gateway.live.outbox import Outbox
 from voxmesh_services.gateway.live.validation import check_settings
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import HANDLER_LOG
-from voxmesh_services.host.wait_limit import WaitLimit
+from voxmesh_services.host.timeout import ReusableTimeout
 
 SIGNAL_REQUESTS = {
     "input_audio_buffer.commit": "commit",
@@ -136,7 +136,7 @@ class RealtimeConnection:
 
     async def receive_all(self, socket: web.WebSocketResponse) -> None:
         """Handle the client's messages until the socket closes."""
-        idle_limit = WaitLimit(
+        idle_limit = ReusableTimeout(
             self._mesh.settings.idle_seconds, "the client sent nothing", self.conversation.is_replying
         )
         with closing(idle_limit):

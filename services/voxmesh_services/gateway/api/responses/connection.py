@@ -13,7 +13,7 @@ from voxmesh_services.gateway.api.responses.events import ResponseBuilder, error
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.responses.store import ResponseStore
 from voxmesh_services.gateway.api.websocket import close_socket, make_socket, messages_of
-from voxmesh_services.gateway.routing.leg import Events
+from voxmesh_services.gateway.routing.events import Events
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.rpc import with_idle_timeout
 

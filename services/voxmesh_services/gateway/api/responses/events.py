@@ -11,7 +11,7 @@ from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.responses.store import ResponseStore, StoredResponse, item_id
 from voxmesh_services.gateway.api.to_json import error_body, logprob_json
-from voxmesh_services.gateway.routing.leg import Events
+from voxmesh_services.gateway.routing.events import Events
 
 INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 

@@ -18,7 +18,7 @@ from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.gateway.api.bodies import Json, Seed, TranscriptionConfig
 from voxmesh_services.gateway.api.spool import SpooledUpload
 from voxmesh_services.gateway.api.to_json import transcript_logprob_json
-from voxmesh_services.gateway.api.verbose_json import verbose_json
+from voxmesh_services.gateway.api.transcriptions.verbose_json import verbose_json
 from voxmesh_services.gateway.routing.recording import Parts
 
 Receive = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]  # runs one read of the body

@@ -20,7 +20,7 @@ TAIL_BLOCK = 2048  # the values of a tail that one program saves
 MIN_LARGE_TILES = 24  # fewer large tiles than this would leave too much of the card idle
 
 
-class Tile(NamedTuple):
+class ConvolutionTile(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -28,13 +28,13 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-def choose_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[Tile, Tile]:
+def choose_tiles(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[ConvolutionTile, ConvolutionTile]:
     """A small tile, which spreads the weights of a few rows over the card, and a large one for many rows."""
     columns = 16 if outputs <= 16 else 64 if outputs % 128 == 64 else 128
     depth = 64 if inputs % 64 == 0 else 32
     scale = dtype.itemsize // 2  # both tiles then fit in the shared memory of any card from Ampere on
-    small = Tile(32, 32, 128 // scale, 4, 4)
-    large = Tile(128, columns, depth // scale, 8 if columns == 128 else 4, 3)
+    small = ConvolutionTile(32, 32, 128 // scale, 4, 4)
+    large = ConvolutionTile(128, columns, depth // scale, 8 if columns == 128 else 4, 3)
     return small, large
 
 
@@ -124,7 +124,12 @@ class FusedConvolution:
     """A `StreamingConvolution` in one launch. It runs on the device, and in the dtype, of `weight`."""
 
     def __init__(
-        self, weight: Tensor, bias: Tensor, dilation: int, snake: Snake | None, tiles: tuple[Tile, Tile]
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        dilation: int,
+        snake: Snake | None,
+        tiles: tuple[ConvolutionTile, ConvolutionTile],
     ) -> None:
         self._weight = weight.contiguous()
         vectors = [bias, *(snake or [torch.zeros_like(bias)] * 2)]
@@ -139,7 +144,7 @@ class FusedConvolution:
         outputs, taps, _ = self._weight.shape
         assert tails.shape[1:] == ((taps - 1) * self._dilation, inputs) and chunks.table.is_contiguous()
 
-        def count_tiles(tile: Tile) -> int:
+        def count_tiles(tile: ConvolutionTile) -> int:
             return triton.cdiv(streams * time, tile.rows) * triton.cdiv(outputs, tile.columns)
 
         small, large = self.tiles

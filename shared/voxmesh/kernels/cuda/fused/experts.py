@@ -19,7 +19,7 @@ from voxmesh.kernels.quantized import GROUP, QuantizedMatrix
 Matrices = Tensor | QuantizedMatrix
 
 
-class Tile(NamedTuple):
+class ExpertTile(NamedTuple):
     rows: int
     columns: int  # these count weights, so gate and up make half as many outputs
     depth: int  # for 16-bit weights
@@ -29,9 +29,13 @@ class Tile(NamedTuple):
 
 # A key is the most pairs per expert, on average, for its tile. A tile is about twice as tall, so that most experts are
 # read once. Each needs at most 99 KiB of shared memory, which every card from Ampere on has.
-TILES = {8: Tile(16, 64, 128, 4, 4), 40: Tile(64, 128, 64, 4, 4), math.inf: Tile(128, 128, 64, 8, 3)}
+TILES = {8: ExpertTile(16, 64, 128, 4, 4), 40: ExpertTile(64, 128, 64, 4, 4), math.inf: ExpertTile(128, 128, 64, 8, 3)}
 # Quantized weights are widened in registers, so fewer of them fit in a tile.
-QUANTIZED_TILES = {8: Tile(16, 64, 0, 4, 3), 40: Tile(64, 64, 0, 4, 3), math.inf: Tile(128, 64, 0, 8, 2)}
+QUANTIZED_TILES = {
+    8: ExpertTile(16, 64, 0, 4, 3),
+    40: ExpertTile(64, 64, 0, 4, 3),
+    math.inf: ExpertTile(128, 64, 0, 8, 2),
+}
 GATHER_TOKENS = 512
 
 

@@ -1,0 +1,1 @@
+"""Peers and helpers that the benchmarks share. None of them is a script."""

@@ -1,0 +1,1 @@
+"""Qwen3-Omni at the published sizes, on random weights."""

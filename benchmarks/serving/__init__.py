@@ -1,0 +1,1 @@
+"""Whole meshes: latency, capacity, overhead and faults."""

@@ -1,0 +1,1 @@
+"""Transcription, synthesis and live conversation."""

@@ -1,0 +1,1 @@
+"""Prefill and decode, their options, and the precision of the fast paths."""
