@@ -152,6 +152,10 @@ class Settings(BaseSettings):
     """Hosts from which media URLs may be fetched, as HOST or HOST:PORT. Without them only data: URLs work."""
     api_key: Secret = ""
     """The key that the gateway's clients must send."""
+    api_keys: str = ""
+    """A YAML file of several callers' keys and limits, as `name: key`. It is read again when it changes."""
+    allow_anonymous: bool = False
+    """Serve without a key on an address that other machines can reach."""
     mesh_secret: Secret = ""
     """Authenticates calls to the stages and encrypts their streams. Give every process the same."""
     tls_cert: str = ""
