@@ -2,13 +2,15 @@
 
 import json
 import logging
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub  # the package imports its submodules at first use
+from safetensors import safe_open
 
 from voxmesh.errors import StartupError
 
@@ -43,6 +45,13 @@ def hub_file(repository: str, name: str, revision: str | None = None) -> Path:
         return Path(cached if isinstance(cached, str) else hub.hf_hub_download(repository, name, revision=revision))
     except Exception as error:  # the hub raises its HTTP library's errors, and that library depends on its version
         raise StartupError(f"cannot download {name} from {repository}: {_first_line(error)}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
 
 
 def _hub_has(repository: str, name: str, commit: str) -> bool:
@@ -109,17 +118,28 @@ class Checkpoint:
         """Fetch every safetensors shard, and return a folder that `from_pretrained` can load."""
         shards = set(self.json(INDEX)["weight_map"].values()) if self.has(INDEX) else {SINGLE}
         for shard in sorted(shards):
-            self.file(shard)
+            with self.reading(shard):
+                safe_open(self.file(shard), "numpy")  # This checks the file's length against its header.
         return self.folder
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        """Wrap a library call that reads the file `name`, and perhaps others, so that its failure names the file."""
+        try:
+            yield
+        except StartupError:
+            raise
+        except Exception as error:  # tokenizers raises a bare Exception
+            for other in SMALL_FILES:
+                if other.endswith(".json") and self.has(other):
+                    self.json(other)
+            raise StartupError(f"{self.name}: {name} is damaged or unreadable: {_first_line(error)}") from None
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
 
     def json(self, name: str) -> dict[str, Any]:
-        try:
-            return json.loads(self.file(name).read_bytes())
-        except ValueError as error:
-            raise StartupError(f"{self.name}: {name} is not valid JSON: {error}") from None
+        return read_json(self.file(name))
 
     @cached_property
     def quantization(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reading a stage's tensors. A missing, misshapen or unexpected one is an error."""
+"""Reading a stage's tensors. A missing, misshapen, non-finite or unexpected one is an error."""
 
 import fnmatch
 import math
@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from voxmesh.errors import StartupError
@@ -16,6 +16,13 @@ from voxmesh.weights.quantized import UNUSED, Quantization
 
 Take = Callable[..., Tensor]  # (name, *shape), with the name relative to some prefix
 EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<projection>gate|up|down)_proj\.weight")
+
+
+def check_finite(tensor: Tensor, name: str, source: object) -> Tensor:
+    # A sum is many times faster than `isfinite` and takes no memory, but finite values can overflow it.
+    if not (math.isfinite(tensor.sum()) or tensor.isfinite().all()):
+        raise StartupError(f"{source} is damaged: the tensor {name} holds NaN or infinity")
+    return tensor
 
 
 class Weights:
@@ -51,17 +58,15 @@ class Weights:
 
     def _shard(self, shard: str) -> safe_open:
         if shard not in self._open_shards:
-            try:
+            with self._checkpoint.reading(shard):
                 self._open_shards[shard] = safe_open(self._checkpoint.file(shard), "pt")
-            except SafetensorError as error:
-                raise StartupError(f"{self._checkpoint.name}: {shard} is damaged: {error}") from None
         return self._open_shards[shard]
 
     def take(self, name: str, *shape: int) -> Tensor:
         if self._quantization and len(shape) == 2:
             tensor = self._quantization.dequantize(name, shape, self._read_part)
             if tensor is not None:
-                return tensor
+                return check_finite(tensor, name, self._checkpoint.name)
         if name in self._shards:
             tensor = self._shard(self._shards[name]).get_tensor(name)
         elif (tensor := self._stacked_expert(name)) is None:
@@ -71,7 +76,13 @@ class Weights:
                 f"{self._checkpoint.name}: {name} has shape {list(tensor.shape)}, its config says {list(shape)}"
             )
         self._untaken.discard(name)
-        return tensor
+        return check_finite(tensor, name, self._checkpoint.name)
+
+    def check_all_finite(self) -> None:
+        """Check the tensors for a loader that does not `take` them. A scalar may be a mask's value, and infinite."""
+        for name in sorted(self._untaken):
+            if (tensor := self._shard(self._shards[name]).get_tensor(name)).ndim:
+                check_finite(tensor, name, self._checkpoint.name)
 
     def _read_part(self, name: str) -> Tensor | None:
         if name not in self._shards:

@@ -124,7 +124,9 @@ def _load_in_transformers(context: LoadContext, reason: str) -> TransformersMode
             raise StartupError(f"{option} does not work for {checkpoint.name}: {reason}")
     log.warning("%s takes the slow path, through transformers' own forward: %s", checkpoint.name, reason)
     template = _template(checkpoint, settings.chat_template)
-    return TransformersModel(checkpoint, template, context.kernels, settings.kv_cache_tokens)
+    model = TransformersModel(checkpoint, template, context.kernels, settings.kv_cache_tokens)
+    Weights(checkpoint).check_all_finite()
+    return model
 
 
 def _template(checkpoint: Checkpoint, file: str) -> ChatTemplate:

@@ -32,6 +32,7 @@ class Gemma3nDecoder(MediaChat, TransformersModel):
     ) -> None:
         logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)  # hides the unused tower tensors
         super().__init__(checkpoint, template, kernels, cache_tokens, Gemma3nForCausalLM, config=config.text_config)
+        Weights(checkpoint, "model.language_model.", "lm_head.").check_all_finite()
         table = self._model.model.embed_tokens
         self._markers = []  # for each tower, the id of its first marker token and its markers' embeddings
         with Weights(checkpoint, "model.embed_vision.", "model.embed_audio.") as weights:

@@ -1,6 +1,5 @@
 """Kokoro's graph, vocabulary and voices: from the hub, or from a folder that is laid out as its repository is."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 from voxmesh.core.voices import parse_blend, unknown_voice
 from voxmesh.errors import StartupError
 from voxmesh.models.kokoro.catalogue import LANGUAGES, PUBLISHED, UNSUPPORTED_LANGUAGES, language_letter
-from voxmesh.weights.checkpoint import hub_file
+from voxmesh.weights.checkpoint import hub_file, read_json
 
 REPOSITORY = "onnx-community/Kokoro-82M-v1.0-ONNX"
 STYLE_WIDTH = 256
@@ -50,7 +49,7 @@ class KokoroFiles:
         return hub_file(REPOSITORY, name)
 
     def vocabulary(self) -> dict[str, int]:
-        return json.loads(self.file("tokenizer.json").read_bytes())["model"]["vocab"]
+        return read_json(self.file("tokenizer.json"))["model"]["vocab"]
 
     def styles(self, name: str) -> np.ndarray:
         """Return [phonemes, STYLE_WIDTH], since a voice has a style for each length of utterance."""

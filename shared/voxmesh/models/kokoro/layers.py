@@ -4,15 +4,14 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import onnx
 import torch
 import torch.nn.functional as F
-from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import LayerNorm, Linear
+from voxmesh.weights.onnx_file import read_graph, read_tensor
 
 LEAKY_RELU_SLOPE = 0.2
 
@@ -21,10 +20,8 @@ class OnnxWeights:
     """A weight is looked up by the node that reads it, since folding weight norm lost many weights' own names."""
 
     def __init__(self, path: Path, kernels: Kernels) -> None:
-        try:
-            graph = onnx.load(path).graph
-        except DecodeError:
-            raise StartupError(f"{path} is damaged") from None
+        graph = read_graph(path)
+        self._path = path
         self.kernels = kernels
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         self._nodes = {node.name: node for node in graph.node}
@@ -35,9 +32,9 @@ class OnnxWeights:
     def weights(self, node: str) -> list[Tensor]:
         """Return the node's constant inputs."""
         if node not in self._nodes:
-            raise StartupError(f"the ONNX file is not Kokoro-82M v1.0 in float32: it has no node {node}")
+            raise StartupError(f"{self._path} is not Kokoro-82M v1.0 in float32: it has no node {node}")
         tensors = (self._tensors[name] for name in self._nodes[node].input if name in self._tensors)
-        return [torch.tensor(onnx.numpy_helper.to_array(tensor)) for tensor in tensors]
+        return [read_tensor(tensor, self._path) for tensor in tensors]
 
     def device_weights(self, node: str) -> list[Tensor]:
         return [self.kernels.place(weight) for weight in self.weights(node)]
@@ -45,7 +42,7 @@ class OnnxWeights:
     def parameter(self, path: str) -> Tensor:
         """Return a weight that kept its own name. `path` has slashes, as a node's name does."""
         tensor = self._tensors[path.strip("/").replace("/", ".")]
-        return self.kernels.place(torch.tensor(onnx.numpy_helper.to_array(tensor)))
+        return self.kernels.place(read_tensor(tensor, self._path))
 
     def linear(self, *modules: str) -> Linear:
         """Fuse linear layers that share an input into one matrix product."""

@@ -55,8 +55,10 @@ class Parakeet(WindowedListener):
         if encoder.hidden_act != "silu" or not (is_ctc or config.hidden_act == "relu"):
             raise StartupError(f"{name} has other activations than the published Parakeet models")
         self._kernels = kernels
-        self._log_mel = LogMel(checkpoint.folder)
-        self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
+        with checkpoint.reading("preprocessor_config.json"):
+            self._log_mel = LogMel(checkpoint.folder)
+        with checkpoint.reading("tokenizer.json"):
+            self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         self._schema = Schema(features=Field("float32", Dim("frames", dynamic=True), Dim("mels", encoder.num_mel_bins)))
         rate = self._log_mel.sample_rate
         self._frame_seconds = self._log_mel.hop_samples * encoder.subsampling_factor / rate

@@ -1,10 +1,9 @@
 """Piper's published voices."""
 
-import json
 import logging
 
 from voxmesh.errors import StartupError
-from voxmesh.weights.checkpoint import hub_file
+from voxmesh.weights.checkpoint import hub_file, read_json
 
 log = logging.getLogger(__name__)
 REPOSITORY = "rhasspy/piper-voices"
@@ -13,8 +12,8 @@ FALLBACK_VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-hig
 
 def list_voices() -> dict[str, str]:
     try:
-        names = json.loads(hub_file(REPOSITORY, "voices.json").read_bytes())
+        names = list(read_json(hub_file(REPOSITORY, "voices.json")))
     except StartupError:
         log.warning("the list of all voices in %s cannot be downloaded, so only three are known", REPOSITORY)
-        names = FALLBACK_VOICES
+        names = list(FALLBACK_VOICES)
     return {name: name.partition("-")[0].replace("_", "-").lower() for name in names}

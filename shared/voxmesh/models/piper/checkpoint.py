@@ -1,23 +1,20 @@
 """A Piper voice's files, and the tensors inside its ONNX graph."""
 
 import difflib
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import onnx
-import torch
 import torch.nn.functional as F
-from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from voxmesh.core.voices import unknown_voice
 from voxmesh.errors import StartupError
 from voxmesh.models.piper.catalogue import REPOSITORY, list_voices
-from voxmesh.weights.checkpoint import hub_file
+from voxmesh.weights.checkpoint import hub_file, read_json
+from voxmesh.weights.onnx_file import read_graph, read_tensor
 
 NAME = re.compile(r"(?P<locale>(?P<language>[a-z]+)_[A-Z]+)-(?P<speaker>\w+)-(?P<quality>\w+)")
 EMBEDDINGS = {"input": "enc_p.emb.weight", "sid": "emb_g.weight"}  # The keys are the graph inputs that index them.
@@ -38,13 +35,14 @@ class PiperCheckpoint:
 
     def __init__(self, source: str) -> None:
         model_path, config_path = locate(source)
+        self._path = model_path
         self.name = model_path.stem
-        self.config: dict[str, Any] = json.loads(config_path.read_bytes())
+        self.config = read_json(config_path)
         self.sample_rate: int = self.config["audio"]["sample_rate"]
         if (kind := self.config.get("phoneme_type", "espeak")) not in ("espeak", "text"):
             raise StartupError(f"the voice {source} is not supported: it takes {kind} phonemes, and not espeak-ng's")
         self.has_speakers = self.config.get("num_speakers", 1) > 1
-        graph = onnx.load(model_path).graph
+        graph = read_graph(model_path)
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         self._convolutions = {}
         for node in graph.node:
@@ -59,7 +57,7 @@ class PiperCheckpoint:
                 self._tensors["dp.flows.0.negated_logs"] = self._tensors[node.input[0]]
 
     def tensor(self, name: str) -> Tensor:
-        return torch.tensor(onnx.numpy_helper.to_array(self._tensors[name]))
+        return read_tensor(self._tensors[name], self._path)
 
     def convolution(self, name: str) -> ConvWeights:
         node = self._convolutions[name]
@@ -108,7 +106,7 @@ def load_voices(sources: Sequence[str], build: Callable[[PiperCheckpoint, int], 
             speakers = checkpoint.speakers(default_speaker)
             for_speaker = build(checkpoint, next(iter(speakers.values())))
             voices |= {name: for_speaker(index) for name, index in speakers.items() if name not in voices}
-        except (KeyError, ValueError, DecodeError) as error:
+        except (KeyError, ValueError) as error:
             raise StartupError(f"{source} is damaged or not a Piper voice: {error!r}") from None
     return voices
 

@@ -56,7 +56,8 @@ class Whisper(WindowedListener):
     def __init__(self, name: str, kernels: Kernels, thins_padding: bool = False) -> None:
         checkpoint = Checkpoint(name)
         config = WhisperConfig.from_pretrained(checkpoint.folder)
-        self._extractor = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
+        with checkpoint.reading("preprocessor_config.json"):
+            self._extractor = WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
         self._vocabulary = WhisperVocabulary(checkpoint)
         self._kernels = kernels
         self._thins_padding = thins_padding

@@ -12,7 +12,8 @@ class WhisperVocabulary:
     """Text tokens come before `eos`, and all others after it."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
+        with checkpoint.reading("tokenizer.json"):
+            self.tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
         generation = checkpoint.json("generation_config.json")
         self.is_multilingual = bool(generation.get("is_multilingual"))
         self.start: int = generation["decoder_start_token_id"]
