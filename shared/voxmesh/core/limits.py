@@ -27,6 +27,8 @@ MAX_HISTORY_ITEMS = 512
 MAX_HISTORY_BYTES = 32 * 2**20
 MAX_TOOLS = 128
 MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 100_000
+JSON_BLOCK_BYTES = 2**16
 MIN_RATE, MAX_RATE = 8000, 48_000
 MIN_SPEED, MAX_SPEED = 0.25, 4
 MAX_STOP_STRINGS = 16
@@ -62,6 +64,29 @@ GRPC_OPTIONS = [
 def check_size(what: str, size: float, limit: int, unit: str) -> None:
     if size > limit:
         raise TooLarge(f"{what} is over the limit of {limit:,} {unit}")
+
+
+def check_json_values(what: str, text: bytes) -> None:
+    """Refuse JSON with too many values. Call it before a parser, which may turn three bytes into a kilobyte.
+
+    It counts the commas and opening brackets outside strings. It works in blocks, so other threads run meanwhile.
+    """
+    if len(text) <= MAX_JSON_VALUES:
+        return
+    num_values = 0
+    num_quotes = 0
+    block = b""
+    for start in range(0, len(text), JSON_BLOCK_BYTES):
+        open_escape = b"\\" if block.endswith(b"\\") else b""
+        block = open_escape + text[start : start + JSON_BLOCK_BYTES]
+        if b"\\" in block:
+            block = block.replace(b"\\\\", b"").replace(b'\\"', b"")
+        pieces = block.split(b'"') if b'"' in block else [block]
+        outside_strings = b"".join(pieces[num_quotes % 2 :: 2])
+        num_quotes += len(pieces) - 1
+        num_values += sum(map(outside_strings.count, b",[{"))
+        # A value and its key have at most four quotes, so more of those are no JSON, and end the count early.
+        check_size(what, max(num_values, num_quotes // 4), MAX_JSON_VALUES, "JSON values")
 
 
 def check_options(options: Options) -> None:
@@ -144,6 +169,7 @@ def _check_json_object(what: str, text: str) -> None:
 
 
 def _check_json(what: str, text: str) -> None:
+    check_json_values(what, text.encode())
     try:
         level = [json.loads(text or "{}")]
         json.dumps(level, ensure_ascii=False).encode()  # an escape can spell half a surrogate pair

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from voxmesh.core.limits import MAX_RATE, MAX_TOP_LOGPROBS, MIN_RATE
+from voxmesh.core.limits import MAX_RATE, MAX_TOP_LOGPROBS, MIN_RATE, check_json_values
 from voxmesh.errors import InvalidInput
 from voxmesh.v1 import types_pb2
 from voxmesh.v1.types_pb2 import JsonFormat, Sampling, Tool
@@ -15,6 +15,7 @@ from voxmesh.v1.types_pb2 import JsonFormat, Sampling, Tool
 T = TypeVar("T")
 Json = dict[str, Any]
 LARGE_BYTES = 2**18
+LARGE_COMMAS = 2048
 
 
 def _voice(voice: Any) -> Any:
@@ -39,10 +40,13 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes | str) -> Self:
+        """All JSON from a client is parsed here."""
+        check_json_values("the request", body.encode() if isinstance(body, str) else body)
         try:
             return cls.model_validate_json(body)
         except ValidationError as error:
-            deepest = max(error.errors(), key=lambda details: len(details["loc"]))
+            problems = error.errors(include_url=False, include_context=False, include_input=False)
+            deepest = max(problems, key=lambda details: len(details["loc"]))
             problem = "this option is not supported" if deepest["type"] == "extra_forbidden" else deepest["msg"]
             field = ".".join(str(step) for step in deepest["loc"] if "[" not in str(step)) or "the body"
             raise InvalidInput(f"{field:.200}: {problem:.400}") from None
@@ -50,7 +54,9 @@ class Body(BaseModel):
     @classmethod
     async def parse_async(cls, body: bytes | str) -> Self:
         """A large body is parsed on a thread, so that it does not stall the event loop."""
-        return await asyncio.to_thread(cls.parse, body) if len(body) > LARGE_BYTES else cls.parse(body)
+        body = body.encode() if isinstance(body, str) else body
+        is_large = len(body) > LARGE_BYTES or (len(body) > 2 * LARGE_COMMAS and body.count(b",") > LARGE_COMMAS)
+        return await asyncio.to_thread(cls.parse, body) if is_large else cls.parse(body)
 
 
 class SamplingBody(Body):

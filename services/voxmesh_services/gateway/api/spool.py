@@ -2,6 +2,7 @@
 
 import asyncio
 import tempfile
+from contextlib import suppress
 from typing import Self
 
 from voxmesh.core.limits import MAX_RECORDING_BYTES, check_size
@@ -19,7 +20,8 @@ class SpooledUpload:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.file.close()
+        with suppress(OSError):  # on a full disk, closing fails to write the same bytes again
+            self.file.close()
 
     async def write(self, data: bytes) -> None:
         self._num_bytes += len(data)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from voxmesh.core.limits import MAX_CHOICES, MAX_MEDIA_ITEMS, check_size
+from voxmesh.core.limits import MAX_CHOICES, MAX_MEDIA_ITEMS, MAX_MESSAGES, check_size
 from voxmesh.errors import InvalidInput
 from voxmesh.media.formats import Format, rate_of
 from voxmesh.v1.gateway_pb2 import ChatRequest
@@ -225,6 +225,7 @@ class ChatBody(ThinkerBody, Extensions, IgnoredHints):
         return choice.function if isinstance(choice, ChatTool) else choice
 
     async def to_request(self, fetcher: MediaFetcher, transcripts: Mapping[str, str]) -> ChatRequest:
+        check_size("the conversation", len(self.messages), MAX_MESSAGES, "messages")
         options = Options(
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
