@@ -202,6 +202,7 @@ def test_a_refused_key_is_a_502_and_the_thinker_shows_no_key_and_holds_no_torch(
     status, body = fetch(mesh, "POST", "/v1/chat/completions", '{"messages": [{"role": "user", "content": "Hi"}]}')
     state = fetch(mesh, "GET", "/v1/status")[1]
     assert status == 502 and KEY not in json.dumps([body, state])
+    assert state["stages"][0]["gauges"]["upstream_failures_in_a_row"] >= 1
     assert state["stages"][0]["model"].startswith("big at ") and not state["stages"][0]["capabilities"]["replayable"]
     assert "libtorch" not in libraries_of(process_of(mesh, "thinker").pid)
     assert "libtorch" in libraries_of(process_of(mesh, "talker").pid)

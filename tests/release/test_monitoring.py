@@ -49,6 +49,12 @@ def test_status_codes_are_real(queries):
     assert asked and asked <= {getattr(kind, "code", "") for kind in vars(errors).values()}
 
 
+def test_every_error_that_is_the_servers_fault_counts_for_the_failure_alert(queries):
+    [codes] = [codes for query in queries if "> 0.01" in query for codes in re.findall(r'code=~"(.*?)"', query)]
+    kinds = [errors.MeshError, *errors.MeshError.__subclasses__()]
+    assert set(codes.split("|")) == {kind.code for kind in kinds if kind.http_status >= 500}
+
+
 def test_every_metric_is_shown(queries):
     families = {re.sub("_(total|bucket|sum|count)$", "", name) for name in LABELS}
     assert {name for name in families if name not in " ".join(queries)} == set()

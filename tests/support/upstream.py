@@ -27,17 +27,18 @@ def saying(*texts):
 class Upstream:
     """`response_steps` is a list of steps, or a function from the request's body to one.
 
-    A step is a chunk, raw bytes, a `(status, body)` refusal, an event to wait for, or "cut".
+    A step is a chunk, raw bytes, a `(status, body)` refusal, an event to wait for, "cut", or "keep alive".
     """
 
     def __init__(self):
         self.response_steps = saying("Hello.")
+        self.model_list = {"data": [{"id": "listed-first"}]}
         self.bodies = []
         self.keys = []
         self.num_open = 0
 
     async def models(self, request):
-        return web.json_response({"data": [{"id": "listed-first"}]})
+        return web.json_response(self.model_list)
 
     async def chat(self, request):
         body = await request.json()
@@ -45,7 +46,10 @@ class Upstream:
         self.keys.append(request.headers.get("Authorization"))
         steps = self.response_steps(body) if callable(self.response_steps) else self.response_steps
         if isinstance(steps[0], tuple):
-            return web.json_response(steps[0][1], status=steps[0][0])
+            status, answer = steps[0]
+            if isinstance(answer, bytes):
+                return web.Response(body=answer, status=status)
+            return web.json_response(answer, status=status)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         self.num_open += 1
         try:
@@ -53,6 +57,10 @@ class Upstream:
             for step in steps:
                 if step == "cut":
                     request.transport.abort()
+                elif step == "keep alive":
+                    while True:
+                        await response.write(f"data: {json.dumps(delta(content=''))}\n\n".encode())
+                        await asyncio.sleep(0.01)
                 elif isinstance(step, threading.Event):
                     while not step.is_set():
                         await asyncio.sleep(0.01)

@@ -10,6 +10,7 @@ from helpers import chain, eventually, prompt, text_of
 from upstream import DONE, KEY, delta, ending, saying, serve_upstream
 from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
+from voxmesh.core.sampling import MIN_LOGPROB
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, Overloaded, Reason, TimedOut, UpstreamFailed
 from voxmesh.models.remote.thinker import RemoteThinker
@@ -148,6 +149,20 @@ async def test_a_server_that_renames_max_tokens_gets_its_own_name(upstream):
         ([delta(content="A"), "cut"], UpstreamFailed, "broke off"),
         ([delta(content="A")], UpstreamFailed, "broke off"),
         ([delta(content="A"), DONE], UpstreamFailed, "broke off"),
+        ([delta(content="A"), *ending("abort")], UpstreamFailed, "finish reason 'abort'"),
+        ([delta("error", content="A"), *ending()], UpstreamFailed, "finish reason 'error'"),
+        (ending(f"tired of {KEY}"), UpstreamFailed, "finish reason 'tired of"),
+        ([delta("stop"), {"usage": {"prompt_tokens": 2**31}}], UpstreamFailed, "not a chat completion chunk"),
+        ([delta("stop"), {"usage": {"completion_tokens": -1}}], UpstreamFailed, "not a chat completion chunk"),
+        ([delta("stop"), {"usage": {"prompt_tokens_details": {"cached_tokens": 1e30}}}], UpstreamFailed, "not a chat"),
+        ([delta(content="\ud800")], UpstreamFailed, "not a chat completion chunk"),
+        ([b"data: " + b"x" * 2**24], UpstreamFailed, "not a chat completion chunk"),
+        ([(500, b"[" * 2**20)], UpstreamFailed, r"status 500: \[{500}$"),
+        ([(500, b'{"error":' * 900 + b"1" + b"}" * 900)], UpstreamFailed, "status 500"),
+        ([(500, b'{"error": "\\ud800\xff"}')], UpstreamFailed, "status 500"),
+        ([(500, {"error": {"code": [], "type": {}, "message": 10**400}})], UpstreamFailed, "status 500"),
+        ([(500, None)], UpstreamFailed, "status 500"),
+        (["keep alive"], TimedOut, "sent nothing for 1 s"),
         ([NEVER], TimedOut, "sent nothing for 1 s"),
         ([delta(content="A"), NEVER], TimedOut, "sent nothing for 1 s"),
     ],
@@ -160,8 +175,12 @@ async def test_each_fault_is_a_clear_error_without_the_key_and_the_stage_goes_on
         with pytest.raises(kind, match=message) as failure:
             await stage.run([prompt("Hi")])
         assert KEY[:9] not in str(failure.value) + caplog.text
+        gauges = stage.actors[0].worker.gauges
+        num_failures = 0 if kind is InvalidInput else 1
+        assert gauges() == {"upstream_failures": num_failures, "upstream_failures_in_a_row": num_failures}
         upstream.response_steps = saying("Fine.")
         assert text_of((await stage.run([prompt("Hi")]))[0]) == "Fine."
+        assert gauges() == {"upstream_failures": num_failures, "upstream_failures_in_a_row": 0}
         await stage.idle()
         await eventually(lambda: not upstream.num_open)
 
@@ -179,6 +198,23 @@ async def test_a_full_context_gets_its_typed_reason(upstream, error):
     with pytest.raises(InvalidInput) as refusal:
         await ask(upstream)
     assert refusal.value.reason == Reason.CONTEXT_FULL
+
+
+@pytest.mark.parametrize("listed", [[], [{"id": "\ud800"}], [{"id": "x" * 2**23}]], ids=["none", "surrogate", "huge"])
+async def test_a_list_of_models_that_cannot_be_used_is_an_error(upstream, listed):
+    upstream.model_list = {"data": listed}
+    async with stage_of(upstream.url) as stage:
+        with pytest.raises(UpstreamFailed, match="lists no model"):
+            await stage.run([prompt("Hi")])
+
+
+async def test_logprobs_that_json_cannot_hold_are_clamped_and_another_name_for_stop_is_stop(upstream):
+    upstream.response_steps = [delta(content="Hi"), *ending("eos_token")]
+    entries = [{"token": "Hi", "logprob": float(value)} for value in ("nan", "-inf", "1e300")]
+    upstream.response_steps[0]["choices"][0]["logprobs"] = {"content": [entries[0] | {"top_logprobs": entries}]}
+    chunks, finish = await ask(upstream, logprobs=3)
+    [chosen] = [entry for chunk in chunks for entry in chunk.logprobs]
+    assert [entry.logprob for entry in (chosen, *chosen.top)] == [MIN_LOGPROB] * 3 + [0] and finish.reason == "stop"
 
 
 async def test_a_server_that_is_down_is_named_without_the_secrets_in_its_url():

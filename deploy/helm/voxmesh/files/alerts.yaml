@@ -10,12 +10,12 @@ groups:
           summary: "{{ $labels.pod }} has not answered for 15 minutes."
       - alert: VoxmeshRequestsFail
         expr: >-
-          sum(rate(voxmesh_requests_total{MESH,stage="gateway",code=~"INTERNAL|UNAVAILABLE"}[5m]))
+          sum(rate(voxmesh_requests_total{MESH,stage="gateway",code=~"INTERNAL|UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED"}[5m]))
           / sum(rate(voxmesh_requests_total{MESH,stage="gateway"}[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests fail. The gateway's log names the stage."
+          summary: "{{ $value | humanizePercentage }} of requests fail or time out. See the gateway's log and /v1/status."
       - alert: VoxmeshSpeechStutters
         expr: >-
           sum(rate(voxmesh_underruns_total{MESH}[5m]))

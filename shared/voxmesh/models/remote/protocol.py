@@ -11,6 +11,7 @@ from voxmesh.core.sampling import MIN_LOGPROB
 from voxmesh.v1.types_pb2 import JsonFormat, Message, Options, TokenLogprob, Tool, Usage
 
 Json = dict[str, Any]
+TokenCount = Annotated[int, Field(ge=0, le=10**9)] | None  # two of them must add up within 32 bits
 
 
 def request_body(messages: Sequence[Message], texts: Sequence[str], options: Options) -> Json:
@@ -86,6 +87,15 @@ class ToolCallDelta(BaseModel):
     id: str | None = None
     function: FunctionDelta | None = None
 
+    @property
+    def name(self) -> str:
+        return (self.function and self.function.name) or ""
+
+    @property
+    def arguments(self) -> str:
+        arguments = (self.function and self.function.arguments) or ""
+        return arguments if isinstance(arguments, str) else json.dumps(arguments)
+
 
 class Delta(BaseModel):
     content: str | None = None
@@ -94,21 +104,37 @@ class Delta(BaseModel):
     reasoning: Any = None  # other servers' name for reasoning_content; a few send something other than text
     tool_calls: list[ToolCallDelta] | None = None
 
+    @property
+    def text(self) -> str:
+        return self.content or self.refusal or ""
+
+    @property
+    def reasoning_text(self) -> str:
+        return self.reasoning_content or (self.reasoning if isinstance(self.reasoning, str) else "")
+
 
 class Logprob(BaseModel):
     token: str = ""
     logprob: float | None = None
     bytes: list[Annotated[int, Field(ge=0, le=255)]] | None = None
-    top_logprobs: list["Logprob"] | None = None
 
     def to_proto(self) -> TokenLogprob:
         token = bytes(self.bytes) if self.bytes else self.token.encode()
-        top = [alternative.to_proto() for alternative in self.top_logprobs or ()]
-        return TokenLogprob(token=token, logprob=MIN_LOGPROB if self.logprob is None else self.logprob, top=top)
+        is_usable = self.logprob is not None and self.logprob > MIN_LOGPROB  # NaN and -inf are not
+        return TokenLogprob(token=token, logprob=min(self.logprob or 0, 0) if is_usable else MIN_LOGPROB)
+
+
+class ChosenLogprob(Logprob):
+    top_logprobs: list[Logprob] | None = None
+
+    def to_proto(self) -> TokenLogprob:
+        proto = super().to_proto()
+        proto.top.extend(alternative.to_proto() for alternative in self.top_logprobs or ())
+        return proto
 
 
 class Logprobs(BaseModel):
-    content: list[Logprob] | None = None
+    content: list[ChosenLogprob] | None = None
 
 
 class ChunkChoice(BaseModel):
@@ -118,16 +144,16 @@ class ChunkChoice(BaseModel):
 
 
 class PromptDetails(BaseModel):
-    cached_tokens: int | None = None
+    cached_tokens: TokenCount = None
 
 
 class CompletionDetails(BaseModel):
-    reasoning_tokens: int | None = None
+    reasoning_tokens: TokenCount = None
 
 
 class ChunkUsage(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: TokenCount = None
+    completion_tokens: TokenCount = None
     prompt_tokens_details: PromptDetails | None = None
     completion_tokens_details: CompletionDetails | None = None
 
@@ -145,3 +171,19 @@ class CompletionChunk(BaseModel):
     choices: list[ChunkChoice] | None = None
     usage: ChunkUsage | None = None
     error: Json | str | None = None
+
+    @property
+    def num_characters(self) -> int:
+        """How much the chunk adds to the reply. A keep-alive adds nothing."""
+        deltas = [choice.delta for choice in self.choices or () if choice.delta]
+        calls = [call for delta in deltas for call in delta.tool_calls or ()]
+        num_in_calls = sum(max(1, len(call.id or "") + len(call.name) + len(call.arguments)) for call in calls)
+        return num_in_calls + sum(len(delta.text) + len(delta.reasoning_text) for delta in deltas)
+
+
+class ListedModel(BaseModel):
+    id: Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class ModelList(BaseModel):
+    data: Annotated[list[ListedModel], Field(min_length=1)]

@@ -5,8 +5,8 @@ its read timeout restarts at each keep-alive comment, so a stalled server would 
 """
 
 import asyncio
-import json
 import re
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,22 +15,21 @@ from typing import Any
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
 from pydantic import ValidationError
+from pydantic_core import from_json
 from yarl import URL
 
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, MeshError, Overloaded, Reason, StartupError, TimedOut, UpstreamFailed
-from voxmesh.models.remote.protocol import CompletionChunk, Json
+from voxmesh.models.remote.protocol import CompletionChunk, Json, ModelList
 
 MAX_LINE_BYTES = 2**22
 MAX_ERROR_BYTES = 2**16
 MAX_ERROR_CHARACTERS = 500
+# These are OpenAI's finish reasons, and other servers' names for stop. Any other, such as vLLM's abort, is a failure.
+FINISH_REASONS = ("stop", "tool_calls", "length", "content_filter", "eos", "eos_token", "stop_sequence", "end_turn")
 CONTEXT_FULL_CODES = ("context_length_exceeded", "exceed_context_size_error")  # OpenAI's code, and llama.cpp's type
 # vLLM and SGLang have no code for a full context, so only their message shows it.
 CONTEXT_FULL_MESSAGE = re.compile(r"context[ _](length|size|window|full)|maximum model length", re.IGNORECASE)
-
-
-class MaxTokensUnsupported(Exception):
-    """The server wants max_completion_tokens in place of max_tokens, as OpenAI's reasoning models do."""
 
 
 class UpstreamServer:
@@ -79,63 +78,61 @@ class UpstreamServer:
             async with response:
                 if response.content_type == "application/json":
                     raise UpstreamFailed(f"{self._name} answered with one JSON body, and not a stream of events")
-                while data := await self._next_data(response):
-                    if data == b"[DONE]":
-                        return
+                has_finished = False
+                progressed_at = time.monotonic()
+                while data := await self._next_data(response, progressed_at):
                     chunk = CompletionChunk.model_validate_json(data)
                     if chunk.error:
                         raise self._error(500, chunk.error)
+                    for reason in filter(None, (choice.finish_reason for choice in chunk.choices or ())):
+                        if reason not in FINISH_REASONS:
+                            detail = self._redacted_message(reason)
+                            raise UpstreamFailed(f"{self._name} ended the reply with the finish reason {detail!r}")
+                        has_finished = True
+                    if chunk.num_characters:
+                        progressed_at = time.monotonic()
                     yield chunk
+            if not has_finished:
+                raise self._truncated_reply_error()
 
-    def truncated_reply_error(self) -> MeshError:
+    def _truncated_reply_error(self) -> MeshError:
         return UpstreamFailed(f"{self._name} broke off before the reply's end")
 
-    async def _next_data(self, response: aiohttp.ClientResponse) -> bytes:
-        """The next event's data, or nothing at the stream's end. Keep-alive comments do not restart the timeout."""
-        async with asyncio.timeout(self._timeout_seconds):
+    async def _next_data(self, response: aiohttp.ClientResponse, progressed_at: float) -> bytes:
+        """The next event's data, or nothing at the stream's end. Keep-alives do not restart the timeout."""
+        async with asyncio.timeout(progressed_at + self._timeout_seconds - time.monotonic()):
             async for line in response.content:
                 if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()):
-                    return data
+                    return b"" if data == b"[DONE]" else data
         return b""
 
     async def _first_model(self) -> str:
         async with self._session.get(self._models_url, allow_redirects=False) as response:
-            await self._raise_for_status(response)
+            if response.status != 200:
+                raise self._error(response.status, await _read_error(response))
             try:
-                return str(json.loads(await response.read())["data"][0]["id"])
-            except (ValueError, LookupError, TypeError):
+                return ModelList.model_validate_json(await _read_up_to(response, MAX_LINE_BYTES)).data[0].id
+            except ValidationError:
                 raise UpstreamFailed(f"{self._name} lists no model; name one with --thinker") from None
 
     async def _post_with_retry(self, body: Json) -> aiohttp.ClientResponse:
         try:
             return await self._post(body)
-        except MaxTokensUnsupported:
-            self._max_tokens_name = "max_completion_tokens"
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-            pass  # the server may have closed a pooled connection just as we reused it
-        return await self._post(body)
+            return await self._post(body)  # the server may have closed a pooled connection just as we reused it
 
     async def _post(self, body: Json) -> aiohttp.ClientResponse:
         body = body | {"model": self._model}
         if "max_tokens" in body:
             body[self._max_tokens_name] = body.pop("max_tokens")
         response = await self._session.post(self._chat_url, json=body, allow_redirects=False)
-        await self._raise_for_status(response, sent_max_tokens="max_tokens" in body)
-        return response
-
-    async def _raise_for_status(self, response: aiohttp.ClientResponse, sent_max_tokens: bool = False) -> None:
         if response.status == 200:
-            return
-        async with response:
-            text = (await response.content.read(MAX_ERROR_BYTES)).decode(errors="replace")
-        try:
-            parsed = json.loads(text)
-            error = parsed.get("error") or parsed
-        except (ValueError, AttributeError):
-            error = text
-        unsupported = isinstance(error, dict) and error.get("code") == "unsupported_parameter"
-        if sent_max_tokens and unsupported and error.get("param") == "max_tokens":
-            raise MaxTokensUnsupported
+            return response
+        error = await _read_error(response)
+        is_unsupported = isinstance(error, dict) and error.get("code") == "unsupported_parameter"
+        if is_unsupported and error.get("param") == "max_tokens" and "max_tokens" in body:
+            self._max_tokens_name = "max_completion_tokens"  # as OpenAI's reasoning models want
+            return await self._post(body)
         raise self._error(response.status, error)
 
     def _redacted_message(self, error: Any) -> str:
@@ -144,8 +141,7 @@ class UpstreamServer:
         message = str(error)
         for secret in self._secrets:
             message = message.replace(secret, "[hidden]")
-        one_line = " ".join(message.split())[:MAX_ERROR_CHARACTERS]
-        return one_line.encode(errors="replace").decode()  # JSON may hold lone surrogates, which protobuf refuses
+        return " ".join(message.split())[:MAX_ERROR_CHARACTERS]
 
     def _error(self, status: int, error: Any) -> MeshError:
         if status in (401, 403):  # the server's message may quote a part of the key
@@ -170,10 +166,28 @@ class UpstreamServer:
             raise TimedOut(f"{self._name} sent nothing for {self._timeout_seconds:g} s (--thinker-seconds)") from None
         except aiohttp.ClientConnectorError as error:
             raise UpstreamFailed(f"cannot connect to {self._name}: {error.os_error}") from None
-        except (ValidationError, HttpProcessingError, aiohttp.ClientResponseError):
+        except (ValueError, HttpProcessingError, aiohttp.ClientResponseError):
             raise UpstreamFailed(f"{self._name} sent something that is not a chat completion chunk") from None
         except aiohttp.ClientError:
-            raise self.truncated_reply_error() from None
+            raise self._truncated_reply_error() from None
+
+
+async def _read_up_to(response: aiohttp.ClientResponse, num_bytes: int) -> bytes:
+    try:
+        return await response.content.readexactly(num_bytes)
+    except asyncio.IncompleteReadError as shorter:
+        return shorter.partial
+
+
+async def _read_error(response: aiohttp.ClientResponse) -> Any:
+    """Pydantic's parser refuses deep nesting and lone surrogates, which could be neither printed nor sent on."""
+    async with response:
+        body = await _read_up_to(response, MAX_ERROR_BYTES)
+    try:
+        parsed = from_json(body)
+        return parsed.get("error") or parsed
+    except (ValueError, AttributeError):
+        return body.decode(errors="replace")
 
 
 def _is_context_full(error: Any) -> bool:

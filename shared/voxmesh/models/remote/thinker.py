@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_PROMPT_CHARACTERS, check_size
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
-from voxmesh.errors import InvalidInput
+from voxmesh.errors import InvalidInput, Overloaded, TimedOut, UpstreamFailed
 from voxmesh.models.remote.protocol import ChunkChoice, Delta, Json, ToolCallDelta, request_body
 from voxmesh.models.remote.server import UpstreamServer
 from voxmesh.runtime.worker import Job, Worker
@@ -21,7 +21,7 @@ from voxmesh.stages.declaration import LoadContext
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, TokenLogprob, ToolCall, Usage
 
 HEARTBEAT_SECONDS = 1.0  # the interval between heartbeats to the gateway while the model writes a tool call
-FINISH_REASONS = ("length", "content_filter")  # any other reason becomes stop or tool_calls
+CUT_SHORT_REASONS = ("length", "content_filter")  # a whole reply ends with stop or tool_calls
 
 
 @dataclass
@@ -39,10 +39,8 @@ class RemoteReply:
             call = self.call_by_index[delta.index] = ToolCall()
             self.calls.append(call)
         call.id = call.id or delta.id or ""
-        if delta.function:
-            arguments = delta.function.arguments or ""
-            call.name = call.name or delta.function.name or ""
-            call.arguments += arguments if isinstance(arguments, str) else json.dumps(arguments)
+        call.name = call.name or delta.name
+        call.arguments += delta.arguments
 
 
 class RemoteThinker(Worker[RemoteReply, None]):
@@ -53,7 +51,12 @@ class RemoteThinker(Worker[RemoteReply, None]):
     def __init__(self, settings: Settings) -> None:
         self._server = UpstreamServer(settings)
         self._url = settings.redacted_thinker_url
+        self._num_failures = 0
+        self._num_consecutive_failures = 0
         self._update_name()
+
+    def gauges(self) -> Mapping[str, int]:
+        return {"upstream_failures": self._num_failures, "upstream_failures_in_a_row": self._num_consecutive_failures}
 
     def _update_name(self) -> None:
         self.model_name = f"{self._server.model} at {self._url}" if self._server.model else self._url
@@ -77,19 +80,25 @@ class RemoteThinker(Worker[RemoteReply, None]):
         reply = job.state
         usage = Usage()
         finish_reason = ""
-        async with aclosing(self._server.stream(body)) as chunks:
-            async for chunk in chunks:
-                if chunk.usage:
-                    usage = chunk.usage.to_proto()
-                for choice in chunk.choices or ():
-                    self._read_choice(job, choice)
-                    finish_reason = choice.finish_reason or finish_reason
-        if not finish_reason:
-            raise self._server.truncated_reply_error()
+        try:
+            async with aclosing(self._server.stream(body)) as chunks:
+                async for chunk in chunks:
+                    reply.num_characters += chunk.num_characters
+                    check_size("the thinker's reply", reply.num_characters, MAX_PROMPT_CHARACTERS, "characters")
+                    if chunk.usage:
+                        usage = chunk.usage.to_proto()
+                    for choice in chunk.choices or ():
+                        self._read_choice(job, choice)
+                        finish_reason = choice.finish_reason or finish_reason
+        except (UpstreamFailed, TimedOut, Overloaded):
+            self._num_failures += 1
+            self._num_consecutive_failures += 1
+            raise
+        self._num_consecutive_failures = 0
         self._update_name()
         self._send_text(job, *reply.reasoning.push("", final=True))
         called = self._send_calls(job, cut_short=finish_reason == "length")
-        if finish_reason not in FINISH_REASONS:
+        if finish_reason not in CUT_SHORT_REASONS:
             finish_reason = "tool_calls" if called else "stop"
         is_cut_off = finish_reason == "length" and not all(_is_json(call.arguments) for call in reply.calls)
         job.finish(Finish(reason=finish_reason, usage=usage, tool_call_cut_off=is_cut_off))
@@ -97,14 +106,11 @@ class RemoteThinker(Worker[RemoteReply, None]):
     def _read_choice(self, job: Job[RemoteReply], choice: ChunkChoice) -> None:
         reply = job.state
         delta = choice.delta or Delta()
-        reasoning, text = reply.reasoning.push(delta.content or delta.refusal or "")
-        reasoning += delta.reasoning_content or (delta.reasoning if isinstance(delta.reasoning, str) else "")
+        reasoning, text = reply.reasoning.push(delta.text)
+        reasoning += delta.reasoning_text
         logprobs = choice.logprobs.content if choice.logprobs and text else None
         for call in delta.tool_calls or ():
             reply.extend_call(call)
-        reply.num_characters += len(reasoning) + len(text)
-        size = reply.num_characters + sum(1 + len(call.arguments) for call in reply.calls)
-        check_size("the thinker's reply", size, MAX_PROMPT_CHARACTERS, "characters")
         self._send_text(job, reasoning, text, [logprob.to_proto() for logprob in logprobs or ()])
         if time.monotonic() > reply.reported_at + HEARTBEAT_SECONDS:
             reply.reported_at = time.monotonic()
