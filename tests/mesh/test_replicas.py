@@ -13,7 +13,7 @@ from helpers import assert_same_audio, audio_of, eventually
 from tiny_thinkers import write_thinker
 from voxmesh.client import make_options, make_request
 from voxmesh.core.settings import Settings
-from voxmesh.errors import Overloaded, TimedOut, Unavailable
+from voxmesh.errors import Overloaded, Reason, TimedOut, Unavailable
 from voxmesh.models.piper.talker import PiperTalker, PiperVoice
 from voxmesh.runtime.executor import DeviceLost
 from voxmesh_services.gateway.routing.events import each, gather_reply
@@ -83,6 +83,32 @@ async def test_replicas_come_and_go_by_dns_share_the_load_and_take_over(pods):
     for first, stream in zip(firsts, streams, strict=True):
         assert_same_audio(audio_of([first, *[event async for event in stream]]), expected)
     await eventually(lambda: len(mesh.replicas.all) == 2)
+
+
+async def test_a_request_that_waits_for_a_lost_stage_is_answered_when_the_drain_ends(pods):
+    await pods.start("thinker", "127.0.0.2", thinker_url="http://127.0.0.1:1")
+    mesh = await pods.gateway(resume_seconds=3600)
+    mesh.replicas.describe("thinker")
+    mesh.begin_drain(0)
+    pods.tasks["thinker", "127.0.0.2"].cancel()
+    await eventually(lambda: mesh.replicas.waiting_for)
+    reply = asyncio.create_task(gather_reply(mesh.chat(make_request("Hi", text_only=True))))
+    await eventually(lambda: mesh.limits.num_active["requests"])
+    pods.gateways[0].cancel()
+    with pytest.raises(Unavailable, match="shutting down") as failure:
+        async with asyncio.timeout(60):
+            await reply
+    assert failure.value.reason == Reason.DRAINING
+
+
+async def test_the_status_is_answered_while_the_replicas_channels_close(pods):
+    await pods.start("thinker", "127.0.0.2", thinker_url="http://127.0.0.1:1")
+    mesh = await pods.gateway()
+    during = asyncio.create_task(mesh.replicas.status())
+    pods.gateways[0].cancel()
+    await asyncio.wait(pods.gateways)
+    for status in (await during, await mesh.replicas.status()):
+        assert [replica.stage for replica in status.stages] == ["thinker"]
 
 
 async def test_two_gateways_keep_each_conversation_on_the_thinker_that_has_its_prefix(pods, tmp_path):

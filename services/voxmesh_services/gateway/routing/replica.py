@@ -113,6 +113,11 @@ class Replica:
                 log.error("the %s at %s refuses this gateway's --mesh-secret", self.stage, self.address)
             self._mark_down("stopped responding")
             return ""
+        except (asyncio.CancelledError, grpc.aio.UsageError):
+            # The channel closes when `watch` ends, which cancels its calls and refuses new ones.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return ""
         if latest.link_version != LINK_VERSION:
             # Another version's fields may mean something else, so only those that name the process are kept.
             latest = Description(

@@ -11,7 +11,7 @@ from itertools import pairwise
 from cachetools import LRUCache
 
 from voxmesh.core.settings import STAGES, TASK_STAGES, Settings, Stage
-from voxmesh.errors import InvalidInput, StartupError, Unavailable
+from voxmesh.errors import InvalidInput, Reason, StartupError, Unavailable
 from voxmesh.transport import LINK_VERSION
 from voxmesh.transport.call import Caller, Hop
 from voxmesh.v1.gateway_pb2 import MeshStatus, ReplicaStatus
@@ -35,12 +35,17 @@ class Replicas:
         self._descriptions: dict[Stage, Description] = {}
         self._affinity: LRUCache[bytes, str] = LRUCache(10_000)  # a thinker's address, by affinity key
         self.changed = asyncio.Event()  # set when `waiting_for` may have changed
+        self._is_closed = False
         caller.on_lost = self._on_link_lost
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for stage in self._by_stage:
-                tasks.create_task(self._discover(stage, tasks))
+        """Once this ends, as it does at the end of a drain, the requests that wait for a route fail."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for stage in self._by_stage:
+                    tasks.create_task(self._discover(stage, tasks))
+        finally:
+            self._is_closed = True
 
     @property
     def all(self) -> list[Replica]:
@@ -158,6 +163,8 @@ class Replicas:
         self, stages: Sequence[Stage], avoid: Collection[Hop], affinity_key: bytes, has_history: bool
     ) -> list[Hop] | None:
         """Like `route`, but return None if that would wait."""
+        if self._is_closed:
+            raise Unavailable("the gateway is shutting down", reason=Reason.DRAINING)
         for stage in stages:
             self.describe(stage)  # raises for a stage that the mesh lacks, or that has never served
         for replica in self.all:
