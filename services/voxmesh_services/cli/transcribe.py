@@ -1,6 +1,7 @@
 """`voxmesh transcribe`"""
 
 import json
+import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -37,12 +38,13 @@ OTHER_SETTINGS = [name for name in Settings.model_fields if name not in RECOGNIZ
     metavar="FOLDER",
     help="Save each transcript here, under its file's name. By default they are printed.",
 )
+@click.option("--overwrite", is_flag=True, help="Replace transcripts that are in that folder already.")
 @click.option("--language", default="", help="An ISO 639-1 code such as en. By default it is detected.")
 @click.option("--prompt", default="", help="Text in the style and spelling that the transcript should have.")
 @click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
 @mesh_options(*OTHER_SETTINGS)
 def transcribe(
-    files: Sequence[Path], output_format: str, output: Path | None, server: str | None, **flags: Any
+    files: Sequence[Path], output_format: str, output: Path | None, overwrite: bool, server: str | None, **flags: Any
 ) -> None:
     """Write transcripts or subtitles for audio and video files."""
     options = {name: flags.pop(name) for name in ("language", "prompt", "translate")}
@@ -50,7 +52,14 @@ def transcribe(
     options["timestamps"] = "" if output_format == "text" else "segment"
     files = list(dict.fromkeys(files))
     output_paths = _output_paths(files, output, SUFFIXES[output_format]) if output else {}
-    num_failed = 0
+    num_files = len(files)
+    kept = {} if overwrite else {file: path for file, path in output_paths.items() if os.path.lexists(path)}
+    for file, path in kept.items():
+        click.echo(f"{_printable(file)}: {_printable(path)} exists; --overwrite replaces it", err=True)
+    files = [file for file in files if file not in kept]
+    if not files:
+        raise click.ClickException("nothing was transcribed")
+    num_failed = len(kept)
     pool = ThreadPoolExecutor(FILES_AT_ONCE)
     with open_mesh(server, None, flags, only=["transcription"]) as client, FileProgress(files) as progress:
         try:
@@ -60,7 +69,8 @@ def transcribe(
                     transcription = future.result()
                     text = _render(transcription, output_format, options["translate"], file)
                     if output:
-                        output_paths[file].write_text(text, "utf-8")
+                        with output_paths[file].open("w" if overwrite else "x", encoding="utf-8") as saved:
+                            saved.write(text)
                     else:
                         needs_heading = len(files) > 1 and output_format != "json"
                         tqdm.write(f"==> {_printable(file)} <==\n{text}" if needs_heading else text, sys.stdout, end="")
@@ -74,7 +84,7 @@ def transcribe(
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
     if num_failed:
-        raise click.ClickException(f"{num_failed} of {len(files)} files could not be transcribed")
+        raise click.ClickException(f"{num_failed} of {num_files} files were not transcribed")
 
 
 class FileProgress:
