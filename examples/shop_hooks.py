@@ -6,6 +6,9 @@ FACTS = {
     "open": "The shop is open from nine to five.",
     "return": "Goods can be returned within thirty days.",
 }
+DIGIT = r"(?:\d|\b(?:zero|oh|one|two|three|four|five|six|seven|eight|nine)\b)"
+# Thirteen digits or more, with any punctuation, spaces or line breaks between them.
+CARD_NUMBER = re.compile(rf"{DIGIT}(?:[\W_]*{DIGIT}){{12,}}", re.IGNORECASE)
 
 
 class Shop:
@@ -17,4 +20,4 @@ class Shop:
         return [{"role": "system", "content": "Answer from these facts: " + " ".join(facts)}, *messages]
 
     def filter_text(self, sentence: str) -> str:
-        return re.sub(r"\d(?:[ -]?\d){12,18}", "a card number", sentence)
+        return CARD_NUMBER.sub("a card number", sentence)

@@ -1,6 +1,7 @@
 """The user's own steps, from --hooks. They never run on the gateway's event loop."""
 
 import asyncio
+import difflib
 import inspect
 import os
 import pkgutil
@@ -9,6 +10,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from itertools import permutations
 from typing import Any
 
 from voxmesh.core.limits import check_messages
@@ -16,19 +19,21 @@ from voxmesh.core.settings import Settings
 from voxmesh.core.tasks import internal_error
 from voxmesh.errors import MeshError, StartupError, TimedOut
 from voxmesh.v1.types_pb2 import Media, Message, Part, ToolCall
+from voxmesh_services.gateway.routing.callers import CALLER
 
+HOOK_NAMES = ("before_thinker", "filter_text")
+MISSPELLING_SIMILARITY = 0.8  # filter_txt is above this, and a helper such as filter_cards is below
 MAX_THREADS = 4096  # a thread cannot be stopped, so each call that hangs keeps one
 
 
 class Hooks:
     def __init__(self, settings: Settings) -> None:
         self._timeout_seconds = settings.hook_seconds
-        self._target = _import_hooks(settings.hooks) if settings.hooks else None
-        self.changes_messages = hasattr(self._target, "before_thinker")
-        self.filters_text = hasattr(self._target, "filter_text")
-        if settings.hooks:
-            if not (self.changes_messages or self.filters_text):
-                raise StartupError(f"--hooks {settings.hooks} has neither a before_thinker nor a filter_text method")
+        self._hooks = _load_hooks(settings.hooks) if settings.hooks else {}
+        self._takes_caller = {name: _takes_caller(name, hook) for name, hook in self._hooks.items()}
+        self.changes_messages = "before_thinker" in self._hooks
+        self.filters_text = "filter_text" in self._hooks
+        if self._hooks:
             self._threads = ThreadPoolExecutor(MAX_THREADS, "hook")
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_forever, name="async hooks", daemon=True).start()
@@ -54,7 +59,9 @@ class Hooks:
         return sentence.replace(words, result, 1) if result else ""
 
     async def _call(self, name: str, argument: Any) -> Any:
-        hook: Callable[[Any], Any] = getattr(self._target, name)
+        hook = self._hooks[name]
+        if self._takes_caller[name]:
+            hook = partial(hook, caller=CALLER.get().name)
 
         def call() -> Any:
             with _as_mesh_error(name):
@@ -89,13 +96,40 @@ def _as_mesh_error(name: str) -> Iterator[None]:
         raise MeshError(f"the hook {name} failed with {type(error).__name__}; see the gateway's log") from None
 
 
-def _import_hooks(name: str) -> object:
+def _load_hooks(path: str) -> dict[str, Callable[..., Any]]:
+    """Return the hooks by name. A misspelt one is an error, since the mesh would otherwise serve without its guard."""
     sys.path.append(os.getcwd())
     try:
-        target = pkgutil.resolve_name(name)
-        return target() if isinstance(target, type) else target
+        target = pkgutil.resolve_name(path)
+        target = target() if isinstance(target, type) else target
     except Exception as error:
-        raise StartupError(f"cannot load --hooks {name}, as module:name: {type(error).__name__}: {error}") from None
+        raise StartupError(f"cannot load --hooks {path}, as module:name: {type(error).__name__}: {error}") from None
+    hooks = {name: getattr(target, name) for name in HOOK_NAMES if hasattr(target, name)}
+    missing = {spelling: name for name in HOOK_NAMES if name not in hooks for spelling in _spellings(name)}
+    for name in dir(target):
+        nearest = difflib.get_close_matches(name.replace("_", "").lower(), missing, 1, MISSPELLING_SIMILARITY)
+        if nearest and not name.startswith("_") and callable(getattr(target, name)):
+            raise StartupError(
+                f"--hooks {path} has {name}, which is not a hook; did you mean {missing[nearest[0]]}? "
+                "If it is a helper, start its name with an underscore"
+            )
+    if not hooks:
+        raise StartupError(f"--hooks {path} has neither a before_thinker nor a filter_text method")
+    return hooks
+
+
+def _spellings(name: str) -> list[str]:
+    """The name's words joined in each order, so that text_filter counts as a misspelling too."""
+    return ["".join(words) for words in permutations(name.split("_"))]
+
+
+def _takes_caller(name: str, hook: Callable[..., Any]) -> bool:
+    if not callable(hook):
+        raise StartupError(f"the hook {name} must be a method, and is a {type(hook).__name__}")
+    try:
+        return "caller" in list(inspect.signature(hook).parameters)[1:]
+    except ValueError:  # some built-in functions have no signature
+        return False
 
 
 def _to_dict(message: Message) -> dict[str, Any]:
