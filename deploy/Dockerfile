@@ -27,6 +27,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home voxmesh \
     && install -d -o voxmesh -g voxmesh /models
+# On this host, `serve` starts only with VOXMESH_API_KEY, --api-keys or --allow-anonymous.
 ENV PATH=/opt/voxmesh/bin:$PATH HF_HOME=/models VOXMESH_HOST=0.0.0.0
 WORKDIR /tmp
 EXPOSE 8000 50051

@@ -10,7 +10,7 @@ import wave
 from contextlib import ExitStack
 from itertools import pairwise, product
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import ANY, patch
 
 import grpc
 import numpy as np
@@ -18,7 +18,18 @@ import psutil
 import pytest
 from ruamel.yaml import YAML
 
-from cluster import Cluster, Pod, call, certificate, check_out, loopback_addresses, program, running, selects
+from cluster import (
+    Cluster,
+    Pod,
+    call,
+    certificate,
+    check_out,
+    loopback_addresses,
+    program,
+    running,
+    selects,
+    write_secret_volume,
+)
 from helpers import ROOT, wait_for
 from voxmesh.core.device_defaults import LARGE_CARD
 from voxmesh.core.settings import STAGES, Settings, load_settings
@@ -81,7 +92,6 @@ stages:
     options: {threads: 5}
     tolerations: [{key: gpu, operator: Exists}]
   vocoder: {runsWith: talker}
-apiKey: {enabled: true}
 modelCache: {existingClaim: weights}
 networkPolicy:
   clientsFrom: [{podSelector: {matchLabels: {role: client}}}]
@@ -157,7 +167,7 @@ class Release:
 
     def settings(self, name):
         """As the pod's process would read them, without those that only a kubelet can fill in."""
-        env = {variable["name"]: variable.get("value", "") for variable in container(self.pods[name])["env"]}
+        env = {entry["name"]: entry["value"] for entry in container(self.pods[name])["env"] if "value" in entry}
         with patch.dict(os.environ, env, clear=True):
             return load_settings()
 
@@ -222,9 +232,12 @@ def upgraded(cluster):
     return release
 
 
-def test_an_upgrade_keeps_the_mesh_secret_and_each_install_has_its_own(cluster, upgraded):
+def test_an_upgrade_keeps_the_secrets_and_each_install_has_its_own(cluster, upgraded):
     secrets = upgraded.secret("voxmesh-secrets")
-    assert secrets["mesh-secret"] == upgraded.first_secrets["mesh-secret"] != secrets["api-key"]
+    assert secrets == upgraded.first_secrets and secrets["mesh-secret"] != secrets["api-key"]
+    assert 'get secret voxmesh-secrets -o go-template=\'{{index .data "api-key"' in upgraded.helm(
+        "get", "notes", "voxmesh"
+    )
     other = cluster.helm("template", "voxmesh", CHART, "--show-only=templates/secret.yaml").stdout
     assert yaml.load(other)["data"]["mesh-secret"] != secrets["mesh-secret"]
     assert [name for name, pod in upgraded.pods.items() if source(pod, "VOXMESH_API_KEY")] == ["gateway"]
@@ -313,6 +326,7 @@ def test_the_network_policies_allow_the_mesh_and_nothing_else(upgraded):
         ("stages.talker.replica=2", "replica"),
         ("stages.talker.gpus=-1", "gpus"),
         ("defaults.options.api_key=plain", "api_key"),
+        ("gateway.options.allow_anonymous=true", "allow_anonymous"),
         ("defaults.options.thinker_key=plain", "thinker_key"),
         ("only={singing}", "only"),
         ("gateway.runsWith=talker", "runsWith"),
@@ -329,14 +343,15 @@ def test_bad_values_are_refused(cluster, values, message):
 
 
 def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
-    """With the mesh secret, an API key, TLS and hooks, and with two stages in one pod."""
+    """With the mesh secret, API keys, TLS and hooks, and with two stages in one pod."""
     release = Release(cluster, "processes")
     addresses = loopback_addresses(["gateway", "encoder", "thinker", "talker", "test"])
     files = {file.name: file.read_bytes() for file in certificate(tmp_path, addresses["gateway"])}
-    data = {name: base64.b64encode(content).decode() for name, content in {**files, "key": b"sesame"}.items()}
+    files |= {"key": b"sesame", "api-keys.yaml": b"kiosk: the-kiosks-first-key"}
+    data = {name: base64.b64encode(content).decode() for name, content in files.items()}
     release.api("secrets", {"metadata": {"name": "mine"}, "data": data})
     values = "tls.existingSecret=mine,apiKey.existingSecret=mine,apiKey.key=key,service.grpcPort=443"
-    values += ",stages.vocoder.runsWith=talker,gateway.options.hooks=mine:Hooks"
+    values += ",stages.vocoder.runsWith=talker,gateway.options.hooks=mine:Hooks,apiKeys.existingSecret=mine"
     (tmp_path / "mine.py").write_text(HOOKS)
     release.deploy("install", "--set", values, f"--set-file=files.mine\\.py={tmp_path / 'mine.py'}")
     files = release.api("configmaps/voxmesh-files")["data"]
@@ -384,7 +399,14 @@ def test_the_pods_speak_when_run_as_processes(cluster, tmp_path):
             samples = np.frombuffer(reply.readframes(-1), "<i2")
         assert len(samples) > 12000 and samples.max() > 3000
 
+        def status_with(key):
+            return call(*ports["gateway-http"], "/v1/status", trust, headers={"Authorization": f"Bearer {key}"})[0]
+
         assert call(*ports["gateway-http"], "/v1/status", trust)[0] == 401
+        assert status_with("the-kiosks-first-key") == 200
+        write_secret_volume(tmp_path / "gateway/api-keys", {"keys.yaml": b"kiosk: the-kiosks-other-key"})
+        wait_for(lambda: status_with("the-kiosks-other-key") == 200)
+        assert status_with("the-kiosks-first-key") == 401
         with (
             grpc.insecure_channel("{}:{}".format(*ports["thinker-grpc"])) as channel,
             pytest.raises(grpc.RpcError) as refusal,
@@ -428,7 +450,7 @@ def test_only_deploys_just_those_stages_and_the_thinker_alone_gets_its_key(clust
 
 def test_every_option_can_be_set_in_the_pods_options_or_by_a_value_of_its_own(cluster):
     release = Release(cluster, "options")
-    values = "wyoming.enabled=true,apiKey.enabled=true,tls.existingSecret=mine,thinkerKey.existingSecret=mine"
+    values = "wyoming.enabled=true,apiKeys.existingSecret=mine,tls.existingSecret=mine,thinkerKey.existingSecret=mine"
     release.deploy("install", "--set", values)
     variables = {variable["name"] for pod in release.pods.values() for variable in container(pod)["env"]}
     others = {name for name in Settings.model_fields if f"VOXMESH_{name.upper()}" not in variables}
@@ -452,7 +474,9 @@ def test_an_upgrade_to_another_link_version_keeps_old_stages_until_old_gateways_
 
     seconds = 2000 + 10 + 5 + 30  # the slowest start, then the gateway's minReadySeconds, preStopSeconds and drain
     overlap = dict.fromkeys(STAGES, (seconds, "100%")) | {"gateway": (10, "100%"), "encoder": (seconds, 0)}
+    old_secrets = release.secret("voxmesh-secrets")
     assert upgrade() == overlap
+    assert release.secret("voxmesh-secrets") == old_secrets | {"api-key": ANY}
     pods = release.pods
     assert upgrade() == dict.fromkeys(overlap, (10, 1)) | {"encoder": (10, 0)}
     assert release.pods == pods, "the second upgrade replaces no pod"
@@ -460,12 +484,43 @@ def test_an_upgrade_to_another_link_version_keeps_old_stages_until_old_gateways_
     assert release.all("deployments")["gateway"]["metadata"]["annotations"]["voxmesh/link-version"] == str(LINK_VERSION)
 
 
+def render(*arguments):
+    """The chart's objects by kind and name, made without a cluster."""
+    rendered = yaml.load_all(subprocess.check_output([program("helm"), "template", "voxmesh", CHART, *arguments]))
+    return {(document["kind"], document["metadata"]["name"]): document for document in rendered}
+
+
+@pytest.mark.parametrize(
+    ("values", "has_key", "allows_anonymous"),
+    [
+        ("apiKey.enabled=false", True, False),
+        ("apiKeys=null,allowAnonymous=null", True, False),  # as after an upgrade with --reuse-values
+        ("wyoming.enabled=true", True, True),
+        ("allowAnonymous=true", False, True),
+        ("allowAnonymous=true,apiKeys.existingSecret=mine", True, True),
+    ],
+)
+def test_only_allow_anonymous_turns_the_api_key_off(values, has_key, allows_anonymous):
+    objects = render("--set", values)
+    gateway = objects["Deployment", "voxmesh-gateway"]["spec"]["template"]
+    assert ("api-key" in objects["Secret", "voxmesh-secrets"]["data"]) == has_key
+    assert bool(source(gateway, "VOXMESH_API_KEY")) == has_key
+    assert source(objects["Pod", "voxmesh-test"], "VOXMESH_API_KEY") == source(gateway, "VOXMESH_API_KEY")
+    assert ({"name": "VOXMESH_ALLOW_ANONYMOUS", "value": "on"} in container(gateway)["env"]) == allows_anonymous
+    assert not any("subPath" in mount for mount in container(gateway)["volumeMounts"])
+
+
+@pytest.mark.parametrize("commit", ["074adab", "93bff1b"])
+def test_an_earlier_releases_whole_values_file_renders_and_gets_an_api_key(commit, tmp_path):
+    objects = render("--values", check_out(commit, tmp_path) / CHART.relative_to(ROOT) / "values.yaml")
+    assert objects.keys() == render().keys()
+    assert source(objects["Deployment", "voxmesh-gateway"]["spec"]["template"], "VOXMESH_API_KEY")
+
+
 def test_wyoming_has_a_service_and_a_rule_of_its_own():
     peers = [{"ipBlock": {"cidr": "192.0.2.7/32"}}]
-    command = [program("helm"), "template", "voxmesh", CHART, "--set=wyoming.enabled=true"]
-    command.append(f"--set-json=wyoming.from={json.dumps(peers)}")
-    rendered = YAML(typ="safe", pure=True).load_all(subprocess.check_output(command))
-    specs = {(document["kind"], document["metadata"]["name"]): document.get("spec") for document in rendered}
+    objects = render("--set=wyoming.enabled=true", f"--set-json=wyoming.from={json.dumps(peers)}")
+    specs = {name: document.get("spec") for name, document in objects.items()}
     [gateway] = specs["Deployment", "voxmesh-gateway"]["template"]["spec"]["containers"]
     [port] = specs["Service", "voxmesh-wyoming"]["ports"]
     assert {"name": port["targetPort"], "containerPort": 10300} in gateway["ports"]

@@ -149,6 +149,18 @@ class Cluster(ExitStack):
         return subprocess.run([program("helm"), *arguments], env=env, capture_output=True, text=True)
 
 
+def write_secret_volume(folder, files):
+    """As the kubelet does, this writes a new folder and then swaps one link, through which every file leads."""
+    version = folder / f"..{secrets.token_hex(4)}"
+    version.mkdir()
+    for name, content in files.items():
+        (version / name).write_bytes(content)
+        if not (folder / name).is_symlink():
+            (folder / name).symlink_to(f"..data/{name}")
+    (folder / "..data_tmp").symlink_to(version.name)
+    (folder / "..data_tmp").replace(folder / "..data")
+
+
 class Pod:
     """What a kubelet would make of a pod's only container, with folders for mounts and `address` for its IP.
 
@@ -176,8 +188,8 @@ class Pod:
         folder.mkdir(parents=True)
         if source := volume.get("secret"):
             data = self._secret_of(source["secretName"])
-            for item in source.get("items") or [{"key": key, "path": key} for key in data]:
-                (folder / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
+            items = source.get("items") or [{"key": key, "path": key} for key in data]
+            write_secret_volume(folder, {item["path"]: base64.b64decode(data[item["key"]]) for item in items})
         if "configMap" in volume:
             for name, text in self._files.items():
                 (folder / name).write_text(text)

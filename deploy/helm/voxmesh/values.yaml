@@ -123,9 +123,16 @@ meshSecret:
   existingSecret: ""
   key: mesh-secret
 apiKey:
-  enabled: false # existingSecret also turns it on
   existingSecret: ""
   key: api-key
+
+# A Secret of yours with the file of --api-keys: more keys, each with a name and limits. A change needs no restart.
+apiKeys:
+  existingSecret: ""
+  key: api-keys.yaml
+
+# Generate no API key, and serve whoever reaches the gateway. If you name a Secret of keys, clients still need one.
+allowAnonymous: false
 
 # The key of the server that stages.thinker.options.thinker_url names. Only the thinker's pods get it.
 thinkerKey:

@@ -111,16 +111,21 @@ Old gateways need old stages, and are replaced only when the slowest new stage h
 {{- end -}}
 {{- end -}}
 
-{{/* The variable for one of the secrets, if that is in use. Takes (list $ VARIABLE VALUES). */}}
+{{/* Not empty if clients need a key. With apiKeys too there is the one of apiKey, which `helm test` sends. */}}
+{{- define "voxmesh.hasApiKey" -}}
+{{- with .Values -}}
+{{- if or (not .allowAnonymous) .apiKey.enabled .apiKey.existingSecret (.apiKeys).existingSecret }}true{{ end -}}
+{{- end -}}
+{{- end -}}
+
+{{/* The variable for one of the secrets. Takes (list $ VARIABLE VALUES). */}}
 {{- define "voxmesh.secretVariable" -}}
 {{- $secret := last . -}}
-{{- if or $secret.existingSecret (dig "enabled" true $secret) -}}
 - name: {{ index . 1 }}
   valueFrom:
     secretKeyRef:
       name: {{ $secret.existingSecret | default (print (include "voxmesh.name" (first .)) "-secrets") | quote }}
       key: {{ $secret.key | quote }}
-{{- end -}}
 {{- end -}}
 
 {{/* Takes (list $ POD SERVICE), where the health service is "" for readiness, or "liveness". */}}

@@ -2,6 +2,7 @@
 {{- range $name, $pod := include "voxmesh.pods" . | fromJson }}
 {{- $gateway := eq $name "gateway" }}
 {{- $tls := and $gateway $.Values.tls.existingSecret }}
+{{- $apiKeys := and $gateway ($.Values.apiKeys).existingSecret }}
 {{- $gpus := int $pod.gpus }}
 {{- $selector := include "voxmesh.selector" (list $ $name) | fromYaml }}
 {{- $resources := $pod.resources | default dict }}
@@ -13,6 +14,13 @@
 {{- end }}
 {{- if $gateway }}
   {{- $_ := set $options "stages" (include "voxmesh.stages" $) }}
+{{- end }}
+{{- /* Wyoming has no key, so it needs this option too. The gateway's other ports still ask for theirs. */}}
+{{- if and $gateway (or $.Values.allowAnonymous ($.Values.wyoming).enabled) }}
+  {{- $_ := set $options "allow_anonymous" true }}
+{{- end }}
+{{- if $apiKeys }}
+  {{- $_ := set $options "api_keys" "/api-keys/keys.yaml" }}
 {{- end }}
 {{- if $tls }}
   {{- $_ := merge $options (dict "tls_cert" "/tls/tls.crt" "tls_key" "/tls/tls.key") }}
@@ -83,7 +91,9 @@ spec:
             {{- end }}
             {{- include "voxmesh.secretVariable" (list $ "VOXMESH_MESH_SECRET" $.Values.meshSecret) | nindent 12 }}
             {{- if $gateway }}
+            {{- if include "voxmesh.hasApiKey" $ }}
             {{- include "voxmesh.secretVariable" (list $ "VOXMESH_API_KEY" $.Values.apiKey) | nindent 12 }}
+            {{- end }}
             {{- else }}
             {{- if and (has "thinker" $names) ($.Values.thinkerKey).existingSecret }}
             {{- include "voxmesh.secretVariable" (list $ "VOXMESH_THINKER_KEY" $.Values.thinkerKey) | nindent 12 }}
@@ -136,6 +146,9 @@ spec:
             {{- if gt $gpus 1 }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}
+            {{- if $apiKeys }}{{/* with a subPath, the kubelet would not update the file */}}
+            - {name: api-keys, mountPath: /api-keys, readOnly: true}
+            {{- end }}
             {{- if $tls }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
@@ -158,6 +171,12 @@ spec:
         {{- end }}
         {{- if gt $gpus 1 }}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pod.sharedMemory }}}}
+        {{- end }}
+        {{- if $apiKeys }}
+        - name: api-keys
+          secret:
+            secretName: {{ quote $apiKeys }}
+            items: [{key: {{ $.Values.apiKeys.key | default "api-keys.yaml" | quote }}, path: keys.yaml}]
         {{- end }}
         {{- if $tls }}
         - {name: tls, secret: {secretName: {{ quote $tls }}}}

@@ -33,7 +33,9 @@ spec:
           {{- end }}
       env:
         - {name: VOXMESH_SERVER, value: "{{ include "voxmesh.host" (list $ "gateway") }}:{{ .Values.service.grpcPort }}"}
+        {{- if include "voxmesh.hasApiKey" . }}
         {{- include "voxmesh.secretVariable" (list $ "VOXMESH_API_KEY" .Values.apiKey) | nindent 8 }}
+        {{- end }}
         {{- if $tls }}
         - {name: VOXMESH_TLS_CA, value: /tls/trusted.crt}
         {{- end }}
