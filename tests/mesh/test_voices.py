@@ -42,6 +42,14 @@ def test_nothing_to_say_is_a_short_silence(mesh, text):
     assert speech.content == bytes(9600)
 
 
+def test_a_long_run_of_dotted_letters_is_spoken_by_the_same_talker(mesh):
+    pid = process_of(mesh, "talker").pid
+    create = api_of(mesh).audio.speech.create
+    short, long = (create(model="", voice="alloy", input="é." * n, response_format="pcm", speed=4) for n in (10, 100))
+    assert len(long.content) > 6 * len(short.content)
+    assert process_of(mesh, "talker").pid == pid
+
+
 def test_the_voices_are_listed_and_openai_names_spread_over_them(mesh):
     _, body = fetch(mesh, "GET", "/v1/audio/voices")
     assert [voice["id"] for voice in body["voices"]] == VOICES and body["voices"] == body["data"]

@@ -1,5 +1,6 @@
 """Parakeet against transformers, on small random checkpoints in the published layout."""
 
+import shutil
 from itertools import groupby
 
 import numpy as np
@@ -10,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from helpers import FLOAT32, transcribe_all
 from sounds import RATE, hiss, question
-from voxmesh.errors import InvalidInput
+from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.models.parakeet import recognizer
 from voxmesh.models.parakeet.recognizer import Parakeet
@@ -99,3 +100,11 @@ def test_one_sample_is_a_window_and_options_that_it_cannot_honour_say_so(publish
     ]:
         with pytest.raises(InvalidInput, match=message):
             ours.check(options)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "preprocessor_config.json", "model.safetensors"])
+def test_a_truncated_file_is_named(published, tmp_path, name):
+    shutil.copytree(published[0], tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
+    with pytest.raises(StartupError, match=name):
+        Parakeet(str(tmp_path), FLOAT32)
