@@ -157,6 +157,7 @@ async def test_a_server_that_renames_max_tokens_gets_its_own_name(upstream):
         ([delta("stop"), {"usage": {"prompt_tokens_details": {"cached_tokens": 1e30}}}], UpstreamFailed, "not a chat"),
         ([delta(content="\ud800")], UpstreamFailed, "not a chat completion chunk"),
         ([b"data: " + b"x" * 2**24], UpstreamFailed, "not a chat completion chunk"),
+        ([{"choices": [{}] * 10**5}, *ending()], UpstreamFailed, "not a chat completion chunk"),
         ([(500, b"[" * 2**20)], UpstreamFailed, r"status 500: \[{500}$"),
         ([(500, b'{"error":' * 900 + b"1" + b"}" * 900)], UpstreamFailed, "status 500"),
         ([(500, b'{"error": "\\ud800\xff"}')], UpstreamFailed, "status 500"),

@@ -10,11 +10,11 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 from aiohttp.http_exceptions import HttpProcessingError
-from pydantic import ValidationError
+from pydantic import BaseModel
 from pydantic_core import from_json
 from yarl import URL
 
@@ -23,6 +23,7 @@ from voxmesh.errors import InvalidInput, MeshError, Overloaded, Reason, StartupE
 from voxmesh.models.remote.protocol import CompletionChunk, Json, ModelList
 
 MAX_LINE_BYTES = 2**22
+MAX_JSON_VALUES = 2**17  # in one event; each takes up to 500 bytes once it is parsed
 MAX_ERROR_BYTES = 2**16
 MAX_ERROR_CHARACTERS = 500
 # These are OpenAI's finish reasons, and other servers' names for stop. Any other, such as vLLM's abort, is a failure.
@@ -30,6 +31,7 @@ FINISH_REASONS = ("stop", "tool_calls", "length", "content_filter", "eos", "eos_
 CONTEXT_FULL_CODES = ("context_length_exceeded", "exceed_context_size_error")  # OpenAI's code, and llama.cpp's type
 # vLLM and SGLang have no code for a full context, so only their message shows it.
 CONTEXT_FULL_MESSAGE = re.compile(r"context[ _](length|size|window|full)|maximum model length", re.IGNORECASE)
+Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 class UpstreamServer:
@@ -81,7 +83,7 @@ class UpstreamServer:
                 has_finished = False
                 progressed_at = time.monotonic()
                 while data := await self._next_data(response, progressed_at):
-                    chunk = CompletionChunk.model_validate_json(data)
+                    chunk = _parse(CompletionChunk, data)
                     if chunk.error:
                         raise self._error(500, chunk.error)
                     for reason in filter(None, (choice.finish_reason for choice in chunk.choices or ())):
@@ -111,8 +113,8 @@ class UpstreamServer:
             if response.status != 200:
                 raise self._error(response.status, await _read_error(response))
             try:
-                return ModelList.model_validate_json(await _read_up_to(response, MAX_LINE_BYTES)).data[0].id
-            except ValidationError:
+                return _parse(ModelList, await _read_up_to(response, MAX_LINE_BYTES)).data[0].id
+            except ValueError:
                 raise UpstreamFailed(f"{self._name} lists no model; name one with --thinker") from None
 
     async def _post_with_retry(self, body: Json) -> aiohttp.ClientResponse:
@@ -170,6 +172,12 @@ class UpstreamServer:
             raise UpstreamFailed(f"{self._name} sent something that is not a chat completion chunk") from None
         except aiohttp.ClientError:
             raise self._truncated_reply_error() from None
+
+
+def _parse(model: type[Parsed], data: bytes) -> Parsed:
+    if sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+        raise ValueError("too many JSON values")
+    return model.model_validate_json(data)
 
 
 async def _read_up_to(response: aiohttp.ClientResponse, num_bytes: int) -> bytes:
