@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from safetensors import safe_open
+from safetensors.numpy import save
 
 from voxmesh.errors import StartupError
 from voxmesh.weights.checkpoint import Checkpoint
@@ -25,7 +27,8 @@ class Hub(BaseHTTPRequestHandler):
         hub.paths.append(self.path)
         *_, revision, name = self.path.partition("?")[0].split("/")
         commit = hub.head if revision == "main" else revision
-        data = json.dumps({"name": name, "commit": commit}).encode()
+        facts = {"name": name, "commit": commit}
+        data = save({}, facts) if name == "model.safetensors" else json.dumps(facts).encode()
         status = 200 if name in (*SMALL, "model.safetensors") else 404
         self.send_response(403 if hub.refuses(f"{self.command} {self.path}") else status)
         self.send_header("X-Repo-Commit", commit)
@@ -66,7 +69,8 @@ def test_an_interrupted_download_is_finished_at_its_own_commit_and_then_needs_no
     hub.refuses, hub.head = lambda path: False, LATER
     checkpoint = Checkpoint("org/model")
     assert files_of(checkpoint) == SMALL
-    assert {checkpoint.json(name)["commit"] for name in [*SMALL, "model.safetensors"]} == {FIRST}
+    assert {checkpoint.json(name)["commit"] for name in SMALL} == {FIRST}
+    assert safe_open(checkpoint.file("model.safetensors"), "numpy").metadata()["commit"] == FIRST
     hub.paths.clear()
     Checkpoint("org/model").download_weights()
     assert hub.paths == []
