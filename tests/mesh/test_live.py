@@ -216,10 +216,26 @@ async def test_without_truncation_a_full_context_fails_the_reply_and_forgets_not
         assert (await line.respond()).output
 
 
+async def test_a_conversation_full_of_clips_fails_no_other_and_deleting_them_ends_the_work(mesh):
+    clip = {"type": "input_audio", "audio": base64.b64encode(question(before=0, after=0)).decode()}
+    async with call(mesh) as line, call(mesh, max_output_tokens=8) as neighbour:
+        for index in range(200):
+            await line.connection.conversation.item.create(item={"id": str(index), "role": "user", "content": [clip]})
+            await line.until("conversation.item.done")
+        await neighbour.speak(question())
+        assert "Paris" in (await neighbour.until("response.done")).response.output[0].content[0].transcript
+        assert stage_status(mesh)["encoder"].active <= 2  # one may be just ending
+        for index in range(200):
+            await line.connection.conversation.item.delete(item_id=str(index))
+            await line.until("conversation.item.deleted")
+        await asyncio.to_thread(assert_idle, mesh)
+
+
 async def test_a_client_secret_carries_a_long_session(mesh):
     instructions = np.random.default_rng(0).bytes(12_000).hex()
     async with api_of(mesh, openai.AsyncOpenAI) as api:
-        made = await api.realtime.client_secrets.create(session={"type": "realtime", "instructions": instructions})
+        session = {"type": "realtime", "instructions": instructions}
+        made = await api.realtime.client_secrets.create(session=session, extra_body={"unlocked": ["instructions"]})
         async with api.with_options(api_key=made.value).realtime.connect(model="gpt-realtime") as connection:
             assert (await connection.recv()).session.instructions == made.session.instructions == instructions
         with pytest.raises(openai.BadRequestError, match="unknown voice"):

@@ -65,6 +65,7 @@ class Conversation:
         self.input_buffer.start_at(checkpoint.audio_ms)
         for entry in entries:
             self._items.restore(entry)
+        self._items.trim()
         if checkpoint.HasField("reply"):
             self.responder.respond(checkpoint.reply)
 
@@ -96,6 +97,7 @@ class Conversation:
     async def append_audio(self, pcm: bytes) -> None:
         if not self._turns.try_defer(pcm):
             await self._turns.append(pcm)
+            await self._items.wait_for_backlog()
             self._check_idle_timeout()
 
     async def finish(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from voxmesh.chat.messages import append_message
-from voxmesh.core.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_ITEMS
+from voxmesh.core.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS, MAX_MEDIA_ITEMS, check_size
 from voxmesh.errors import InvalidInput, NotFound
 from voxmesh.v1.types_pb2 import Message, Part
 from voxmesh_services.gateway.live.agreement import TimedWord, text_of
@@ -42,6 +42,10 @@ class Entry:
         return sum(part.HasField("media") for part in self.message.parts)
 
     @property
+    def is_system(self) -> bool:
+        return self.message.role == "system"
+
+    @property
     def blank(self) -> bool:
         return not (self.num_media or self.text.strip() or self.message.tool_calls or self.message.role == "tool")
 
@@ -60,6 +64,8 @@ class History:
         """A `previous_id` of None appends the entry, and an empty one puts it first."""
         if any(other.id == entry.id for other in self.entries):
             raise InvalidInput(f"the conversation already has an item {entry.id!r:.60}")
+        if entry.is_system:
+            _check_system_items([entry, *(other for other in self.entries if other.is_system)])
         if previous_id is None:
             self.entries.append(entry)
         else:
@@ -68,6 +74,14 @@ class History:
     def id_before(self, item_id: str) -> str:
         index = self.entries.index(self[item_id])
         return self.entries[index - 1].id if index else ""
+
+
+def _check_system_items(entries: Sequence[Entry]) -> None:
+    """These are never forgotten, so they may take only half of each of the history's limits."""
+    what = "the sum of the system items"
+    check_size(what, len(entries), MAX_HISTORY_ITEMS // 2, "items")
+    check_size(what, sum(entry.num_media for entry in entries), MAX_MEDIA_ITEMS // 2, "media items")
+    check_size(what, sum(entry.message.ByteSize() for entry in entries), MAX_HISTORY_BYTES // 2, "bytes")
 
 
 def over_limits(entries: Sequence[Entry], max_media: int = MAX_MEDIA_ITEMS) -> bool:
@@ -80,7 +94,7 @@ def over_limits(entries: Sequence[Entry], max_media: int = MAX_MEDIA_ITEMS) -> b
 
 def older_half(entries: Sequence[Entry]) -> list[Entry]:
     """Return the entries to drop: about half, since any cut loses the cached prefix. A user's turn starts the rest."""
-    turns = [entry for entry in entries if entry.message.role != "system"]
+    turns = [entry for entry in entries if not entry.is_system]
     user_indices = [index for index, entry in enumerate(turns) if entry.message.role == "user" and index]
     past_middle = (index for index in user_indices if 2 * index >= len(turns))
     return turns[: next(past_middle, max(user_indices, default=0))]

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from voxmesh.core.limits import MAX_HISTORY_ITEMS
+from voxmesh.core.limits import MAX_HISTORY_BYTES, MAX_HISTORY_ITEMS
 from voxmesh.errors import MeshError
 from voxmesh.v1.live_pb2 import Item, LiveEvent
 from voxmesh.v1.types_pb2 import Message, Part
@@ -12,6 +12,10 @@ from voxmesh_services.gateway.live.history import Entry, History, older_half, ov
 from voxmesh_services.gateway.live.tasks import Spawn
 from voxmesh_services.gateway.live.transcriber import LiveTranscriber
 
+# Input waits while more than this is still to be transcribed, so that no turn is forgotten before its transcript.
+MAX_BACKLOG_ITEMS = MAX_HISTORY_ITEMS // 8
+MAX_BACKLOG_BYTES = MAX_HISTORY_BYTES // 4
+
 
 class ConversationItems:
     def __init__(self, transcriber: LiveTranscriber, emit: Callable[[LiveEvent], None], spawn: Spawn) -> None:
@@ -19,6 +23,8 @@ class ConversationItems:
         self._transcriber = transcriber
         self._emit = emit
         self._spawn = spawn
+        self._backlog: dict[Entry, tuple[asyncio.Task[None], int]] = {}  # the task that transcribes each, and its size
+        self.before_delete: Callable[[Entry], None] = lambda _: None
 
     def add(self, entry: Entry, previous_id: str | None) -> None:
         """Add an item that the client sent."""
@@ -42,17 +48,33 @@ class ConversationItems:
             self._after_insert(entry)
 
     def delete(self, entries: Sequence[Entry]) -> None:
+        """Remove the entries, and cancel the work on them."""
         for entry in entries:
+            self.before_delete(entry)
             if entry in self.history.entries:
                 self.history.entries.remove(entry)
                 self._emit(LiveEvent(deleted=entry.id))
+                if entry.encoding:
+                    entry.encoding.cancel()
+                if entry in self._backlog:
+                    self._backlog[entry][0].cancel()
+
+    def trim(self) -> None:
+        entries = self.history.entries
+        while over_limits(entries, max_media=MAX_HISTORY_ITEMS):
+            self.delete(older_half(entries) or [next(entry for entry in entries if not entry.is_system)])
+
+    async def wait_for_backlog(self) -> None:
+        backlog = self._backlog.values()
+        while len(backlog) > MAX_BACKLOG_ITEMS or sum(size for _, size in backlog) > MAX_BACKLOG_BYTES:
+            await asyncio.wait([task for task, _ in backlog], return_when=asyncio.FIRST_COMPLETED)
 
     def _after_insert(self, entry: Entry) -> None:
         if entry.encoding:
-            self._spawn(self._send_transcript(entry, entry.encoding))
-        entries = self.history.entries
-        while over_limits(entries, max_media=MAX_HISTORY_ITEMS):
-            self.delete(older_half(entries) or entries[:1])
+            task = self._spawn(self._send_transcript(entry, entry.encoding))
+            self._backlog[entry] = task, entry.message.ByteSize()
+            task.add_done_callback(lambda _: self._backlog.pop(entry))
+        self.trim()
 
     async def _send_transcript(self, entry: Entry, encoding: asyncio.Task[None]) -> None:
         try:

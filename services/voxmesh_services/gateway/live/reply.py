@@ -26,6 +26,10 @@ def _was_refused(entry: Entry) -> bool:
     return bool(entry.blank and encoding and not encoding.cancelled() and encoding.exception())
 
 
+def _was_deleted_unheard(entry: Entry) -> bool:
+    return bool(entry.encoding and entry.encoding.cancelled())
+
+
 class LiveReply:
     """Events are buffered until `deliver_to`. Those of the timeline go to `on_work` at once, or they would be stale."""
 
@@ -91,9 +95,11 @@ class LiveReply:
             # Without its last entry, the prompt would get the previous question answered again.
             if self.entries and _was_refused(self.entries[-1]):
                 return self._deliver(Event(finish=Finish(reason="failed")))
+            if self.entries and _was_deleted_unheard(self.entries[-1]):
+                return self._deliver(Event(finish=Finish(reason="cancelled")))
             if self._turn and self._turn.blank:  # the turn was a noise without words
                 return self._deliver(Event(finish=Finish(reason="stop")))
-            kept = self.entries
+            kept = [entry for entry in self.entries if not _was_deleted_unheard(entry)]
             while over_limits(kept) or not await self._try_chat(kept):
                 if self.settings.keep_history:
                     message = "the conversation no longer fits in the model's context, and truncation is disabled"

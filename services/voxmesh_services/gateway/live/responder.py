@@ -31,6 +31,7 @@ class Responder:
         self._mesh = mesh
         self._items = items
         self._history = items.history
+        items.before_delete = self._stop_reply_of
         self._emit = emit
         self._wait_for_client = wait_for_client
         self._spawn = spawn
@@ -100,11 +101,14 @@ class Responder:
         entry = self._history[moment.item_id]
         if entry.speech is None:
             raise InvalidInput(f"the item {moment.item_id!r:.60} is not a spoken reply")
-        if self.reply and self.reply.entry is entry:
-            self._stop("cancelled")
+        self._stop_reply_of(entry)
         self._player.stop()
         entry.message.parts[0].text = entry.speech.played_text(moment.ms / 1000)
         self._emit(LiveEvent(truncated=moment))
+
+    def _stop_reply_of(self, entry: Entry) -> None:
+        if self.reply and self.reply.entry is entry:
+            self._stop("cancelled")
 
     def speculate(self, turn: Entry, on_ready: Callable[[], None]) -> None:
         """Start the reply to a turn that may be over. Its events are buffered until `respond_to_turn`."""
@@ -148,6 +152,9 @@ class Responder:
             raise Conflict("a reply is already in progress")
         if request.own_input:
             check_size("the input", len(request.input), MAX_HISTORY_ITEMS, "items")
+            references = [item.id for item in request.input if not item.HasField("message")]
+            if len(set(references)) < len(references):
+                raise InvalidInput("the input refers to an item twice")
             entries = [
                 checked_entry(validator, item) if item.HasField("message") else self._history[item.id]
                 for item in request.input
@@ -222,6 +229,7 @@ class Responder:
         self.idle_since = max(self._player.clock.ends_at, time.monotonic())
         if reply.speech.is_complete and not (reply.request.aside or reply.request.say or reply.settings.keep_history):
             self._trim_history(reply, finish.usage)
+        self._items.trim()
         if queued:
             try:
                 self.respond(*queued)

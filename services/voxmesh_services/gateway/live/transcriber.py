@@ -1,8 +1,10 @@
 """A conversation's requests for transcripts."""
 
+import asyncio
 import re
 from itertools import islice
 
+from voxmesh.core.settings import REQUESTS_PER_CONVERSATION
 from voxmesh.errors import InvalidInput, TooLarge
 from voxmesh.v1.live_pb2 import LiveSettings
 from voxmesh.v1.types_pb2 import Options
@@ -37,6 +39,8 @@ class LiveTranscriber:
         self._on_work = on_work
         self._spawn = spawn
         self.settings = LiveSettings()
+        # All conversations share one pool of requests, and each keeps to its part. One request is left for the reply.
+        self._request_slots = asyncio.Semaphore(REQUESTS_PER_CONVERSATION - 1)
 
     @property
     def replaces_audio(self) -> bool:
@@ -71,7 +75,8 @@ class LiveTranscriber:
         return options
 
     async def transcribe(self, file: bytes, options: Options) -> ClipTranscript:
-        return await self._mesh.transcriber.transcribe_clip(file, options, self._on_work)
+        async with self._request_slots:
+            return await self._mesh.transcriber.transcribe_clip(file, options, self._on_work)
 
     def start_encoding(self, entry: Entry) -> None:
         entry.encoding = self._spawn(self._encode(entry)) if entry.num_media else None
@@ -87,7 +92,9 @@ class LiveTranscriber:
             if entry.final_pass and len(parts[0].media.file) >= SAFE_CLIP_BYTES:
                 return  # the encoder will not refuse this turn, so the reply's request can encode it
             for part in parts:
-                if transcript := await self._mesh.transcriber.encode(part.media, self.options(), self._on_work):
+                async with self._request_slots:
+                    transcript = await self._mesh.transcriber.encode(part.media, self.options(), self._on_work)
+                if transcript:
                     part.text = transcript.text
                     entry.words = [*(entry.words or ()), *timed_words(transcript)]
         except (InvalidInput, TooLarge):

@@ -16,6 +16,7 @@ from voxmesh_services.gateway.live.history import Entry, new_id
 from voxmesh_services.gateway.routing.validation import RequestValidator
 
 MAX_ID_CHARACTERS = 128
+MAX_ITEM_PARTS = 128
 TURN_DETECTION_MAXIMUMS = {
     "threshold": 1,
     "prefix_padding_ms": 10_000,
@@ -37,6 +38,7 @@ def check_settings(validator: RequestValidator, settings: LiveSettings) -> None:
 
 
 def checked_entry(validator: RequestValidator, item: Item) -> Entry:
+    check_size("the item", len(item.message.parts) + len(item.message.tool_calls), MAX_ITEM_PARTS, "parts")
     check_message("the item", item.message)
     check_size("the item's id", len(item.id), MAX_ID_CHARACTERS, "characters")
     check_size("the item", item.message.ByteSize(), MAX_HISTORY_BYTES, "bytes")

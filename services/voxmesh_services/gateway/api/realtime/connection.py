@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -16,9 +17,11 @@ from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.client_secrets import ClientSecrets
 from voxmesh_services.gateway.api.fetch import MediaFetcher
 from voxmesh_services.gateway.api.realtime.events import RealtimeResponse, item_json
+from voxmesh_services.gateway.api.realtime.locks import Locked, SessionLocks
 from voxmesh_services.gateway.api.realtime.requests import (
     ClientEvent,
     ClientSecretBody,
+    ItemBody,
     ResponseConfig,
     Session,
     appended_audio,
@@ -40,6 +43,8 @@ SIGNAL_REQUESTS = {
     "response.cancel": "cancel",
 }
 TRANSCRIPTION = "conversation.item.input_audio_transcription"
+HEARTBEAT_SECONDS = 30
+WITHHELD = "the reply failed. A client secret gets no details, since they might quote the instructions or the tools"
 # Clients go on after errors with these codes.
 ERROR_CODES = {
     ("response.cancel", Conflict): "response_cancel_not_active",
@@ -77,12 +82,14 @@ def create_client_secret(body: ClientSecretBody, mesh: Mesh, secrets: ClientSecr
     session = _initial_session(mesh, body.session)
     check_settings(mesh.validator, session.to_settings())
     expires_at = int(time.time()) + body.expires_after.seconds
-    value = secrets.issue(body.session, expires_at)
+    locks = SessionLocks.for_secret(body.session, body.unlocked)
+    value = secrets.issue({"session": body.session, "locked": sorted(locks.locked)}, expires_at)
     return {"value": value, "expires_at": expires_at, "session": _session_json(mesh, session)}
 
 
-async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web.WebSocketResponse:
-    """`changes` are the session settings that the client's secret holds."""
+async def serve_realtime(request: web.Request, mesh: Mesh, secret: Json) -> web.WebSocketResponse:
+    """`secret` is what `create_client_secret` put into the client's secret. It is empty for an API key."""
+    changes = secret.get("session", {})
     if request.query.get("intent") == "transcription":
         changes = {"type": "transcription"} | changes
     session = _initial_session(mesh, changes)
@@ -93,12 +100,13 @@ async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web
         "encoder" if only_transcribes else "thinker"
     )  # refuses while the mesh loads, or if it only speaks
     check_settings(mesh.validator, session.to_settings())
-    socket = make_socket("realtime", heartbeat_seconds=30)
+    # A client that reads nothing may never fill the buffers, but it answers no ping. That takes 1.5 heartbeats to see.
+    socket = make_socket("realtime", heartbeat_seconds=min(HEARTBEAT_SECONDS, mesh.settings.stall_seconds / 1.5))
     with mesh.limits.admit("conversations"), suppress(ConnectionError):
         await socket.prepare(request)
         with suppress(MeshError):  # the client has stopped reading
             async with Outbox[str](socket.send_str, mesh.settings.stall_seconds) as outbox:
-                connection = RealtimeConnection(mesh, outbox, session)
+                connection = RealtimeConnection(mesh, outbox, session, SessionLocks(secret.get("locked", ())))
                 async with connection.conversation:
                     await connection.configure("session.created", session)
                     try:
@@ -107,13 +115,15 @@ async def serve_realtime(request: web.Request, mesh: Mesh, changes: Json) -> web
                             await asyncio.create_task(connection.receive_all(socket))
                     except (TimedOut, Unavailable) as error:
                         connection.send_error(error)
+    if socket.prepared:
         await close_socket(socket, mesh)
     return socket
 
 
 class RealtimeConnection:
-    def __init__(self, mesh: Mesh, outbox: Outbox[str], session: Session) -> None:
+    def __init__(self, mesh: Mesh, outbox: Outbox[str], session: Session, locks: SessionLocks) -> None:
         self._mesh = mesh
+        self._locks = locks
         self._outbox = outbox
         self.conversation = Conversation(mesh, self._translate, outbox.drain)
         self._history = self.conversation.history
@@ -132,7 +142,7 @@ class RealtimeConnection:
     async def configure(self, event_type: str, session: Session) -> None:
         await self.conversation.handle(LiveRequest(settings=session.to_settings()))
         self._session = session
-        self._send(event_type, session=_session_json(self._mesh, session))
+        self._send(event_type, session=self._locks.readable(_session_json(self._mesh, session)))
 
     async def receive_all(self, socket: web.WebSocketResponse) -> None:
         """Handle the client's messages until the socket closes."""
@@ -161,7 +171,8 @@ class RealtimeConnection:
             if event:
                 self.send_error(error, event.event_id, event.type)
             else:
-                self.send_error(error, event_id_of(text))
+                self.send_error(error, await event_id_of(text))
+        await asyncio.sleep(0)  # a socket gives buffered messages without a wait, and other clients need their turn
 
     async def _request(self, event: ClientEvent) -> LiveRequest | None:
         input_format = self._session.audio.input.format
@@ -171,8 +182,11 @@ class RealtimeConnection:
         fetcher = MediaFetcher(self._mesh.settings.media_hosts)
         match event.type:
             case "session.update":
-                await self.configure("session.updated", self._session.updated(event.require("session")))
+                session, skipped = self._locks.apply(self._session, event.require("session"))
+                await self.configure("session.updated", session)
+                self._report_skipped(event, skipped)
             case "conversation.item.create":
+                self._check_roles([event.require("item")])
                 item = await event.require("item").to_item(input_format, fetcher)
                 if event.previous_item_id is not None:
                     item.previous_id = "" if event.previous_item_id == "root" else event.previous_item_id
@@ -184,18 +198,7 @@ class RealtimeConnection:
             case "conversation.item.retrieve":
                 self._send("conversation.item.retrieved", item=item_json(self._history[event.require("item_id")]))
             case "response.create":
-                body = event.response or ResponseConfig()
-                session = self._session.updated(body.model_extra) if body.model_extra else self._session
-                items = [await item.to_item(input_format, fetcher) for item in body.input or ()]
-                respond = Respond(
-                    settings=session.to_settings(),
-                    aside=body.conversation == "none",
-                    own_input=body.input is not None,
-                    input=items,
-                    say=body.say,
-                    uninterruptible=not body.interruptible,
-                )
-                self.conversation.responder.respond(respond, (session, body.metadata))
+                await self._respond(event, fetcher)
             case "response.cancel" if event.response_id and event.response_id != (self._response and self._response.id):
                 raise Conflict("that response is not in progress")
             case kind if kind in SIGNAL_REQUESTS:
@@ -203,6 +206,35 @@ class RealtimeConnection:
             case kind:
                 raise InvalidInput(f"type: events of type {kind!r:.60} are not supported")
         return None
+
+    async def _respond(self, event: ClientEvent, fetcher: MediaFetcher) -> None:
+        body = event.response or ResponseConfig()
+        self._check_roles(body.input or ())
+        if body.say is not None and "instructions" in self._locks.locked:
+            raise Locked("`say`, which would bypass the instructions")
+        if self._session.type == "transcription" and "type" in self._locks.locked:
+            raise Locked("a response, since the type is transcription")
+        session, skipped = self._session, list[str]()
+        if body.model_extra:
+            session, skipped = self._locks.apply(session, body.model_extra)
+        respond = Respond(
+            settings=session.to_settings(),
+            aside=body.conversation == "none",
+            own_input=body.input is not None,
+            input=[await item.to_item(self._session.audio.input.format, fetcher) for item in body.input or ()],
+            say=body.say,
+            uninterruptible=not body.interruptible,
+        )
+        self.conversation.responder.respond(respond, (session, body.metadata))
+        self._report_skipped(event, skipped)
+
+    def _check_roles(self, items: Sequence[ItemBody]) -> None:
+        if "instructions" in self._locks.locked and any(item.role == "system" for item in items):
+            raise Locked("a system item, which would add to the instructions")
+
+    def _report_skipped(self, event: ClientEvent, paths: Sequence[str]) -> None:
+        if paths:
+            self.send_error(Locked(f"setting {', '.join(paths)}; only the rest was applied"), event.event_id)
 
     def _announce(self, item: Item) -> None:
         for kind in ("conversation.item.added", "conversation.item.done"):
@@ -261,6 +293,8 @@ class RealtimeConnection:
                 self._response.push(event.reply)
             case "error":
                 error = from_proto(event.error)
+                if self._locks.hides_prompt and self.conversation.is_replying():
+                    error.args = (WITHHELD,)
                 self.send_error(error)
                 if self._response:
                     self._response.error = error

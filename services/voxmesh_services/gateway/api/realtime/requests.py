@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 from pydantic_core import from_json
 
-from voxmesh.core.limits import OUTPUT_RATE
-from voxmesh.errors import InvalidInput
+from voxmesh.core.limits import MAX_HISTORY_ITEMS, MAX_PROMPT_CHARACTERS, OUTPUT_RATE, check_size
+from voxmesh.errors import InvalidInput, TooLarge
 from voxmesh.media.formats import Format, decode_g711, make_encoder, rate_of
 from voxmesh.v1.live_pb2 import Item, LiveSettings, TurnDetection
 from voxmesh.v1.types_pb2 import Media, Message, Options, Part, ToolCall
@@ -26,6 +26,7 @@ from voxmesh_services.gateway.api.bodies import (
 from voxmesh_services.gateway.api.fetch import MediaFetcher, decode_base64
 from voxmesh_services.gateway.live.history import new_id
 
+MAX_SESSION_CHARACTERS = 3 * MAX_PROMPT_CHARACTERS  # the instructions, the tools, and as much for the rest
 CLEARED_BY_NULL = ("turn_detection", "transcription", "noise_reduction", "include", "tracing", "reasoning")
 
 
@@ -115,7 +116,9 @@ class Session(ThinkerBody, Extensions):
     expires_at: int | None = None
 
     def updated(self, changes: dict[str, Any]) -> "Session":
-        return Session.parse(json.dumps(_merged(self.model_dump(), changes)))
+        text = json.dumps(_merged(self.model_dump(), changes), ensure_ascii=False)
+        check_size("the session", len(text), MAX_SESSION_CHARACTERS, "characters")
+        return Session.parse(text)
 
     def to_settings(self) -> LiveSettings:
         audio_in = self.audio.input
@@ -216,7 +219,7 @@ class ResponseConfig(Body):
 
     model_config = ConfigDict(extra="allow")
     conversation: Literal["auto", "none"] = "auto"
-    input: list[ItemBody] | None = None
+    input: Annotated[list[ItemBody], Field(max_length=MAX_HISTORY_ITEMS)] | None = None
     metadata: dict[str, Any] | None = None
     # These are extensions of voxmesh.
     say: str | None = None
@@ -231,6 +234,7 @@ class Expiry(Body):
 class ClientSecretBody(Body):
     expires_after: Expiry = Expiry()
     session: dict[str, Any] = {}  # changes to `Session`
+    unlocked: list[str] = []  # an extension: the settings that the secret's holder may read and change
 
 
 class EventEnvelope(Body):
@@ -238,11 +242,11 @@ class EventEnvelope(Body):
     event_id: str | None = None
 
 
-def event_id_of(text: bytes | str) -> str | None:
+async def event_id_of(text: bytes | str) -> str | None:
     """Find the id of an event that may be invalid, so that its error can name it."""
     try:
-        return EventEnvelope.parse(text).event_id
-    except InvalidInput:
+        return (await EventEnvelope.parse_async(text)).event_id
+    except (InvalidInput, TooLarge):
         return None
 
 
