@@ -275,10 +275,25 @@ async def test_deleting_the_reply_in_progress_cancels_it(gateway):
     await eventually(lambda: not gateway.active("turns"))
 
 
+async def test_a_change_of_rate_reports_the_audio_that_it_drops(gateway):
+    page = await gateway.connect()
+    await page.send("session.update", session={"audio": {"input": {"turn_detection": None}}})
+    await page.send("input_audio_buffer.append", audio=CLIP["audio"])
+    await page.send("session.update", session={"audio": {"input": {"format": {"rate": 16_000}}}})
+    await page.until("input_audio_buffer.cleared")
+    assert [event["type"] for event in page.seen] == [
+        "session.created",
+        "session.updated",
+        "input_audio_buffer.cleared",
+    ]
+
+
 async def test_no_event_makes_later_small_ones_costly(gateway):
     page = await gateway.connect()
     await page.send("session.update", session={"tracing": {"a": "a" * 3_000_000}})
     assert "3,000,000 characters" in await page.error()
+    await page.send("session.update", session={"tracing": {"a": [{}] * 100_000}})
+    assert "100,000 JSON values" in await page.error()
     await page.add("a")
     await page.send("response.create", response={"input": [{"type": "item_reference", "id": "a"}] * 2})
     assert "twice" in await page.error()

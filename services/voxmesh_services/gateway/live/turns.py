@@ -14,7 +14,7 @@ from voxmesh.errors import InvalidInput
 from voxmesh.media.smart_turn import WINDOW_SECONDS
 from voxmesh.media.vad import FRAME_SAMPLES
 from voxmesh.v1.live_pb2 import IgnoredSound, LiveEvent, Moment, TurnDetection, TurnEnd
-from voxmesh.v1.types_pb2 import Media, Message, Part
+from voxmesh.v1.types_pb2 import Media, Message, Part, Signal
 from voxmesh_services.gateway.live.agreement import tokens_of
 from voxmesh_services.gateway.live.endpointing import MAX_REPLY_WAIT_MS, is_semantic, required_silence
 from voxmesh_services.gateway.live.history import Entry, new_id
@@ -78,6 +78,8 @@ class TurnDetector:
     def configure(self, rules: TurnDetection, rate: int) -> None:
         self._cancel_pause()
         if self.buffer.configure(rules, rate):
+            if self._turn:
+                self._events.emit(LiveEvent(cleared=Signal()))
             self.reset()
         if is_semantic(rules) and "encoder" in self._mesh.settings.stages:
             self._mesh.turn_model.begin_loading()

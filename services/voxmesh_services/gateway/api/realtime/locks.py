@@ -30,7 +30,7 @@ class Locked(Forbidden):
 
 def _by_path(session: Json, prefix: str = "") -> Json:
     """Flatten a session to the settings that it gives, under paths such as `audio.output.voice`."""
-    settings = {}
+    settings: Json = {}
     for name, value in session.items():
         if prefix + name in GROUPS and isinstance(value, dict):
             settings |= _by_path(value, f"{prefix}{name}.")
