@@ -295,3 +295,30 @@ def test_broken_uploads_get_a_400_and_neither_they_nor_a_hang_up_log_a_traceback
                     time.sleep(pause)
         assert fetch(mesh, "GET", "/readyz")[0] == 200
     assert "Traceback" not in capfd.readouterr().err
+
+
+def test_a_small_compressed_body_cannot_cost_much(mesh):
+    def post(path, body, content_type="application/json"):
+        headers = {"Content-Encoding": "gzip", "Content-Type": content_type}
+        status, reply = fetch(mesh, "POST", path, gzip.compress(body), headers)
+        return status, json.dumps(reply)
+
+    chat = "/v1/chat/completions"
+    status, reply = post(chat, b'{"messages": [' + b"{}," * 10**6 + b"{}]}")
+    assert status == 413 and "100,000 JSON values" in reply
+    status, reply = post(chat, b'{"user": "' + b"a" * 2**24 + b'"}')
+    assert status == 413 and "inflates past the limit" in reply
+    form = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n' + bytes(2**24) + b"\r\n--b--\r\n"
+    status, reply = post("/v1/audio/transcriptions", form, "multipart/form-data; boundary=b")
+    assert status == 413 and "inflates past the limit" in reply
+    assert post(chat, json.dumps({"messages": HELLO, "max_tokens": 1, "user": "[{," * 10**6}).encode())[0] == 200
+
+
+def test_a_body_of_nearly_the_limit_is_served(mesh):
+    body = json.dumps({"messages": HELLO, "max_tokens": 1, "user": "A" * (2**26 - 1000)}).encode()
+    assert fetch(mesh, "POST", "/v1/chat/completions", body)[0] == 200
+
+
+@pytest.mark.parametrize("name", ["a" * 5000, "a/" * 3000, "%00", "..%2Fhttp_api.py", ""], ids=range(5))
+def test_a_path_that_is_no_file_of_the_playground_gets_a_404(mesh, name):
+    assert fetch(mesh, "GET", f"/playground/{name}")[0] == 404

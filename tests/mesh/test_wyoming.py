@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 
 import numpy as np
 import pytest
@@ -126,3 +127,62 @@ async def test_a_hang_up_in_mid_speech_frees_every_stage(connection):
     """The mesh's fixture checks that."""
     await send(connection, SynthesizeStart(), SynthesizeChunk("This goes on and on. " * 2000))
     assert (await until(connection, "audio-chunk"))[-1].payload
+
+
+async def replies_to(mesh, data):
+    """Send the bytes and a `describe`. Return the events up to its answer, or up to an error."""
+    reader, writer = await asyncio.open_connection(*mesh.wyoming_address.split(":"))
+    writer.write(data + b'{"type": "describe"}\n')
+    await writer.drain()
+    events = [await async_read_event(reader)]
+    while events[-1].type not in ("info", "error"):
+        events.append(await async_read_event(reader))
+    writer.close()
+    return events
+
+
+@pytest.mark.parametrize(("num_values", "limit"), [(10**7, "2,097,152 bytes"), (500_000, "100,000 JSON values")])
+async def test_a_huge_ping_is_refused_unparsed(mesh, num_values, limit):
+    data = b'{"text": [' + b"{}," * num_values + b"{}]}"
+    [error] = await replies_to(mesh, b'{"type": "ping", "data_length": %d}\n' % len(data) + data)
+    assert limit in error.data["text"]
+
+
+@pytest.mark.parametrize("line", [b"hello", b"[]", b"{}", b"\xff", b"[" * 9999, b" " * 99_999], ids=range(6))
+async def test_a_line_that_is_no_header_gets_an_error_event(mesh, line):
+    [error] = await replies_to(mesh, line + b"\n")
+    assert error.data["code"] in ("invalid_argument", "out_of_range")
+
+
+async def test_a_field_of_any_type_or_range_gets_an_answer_or_the_clients_error(mesh):
+    draws = random.Random(0)
+    values = [None, True, -1, 0, 1, 3, 2**31, 10**30, 1.5, float("nan"), "", "\0", "\ud800", [], [1], {}, {"name": 1}]
+    voice = {"name": VOICES[0], "speaker": "", "language": "en"}
+    requests = [
+        [("ping", {"text": "a"})],
+        [
+            ("transcribe", {"language": "en", "transcript_names": ["a"], "transcript_terms": ["b"]}),
+            ("audio-chunk", FORMAT),
+            ("audio-chunk", FORMAT),
+            ("audio-stop", {}),
+        ],
+        [("synthesize", {"text": " ", "voice": voice})],
+        [("synthesize-start", {"voice": voice}), ("synthesize-chunk", {"text": " "}), ("synthesize-stop", {})],
+    ]
+    for _ in range(300):
+        request = draws.choice(requests)
+        headers = json.loads(json.dumps([{"type": kind, "data": data, "data_length": 0} for kind, data in request]))
+        header = draws.choice(headers[:-1] or headers)
+        target = draws.choice([header, header["data"], header["data"], header["data"].get("voice", header["data"])])
+        key = draws.choice(list(target))
+        target[key] = draws.choice(values)
+        if key == "type" and isinstance(target[key], str):
+            continue  # an unknown event is skipped
+        data = b"".join(json.dumps(header | {"payload_length": 6}).encode() + b"\n" + b"\1" * 6 for header in headers)
+        last = (await replies_to(mesh, data))[-1]
+        assert last.type == "info" or last.data["code"] in ("invalid_argument", "out_of_range"), (headers, last)
+
+
+async def test_audio_whose_format_changes_is_refused(connection):
+    await send(connection, AudioChunk(audio=b"ab", **FORMAT), AudioChunk(audio=b"ab", **FORMAT | {"rate": 8000}))
+    assert "must not change" in Error.from_event(await connection.read_event()).text

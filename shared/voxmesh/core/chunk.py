@@ -90,10 +90,10 @@ def tensor_from_proto(name: str, proto: Tensor, data: bytes) -> np.ndarray:
         raise InvalidInput(f"field '{name}': dtype must be one of {', '.join(DTYPES)}, got {proto.dtype!r:.40}")
     shape = proto.shape[:]
     try:
-        typed = proto.floats[:] + proto.ints[:]
-        if typed and (data or (proto.floats and proto.dtype != "float32")):
+        typed = proto.floats or proto.ints
+        if typed and (data or (proto.floats and (proto.ints or proto.dtype != "float32"))):
             raise ValueError("give either `data`, `ints` or, for float32, `floats`")
-        values = np.array(typed, proto.dtype) if typed else np.frombuffer(data, proto.dtype)
+        values = np.fromiter(typed, proto.dtype, len(typed)) if typed else np.frombuffer(data, proto.dtype)
         if min(shape, default=0) < 0 or values.size != math.prod(shape[:64]):
             raise ValueError(f"{values.size} values do not fill shape {shape[:8]}")
         return values.reshape(shape)

@@ -9,6 +9,8 @@ from voxmesh.v1.types_pb2 import Capabilities, Hearing, Message, Options, Sampli
 
 OUTPUT_RATE = 24_000
 MAX_REQUEST_BYTES = 64 * 2**20
+MAX_INFLATION = 20  # a compressed body may grow this many times, beyond its first FREE_INFLATED_BYTES
+FREE_INFLATED_BYTES = 8 * 2**20
 MAX_PROMPT_CHARACTERS = 1_000_000
 MAX_SPEECH_CHARACTERS = 100_000
 MAX_PAUSE_SECONDS = 10
@@ -17,8 +19,13 @@ MAX_MEDIA_ITEMS = 32
 MAX_AUDIO_SECONDS = 600  # of a clip in a prompt
 MAX_RECORDING_SECONDS = 4 * 3600  # of a file that is only transcribed
 MAX_RECORDING_BYTES = 2 * 2**30
+MIN_INPUT_RATE, MAX_INPUT_RATE = 4000, 768_000
+MAX_CHANNELS = 64
 MAX_HINT_CHARACTERS = 20_000
 MAX_IMAGE_PIXELS = 50_000_000
+MAX_ASPECT_RATIO = 200
+MAX_FRAME_PIXELS = 4096 * 2304
+MAX_VIDEO_PIXELS = 16_000_000_000  # in all its frames: two minutes of 1080p at 60 frames a second
 MAX_VIDEO_SECONDS = 120
 MAX_VIDEO_FRAMES = 240 * MAX_VIDEO_SECONDS
 MAX_VIDEO_TOKENS = 16_384
@@ -64,6 +71,14 @@ GRPC_OPTIONS = [
 def check_size(what: str, size: float, limit: int, unit: str) -> None:
     if size > limit:
         raise TooLarge(f"{what} is over the limit of {limit:,} {unit}")
+
+
+def check_audio_format(rate: int, num_channels: int = 1) -> None:
+    """A resampler's filter grows with a high rate, and its output with a low one."""
+    if not MIN_INPUT_RATE <= rate <= MAX_INPUT_RATE:
+        raise InvalidInput(f"the audio's sample rate must be from {MIN_INPUT_RATE:,} to {MAX_INPUT_RATE:,} Hz")
+    if not 1 <= num_channels <= MAX_CHANNELS:
+        raise InvalidInput(f"the audio must have 1 to {MAX_CHANNELS} channels")
 
 
 def check_json_values(what: str, text: bytes) -> None:

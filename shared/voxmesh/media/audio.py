@@ -10,16 +10,20 @@ import av
 import numpy as np
 import soxr
 
-from voxmesh.core.limits import MAX_AUDIO_SECONDS, OUTPUT_RATE, check_size
+from voxmesh.core.limits import MAX_AUDIO_SECONDS, MAX_FRAME_PIXELS, OUTPUT_RATE, check_audio_format, check_size
 from voxmesh.errors import InvalidInput
+from voxmesh.media.mp4 import check_sample_tables, is_mp4
 
 # Playlist and script formats are left out, since they make the demuxer open other files and hosts.
-CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,matroska,webm,mov,mp4,m4a,amr,asf,avi,mpeg,mpegts,flv"
+CONTAINERS = "wav,w64,aiff,caf,au,flac,mp3,aac,ogg,matroska,webm,amr,asf,avi,mpeg,mpegts,flv"
 # Files in these containers may be joined end to end or cut anywhere, which leaves packets that are not audio.
 JOINABLE_CONTAINERS = ("mp3", "aac", "ogg", "mpeg", "mpegts")
 # These containers state their exact length, so truncation shows. Any other is a valid, shorter file when it is cut.
 EXACT_LENGTH_CONTAINERS = ("flac", "mov", "matroska")
 MAX_CONSECUTIVE_BAD_PACKETS = 64
+# Silence compresses to almost nothing, so a file's size does not bound the work of decoding it.
+MAX_MEAN_SAMPLES_PER_SECOND = 8 * 48_000  # in all channels, over the longest length that is allowed
+FREE_FORMAT_CHANGES = 16  # each costs a new resampler; a file may have these, and one more for each second
 BLOCK_SECONDS = 2
 PCM_PEAK = np.float32(32767)
 
@@ -27,6 +31,10 @@ PCM_PEAK = np.float32(32767)
 def open_media(file: IO[bytes]) -> av.container.InputContainer:
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
     options["max_probe_packets"] = "1"  # otherwise FFmpeg spends 6 ms looking for compressed audio inside PCM
+    options |= {"skip_frame": "all", "max_pixels": str(MAX_FRAME_PIXELS)}  # probing would decode a video's frames
+    if is_mp4(file):
+        check_sample_tables(file)
+        options["format_whitelist"] += ",mov"  # only a file that was checked may reach this demuxer
     file.seek(0)
     return av.open(file, "r", options=options, metadata_errors="ignore")
 
@@ -47,6 +55,9 @@ class AudioFile:
                 self.stated_seconds = self._count_seconds()
                 self._container.close()
                 self._container = open_media(file)
+            codec = self._container.streams.audio[0].codec_context
+            if codec and codec.sample_rate and codec.layout.nb_channels:  # otherwise only the frames tell
+                check_audio_format(codec.sample_rate, codec.layout.nb_channels)
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +91,10 @@ class AudioFile:
 
     def _resampled_frames(self, rate: int) -> Iterator[av.AudioFrame]:
         """The parts of a joined file may differ in rate and channels."""
-        for _, frames in groupby(self._frames(), lambda frame: (frame.sample_rate, frame.layout, frame.format.name)):
+        parts = groupby(self._frames(), lambda frame: (frame.sample_rate, frame.layout, frame.format.name))
+        for num_changes, ((part_rate, layout, _), frames) in enumerate(parts):
+            check_audio_format(part_rate, layout.nb_channels)
+            check_size("the audio", num_changes, FREE_FORMAT_CHANGES + int(self.decoded_seconds), "changes of format")
             resampler = av.AudioResampler("fltp", rate=rate, frame_size=BLOCK_SECONDS * rate)
             for frame in frames:
                 yield from resampler.resample(frame)
@@ -89,6 +103,8 @@ class AudioFile:
     def _frames(self) -> Iterator[av.AudioFrame]:
         max_bad_packets = MAX_CONSECUTIVE_BAD_PACKETS if self._container.format.name in JOINABLE_CONTAINERS else 0
         num_bad_packets = 0
+        num_samples = 0
+        max_samples = MAX_MEAN_SAMPLES_PER_SECOND * (self._max_seconds + 1)
         for packet in self._container.demux(self._container.streams.audio[0]):
             try:
                 frames = packet.decode()
@@ -101,13 +117,15 @@ class AudioFile:
             for frame in frames:
                 self.decoded_seconds += frame.samples / frame.sample_rate
                 check_size("the audio", round(self.decoded_seconds, 1), self._max_seconds, "seconds")
+                num_samples += frame.samples * frame.layout.nb_channels
+                check_size("the audio", num_samples, max_samples, "samples in all its channels")
                 yield frame
 
 
 def decode_audio(data: bytes, rate: int) -> np.ndarray:
-    """Return a media file's audio as mono float32 at `rate`."""
+    """Return a media file's audio as mono float32 at `rate`. A few samples may resample to none."""
     with AudioFile(io.BytesIO(data), MAX_AUDIO_SECONDS) as audio:
-        return np.concatenate(list(audio.blocks(rate)))
+        return np.concatenate([np.zeros(0, np.float32), *audio.blocks(rate)])
 
 
 def _check_wav_is_whole(file: IO[bytes]) -> None:
@@ -126,7 +144,7 @@ def _check_wav_is_whole(file: IO[bytes]) -> None:
 def _as_invalid_input() -> Iterator[None]:
     try:
         yield
-    except (av.FFmpegError, ValueError, OSError) as error:
+    except (av.FFmpegError, ValueError, OSError, ZeroDivisionError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InvalidInput(f"cannot decode the audio: it is damaged or not an audio file ({reason})") from None
 

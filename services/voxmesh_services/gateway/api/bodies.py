@@ -5,7 +5,16 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+    model_validator,
+)
 
 from voxmesh.core.limits import MAX_RATE, MAX_TOP_LOGPROBS, MIN_RATE, check_json_values
 from voxmesh.errors import InvalidInput
@@ -30,8 +39,24 @@ TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Language = Annotated[str, AfterValidator(lambda tag: tag.partition("-")[0].lower())]  # en-US is en
 
 
+def _fail_fast(schema: Any) -> Any:
+    """Make each list and map of a pydantic schema stop at its first bad item, since each error costs a kilobyte."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        _fail_fast(list(schema.values()))
+    elif isinstance(schema, list):
+        for child in schema:
+            _fail_fast(child)
+    return schema
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler) -> Any:
+        return _fail_fast(handler(source))
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """Media by URL: data: URLs, and the hosts that the operator lists."""
 
 import binascii
+import string
 from collections.abc import Collection
 
 import aiohttp
@@ -10,6 +11,8 @@ from voxmesh.core.limits import MAX_REQUEST_BYTES, check_size
 from voxmesh.errors import InvalidInput
 
 FETCH_SECONDS = 20
+MAX_URL_CHARACTERS = 2**16
+WHITESPACE = string.whitespace.encode()
 
 
 def decode_base64(what: str, text: str) -> bytes:
@@ -17,7 +20,7 @@ def decode_base64(what: str, text: str) -> bytes:
         try:
             return binascii.a2b_base64(text, strict_mode=True)
         except ValueError:  # it may be wrapped in lines
-            return binascii.a2b_base64("".join(text.split()), strict_mode=True)
+            return binascii.a2b_base64(text.encode("ascii").translate(None, WHITESPACE), strict_mode=True)
     except ValueError:
         raise InvalidInput(f"{what} is not valid base64") from None
 
@@ -33,6 +36,7 @@ class MediaFetcher:
         head, separator, data = text.partition(";base64,")
         if head.startswith("data:") and separator:
             return decode_base64(what, data)
+        check_size(f"{what}, unless it is a base64 data: URL,", len(text), MAX_URL_CHARACTERS, "characters")
         try:
             url = URL(text)
             names = {f"{url.host_subcomponent}:{url.port}", url.host_port_subcomponent}

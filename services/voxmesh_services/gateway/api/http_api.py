@@ -1,13 +1,14 @@
 """The HTTP routes."""
 
 import asyncio
+import io
 import json
 import logging
 import time
 import zlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, closing
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 from google.protobuf.json_format import MessageToDict
 
-from voxmesh.core.limits import MAX_RECORDING_BYTES, MAX_REQUEST_BYTES, check_size
+from voxmesh.core.limits import FREE_INFLATED_BYTES, MAX_INFLATION, MAX_RECORDING_BYTES, MAX_REQUEST_BYTES, check_size
 from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import Cancelled, InvalidInput, MeshError, NotFound, TimedOut, TooLarge
 from voxmesh.media.formats import PcmEncoder, make_encoder
@@ -103,7 +104,11 @@ class HttpApi:
         async def openapi(_: web.Request) -> web.Response:
             return web.json_response(await asyncio.to_thread(document))
 
-        pages = [web.get("/openapi.json", openapi), web.get("/", _playground), web.static("/playground", PLAYGROUND)]
+        pages = [
+            web.get("/openapi.json", openapi),
+            web.get("/", partial(_send_file, PLAYGROUND / "index.html")),
+            *_playground_files(),
+        ]
         application.add_routes([*routes, *pages])
         return application
 
@@ -138,7 +143,7 @@ class HttpApi:
             return web.json_response(error_body(error), status=error.http_status, headers=retry)
         except web.HTTPClientError as error:
             kind = {404: NotFound, 413: TooLarge}.get(error.status, InvalidInput)
-            request_log.error = kind(f"{request.method} {request.path}: {error.text}")
+            request_log.error = kind(f"{request.method} {request.path:.200}: {error.text}")
             return web.json_response(error_body(request_log.error), status=error.status)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
@@ -189,7 +194,7 @@ class HttpApi:
         translate = request.path.endswith("/translations")
         check_size("the file", request.content_length or 0, MAX_RECORDING_BYTES + MAX_FIELD_BYTES, "bytes")
         with SpooledUpload() as upload:
-            body = await read_form(request, self._receive, upload)
+            body = await read_form(request, partial(self._receive, request), upload)
             recording = self._mesh.transcriber.recording(body.to_options(translate))
             request[IGNORED] = recording.ignored
             if body.stream:
@@ -249,9 +254,10 @@ class HttpApi:
 
     async def _read_body(self, request: web.Request) -> bytes:
         check_size("the request", request.content_length or 0, MAX_REQUEST_BYTES, "bytes")
-        return await self._receive(request.read)
+        return await self._receive(request, partial(_read_whole, request))
 
-    async def _receive(self, read: Callable[[], Awaitable[T]]) -> T:
+    async def _receive(self, request: web.Request, read: Callable[[], Awaitable[T]]) -> T:
+        _check_inflation(request)
         try:
             async with asyncio.timeout(self._stall_seconds):
                 return await read()
@@ -285,8 +291,29 @@ class HttpApi:
         return response
 
 
-async def _playground(_: web.Request) -> web.FileResponse:
-    return web.FileResponse(PLAYGROUND / "index.html")
+def _playground_files() -> list[web.RouteDef]:
+    """Each file has a route, so that no path from a client reaches the file system."""
+    return [web.get(f"/playground/{path.name}", partial(_send_file, path)) for path in PLAYGROUND.iterdir()]
+
+
+async def _send_file(path: Path, _: web.Request) -> web.FileResponse:
+    return web.FileResponse(path)
+
+
+async def _read_whole(request: web.Request) -> bytes:
+    body = io.BytesIO()
+    async for chunk in request.content.iter_any():
+        body.write(chunk)
+        check_size("the request", body.tell(), MAX_REQUEST_BYTES, "bytes")
+        _check_inflation(request)
+    return body.getvalue()
+
+
+def _check_inflation(request: web.Request) -> None:
+    body = request.content
+    if request.body_exists and body.total_bytes > FREE_INFLATED_BYTES + MAX_INFLATION * body.total_raw_bytes:
+        limit = f"{FREE_INFLATED_BYTES:,} bytes and {MAX_INFLATION} times its size"
+        raise TooLarge(f"the compressed body inflates past the limit of {limit}; send it without Content-Encoding")
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

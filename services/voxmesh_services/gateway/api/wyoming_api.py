@@ -3,51 +3,41 @@
 import asyncio
 import io
 import wave
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import aclosing, suppress
 from importlib.metadata import version
-from typing import Any, cast
+from typing import Any
 
-from wyoming.asr import Transcribe, Transcript
+from wyoming.asr import Transcript
 from wyoming.audio import AudioChunk, AudioStart, AudioStop
 from wyoming.error import Error
-from wyoming.event import Event, Eventable, async_read_event, async_write_event
+from wyoming.event import Eventable, async_write_event
 from wyoming.info import AsrModel, AsrProgram, Attribution, Info, TtsProgram, TtsVoice
 from wyoming.ping import Pong
-from wyoming.tts import Synthesize, SynthesizeChunk, SynthesizeStart, SynthesizeStopped, SynthesizeVoice
+from wyoming.tts import SynthesizeStopped
 
 from voxmesh.core.limits import MAX_HINT_CHARACTERS, MAX_REQUEST_BYTES, OUTPUT_RATE, check_size
 from voxmesh.core.tasks import internal_error
 from voxmesh.errors import Cancelled, InvalidInput, MeshError, TimedOut
 from voxmesh.transcripts.languages import LANGUAGE_NAMES
 from voxmesh.v1.types_pb2 import Options
+from voxmesh_services.gateway.api.wyoming_events import (
+    AudioFormat,
+    Event,
+    Ping,
+    Synthesize,
+    SynthesizeStart,
+    Transcribe,
+    Voice,
+    read_event,
+)
 from voxmesh_services.gateway.routing.events import each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import RequestLog, logging_request
 
 VERSION = version("voxmesh")
 SPEECH_FORMAT: dict[str, Any] = {"rate": OUTPUT_RATE, "width": 2, "channels": 1}
-
-
-class BoundedReader:
-    """The wyoming library reads as many bytes as an event's header claims, so this reader checks that count."""
-
-    def __init__(self, reader: asyncio.StreamReader) -> None:
-        self._reader = reader
-        self.readline = reader.readline
-
-    async def readexactly(self, count: int) -> bytes:
-        check_size("the event", count, MAX_REQUEST_BYTES, "bytes")
-        return await self._reader.readexactly(count)
-
-
-@contextmanager
-def _malformed_is_invalid() -> Iterator[None]:
-    """The wyoming library checks no field, so a malformed event raises any of these."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, wave.Error) as error:
-        raise InvalidInput(f"the event is malformed: {type(error).__name__}: {error!s:.200}") from None
+LINGER_SECONDS = 2
 
 
 async def serve_connection(mesh: Mesh, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -64,8 +54,14 @@ async def serve_connection(mesh: Mesh, reader: asyncio.StreamReader, writer: asy
         pass
     except Exception as error:
         failure = error if isinstance(error, MeshError) else internal_error("the Wyoming request", error)
-        with suppress(MeshError, ConnectionError):
+        with suppress(MeshError, OSError, RuntimeError):
             await connection.send(Error(text=str(failure), code=failure.code.lower()))
+            writer.write_eof()
+            # Closing with unread input would reset the connection, and the client might never see the error.
+            # If a cancelled read is still waiting, nothing is unread, and this raises a RuntimeError.
+            async with asyncio.timeout(LINGER_SECONDS):
+                while await reader.read(2**16):
+                    pass
     finally:
         writer.close()
 
@@ -73,22 +69,18 @@ async def serve_connection(mesh: Mesh, reader: asyncio.StreamReader, writer: asy
 class WyomingConnection:
     def __init__(self, mesh: Mesh, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._mesh = mesh
-        self._reader = cast(asyncio.StreamReader, BoundedReader(reader))
+        self._reader = reader
         self._writer = writer
         self._stall_seconds = mesh.settings.stall_seconds
 
     async def _receive(self) -> Event:
         try:
             async with asyncio.timeout(self._stall_seconds):
-                with _malformed_is_invalid():
-                    event = await async_read_event(self._reader)
+                return await read_event(self._reader)
         except TimeoutError:
             raise TimedOut(f"nothing came for {self._stall_seconds:g} s") from None
         except asyncio.IncompleteReadError:
-            event = None
-        if event is None:
-            raise Cancelled("the client hung up")
-        return event
+            raise Cancelled("the client hung up") from None
 
     async def send(self, message: Eventable) -> None:
         try:
@@ -107,63 +99,58 @@ class WyomingConnection:
                 case "describe":
                     await self.send(describe(self._mesh))
                 case "ping":
-                    await self.send(Pong(text=event.data.get("text")))
+                    await self.send(Pong(text=(await event.parse(Ping)).text))
                 case "transcribe":
-                    with _malformed_is_invalid():
-                        request = Transcribe.from_event(event)
+                    request = await event.parse(Transcribe)
                 case "audio-start" | "audio-chunk":
                     await self._transcribe(request, event)
                     request = Transcribe()
                 case "synthesize":
-                    with _malformed_is_invalid():
-                        whole = Synthesize.from_event(event)
-                        options = self._speech_options(whole.voice)
-                        text = str(whole.text)
-                    await self._speak(options, each([text]))
+                    whole = await event.parse(Synthesize)
+                    await self._speak(self._speech_options(whole.voice), each([whole.text]))
                 case "synthesize-start":
-                    with _malformed_is_invalid():
-                        options = self._speech_options(SynthesizeStart.from_event(event).voice)
-                    await self._speak(options, self._streamed_text())
+                    start = await event.parse(SynthesizeStart)
+                    await self._speak(self._speech_options(start.voice), self._streamed_text())
                     await self.send(SynthesizeStopped())
 
     async def _transcribe(self, request: Transcribe, event: Event) -> None:
-        with _malformed_is_invalid():
-            options = self._transcription_options(request)
-        recording = self._mesh.transcriber.recording(options)
+        recording = self._mesh.transcriber.recording(self._transcription_options(request))
         samples = bytearray()
-        chunk = None
+        form = None
         while event.type != "audio-stop":
             if event.type == "audio-chunk":
-                with _malformed_is_invalid():
-                    chunk = AudioChunk.from_event(event)
-                samples += chunk.audio
-                check_size("the audio", len(samples), MAX_REQUEST_BYTES, "bytes")
+                chunk_form = await event.parse(AudioFormat)
+                form = form or chunk_form
+                if chunk_form != form:
+                    raise InvalidInput("the audio's rate, width and channels must not change before audio-stop")
+                check_size("the audio", len(samples) + len(event.payload), MAX_REQUEST_BYTES, "bytes")
+                samples += event.payload
             event = await self._receive()
-        if not (chunk and samples):
+        if not form or len(samples) < form.width * form.channels:
             return await self.send(Transcript(text=""))
         file = io.BytesIO()
-        with _malformed_is_invalid(), wave.open(file, "wb") as wav:
-            wav.setparams((chunk.channels, chunk.width, chunk.rate, 0, "NONE", ""))
+        with wave.open(file, "wb") as wav:
+            wav.setparams((form.channels, form.width, form.rate, 0, "NONE", ""))
             wav.writeframes(samples)
-        file.seek(0)
+        del samples
         transcription = await recording.whole(file)
         await self.send(Transcript(text=transcription.text, language=transcription.language or None))
 
     def _transcription_options(self, request: Transcribe) -> Options:
         """Names and terms are hints, so a recogniser that takes none is not sent them."""
-        options = Options(language=_base_language(request.language or ""))
+        options = Options(language=_base_language(request.language))
         if self._mesh.replicas.describe("encoder").capabilities.takes_prompt:
             num_characters = 0
-            for keyword in [*(request.transcript_names or ()), *(request.transcript_terms or ())]:
+            for keyword in request.transcript_names + request.transcript_terms:
                 num_characters += 1 + len(keyword)
                 if num_characters <= MAX_HINT_CHARACTERS:
                     options.hearing.keywords.append(keyword)
         return options
 
-    def _speech_options(self, voice: SynthesizeVoice | None) -> Options:
-        if voice and voice.name:
+    def _speech_options(self, voice: Voice) -> Options:
+        if voice.name:
             return Options(voice=f"{voice.name.partition('#')[0]}#{voice.speaker}" if voice.speaker else voice.name)
-        if voice and voice.language:
+        if voice.language:
             return Options(voice=self._voice_for(voice.language))
         return Options()
 
@@ -180,9 +167,7 @@ class WyomingConnection:
         """A client also sends the whole text as `synthesize`, for servers that do not stream."""
         while (event := await self._receive()).type != "synthesize-stop":
             if event.type == "synthesize-chunk":
-                with _malformed_is_invalid():
-                    text = str(SynthesizeChunk.from_event(event).text)
-                yield text
+                yield (await event.parse(Synthesize)).text
 
     async def _speak(self, options: Options, texts: AsyncIterable[str]) -> None:
         has_begun = False

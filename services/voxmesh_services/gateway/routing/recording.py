@@ -105,6 +105,6 @@ class Recording:
             options.seed = requested.seed
         options.hearing.skip_vad = not window.is_doubtful  # the encoder checks only a doubtful window for speech
         options.timeline = options.batch  # timeline events keep a long wait in the queue from seeming a stall
-        chunk = Chunk("audio_samples", tensors={"samples": window.samples})
+        chunk = Chunk("audio_samples", tensors={"samples": window.samples}, boundary=True)
         async with nullcontext() if is_first else self._backend.window_slots:
             return await self._transcribe_window(self._context, chunk, options)

@@ -16,6 +16,7 @@ from voxmesh.core.limits import MAX_AUDIO_SECONDS, MAX_MEDIA_ITEMS, MAX_REQUEST_
 from voxmesh.core.schema import NO_TENSORS, Dim, Edge, Field, Schema
 from voxmesh.errors import InvalidInput
 from voxmesh.runtime.worker import Job, Worker, fill_batch
+from voxmesh.stages.encoder.streamed_clip import StreamedClip, resampled
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 
 MAX_PENDING_ITEMS = 4  # a request holds at most this many items that are not yet emitted
@@ -87,6 +88,8 @@ class PendingItem:
 class EncoderState:
     items: deque[PendingItem] = field(default_factory=deque)
     num_accepted: int = 0
+    has_prompt: bool = False
+    open_clip: StreamedClip | None = None
 
 
 # A row holds a task to run, or the item's whole output if another request has cached that in the meantime.
@@ -97,7 +100,7 @@ def _cache_key(chunk: Chunk, options: Options) -> bytes:
     """Hash everything that an item's output depends on."""
     [tensor] = chunk.tensors.values()
     seed = options.seed if options.hearing.temperature else 0
-    settings = f"{chunk.kind} {chunk.detail} ".encode()
+    settings = f"{chunk.kind} {chunk.detail} {chunk.sample_rate} ".encode()
     if chunk.kind != "image":
         settings += f"{options.language} {seed} ".encode() + options.hearing.SerializeToString()
     return hashlib.sha256(settings).digest() + hashlib.sha256(tensor.data).digest()
@@ -141,6 +144,23 @@ class EncoderWorker(Worker[EncoderState, EncoderInput]):
         return len(job.state.items) < MAX_PENDING_ITEMS
 
     def accept(self, job: Job[EncoderState], chunk: Chunk) -> None:
+        """Chunks of samples are one clip until a `boundary`. After a prompt, each is one of its media parts."""
+        state = job.state
+        state.has_prompt |= chunk.kind == "prompt"
+        if chunk.kind != "audio_samples":
+            self._close_clip(job)
+            return self._add_item(job, chunk)
+        state.open_clip = state.open_clip or StreamedClip(chunk.sample_rate or self._model.sample_rate)
+        state.open_clip.append(chunk)
+        if chunk.boundary or state.has_prompt:
+            self._close_clip(job)
+
+    def _close_clip(self, job: Job[EncoderState]) -> None:
+        if clip := job.state.open_clip:
+            job.state.open_clip = None
+            self._add_item(job, clip.whole())
+
+    def _add_item(self, job: Job[EncoderState], chunk: Chunk) -> None:
         check_size("the prompt", job.state.num_accepted, MAX_MEDIA_ITEMS, "media items")
         if chunk.kind == "image" and chunk.text:
             raise InvalidInput("an image's chunk takes no `text`; give its resolution in `detail`")
@@ -152,9 +172,13 @@ class EncoderWorker(Worker[EncoderState, EncoderInput]):
             item.cache_key = cache_key
             item.output = self._cache.get(cache_key)
             if item.output is None:
-                is_long = "file" in chunk.tensors and chunk.tensors["file"].nbytes > LONG_FILE_BYTES
-                job.defer(lambda: self._model.prepare(chunk, job.options), store_tasks, is_long)
+                is_large = "file" in chunk.tensors and chunk.tensors["file"].nbytes > LONG_FILE_BYTES
+                is_long = is_large or chunk.kind.startswith("video")  # a small video may hold many frames
+                job.defer(prepare, store_tasks, is_long)
             self._emit_finished(job)
+
+        def prepare() -> list[EncoderTask]:
+            return self._model.prepare(resampled(chunk, self._model.sample_rate), job.options)
 
         def store_tasks(tasks: list[EncoderTask]) -> None:
             item.tasks = tasks
@@ -167,6 +191,7 @@ class EncoderWorker(Worker[EncoderState, EncoderInput]):
         self._emit_finished(job)
 
     def end_input(self, job: Job[EncoderState]) -> None:
+        self._close_clip(job)
         self._emit_finished(job)
 
     def choose(self, jobs: Sequence[Job[EncoderState]]) -> list[tuple[Job[EncoderState], EncoderInput]]:
