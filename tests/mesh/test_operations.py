@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import sys
 import threading
+import wave
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -25,17 +26,19 @@ from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from cluster import call, certificate, running
-from helpers import wait_for
+from helpers import QUESTION, wait_for
 from tiny_omni import image, write_omni
 from voxmesh import Client
 from voxmesh.core.settings import STAGES
 from voxmesh.errors import Unauthenticated, Unavailable
 from voxmesh.transport.socket import WireOptions
 from voxmesh.transport.stream import Key
+from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.stages_pb2 import DescribeRequest
 from voxmesh.v1.stages_pb2_grpc import TalkerStub
 from voxmesh_services.host.rpc import stage_key
 
+CALLERS = "shop: shop-key\nlab: {key: lab-key, max_conversations: 1}\n"
 KEY, BEARER = "sesame", {"Authorization": "Bearer sesame"}
 STAGE_KEY = [("authorization", f"Bearer {stage_key('hush')}")]
 PRIVATE = "my private words"
@@ -73,7 +76,8 @@ def serve(folder):
     write_omni(folder, "a")
     (cert, key), site = certificate(folder, "127.0.0.1"), serve_site()
     flags = f"--http-port=0 --grpc-port=0 --api-key={KEY} --mesh-secret=hush --tls-cert={cert} --tls-key={key}"
-    flags += f" --log-format=json --media-hosts={site.address} --allowed-origins=https://friend.example --device=cpu"
+    (keys_file := folder / "keys.yaml").write_text(CALLERS)
+    flags += f" --api-keys={keys_file} --log-format=json --media-hosts={site.address} --allowed-origins=https://friend.example --device=cpu"
     env = os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{site.address}", "OTEL_BSP_SCHEDULE_DELAY": "50"}
     command = [sys.executable, "-m", "voxmesh_services", "serve", folder, *flags.split()]
     with (
@@ -155,6 +159,87 @@ def test_a_client_secret_opens_live_conversations_and_nothing_else(mesh):
         with pytest.raises(openai.AuthenticationError):
             api(mesh, key).realtime.client_secrets.create()
     assert get(mesh, "/v1/status", headers={"Authorization": f"Bearer {secret}"})[0] == 401
+
+
+def usage(mesh, name, **labels):
+    return sum(
+        s.value for s in samples(mesh) if s.name == f"voxmesh_{name}_total" and labels.items() <= s.labels.items()
+    )
+
+
+def test_what_a_key_stores_or_has_cached_is_its_own(mesh):
+    shop, lab = api(mesh, "shop-key"), api(mesh, "lab-key")
+    made = shop.responses.create(model="", input="Hi", max_output_tokens=2)
+    for use in (
+        lambda api: api.responses.retrieve(made.id),
+        lambda api: api.responses.create(model="", input="Hi", previous_response_id=made.id, max_output_tokens=1),
+        lambda api: api.responses.delete(made.id),
+    ):
+        with pytest.raises(openai.NotFoundError):
+            use(lab)
+        use(shop)
+    picture = "data:image/png;base64," + base64.b64encode(image(28, 44)[1].media.file).decode()
+    content = [{"type": "input_image", "image_url": picture}]
+
+    def uses_encoder(caller):
+        before = usage(mesh, "requests", stage="encoder")
+        caller.responses.create(model="", input=[{"role": "user", "content": content}], max_output_tokens=1)
+        return usage(mesh, "requests", stage="encoder") > before
+
+    assert [uses_encoder(caller) for caller in (shop, shop, lab)] == [True, False, True]
+
+
+def test_a_keys_name_is_in_the_log_and_the_usage_metrics(mesh):
+    def totals():
+        tokens = [usage(mesh, "tokens", key="lab", kind=kind) for kind in ("prompt", "completion")]
+        return [*tokens, *(usage(mesh, "audio_seconds", key="lab", direction=way) for way in ("in", "out"))]
+
+    before = totals()
+    with Client(mesh.address, "lab-key", mesh.cert) as client, wave.open(str(QUESTION)) as question:
+        events = list(client.chat(audio=QUESTION, max_tokens=3, max_frames=4, ignore_eos=True))
+        seconds = [question.getnframes() / question.getframerate(), sum(len(e.audio) for e in events) / 48_000]
+    used = [events[-1].finish.usage.prompt_tokens, 3, *seconds]
+    wait_for(lambda: totals() == pytest.approx([old + new for old, new in zip(before, used, strict=True)]), 20)
+    log = mesh.folder / "log"
+    wait_for(lambda: '"route": "gRPC Chat"' in "".join(x for x in log.read_text().splitlines() if '"key": "lab"' in x))
+    assert "lab-key" not in log.read_text()
+
+
+def test_a_key_is_limited_and_rotates_with_no_restart_which_ends_its_client_secrets(mesh):
+    def converse(key):
+        url = f"wss://127.0.0.1:{mesh.port}/v1/realtime"
+        return connect(url, ssl=mesh.websocket_trust, additional_headers={"Authorization": f"Bearer {key}"})
+
+    shop_secret, lab_secret = (api(mesh, key).realtime.client_secrets.create().value for key in ("shop-key", "lab-key"))
+    with converse(lab_secret), converse(shop_secret), pytest.raises(InvalidStatus, match="429"):
+        converse("lab-key")
+    made = api(mesh, "lab-key").responses.create(model="", input="Hi", max_output_tokens=1)
+    mesh.keys_file.write_text(CALLERS.replace("lab-key", "rotated-key"))
+    try:
+        assert api(mesh, "rotated-key").responses.retrieve(made.id) == made
+        for revoked in ("lab-key", lab_secret):
+            with pytest.raises(InvalidStatus, match="401"):
+                converse(revoked)
+        with Client(mesh.address, "lab-key", mesh.cert) as client, pytest.raises(Unauthenticated):
+            client.status()
+        converse(shop_secret).close()
+    finally:
+        mesh.keys_file.write_text(CALLERS)
+
+
+def test_a_small_grpc_request_cannot_grow_in_the_gateway(mesh):
+    metadata = [("authorization", f"Bearer {KEY}")]
+    empty_messages = b"\x0a\x00" * 10**6
+    with grpc.secure_channel(mesh.address, grpc.ssl_channel_credentials(mesh.cert.read_bytes())) as channel:
+        chat = channel.unary_stream("/voxmesh.v1.Gateway/Chat")
+        with pytest.raises(grpc.RpcError, match=r"(?s)OUT_OF_RANGE.*limit of 50,000 fields"):
+            list(chat(empty_messages, metadata=metadata))
+        in_upload = b"\x0a\x80\x89\x7a" + empty_messages
+        with pytest.raises(grpc.RpcError, match=r"(?s)OUT_OF_RANGE.*limit of 50,000 fields"):
+            channel.stream_unary("/voxmesh.v1.Gateway/Upload")(iter([in_upload]), metadata=metadata)
+        text = ChatRequest(messages=[{"role": "user", "parts": [{"text": "x" * 10**7}]}]).SerializeToString()
+        with pytest.raises(grpc.RpcError, match=r"(?s)UNIMPLEMENTED.*gzip"):
+            list(chat(text, metadata=metadata, compression=grpc.Compression.Gzip))
 
 
 def test_only_a_listed_site_may_call_from_a_page(mesh):

@@ -79,8 +79,8 @@ def open_mesh(server: str | None, stages: Sequence[Stage] | None, flags: Any, **
         raise click.UsageError(f"--{unused[0].replace('_', '-')} sets up a new mesh, so it cannot go with --server")
     with ExitStack() as stack:
         if server is None:
-            private: Any = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0, "tls_cert": "", "tls_key": ""}
-            settings = load_settings(**flags, **private, **fixed)
+            private = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0, "tls_cert": "", "tls_key": ""}
+            settings = load_settings(**flags, **fixed).with_own_key().model_copy(update=private)
             settings.log_level = settings.log_level or "warning"
             api_key = settings.api_key
             tls_ca = None

@@ -17,7 +17,7 @@ from voxmesh.errors import StartupError
 from voxmesh.media.vad import silero
 from voxmesh.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from voxmesh_services.gateway.api.client_secrets import MAX_SECRET_CHARACTERS
-from voxmesh_services.gateway.api.grpc_api import GrpcApi, log_wrong_key
+from voxmesh_services.gateway.api.grpc_api import GrpcApi
 from voxmesh_services.gateway.api.http_api import HttpApi, server_log
 from voxmesh_services.gateway.routing.drain import DRAIN_POLL_SECONDS
 from voxmesh_services.gateway.routing.mesh import Mesh
@@ -53,8 +53,8 @@ async def _start_wyoming(mesh: Mesh) -> asyncio.Server | None:
         from voxmesh_services.gateway.api.wyoming_api import serve_connection
     except ImportError:
         raise StartupError(f"--wyoming-port needs the wyoming package; {install_hint('wyoming')}") from None
-    if settings.api_key:
-        log.warning("--wyoming-port has no key: whoever reaches it can use hearing and speech without --api-key")
+    if settings.has_api_key:
+        log.warning("--wyoming-port has no key: whoever reaches it can use hearing and speech without an API key")
     try:
         return await asyncio.start_server(partial(serve_connection, mesh), settings.host, settings.wyoming_port)
     except OSError as error:
@@ -78,8 +78,9 @@ class Service:
         mesh = self._mesh = Mesh(settings, self._supervisor.table_fd, self._supervisor.slot)
         if isinstance(loop := asyncio.get_running_loop(), CoalescingEventLoop):
             loop.coalesce_while(mesh.limits.can_coalesce_input)
-        rpc = RpcServer("Gateway", settings.host, settings.grpc_port, settings.api_key, grpc_tls, log_wrong_key)
-        add_GatewayServicer_to_server(GrpcApi(mesh), rpc.server)
+        grpc_api = GrpcApi(mesh)
+        rpc = RpcServer("Gateway", settings.host, settings.grpc_port, grpc_api.authenticate, grpc_tls)
+        add_GatewayServicer_to_server(grpc_api, rpc.server)
         application = HttpApi(mesh, rpc.port).application()
         runner = web.AppRunner(
             application,

@@ -4,23 +4,27 @@ import hashlib
 import hmac
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from voxmesh.core.limits import GRPC_OPTIONS
 from voxmesh.core.metrics import REFUSED
-from voxmesh.errors import REASON_TRAILER, MeshError, StartupError
+from voxmesh.errors import REASON_TRAILER, InvalidInput, MeshError, StartupError
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.host.addresses import join_address
+from voxmesh_services.host.message_limits import check_message_size
 from voxmesh_services.host.timeout import ReusableTimeout
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
+Authenticate = Callable[[str], bool]  # given a call's authorization header
 LIVENESS = "liveness"
+NO_COMPRESSION = ("grpc.compression_enabled_algorithms_bitset", 1)  # gzip could make 64 MiB of a request of 64 KiB
 
 
 def stage_key(mesh_secret: str) -> str:
@@ -28,39 +32,48 @@ def stage_key(mesh_secret: str) -> str:
     return mesh_secret and hashlib.sha256(f"grpc:{mesh_secret}".encode()).hexdigest()
 
 
-def has_bearer_key(key: str, authorization: str) -> bool:
-    scheme, _, given = authorization.partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(given.encode(errors="replace"), key.encode())
+def bearer_key(authorization: str) -> str:
+    scheme, _, key = authorization.partition(" ")
+    return key if scheme.lower() == "bearer" else ""
 
 
-class AuthInterceptor(grpc.aio.ServerInterceptor):
-    """Refuses calls without the key, except health checks. It counts those, and messages that do not parse."""
+def has_stage_key(key: str, authorization: str) -> bool:
+    return not key or hmac.compare_digest(bearer_key(authorization).encode(errors="replace"), key.encode())
 
-    def __init__(self, key: str, on_wrong_key: Callable[[], None]) -> None:
-        self._key = key
-        self._on_wrong_key = on_wrong_key
+
+class GuardInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses and counts calls without the key, except health checks, and messages that are malformed or too large."""
+
+    def __init__(self, authenticate: Authenticate) -> None:
+        self._authenticate = authenticate
         self._num_malformed = REFUSED.labels("grpc", "malformed")
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
-        if (
-            self._key
-            and not details.method.startswith(f"/{health.SERVICE_NAME}/")
-            and not has_bearer_key(self._key, dict(details.invocation_metadata).get("authorization", ""))
-        ):
+        authorization = dict(details.invocation_metadata).get("authorization", "")
+        if not (details.method.startswith(f"/{health.SERVICE_NAME}/") or self._authenticate(authorization)):
             REFUSED.labels("grpc", "key").inc()
-            self._on_wrong_key()
             return grpc.stream_stream_rpc_method_handler(_refuse)
         if (handler := await continuation(details)) is None:
             return REFUSED.labels("grpc", "method").inc()
+        parse = partial(self._parse, handler.request_deserializer.__self__)  # the deserializer is `FromString`
+        if handler.request_streaming:  # the handler meets the error as it reads
+            return handler._replace(request_deserializer=parse)
+        kind = "unary_stream" if handler.response_streaming else "unary_unary"
 
-        def parse(data: bytes) -> Any:
-            try:
-                return handler.request_deserializer(data)
-            except DecodeError:
-                self._num_malformed.inc()
-                raise
+        async def parse_and_handle(data: bytes, context: Context) -> Any:
+            async with errors_as_status(context):
+                request = parse(data)
+            return await getattr(handler, kind)(request, context)
 
-        return handler._replace(request_deserializer=parse)
+        return handler._replace(request_deserializer=None, **{kind: parse_and_handle})
+
+    def _parse(self, message_class: type[Message], data: bytes) -> Message:
+        try:
+            check_message_size(data, message_class.DESCRIPTOR)
+            return message_class.FromString(data)
+        except DecodeError:
+            self._num_malformed.inc()
+            raise InvalidInput(f"the message is not a {message_class.__name__}") from None
 
 
 async def _refuse(_: object, context: Any) -> None:
@@ -71,16 +84,12 @@ class RpcServer:
     """A gRPC server. The health of "" and of its name is readiness; `liveness` also passes while a model loads."""
 
     def __init__(
-        self,
-        service: str,
-        host: str,
-        port: int,
-        key: str,
-        tls: grpc.ServerCredentials | None = None,
-        on_wrong_key: Callable[[], None] = lambda: None,
+        self, service: str, host: str, port: int, authenticate: Authenticate, tls: grpc.ServerCredentials | None = None
     ) -> None:
         self._service = f"voxmesh.v1.{service}"
-        self.server = grpc.aio.server(interceptors=[AuthInterceptor(key, on_wrong_key)], options=GRPC_OPTIONS)
+        self.server = grpc.aio.server(
+            interceptors=[GuardInterceptor(authenticate)], options=[*GRPC_OPTIONS, NO_COMPRESSION]
+        )
         self._health = health.aio.HealthServicer()
         self._state: tuple[bool, bool] | None = None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)

@@ -6,6 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from typing import ClassVar
 
 import zmq
@@ -26,7 +27,15 @@ from voxmesh.v1.stages_pb2 import DescribeRequest, Description, StageRequest, St
 from voxmesh_services.host.addresses import check_port_is_free, join_address
 from voxmesh_services.host.monitoring import serve_metrics, stage_registry
 from voxmesh_services.host.process import StageProcess
-from voxmesh_services.host.rpc import Context, RpcServer, apply_deadline, errors_as_status, stage_key, with_idle_timeout
+from voxmesh_services.host.rpc import (
+    Context,
+    RpcServer,
+    apply_deadline,
+    errors_as_status,
+    has_stage_key,
+    stage_key,
+    with_idle_timeout,
+)
 from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
 BUSY_HEALTH_SECONDS = 0.5
@@ -54,7 +63,8 @@ class StageService:
         check_port_is_free(settings.host, settings.stream_port, "--stream-port")
         if len(self._process.stages) > 1:  # otherwise the process's own port serves them
             serve_metrics(settings, self._metrics)
-        rpc = RpcServer(self.stage.title(), settings.host, settings.grpc_port, stage_key(settings.mesh_secret))
+        authenticate = partial(has_stage_key, stage_key(settings.mesh_secret))
+        rpc = RpcServer(self.stage.title(), settings.host, settings.grpc_port, authenticate)
         self.register(rpc.server)
         await rpc.start()
         self._supervisor.listening(grpc_port=rpc.port)

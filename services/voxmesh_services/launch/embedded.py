@@ -40,7 +40,7 @@ def main(channel: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt_when_closed, args=[threading.get_ident()], daemon=True).start()
     try:
-        settings = load_settings(Path(config) if config else None, **options)
+        settings = load_settings(Path(config) if config else None, **options).with_own_key()
         settings.log_level = settings.log_level or "warning"
         set_up_logs("launcher", settings)
         with Launcher(settings) as mesh:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from setproctitle import setproctitle
 
 from voxmesh.core.settings import Settings
+from voxmesh_services.host.addresses import check_ports_are_guarded
 from voxmesh_services.host.supervision import Supervisor, run_service
 from voxmesh_services.launch.processes import tuned_environment
 
@@ -68,6 +69,7 @@ def _import_service(name: str) -> Any:
 
 def run_alone(name: str, settings: Settings) -> NoReturn:
     """Run a service with no launcher. C libraries read their tuning variables at startup, so this may exec itself."""
+    check_ports_are_guarded(settings, is_gateway=name == "gateway")
     if (environment := tuned_environment(settings)) != os.environ:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     supervisor = Supervisor()

@@ -1,6 +1,7 @@
 """Starting, restarting and stopping the processes of a mesh on one machine."""
 
 import logging
+import secrets
 import signal
 import tempfile
 import threading
@@ -14,7 +15,7 @@ from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import StartupError
 from voxmesh.registry import plan_mesh
 from voxmesh.runtime.stage_table import NUM_SLOTS, TABLE_BYTES
-from voxmesh_services.host.addresses import check_port_is_free, join_address
+from voxmesh_services.host.addresses import check_port_is_free, check_ports_are_guarded, join_address
 from voxmesh_services.host.supervision import heartbeat_seconds
 from voxmesh_services.launch.child import Child, Starter
 from voxmesh_services.launch.processes import ForkServerClient, can_fork, may_use_cuda, spawn
@@ -38,6 +39,10 @@ class Launcher:
     """
 
     def __init__(self, settings: Settings, stages: Sequence[Stage] | None = None, gateway: bool = True) -> None:
+        check_ports_are_guarded(settings, gateway)
+        if gateway and settings.has_api_key and not settings.mesh_secret:
+            # Otherwise the stages' ports would be a way past the key. The children get it over their channels.
+            settings = settings.model_copy(update={"mesh_secret": secrets.token_hex()})
         self._settings = settings
         self._has_gateway = gateway
         self._check_ports(stages or ())

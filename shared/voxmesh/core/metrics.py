@@ -9,6 +9,8 @@ SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2, 5, 
 REQUESTS = Counter("voxmesh_requests", "Requests that have ended, by gRPC status", ["stage", "code"])
 ACTIVE = Gauge("voxmesh_active_requests", "Requests held", ["stage"])
 REFUSED = Counter("voxmesh_refused", "Callers and messages that were turned away", ["port", "reason"])
+TOKENS = Counter("voxmesh_tokens", "The thinker's tokens, by the name of the API key", ["key", "kind"])
+AUDIO_SECONDS = Counter("voxmesh_audio_seconds", "Audio in and out, by the name of the API key", ["key", "direction"])
 
 QUEUED = Gauge("voxmesh_queued_requests", "Requests that the current step left waiting", ["stage"])
 BATCH_ROWS = Histogram("voxmesh_batch_rows", "Rows in a step", ["stage"], buckets=(1, 2, 4, 8, 16, 32, 64))

@@ -4,6 +4,7 @@ import difflib
 import os
 import platform
 import re
+import secrets
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
@@ -11,6 +12,8 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import MarkedYAMLError
 
 from voxmesh.errors import StartupError
 
@@ -23,6 +26,8 @@ TASK_STAGES: dict[Task, tuple[Stage, ...]] = {
     "text": ("thinker",),
 }
 PREFIX = "VOXMESH_"
+# If one of these is given but empty, its source has failed, and the mesh must not start without its protection.
+SECRETS = ("api_key", "api_keys", "mesh_secret", "thinker_key", "tls_cert", "tls_key")
 REQUESTS_PER_CONVERSATION = 2  # reserved for each conversation: one for a reply, and one for a transcription
 
 
@@ -65,7 +70,7 @@ class Settings(BaseSettings):
     grpc_port: Port = 50051
     """The gateway's gRPC port, or with `stage` that stage's; 0 picks a free one."""
     wyoming_port: Port | None = None
-    """A port for Home Assistant's Wyoming protocol, as 10300. It has no key, so whoever reaches it may use it."""
+    """A port for Home Assistant's Wyoming protocol, as 10300. It has no key: see --allow-anonymous."""
     stream_port: Port = 0
     """With `stage`: its ZeroMQ port; 0 picks a free one."""
     stages: Annotated[dict[Stage, Addresses], NoDecode, BeforeValidator(_pairs)] = {}
@@ -157,7 +162,7 @@ class Settings(BaseSettings):
     allow_anonymous: bool = False
     """Serve without a key on an address that other machines can reach."""
     mesh_secret: Secret = ""
-    """Authenticates calls to the stages and encrypts their streams. Give every process the same."""
+    """Authenticates calls to the stages and encrypts their streams. Give every `stage` the same."""
     tls_cert: str = ""
     """A PEM certificate chain for the gateway's ports."""
     tls_key: str = ""
@@ -216,6 +221,15 @@ class Settings(BaseSettings):
         return self
 
     @property
+    def has_api_key(self) -> bool:
+        return bool(self.api_key or self.api_keys)
+
+    def with_own_key(self) -> Self:
+        """Add a key for the program that starts the mesh, if all keys are those of --api-keys."""
+        lacks_key = self.api_keys and not self.api_key
+        return self.model_copy(update={"api_key": secrets.token_urlsafe()}) if lacks_key else self
+
+    @property
     def redacted_thinker_url(self) -> str:
         """The URL without its user, path and query, any of which may hold a secret."""
         url = urlsplit(self.thinker_url)
@@ -241,7 +255,13 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
         raise StartupError(_unknown_setting_message(name, set(Settings.model_fields)))
     values = _read_config(config) if config else {}
     values |= EnvSettingsSource(Settings)()
+    variables = {name.upper(): value for name, value in os.environ.items()}
+    values |= {name: variables[PREFIX + name.upper()] for name in SECRETS if PREFIX + name.upper() in variables}
     values |= {name: value for name, value in flags.items() if value not in (None, ())}
+    for name in SECRETS:
+        if name in values and not str(values[name]).strip():
+            sources = f"--{name.replace('_', '-')}, {PREFIX}{name.upper()} or the config file"
+            raise StartupError(f"{name} is empty in {sources}; give it a value, or leave it out")
     try:
         return Settings(**values)
     except ValidationError as error:
@@ -249,21 +269,35 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
         raise StartupError("; ".join(problems)) from None
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_yaml_mapping(path: Path, as_text: bool = False) -> dict[Any, Any]:
+    """With `as_text`, values stay as they are written, so 007 is not 7. No error quotes the file's secrets."""
     try:
-        document = YAML(typ="safe", pure=True).load(path.read_bytes())
-    except (OSError, YAMLError) as error:
-        raise StartupError(f"{path}: {error}") from None
-    if not isinstance(document, dict | None):
-        raise StartupError(f"{path}: expected lines of the form `key: value`")
+        document = YAML(typ="base" if as_text else "safe", pure=True).load(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"{path}: {error.strerror}") from None
+    except MarkedYAMLError as error:
+        problem = "a duplicate key" if isinstance(error, DuplicateKeyError) else "not valid YAML"
+        raise StartupError(f"{path}: {problem} at line {error.problem_mark.line + 1}") from None
+    except (YAMLError, ValueError, TypeError):
+        raise StartupError(f"{path}: not valid YAML in UTF-8") from None
+    if document and not isinstance(document, dict):
+        raise StartupError(f"{path}: expected lines of the form `key: value`, with a space after the colon")
+    return document or {}
+
+
+def _read_config(path: Path) -> dict[str, Any]:
     values = {}
-    for key, value in (document or {}).items():
+    for key, value in read_yaml_mapping(path).items():
         name = str(key).replace("-", "_")
         if name not in Settings.model_fields:
             raise StartupError(f"{path}: {_unknown_setting_message(name, set(Settings.model_fields))}")
         if name in values:
             raise StartupError(f"{path}: {name} is set twice")
-        values[name] = value
+        if name in SECRETS and not isinstance(value, str | None):
+            value = read_yaml_mapping(path, as_text=True).get(key)
+            if not isinstance(value, str):
+                raise StartupError(f"{path}: {name} takes one {'file name' if name == 'api_keys' else 'value'}")
+        values[name] = "" if name in SECRETS and value is None else value
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -1,6 +1,7 @@
 """Who may use the HTTP port."""
 
 import ipaddress
+import re
 from urllib.parse import urlsplit
 
 from aiohttp import hdrs, web
@@ -9,9 +10,12 @@ from voxmesh.core.metrics import REFUSED
 from voxmesh.core.settings import Settings
 from voxmesh.errors import Forbidden, Unauthenticated
 from voxmesh_services.gateway.api.client_secrets import PREFIX, ClientSecrets
-from voxmesh_services.host.rpc import has_bearer_key
+from voxmesh_services.gateway.routing.api_keys import ApiKeys
+from voxmesh_services.gateway.routing.callers import CALLER
+from voxmesh_services.host.addresses import is_loopback
+from voxmesh_services.host.rpc import bearer_key
 
-KEY_PROTOCOL = "openai-insecure-api-key."  # a browser's WebSocket cannot send headers
+KEY_PROTOCOL = re.compile(r"openai-insecure-api-key\.([^,\s]+)")  # a browser's WebSocket cannot send headers
 CONTENT_SECURITY_POLICY = "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'"
 OPEN_PATHS = ("/", "/healthz", "/readyz", "/openapi.json")
 SECRET_SESSION = "voxmesh.session"  # a request's key for the settings that its client secret holds
@@ -27,17 +31,17 @@ def _cannot_be_rebound(host: str) -> bool:
 
 
 class AccessControl:
-    def __init__(self, settings: Settings) -> None:
-        self._key = settings.api_key
-        self.secrets = ClientSecrets(settings)
+    def __init__(self, settings: Settings, keys: ApiKeys | None = None) -> None:
+        self._keys = keys or ApiKeys(settings)
+        self.secrets = ClientSecrets(settings, self._keys)
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._hosts = {urlsplit(origin).netloc for origin in self._origins}
-        self._local = settings.host in ("localhost", "::1") or settings.host.startswith("127.")
+        self._local = is_loopback(settings.host)
 
     def check(self, request: web.Request) -> None:
         origin = request.headers.get(hdrs.ORIGIN, "")
         host = request.headers.get(hdrs.HOST, "").lower()
-        trusted_host = bool(self._key) or not host or host in self._hosts or _cannot_be_rebound(host)
+        trusted_host = self._keys.are_required or not host or host in self._hosts or _cannot_be_rebound(host)
         if origin:
             is_allowed = origin in self._origins or (trusted_host and origin.partition("://")[2] == host)
         else:  # a program, or a page's GET
@@ -54,15 +58,16 @@ class AccessControl:
             raise
 
     def _authenticate(self, request: web.Request) -> None:
-        protocols = request.headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, "").split(",")
-        credentials = [protocol.strip().replace(KEY_PROTOCOL, "Bearer ", 1) for protocol in protocols]
-        credentials.append(request.headers.get(hdrs.AUTHORIZATION, ""))
-        if self._key and any(has_bearer_key(self._key, credential) for credential in credentials):
+        credentials = [request.headers.get(hdrs.AUTHORIZATION, "")]
+        if offered := KEY_PROTOCOL.search(request.headers.get(hdrs.SEC_WEBSOCKET_PROTOCOL, "")):
+            credentials.insert(0, f"Bearer {offered[1]}")
+        if self._keys.are_required and any(map(self._keys.authenticate, credentials)):
             return
-        secret = next((credential for credential in credentials if credential.startswith(f"Bearer {PREFIX}")), None)
+        secret = next((key for key in map(bearer_key, credentials) if key.startswith(PREFIX)), None)
         if secret and request.path == "/v1/realtime":
-            request[SECRET_SESSION] = self.secrets.session_of(secret.removeprefix("Bearer "))
-        elif self._key:
+            caller, request[SECRET_SESSION] = self.secrets.verify(secret)
+            CALLER.set(caller)
+        elif self._keys.are_required:
             raise Unauthenticated("the API key is missing or wrong; send it as `Authorization: Bearer KEY`")
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:

@@ -29,18 +29,20 @@ from voxmesh_services.host.rpc import Context, apply_deadline, errors_as_status,
 from voxmesh_services.host.timeout import ReusableTimeout
 
 
-def log_wrong_key() -> None:
-    request_log = RequestLog("gRPC")
-    request_log.error = Unauthenticated()
-    request_log.write()
-
-
 class GrpcApi:
     """Handlers write to the context and do not yield, so that a hang-up unwinds them at once."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._stall_seconds = mesh.settings.stall_seconds
+
+    def authenticate(self, authorization: str) -> bool:
+        if self._mesh.keys.authenticate(authorization):
+            return True
+        request_log = RequestLog("gRPC")
+        request_log.error = Unauthenticated()
+        request_log.write()
+        return False
 
     @asynccontextmanager
     async def _handling(self, method: str, context: Context) -> AsyncIterator[None]:

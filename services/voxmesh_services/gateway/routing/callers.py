@@ -1,7 +1,7 @@
 """Who made the current request."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -10,6 +10,9 @@ class Caller:
     """The name of its API key; empty where keys have no names."""
     max_requests: int | None = None
     max_conversations: int | None = None
+    key_digest: str = field(default="", repr=False)
+    secret_id: str = ""
+    """Set if it came with a client secret that this key made."""
 
 
 # Each port sets it once it has checked the key, and the tasks that a request starts inherit it.

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Stage
 from voxmesh.v1.types_pb2 import Media, Message, Part, Trail
+from voxmesh_services.gateway.routing.callers import CALLER
 from voxmesh_services.gateway.routing.context import Backend
 
 
-def _digest(chunk: Chunk) -> bytes:
-    digest = hashlib.sha256(f"{chunk.kind} {chunk.detail}".encode())
+def _digest(chunk: Chunk, key_name: str) -> bytes:
+    """The digest depends on the key, so that one caller never gets what a thinker keeps for another."""
+    digest = hashlib.sha256(f"{key_name!r} {chunk.kind} {chunk.detail}".encode())
     for name, tensor in sorted(chunk.tensors.items()):
         digest.update(f" {name!r} {tensor.dtype} {tensor.shape} ".encode())
         digest.update(tensor.data)
@@ -51,7 +53,7 @@ class ChatPlan:
 
     def _make_digests(self) -> list[bytes]:
         pairs = zip(self._media, self._becomes_text, strict=True)
-        return [b"" if becomes_text else _digest(chunk) for chunk, becomes_text in pairs]
+        return [b"" if becomes_text else _digest(chunk, CALLER.get().name) for chunk, becomes_text in pairs]
 
     def __call__(self, trail: Trail) -> tuple[Sequence[Stage], Sequence[Chunk]]:
         left_out = [digest in self._sent_digests and not self.sends_all_media for digest in self._digests]

@@ -14,6 +14,7 @@ from voxmesh.transport.call import Caller
 from voxmesh.transport.socket import WireOptions
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Event, Options
+from voxmesh_services.gateway.routing.api_keys import ApiKeys
 from voxmesh_services.gateway.routing.chat_plan import ChatPlan
 from voxmesh_services.gateway.routing.concurrency import IN_CONVERSATION, ConcurrencyLimits
 from voxmesh_services.gateway.routing.context import Backend
@@ -40,6 +41,7 @@ class Mesh:
         """`table_fd` and `slot` locate the gateway's row of the `StageTable`."""
         self.settings = self._given_settings = settings
         self.model = settings.model
+        self.keys = ApiKeys(settings)
         self._hooks = Hooks(settings)
         wire = WireOptions(settings.mesh_secret, settings.silence_seconds)
         max_calls = CALLS_PER_REQUEST * settings.max_requests_with_turns
@@ -47,7 +49,7 @@ class Mesh:
         self.replicas = Replicas(settings, self.caller)
         self.validator = RequestValidator(self.replicas, self._hooks.filters_text)
         self.drain = Drain()
-        self.limits = ConcurrencyLimits(settings, self.drain)
+        self.limits = ConcurrencyLimits(settings, self.drain, self.keys)
         self.vad = VadBatcher()
         self.turn_model = TurnModel(settings.turn_model, table_fd, slot)
         self._backend = Backend(self.replicas, self.caller, self.limits)
@@ -95,12 +97,15 @@ class Mesh:
         media = self.validator.media_chunks(chat.messages)
         if (self.settings.hooks or not replayable) and chat.options.resume.ByteSize():
             raise InvalidInput("resume: a reply that passes through hooks or comes from --thinker-url cannot resume")
+        request: ReplyRequest
         if self.settings.hooks or (speaks and not replayable):
-            return RelayedChat(self._backend, chat, media, self._hooks, self.validator, self._becomes_text)
-        plan = ChatPlan(self._backend, chat.messages, media, self._becomes_text, SPEECH_STAGES if speaks else ())
-        request = ReplyRequest(self._backend, chat.options, plan, chat.messages, speaks)
-        if replayable and chat.options.HasField("resume") and not IN_CONVERSATION.get():
-            request.resume(chat.options.resume)
+            request = RelayedChat(self._backend, chat, media, self._hooks, self.validator, self._becomes_text)
+        else:
+            plan = ChatPlan(self._backend, chat.messages, media, self._becomes_text, SPEECH_STAGES if speaks else ())
+            request = ReplyRequest(self._backend, chat.options, plan, chat.messages, speaks)
+            if replayable and chat.options.HasField("resume") and not IN_CONVERSATION.get():
+                request.resume(chat.options.resume)
+        request.media = media
         return request
 
     def prepare_speech(self, options: Options, text: TextBuffer) -> ReplyRequest:

@@ -4,10 +4,12 @@ import time
 from collections.abc import Sequence
 from contextlib import aclosing
 
+from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.v1.types_pb2 import Checkpoint, Message, Options
 from voxmesh_services.gateway.routing.capacity import Playback
 from voxmesh_services.gateway.routing.checkpoints import ReplyCheckpoints
+from voxmesh_services.gateway.routing.clip_usage import count_clips_later
 from voxmesh_services.gateway.routing.context import Backend, RequestContext
 from voxmesh_services.gateway.routing.events import Events
 from voxmesh_services.gateway.routing.resumable_call import Plan, ResumableCall
@@ -32,6 +34,7 @@ class ReplyRequest:
         self._sample_rate = options.sample_rate or OUTPUT_RATE
         self._awaits_text = lambda: text is not None and not text.ended
         self.call = ResumableCall(self.context, options, plan, messages)  # it makes the reply's speech, if any
+        self.media: Sequence[Chunk] = ()  # of the prompt, for the usage metrics
         self._checkpoints: ReplyCheckpoints | None = None
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -46,6 +49,7 @@ class ReplyRequest:
         with context.admit():
             listener = await self._wait_for_capacity()
             limits.awaiting_first_output.add(self)
+            num_tokens = 0
             try:
                 async with aclosing(self._run()) as events:
                     async for event in events:
@@ -58,6 +62,8 @@ class ReplyRequest:
                             context.log.record_audio(now, seconds)
                             if listener:
                                 estimator.deliver(now, listener, seconds)
+                        elif kind == "text":
+                            num_tokens += len(event.tokens)
                         elif kind == "finish":
                             context.finished = True
                             context.log.record_usage(event.finish.usage)
@@ -69,6 +75,10 @@ class ReplyRequest:
                         if listener:
                             estimator.end_write(time.monotonic(), listener)
             finally:
+                if num_tokens and not context.finished:  # the thinker's own count comes only with its finish
+                    context.log.totals["completion_tokens"] += num_tokens
+                if (num_tokens or context.finished) and not context.is_turn:  # a conversation counts its own audio
+                    count_clips_later(self.media)
                 limits.awaiting_first_output.discard(self)
                 if listener:
                     estimator.remove(time.monotonic(), listener, keeps_playing=context.finished)

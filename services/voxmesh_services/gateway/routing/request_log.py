@@ -10,15 +10,23 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from voxmesh.core.metrics import REQUESTS
+from voxmesh.core.metrics import AUDIO_SECONDS, REQUESTS, TOKENS
 from voxmesh.errors import Cancelled, MeshError
 from voxmesh.scheduling.playback import PlaybackClock
 from voxmesh.v1.stream_pb2 import Timing
 from voxmesh.v1.types_pb2 import Usage
+from voxmesh_services.gateway.routing.callers import CALLER
 
 log = logging.getLogger("voxmesh.requests")
 CLIENT_ID_PATTERN = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 HANDLER_LOG: ContextVar["RequestLog | None"] = ContextVar("handler_log", default=None)
+USAGE_METRICS = {  # by a request's total: its counter, and the label after the key's name
+    "prompt_tokens": (TOKENS, "prompt"),
+    "cached_tokens": (TOKENS, "cached"),
+    "completion_tokens": (TOKENS, "completion"),
+    "input_audio_seconds": (AUDIO_SECONDS, "in"),
+    "output_audio_seconds": (AUDIO_SECONDS, "out"),
+}
 
 
 class RequestLog:
@@ -58,6 +66,7 @@ class RequestLog:
         else:
             self._worst_gap_seconds = max(self._worst_gap_seconds, self._clock.underrun_seconds(now))
         self._clock.add_audio(now, seconds)
+        self.totals["output_audio_seconds"] += seconds
 
     def record_usage(self, usage: Usage) -> None:
         if usage.prompt_tokens:
@@ -67,10 +76,16 @@ class RequestLog:
     def write(self) -> None:
         code = self.error.code if self.error else "OK"
         REQUESTS.labels("gateway", code).inc()
+        key_name = CALLER.get().name
+        for name, (counter, label) in USAGE_METRICS.items():
+            if (amount := self.totals.get(name, 0)) > 0:
+                counter.labels(key_name, label).inc(amount)
         if not log.isEnabledFor(logging.INFO):
             return
         stats: dict[str, str | float] = {"status": self.http_status} if self.http_status else {}
         stats["seconds"] = time.monotonic() - self._started_at
+        if key_name:
+            stats["key"] = key_name
         if self.session_id:
             stats["session_id"] = self.session_id
         stats |= self.totals

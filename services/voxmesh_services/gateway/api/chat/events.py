@@ -1,31 +1,31 @@
 """Our events in the shapes of OpenAI's chat completions."""
 
 import asyncio
+import sys
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
-from cachetools import TTLCache
-
 from voxmesh.media.formats import make_encoder
 from voxmesh.v1.gateway_pb2 import Reply
 from voxmesh.v1.types_pb2 import Event, Finish, ToolCall, Usage
 from voxmesh_services.gateway.api.bodies import Json
+from voxmesh_services.gateway.api.caller_cache import CallerCache
 from voxmesh_services.gateway.api.chat.requests import ChatBody
 from voxmesh_services.gateway.api.to_json import logprob_json, to_base64
 from voxmesh_services.gateway.routing.choices import Choices
 from voxmesh_services.gateway.routing.events import join_reply
 
 KEPT_SECONDS = 3600
-KEPT_CHARACTERS = 2**24
+KEPT_BYTES = 2**24
 
 
-class TranscriptStore(TTLCache[str, str]):
+class TranscriptStore(CallerCache[str]):
     """The text of spoken replies, which a later request may name by their audio's id."""
 
     def __init__(self) -> None:
-        super().__init__(KEPT_CHARACTERS, KEPT_SECONDS, getsizeof=lambda text: 256 + len(text))
+        super().__init__(KEPT_BYTES, KEPT_SECONDS, lambda text: 256 + sys.getsizeof(text))
 
 
 def _usage(choices: Sequence[Usage]) -> Json:

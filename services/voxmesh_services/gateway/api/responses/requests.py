@@ -2,12 +2,19 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from voxmesh.chat.messages import append_message
-from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_MESSAGES, MAX_REQUEST_BYTES, check_size
+from voxmesh.core.limits import (
+    MAX_MEDIA_ITEMS,
+    MAX_MESSAGES,
+    MAX_PROMPT_CHARACTERS,
+    MAX_REQUEST_BYTES,
+    MAX_TOOLS,
+    check_size,
+)
 from voxmesh.errors import InvalidInput
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Media, Message, Options, Part, ToolCall
@@ -31,6 +38,7 @@ from voxmesh_services.gateway.api.fetch import MediaFetcher
 from voxmesh_services.gateway.api.responses.store import ResponseStore
 
 LOGPROBS = "message.output_text.logprobs"
+MAX_REFERENCED_BYTES = 4 * MAX_PROMPT_CHARACTERS
 
 
 class EchoedPart(ContentPart):
@@ -121,9 +129,12 @@ class InputItems(Body):
         check_size("the input", len(self.input), MAX_MESSAGES, "items")
         num_media = sum(isinstance(part, InputImage) for item in self.input for part in getattr(item, "content", ()))
         check_size("the prompt", num_media, MAX_MEDIA_ITEMS, "media items")  # before any is fetched
+        references = (item for item in self.input if isinstance(item, ItemReference))
+        referenced_bytes = sum(len(store.get_item(item.id)) for item in references)
+        check_size("the text of the referenced items", referenced_bytes, MAX_REFERENCED_BYTES, "bytes")
         for item in self.input:
             if isinstance(item, ItemReference):
-                [item] = InputItems.model_validate({"input": [store.get_item(item.id)]}).input
+                [item] = InputItems.model_validate({"input": [json.loads(store.get_item(item.id))]}).input
             if isinstance(item, CallItem):
                 call = ToolCall(id=item.call_id, name=item.name, arguments=item.arguments)
                 append_message(messages, Message(role="assistant", tool_calls=[call]))
@@ -171,8 +182,17 @@ class ResponseBody(InputItems, ThinkerBody, IgnoredHints):
     seed: Seed | None = None
     timeout_seconds: float | None = None
 
+    @model_validator(mode="after")
+    def _check_echoed_fields(self) -> Self:
+        """A response repeats and stores these, even those that the thinker is not given."""
+        check_size("tools", len(self.tools), MAX_TOOLS, "tools")
+        for name in self.model_fields_set & {"tools", "tool_choice", "text", "metadata"}:
+            text = self.model_dump_json(include={name}, exclude_unset=True)
+            check_size(name, len(text), MAX_PROMPT_CHARACTERS, "characters")
+        return self
+
     async def to_conversation(self, fetcher: MediaFetcher, store: ResponseStore) -> list[Message]:
-        messages = list(store.get(self.previous_response_id).messages) if self.previous_response_id else []
+        messages = store.get(self.previous_response_id).messages if self.previous_response_id else []
         await self.append_to(messages, fetcher, store)
         if not messages:
             raise InvalidInput("input must not be empty")

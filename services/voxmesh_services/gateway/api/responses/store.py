@@ -1,38 +1,49 @@
-"""Earlier responses, which a later request may continue. They live in this gateway's memory."""
+"""Earlier responses, which a later request with the same key may continue. They live in this gateway's memory."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from cachetools import TTLCache
+from pydantic_core import to_json
 
 from voxmesh.errors import NotFound
+from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.types_pb2 import Message
 from voxmesh_services.gateway.api.bodies import Json
+from voxmesh_services.gateway.api.caller_cache import CallerCache
 
 KEPT_SECONDS = 3600
 KEPT_BYTES = 128 * 2**20
-OBJECT_BYTES = 1024  # about what a message costs beside its content
+OBJECT_BYTES = 1024  # about what a response or an item costs beside its content
 
 
-@dataclass
 class StoredResponse:
-    response: Json
-    messages: list[Message]  # the whole conversation with the reply, and without the instructions
+    """It is held serialized, so its size is known. Parsed, it could take twenty times as much."""
+
+    def __init__(self, response: Json, messages: Sequence[Message]) -> None:
+        """`messages` are the whole conversation with the reply, and without the instructions."""
+        self.id = response["id"]
+        self.items = {item["id"]: to_json(item, exclude={"content": {0: {"logprobs"}}}) for item in response["output"]}
+        self._response = to_json(response)
+        self._chat = ChatRequest(messages=messages).SerializeToString()
+
+    @property
+    def response(self) -> Json:
+        return json.loads(self._response)
+
+    @property
+    def messages(self) -> list[Message]:
+        return list(ChatRequest.FromString(self._chat).messages)
 
     def count_bytes(self) -> int:
-        return len(json.dumps(self.response)) + sum(OBJECT_BYTES + message.ByteSize() for message in self.messages)
+        return len(self._chat) + sum(OBJECT_BYTES + len(data) for data in (self._response, *self.items.values()))
 
 
 class ResponseStore:
-    """When the store is full, the least recently used response is evicted."""
-
     def __init__(self, max_bytes: int = KEPT_BYTES) -> None:
-        self._stored: TTLCache[str, StoredResponse] = TTLCache(
-            max_bytes, KEPT_SECONDS, getsizeof=StoredResponse.count_bytes
-        )
+        self._stored = CallerCache(max_bytes, KEPT_SECONDS, StoredResponse.count_bytes)
 
     def add(self, stored: StoredResponse) -> None:
-        self._stored[stored.response["id"]] = stored
+        self._stored[stored.id] = stored
 
     def get(self, response_id: str) -> StoredResponse:
         if stored := self._stored.get(response_id):
@@ -43,13 +54,11 @@ class ResponseStore:
         self.get(response_id)
         self._stored.pop(response_id, None)
 
-    def get_item(self, item_id: str) -> Json:
-        """An output item's id holds its response's: see `item_id`."""
+    def get_item(self, item_id: str) -> bytes:
+        """Return an output item's JSON, without its logprobs. Its id holds its response's: see `item_id`."""
         name = item_id.partition("_")[2].partition("_")[0]
-        if stored := self._stored.get(f"resp_{name}"):
-            for item in stored.response["output"]:
-                if item["id"] == item_id:
-                    return item
+        if (stored := self._stored.get(f"resp_{name}")) and item_id in stored.items:
+            return stored.items[item_id]
         raise NotFound(f"the item {item_id!r:.80} is unknown or expired; send the item itself")
 
 
