@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 from helpers import FLOAT32, chain, prompt
 from templates import TEMPLATES, THINKING, smol_template, tokenizer_with
 from tiny_thinkers import write_thinker
+from voxmesh.chat.reply import ReplyBuilder
 from voxmesh.chat.template import ChatTemplate
 from voxmesh.chat.tools import CallForm
 from voxmesh.client import make_options
@@ -145,21 +146,21 @@ async def test_min_p_and_the_unset_top_k_keep_the_tokens_that_transformers_keeps
 
 
 @pytest.mark.parametrize("back_end", ["reference", "native", "transformers"])
-async def test_json_always_fits_its_schema_wherever_the_token_limit_falls(tmp_path, back_end):
-    write(tmp_path)
-    cases = [(schema, max_tokens) for schema in SCHEMAS for max_tokens in (1, 2, 3, 5, 8, 13, 60)]
+async def test_json_fits_its_schema_and_the_token_limit_only_cuts_it_short(tmp_path, back_end):
+    _, tokenizer = write(tmp_path)
+    endings = {'"': 80, "@": 60, "}": 50, "]": 50, " null": 40}  # Otherwise a random model goes on for ever.
+    bias = {tokenizer.encode(text)[0]: amount for text, amount in endings.items()}
+    limits = (1, 2, 3, 5, 8, 13)
     async with stage_of(tmp_path, back_end) as stage:
-        replies = await asyncio.gather(
-            *(
-                think(stage, json_format={"schema": json.dumps(schema)}, max_tokens=limit, temperature=1, seed=limit)
-                for schema, limit in cases
-            )
-        )
+        for schema in SCHEMAS:
+            options = {"json_format": {"schema": json.dumps(schema)}, "temperature": 1, "seed": 1, "logit_bias": bias}
+            whole, *cut = await asyncio.gather(*(think(stage, **options, max_tokens=n) for n in (200, *limits)))
+            assert whole.finish.reason == "stop", whole.text
+            jsonschema.validate(json.loads(whole.text), schema)
+            for max_tokens, reply in zip(limits, cut, strict=True):
+                assert reply.text == tokenizer.decode(whole.tokens[:max_tokens], skip_special_tokens=True)
+                assert reply.finish.reason == ("length" if max_tokens < len(whole.tokens) else "stop")
         await stage.idle()
-    for (schema, max_tokens), reply in zip(cases, replies, strict=True):
-        jsonschema.validate(json.loads(reply.text), schema)
-        assert reply.finish.usage.completion_tokens <= max_tokens
-    assert {reply.finish.reason for reply in replies} == {"stop", "length"}
 
 
 class Oracle(Drafter):
@@ -225,6 +226,22 @@ async def test_calls_fit_their_tools_in_every_form_and_a_cut_one_is_reported(tmp
     assert [reply.calls[0][0] for reply in named] == ["order", "hang_up"]
     assert words.text and not (words.calls or words.finish.tool_call_cut_off)
     assert (cut.text, cut.calls, cut.finish.reason, cut.finish.tool_call_cut_off) == ("", [], "length", True)
+
+
+@pytest.mark.parametrize("form", TEMPLATES)
+async def test_a_call_is_whole_or_absent_and_never_spoken_wherever_the_token_limit_falls(tmp_path, form):
+    write(tmp_path, TEMPLATES[form])
+    options = {"tools": TOOLS, "required_tool": "order", "single_tool_call": True}
+    options |= {"json_format": {"schema": json.dumps(ORDER)}}
+    async with stage_of(tmp_path) as stage:
+        whole = await think(stage, **options, max_tokens=200)
+    template = ChatTemplate(Checkpoint(str(tmp_path)))
+    assert whole.calls
+    for max_tokens in range(1, len(whole.tokens)):
+        reply = ReplyBuilder(template, make_options(**options), [template.eos_token], max_tokens)
+        update = reply.extend(whole.tokens)
+        assert (update.reason, reply.in_tool_call) == ("length", True)
+        assert not (update.tool_calls or update.text or update.spoken_text or update.spoken)
 
 
 async def test_free_text_in_xml_keeps_its_lines_and_its_type(tmp_path):

@@ -1,114 +1,162 @@
-"""Holding a reply to its grammar: the tokens that may come next."""
+"""Holding a reply to its grammar: the tokens that may come next. llguidance runs in the `matcher_server`."""
 
-import random
+import asyncio
+import json
 import re
 import secrets
-import string
+import socket
+import subprocess
+import sys
+import threading
+import weakref
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from voxmesh.chat import matcher_server
+from voxmesh.chat.grammar import Grammar
+from voxmesh.chat.schema_bounds import TokenCapacity
 from voxmesh.chat.template import Template
-from voxmesh.errors import InvalidInput
+from voxmesh.errors import InvalidInput, MeshError, TimedOut
 
-MAX_CLOSING_TOKENS = 4096
 BRACKETED_STRING = re.compile(r'(?<=[\[{,:]")[<\[][^"\\]+(?=")')  # in compact JSON
-ONLY_IN_STRINGS = "axAX@_/"
+TIMEOUT_SECONDS = 30
+TOO_COSTLY = (
+    "the JSON schema or a tool's parameters cannot be enforced within the limits: "
+    f"{matcher_server.MAX_MEMORY_MIB} MiB of memory, {matcher_server.MAX_COMPILE_SECONDS:g} s to compile, "
+    f"{matcher_server.MAX_TOKEN_SECONDS:g} s for one token, "
+    f"{matcher_server.MEAN_TOKEN_SECONDS:g} s for a token on average, "
+    "and references that nest no deeper than the stack"
+)
 
 
 class GrammarVocabulary:
-    """A model's tokens as llguidance needs them. Making one holds the GIL for up to a second."""
+    """A model's tokens as llguidance sees them, and the server that holds them. Making one takes about a second."""
 
     def __init__(self, template: Template, size: int, eos_tokens: Collection[int | None]) -> None:
         self.size = size
         self.eos_tokens = sorted(token for token in eos_tokens if token is not None and token < size)
-        self._mark = secrets.token_hex(16)
-        controls = set(template.controls)
+        self._template = template
+        self._lock = threading.Lock()
+        self._start_server()
+
+    def _start_server(self) -> None:
+        mark = secrets.token_hex(16)
+        controls = set(self._template.controls)
 
         def rename(found: re.Match[str]) -> str:
             """llguidance tokenizes the text that a grammar forces, and a schema's text must not spell a control."""
             name = found[0]
-            return name[0] + self._mark + name[1:] if name in controls else name
+            return name[0] + mark + name[1:] if name in controls else name
 
-        description = BRACKETED_STRING.sub(rename, template.tokenizer_json())
-        try:
-            self.tokenizer = LLTokenizer(description, n_vocab=size, eos_token=min(self.eos_tokens, default=None))
-        except ValueError as error:
-            raise InvalidInput(f"this model's tokenizer allows no JSON, tools or logprobs: {error}") from None
+        self._server, server_end = socket.socketpair()
+        with server_end:
+            command = [sys.executable, matcher_server.__file__]
+            process = subprocess.Popen(command, stdin=server_end.fileno(), process_group=0)
+        weakref.finalize(self, _stop_server, self._server, process)
+        description = BRACKETED_STRING.sub(rename, self._template.tokenizer_json())
+        with self._server.makefile("rwb") as stream:
+            matcher_server.send(stream, [description, self.size, min(self.eos_tokens, default=None)])
+            error, self.matcher_eos_token, tokens = json.loads(stream.readline())
+        if error:
+            raise InvalidInput(f"this model's tokenizer allows no JSON, tools or logprobs: {error}")
+        self._token_bytes = [bytes.fromhex(token).replace(mark.encode(), b"") for token in tokens]
+        self.capacity = TokenCapacity.of(self._token_bytes)
 
     def bytes_of(self, token: int) -> bytes:
-        return self.tokenizer.decode_bytes([token]).replace(self._mark.encode(), b"")
+        return self._token_bytes[token]
+
+    def connect(self) -> socket.socket:
+        """Return a socket to a new matcher process. A server that has died is replaced."""
+        connection, matcher_end = socket.socketpair()
+        with matcher_end, self._lock:
+            try:
+                socket.send_fds(self._server, [b"\0"], [matcher_end.fileno()])
+            except ConnectionError:
+                self._start_server()
+                socket.send_fds(self._server, [b"\0"], [matcher_end.fileno()])
+        return connection
+
+
+def _stop_server(connection: socket.socket, process: "subprocess.Popen[bytes]") -> None:
+    connection.close()
+    process.kill()
+    process.wait()
 
 
 class Constraint:
     """A constraint follows one reply, on one thread at a time. Nothing after an end token is constrained."""
 
-    def __init__(self, vocabulary: GrammarVocabulary, lark: str) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, grammar: Grammar) -> None:
         self._vocabulary = vocabulary
-        self._matcher = LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        self._socket = vocabulary.connect()
+        self._socket.settimeout(TIMEOUT_SECONDS)
+        self._stream = self._socket.makefile("rb")
+        weakref.finalize(self, self._socket.close)
         self._ended = False
+        self._awaits_answer = False
+        self._num_drafts = 0
         self.num_tokens = 0  # the reply's tokens that have been consumed
-        self._check("the JSON schema or a tool's parameters cannot be enforced")
+        self._send([grammar.rules, grammar.fallbacks])
 
-    def _check(self, problem: str) -> None:
-        if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0]
-            cause = cause.rpartition("failed to compile JSON schema: ")[2]  # what precedes is a position in our grammar
-            raise InvalidInput(f"{problem}: {cause:.300}")
+    async def compiled(self) -> None:
+        """Wait for the grammar without holding a thread, so that a slow one delays no other request."""
+        loop = asyncio.get_running_loop()
+        answered = asyncio.Event()
+        loop.add_reader(self._socket.fileno(), answered.set)
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                await answered.wait()
+        except TimeoutError:
+            raise TimedOut(f"the grammar was not compiled within {TIMEOUT_SECONDS} s") from None
+        finally:
+            loop.remove_reader(self._socket.fileno())
+        self._receive()
 
-    def advance(self, tokens: Sequence[int]) -> None:
+    def advance(self, tokens: Sequence[int], drafts: Sequence[int]) -> None:
+        """Consume the reply's new tokens, and start on the masks that `forbidden` returns."""
+        if self._awaits_answer:  # The last step failed before it read its masks.
+            with suppress(MeshError):  # The next answer repeats the error.
+                self._receive()
+        eos_tokens = self._vocabulary.eos_tokens
         self.num_tokens += len(tokens)
-        for token in tokens:
-            self._ended |= token in self._vocabulary.eos_tokens
-            if not self._ended:
-                self._matcher.consume_token(token)
-        self._check("the reply does not fit its schema")
+        self._num_drafts = len(drafts)
+        if not self._ended:
+            self._send([list(takewhile(lambda token: token not in eos_tokens, run)) for run in (tokens, drafts)])
+        self._ended |= any(token in eos_tokens for token in tokens)
 
-    def forbidden(self, drafts: Sequence[int]) -> np.ndarray:
+    def forbidden(self) -> np.ndarray:
         """Masks [1 + drafts, vocabulary] for the next token, and after each draft up to the first forbidden one."""
-        masks = np.zeros((1 + len(drafts), self._vocabulary.size), bool)
-        if self._ended:
-            return masks
-        masks[0] = self._forbidden_now()
-        num_consumed = 0
-        for draft in drafts:
-            if masks[num_consumed, draft] or draft in self._vocabulary.eos_tokens:
-                break
-            self._matcher.consume_token(draft)
-            num_consumed += 1
-            masks[num_consumed] = self._forbidden_now()
-        if num_consumed:
-            self._matcher.rollback(num_consumed)
-        self._check("the schema is too complex to enforce")
+        vocabulary = self._vocabulary
+        masks = np.zeros((1 + self._num_drafts, vocabulary.size), bool)
+        for index, allowed in enumerate(self._receive() if self._awaits_answer else ()):
+            if not self._ended:
+                masks[index] = np.unpackbits(~allowed, count=vocabulary.size, bitorder="little").view(bool)
+        masks[:, vocabulary.eos_tokens] = masks[:, [vocabulary.matcher_eos_token]]  # llguidance has one EOS
         return masks
 
-    def _forbidden_now(self) -> np.ndarray:
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        forbidden = np.unpackbits(~allowed, count=self._vocabulary.size, bitorder="little").view(bool)
-        forbidden[self._vocabulary.eos_tokens] = forbidden[
-            self._vocabulary.tokenizer.eos_token
-        ]  # llguidance has one EOS
-        return forbidden
+    def close(self) -> None:
+        """End the matcher's process. This is safe while another thread waits for it."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
 
-    def closing(self) -> list[int]:
-        """A short way to the end of the JSON, or nothing if none is found. It uses the constraint up."""
-        tokenize = self._vocabulary.tokenizer.greedy_tokenize
-        quote, brace, bracket, null, zero = (tokenize(character)[0] for character in '"}]n0')
-        characters = [tokenize(character)[0] for character in string.printable.strip()]
-        letters = [tokenize(character)[0] for character in ONLY_IN_STRINGS]
-        rng = random.Random(0)  # a fixed choice could circle in a pattern for ever
-        tokens: list[int] = []
-        while not (self._ended or self._matcher.is_accepting()):
-            forbidden = self._forbidden_now()
-            if self._matcher.is_error() or len(tokens) == MAX_CLOSING_TOKENS:
-                return []
-            in_string = not forbidden[letters].all()
-            preferred = [quote] if in_string else [brace, bracket, quote]
-            if len(tokens) < MAX_CLOSING_TOKENS // 16 and not in_string:
-                preferred += [null, zero]
-            choices = [token for token in preferred if not forbidden[token]][:1]
-            choices = choices or [token for token in characters if not forbidden[token]]
-            tokens.append(rng.choice(choices or np.flatnonzero(~forbidden).tolist()))
-            self._matcher.consume_token(tokens[-1])
-        return tokens
+    def _send(self, message: Any) -> None:
+        self._awaits_answer = True
+        with suppress(OSError):  # `_receive` reports a process that has ended.
+            self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def _receive(self) -> list[np.ndarray]:
+        self._awaits_answer = False
+        try:
+            error, num_masks, num_bytes = json.loads(self._stream.readline())
+            bits = np.frombuffer(self._stream.read(num_bytes), np.uint8, num_bytes)
+        except TimeoutError:
+            raise TimedOut(f"the grammar gave no answer within {TIMEOUT_SECONDS} s") from None
+        except (OSError, ValueError):
+            raise InvalidInput(TOO_COSTLY) from None
+        if error:
+            raise InvalidInput(error)
+        return list(bits.reshape(num_masks, -1)) if num_masks else []

@@ -3,14 +3,15 @@
 import json
 from typing import Any
 
-from llguidance import LLMatcher
-
 from voxmesh.chat import reasoning
 from voxmesh.chat.reasoning import Reasoning
+from voxmesh.chat.schema_bounds import SchemaBounds
 from voxmesh.chat.template import Template
 from voxmesh.chat.tools import CLOSE, OPEN, XML_FUNCTION, CallForm
+from voxmesh.core.limits import check_size
 from voxmesh.v1.types_pb2 import Options, Tool
 
+MAX_GRAMMAR_CHARACTERS = 4_000_000  # In XML, each parameter holds a copy of its tool's definitions.
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
 # Given free white space, a small model may write nothing else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -32,10 +33,13 @@ def _must_call(options: Options) -> bool:
 
 
 class Grammar:
-    def __init__(self, options: Options, template: Template, reasoning_mode: Reasoning) -> None:
+    def __init__(self, options: Options, template: Template, reasoning_mode: Reasoning, bounds: SchemaBounds) -> None:
         self._options = options
         self._template = template
-        self._rules: list[str] = []
+        self._bounds = bounds
+        self._num_characters = 0
+        self.rules = list(TERMINALS)
+        self.fallbacks: dict[str, str] = {}  # what replaces a rule if it cannot be compiled
         answer = self._rule(self._answer())
         start = answer
         if reasoning_mode != Reasoning.NONE:
@@ -43,11 +47,22 @@ class Grammar:
             start = f"{reasoning_block} {answer}"
             if reasoning_mode == Reasoning.OPTIONAL:
                 start = f"({self._marker(reasoning.OPEN)} {reasoning_block})? {answer}"
-        self.lark = "\n".join([f"start: {start}", *self._rules, *TERMINALS])
+        self.rules.append(f"start: {start}")
 
     def _rule(self, body: str, attributes: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {body}")
+        self._num_characters += len(body)
+        check_size(
+            "the grammar of the tools and the JSON schema", self._num_characters, MAX_GRAMMAR_CHARACTERS, "characters"
+        )
+        name = f"rule_{len(self.rules)}"
+        self.rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def _json_rule(self, schema: dict[str, Any], strict: bool = True, fallback_type: str = "object") -> str:
+        """Unless it is strict, a schema that cannot be compiled takes any value of `fallback_type`."""
+        name = self._rule(_json(self._bounds.apply(schema), lenient=not strict))
+        if not strict:
+            self.fallbacks[self.rules[-1]] = f"{name}: {_json({'type': fallback_type})}"
         return name
 
     def _marker(self, marker: str) -> str:
@@ -58,8 +73,8 @@ class Grammar:
         """Any text that does not spell the marker's token, since the reader would take that for the marker too."""
         if self._template.added_token(marker) is None:
             return "ANY"
-        name = f"TEXT_{len(self._rules)}"
-        self._rules.append(f"{name}: ANY & ~(ANY {_literal(marker)} ANY)")
+        name = f"TEXT_{len(self.rules)}"
+        self.rules.append(f"{name}: ANY & ~(ANY {_literal(marker)} ANY)")
         return name
 
     def _text_until(self, marker: str) -> str:
@@ -71,7 +86,7 @@ class Grammar:
         options = self._options
         json_rule = None
         if options.HasField("json_format"):
-            json_rule = self._rule(_json(json.loads(options.json_format.schema or "{}")))
+            json_rule = self._json_rule(json.loads(options.json_format.schema or "{}"))
         if not options.tools:
             assert json_rule
             return json_rule
@@ -98,7 +113,7 @@ class Grammar:
         if form == CallForm.XML and (parameters := self._xml_parameters(schema, tool.strict)) is not None:
             opening = f"\n{XML_FUNCTION}{tool.name}>\n"
             return " ".join([_literal(opening), *parameters, _literal("</function>\n")])
-        arguments = self._rule(_json(schema, lenient=not tool.strict))
+        arguments = self._json_rule(schema, tool.strict)
         name = json.dumps(tool.name, ensure_ascii=False)
         if form == CallForm.BARE_JSON:
             return " ".join([_literal(f'{{"name": {name}, "parameters": '), arguments, _literal("}")])
@@ -117,10 +132,10 @@ class Grammar:
             keywords = {key: value for key, value in parameter.items() if key not in ANNOTATIONS}
             if keywords == {"type": "string"}:
                 value = self._rule(f"ANY {ending}", "[lazy]")
-            elif keywords.keys() == {"type", "enum"} and parameter["type"] == "string":
-                value = f"({' | '.join(_literal(str(choice)) for choice in parameter['enum'])}) {ending}"
+            elif keywords.keys() == {"type", "enum"} and parameter["type"] == "string" and _is_texts(parameter["enum"]):
+                value = f"({' | '.join(map(_literal, parameter['enum']))}) {ending}"
             elif parameter.get("type") in ("integer", "number", "boolean", "array", "object"):
-                value = f"{self._rule(_json(parameter | definitions, lenient=not strict))} {ending}"
+                value = f"{self._json_rule(parameter | definitions, strict, parameter['type'])} {ending}"
             else:
                 return None
             opening = _literal(f"<parameter={name}>\n")
@@ -132,15 +147,13 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def _is_texts(values: Any) -> bool:
+    return isinstance(values, list) and bool(values) and all(isinstance(value, str) for value in values)
+
+
 def _arguments_schema(tool: Tool) -> dict[str, Any]:
-    """A tool that is not strict is never refused. If its schema cannot be compiled, it takes any object."""
     schema = json.loads(tool.parameters or "{}") or {"properties": {}}
-    if not isinstance(schema, dict):
-        return {"type": "object"}
-    schema = {"type": "object"} | schema
-    if tool.strict or not LLMatcher.validate_grammar(f"start: {_json(schema, lenient=True)}"):
-        return schema
-    return {"type": "object"}
+    return {"type": "object"} | (schema if isinstance(schema, dict) else {})
 
 
 def _json(schema: dict[str, Any], lenient: bool = False) -> str:

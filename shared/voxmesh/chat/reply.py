@@ -32,7 +32,7 @@ class ReplyBuilder:
         in_reasoning: bool = False,
     ) -> None:
         self._template = template
-        self.max_tokens = max_tokens
+        self._max_tokens = max_tokens
         self._options = options
         self._eos_tokens = () if options.ignore_eos else eos_tokens
         self._detokenizer = Detokenizer(template, options.stop)
@@ -53,15 +53,13 @@ class ReplyBuilder:
     def in_tool_call(self) -> bool:
         return self._call_reader.holding
 
-    def extend(
-        self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob] = (), closing: Sequence[int] = ()
-    ) -> ReplyUpdate:
-        """Take tokens up to the first that ends the reply. `closing` completes JSON that the token limit cuts off."""
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob] = ()) -> ReplyUpdate:
+        """Take tokens up to the first that ends the reply."""
         update = ReplyUpdate()
         for index, token in enumerate(tokens):
             self.length += 1
             self._unreported.append(token)
-            self._add_token(token, logprobs[index : index + 1], closing, update)
+            self._add_token(token, logprobs[index : index + 1], update)
             if update.reason:
                 break
         if update.text or update.reason:
@@ -69,21 +67,16 @@ class ReplyBuilder:
             self._unreported = []
         return update
 
-    def _add_token(
-        self, token: int, logprobs: Sequence[TokenLogprob], closing: Sequence[int], update: ReplyUpdate
-    ) -> None:
+    def _add_token(self, token: int, logprobs: Sequence[TokenLogprob], update: ReplyUpdate) -> None:
         detokenizer = self._detokenizer
         ended = token in self._eos_tokens
         decoded = "" if ended else detokenizer.push(token)
         if ended or detokenizer.stopped:
             update.reason = "stop"
-        elif self.length == self.max_tokens:
+        elif self.length == self._max_tokens:
             update.reason = "length"
         was_answering = self._reasoning.in_answer
         self._read(decoded, update)
-        if update.reason == "length" and self._in_json:
-            for closing_token in closing:
-                self._read("" if detokenizer.stopped else detokenizer.push(closing_token), update)
         if update.reason:
             self._read(detokenizer.flush(), update, final=True)
         if self._num_calls and (update.reason == "stop" or self._options.single_tool_call):

@@ -79,11 +79,12 @@ class ChatTemplate:
         # What to write in place of a control token, where a model's processor adds text that joins with its neighbours.
         self.expansions: dict[str, str] = {}
         self._name = checkpoint.name
-        self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+        with checkpoint.reading("tokenizer.json"):
+            self._tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
         if file:
             self._tokenizer.chat_template = _read_template(file)
         elif checkpoint.has("chat_template.json"):  # where a multimodal checkpoint's processor keeps it
-            self._tokenizer.chat_template = checkpoint.json("chat_template.json")["chat_template"]
+            self._tokenizer.chat_template = checkpoint.json("chat_template.json").get("chat_template")
         if not self._tokenizer.chat_template:
             raise StartupError(f"{checkpoint.name} has no chat template; use its instruct version, or --chat-template")
         self.eos_token: int | None = self._tokenizer.eos_token_id
@@ -106,17 +107,16 @@ class ChatTemplate:
         self._needs_parts = False  # a multimodal template may take a content only as a list of typed parts
         if question["content"] not in self._try_render([question]):
             self._needs_parts = question["content"] in self._try_render([_with_parts(question)])
-        if file:
-            self._check_renders(file, question)
+        self._check_renders(f"--chat-template {file}" if file else f"the chat template of {checkpoint.name}", question)
         self._takes_system = "A rule." in self._try_render([{"role": "system", "content": "A rule."}, question])
         self.call_form = self._find_call_form(question)
 
-    def _check_renders(self, file: str, question: Turn) -> None:
+    def _check_renders(self, source: str, question: Turn) -> None:
         try:
             if question["content"] not in self._render([question]):
                 raise InvalidInput("it leaves out the messages")
         except InvalidInput as error:
-            raise StartupError(f"--chat-template {file}: {error}") from None
+            raise StartupError(f"{source}: {error}") from None
 
     def _find_call_form(self, question: Turn) -> CallForm:
         call = make_turn(Message(role="assistant", tool_calls=[PROBE_CALL]), "")

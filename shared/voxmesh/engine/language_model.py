@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from voxmesh.chat.constraint import GrammarVocabulary
@@ -17,6 +18,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.schema import NO_TENSORS, Schema
 from voxmesh.engine.drafters import Drafter
+from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.transfer import upload
 from voxmesh.scheduling.scheduler import Span
@@ -102,6 +104,13 @@ class LanguageModel(ABC):
 
     def forward(self, spans: Sequence[Span], prompts: Sequence[Prompt], drafter: Drafter | None = None) -> Tensor:
         return self.logits(self.final_states(spans, prompts, drafter))
+
+    def check_output(self, span: Span, prompt: Prompt) -> None:
+        """Refuse a model that computes NaN. A quantized head can round NaN away, so its input is checked too."""
+        states = self.final_states([span], [prompt])
+        largest = torch.stack([states.max().float(), self.logits(states).max()])  # A maximum keeps any NaN.
+        if not all(map(math.isfinite, self.kernels.download(largest)().tolist())):
+            raise StartupError(f"{self.name} computes NaN or infinity: it is damaged, or it needs a wider --dtype")
 
     def talker_context(self, prompt: Prompt, blocks: Sequence[int]) -> Callable[[], Chunk] | None:
         """Start downloading what the talker needs before the reply. `blocks` hold the computed prompt."""

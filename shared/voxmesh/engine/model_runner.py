@@ -6,7 +6,6 @@ from the device. Only if the host needs the token, for drafts, penalties or a gr
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -85,7 +84,6 @@ class ModelRunner:
     def __init__(self, model: LanguageModel, drafter: Drafter | None) -> None:
         self._model = model
         self._drafter = drafter
-        self._mask_thread = ThreadPoolExecutor(1, "masks")
         self._previous: LaunchedStep | None = None
 
     def launch(self, rows: Sequence[ThinkerInput]) -> Callable[[], list[StepResult | MeshError | None]]:
@@ -141,14 +139,15 @@ class ModelRunner:
         model = self._model
         all_drafts = self._propose(rows)
         spans = [row.span.with_drafts(drafts) for row, drafts in zip(rows, all_drafts, strict=True)]
-        is_constrained = any(row.constraint for row in rows)
-        pending_masks = self._mask_thread.submit(grammar_masks, rows, all_drafts) if is_constrained else None
+        for row, drafts in zip(rows, all_drafts, strict=True):
+            if row.constraint:  # The masks need no logits, so they are computed beside the forward pass.
+                row.constraint.advance(row.reply_tokens(row.constraint.num_tokens), drafts)
         states = model.final_states(spans, [row.prompt for row in rows], self._drafter, device_tokens)
-        masks = pending_masks.result() if pending_masks else [None] * len(rows)
         sampled = {}
         draws: list[Draw] = []
-        for row, drafts, mask in zip(rows, all_drafts, masks, strict=True):
+        for row, drafts in zip(rows, all_drafts, strict=True):
             if row.span.draws_token:
+                mask = grammar_masks(row)
                 error = mask if isinstance(mask, MeshError) else None
                 read_talker_context = (
                     model.talker_context(row.prompt, row.span.blocks) if row.needs_talker_context else None

@@ -61,19 +61,12 @@ class Draw:
         return self.forbidden is None and row.num_top_logprobs is None and not (row.seen or row.params.adjusts_logits)
 
 
-def grammar_masks(rows: Sequence[ThinkerInput], drafts: Sequence[list[int]]) -> list[np.ndarray | MeshError | None]:
-    """Return each constrained row's forbidden tokens. This needs no logits, so it runs beside the forward pass."""
-    masks: list[np.ndarray | MeshError | None] = []
-    for row, row_drafts in zip(rows, drafts, strict=True):
-        if row.constraint is None:
-            masks.append(None)
-            continue
-        try:
-            row.constraint.advance(row.reply_tokens(row.constraint.num_tokens))
-            masks.append(row.constraint.forbidden(row_drafts))
-        except MeshError as error:
-            masks.append(error)
-    return masks
+def grammar_masks(row: ThinkerInput) -> np.ndarray | MeshError | None:
+    """Wait for a constrained row's forbidden tokens."""
+    try:
+        return row.constraint.forbidden() if row.constraint else None
+    except MeshError as error:
+        return error
 
 
 def choose_tokens(model: LanguageModel, states: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, dict[int, ReadLogprob]]:

@@ -9,6 +9,7 @@ from voxmesh.chat.grammar import Grammar, needs_grammar
 from voxmesh.chat.messages import split_prompt
 from voxmesh.chat.reasoning import Reasoning, reasoning_after
 from voxmesh.chat.reply import ReplyBuilder, ReplyUpdate
+from voxmesh.chat.schema_bounds import SchemaBounds
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, check_size
 from voxmesh.core.metrics import DRAFTS
@@ -55,13 +56,13 @@ class ThinkerRequest(AutoregressiveRequest):
     forced_tokens: Sequence[int] = ()
     seen: SeenTokens = field(default_factory=SeenTokens)
     constraint: Constraint | None = None
-    is_closing_json: bool = False  # The reply is at its token limit, and waits for the tokens that close its JSON.
 
 
 @dataclass
 class PreparedPrompt:
     prompt: Prompt
     reasoning: Reasoning
+    max_tokens: int
     constraint: Constraint | None
 
 
@@ -101,6 +102,7 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
         tokens = prompt.tokens[:2]
         span = Span(TokenSequence([]), 0, tokens, [0], True, state_runs=[StateRun(EMPTY, 0, len(tokens))])
         self.run([ThinkerInput(span, prompt, SamplingParams())])
+        self._model.check_output(span, prompt)
         with suppress(InvalidInput):  # This only fills a cache. A request that needs the vocabulary gets the error.
             self._model.token_vocabulary.bytes_of(0)
 
@@ -125,39 +127,54 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
         is_small = sum(message.ByteSize() for message in (*messages, options)) < MAX_INLINE_PROMPT_BYTES
         if is_small and not (media or options.tools or options.HasField("json_format")):
             return self._start(job, self._prepare(messages, media, options))
-        job.defer(lambda: self._prepare(messages, media, options), lambda prepared: self._start(job, prepared))
+        job.defer(
+            lambda: self._prepare(messages, media, options), lambda prepared: self._start_when_compiled(job, prepared)
+        )
 
     def _prepare(self, messages: Sequence[Message], media: Sequence[Chunk], options: Options) -> PreparedPrompt:
         """This runs on a helper thread, unless the prompt is small and has no media, tools or JSON format."""
         model = self._model
         template = model.template
         prompt = model.prompt(messages, media, options)
-        ending = template.decode([token for token in prompt.tokens[-PROMPT_END_TOKENS:] if token >= 0])
-        reasoning = reasoning_after(ending, template.knows_reasoning)
-        constraint = None
-        if needs_grammar(options, template.call_form):
-            constraint = Constraint(model.token_vocabulary, Grammar(options, template, reasoning).lark)
-        if options.HasField("logprobs"):
-            # Any refusal must be raised here, where it fails this request and not a whole step.
-            model.token_vocabulary.bytes_of(0)
-        return PreparedPrompt(prompt, reasoning, constraint)
-
-    def _start(self, job: Job[ThinkerRequest], prepared: PreparedPrompt) -> None:
-        request = job.state
-        prompt = prepared.prompt
-        context = self._model.context_tokens
+        context = model.context_tokens
         if len(prompt.tokens) >= context:
             raise InvalidInput(
                 f"the prompt has {len(prompt.tokens)} tokens, which leaves no room in the context of {context}",
                 reason=Reason.CONTEXT_FULL,
             )
+        max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - len(prompt.tokens))
+        ending = template.decode([token for token in prompt.tokens[-PROMPT_END_TOKENS:] if token >= 0])
+        reasoning = reasoning_after(ending, template.knows_reasoning)
+        constraint = None
+        if needs_grammar(options, template.call_form):
+            bounds = SchemaBounds(model.token_vocabulary.capacity, max_tokens, context)
+            constraint = Constraint(model.token_vocabulary, Grammar(options, template, reasoning, bounds))
+            max_tokens = bounds.max_tokens
+        if options.HasField("logprobs"):
+            # Any refusal must be raised here, where it fails this request and not a whole step.
+            model.token_vocabulary.bytes_of(0)
+        return PreparedPrompt(prompt, reasoning, max_tokens, constraint)
+
+    def _start_when_compiled(self, job: Job[ThinkerRequest], prepared: PreparedPrompt) -> None:
+        constraint = job.state.constraint = prepared.constraint
+        if constraint is None:
+            return self._start(job, prepared)
+
+        async def compile_and_start() -> None:
+            await constraint.compiled()
+            self._start(job, prepared)
+
+        job.spawn(compile_and_start())
+
+    def _start(self, job: Job[ThinkerRequest], prepared: PreparedPrompt) -> None:
+        request = job.state
+        prompt = prepared.prompt
         options = job.options
         length = len(prompt.tokens)
-        max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - length)
+        max_tokens = prepared.max_tokens
         in_reasoning = prepared.reasoning == Reasoning.OPENED
         request.reply = ReplyBuilder(self._model.template, options, self._model.eos_tokens, max_tokens, in_reasoning)
         request.prompt = prompt
-        request.constraint = prepared.constraint
         if not all(0 <= token < self._model.vocab_size for token in job.replay.tokens):
             raise InvalidInput("resume: its tokens are not this model's")
         request.forced_tokens = max(list(options.forced_tokens), list(job.replay.tokens), key=len)[:max_tokens]
@@ -166,7 +183,12 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
         request.sequence = TokenSequence([*prompt.tokens, *prefilled], length + max_tokens)
 
     def has_work(self, job: Job[ThinkerRequest]) -> bool:
-        return bool(job.state.sequence.tokens) and not job.state.is_closing_json
+        return bool(job.state.sequence.tokens)
+
+    def release(self, job: Job[ThinkerRequest]) -> None:
+        super().release(job)
+        if job.state.constraint:
+            job.state.constraint.close()
 
     def _make_input(self, job: Job[ThinkerRequest], span: Span) -> ThinkerInput:
         request = job.state
@@ -192,25 +214,14 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
         sequence = request.sequence
         self._complete(row.span, result.tokens)
         sequence.acceptance.observe(result.num_drafts, len(result.tokens) - 1)
-        constraint = request.constraint
-        start = len(request.prompt.tokens)
-        end = start + request.reply.max_tokens
-        if not (constraint and len(sequence.tokens) >= end and job.options.HasField("json_format")):
-            return self._extend_reply(job, result)
+        self._extend_reply(job, result)
 
-        def close_json() -> list[int]:
-            constraint.advance(sequence.tokens[start + constraint.num_tokens : end])
-            return constraint.closing()
-
-        request.is_closing_json = True
-        job.defer(close_json, lambda closing: self._extend_reply(job, result, closing))
-
-    def _extend_reply(self, job: Job[ThinkerRequest], result: StepResult, closing: Sequence[int] = ()) -> None:
+    def _extend_reply(self, job: Job[ThinkerRequest], result: StepResult) -> None:
         request = job.state
         reply = request.reply
         usage = request.usage
         tokens = request.sequence.tokens[len(request.prompt.tokens) + reply.length :]  # This includes a forced prefix.
-        update = reply.extend(tokens, result.logprobs, closing)
+        update = reply.extend(tokens, result.logprobs)
         kept = tokens[: reply.length - usage.completion_tokens]  # Tokens after the reply's end are dropped.
         job.record_for_replay(Trail(tokens=kept))
         num_accepted = min(len(result.tokens) - 1, len(kept))
