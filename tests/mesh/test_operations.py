@@ -77,7 +77,8 @@ def serve(folder):
     (cert, key), site = certificate(folder, "127.0.0.1"), serve_site()
     flags = f"--http-port=0 --grpc-port=0 --api-key={KEY} --mesh-secret=hush --tls-cert={cert} --tls-key={key}"
     (keys_file := folder / "keys.yaml").write_text(CALLERS)
-    flags += f" --api-keys={keys_file} --log-format=json --media-hosts={site.address} --allowed-origins=https://friend.example --device=cpu"
+    flags += f" --api-keys={keys_file}"
+    flags += f" --log-format=json --media-hosts={site.address} --allowed-origins=https://friend.example --device=cpu"
     env = os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{site.address}", "OTEL_BSP_SCHEDULE_DELAY": "50"}
     command = [sys.executable, "-m", "voxmesh_services", "serve", folder, *flags.split()]
     with (
@@ -222,7 +223,8 @@ def test_a_key_is_limited_and_rotates_with_no_restart_which_ends_its_client_secr
                 converse(revoked)
         with Client(mesh.address, "lab-key", mesh.cert) as client, pytest.raises(Unauthenticated):
             client.status()
-        converse(shop_secret).close()
+        with converse(shop_secret) as line:
+            assert json.loads(line.recv())["type"] == "session.created"
     finally:
         mesh.keys_file.write_text(CALLERS)
 

@@ -156,7 +156,7 @@ def nested(number, data):
 )
 def test_a_protobuf_message_is_counted_at_every_depth(data):
     with pytest.raises(TooLarge, match="over the limit of"):
-        check_message_size(data, ChatRequest.DESCRIPTOR)
+        check_message_size(data, ChatRequest)
 
 
 def test_the_longest_conversation_passes_that_count_with_any_bytes_in_its_media():
@@ -164,4 +164,4 @@ def test_the_longest_conversation_passes_that_count_with_any_bytes_in_its_media(
     clip = Message(parts=[{"media": {"file": b"\x0a\x00" * 10**6}}])
     options = Options(seed=-1, speed=1.5, resume=Checkpoint(trail=Trail(codes=[2047] * 16 * 45_000)))
     data = ChatRequest(messages=[message] * 2047 + [clip], options=options).SerializeToString()
-    assert check_message_size(data, ChatRequest.DESCRIPTOR) is None
+    assert check_message_size(data, ChatRequest) is None

@@ -3,8 +3,8 @@
 Two bytes on the wire can be a nested message, which takes some hundred bytes once parsed.
 """
 
-from google.protobuf.descriptor import Descriptor, FieldDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import DecodeError, Message
 
 from voxmesh.core.limits import check_size
 
@@ -27,11 +27,11 @@ def _read_varint(data: bytes, position: int) -> tuple[int, int]:
     raise DecodeError
 
 
-def check_message_size(data: bytes, message_type: Descriptor) -> None:
+def check_message_size(data: bytes, message_class: type[Message]) -> None:
     if len(data) <= 2 * MAX_FIELDS:  # a field takes at least two bytes
         return
     num_fields = integer_bytes = 0
-    pending = [(message_type, 0, len(data))]
+    pending = [(message_class.DESCRIPTOR, 0, len(data))]
     while pending:
         message_type, position, end = pending.pop()
         while position < end:

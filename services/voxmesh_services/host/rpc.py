@@ -69,7 +69,7 @@ class GuardInterceptor(grpc.aio.ServerInterceptor):
 
     def _parse(self, message_class: type[Message], data: bytes) -> Message:
         try:
-            check_message_size(data, message_class.DESCRIPTOR)
+            check_message_size(data, message_class)
             return message_class.FromString(data)
         except DecodeError:
             self._num_malformed.inc()
