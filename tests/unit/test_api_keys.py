@@ -2,12 +2,18 @@
 
 from contextlib import ExitStack
 
+import grpc
 import pytest
+from aiohttp.test_utils import make_mocked_request
 
+from voxmesh import Client, start_mesh
 from voxmesh.core.settings import Settings
-from voxmesh.errors import Overloaded, StartupError, TooLarge, Unauthenticated
+from voxmesh.errors import Forbidden, Overloaded, StartupError, TooLarge, Unauthenticated
 from voxmesh.v1.gateway_pb2 import ChatRequest
+from voxmesh.v1.stages_pb2 import DescribeRequest
+from voxmesh.v1.stages_pb2_grpc import ThinkerStub
 from voxmesh.v1.types_pb2 import Checkpoint, Message, Options, Trail
+from voxmesh_services.gateway.api.access import AccessControl
 from voxmesh_services.gateway.routing.api_keys import ApiKeys
 from voxmesh_services.gateway.routing.callers import CALLER, Caller
 from voxmesh_services.gateway.routing.concurrency import ConcurrencyLimits
@@ -134,6 +140,28 @@ def test_an_open_conversation_outlives_a_rotation_but_not_its_callers_removal(fi
         file.write_text("lab: other")
     with pytest.raises(Unauthenticated, match="revoked"), limits.admit("turns"):
         pass
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD", "POST", "DELETE", "OPTIONS"])
+def test_a_foreign_host_name_is_refused_for_every_method(method):
+    settings = Settings(allowed_origins="http://proxy.example")
+    access = AccessControl(settings, ApiKeys(settings))
+    with pytest.raises(Forbidden, match="--allowed-origins"):
+        access.check(make_mocked_request(method, "/v1/status", {"Host": "other.example"}))
+    for host, path in [("localhost:8000", "/v1/status"), ("proxy.example", "/v1/status"), ("x.example", "/healthz")]:
+        access.check(make_mocked_request(method, path, {"Host": host}))
+
+
+def test_keys_alone_close_the_stages_ports_too(file):
+    with start_mesh(only="text", thinker_url="http://127.0.0.1:1", api_keys=file) as mesh:
+        [thinker] = mesh.status().stages
+        assert thinker.serving
+        with grpc.insecure_channel(thinker.address) as channel, pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            ThinkerStub(channel).Describe(DescribeRequest())
+        with Client(mesh.grpc_address) as client, pytest.raises(Unauthenticated):
+            client.status()
+        with Client(mesh.grpc_address, "007") as client:
+            assert client.status().stages[0].pid == thinker.pid
 
 
 def varint(number):

@@ -44,11 +44,12 @@ class AccessControl:
         trusted_host = self._keys.are_required or not host or host in self._hosts or _cannot_be_rebound(host)
         if origin:
             is_allowed = origin in self._origins or (trusted_host and origin.partition("://")[2] == host)
-        else:  # a program, or a page's GET
-            is_allowed = trusted_host or not self._local or request.method != "GET" or request.path in OPEN_PATHS
+        else:  # a program, or a page's GET or HEAD
+            is_allowed = trusted_host or not self._local or request.path in OPEN_PATHS
         if not is_allowed:
             REFUSED.labels("http", "origin").inc()
-            raise Forbidden("pages of other sites may not use this mesh; list the site in --allowed-origins")
+            refused = "pages of other sites" if origin else "without an API key, requests for another host name"
+            raise Forbidden(f"{refused} may not use this mesh; list the site in --allowed-origins")
         if request.path in OPEN_PATHS or request.path.startswith("/playground/") or request.method == "OPTIONS":
             return
         try:
