@@ -8,7 +8,7 @@ from typing import IO
 from voxmesh.core.limits import MAX_REQUEST_BYTES, check_size
 from voxmesh.errors import InvalidInput
 
-FIRST_BOXES = (b"ftyp", b"styp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot")
+FIRST_BOXES = (b"ftyp", b"styp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot", b"uuid")
 # FFmpeg finds a table at any depth, so these search for its name, and capture its number of entries.
 SAMPLE_COUNTS = re.compile(rb"(?:st[sz][z2](?=.{8}(.{4}))|trun(?=.{4}(.{4})))", re.DOTALL)
 EDIT_COUNTS = re.compile(rb"elst(?=.{4}(.{4}))", re.DOTALL)
