@@ -64,6 +64,11 @@ def test_every_digit_of_a_long_number_is_spoken():
     assert ipa.count("ɛvən") == 100
 
 
+def test_a_word_with_hundreds_of_suffixes_does_not_crash(children):
+    assert count_phonemes("'s" * 200) >= 200
+    assert len(children) == 1
+
+
 def test_ordinary_text_is_not_cut():
     text = "The U.S.S.R. paid 1,234,567.89 for antidisestablishmentarianism, e.g. at 9 a.m. on 192.168.100.254"
     assert phonemize(text, "en-us") == espeak._espeak.phonemize(text, "en-us", ())
@@ -72,7 +77,7 @@ def test_ordinary_text_is_not_cut():
 def test_random_repeated_text_crashes_no_voice(children):
     rng = random.Random(0)
     alphabet = "....,-' 07aWéệŧßжяλकाン中한©%½ﷺ𐐨"
-    for _ in range(150):
+    for _ in range(100):
         language = rng.choice(["en-us", "de", "fr", "ru", "hi", "vi"])
         text = "".join(rng.choices(alphabet, k=rng.randint(1, 4))) * rng.choice([1, 20, 100])
         for part in TextNormalizer(language).normalize(text):

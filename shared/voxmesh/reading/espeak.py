@@ -23,7 +23,8 @@ UP_TO_12_DOTS = re.compile(r"(?:.*?(?:[^\d.]\.+|\Z)){1,12}", re.DOTALL)
 # It drops the rest of a word or a clause whose phonemes fill its buffer. A result under these sizes is whole.
 MAX_WORD_SYMBOLS = 80
 MAX_SENTENCE_SYMBOLS = 600
-LONG_NUMBER = re.compile(r"\d[\d.,]{24}")  # This can fill a word's buffer although its phonemes have spaces.
+# Its result does not show that a long number was cut short, and a very long word can crash it.
+LONG_NUMBER_OR_WORD = re.compile(r"\d[\d.,]{24}|\S{101}")
 WORD = re.compile(r"\S+")
 NUMBER_OR_CHARACTER = re.compile(r"\d[\d.,]{0,14}|\S")
 
@@ -94,16 +95,16 @@ def phonemize(text: str, language: str, vowel_clusters: VowelClusters = ()) -> S
 
 
 def _phonemize_whole(text: str, language: str, vowel_clusters: VowelClusters) -> Sentences:
-    """Halve a text whose result may have been cut short: between words if it has several, and not within a number."""
-    sentences = _espeak.phonemize(text, language, vowel_clusters)
-    if LONG_NUMBER.search(text) or any(map(_may_be_cut_short, sentences)):
-        for unit in (WORD, NUMBER_OR_CHARACTER):
-            starts = [match.start() for match in unit.finditer(text)]
-            if len(starts) > 1:
-                middle = starts[len(starts) // 2]
-                halves = text[:middle], text[middle:]
-                return [sentence for half in halves for sentence in _phonemize_whole(half, language, vowel_clusters)]
-    return sentences
+    """Halve a text that is too long for espeak-ng: between words if it has several, and not within a number."""
+    words = list(WORD.finditer(text))
+    units = words if len(words) > 1 else list(NUMBER_OR_CHARACTER.finditer(text))
+    if not LONG_NUMBER_OR_WORD.search(text):
+        sentences = _espeak.phonemize(text, language, vowel_clusters)
+        if len(units) < 2 or not any(map(_may_be_cut_short, sentences)):
+            return sentences
+    middle = units[len(units) // 2].start()
+    halves = text[:middle], text[middle:]
+    return [sentence for half in halves for sentence in _phonemize_whole(half, language, vowel_clusters)]
 
 
 def _may_be_cut_short(sentence: list[str]) -> bool:
