@@ -16,11 +16,15 @@ from tiny_towers import SMOL_VLM, clip, picture, reference_tokens, smolvlm_proce
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput
+from voxmesh.kernels import choose_kernels
+from voxmesh.kernels.cpu.library import Format
 from voxmesh.media.audio import decode_audio
 from voxmesh.media.pictures import decode_image
 from voxmesh.models.gemma3n import towers as gemma3n
+from voxmesh.models.minicpm_v.towers import MiniCpmV
 from voxmesh.registry import plan_mesh
 from voxmesh.registry.loading import load_worker
+from voxmesh.stages.declaration import LoadContext
 from voxmesh.v1.types_pb2 import Media, Message, Options, Part, Sampling
 from voxmesh.weights.checkpoint import Checkpoint
 
@@ -88,6 +92,17 @@ async def test_items_of_different_sizes_equal_transformers_together_alone_and_as
     async with chain(workers_of(tmp_path, "float16")[0]) as native:
         [chunk], _ = await native.run([items[0]])
         np.testing.assert_allclose(chunk.tensors["embeddings"], rows, atol=0.05)
+
+
+def test_minicpms_tower_takes_8_bits_only_with_quantize(tmp_path):
+    def format_of(**options):
+        context = LoadContext("encoder", [str(tmp_path)], Settings(**options))
+        context.backend = choose_kernels("cpu", "auto")
+        return MiniCpmV.load(context).model._model._blocks[0].qkv.matrix.format
+
+    write_towers(tmp_path, "minicpm_v")
+    assert format_of() in (Format.INT16, Format.FLOAT16, Format.BFLOAT16)
+    assert format_of(quantize="int8") == Format.W8A8
 
 
 async def test_an_image_follows_its_detail_and_is_refused_with_text(tmp_path):

@@ -86,7 +86,6 @@ def siglip_blocks(take: Take, kernels: Kernels, config: Any) -> list[TowerBlock]
     if config.hidden_act != "gelu_pytorch_tanh":
         raise StartupError(f"the vision tower's activation {config.hidden_act} is not supported")
     style = BlockStyle("layer_norm1", "layer_norm2", "mlp.", True, "gelu_tanh", config.layer_norm_eps)
-    kernels = kernels.eight_bit()
     return [
         TowerBlock(
             under(take, f"encoder.layers.{index}."), kernels, config.hidden_size, config.intermediate_size, style

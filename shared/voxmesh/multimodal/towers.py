@@ -40,6 +40,7 @@ class TowerModel(ABC):
     head: ClassVar[str]  # the name of the LM head's weight
     sample_rate = 0  # stays 0 for a model that takes no audio
     is_exact = True  # False under --dtype auto, which lets the towers differ a little from those of transformers
+    is_quantized = False  # True under --quantize, which lets a tower take 8 bits where 16 are its default
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -104,6 +105,7 @@ class TowerModel(ABC):
         checkpoint = Checkpoint(context.source)
         model = cls(checkpoint)
         model.is_exact = context.settings.dtype != "auto"
+        model.is_quantized = context.settings.quantize is not None
         if context.stage == "thinker":
             return model._load_thinker(context)
         with Weights(checkpoint, *cls.tower_prefixes) as weights:

@@ -31,7 +31,7 @@ class Siglip:
         self._embed = kernels.linear(weight.movedim(1, 3).flatten(1), bias)
         positions = take("embeddings.position_embedding.weight", (vision.image_size // patch) ** 2, width)
         self._positions = kernels.place(positions)
-        self._blocks = siglip_blocks(take, kernels, vision)
+        self._blocks = siglip_blocks(take, kernels.eight_bit(), vision)
         self._norm = layer_norm(take, kernels, "post_layernorm", width, vision.layer_norm_eps)
 
     def __call__(self, pixels: Tensor) -> Sliceable[Tensor]:

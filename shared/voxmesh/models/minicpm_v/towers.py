@@ -40,7 +40,7 @@ class MiniCpmV(TiledTowerModel):
         self._embed = load_module(embeddings, under(take, "embeddings."), kernels)
         window_merger = partial(modeling.MiniCPMV4_6ViTWindowAttentionMerger, vision)
         self._merge_windows = load_module(window_merger, under(take, "vit_merger."), kernels)
-        self._blocks = siglip_blocks(take, kernels, vision)
+        self._blocks = siglip_blocks(take, kernels.eight_bit() if self.is_quantized else kernels, vision)
         self._norm = layer_norm(take, kernels, "post_layernorm", vision.hidden_size, vision.layer_norm_eps)
 
     def split(self, item: Chunk) -> list[Sliceable[EncodedTile]]:
