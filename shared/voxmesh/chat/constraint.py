@@ -60,7 +60,7 @@ class GrammarVocabulary:
         description = BRACKETED_STRING.sub(rename, self._template.tokenizer_json())
         with self._server.makefile("rwb") as stream:
             matcher_server.send(stream, [description, self.size, min(self.eos_tokens, default=None)])
-            error, self.matcher_eos_token, tokens = json.loads(stream.readline())
+            error, tokens = json.loads(stream.readline())
         if error:
             raise InvalidInput(f"this model's tokenizer allows no JSON, tools or logprobs: {error}")
         self._token_bytes = [bytes.fromhex(token).replace(mark.encode(), b"") for token in tokens]
@@ -135,7 +135,8 @@ class Constraint:
         for index, allowed in enumerate(self._receive() if self._awaits_answer else ()):
             if not self._ended:
                 masks[index] = np.unpackbits(~allowed, count=vocabulary.size, bitorder="little").view(bool)
-        masks[:, vocabulary.eos_tokens] = masks[:, [vocabulary.matcher_eos_token]]  # llguidance has one EOS
+        for token in vocabulary.eos_tokens[1:]:  # llguidance knows only the first
+            masks[:, token] = masks[:, vocabulary.eos_tokens[0]]
         return masks
 
     def close(self) -> None:

@@ -93,9 +93,9 @@ def _load_tokenizer(stream: io.BufferedIOBase) -> LLTokenizer:
     try:
         tokenizer = LLTokenizer(description, n_vocab=size, eos_token=eos_token)
     except ValueError as error:
-        send(stream, [str(error), None, []])
+        send(stream, [str(error), []])
         sys.exit()
-    send(stream, ["", tokenizer.eos_token, [tokenizer.decode_bytes([token]).hex() for token in range(size)]])
+    send(stream, ["", [tokenizer.decode_bytes([token]).hex() for token in range(size)]])
     return tokenizer
 
 
