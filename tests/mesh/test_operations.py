@@ -239,6 +239,8 @@ def test_a_small_grpc_request_cannot_grow_in_the_gateway(mesh):
         in_upload = b"\x0a\x80\x89\x7a" + empty_messages
         with pytest.raises(grpc.RpcError, match=r"(?s)OUT_OF_RANGE.*limit of 50,000 fields"):
             channel.stream_unary("/voxmesh.v1.Gateway/Upload")(iter([in_upload]), metadata=metadata)
+        with pytest.raises(grpc.RpcError, match=r"(?s)OUT_OF_RANGE.*limit of 1,000 empty messages"):
+            channel.stream_unary("/voxmesh.v1.Gateway/Upload")(iter([b""] * 1001), metadata=metadata)
         text = ChatRequest(messages=[{"role": "user", "parts": [{"text": "x" * 10**7}]}]).SerializeToString()
         with pytest.raises(grpc.RpcError, match=r"(?s)UNIMPLEMENTED.*gzip"):
             list(chat(text, metadata=metadata, compression=grpc.Compression.Gzip))

@@ -2,7 +2,8 @@
 
 import hashlib
 import hmac
-from collections.abc import AsyncIterator, Awaitable, Callable
+import itertools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from voxmesh.core.limits import GRPC_OPTIONS
+from voxmesh.core.limits import GRPC_OPTIONS, check_size
 from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import REASON_TRAILER, InvalidInput, MeshError, StartupError
 from voxmesh.v1.types_pb2 import Options
@@ -24,6 +25,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 Authenticate = Callable[[str], bool]  # given a call's authorization header
 LIVENESS = "liveness"
+MAX_EMPTY_MESSAGES = 1000  # in one call, since they count towards no limit in bytes
 NO_COMPRESSION = ("grpc.compression_enabled_algorithms_bitset", 1)  # gzip could make 64 MiB of a request of 64 KiB
 
 
@@ -55,7 +57,8 @@ class GuardInterceptor(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(_refuse)
         if (handler := await continuation(details)) is None:
             return REFUSED.labels("grpc", "method").inc()
-        parse = partial(self._parse, handler.request_deserializer.__self__)  # the deserializer is `FromString`
+        message_class = handler.request_deserializer.__self__  # the deserializer is its `FromString`
+        parse = partial(self._parse, message_class, itertools.count(1))
         if handler.request_streaming:  # the handler meets the error as it reads
             return handler._replace(request_deserializer=parse)
         kind = "unary_stream" if handler.response_streaming else "unary_unary"
@@ -67,7 +70,9 @@ class GuardInterceptor(grpc.aio.ServerInterceptor):
 
         return handler._replace(request_deserializer=None, **{kind: parse_and_handle})
 
-    def _parse(self, message_class: type[Message], data: bytes) -> Message:
+    def _parse(self, message_class: type[Message], empty_count: Iterator[int], data: bytes) -> Message:
+        if not data:
+            check_size("the call", next(empty_count), MAX_EMPTY_MESSAGES, "empty messages")
         try:
             check_message_size(data, message_class)
             return message_class.FromString(data)
