@@ -16,7 +16,7 @@ CITY = {
     "properties": {"name": {"type": "string"}, "people": {"type": "integer"}, "coastal": {"type": "boolean"}},
     "required": ["name", "people", "coastal"],
 }
-# Six cities end just past TOKENS, so closing the JSON costs little.
+# Six cities take more than TOKENS, so every token is constrained.
 SCHEMA = json.dumps({"type": "array", "items": CITY, "minItems": 6})
 OPTIONS = {
     "plain text": {},

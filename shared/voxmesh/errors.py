@@ -97,6 +97,10 @@ class TimedOut(MeshError):
     http_status = 504
 
 
+class ClientTimedOut(TimedOut):
+    """The client stopped sending or reading, which is no failure of the mesh."""
+
+
 class StartupError(Exception):
     """A setting or a checkpoint with which a stage cannot start."""
 

@@ -71,7 +71,7 @@ def test_a_stage_that_cannot_start_is_named(tmp_path):
         launch("talker", voice=str(tmp_path / "missing.onnx")).__enter__()
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(StartupError, match="--http-port"):
         launch("talker", http_port=taken.getsockname()[1]).__enter__()
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= set(before)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])

@@ -89,7 +89,7 @@ async def test_an_open_conversation_is_answered_while_others_fill_every_place(me
 
 def test_http_clients_that_stop_reading_harm_nobody_and_fill_only_their_places(mesh, client):
     body = f'{{"input": "{LONG_TEXT}", "response_format": "pcm"}}'
-    request = f"POST /v1/audio/speech HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    request = f"POST /v1/audio/speech HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
     host, _, port = mesh.http_url.removeprefix("http://").partition(":")
     idlers = [socket.create_connection((host, int(port))) for _ in range(3)]
     for idler in idlers[:2]:

@@ -242,7 +242,7 @@ def test_a_foreign_page_cannot_drive_a_local_mesh_even_under_a_name_that_points_
 def raw_post(mesh, path, headers, body):
     connection = socket.create_connection(("127.0.0.1", int(mesh.http_url.rpartition(":")[2])))
     head = "".join(f"{name}: {value}\r\n" for name, value in {"Content-Length": len(body), **headers}.items())
-    connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\n{head}\r\n".encode() + body)
+    connection.sendall(f"POST {path} HTTP/1.1\r\nHost: [::1]\r\n{head}\r\n".encode() + body)
     return connection
 
 

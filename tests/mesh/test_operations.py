@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import grpc
+import numpy as np
 import openai
 import psutil
 import pytest
@@ -26,7 +27,7 @@ from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from cluster import call, certificate, running
-from helpers import QUESTION, wait_for
+from helpers import QUESTION, encode_audio, wait_for
 from tiny_omni import image, write_omni
 from voxmesh import Client
 from voxmesh.core.settings import STAGES
@@ -151,7 +152,8 @@ def test_a_client_secret_opens_live_conversations_and_nothing_else(mesh):
     secret = api(mesh).realtime.client_secrets.create(session=session).value
     url = f"wss://127.0.0.1:{mesh.port}/v1/realtime"
     with connect(url, ssl=mesh.websocket_trust, subprotocols=["realtime", f"openai-insecure-api-key.{secret}"]) as line:
-        assert json.loads(line.recv())["session"]["instructions"] == "Be brief."
+        created = json.loads(line.recv())["session"]
+        assert created["output_modalities"] == ["text"] and "instructions" not in created
     with pytest.raises(InvalidStatus, match="401"):
         connect(
             url, ssl=mesh.websocket_trust, additional_headers={"Authorization": f"Bearer {secret[:8]}x{secret[8:]}"}
@@ -204,6 +206,14 @@ def test_a_keys_name_is_in_the_log_and_the_usage_metrics(mesh):
     log = mesh.folder / "log"
     wait_for(lambda: '"route": "gRPC Chat"' in "".join(x for x in log.read_text().splitlines() if '"key": "lab"' in x))
     assert "lab-key" not in log.read_text()
+
+
+def test_recordings_and_conversations_count_as_audio_in(mesh):
+    before = usage(mesh, "audio_seconds", key="shop", direction="in")
+    with Client(mesh.address, "shop-key", mesh.cert) as client:
+        client.transcribe(encode_audio(np.zeros(32_000), 16_000))
+        list(client.converse([bytes(48_000)]))
+    wait_for(lambda: usage(mesh, "audio_seconds", key="shop", direction="in") == pytest.approx(before + 2 + 1), 20)
 
 
 def test_a_key_is_limited_and_rotates_with_no_restart_which_ends_its_client_secrets(mesh):

@@ -58,7 +58,8 @@ async def test_one_job_starts_just_its_stages_and_other_routes_name_the_option(j
                     "France" in (await line.until("conversation.item.input_audio_transcription.completed")).transcript
                 )
         processes = [process for process in psutil.Process().children(recursive=True) if process not in before]
-    assert processes and not any(process.is_running() for process in processes)
+    assert processes
+    wait_for(lambda: not any(map(is_alive, processes)))
 
 
 def test_start_mesh_names_a_wrong_option_and_its_mesh_ends_with_a_killed_program():

@@ -8,15 +8,17 @@ import pytest
 import torch
 
 from helpers import ACCELERATOR, chain, eventually, prompt
-from tiny_omni import write_chat_model, write_omni
+from tiny_omni import image, request, sound, text, write_chat_model, write_omni
 from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.errors import MeshError
 from voxmesh.kernels import Kernels, choose_kernels
+from voxmesh.kernels.transfer import DeviceRows
 from voxmesh.models.causal_lm.loading import load_chat_model
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.models.qwen3_omni.talker import _prefix_cache_keys
 from voxmesh.runtime import steps
 from voxmesh.runtime.executor import DeviceExecutor, DeviceLost, StepQueue
 from voxmesh.stages.thinker.worker import ThinkerWorker
@@ -195,3 +197,31 @@ async def test_frames_made_several_to_a_launch_equal_those_made_one_by_one(tmp_p
         assert codes == expected
         assert all(chunks[0] == 1 for chunks in sizes) and max(map(max, sizes)) >= 4 and max(launched) == 4
     assert endless or any(len(frames) < 60 for frames in expected)
+
+
+async def test_hidden_states_stay_on_the_device_within_a_process_and_give_the_same_codes(tmp_path):
+    settings = Settings(model=str(write_omni(tmp_path, "a", endless=True)), kv_cache_tokens=2048, max_batch_tokens=24)
+    options = make_options(temperature=0, talker={"temperature": 0}, max_tokens=6, max_frames=8)
+    # The pictures have one size, so the talker gets the same tokens and positions for each.
+    questions = [request(text("what"), image(90, 60, seed), text("is"), sound(1.2))[1] for seed in (0, 0, 1)]
+
+    async def speak(in_process):
+        stages = ("encoder", "thinker", "talker")
+        *_, talker = workers = [build_worker(stage, Source(settings), settings, kernels()) for stage in stages]
+        received, accept = [], talker.accept
+        talker.accept = lambda job, chunk: received.append(chunk) or accept(job, chunk)
+        executor = DeviceExecutor(str(ACCELERATOR), uses_torch=True)
+        async with chain(*workers, executor=executor, in_process=in_process) as mesh:
+            replies = [(await mesh.run(question, options))[0] for question in questions]
+            await mesh.idle()
+        codes = [np.concatenate([chunk.tensors["codes"] for chunk in chunks]).tolist() for chunks in replies]
+        return codes, [chunk.tensors for chunk in received if chunk.kind == "context"]
+
+    expected, host_contexts = await speak(in_process=False)
+    codes, contexts = await speak(in_process=True)
+    assert codes == expected and codes[0] != codes[2]
+    for context, host_context in zip(contexts, host_contexts, strict=True):
+        assert isinstance(context["hidden"], DeviceRows)
+        np.testing.assert_allclose(context["hidden"].tensor.cpu(), host_context["hidden"], atol=1e-5)
+    first, again, other = map(_prefix_cache_keys, contexts)
+    assert first == again and first[0] != other[0]

@@ -95,7 +95,7 @@ def test_a_tokenizer_with_byte_fallback_streams_whole_characters_and_outlives_br
     backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     backend.decoder = decoders.Sequence(steps)
-    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template="x").save_pretrained(tmp_path)
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template="{{ messages }}").save_pretrained(tmp_path)
     template = ChatTemplate(Checkpoint(str(tmp_path)))
     assert pieces_of(template, [256, *"日".encode(), 256]) == ["a", "", "", "日", " a", ""]
     broken = "".join(pieces_of(template, [256, ord("x"), 0xE6, 256, 256]))

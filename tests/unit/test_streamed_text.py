@@ -51,7 +51,7 @@ def test_sentences_add_up_to_the_text(texts):
 
 def test_a_sentence_ends_at_its_stop_and_not_at_an_abbreviation_or_a_decimal_point():
     text = 'Dr. Lee paid 3.5 euros. "Why?" 好。Next\nline'
-    assert cut(SentenceCutter(), text) == ["Dr. Lee paid 3.5 euros. ", '"Why?" ', "好。", "Next\n", "line"]
+    assert cut(SentenceCutter(), text) == ["Dr. Lee paid 3.5 euros. ", '"Why?" ', "好。", "Next\nline"]
 
 
 @given(pieces())

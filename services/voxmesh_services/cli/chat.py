@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from voxmesh.core.settings import Stage
 from voxmesh_services.cli.options import FILE, reply_options
@@ -30,6 +31,10 @@ def chat(text: str, output: Path, server: str | None, system: str | None, **flag
     media = request["audio"] or request["image"] or request["video"]
     if not (text.strip() or media):
         raise click.UsageError("give a text that is not blank, or --audio")
+    is_default_output = click.get_current_context().get_parameter_source("output") is ParameterSource.DEFAULT
+    is_input = request["audio"] and output.exists() and output.samefile(request["audio"])
+    if is_default_output and is_input and not request["text_only"]:
+        raise click.UsageError(f"the reply would replace the question in {output}; name its file with -o")
     messages = [{"role": "system", "content": system}] if system else []
     stages: list[Stage] = ["encoder", "thinker"] if media else ["thinker"]
     if not request["text_only"]:

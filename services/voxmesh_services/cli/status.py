@@ -24,5 +24,7 @@ def status(server: str, api_key: str | None, tls_ca: Path | None) -> None:
         state = "draining" if replica.draining else serving
         load = replica.active, replica.largest_batch
         click.echo(row(replica.stage, replica.address, replica.pid, state, *load, replica.model))
+        if num_failures := replica.gauges.get("upstream_failures_in_a_row"):
+            click.echo(f"  its server is failing; requests in a row: {num_failures}")
     click.echo(f"voices: {', '.join(mesh.voices)}")
     sys.exit(0 if all(replica.serving for replica in mesh.stages) else 1)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from voxmesh.errors import TimedOut
+from voxmesh.errors import ClientTimedOut
 
 
 class ReusableTimeout:
@@ -37,7 +37,7 @@ class ReusableTimeout:
         if task := self._expired_task:
             self._expired_task = None
             if task.uncancel() == 0 and kind is asyncio.CancelledError:  # otherwise someone else has cancelled it too
-                raise TimedOut(f"{self._what} for {self._seconds:g} s") from None
+                raise ClientTimedOut(f"{self._what} for {self._seconds:g} s") from None
 
     def _check(self) -> None:
         self._timer = None

@@ -55,6 +55,8 @@ class Field:
                 raise InvalidInput(f"field '{name}', dimension '{dim.name}': expected at least {dim.min}, got {size}")
             if dim.max is not None and size > dim.max:
                 raise InvalidInput(f"field '{name}', dimension '{dim.name}': expected at most {dim.max}, got {size}")
+        if not isinstance(tensor, np.ndarray):  # Reading the values of a tensor on a GPU would wait for the GPU.
+            return
         if self.dtype.kind == "f" and not np.isfinite(tensor).all():
             raise InvalidInput(f"field '{name}': holds NaN or infinity")
         if self.values is not None and tensor.size:

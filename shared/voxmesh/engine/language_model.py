@@ -112,6 +112,6 @@ class LanguageModel(ABC):
         if not all(map(math.isfinite, self.kernels.download(largest)().tolist())):
             raise StartupError(f"{self.name} computes NaN or infinity: it is damaged, or it needs a wider --dtype")
 
-    def talker_context(self, prompt: Prompt, blocks: Sequence[int]) -> Callable[[], Chunk] | None:
-        """Start downloading what the talker needs before the reply. `blocks` hold the computed prompt."""
+    def talker_context(self, prompt: Prompt, blocks: Sequence[int], on_device: bool) -> Callable[[], Chunk] | None:
+        """Start gathering what the talker needs before the reply. `blocks` hold the computed prompt."""
         return None

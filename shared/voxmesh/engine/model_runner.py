@@ -149,9 +149,9 @@ class ModelRunner:
             if row.span.draws_token:
                 mask = grammar_masks(row)
                 error = mask if isinstance(mask, MeshError) else None
-                read_talker_context = (
-                    model.talker_context(row.prompt, row.span.blocks) if row.needs_talker_context else None
-                )
+                read_talker_context = None
+                if row.needs_talker_context:
+                    read_talker_context = model.talker_context(row.prompt, row.span.blocks, row.talker_is_in_process)
                 sampled[id(row.span.sequence)] = _SampledRow(
                     len(draws), drafts, row.span.end, error, read_talker_context
                 )

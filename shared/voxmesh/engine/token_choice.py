@@ -29,6 +29,7 @@ class ThinkerInput:
     params: SamplingParams
     seen: "array[int] | None" = None  # The repetition penalty applies to these tokens.
     needs_talker_context: bool = False
+    talker_is_in_process: bool = False
     forced_tokens: Sequence[int] = ()  # The reply starts with these, whatever is drawn.
     constraint: Constraint | None = None
     num_top_logprobs: int | None = None  # This is None if no log probabilities are wanted.

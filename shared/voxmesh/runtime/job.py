@@ -83,9 +83,10 @@ class LiveJob:
         self._send_to_caller = actor.transport.to_peer(caller)
         self.reports = JobOutput(StreamSender(key, self._send_to_caller, opening.window), actor.text_flusher)
         self.output = self.reports
+        self.next_is_in_process = actor.transport.is_in_process(self.next_endpoint)
         if self.next_endpoint:
-            is_in_process = actor.transport.is_in_process(self.next_endpoint)
-            stream = StreamSender(key, actor.transport.to_next(self.next_endpoint), opening.window, is_in_process)
+            send = actor.transport.to_next(self.next_endpoint)
+            stream = StreamSender(key, send, opening.window, by_reference=self.next_is_in_process)
             self.output = JobOutput(stream, actor.text_flusher)
         self.next_stage_is_done = self.is_last_stage  # it has received the end of the output, or has ended itself
 

@@ -23,6 +23,7 @@ class Job(Protocol[State]):
     due_in_seconds: float  # until its deadline, as of the start of the current `choose`
     is_urgent: bool  # it is due about as soon as the first job of the current `choose`, so the step is made for it
     is_last_stage: bool  # its output goes to the caller
+    next_is_in_process: bool  # the next stage shares this process and device, so a chunk may hold device tensors
     waits_for_credit: bool  # a worker that clears this gets the job despite backpressure, and must bound its output
     text_hold_seconds: float  # text that is not needed at once is held this long, to be sent with the next
     replay: Trail  # the choices of an earlier attempt, which the worker makes again

@@ -31,8 +31,8 @@ def _cannot_be_rebound(host: str) -> bool:
 
 
 class AccessControl:
-    def __init__(self, settings: Settings, keys: ApiKeys | None = None) -> None:
-        self._keys = keys or ApiKeys(settings)
+    def __init__(self, settings: Settings, keys: ApiKeys) -> None:
+        self._keys = keys
         self.secrets = ClientSecrets(settings, self._keys)
         self._origins = {origin.rstrip("/").lower() for origin in settings.allowed_origins}
         self._hosts = {urlsplit(origin).netloc for origin in self._origins}

@@ -19,7 +19,7 @@ from google.protobuf.json_format import MessageToDict
 
 from voxmesh.core.limits import FREE_INFLATED_BYTES, MAX_INFLATION, MAX_RECORDING_BYTES, MAX_REQUEST_BYTES, check_size
 from voxmesh.core.metrics import REFUSED
-from voxmesh.errors import Cancelled, InvalidInput, MeshError, NotFound, TimedOut, TooLarge
+from voxmesh.errors import Cancelled, ClientTimedOut, InvalidInput, MeshError, NotFound, TooLarge
 from voxmesh.media.formats import PcmEncoder, make_encoder
 from voxmesh_services.gateway.api.access import SECRET_SESSION, AccessControl
 from voxmesh_services.gateway.api.bodies import Json
@@ -71,7 +71,7 @@ class HttpApi:
         self._mesh = mesh
         self._grpc_port = grpc_port
         self._stall_seconds = mesh.settings.stall_seconds
-        self._access = AccessControl(mesh.settings)
+        self._access = AccessControl(mesh.settings, mesh.keys)
         self._transcripts = TranscriptStore()
         self._responses = ResponseStore()
         self._created = int(time.time())
@@ -262,7 +262,7 @@ class HttpApi:
             async with asyncio.timeout(self._stall_seconds):
                 return await read()
         except TimeoutError:
-            raise TimedOut(f"the request's body did not arrive in {self._stall_seconds:g} s") from None
+            raise ClientTimedOut(f"the request's body did not arrive in {self._stall_seconds:g} s") from None
         except ConnectionError:
             raise Cancelled("the client hung up") from None
         except web.RequestPayloadError:

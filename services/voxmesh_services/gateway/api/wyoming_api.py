@@ -18,7 +18,7 @@ from wyoming.tts import SynthesizeStopped
 
 from voxmesh.core.limits import MAX_HINT_CHARACTERS, MAX_REQUEST_BYTES, OUTPUT_RATE, check_size
 from voxmesh.core.tasks import internal_error
-from voxmesh.errors import Cancelled, InvalidInput, MeshError, TimedOut
+from voxmesh.errors import Cancelled, ClientTimedOut, InvalidInput, MeshError
 from voxmesh.transcripts.languages import LANGUAGE_NAMES
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.gateway.api.wyoming_events import (
@@ -78,7 +78,7 @@ class WyomingConnection:
             async with asyncio.timeout(self._stall_seconds):
                 return await read_event(self._reader)
         except TimeoutError:
-            raise TimedOut(f"nothing came for {self._stall_seconds:g} s") from None
+            raise ClientTimedOut(f"nothing came for {self._stall_seconds:g} s") from None
         except asyncio.IncompleteReadError:
             raise Cancelled("the client hung up") from None
 

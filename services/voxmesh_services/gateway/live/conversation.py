@@ -17,6 +17,7 @@ from voxmesh_services.gateway.live.transcriber import LiveTranscriber
 from voxmesh_services.gateway.live.turns import TurnDetector
 from voxmesh_services.gateway.live.validation import check_settings, checked_entry
 from voxmesh_services.gateway.routing.mesh import Mesh
+from voxmesh_services.gateway.routing.request_log import HANDLER_LOG
 
 
 class Conversation:
@@ -95,6 +96,8 @@ class Conversation:
                 raise InvalidInput("the request is empty")
 
     async def append_audio(self, pcm: bytes) -> None:
+        if request_log := HANDLER_LOG.get():
+            request_log.totals["input_audio_seconds"] += len(pcm) / 2 / self.input_buffer.rate
         if not self._turns.try_defer(pcm):
             await self._turns.append(pcm)
             await self._items.wait_for_backlog()

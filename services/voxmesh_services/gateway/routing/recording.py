@@ -72,6 +72,8 @@ class Recording:
             yield self._part(heard_seconds=reader.total_seconds, total_seconds=reader.total_seconds)
 
     def _part(self, heard_seconds: float, total_seconds: float) -> Transcription:
+        if not self._context.is_turn:  # a conversation counts its own audio
+            self._context.log.totals["input_audio_seconds"] = min(heard_seconds, total_seconds)
         return Transcription(
             language=self._language,
             heard_seconds=round(min(heard_seconds, total_seconds), 3),

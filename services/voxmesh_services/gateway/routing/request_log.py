@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from voxmesh.core.metrics import AUDIO_SECONDS, REQUESTS, TOKENS
-from voxmesh.errors import Cancelled, MeshError
+from voxmesh.errors import Cancelled, ClientTimedOut, MeshError
 from voxmesh.scheduling.playback import PlaybackClock
 from voxmesh.v1.stream_pb2 import Timing
 from voxmesh.v1.types_pb2 import Usage
@@ -75,7 +75,8 @@ class RequestLog:
 
     def write(self) -> None:
         code = self.error.code if self.error else "OK"
-        REQUESTS.labels("gateway", code).inc()
+        # A silent client counts as one that hung up, so that it does not fire the failure alert.
+        REQUESTS.labels("gateway", Cancelled.code if isinstance(self.error, ClientTimedOut) else code).inc()
         key_name = CALLER.get().name
         for name, (counter, label) in USAGE_METRICS.items():
             if (amount := self.totals.get(name, 0)) > 0:

@@ -1,8 +1,9 @@
 """A prompt's rows: tokens with media spliced in, and their positions in time, height and width."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.engine.tower_chat import MediaPrompt, media_token, placeholder_indices, typed_turns
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels.layout import Layout
+from voxmesh.kernels.transfer import DeviceRows
 from voxmesh.v1.types_pb2 import Message, Options
 
 
@@ -139,10 +141,23 @@ def step_positions(layout: Layout, prompts: Sequence[OmniPrompt]) -> np.ndarray:
     return positions
 
 
-def talker_context(prompt: OmniPrompt, hidden: np.ndarray) -> Chunk:
+def prefix_digests(prompt: OmniPrompt, rows: np.ndarray) -> np.ndarray:
+    """For each of these media rows, hash the prompt up to the end of its media item, which fixes its hidden state."""
+    tokens = np.array(prompt.tokens)
+    hasher = hashlib.blake2b(digest_size=8)
+    digests = []
+    hashed_until = 0
+    for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1) + 1):
+        hasher.update(tokens[hashed_until : run[-1] + 1].tobytes())
+        hashed_until = run[-1] + 1
+        digests.append(hasher.digest() * len(run))
+    return np.frombuffer(b"".join(digests), np.int64)
+
+
+def talker_context(prompt: OmniPrompt, hidden: np.ndarray | DeviceRows) -> Chunk:
     tokens = np.maximum(np.array(prompt.tokens)[prompt.talker_rows], -1)
     return Chunk(
         "context",
         tokens=prompt.header,
-        tensors={"tokens": tokens, "positions": prompt.talker_positions, "hidden": hidden},
+        tensors={"tokens": tokens, "positions": prompt.talker_positions, "hidden": cast(np.ndarray, hidden)},
     )

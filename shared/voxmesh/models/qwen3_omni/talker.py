@@ -16,6 +16,7 @@ from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, Reason
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
+from voxmesh.kernels.transfer import DeviceRows
 from voxmesh.layers.feed_forward import fused_linear
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import build_prompt, talker_context
@@ -92,11 +93,13 @@ def _prefix_cache_keys(context: Mapping[str, np.ndarray]) -> list[int]:
     """Return a key for each row. Only whole blocks are reused, so a row's key hashes its whole block."""
     tokens = context["tokens"]
     media_ends = np.cumsum(tokens == NO_TOKEN).tolist()
+    hidden = context["hidden"]
+    media = hidden.keys if isinstance(hidden, DeviceRows) else hidden
     keys: list[int] = []
     for start in range(0, len(tokens), BLOCK_TOKENS):
         end = min(start + BLOCK_TOKENS, len(tokens))
-        hidden = context["hidden"][media_ends[start - 1] if start else 0 : media_ends[end - 1]]
-        data = tokens[start:end].tobytes() + context["positions"][start:end].tobytes() + hidden.tobytes()
+        block_media = media[media_ends[start - 1] if start else 0 : media_ends[end - 1]]
+        data = tokens[start:end].tobytes() + context["positions"][start:end].tobytes() + block_media.tobytes()
         keys += [int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())] * (end - start)
     return keys
 
@@ -155,7 +158,8 @@ class OmniTalker(CodecTalker):
             # The rows after the user turns get a random key, so that no other request reuses them.
             request.sequence.tokens += keys + [secrets.randbits(63)] * (len(assistant_rows) + request.num_frames)
 
-        if sum(tensor.nbytes for tensor in context.values()) > MAX_INLINE_CONTEXT_BYTES:
+        host_bytes = sum(tensor.nbytes for tensor in context.values() if isinstance(tensor, np.ndarray))
+        if host_bytes > MAX_INLINE_CONTEXT_BYTES:
             job.defer(lambda: _prefix_cache_keys(context), make_schedulable)
         else:
             make_schedulable(_prefix_cache_keys(context))

@@ -15,11 +15,11 @@ from voxmesh.engine.language_model import DeviceTokens, Prompt
 from voxmesh.engine.tower_chat import step_features
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.layout import Layout, cache_slots
-from voxmesh.kernels.transfer import upload
+from voxmesh.kernels.transfer import DeviceRows, upload
 from voxmesh.layers.decoder import Reserve
 from voxmesh.layers.ranks import Ranks
 from voxmesh.models.qwen3_omni import edges
-from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, step_positions, talker_context
+from voxmesh.models.qwen3_omni.prompt import OmniPrompt, build_prompt, prefix_digests, step_positions, talker_context
 from voxmesh.models.qwen3_omni.source import Source, frame_seconds
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.memory import CacheBudget
@@ -104,10 +104,13 @@ class OmniThinker(ChatModel):
                 x = decoder.run_layers(x, angles, layout, layers)
         return x
 
-    def talker_context(self, prompt: Prompt, blocks: Sequence[int]) -> Callable[[], Chunk]:
+    def talker_context(self, prompt: Prompt, blocks: Sequence[int], on_device: bool) -> Callable[[], Chunk]:
         assert isinstance(prompt, OmniPrompt)
-        if not len(prompt.media_rows):
+        rows = np.intersect1d(prompt.media_rows, prompt.talker_rows) if len(prompt.media_rows) else prompt.media_rows
+        if not len(rows):
             return lambda: talker_context(prompt, np.zeros((0, self._talker_hidden.shape[1]), np.float32))
-        slots = cache_slots(blocks, np.intersect1d(prompt.media_rows, prompt.talker_rows))
-        hidden = self.kernels.download(self._talker_hidden[upload(slots, self.kernels.device)].float())
-        return lambda: talker_context(prompt, hidden())
+        hidden = self._talker_hidden[upload(cache_slots(blocks, rows), self.kernels.device)].float()
+        if on_device:
+            return lambda: talker_context(prompt, DeviceRows(hidden, prefix_digests(prompt, rows)))
+        download = self.kernels.download(hidden)
+        return lambda: talker_context(prompt, download())

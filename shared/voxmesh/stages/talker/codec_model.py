@@ -21,7 +21,7 @@ from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.kernels.layout import Layout, bare_span
 from voxmesh.kernels.reference import Linear
 from voxmesh.kernels.sampler import penalized
-from voxmesh.kernels.transfer import upload
+from voxmesh.kernels.transfer import DeviceRows, concatenate_on, upload
 from voxmesh.layers.code_predictor import CodePredictor
 from voxmesh.layers.decoder import Decoder
 from voxmesh.scheduling.memory import CacheBudget
@@ -54,7 +54,7 @@ class Prefill:
     # Each row of `inputs` is a text token and then a frame's codes. A text token of NO_TOKEN takes the next row of
     # `hidden`, and a code of NO_TOKEN adds nothing.
     inputs: np.ndarray
-    hidden: np.ndarray
+    hidden: np.ndarray | DeviceRows
     positions: np.ndarray
 
 
@@ -156,7 +156,7 @@ class CodecModel:
     def prefill(self, prefills: Sequence[Prefill], layout: Layout) -> Tensor:
         inputs = np.concatenate([prefill.inputs for prefill in prefills])
         if len(indices := np.flatnonzero(inputs[:, 0] == NO_TOKEN)):
-            hidden = upload(np.concatenate([prefill.hidden for prefill in prefills]), self._device)
+            hidden = concatenate_on(self._device, (prefill.hidden for prefill in prefills if len(prefill.hidden)))
             self._media[upload(indices, self._device)] = self._project_hidden(hidden.to(self.kernels.dtype))
         return self._prefill_runner(layout, inputs, np.concatenate([prefill.positions for prefill in prefills]))
 

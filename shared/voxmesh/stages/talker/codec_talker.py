@@ -16,6 +16,7 @@ from voxmesh.core.voices import choose_voice
 from voxmesh.engine.steps import is_on_cpu, step_budget
 from voxmesh.engine.worker import AutoregressiveRequest, AutoregressiveWorker
 from voxmesh.errors import InvalidInput, Overloaded
+from voxmesh.kernels.transfer import DeviceRows
 from voxmesh.layers.sizes import attention_tokens, has_experts
 from voxmesh.runtime.worker import Job
 from voxmesh.scheduling.scheduler import Scheduler, Span, TokenSequence
@@ -53,7 +54,7 @@ class CodecRequest(AutoregressiveRequest):
     prompt: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     text_rows: np.ndarray = field(default_factory=lambda: np.zeros(0))  # These rows take the first `text_tokens`.
     media_rows: np.ndarray = field(init=False)  # These rows take a row of `hidden` each.
-    hidden: np.ndarray = field(init=False)
+    hidden: np.ndarray | DeviceRows = field(init=False)
     positions: np.ndarray = field(init=False)  # See `positions_between`.
     codes: list[int] = field(default_factory=list)  # The codes of all frames lie end to end.
     num_sent_frames: int = 0

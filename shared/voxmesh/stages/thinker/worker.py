@@ -199,6 +199,7 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
             request.params,
             seen=request.seen.update(span.sequence.tokens) if is_penalized else None,
             needs_talker_context=not (job.is_last_stage or request.reply.length or span.awaits_token),
+            talker_is_in_process=job.next_is_in_process,
             forced_tokens=request.forced_tokens,
             constraint=request.constraint if span.draws_token else None,
             num_top_logprobs=job.options.logprobs if job.options.HasField("logprobs") else None,

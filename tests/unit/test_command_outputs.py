@@ -1,4 +1,4 @@
-"""Where `voxmesh transcribe -o` saves its transcripts."""
+"""The files that the commands refuse to overwrite."""
 
 from contextlib import chdir, nullcontext
 from importlib import import_module
@@ -8,8 +8,16 @@ from types import SimpleNamespace
 from click.testing import CliRunner
 
 from voxmesh.v1.gateway_pb2 import Transcription
+from voxmesh_services.cli.chat import chat
 
 command = import_module("voxmesh_services.cli.transcribe")
+
+
+def test_the_default_output_does_not_replace_the_question(tmp_path):
+    (tmp_path / "reply.wav").write_text("a question")
+    with chdir(tmp_path):
+        result = CliRunner().invoke(chat, ["--audio", "reply.wav"])
+    assert result.exit_code == 2 and "would replace the question" in result.output
 
 
 def test_a_transcript_that_exists_is_replaced_only_with_overwrite(tmp_path, monkeypatch):
