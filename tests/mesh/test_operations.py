@@ -191,6 +191,14 @@ def test_what_a_key_stores_or_has_cached_is_its_own(mesh):
 
     assert [uses_encoder(caller) for caller in (shop, shop, lab)] == [True, False, True]
 
+    def cached_tokens(caller):
+        made = caller.responses.create(model="", input="what is this " * 20, max_output_tokens=1)
+        return made.usage.input_tokens_details.cached_tokens
+
+    assert [cached_tokens(caller) > 32 for caller in (shop, shop, lab, lab)] == [False, True, False, True]
+    page = get(mesh, "/metrics", headers={"Authorization": "Bearer lab-key"})[1].decode()
+    assert 'key="lab"' in page and 'key="shop"' not in page and usage(mesh, "tokens", key="shop")
+
 
 def test_a_keys_name_is_in_the_log_and_the_usage_metrics(mesh):
     def totals():

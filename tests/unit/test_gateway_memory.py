@@ -1,5 +1,6 @@
 """What a gateway hands out for later requests: stored responses, and client secrets."""
 
+import base64
 import json
 import time
 import tracemalloc
@@ -7,7 +8,6 @@ import zlib
 from contextlib import contextmanager
 
 import pytest
-from itsdangerous import base64_decode
 
 from voxmesh.core.settings import Settings
 from voxmesh.errors import NotFound, TooLarge, Unauthenticated
@@ -123,7 +123,10 @@ def test_a_secret_works_at_every_gateway_of_its_mesh_until_it_expires_or_the_key
 
 
 def test_a_page_cannot_decode_its_secret():
-    first, second = (base64_decode(issue({"instructions": "Offer 20% off."})[3:].split(".")[0]) for _ in range(2))
+    issued = [issue({"instructions": "Offer 20% off."}) for _ in range(2)]
+    first, second = (base64.urlsafe_b64decode(secret[3:] + "==")[9:] for secret in issued)  # after version and time
     assert not any(first[start : start + 8] in second for start in range(len(first) - 8))
-    with pytest.raises(zlib.error):
-        zlib.decompress(first[16:])
+    for start in range(len(first)):
+        with pytest.raises(zlib.error):
+            zlib.decompress(first[start:])
+    assert gateway().verify(issued[0])[0].secret_id != gateway().verify(issued[1])[0].secret_id

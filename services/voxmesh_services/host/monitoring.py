@@ -49,15 +49,20 @@ def serve_metrics(settings: Settings, registry: CollectorRegistry = REGISTRY) ->
             raise StartupError(f"cannot listen on --metrics-port {settings.metrics_port}: {error}") from None
 
 
-def merged_metrics(pages: Mapping[str, str]) -> bytes:
-    """This process's metrics and other processes' pages, told apart by the label `replica`."""
+def merged_metrics(pages: Mapping[str, str], key_name: str) -> bytes:
+    """This process's metrics and other processes' pages, told apart by the label `replica`.
+
+    A caller whose API key has a name is not shown the usage of other names.
+    """
     families: dict[str, Metric] = {}
     sources = {name: text_string_to_metric_families(page) for name, page in pages.items()}
     for replica, replica_families in {"gateway": REGISTRY.collect(), **sources}.items():
         for family in replica_families:
             merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
             merged.samples += [
-                sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples
+                sample._replace(labels=sample.labels | {"replica": replica})
+                for sample in family.samples
+                if not key_name or sample.labels.get("key", key_name) == key_name
             ]
 
     class MergedCollector(Collector):

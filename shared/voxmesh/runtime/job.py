@@ -53,6 +53,7 @@ class LiveJob:
         self.caller = caller  # the ZeroMQ identity of the process that opened the request
         self.options = opening.options
         self.replay = opening.replay
+        self.cache_salt = opening.cache_salt
         self.next_endpoint = opening.next_endpoint
         self.is_last_stage = not self.next_endpoint
         self.state: Any = None

@@ -26,6 +26,7 @@ class Job(Protocol[State]):
     next_is_in_process: bool  # the next stage shares this process and device, so a chunk may hold device tensors
     waits_for_credit: bool  # a worker that clears this gets the job despite backpressure, and must bound its output
     text_hold_seconds: float  # text that is not needed at once is held this long, to be sent with the next
+    cache_salt: str  # the name of its API key; a cache must not serve one name what it holds for another
     replay: Trail  # the choices of an earlier attempt, which the worker makes again
 
     @property

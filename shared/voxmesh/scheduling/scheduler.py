@@ -1,5 +1,6 @@
 """Which tokens the next step computes. The one source of truth for how far each sequence has come."""
 
+import hashlib
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ class TokenSequence:
 
     tokens: list[int]
     max_tokens: int = 0  # The sequence ends at this length, which drafts must not pass.
+    cache_salt: str = ""  # Only sequences with the same salt share blocks.
     # The worker would draw this many more tokens after the next in the same step, each in a separate forward pass.
     num_lookahead_tokens: int = 0
     # The scheduler alone writes the next three.
@@ -40,7 +42,7 @@ class TokenSequence:
     def digest(self, index: int) -> bytes:
         while len(self.digests) <= index:
             start = len(self.digests) * BLOCK_TOKENS
-            parent = self.digests[-1] if self.digests else b""
+            parent = self.digests[-1] if self.digests else hashlib.sha256(self.cache_salt.encode()).digest()
             self.digests.append(block_digest(parent, self.tokens[start : start + BLOCK_TOKENS]))
         return self.digests[index]
 

@@ -213,6 +213,7 @@ class Open(_message.Message):
     SLACK_SECONDS_FIELD_NUMBER: _builtins.int
     REPLAYED_SECONDS_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     next_endpoint: _builtins.str
     """where output goes; empty for the last stage of a route"""
     window: _builtins.int
@@ -223,6 +224,8 @@ class Open(_message.Message):
     """the start of this epoch's audio that was delivered already"""
     traceparent: _builtins.str
     """W3C trace context"""
+    cache_salt: _builtins.str
+    """a request reuses cached work only from requests with the same salt"""
     @_builtins.property
     def options(self) -> _types_pb2.Options: ...
     @_builtins.property
@@ -239,10 +242,11 @@ class Open(_message.Message):
         slack_seconds: _builtins.float = ...,
         replayed_seconds: _builtins.float = ...,
         traceparent: _builtins.str = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "replay", b"replay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_endpoint", b"next_endpoint", "options", b"options", "replay", b"replay", "replayed_seconds", b"replayed_seconds", "slack_seconds", b"slack_seconds", "traceparent", b"traceparent", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "next_endpoint", b"next_endpoint", "options", b"options", "replay", b"replay", "replayed_seconds", b"replayed_seconds", "slack_seconds", b"slack_seconds", "traceparent", b"traceparent", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,6 +36,7 @@ from voxmesh_services.gateway.api.speech import SpeechBody, speech_events
 from voxmesh_services.gateway.api.spool import SpooledUpload
 from voxmesh_services.gateway.api.to_json import error_body
 from voxmesh_services.gateway.api.transcriptions.form import MAX_FIELD_BYTES, read_form
+from voxmesh_services.gateway.routing.callers import CALLER
 from voxmesh_services.gateway.routing.choices import chat_choices
 from voxmesh_services.gateway.routing.events import Events, each
 from voxmesh_services.gateway.routing.mesh import Mesh
@@ -249,7 +250,8 @@ class HttpApi:
     async def _metrics(self, _: web.Request) -> web.Response:
         """Prometheus metrics."""
         pages = await self._mesh.replicas.refresh(with_metrics=True)
-        text = await asyncio.to_thread(merged_metrics, {replica.address: page for replica, page in pages.items()})
+        by_address = {replica.address: page for replica, page in pages.items()}
+        text = await asyncio.to_thread(merged_metrics, by_address, CALLER.get().name)
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _read_body(self, request: web.Request) -> bytes:

@@ -14,6 +14,7 @@ from voxmesh.media.audio import PcmStream
 from voxmesh.transport.call import Call, Hop, Input
 from voxmesh.transport.stream import Key
 from voxmesh.v1.types_pb2 import Checkpoint, Event, Finish, Message, Options, Trail
+from voxmesh_services.gateway.routing.callers import CALLER
 from voxmesh_services.gateway.routing.chat_plan import ChatPlan
 from voxmesh_services.gateway.routing.checkpoints import ReplyCheckpoints
 from voxmesh_services.gateway.routing.context import RequestContext
@@ -129,9 +130,8 @@ class ResumableCall:
         if context.expires_at:
             self._options.timeout_seconds = max(context.expires_at - time.monotonic(), 1e-3)
         key = Key(context.id, next(context.epochs))
-        return context.backend.caller.open(
-            route, self._options, key, traceparent=context.trace.traceparent, **self.progress.begin_attempt()
-        )
+        opening = {"traceparent": context.trace.traceparent, "cache_salt": CALLER.get().name}
+        return context.backend.caller.open(route, self._options, key, **opening, **self.progress.begin_attempt())
 
     async def _wait_for_route(
         self, stages: Sequence[Stage], avoid: set[Hop], lock_holder: ExitStack | None

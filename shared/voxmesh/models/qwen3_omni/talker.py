@@ -152,6 +152,7 @@ class OmniTalker(CodecTalker):
                 f"the user turns have {len(tokens)} tokens: too many for the talker's context of {context_tokens}",
                 reason=Reason.CONTEXT_FULL,
             )
+        request.sequence.cache_salt = job.cache_salt
         self._replay_frames(job)
 
         def make_schedulable(keys: list[int]) -> None:

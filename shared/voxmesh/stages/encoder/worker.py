@@ -96,11 +96,11 @@ class EncoderState:
 EncoderInput = tuple[PendingItem, EncoderTask | Chunk]
 
 
-def _cache_key(chunk: Chunk, options: Options) -> bytes:
+def _cache_key(chunk: Chunk, options: Options, salt: str) -> bytes:
     """Hash everything that an item's output depends on."""
     [tensor] = chunk.tensors.values()
     seed = options.seed if options.hearing.temperature else 0
-    settings = f"{chunk.kind} {chunk.detail} {chunk.sample_rate} ".encode()
+    settings = f"{salt!r} {chunk.kind} {chunk.detail} {chunk.sample_rate} ".encode()
     if chunk.kind != "image":
         settings += f"{options.language} {seed} ".encode() + options.hearing.SerializeToString()
     return hashlib.sha256(settings).digest() + hashlib.sha256(tensor.data).digest()
@@ -187,7 +187,7 @@ class EncoderWorker(Worker[EncoderState, EncoderInput]):
                 self._emit_finished(job)
 
         if item.output is None:
-            job.defer(lambda: _cache_key(chunk, job.options), look_up)
+            job.defer(lambda: _cache_key(chunk, job.options, job.cache_salt), look_up)
         self._emit_finished(job)
 
     def end_input(self, job: Job[EncoderState]) -> None:

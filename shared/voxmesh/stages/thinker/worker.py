@@ -180,7 +180,7 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
         request.forced_tokens = max(list(options.forced_tokens), list(job.replay.tokens), key=len)[:max_tokens]
         # A forced prefix is computed with the prompt, unless the logits at each of its tokens are wanted.
         prefilled = [] if options.HasField("logprobs") else request.forced_tokens[:-1]
-        request.sequence = TokenSequence([*prompt.tokens, *prefilled], length + max_tokens)
+        request.sequence = TokenSequence([*prompt.tokens, *prefilled], length + max_tokens, job.cache_salt)
 
     def has_work(self, job: Job[ThinkerRequest]) -> bool:
         return bool(job.state.sequence.tokens)
