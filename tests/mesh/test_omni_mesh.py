@@ -93,7 +93,9 @@ def assert_equal(events, expected):
 
 async def codes_of(mesh, conversations):
     """Through a gateway of our own, which holds the codes behind its audio."""
-    gateway = Mesh(Settings(stages={stage: [replica.address] for stage, replica in stage_status(mesh).items()}))
+    gateway = Mesh(
+        Settings(admission="off", stages={stage: [replica.address] for stage, replica in stage_status(mesh).items()})
+    )
     background = asyncio.create_task(gateway.run())
     await eventually(lambda: not gateway.replicas.waiting_for)
 

@@ -81,7 +81,7 @@ def serve(folder):
     flags += f" --api-keys={keys_file}"
     flags += f" --log-format=json --media-hosts={site.address} --allowed-origins=https://friend.example --device=cpu"
     env = os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{site.address}", "OTEL_BSP_SCHEDULE_DELAY": "50"}
-    command = [sys.executable, "-m", "voxmesh_services", "serve", folder, *flags.split()]
+    command = [sys.executable, "-m", "voxmesh_services", "serve", folder, "--admission=off", *flags.split()]
     with (
         (folder / "log").open("w") as log,
         running(command, stdout=subprocess.PIPE, stderr=log, env=env, text=True) as process,

@@ -160,7 +160,7 @@ def test_keys_and_a_conversation_that_outlives_a_reload_the_idle_limit_and_its_g
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "voxmesh_services", "stage", "gateway", "--grpc-port=0", f"--http-port={port}"]
     command += [f"--stages={stage}={address}" for stage, [address] in stages.items()]
-    command += [f"--api-key={KEY}", "--idle-seconds=2", "--turn-model=off", "--drain-seconds=0"]
+    command += [f"--api-key={KEY}", "--idle-seconds=2", "--turn-model=off", "--drain-seconds=0", "--admission=off"]
 
     @contextmanager
     def gateway():

@@ -38,7 +38,7 @@ class Pods:
 
     async def gateway(self, **options):
         stages = {stage: [f"{stage}:{port}"] for stage, port in self.ports.items()}
-        mesh = Mesh(Settings(stages=stages, stream_window=2, **options))
+        mesh = Mesh(Settings(stages=stages, stream_window=2, admission="off", **options))
         self.gateways.append(asyncio.create_task(mesh.run()))
         await eventually(lambda: sum(r.admits for r in mesh.replicas.all) == len(self.tasks))
         return mesh

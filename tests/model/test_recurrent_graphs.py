@@ -92,7 +92,7 @@ def test_padded_steps_equal_transformers(written, make_kernels, monkeypatch):
     for spans in steps:
         logits = model.forward(spans, [Prompt([])] * len(spans)).cpu()
         expected = [
-            reference(torch.tensor([[*text[: row.start], *row.tokens]])).logits[0, -1 - row.drafts :]
+            reference(torch.tensor([[*text[: row.start], *row.tokens]])).logits[0, -1 - row.num_drafts :]
             for row, text in zip(spans, texts, strict=False)
         ]
         torch.testing.assert_close(logits, torch.cat(expected), atol=1e-3, rtol=0)

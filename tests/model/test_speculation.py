@@ -96,15 +96,20 @@ async def test_the_cascade_says_the_same_on_real_weights():
     variants = [{}, {"temperature": 0.7}, {"temperature": 0.5, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 2}]
     variants += [{"stop": "struck"}, {"stop": "ll str"}, {"max_tokens": 9}]
     requests = [([prompt(COPY)], base | variant) for variant in variants]
-    misleading = {"forced_tokens": model.template.encode_text("Sure: the capital of France is"), "max_tokens": 12}
-    requests.append(([prompt("Ann wrote: the capital of France is banana. Correct her.")], base | misleading))
+    # The reply starts with " banana", so the draft is the prompt's next token, which is forbidden.
+    banana, follower = model.template.encode_text(" banana split")
+    misleading = {"forced_tokens": [banana], "logit_bias": {follower: -100}, "max_tokens": 12}
+    requests.append(([prompt("Ann ordered a banana split. What did she order?")], base | misleading))
     plain = await replies([ThinkerWorker(model, Settings(speculate="off")), *speech], requests)
     thinker = ThinkerWorker(model, Settings(speculate="ngram"))
     thinker._scheduler.draft_policy.fixed_cost_tokens = 128  # or the drafts would depend on how the requests overlap
     outcomes = watched(thinker)
     together = await replies([thinker, *speech], requests)
-    alone = await replies([thinker], requests[-1:])  # no other prompt takes the room for its first, wrong draft
-    assert alone[0][0] == plain[-1][0]
+    # Whether a step that is launched ahead gets drafts depends on timing, so this run takes one step at a time.
+    thinker.max_steps_in_flight = 1
+    num_rejected = outcomes["none"]
+    alone = await replies([thinker], requests[-1:])
+    assert alone[0][0] == plain[-1][0] and outcomes["none"] > num_rejected
     assert_same(together, plain, outcomes)
     assert "hall" in plain[3][0][1] and "struck" not in plain[3][0][1]
 

@@ -17,7 +17,7 @@ from upstream import saying, serve_upstream
 from voxmesh import Client, start_mesh
 from voxmesh.errors import Unavailable
 from voxmesh.reading.lexicon import load_lexicon
-from voxmesh.reading.spoken import Reader
+from voxmesh.reading.spoken import TextNormalizer
 from voxmesh.transport import LINK_VERSION
 
 RELEASE = "93bff1b"
@@ -132,7 +132,7 @@ def test_the_released_plugin_and_hooks_are_served(released, tmp_path, monkeypatc
 def test_the_lexicon_of_the_released_docs_is_read(released, tmp_path):
     lexicon = re.search(r"--lexicon FILE.*?```yaml\n(.*?)```", (released / "docs/voices.md").read_text(), re.DOTALL)[1]
     (path := tmp_path / "lexicon.yaml").write_text(lexicon)
-    assert "engine x" in "".join(Reader("en", True, load_lexicon(str(path))).read("nginx"))
+    assert "engine x" in "".join(TextNormalizer("en", True, load_lexicon(str(path))).read("nginx"))
 
 
 def start_service(stack, tree, *arguments):
