@@ -96,9 +96,9 @@ async def test_the_cascade_says_the_same_on_real_weights():
     variants = [{}, {"temperature": 0.7}, {"temperature": 0.5, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 2}]
     variants += [{"stop": "struck"}, {"stop": "ll str"}, {"max_tokens": 9}]
     requests = [([prompt(COPY)], base | variant) for variant in variants]
-    # The reply starts with " banana", so the draft is the prompt's next token, which is forbidden.
-    banana, follower = model.template.encode_text(" banana split")
-    misleading = {"forced_tokens": [banana], "logit_bias": {follower: -100}, "max_tokens": 12}
+    # The reply starts with words of the prompt, so the draft is the prompt's next token, which is forbidden.
+    *quoted, follower = model.template.encode_text(" ordered a banana split")
+    misleading = {"forced_tokens": quoted, "logit_bias": {follower: -100}, "max_tokens": 12}
     requests.append(([prompt("Ann ordered a banana split. What did she order?")], base | misleading))
     plain = await replies([ThinkerWorker(model, Settings(speculate="off")), *speech], requests)
     thinker = ThinkerWorker(model, Settings(speculate="ngram"))
