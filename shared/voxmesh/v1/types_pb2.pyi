@@ -597,6 +597,7 @@ class Hearing(_message.Message):
     TIMESTAMPS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     SKIP_VAD_FIELD_NUMBER: _builtins.int
+    LANGUAGES_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """text that might have come before the audio, as a hint for style and spelling"""
     temperature: _builtins.float
@@ -613,6 +614,10 @@ class Hearing(_message.Message):
     def keywords(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """names and terms that the audio may hold"""
 
+    @_builtins.property
+    def languages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """ISO 639-1 codes: the spoken language is chosen among these; among all if empty"""
+
     def __init__(
         self,
         *,
@@ -623,10 +628,11 @@ class Hearing(_message.Message):
         timestamps: _builtins.str = ...,
         logprobs: _builtins.bool = ...,
         skip_vad: _builtins.bool = ...,
+        languages: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keywords", b"keywords", "logprobs", b"logprobs", "prompt", b"prompt", "skip_vad", b"skip_vad", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keywords", b"keywords", "languages", b"languages", "logprobs", b"logprobs", "prompt", b"prompt", "skip_vad", b"skip_vad", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -645,6 +651,7 @@ class Segment(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     NO_SPEECH_PROB_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """with the space before it"""
     start_seconds: _builtins.float
@@ -652,6 +659,8 @@ class Segment(_message.Message):
     temperature: _builtins.float
     no_speech_prob: _builtins.float
     """Whisper's, of the segment's window"""
+    language: _builtins.str
+    """that is spoken, as an ISO 639-1 code; empty if the recogniser does not tell"""
     @_builtins.property
     def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]: ...
     @_builtins.property
@@ -666,10 +675,11 @@ class Segment(_message.Message):
         tokens: _abc.Iterable[Global___HeardToken] | None = ...,
         temperature: _builtins.float = ...,
         no_speech_prob: _builtins.float = ...,
+        language: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "no_speech_prob", b"no_speech_prob", "start_seconds", b"start_seconds", "temperature", b"temperature", "text", b"text", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "language", b"language", "no_speech_prob", b"no_speech_prob", "start_seconds", b"start_seconds", "temperature", b"temperature", "text", b"text", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
