@@ -8,7 +8,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from transformers import Qwen3OmniMoeConfig, Qwen3OmniMoeForConditionalGeneration
+from transformers import (
+    Qwen2VLImageProcessorPil,
+    Qwen3OmniMoeConfig,
+    Qwen3OmniMoeForConditionalGeneration,
+    WhisperFeatureExtractor,
+)
 
 from helpers import ROOT, assert_same_audio, chain, eventually, prompt, samples_of
 from tiny_omni import GEOMETRIES, conversation, image, random_codes, sound, text, write_omni
@@ -253,6 +258,24 @@ def test_a_phone_photo_costs_what_its_detail_allows(tmp_path, detail, tokens):
     file = np.frombuffer(image(4032, 3024)[1].media.file, np.uint8)
     [piece] = worker._model.prepare(Chunk("image", tensors={"file": file}, detail=detail), make_options())
     assert piece.data.rows * piece.data.columns == 4 * tokens
+
+
+async def test_a_copy_whose_processor_transformers_5_saved_encodes_alike(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("preprocessor_config.json"))
+    # The processor nests these dicts when it saves itself. It cannot be made here, since it needs torchvision.
+    parts = {"feature_extractor": WhisperFeatureExtractor, "image_processor": Qwen2VLImageProcessorPil}
+    nested = {name: json.loads(part.from_pretrained(folder).to_json_string()) for name, part in parts.items()}
+    (copy / "processor_config.json").write_text(json.dumps(nested))
+    files = [
+        Chunk(part.media.kind, tensors={"file": np.frombuffer(part.media.file, np.uint8)})
+        for _, part in (image(300, 200), sound(0.5))
+    ]
+    results = []
+    for checkpoint in (folder, copy):
+        async with chain(*workers(checkpoint, "encoder")) as stage:
+            results.append([(await stage.run([file]))[0][0].tensors["embeddings"] for file in files])
+    for expected, actual in zip(*results, strict=True):
+        np.testing.assert_array_equal(actual, expected)
 
 
 async def test_a_bfloat16_checkpoint_is_exact_in_float32(tmp_path):

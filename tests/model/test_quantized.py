@@ -1,6 +1,7 @@
 """Quantized checkpoints against their libraries' own dequantized weights. The weights are random."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -58,6 +59,24 @@ def test_a_text_thinker_has_the_dequantized_weights_and_runs_in_as_few_bits(sour
     assert bits_of(layer.attention.qkv) == bits
     assert bits_of(layer.mlp.experts[1].down) == ("fp8" if bits == "fp8_64" else bits)  # its rows are one group long
     assert (logits_of(model) - expected).norm() / expected.norm() < 0.06
+
+
+@pytest.mark.parametrize("scheme", ["FP8", None])
+def test_scales_of_attention_and_the_kv_cache_change_nothing(source, tmp_path, scheme):
+    """Without a scheme, the weights are not quantized at all."""
+    original = write_quantized(source, scheme, suffix="attention")[0] if scheme else source
+    copy = shutil.copytree(original, tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors*"))
+    tensors = {name: tensor for file in original.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    for part in ("q", "k", "v", "o_proj.output"):
+        tensors |= {f"model.layers.0.self_attn.{part}_{name}": torch.full([1], 3.0) for name in ("scale", "zero_point")}
+    save_file(tensors, copy / "model.safetensors")
+    config = json.loads((copy / "config.json").read_text())
+    config.setdefault("quantization_config", {"quant_method": "compressed-tensors", "format": "dense"})
+    config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+    (copy / "config.json").write_text(json.dumps(config))
+    settings = {"device": str(DEVICE), "kv_cache_tokens": 64, "max_batch_tokens": 8}
+    models = [load_worker("thinker", Settings(thinker=str(path), **settings))[0]._model for path in (original, copy)]
+    assert torch.equal(*map(logits_of, models))
 
 
 async def test_qwen3_omni_speaks_as_with_the_dequantized_weights(tmp_path):

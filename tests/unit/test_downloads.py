@@ -14,6 +14,8 @@ from safetensors.numpy import save
 
 from voxmesh.errors import StartupError
 from voxmesh.weights.checkpoint import Checkpoint
+from voxmesh.weights.hub import hub_file, hub_folder
+from voxmesh_services.cli.replies import voice_name
 
 SMALL = {"config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"}
 FIRST, LATER = "a" * 40, "b" * 40
@@ -25,11 +27,11 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.paths.append(self.path)
-        *_, revision, name = self.path.partition("?")[0].split("/")
-        commit = hub.head if revision == "main" else revision
+        revision, _, name = self.path.partition("?")[0].partition("/resolve/")[2].partition("/")
+        commit = {"main": hub.head, "v1": FIRST}.get(revision, revision)
         facts = {"name": name, "commit": commit}
         data = save({}, facts) if name == "model.safetensors" else json.dumps(facts).encode()
-        status = 200 if name in (*SMALL, "model.safetensors") else 404
+        status = 200 if name in (*SMALL, "model.safetensors") or ".onnx" in name or name.endswith(".bin") else 404
         self.send_response(403 if hub.refuses(f"{self.command} {self.path}") else status)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(data).hexdigest())
@@ -83,3 +85,83 @@ def test_a_cache_that_another_program_began_is_used_offline_and_completed_online
     assert "the files on disk are used" in caplog.text
     hub.refuses = lambda path: False
     assert files_of(Checkpoint("org/model")) == SMALL
+
+
+def commits_of(checkpoint):
+    weights = safe_open(checkpoint.file("model.safetensors"), "numpy")
+    return {weights.metadata()["commit"], *(checkpoint.json(name)["commit"] for name in SMALL)}
+
+
+def go_offline(hub):
+    hub.refuses = lambda path: True
+
+
+@pytest.mark.parametrize(
+    "fetch_newer",
+    [
+        lambda: huggingface_hub.hf_hub_download("org/model", "tokenizer.json"),
+        lambda: huggingface_hub.hf_hub_download("org/model", "config.json"),
+        lambda: [huggingface_hub.hf_hub_download("org/model", name) for name in ("config.json", "model.safetensors")],
+        lambda: (huggingface_hub.hf_hub_download("org/model", "config.json"), Checkpoint("org/model")),
+    ],
+    ids=["no config", "only a config", "no tokenizer", "no weights"],
+)
+def test_a_model_on_disk_loads_offline_after_the_branch_has_moved(hub, caplog, fetch_newer):
+    Checkpoint("org/model").download_weights()
+    hub.head = LATER
+    fetch_newer()
+    go_offline(hub)
+    assert commits_of(Checkpoint("org/model")) == {FIRST}
+    assert f"org/model@{FIRST}" in caplog.text
+    hub.refuses = lambda path: False
+    assert commits_of(Checkpoint("org/model")) == {LATER}
+    go_offline(hub)
+    assert commits_of(Checkpoint("org/model")) == {LATER}
+
+
+def test_files_that_belong_together_are_of_one_commit_and_load_offline(hub):
+    pair = ("voices/a.onnx", "voices/a.onnx.json")
+    hub_file("org/voices", pair[0])
+    hub.head = LATER
+    assert hub_folder("org/voices", *pair).name == FIRST
+    hub_folder("org/voices", "voices/b.onnx", pair[1])  # This moves the branch.
+    go_offline(hub)
+    assert hub_folder("org/voices", *pair).name == FIRST
+    with pytest.raises(StartupError, match="cannot download"):
+        hub_folder("org/voices", "voices/a.onnx", "voices/b.onnx")
+
+
+@pytest.mark.parametrize("revision", [FIRST, "v1"])
+def test_a_revision_pins_a_model_and_nothing_stands_in_for_it(hub, revision):
+    hub.head = LATER
+    Checkpoint("org/model").download_weights()
+    go_offline(hub)
+    with pytest.raises(StartupError, match=f"cannot download config.json from org/model@{revision}"):
+        Checkpoint(f"org/model@{revision}")
+    hub.refuses = lambda path: False
+    assert commits_of(Checkpoint(f"org/model@{revision}")) == {FIRST}
+    assert json.loads(hub_file(f"org/turns@{revision}", "turn.onnx").read_text())["commit"] == FIRST
+    hub.paths.clear()
+    assert commits_of(Checkpoint(f"org/model@{revision}")) == {FIRST}
+    assert commits_of(Checkpoint("org/model")) == {LATER}
+    assert hub.paths == []
+
+
+def test_an_empty_revision_is_refused_and_a_folder_may_have_an_at_sign(hub, tmp_path):
+    with pytest.raises(StartupError, match="lacks a commit, a tag or a branch"):
+        Checkpoint("org/model@")
+    (folder := tmp_path / "model@v1").mkdir()
+    assert Checkpoint(str(folder)).folder == folder
+    assert hub.paths == []
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("en_GB-vctk-medium@refs/pr/3#p239", "en_GB-vctk-medium#p239"),
+        ("af_heart@v1", "af_heart"),
+        ("voices/me@home.onnx", "me@home"),
+    ],
+)
+def test_a_request_names_a_voice_without_its_revision(source, name):
+    assert voice_name(source) == name

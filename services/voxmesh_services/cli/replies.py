@@ -59,13 +59,19 @@ def connect(server: str, api_key: str | None, tls_ca: Path | None) -> Client:
         raise Unavailable(f"no mesh answers at {server} ({error!s:.120}); give its gRPC address or its URL") from None
 
 
+def voice_name(source: str) -> str:
+    """Requests name a voice without its file's folder and extension, and without its revision."""
+    name, num_extensions = re.subn(r"\.(onnx|bin)\b", "", Path(source).name)
+    return name if num_extensions or Path(source).exists() else Path(re.sub(r"@[^#]*", "", source)).name
+
+
 @contextmanager
 def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags: Any) -> Iterator[tuple[Client, str]]:
     """Yield a client of `server` or of a new mesh of just these stages, and the voice that --voice asks for."""
     if not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
     _format_of(output)
-    voice = re.sub(r"\.(onnx|bin)\b", "", Path(flags["voice"][0].partition(",")[0]).name) if flags["voice"] else ""
+    voice = voice_name(flags["voice"][0].partition(",")[0]) if flags["voice"] else ""
     with open_mesh(server, stages, flags) as client:
         yield client, voice
 

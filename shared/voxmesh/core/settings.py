@@ -62,7 +62,7 @@ class Settings(BaseSettings):
     )
 
     model: str = "cascade"
-    """`cascade`, a hub name or a folder."""
+    """`cascade`, a hub name or a folder. Any model or voice from the hub can be pinned, as NAME@REVISION."""
     host: str = "127.0.0.1"
     """Address to listen on."""
     http_port: Port = 8000

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from voxmesh.errors import StartupError
 
-# Activations and the KV cache are never quantized here, so their scales are not needed.
+# Activations, attention and the KV cache are never quantized here, so their scales are not needed.
 UNUSED = (
-    "*.input_scale",
-    "*.input_zero_point",
+    *(
+        f"*.{activation}_{parameter}"
+        for activation in ("input", "output", "q", "k", "v")
+        for parameter in ("scale", "zero_point", "global_scale")
+    ),
     "*.activation_scale",
-    "*.k_scale",
-    "*.v_scale",
     "*.weight_shape",
 )
 FORMATS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision")

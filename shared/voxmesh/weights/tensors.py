@@ -11,7 +11,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from voxmesh.errors import StartupError
-from voxmesh.weights.checkpoint import INDEX, SINGLE, Checkpoint
+from voxmesh.weights.checkpoint import Checkpoint
+from voxmesh.weights.hub import INDEX, SINGLE
 from voxmesh.weights.quantized import UNUSED, Quantization
 
 Take = Callable[..., Tensor]  # (name, *shape), with the name relative to some prefix
@@ -43,7 +44,7 @@ class Weights:
         self._untaken = {name for name in self._shards if name.startswith(prefixes or ("",))}
         for shard in sorted({self._shards[name] for name in self._untaken}):
             self._shard(shard)  # opening it now finds a missing shard before minutes of loading
-        if self._quantization:
+        if checkpoint.quantization_config:
             self.skip(*UNUSED)
 
     def __enter__(self) -> "Weights":

@@ -61,8 +61,8 @@ class OmniEncoder(EncoderModel):
         self._vision = thinker.vision_config
         self._audio_tower = AudioTower(under(take, "thinker.audio_tower."), kernels, thinker.audio_config)
         self._vision_tower = VisionTower(under(take, "thinker.visual."), kernels, self._vision)
-        self._mel = WhisperFeatureExtractor.from_dict(source.preprocessor())
-        self._patcher = Qwen2VLImageProcessorPil.from_dict(source.preprocessor())
+        self._mel = WhisperFeatureExtractor.from_dict(source.processor_config("feature_extractor"))
+        self._patcher = Qwen2VLImageProcessorPil.from_dict(source.processor_config("image_processor"))
         self.name = source.checkpoint.name
         self.sample_rate = self._mel.sampling_rate
         self.max_batch_cost = 128 if kernels.device.type == "cpu" else 2048  # The cost is in output tokens.

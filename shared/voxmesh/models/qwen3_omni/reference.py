@@ -35,7 +35,8 @@ def _without_media_data(turn: Turn) -> Turn:
 class Reference:
     def __init__(self, name: str, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         checkpoint = Checkpoint(name)
-        self.model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(name, dtype=dtype).to(device)
+        folder = checkpoint.download_weights()
+        self.model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=dtype).to(device)
         self._thinker = self.model.config.thinker_config
         # The talker reads this for the positions of audio rows, but transformers does not set it.
         if self.model.has_talker:

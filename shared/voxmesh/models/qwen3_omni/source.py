@@ -17,7 +17,7 @@ from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.v1.types_pb2 import Options
-from voxmesh.weights.checkpoint import Checkpoint
+from voxmesh.weights.checkpoint import Checkpoint, ProcessorPart
 from voxmesh.weights.tensors import RandomWeights, Weights
 
 # The talker also reads the thinker's embedding table, so that tokens are all that it needs of a reply.
@@ -65,10 +65,10 @@ class Source:
             return ByteTemplate(self.config)
         return ChatTemplate(self.checkpoint, self._template_file)
 
-    def preprocessor(self) -> dict[str, Any]:
-        """Return the settings of the audio and image processors, which the checkpoint keeps in one file."""
-        if not self._random or self.checkpoint.has("preprocessor_config.json"):
-            return self.checkpoint.json("preprocessor_config.json")
+    def processor_config(self, part: ProcessorPart) -> dict[str, Any]:
+        """Random weights may come with no such file, and then the model's config gives the sizes."""
+        if not self._random or any(map(self.checkpoint.has, ("processor_config.json", "preprocessor_config.json"))):
+            return self.checkpoint.processor_config(part)
         thinker = self.config.thinker_config
         return {
             "feature_size": thinker.audio_config.num_mel_bins,
