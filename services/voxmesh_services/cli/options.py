@@ -20,10 +20,11 @@ REPEATABLE = ("voice", "only", "stages", "replicas", "batch_rows", "devices", "m
 SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its URL."
 
 
-def _setting_option(name: str, field: FieldInfo) -> Callable[[Command], Command]:
+def _setting_option(name: str, field: FieldInfo, shown_default: str | None) -> Callable[[Command], Command]:
     default = ",".join(field.default) if isinstance(field.default, list) else field.default
     if name in EXTRA_LARGE_CARD:
         default = f"{default}; on a large GPU, up to {EXTRA_LARGE_CARD[name]}"
+    default = shown_default or default
     return click.option(
         "--" + name.replace("_", "-"),
         help=f"{field.description}  [default: {default}]" if default else field.description,
@@ -33,13 +34,16 @@ def _setting_option(name: str, field: FieldInfo) -> Callable[[Command], Command]
     )
 
 
-def settings_options(*left_out: str) -> Callable[[Command], Command]:
-    """Add a flag for each setting. Values stay strings here, and `Settings` checks them."""
+def settings_options(*left_out: str, **shown_defaults: str) -> Callable[[Command], Command]:
+    """Add a flag for each setting. Values stay strings here, and `Settings` checks them.
+
+    `shown_defaults` are what the help says of settings for which the command has a default of its own.
+    """
 
     def decorate(command: Command) -> Command:
         for name, field in reversed(Settings.model_fields.items()):
             if name not in left_out:
-                command = _setting_option(name, field)(command)
+                command = _setting_option(name, field, shown_defaults.get(name))(command)
         config = click.option("--config", type=FILE, envvar="VOXMESH_CONFIG", help="A YAML file of these options.")
         return config(command)
 
@@ -56,11 +60,11 @@ def access_options(command: Command) -> Command:
     )(command)
 
 
-def mesh_options(*left_out: str) -> Callable[[Command], Command]:
+def mesh_options(*left_out: str, **shown_defaults: str) -> Callable[[Command], Command]:
     """Add the flags of a command that either starts a mesh or uses the one at --server."""
 
     def decorate(command: Command) -> Command:
-        command = access_options(settings_options(*left_out)(command))
+        command = access_options(settings_options(*left_out, **shown_defaults)(command))
         server = click.option("--server", envvar="VOXMESH_SERVER", help=f"{SERVER_HELP} By default a mesh is started.")
         return server(command)
 

@@ -7,7 +7,7 @@ import ssl
 import time
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import click
 
 from voxmesh.client import Client
+from voxmesh.core.device_defaults import with_defaults
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Stage, load_settings
 from voxmesh.errors import MeshError, Unauthenticated, Unavailable
@@ -77,8 +78,13 @@ def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags
 
 
 @contextmanager
-def open_mesh(server: str | None, stages: Sequence[Stage] | None, flags: Any, **fixed: Any) -> Iterator[Client]:
-    """Without `stages`, a new mesh has those that its settings ask for. `fixed` are settings that have no flag."""
+def open_mesh(
+    server: str | None, stages: Sequence[Stage] | None, flags: Any, defaults: Mapping[str, Any] = {}, **fixed: Any
+) -> Iterator[Client]:
+    """Without `stages`, a new mesh has those that its settings ask for.
+
+    `defaults` are the command's own, for settings that the user has not set. `fixed` are settings that have no flag.
+    """
     api_key = flags.pop("api_key")
     tls_ca = flags.pop("tls_ca")
     if server and (unused := [name for name, value in flags.items() if value and name not in ("voice", "config")]):
@@ -86,7 +92,8 @@ def open_mesh(server: str | None, stages: Sequence[Stage] | None, flags: Any, **
     with ExitStack() as stack:
         if server is None:
             private = {"host": "127.0.0.1", "http_port": 0, "grpc_port": 0, "tls_cert": "", "tls_key": ""}
-            settings = load_settings(**flags, **fixed).with_own_key().model_copy(update=private)
+            settings = with_defaults(load_settings(**flags, **fixed), defaults)
+            settings = settings.with_own_key().model_copy(update=private)
             settings.log_level = settings.log_level or "warning"
             api_key = settings.api_key
             tls_ca = None

@@ -28,9 +28,9 @@ def with_card_defaults(settings: Settings, card_bytes: int) -> Settings:
     """The settings of a stage whose GPU has this much memory; 0 is a CPU. Values that the user has set are kept."""
     if card_bytes >= 70 * GIB:
         has_free_memory = card_bytes >= 90 * GIB or settings.quantize is not None
-        return _with_defaults(settings, EXTRA_LARGE_CARD if has_free_memory else LARGE_CARD)
+        return with_defaults(settings, EXTRA_LARGE_CARD if has_free_memory else LARGE_CARD)
     is_medium = card_bytes >= 21 * GIB  # a card that is sold as 24 GB has about 22 GiB
-    return _with_defaults(settings, MEDIUM_CARD if is_medium else {})
+    return with_defaults(settings, MEDIUM_CARD if is_medium else {})
 
 
 def gateway_limits(settings: Settings) -> dict[str, int]:
@@ -46,9 +46,10 @@ def adopt_limits(settings: Settings, published: Iterable[Mapping[str, int]]) -> 
     lowest: dict[str, int] = {}
     for limits in published:
         lowest |= {name: min(limits[name], lowest.get(name, limits[name])) for name in GATEWAY_LIMITS if name in limits}
-    return _with_defaults(settings, lowest)
+    return with_defaults(settings, lowest)
 
 
-def _with_defaults(settings: Settings, defaults: Mapping[str, Any]) -> Settings:
+def with_defaults(settings: Settings, defaults: Mapping[str, Any]) -> Settings:
+    """Apply those of `defaults` that no flag, variable or config file has set."""
     unset = {name: value for name, value in defaults.items() if name not in settings.model_fields_set}
     return settings.model_copy(update=unset)
