@@ -12,11 +12,13 @@ import pytest
 import soxr
 
 from helpers import QUESTION, api_of, audio_of, encode_audio, launch, process_of, stage_status
+from media_files import damaged, media_file
 from sounds import QUESTION_TEXT, RATE, hiss, music, question, silence, tone
 from voxmesh import AsyncClient, Client
 from voxmesh.errors import InvalidInput, TooLarge
 
 SENTENCES = ["Please open the kitchen window.", "Tomorrow will be sunny.", "Thank you for calling."]
+DIALOGUE = [f"{label}: {text.lower()}" for label, text in zip("ABA", SENTENCES, strict=True)]
 STARTS = [2.0, 9.5, 70.0]
 
 
@@ -120,7 +122,9 @@ def test_a_prompt_and_keywords_guide_the_spelling_and_a_seed_repeats_a_draw(api,
         ({"temperature": 2}, "from 0 to 1"),
         ({"timestamp_granularities": ["word"]}, "verbose_json"),
         ({"response_format": "srt", "include": ["logprobs"]}, "include"),
-        ({"response_format": "diarized_json"}, "response_format"),
+        ({"response_format": "diarized_json", "include": ["logprobs"]}, "include"),
+        ({"languages": ["en", "french"]}, "ISO 639-1"),
+        ({"chunking_strategy": {"type": "by_size"}}, "chunking_strategy"),
     ],
     ids=str,
 )
@@ -201,3 +205,51 @@ def test_the_command_prints_from_a_server(tmp_path, mesh):
     assert [word["word"] for word in body["words"]] == QUESTION_TEXT.split()
     run = transcribe(tmp_path, "a/x.wav", "b/x.wav", "-o", "out")
     assert run.returncode == 2 and "would both be saved" in run.stderr
+
+
+@pytest.fixture(scope="module")
+def call(default_mesh):
+    """The right channel, 18 dB quieter, says the second sentence over the end of the first."""
+    channels = np.zeros((2, 8 * RATE), np.float32)
+    with Client(default_mesh.grpc_address) as client:
+        for text, channel, start, gain in zip(SENTENCES, [0, 1, 0], [1, 2, 5], [1, 1 / 8, 1], strict=True):
+            speech = spoken(client, text)
+            channels[channel, start * RATE :][: len(speech)] = gain * speech
+    return media_file(channels, container="wav", codec="pcm_s16le")
+
+
+def test_both_parties_of_a_call_are_heard_in_order_and_labelled(api, call):
+    request = {"model": "", "file": ("a.wav", call)}
+    assert api.transcriptions.create(**request).text.lower() == " ".join(SENTENCES).lower()
+    request |= {"response_format": "diarized_json", "chunking_strategy": {"type": "server_vad", "threshold": 0.4}}
+    reply = api.transcriptions.create(**request)
+    assert [f"{segment.speaker}: {segment.text.lower()}" for segment in reply.segments] == DIALOGUE
+    assert [segment.start for segment in reply.segments] == pytest.approx([1, 2, 5], abs=0.3)
+    events = api.transcriptions.create(**request, stream=True)
+    segments = [event.to_dict() for event in events if event.type == "transcript.text.segment"]
+    assert segments == [segment.to_dict() for segment in reply.segments]
+
+
+def test_one_channel_is_given_no_speaker(api):
+    reply = api.transcriptions.create(model="", file=QUESTION, response_format="diarized_json")
+    assert [segment.speaker for segment in reply.segments] == ["unknown"] and "not told apart" in reply.speaker_note
+
+
+def test_a_track_is_chosen_and_its_damage_reported(api, client):
+    first = np.concatenate([hiss(2, 0.001), question()])
+    file = damaged(media_file(first, spoken(client, SENTENCES[0]), default=1), 1, 1.07)
+    whole = client.transcribe(file)
+    assert whole.text == SENTENCES[0] and not whole.unreadable
+    request = {"model": "", "file": ("a.mkv", file), "extra_body": {"track": 1}}
+    reply = api.transcriptions.create(**request, response_format="verbose_json")
+    assert [(segment.text.strip(), segment.language) for segment in reply.segments] == [(QUESTION_TEXT, "en")]
+    [piece] = reply.unreadable
+    assert (piece["start"], piece["end"]) == pytest.approx((1, 1.1), abs=0.1)
+    subtitles = api.transcriptions.with_raw_response.create(**request, response_format="srt")
+    assert subtitles.headers["X-Unreadable-Seconds"] == f"{piece['start']}-{piece['end']}"
+
+
+def test_the_command_labels_speakers_and_passes_its_options_on(tmp_path, mesh, call):
+    (tmp_path / "call.wav").write_bytes(call)
+    run = transcribe(tmp_path, "call.wav", "--server", mesh.grpc_address, "--languages", "en-US,de", "--track", 1)
+    assert [line[0] + line[1:].lower() for line in run.stdout.splitlines()] == DIALOGUE

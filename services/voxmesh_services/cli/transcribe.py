@@ -15,15 +15,17 @@ from tqdm import tqdm
 from voxmesh.client import Client, join_transcription
 from voxmesh.core.settings import Settings
 from voxmesh.errors import MeshError
+from voxmesh.transcripts.speakers import has_several_speakers, to_dialogue
 from voxmesh.transcripts.subtitles import to_srt, to_vtt
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh_services.cli.options import mesh_options
 from voxmesh_services.cli.replies import open_mesh
-from voxmesh_services.gateway.api.transcriptions.verbose_json import verbose_json
+from voxmesh_services.gateway.api.transcriptions.verbose_json import losses_json, verbose_json
 
 FILES_AT_ONCE = 8
 RECOGNIZER_SETTINGS = ("model", "ears", "device", "dtype", "quantize", "cpu_isa", "threads", "replicas", "log_level")
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
+LOSSES = {"unreadable": "the audio is damaged and was not heard", "cut_short": "the text met the token limit"}
 BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 OTHER_SETTINGS = [name for name in Settings.model_fields if name not in RECOGNIZER_SETTINGS]
 
@@ -40,6 +42,13 @@ OTHER_SETTINGS = [name for name in Settings.model_fields if name not in RECOGNIZ
 )
 @click.option("--overwrite", is_flag=True, help="Replace transcripts that are in that folder already.")
 @click.option("--language", default="", help="An ISO 639-1 code such as en. By default it is detected.")
+@click.option("--languages", default="", metavar="CODES", help="Detect only these languages, as in en,de,fr.")
+@click.option(
+    "--track",
+    type=click.IntRange(1, 2**31 - 1),
+    metavar="N",
+    help="The sound track to hear, counted from 1. By default it is the one that the file marks as its default.",
+)
 @click.option("--prompt", default="", help="Text in the style and spelling that the transcript should have.")
 @click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
 @mesh_options(*OTHER_SETTINGS)
@@ -47,9 +56,9 @@ def transcribe(
     files: Sequence[Path], output_format: str, output: Path | None, overwrite: bool, server: str | None, **flags: Any
 ) -> None:
     """Write transcripts or subtitles for audio and video files."""
-    options = {name: flags.pop(name) for name in ("language", "prompt", "translate")}
-    options["language"] = options["language"].partition("-")[0].lower()
-    options["timestamps"] = "" if output_format == "text" else "segment"
+    options = {name: flags.pop(name) for name in ("language", "prompt", "translate", "track")}
+    options["language"] = _without_region(options["language"])
+    options["languages"] = [_without_region(tag) for tag in flags.pop("languages").replace(",", " ").split()]
     files = list(dict.fromkeys(files))
     output_paths = _output_paths(files, output, SUFFIXES[output_format]) if output else {}
     num_files = len(files)
@@ -74,10 +83,8 @@ def transcribe(
                     else:
                         needs_heading = len(files) > 1 and output_format != "json"
                         tqdm.write(f"==> {_printable(file)} <==\n{text}" if needs_heading else text, sys.stdout, end="")
-                    for name in transcription.ignored:
-                        tqdm.write(
-                            f"{_printable(file)}: this recogniser takes no {name}, so it was ignored", sys.stderr
-                        )
+                    for warning in _warnings(transcription):
+                        tqdm.write(f"{_printable(file)}: {warning}", sys.stderr)
                 except (MeshError, OSError) as error:
                     tqdm.write(f"{_printable(file)}: {getattr(error, 'strerror', None) or error}", sys.stderr)
                     num_failed += 1
@@ -121,10 +128,23 @@ def _transcribe_file(client: Client, file: Path, options: dict[str, Any], progre
 def _render(transcription: Transcription, output_format: str, translated: bool, file: Path) -> str:
     if output_format == "json":
         body = {"file": _printable(file)} | verbose_json(transcription, ["segment", "word"], translated)
-        return json.dumps(body, ensure_ascii=False) + "\n"
+        return json.dumps(body | losses_json(transcription), ensure_ascii=False) + "\n"
+    segments = transcription.segments
+    label_speakers = has_several_speakers(segments)
     if output_format == "text":
-        return transcription.text + "\n"
-    return to_srt(transcription.segments) if output_format == "srt" else to_vtt(transcription.segments)
+        return (to_dialogue(segments) if label_speakers else transcription.text) + "\n"
+    return (to_srt if output_format == "srt" else to_vtt)(segments, label_speakers)
+
+
+def _warnings(transcription: Transcription) -> list[str]:
+    warnings = [f"this recogniser takes no {name}, so it was ignored" for name in transcription.ignored]
+    for name, pieces in losses_json(transcription).items():
+        warnings += [f"from {piece['start']:.2f} to {piece['end']:.2f} s, {LOSSES[name]}" for piece in pieces]
+    return warnings
+
+
+def _without_region(language_tag: str) -> str:
+    return language_tag.partition("-")[0].lower()
 
 
 def _printable(file: Path) -> str:

@@ -21,6 +21,7 @@ MAX_RECORDING_SECONDS = 4 * 3600  # of a file that is only transcribed
 MAX_RECORDING_BYTES = 2 * 2**30
 MIN_INPUT_RATE, MAX_INPUT_RATE = 4000, 768_000
 MAX_CHANNELS = 64
+MAX_LANGUAGES = 256
 MAX_HINT_CHARACTERS = 20_000
 MAX_IMAGE_PIXELS = 50_000_000
 MAX_ASPECT_RATIO = 200
@@ -156,6 +157,12 @@ def _check_hearing(hearing: Hearing) -> None:
         raise InvalidInput("a transcription's temperature must be from 0 to 1")
     if hearing.timestamps not in ("", "segment", "word"):
         raise InvalidInput(f"timestamps must be segment or word, got {hearing.timestamps!r:.40}")
+    if hearing.track < 0:
+        raise InvalidInput("track counts from 1")
+    check_size("languages", len(hearing.languages), MAX_LANGUAGES, "codes")
+    for language in hearing.languages:
+        if not re.fullmatch("[a-z]{2,3}", language):
+            raise InvalidInput(f"languages must be ISO 639-1 codes such as en, got {language!r:.40}")
     num_characters = len(hearing.prompt) + sum(1 + len(keyword) for keyword in hearing.keywords)
     check_size("the prompt with its keywords", num_characters, MAX_HINT_CHARACTERS, "characters")
 

@@ -108,6 +108,8 @@ def split_segment(segment: Segment) -> Iterator[Segment]:
                 tokens=segment.tokens[first_token:end_token],
                 temperature=segment.temperature,
                 no_speech_prob=segment.no_speech_prob,
+                language=segment.language,
+                channel=segment.channel,
             )
             first_token = end_token
 

@@ -2,10 +2,12 @@
 
 import html
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from voxmesh.transcripts.segments import seconds_of, split_to_fit, text_of
+from voxmesh.transcripts.speakers import speaker_label
 from voxmesh.v1.types_pb2 import Segment, Word
 
 LINE_CHARACTERS = 42
@@ -21,26 +23,40 @@ class Cue(NamedTuple):
     text: str
 
 
-def to_srt(segments: Iterable[Segment]) -> str:
-    return "".join(f"{number}\n{_times(cue, ',')}\n{cue.text}\n\n" for number, cue in enumerate(_cues(segments), 1))
+def to_srt(segments: Iterable[Segment], label_speakers: bool = False) -> str:
+    cues = enumerate(_cues(segments, label_speakers), 1)
+    return "".join(f"{number}\n{_times(cue, ',')}\n{cue.text}\n\n" for number, cue in cues)
 
 
-def to_vtt(segments: Iterable[Segment]) -> str:
-    cues = (f"{_times(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in _cues(segments))
-    return "WEBVTT\n\n" + "".join(cues)
+def to_vtt(segments: Iterable[Segment], label_speakers: bool = False) -> str:
+    cues = _cues(segments, label_speakers)
+    return "WEBVTT\n\n" + "".join(f"{_times(cue, '.')}\n{html.escape(cue.text, quote=False)}\n\n" for cue in cues)
 
 
-def _cues(segments: Iterable[Segment]) -> Iterator[Cue]:
-    parts: list[Sequence[Word]] = []
+def _cues(segments: Iterable[Segment], label_speakers: bool) -> list[Cue]:
+    """The cues of one channel never overlap. Those of two do, where both speak at once."""
+    parts_by_channel: dict[int, list[Sequence[Word]]] = {}
     for segment in segments:
         if words := _words(segment):
-            parts += split_to_fit(words, _fits_cue)
-    for index, words in enumerate(parts):
-        start_seconds = words[0].start_seconds
-        end_seconds = max(words[-1].end_seconds, start_seconds + MIN_CUE_SECONDS)
-        if index + 1 < len(parts):
-            end_seconds = min(end_seconds, parts[index + 1][0].start_seconds)
-        yield Cue(start_seconds, end_seconds, "\n".join(_lines(words)))
+            label = f"{speaker_label(segment.channel)}:" if label_speakers and segment.channel else ""
+            parts = split_to_fit(words, partial(_fits_cue, label))
+            parts_by_channel.setdefault(segment.channel, []).extend(_labelled(label, part) for part in parts)
+    cues = []
+    for parts in parts_by_channel.values():
+        for index, words in enumerate(parts):
+            start_seconds = words[0].start_seconds
+            end_seconds = max(words[-1].end_seconds, start_seconds + MIN_CUE_SECONDS)
+            if index + 1 < len(parts):
+                end_seconds = min(end_seconds, parts[index + 1][0].start_seconds)
+            cues.append(Cue(start_seconds, end_seconds, "\n".join(_lines(words))))
+    return sorted(cues, key=lambda cue: cue.start_seconds)
+
+
+def _labelled(label: str, words: Sequence[Word]) -> Sequence[Word]:
+    """The label joins the first word, so that it counts towards the line's length and never stands alone."""
+    first = words[0]
+    text = f"{label} {first.text}"
+    return [Word(text=text, start_seconds=first.start_seconds, end_seconds=first.end_seconds), *words[1:]]
 
 
 def _words(segment: Segment) -> Sequence[Word]:
@@ -66,8 +82,8 @@ def _lines(words: Sequence[Word]) -> list[str]:
     return [_line(part) for part in split_to_fit(words, _fits_line)]
 
 
-def _fits_cue(words: Sequence[Word]) -> bool:
-    return seconds_of(words) <= MAX_CUE_SECONDS and len(_lines(words)) <= MAX_LINES
+def _fits_cue(label: str, words: Sequence[Word]) -> bool:
+    return seconds_of(words) <= MAX_CUE_SECONDS and len(_lines(_labelled(label, words))) <= MAX_LINES
 
 
 def _times(cue: Cue, decimal_mark: str) -> str:

@@ -133,10 +133,12 @@ class Transcription(_message.Message):
     HEARD_SECONDS_FIELD_NUMBER: _builtins.int
     TOTAL_SECONDS_FIELD_NUMBER: _builtins.int
     IGNORED_FIELD_NUMBER: _builtins.int
+    UNREADABLE_FIELD_NUMBER: _builtins.int
+    CUT_SHORT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """the parts' texts join as they are"""
     language: _builtins.str
-    """that is spoken, as an ISO 639-1 code; empty until it is known"""
+    """the most spoken so far, as an ISO 639-1 code; empty until it is known"""
     heard_seconds: _builtins.float
     """of the recording so far"""
     total_seconds: _builtins.float
@@ -147,6 +149,14 @@ class Transcription(_message.Message):
     def ignored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """the hints that this recogniser cannot take, such as "prompt" """
 
+    @_builtins.property
+    def unreadable(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimeRange]:
+        """in the last part: where the file is damaged, and was heard as silence"""
+
+    @_builtins.property
+    def cut_short(self) -> _containers.RepeatedCompositeFieldContainer[Global___TimeRange]:
+        """in the last part: where the text met the token limit, so that words may be missing"""
+
     def __init__(
         self,
         *,
@@ -156,14 +166,38 @@ class Transcription(_message.Message):
         heard_seconds: _builtins.float = ...,
         total_seconds: _builtins.float = ...,
         ignored: _abc.Iterable[_builtins.str] | None = ...,
+        unreadable: _abc.Iterable[Global___TimeRange] | None = ...,
+        cut_short: _abc.Iterable[Global___TimeRange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heard_seconds", b"heard_seconds", "ignored", b"ignored", "language", b"language", "segments", b"segments", "text", b"text", "total_seconds", b"total_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cut_short", b"cut_short", "heard_seconds", b"heard_seconds", "ignored", b"ignored", "language", b"language", "segments", b"segments", "text", b"text", "total_seconds", b"total_seconds", "unreadable", b"unreadable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Transcription: _TypeAlias = Transcription  # noqa: Y015
+
+@_typing.final
+class TimeRange(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    END_SECONDS_FIELD_NUMBER: _builtins.int
+    start_seconds: _builtins.float
+    end_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        start_seconds: _builtins.float = ...,
+        end_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "start_seconds", b"start_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TimeRange: _TypeAlias = TimeRange  # noqa: Y015
 
 @_typing.final
 class Reply(_message.Message):

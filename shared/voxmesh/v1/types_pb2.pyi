@@ -598,6 +598,8 @@ class Hearing(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     SKIP_VAD_FIELD_NUMBER: _builtins.int
     LANGUAGES_FIELD_NUMBER: _builtins.int
+    TRACK_FIELD_NUMBER: _builtins.int
+    PREVIOUS_LANGUAGE_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """text that might have come before the audio, as a hint for style and spelling"""
     temperature: _builtins.float
@@ -610,6 +612,10 @@ class Hearing(_message.Message):
     """give each segment's tokens"""
     skip_vad: _builtins.bool
     """all the audio goes to the recogniser, whether or not a voice is detected in it"""
+    track: _builtins.int
+    """the file's sound track, counted from 1; 0 is its default track"""
+    previous_language: _builtins.str
+    """spoken just before the audio; it is preferred where the language is in doubt"""
     @_builtins.property
     def keywords(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """names and terms that the audio may hold"""
@@ -629,10 +635,12 @@ class Hearing(_message.Message):
         logprobs: _builtins.bool = ...,
         skip_vad: _builtins.bool = ...,
         languages: _abc.Iterable[_builtins.str] | None = ...,
+        track: _builtins.int = ...,
+        previous_language: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keywords", b"keywords", "languages", b"languages", "logprobs", b"logprobs", "prompt", b"prompt", "skip_vad", b"skip_vad", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keywords", b"keywords", "languages", b"languages", "logprobs", b"logprobs", "previous_language", b"previous_language", "prompt", b"prompt", "skip_vad", b"skip_vad", "temperature", b"temperature", "timestamps", b"timestamps", "track", b"track", "translate", b"translate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -652,6 +660,7 @@ class Segment(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     NO_SPEECH_PROB_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
+    CHANNEL_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """with the space before it"""
     start_seconds: _builtins.float
@@ -661,6 +670,8 @@ class Segment(_message.Message):
     """Whisper's, of the segment's window"""
     language: _builtins.str
     """that is spoken, as an ISO 639-1 code; empty if the recogniser does not tell"""
+    channel: _builtins.int
+    """counted from 1, where each channel has a speaker of its own; otherwise 0"""
     @_builtins.property
     def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]: ...
     @_builtins.property
@@ -676,10 +687,11 @@ class Segment(_message.Message):
         temperature: _builtins.float = ...,
         no_speech_prob: _builtins.float = ...,
         language: _builtins.str = ...,
+        channel: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "language", b"language", "no_speech_prob", b"no_speech_prob", "start_seconds", b"start_seconds", "temperature", b"temperature", "text", b"text", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["channel", b"channel", "end_seconds", b"end_seconds", "language", b"language", "no_speech_prob", b"no_speech_prob", "start_seconds", b"start_seconds", "temperature", b"temperature", "text", b"text", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -949,6 +961,7 @@ class Event(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    IS_CUT_SHORT_FIELD_NUMBER: _builtins.int
     heard: _builtins.str
     """the transcript of one clip in the prompt"""
     text: _builtins.str
@@ -958,6 +971,8 @@ class Event(_message.Message):
     """it comes before the text, and is never spoken"""
     language: _builtins.str
     """with `heard`"""
+    is_cut_short: _builtins.bool
+    """with `heard`: the text met the token limit"""
     @_builtins.property
     def finish(self) -> Global___Finish:
         """the last event"""
@@ -997,10 +1012,11 @@ class Event(_message.Message):
         segments: _abc.Iterable[Global___Segment] | None = ...,
         logprobs: _abc.Iterable[Global___TokenLogprob] | None = ...,
         checkpoint: Global___Checkpoint | None = ...,
+        is_cut_short: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "checkpoint", b"checkpoint", "event", b"event", "finish", b"finish", "heard", b"heard", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "checkpoint", b"checkpoint", "event", b"event", "finish", b"finish", "heard", b"heard", "language", b"language", "logprobs", b"logprobs", "reasoning", b"reasoning", "segments", b"segments", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "checkpoint", b"checkpoint", "event", b"event", "finish", b"finish", "heard", b"heard", "is_cut_short", b"is_cut_short", "language", b"language", "logprobs", b"logprobs", "reasoning", b"reasoning", "segments", b"segments", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["heard", "text", "audio", "finish", "tool_call", "work", "reasoning"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015

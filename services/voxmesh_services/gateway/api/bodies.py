@@ -168,13 +168,13 @@ class Extensions(Body):
 class TranscriptionConfig(Body):
     model: str = ""
     language: Language = ""
-    languages: list[Language] = []  # with several, the language is detected
+    languages: list[Language] = []  # with several, the language is detected among them
     prompt: str = ""
     keywords: list[str] = []
     delay: str | None = None  # an ignored hint
 
     def to_hearing(self) -> types_pb2.Hearing:
-        return types_pb2.Hearing(prompt=self.prompt, keywords=self.keywords)
+        return types_pb2.Hearing(prompt=self.prompt, keywords=self.keywords, languages=self.languages)
 
     @property
     def spoken_language(self) -> str:

@@ -1,7 +1,7 @@
 """Transcribing a recording of any length. Each window of speech is a separate call, retried and routed alone."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, nullcontext
 from typing import IO, Any
@@ -9,9 +9,10 @@ from typing import IO, Any
 from voxmesh.client import join_transcription
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import check_recognizer_supports
-from voxmesh.transcripts.segments import UNSPACED_SCRIPT, split_segment
+from voxmesh.transcripts.segments import UNSPACED_SCRIPT
+from voxmesh.transcripts.speakers import ChannelMerger, join_texts
 from voxmesh.transcripts.speech_windows import SpeechWindow
-from voxmesh.v1.gateway_pb2 import Transcription
+from voxmesh.v1.gateway_pb2 import TimeRange, Transcription
 from voxmesh.v1.types_pb2 import Capabilities, Event, Options, Segment
 from voxmesh_services.gateway.routing.context import Backend, RequestContext
 from voxmesh_services.gateway.routing.window_reader import WindowReader
@@ -21,6 +22,7 @@ TranscribeWindow = Callable[[RequestContext, Chunk, Options], Coroutine[Any, Any
 # These apply to an encoder that states no limits of its own.
 WINDOW_SECONDS = 30
 BATCH_WINDOWS = 4
+SHORT_WINDOW_SECONDS = 8  # a shorter window's language is in doubt, so it waits for that of the window before it
 
 
 class Recording:
@@ -36,7 +38,9 @@ class Recording:
         check_recognizer_supports(options.hearing, self._encoder.model, capabilities)
         self.ignored = ["prompt"] if options.hearing.prompt and not capabilities.takes_prompt else []
         self._options = options
-        self._language = options.language
+        self._characters_by_language: Counter[str] = Counter()
+        self._merger = ChannelMerger()
+        self._cut_short: list[TimeRange] = []
         self._has_text = False
 
     async def whole(self, file: IO[bytes]) -> Transcription:
@@ -44,23 +48,21 @@ class Recording:
             return join_transcription([part async for part in parts])
 
     async def parts(self, file: IO[bytes]) -> Parts:
-        """Yield a part for each window, and a last one without text."""
+        """Yield a part for each window, and a last one. Text waits until no channel can give any before it."""
         limits = self._encoder.limits
         window_seconds = limits.get("window_seconds", WINDOW_SECONDS)
         max_pending = limits.get("batch_windows", BATCH_WINDOWS) * self._backend.replicas.count("encoder")
-        skip_vad = self._options.hearing.skip_vad
+        hearing = self._options.hearing
         pending: deque[tuple[SpeechWindow, asyncio.Task[Event]]] = deque()
         with self._context.admit():
-            reader = WindowReader(file, limits["sample_rate"], window_seconds, skip_vad, self._context.expires_at)
+            reader = WindowReader(file, limits["sample_rate"], window_seconds, hearing, self._context.expires_at)
             try:
-                is_first = True
+                latest: dict[int, asyncio.Task[Event]] = {}  # by channel
                 async for window in reader:
-                    pending.append((window, asyncio.create_task(self._transcribe(window, is_first))))
-                    is_first = False
-                    # The first window that holds words decides the language of all the others.
-                    while pending and (
-                        pending[0][1].done() or len(pending) >= max_pending or not (self._language or self._has_text)
-                    ):
+                    task = asyncio.create_task(self._transcribe(window, not latest, latest.get(window.channel)))
+                    latest[window.channel] = task
+                    pending.append((window, task))
+                    while pending and (pending[0][1].done() or len(pending) >= max_pending):
                         yield await self._next_part(pending, reader)
                 while pending:
                     yield await self._next_part(pending, reader)
@@ -69,13 +71,18 @@ class Recording:
                     task.cancel()
                 await asyncio.gather(reader.aclose(), *(task for _, task in pending), return_exceptions=True)
             self._context.finished = True
-            yield self._part(heard_seconds=reader.total_seconds, total_seconds=reader.total_seconds)
+            last = self._part(heard_seconds=reader.total_seconds, total_seconds=reader.total_seconds)
+            last.unreadable.extend(reader.unreadable)
+            last.cut_short.extend(self._cut_short)
+            self._fill(last, self._merger.take())
+            yield last
 
     def _part(self, heard_seconds: float, total_seconds: float) -> Transcription:
         if not self._context.is_turn:  # a conversation counts its own audio
             self._context.log.totals["input_audio_seconds"] = min(heard_seconds, total_seconds)
+        characters = self._characters_by_language
         return Transcription(
-            language=self._language,
+            language=self._options.language or max(characters, key=characters.__getitem__, default=""),
             heard_seconds=round(min(heard_seconds, total_seconds), 3),
             total_seconds=round(total_seconds, 3),
             ignored=self.ignored,
@@ -86,25 +93,37 @@ class Recording:
     ) -> Transcription:
         window, task = pending.popleft()
         result = await task
-        self._language = self._language or result.language
-        part = self._part(window.end_seconds, reader.total_seconds)
-        if not result.heard:
-            return part
-        needs_space = self._has_text and not UNSPACED_SCRIPT.match(result.heard)
-        part.text = f" {result.heard}" if needs_space else result.heard
-        self._has_text = True
-        hearing = self._options.hearing
-        if hearing.timestamps or hearing.logprobs:
-            for segment in result.segments or [Segment(text=f" {result.heard}")]:
-                window.place(segment)
-                part.segments.extend(split_segment(segment))
+        if result.is_cut_short:
+            self._cut_short.append(TimeRange(start_seconds=window.start_seconds, end_seconds=window.end_seconds))
+        segments = (list(result.segments) or [Segment(text=f" {result.heard}")]) if result.heard else []
+        for segment in segments:
+            window.place(segment)
+            segment.language = segment.language or result.language or self._options.language
+            if segment.language:
+                self._characters_by_language[segment.language] += len(segment.text)
+        self._merger.add(segments)
+        part = self._part(min(window.end_seconds, window.settled_seconds), reader.total_seconds)
+        self._fill(part, self._merger.take(window.settled_seconds))
         return part
 
-    async def _transcribe(self, window: SpeechWindow, is_first: bool) -> Event:
+    def _fill(self, part: Transcription, sentences: list[Segment]) -> None:
+        if text := join_texts(sentences):
+            part.text = f" {text}" if self._has_text and not UNSPACED_SCRIPT.match(text) else text
+            self._has_text = True
+        if self._options.hearing.timestamps or self._options.hearing.logprobs:
+            part.segments.extend(sentences)
+
+    async def _transcribe(self, window: SpeechWindow, is_first: bool, previous: asyncio.Task[Event] | None) -> Event:
         requested = self._options
-        options = Options(language=self._language, hearing=requested.hearing, batch=requested.batch or not is_first)
+        options = Options(language=requested.language, hearing=requested.hearing, batch=requested.batch or not is_first)
         if requested.HasField("seed"):
             options.seed = requested.seed
+        is_short = len(window.frame_positions) * window.frame_seconds < SHORT_WINDOW_SECONDS
+        if previous and is_short and not requested.language:
+            before = await previous
+            options.hearing.previous_language = before.segments[-1].language if before.segments else before.language
+        if window.channel and not options.hearing.timestamps:  # the channels are merged by their sentences' times
+            options.hearing.timestamps = "segment"
         options.hearing.skip_vad = not window.is_doubtful  # the encoder checks only a doubtful window for speech
         options.timeline = options.batch  # timeline events keep a long wait in the queue from seeming a stall
         chunk = Chunk("audio_samples", tensors={"samples": window.samples}, boundary=True)

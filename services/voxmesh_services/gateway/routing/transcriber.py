@@ -6,8 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
+import numpy as np
+
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import check_options
+from voxmesh.transcripts.speakers import join_texts
+from voxmesh.transcripts.speech_windows import quietest_moment
 from voxmesh.v1.types_pb2 import Capabilities, Event, HeardToken, Media, Message, Options, Part, Sampling, Segment
 from voxmesh_services.gateway.routing.chat_plan import ChatPlan
 from voxmesh_services.gateway.routing.context import Backend, RequestContext
@@ -21,6 +25,8 @@ OnWork = Callable[[Event], None]  # it receives the events of a request's timeli
 TRANSCRIBE_PROMPT = "Transcribe the audio into text."
 TRANSLATE_PROMPT = "Translate the audio into English text."
 MAX_WINDOW_TOKENS = 1024
+MIN_HALVED_SECONDS = 8  # a shorter window meets that limit only if the thinker loops
+PAUSE_FRACTION = 0.01  # of a window: the length of the quiet stretch in which it is cut
 
 
 class ClipTranscript(NamedTuple):
@@ -110,11 +116,29 @@ class ThinkerTranscriber(MeshTranscriber):
         prompt = TRANSLATE_PROMPT if hearing.translate else TRANSCRIBE_PROMPT
         if options.language:
             prompt += f" Its language code is {options.language}."
+        elif hearing.languages:
+            prompt += f" Its language code is one of {', '.join(hearing.languages)}."
         if hearing.prompt or hearing.keywords:
             prompt += f" Context: {', '.join(filter(None, [hearing.prompt, *hearing.keywords]))}"
-        messages = [Message(role="user", parts=[Part(media=Media(kind=window.kind)), Part(text=prompt)])]
         options.MergeFrom(Options(thinker=Sampling(temperature=hearing.temperature), max_tokens=MAX_WINDOW_TOKENS))
+        return await self._prompt_thinker(context, window.tensors["samples"], prompt, options)
+
+    async def _prompt_thinker(
+        self, context: RequestContext, samples: np.ndarray, prompt: str, options: Options
+    ) -> Event:
+        """If the text meets the token limit, transcribe the samples again in halves."""
+        window = Chunk("audio_samples", tensors={"samples": samples}, boundary=True)
+        messages = [Message(role="user", parts=[Part(media=Media(kind=window.kind)), Part(text=prompt)])]
         plan = ChatPlan(self._backend, messages, [window], self.becomes_text)
-        async with aclosing(ResumableCall(context, options, plan, messages).events()) as events:
-            text = "".join([event.text async for event in events])
-        return Event(heard=text.strip())
+        async with aclosing(ResumableCall(context, options, plan, messages).events()) as stream:
+            events = [event async for event in stream]
+        text = "".join(event.text for event in events).strip()
+        is_cut_short = any(event.finish.reason == "length" for event in events)
+        seconds = len(samples) / self._backend.replicas.describe("encoder").limits["sample_rate"]
+        if not is_cut_short or seconds < MIN_HALVED_SECONDS:
+            return Event(heard=text, is_cut_short=is_cut_short)
+        third = len(samples) // 3
+        cut = third + quietest_moment(np.abs(samples[third : 2 * third]), round(PAUSE_FRACTION * len(samples)) + 1)
+        halves = [await self._prompt_thinker(context, half, prompt, options) for half in np.split(samples, [cut])]
+        text = join_texts(Segment(text=f" {half.heard}") for half in halves if half.heard)
+        return Event(heard=text, is_cut_short=any(half.is_cut_short for half in halves))

@@ -9,6 +9,8 @@ from voxmesh.core.limits import MAX_RECORDING_SECONDS
 from voxmesh.errors import Cancelled, TimedOut
 from voxmesh.runtime.cores import lower_priority
 from voxmesh.transcripts.speech_windows import FileWindows, SpeechWindow
+from voxmesh.v1.gateway_pb2 import TimeRange
+from voxmesh.v1.types_pb2 import Hearing
 
 NORMAL_PRIORITY_BLOCKS = 20  # the first window lies within these blocks; the rest is decoded at a low priority
 
@@ -17,9 +19,11 @@ class WindowReader:
     """One thread does all the work, so that the decoder is never closed while it runs."""
 
     def __init__(
-        self, file: IO[bytes], rate: int, window_seconds: float, skip_vad: bool, expires_at: float | None
+        self, file: IO[bytes], rate: int, window_seconds: float, hearing: Hearing, expires_at: float | None
     ) -> None:
-        self._file = FileWindows(file, MAX_RECORDING_SECONDS, rate, window_seconds, skip_vad, self._on_block)
+        self._file = FileWindows(
+            file, MAX_RECORDING_SECONDS, rate, window_seconds, hearing.skip_vad, self._on_block, hearing.track
+        )
         self._expires_at = expires_at
         self._thread = ThreadPoolExecutor(1, "recording")
         self._stopped = False
@@ -27,6 +31,10 @@ class WindowReader:
     @property
     def total_seconds(self) -> float:
         return self._file.total_seconds
+
+    @property
+    def unreadable(self) -> list[TimeRange]:
+        return [TimeRange(start_seconds=start, end_seconds=end) for start, end in self._file.unreadable]
 
     def __aiter__(self) -> Self:
         return self

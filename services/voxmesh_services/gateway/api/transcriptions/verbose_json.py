@@ -5,6 +5,7 @@ from typing import Any
 
 from voxmesh.transcripts.languages import LANGUAGE_NAMES
 from voxmesh.transcripts.segments import compression_ratio
+from voxmesh.transcripts.speakers import speaker_label
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh.v1.types_pb2 import Segment
 
@@ -27,6 +28,16 @@ def verbose_json(whole: Transcription, granularities: Collection[str], translate
     return body
 
 
+def losses_json(whole: Transcription) -> dict[str, list[dict[str, float]]]:
+    """The fields that say where words may be missing. They are absent if nothing was lost."""
+    losses = {"unreadable": whole.unreadable, "cut_short": whole.cut_short}
+    return {
+        name: [{"start": round(piece.start_seconds, 3), "end": round(piece.end_seconds, 3)} for piece in pieces]
+        for name, pieces in losses.items()
+        if pieces
+    }
+
+
 def _segment(index: int, segment: Segment) -> dict[str, Any]:
     return {
         "id": index,
@@ -39,4 +50,5 @@ def _segment(index: int, segment: Segment) -> dict[str, Any]:
         "avg_logprob": sum(token.logprob for token in segment.tokens) / max(1, len(segment.tokens)),
         "compression_ratio": compression_ratio(segment.text),
         "no_speech_prob": segment.no_speech_prob,
-    }
+        "language": segment.language,
+    } | ({"speaker": speaker_label(segment.channel)} if segment.channel else {})
