@@ -157,8 +157,34 @@ def test_damaged_packets_become_silence_and_are_reported(container, end_seconds)
         decode_audio(damaged(file, -1, 11), RATE)
 
 
-def test_a_join_is_not_reported_as_damage():
-    with AudioFile(io.BytesIO(2 * encode_audio(tone(1), RATE, "mp3", "libmp3lame")), 60) as audio:
+@pytest.mark.parametrize("names", [("flac", "flac"), ("ogg", "libopus")], ids=lambda names: names[0])
+def test_damage_that_the_demuxer_skips_is_reported(names):
+    file = bytearray(encode_audio(hiss(6), RATE, *names))
+    file[len(file) // 2 : len(file) // 2 + 50] = bytes(50)
+    with AudioFile(io.BytesIO(file), 60) as audio:
+        assert sum(map(len, audio.blocks(RATE))) / RATE == pytest.approx(6, abs=0.05)
+    assert audio.unreadable == [pytest.approx((3, 3), abs=1.1)]
+
+
+def test_raw_aac_is_read_past_a_damaged_header():
+    samples = np.tile(question(), 2)
+    file = encode_audio(samples, RATE, "adts", "aac", to_rate=48000, channels=2)
+    with av.open(io.BytesIO(file)) as container:
+        starts = [bytes(packet)[:150] for packet in container.demux() if packet.size > 20]
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        start = starts[rng.integers(len(starts))]
+        assert len(decode_audio(file.replace(start, rng.bytes(len(start))), RATE)) > len(samples) - RATE // 2
+
+
+@pytest.mark.parametrize("container", ["matroska", "mp4"])
+def test_sound_alone_counts_from_its_own_start(container):
+    assert len(decode_audio(media_file({5: tone(3)}, container=container), RATE)) / RATE == pytest.approx(3, abs=0.1)
+
+
+@pytest.mark.parametrize("names", [("mp3", "libmp3lame"), ("ogg", "libopus")], ids=lambda names: names[0])
+def test_a_join_is_not_reported_as_damage(names):
+    with AudioFile(io.BytesIO(2 * encode_audio(tone(1), RATE, *names)), 60) as audio:
         assert sum(map(len, audio.blocks(RATE))) > 1.9 * RATE and not audio.unreadable
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from helpers import encode_audio
-from sounds import RATE, hiss
+from media_files import media_file
+from sounds import RATE, hiss, question
 from voxmesh.transcripts.speakers import ChannelMerger
 from voxmesh.transcripts.subtitles import to_srt
 from voxmesh.v1.types_pb2 import Capabilities, Event, Finish, Hearing, Options, Segment
@@ -67,6 +68,20 @@ async def test_a_window_that_meets_the_token_limit_is_heard_in_halves(
     lengths = np.array(whole.text.split(), int)
     assert (len(lengths), lengths.sum()) == (num_pieces, len(samples))
     assert [piece.end_seconds for piece in whole.cut_short] == ([24] if is_cut_short else [])
+
+
+async def test_without_word_times_a_call_is_merged_turn_by_turn(backend):
+    async def transcribe_window(context, window, options):
+        return Event(heard="words")
+
+    channels = np.zeros((2, 20 * RATE), np.float32)
+    for turn in range(4):
+        channels[turn % 2, 5 * turn * RATE :][: len(question())] = question()
+    file = io.BytesIO(media_file(channels, container="wav", codec="pcm_s16le"))
+    options = Options(hearing=Hearing(timestamps="segment"))
+    whole = await recording.Recording(backend, options, Capabilities(), transcribe_window).whole(file)
+    assert [segment.channel for segment in whole.segments] == [1, 2, 1, 2]
+    assert [segment.start_seconds for segment in whole.segments] == pytest.approx([0, 5, 10, 15], abs=0.4)
 
 
 def said(channel, start, text):

@@ -24,8 +24,10 @@ JOINABLE_CONTAINERS = ("mp3", "aac", "ogg", "mpeg", "mpegts")
 EXACT_LENGTH_CONTAINERS = ("flac", "mov", "matroska")
 JOIN_HEADER = re.compile(rb"ID3|TAG|OpusHead|OpusTags|vorbis")  # such a packet marks a join, and is no damage
 # These containers store their packets' times. For the others, the demuxer only estimates them.
-TIMED_CONTAINERS = ("mov", "matroska", "mpeg", "ogg", "flv", "asf", "avi")
+TIMED_CONTAINERS = ("mov", "matroska", "mpeg", "ogg", "flac", "flv", "asf", "avi")
+CHECKSUMMED_CONTAINERS = ("ogg", "flac")  # their demuxers skip damage, so that it shows only as a gap
 MIN_GAP_SECONDS = 0.1  # a smaller step in the timestamps is jitter
+MIN_SKIPPED_SECONDS = 0.05  # the same for checksummed containers, where a lost frame may be shorter than that
 CLOCK_RESET_SECONDS = 300  # in a joinable container, a larger step starts another recording
 SILENT_FRAME_SAMPLES = 2**14
 FREE_BAD_PACKETS = 1024  # a file may have these, and BAD_PACKETS_PER_SECOND more for each second
@@ -65,6 +67,9 @@ class AudioFile:
             self._container = open_media(file)
             self._track_index = _choose_track(self._container, track)
             self.stated_seconds = (self._container.duration or 0) / av.time_base
+            self._start_seconds = (self._container.start_time or 0) / av.time_base
+            if self._container.format.name.startswith("matroska"):  # it states the time of its end
+                self.stated_seconds = max(0, self.stated_seconds - self._start_seconds)
             if self.stated_seconds > max_seconds:  # the header may hold only a poor estimate
                 self.stated_seconds = self._count_seconds()
                 self._container.close()
@@ -131,14 +136,18 @@ class AudioFile:
     def _frames_with_gaps_filled(self) -> Iterator[av.AudioFrame]:
         is_timed = self._container.format.name.startswith(TIMED_CONTAINERS)
         is_joinable = self._container.format.name in JOINABLE_CONTAINERS
-        origin_seconds = (self._container.start_time or 0) / av.time_base
+        is_checksummed = self._container.format.name in CHECKSUMMED_CONTAINERS
+        min_gap_seconds = MIN_SKIPPED_SECONDS if is_checksummed else MIN_GAP_SECONDS
+        origin_seconds = self._start_seconds
         for frame, gap_seconds in self._readable_frames():
             if is_timed and frame.time is not None:
                 step_seconds = frame.time - origin_seconds - self.decoded_seconds
                 if step_seconds < -1 or (is_joinable and step_seconds > CLOCK_RESET_SECONDS):
                     origin_seconds += step_seconds
-                elif step_seconds > MIN_GAP_SECONDS:
+                elif step_seconds > min_gap_seconds:
                     gap_seconds = step_seconds
+                    if is_checksummed:
+                        self._note_unreadable(self.decoded_seconds, self.decoded_seconds + gap_seconds)
             if gap_seconds:
                 check_size("the audio", int(self.decoded_seconds + gap_seconds), self._max_seconds, "seconds")
                 yield from _silence_like(frame, gap_seconds)
@@ -150,7 +159,7 @@ class AudioFile:
         last_error = None
         num_bad_packets = 0
         lost_seconds = 0.0
-        for packet in self._container.demux(audio=self._track_index):
+        for packet in self._packets():
             try:
                 frames = packet.decode()
             except av.FFmpegError as error:
@@ -167,6 +176,16 @@ class AudioFile:
                 lost_seconds = 0
         if last_error and not self.decoded_seconds:
             raise last_error
+
+    def _packets(self) -> Iterator[av.Packet]:
+        """A demuxer of raw frames stops at a damaged header, and finds the next frame if it is asked again."""
+        for _ in range(FREE_BAD_PACKETS if self._container.format.name in JOINABLE_CONTAINERS else 0):
+            try:
+                yield from self._container.demux(audio=self._track_index)
+                return
+            except av.InvalidDataError:
+                self._note_unreadable(self.decoded_seconds, self.decoded_seconds)
+        yield from self._container.demux(audio=self._track_index)
 
     def _note_unreadable(self, start_seconds: float, end_seconds: float) -> None:
         if self.unreadable and start_seconds < self.unreadable[-1][1] + UNREADABLE_MERGE_SECONDS:

@@ -62,6 +62,11 @@ def text_of(words: Sequence[Word]) -> str:
     return "".join(word.text for word in words)
 
 
+def with_space_before(text: str) -> str:
+    """Prepare a text to follow another."""
+    return f" {text}" if text and not UNSPACED_SCRIPT.match(text) else text
+
+
 def seconds_of(words: Sequence[Word]) -> float:
     return words[-1].end_seconds - words[0].start_seconds
 

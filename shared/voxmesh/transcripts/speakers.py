@@ -9,7 +9,7 @@ from itertools import groupby
 from string import ascii_uppercase
 
 from voxmesh.media.channels import MAX_SEPARATE_CHANNELS
-from voxmesh.transcripts.segments import UNSPACED_SCRIPT, split_segment
+from voxmesh.transcripts.segments import split_segment
 from voxmesh.v1.types_pb2 import Segment
 
 UNKNOWN_SPEAKER = "unknown"
@@ -57,9 +57,7 @@ def _is_echo(sentence: Segment, earlier: Segment) -> bool:
 
 
 def join_texts(segments: Iterable[Segment]) -> str:
-    """Each text brings the space before it, which a script without spaces does not take."""
-    texts = (segment.text for segment in segments)
-    return "".join(text.lstrip() if UNSPACED_SCRIPT.match(text.lstrip()) else text for text in texts).strip()
+    return "".join(segment.text for segment in segments).strip()
 
 
 def to_dialogue(segments: Sequence[Segment]) -> str:

@@ -5,8 +5,8 @@ The windows depend on the samples alone, and not on the blocks in which those ar
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -62,6 +62,22 @@ class SpeechWindow:
     @property
     def end_seconds(self) -> float:
         return float(self.frame_positions[-1] + 1) * self.frame_seconds
+
+    def turns(self, rate: int) -> list["SpeechWindow"]:
+        """Split the window where silence was removed, and leave out the parts that hold no speech."""
+        frame_samples = round(self.frame_seconds * rate)
+        cuts = [0, *np.flatnonzero(np.diff(self.frame_positions) > 1) + 1, len(self.frame_positions)]
+        turns = [
+            replace(
+                self,
+                samples=self.samples[first * frame_samples : end * frame_samples],
+                frame_positions=self.frame_positions[first:end],
+                is_speech=self.is_speech[first:end],
+            )
+            for first, end in pairwise(cuts)
+            if np.count_nonzero(self.is_speech[first:end]) >= MIN_SPEECH_FRAMES
+        ]
+        return _in_order(turns, self.settled_seconds)
 
     def place(self, segment: Segment) -> None:
         """Convert a segment's times, which count from the start of this window, to times in the recording."""

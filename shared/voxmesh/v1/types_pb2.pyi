@@ -987,7 +987,7 @@ class Event(_message.Message):
 
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]:
-        """with `heard`, if `Hearing` asks for timestamps or logprobs"""
+        """with `heard`, if `Hearing` asks for timestamps or logprobs, or channels were merged"""
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprob]:

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, nullcontext
 from typing import IO, Any
 
 from voxmesh.client import join_transcription
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import check_recognizer_supports
-from voxmesh.transcripts.segments import UNSPACED_SCRIPT
+from voxmesh.transcripts.segments import with_space_before
 from voxmesh.transcripts.speakers import ChannelMerger, join_texts
 from voxmesh.transcripts.speech_windows import SpeechWindow
 from voxmesh.v1.gateway_pb2 import TimeRange, Transcription
@@ -38,6 +38,7 @@ class Recording:
         check_recognizer_supports(options.hearing, self._encoder.model, capabilities)
         self.ignored = ["prompt"] if options.hearing.prompt and not capabilities.takes_prompt else []
         self._options = options
+        self._gives_word_times = capabilities.gives_tokens
         self._characters_by_language: Counter[str] = Counter()
         self._merger = ChannelMerger()
         self._cut_short: list[TimeRange] = []
@@ -58,7 +59,7 @@ class Recording:
             reader = WindowReader(file, limits["sample_rate"], window_seconds, hearing, self._context.expires_at)
             try:
                 latest: dict[int, asyncio.Task[Event]] = {}  # by channel
-                async for window in reader:
+                async for window in self._windows(reader):
                     task = asyncio.create_task(self._transcribe(window, not latest, latest.get(window.channel)))
                     latest[window.channel] = task
                     pending.append((window, task))
@@ -76,6 +77,13 @@ class Recording:
             last.cut_short.extend(self._cut_short)
             self._fill(last, self._merger.take())
             yield last
+
+    async def _windows(self, reader: WindowReader) -> AsyncIterator[SpeechWindow]:
+        """Without word times, channels can be merged only if each turn is a window of its own."""
+        async for window in reader:
+            by_turns = window.channel and not self._gives_word_times
+            for part in window.turns(self._encoder.limits["sample_rate"]) if by_turns else [window]:
+                yield part
 
     def _part(self, heard_seconds: float, total_seconds: float) -> Transcription:
         if not self._context.is_turn:  # a conversation counts its own audio
@@ -108,7 +116,7 @@ class Recording:
 
     def _fill(self, part: Transcription, sentences: list[Segment]) -> None:
         if text := join_texts(sentences):
-            part.text = f" {text}" if self._has_text and not UNSPACED_SCRIPT.match(text) else text
+            part.text = with_space_before(text) if self._has_text else text
             self._has_text = True
         if self._options.hearing.timestamps or self._options.hearing.logprobs:
             part.segments.extend(sentences)

@@ -10,7 +10,7 @@ import numpy as np
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import check_options
-from voxmesh.transcripts.speakers import join_texts
+from voxmesh.transcripts.segments import with_space_before
 from voxmesh.transcripts.speech_windows import quietest_moment
 from voxmesh.v1.types_pb2 import Capabilities, Event, HeardToken, Media, Message, Options, Part, Sampling, Segment
 from voxmesh_services.gateway.routing.chat_plan import ChatPlan
@@ -140,5 +140,5 @@ class ThinkerTranscriber(MeshTranscriber):
         third = len(samples) // 3
         cut = third + quietest_moment(np.abs(samples[third : 2 * third]), round(PAUSE_FRACTION * len(samples)) + 1)
         halves = [await self._prompt_thinker(context, half, prompt, options) for half in np.split(samples, [cut])]
-        text = join_texts(Segment(text=f" {half.heard}") for half in halves if half.heard)
+        text = "".join(with_space_before(half.heard) for half in halves).strip()
         return Event(heard=text, is_cut_short=any(half.is_cut_short for half in halves))
