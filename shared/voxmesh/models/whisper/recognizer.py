@@ -1,7 +1,10 @@
 """Whisper as the encoder stage."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,14 +14,16 @@ from transformers import WhisperConfig, WhisperFeatureExtractor
 
 from voxmesh.core.schema import Dim, Field, Schema
 from voxmesh.kernels import Kernels
-from voxmesh.models.whisper.decoder import Feed, WhisperDecoder
+from voxmesh.models.whisper.decoder import Feed, WhisperDecoder, WindowCache
 from voxmesh.models.whisper.encoder import WhisperEncoder
+from voxmesh.models.whisper.languages import MIN_PHRASE_SPEECH_SECONDS, Stretch, choose_languages, may_be_mixed
 from voxmesh.models.whisper.padding import all_frames, thin_padding
 from voxmesh.models.whisper.search import Steps, WhisperSearch
 from voxmesh.models.whisper.vocabulary import WhisperVocabulary
 from voxmesh.runtime.cores import rebalance_threads
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.encoder.recognizer import Clip, Transcript, WindowedListener
+from voxmesh.stages.encoder.recognizer import DOUBTFUL_NO_SPEECH_PROB, Clip, Transcript, WindowedListener
+from voxmesh.stages.encoder.speech_map import SpeechMap
 from voxmesh.stages.encoder.worker import EncoderWorker
 from voxmesh.transcripts.speech_windows import quietest_moment
 from voxmesh.v1.types_pb2 import Capabilities
@@ -34,11 +39,18 @@ MIN_SPLIT_SECONDS = 4  # a shorter window is not split in two when its text is c
 class WhisperWindow:
     """One window in progress. It is still in the encoder while it has neither a `feed` nor a `transcript`."""
 
-    def __init__(self, steps: Steps[Transcript], seconds: float) -> None:
-        self._steps = steps
+    def __init__(
+        self, transcribe: Callable[[Callable[[], None]], Steps[Transcript]], clip: Clip, seconds: float
+    ) -> None:
+        self._steps = transcribe(self._language_found)
+        self.clip = clip
+        self.is_detecting_language = not clip.language
         self.seconds = seconds
         self.feed: Feed | None = None
         self.transcript: Transcript | None = None
+
+    def _language_found(self) -> None:
+        self.is_detecting_language = False
 
     def advance(self, logits: Any = None) -> None:
         try:
@@ -93,8 +105,8 @@ class Whisper(WindowedListener):
         return torch.from_numpy(features)
 
     def open_window(self, samples: np.ndarray, clip: Clip) -> WhisperWindow:
-        steps = self._transcribe_window(samples, self.features(samples), clip)
-        return WhisperWindow(steps, len(samples) / self.sample_rate)
+        transcribe = partial(self._transcribe_window, samples, self.features(samples), clip)
+        return WhisperWindow(transcribe, clip, len(samples) / self.sample_rate)
 
     def transcribe(self, windows: Sequence[WhisperWindow]) -> list[Transcript | None]:
         stop_at = time.monotonic() + STEP_SECONDS
@@ -107,7 +119,7 @@ class Whisper(WindowedListener):
 
     def _advance(self, windows: Sequence[WhisperWindow]) -> None:
         """Encode before decoding, so that decode batches are larger, unless a short, most urgent window can decode."""
-        to_encode = next((window for window in windows if window.feed is None), None)
+        to_encode = next(_ready_to_encode(windows), None)
         is_short_turn_decoding = windows[0].feed and windows[0].seconds < SHORT_TURN_SECONDS
         if to_encode and not is_short_turn_decoding:
             to_encode.advance()
@@ -116,8 +128,8 @@ class Whisper(WindowedListener):
         for window, logits in zip(feeds, self._decoder.step(list(feeds.values())), strict=True):
             window.advance(logits)
 
-    def _transcribe_window(self, samples: np.ndarray, features: Tensor, clip: Clip) -> Steps[Transcript]:
-        seconds = len(samples) / self.sample_rate
+    def _encode(self, samples: np.ndarray, features: Tensor) -> Steps[tuple[WindowCache, Tensor]]:
+        """Return the decoder's caches, and the logits after the start token, which tell the language."""
         sound_frames = max(1, len(samples) * self._window_frames // self._extractor.n_samples)
         frames = all_frames(self._window_frames)
         if self._thins_padding:
@@ -125,25 +137,75 @@ class Whisper(WindowedListener):
         audio = yield from self._encoder(features.to(self._kernels.device, self._kernels.dtype), frames)
         state = yield from self._decoder.begin(audio, frames, sound_frames)
         del audio
-        search = WhisperSearch(self._decoder, self._vocabulary, state, clip, seconds)
-        transcript = yield from search.run()
-        if search.is_cut_short and seconds > MIN_SPLIT_SECONDS:
-            del state, search
-            return (yield from self._transcribe_halves(samples, clip))
-        return transcript
+        return state, (yield Feed(state, 0, [self._vocabulary.start]))
 
-    def _transcribe_halves(self, samples: np.ndarray, clip: Clip) -> Steps[Transcript]:
-        """Split the window at a pause and transcribe each half, to recover the speech after the text broke off."""
-        third = len(samples) // 3
-        cut = third + quietest_moment(np.square(samples[third:-third]), int(PAUSE_SECONDS * self.sample_rate))
-        first = yield from self._transcribe_window(samples[:cut], self.features(samples[:cut]), clip)
-        second = yield from self._transcribe_window(samples[cut:], self.features(samples[cut:]), clip)
-        cut_seconds = cut / self.sample_rate
-        second_tokens = [
-            token._replace(start_seconds=token.start_seconds + cut_seconds, end_seconds=token.end_seconds + cut_seconds)
-            for token in second.tokens
-        ]
-        return first._replace(text=first.text + second.text, tokens=[*first.tokens, *second_tokens])
+    def _transcribe_window(
+        self, samples: np.ndarray, features: Tensor, clip: Clip, on_language: Callable[[], None] = lambda: None
+    ) -> Steps[Transcript]:
+        seconds = len(samples) / self.sample_rate
+        state, logits = yield from self._encode(samples, features)
+        no_speech_prob = float(logits.softmax(0)[self._vocabulary.no_speech])
+        stretches = [Stretch(0, seconds, clip.language)]
+        if not clip.language:
+            stretches = yield from self._detect_languages(samples, logits, clip)
+            if no_speech_prob <= DOUBTFUL_NO_SPEECH_PROB:
+                clip.previous_language = stretches[-1].language
+            on_language()
+        if len(stretches) == 1:
+            language = stretches[0].language
+            search = WhisperSearch(self._decoder, self._vocabulary, state, clip, seconds)
+            transcript = yield from search.run(language, no_speech_prob)
+            if not (search.is_cut_short and seconds > MIN_SPLIT_SECONDS):
+                return transcript
+            del search
+            # The halves recover the speech after the text broke off.
+            third = len(samples) // 3
+            cut = third + quietest_moment(np.square(samples[third:-third]), int(PAUSE_SECONDS * self.sample_rate))
+            stretches = [
+                Stretch(0, cut / self.sample_rate, language),
+                Stretch(cut / self.sample_rate, seconds, language),
+            ]
+        del state
+        parts = []
+        for start, end, language in stretches:
+            sound = self._cut(samples, start, end)
+            part = yield from self._transcribe_window(sound, self.features(sound), replace(clip, language=language))
+            parts += part.delayed(start)
+        return Transcript.of_parts(parts)
+
+    def _detect_languages(self, samples: np.ndarray, logits: Tensor, clip: Clip) -> Steps[list[Stretch]]:
+        """Split the window where its language changes. If Whisper is unsure, it is asked about each phrase alone."""
+        codes = list(dict.fromkeys(clip.hearing.languages or self._vocabulary.languages))
+        seconds = len(samples) / self.sample_rate
+        phrases = [(0.0, seconds)]
+        window_probs = self._vocabulary.language_probs(logits, codes)
+        rows = [window_probs]
+        if may_be_mixed(window_probs) and seconds > 2 * MIN_PHRASE_SPEECH_SECONDS:
+            speech = SpeechMap(samples, self.sample_rate)
+            phrases = speech.split(speech.pauses(), MIN_PHRASE_SPEECH_SECONDS)
+        if len(phrases) > 1:
+            rows = []
+            for start, end in phrases:
+                sound = self._cut(samples, start, end)
+                _, logits = yield from self._encode(sound, self.features(sound))
+                rows.append(self._vocabulary.language_probs(logits, codes))
+        previous = codes.index(clip.previous_language) if clip.previous_language in codes else None
+        path = choose_languages(window_probs, np.stack(rows), [end - start for start, end in phrases], previous)
+        runs = [list(run) for _, run in groupby(range(len(path)), path.__getitem__)]
+        return [Stretch(phrases[run[0]][0], phrases[run[-1]][1], codes[path[run[0]]]) for run in runs]
+
+    def _cut(self, samples: np.ndarray, start_seconds: float, end_seconds: float) -> np.ndarray:
+        return samples[round(start_seconds * self.sample_rate) : round(end_seconds * self.sample_rate)]
+
+
+def _ready_to_encode(windows: Sequence[WhisperWindow]) -> Iterator[WhisperWindow]:
+    """A clip's windows detect their languages one after another, since each is the prior of the next."""
+    detecting_clips = set()
+    for window in windows:
+        if window.feed is None and id(window.clip) not in detecting_clips:
+            yield window
+        if window.is_detecting_language:
+            detecting_clips.add(id(window.clip))
 
 
 def _alignment_heads(checkpoint: Checkpoint, config: WhisperConfig) -> list[list[int]]:

@@ -14,7 +14,7 @@ from voxmesh.core import draws
 from voxmesh.models.whisper import alignment, loops
 from voxmesh.models.whisper.decoder import Feed, WhisperDecoder, WindowCache
 from voxmesh.models.whisper.vocabulary import WhisperVocabulary
-from voxmesh.stages.encoder.recognizer import DOUBTFUL_NO_SPEECH_PROB, Clip, Transcript
+from voxmesh.stages.encoder.recognizer import Clip, Transcript
 from voxmesh.transcripts.segments import Token, compression_ratio
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class DecodingAttempt:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # includes the token that ended the attempt
     ending: Literal["eos", "loop", "full"] = "eos"
-    start_frames: np.ndarray | None = None  # each token's first frame, and the end of the last
+    start_frames: np.ndarray = field(init=False)  # each token's first frame, and the end of the last
 
     @property
     def avg_logprob(self) -> float:
@@ -57,14 +57,9 @@ class WhisperSearch:
         self._first_position = 0  # the position whose logits give the first token of the text
         self.is_cut_short = False  # the text ended in a loop, or filled the decoder's positions
 
-    def run(self) -> Steps[Transcript]:
-        vocabulary = self._vocabulary
+    def run(self, language: str, no_speech_prob: float) -> Steps[Transcript]:
+        """The start token is in the window's cache already."""
         clip = self._clip
-        logits = yield Feed(self._state, 0, [vocabulary.start])
-        no_speech_prob = float(logits.softmax(0)[vocabulary.no_speech])
-        language = clip.language or self._likeliest_language(logits)
-        if no_speech_prob <= DOUBTFUL_NO_SPEECH_PROB:
-            clip.language = language
         first_logits = yield from self._prefill(language)
         attempts = []
         requested = clip.hearing.temperature
@@ -81,10 +76,6 @@ class WhisperSearch:
         self.is_cut_short = best.ending != "eos"
         tokens = self._tokens(best)
         return Transcript("".join(token.text for token in tokens), language, tokens, best.temperature, no_speech_prob)
-
-    def _likeliest_language(self, logits: Tensor) -> str:
-        languages = self._vocabulary.languages
-        return list(languages)[int(logits[list(languages.values())].argmax())]
 
     def _prefill(self, language: str) -> Steps[Tensor]:
         vocabulary = self._vocabulary
@@ -114,8 +105,8 @@ class WhisperSearch:
                 attempt.ending = "loop"
                 break
             logits = yield Feed(self._state, position, [token])
-        if self._clip.hearing.timestamps:  # align now, since the next attempt overwrites the queries
-            attempt.start_frames = alignment.token_starts(self._attention(-1, len(tokens) + 1))
+        # Align now, since the next attempt overwrites the queries.
+        attempt.start_frames = alignment.token_starts(self._attention(-1, len(tokens) + 1))
         return attempt
 
     def _sample(self, logits: Tensor, attempt: DecodingAttempt) -> tuple[int, float]:
@@ -155,8 +146,8 @@ class WhisperSearch:
 
     def _tokens(self, attempt: DecodingAttempt) -> list[Token]:
         stream = DecodeStream(skip_special_tokens=True)
-        start_frames = np.zeros(len(attempt.tokens) + 2) if attempt.start_frames is None else attempt.start_frames
-        seconds = (start_frames[1:] * alignment.FRAME_SECONDS).tolist()  # row 0 takes the silence before the text
+        # Row 0 takes the silence before the text.
+        seconds = (attempt.start_frames[1:] * alignment.FRAME_SECONDS).tolist()
         return [
             Token(token, stream.step(self._vocabulary.tokenizer, token) or "", logprob, start, end)
             for token, logprob, start, end in zip(attempt.tokens, attempt.logprobs, seconds, seconds[1:], strict=False)
