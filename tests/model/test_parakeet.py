@@ -15,6 +15,7 @@ from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.models.parakeet import recognizer
 from voxmesh.models.parakeet.recognizer import Parakeet
+from voxmesh.stages.encoder.recognizer import Clip
 from voxmesh.v1.types_pb2 import Hearing, Options
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic")
@@ -68,7 +69,7 @@ def reference(published, sound):
 def test_a_ragged_batch_equals_transformers_on_each_window_alone(published, monkeypatch, step_seconds):
     monkeypatch.setattr(recognizer, "STEP_SECONDS", step_seconds)
     ours = Parakeet(published[0], FLOAT32)
-    windows = [ours.preprocess(sound, "") for sound in SOUNDS]
+    windows = [ours.open_window(sound, Clip()) for sound in SOUNDS]
     transcripts = transcribe_all(ours, windows)
     for sound, window, transcript in zip(SOUNDS, windows, transcripts, strict=True):
         frames, timed = reference(published, sound)
@@ -77,10 +78,24 @@ def test_a_ragged_batch_equals_transformers_on_each_window_alone(published, monk
     assert len({token.id for transcript in transcripts for token in transcript.tokens}) > 2
 
 
+def test_a_keyword_respells_its_words_and_one_that_is_not_said_changes_nothing(published):
+    ours = Parakeet(published[0], FLOAT32)
+
+    def tokens(*keywords):
+        [transcript] = transcribe_all(ours, [ours.open_window(question(), Clip(hearing=Hearing(keywords=keywords)))])
+        return transcript.tokens
+
+    plain = tokens()
+    assert tokens("w1z", "", "?!", "w" * 999) == plain
+    word = "".join(token.text for token in plain).split()[-1]
+    biased = tokens(word.upper())
+    assert word.upper() in "".join(token.text for token in biased).split()
+
+
 @pytest.mark.parametrize("options", [("float16",), ("auto",), ("auto", None, "avx2")], ids=str)
 def test_the_packed_kernels_stay_close(published, options):
     ours = Parakeet(published[0], choose_kernels("cpu", *options))
-    window = ours.preprocess(question(), "")
+    window = ours.open_window(question(), Clip())
     transcribe_all(ours, [window])
     frames, _ = reference(published, question())
     assert (window.hidden - frames).std() < (0.005 if options == ("float16",) else 0.1) * frames.std()
@@ -88,13 +103,15 @@ def test_the_packed_kernels_stay_close(published, options):
 
 def test_one_sample_is_a_window_and_options_that_it_cannot_honour_say_so(published):
     ours = Parakeet(published[0], FLOAT32)
-    window = ours.preprocess(np.zeros(1, np.float32), "")
+    window = ours.open_window(np.zeros(1, np.float32), Clip())
     transcribe_all(ours, [window])
     assert window.hidden.isfinite().all()
-    ours.check(Options(language="en", hearing=Hearing(prompt="a hint", timestamps="word", logprobs=True)))
+    ours.check(
+        Options(language="en", hearing=Hearing(prompt="a hint", keywords=["a"], timestamps="word", logprobs=True))
+    )
     for options, message in [
         (Options(hearing=Hearing(translate=True)), "cannot translate"),
-        (Options(hearing=Hearing(keywords=["a"])), "keywords"),
+        (Options(hearing=Hearing(languages=["en", "ja"])), "languages: .* does not know 'ja'"),
         (Options(hearing=Hearing(temperature=0.2)), "temperature must be 0"),
         (Options(language="ja"), "does not know 'ja'"),
     ]:

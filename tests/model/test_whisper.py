@@ -1,5 +1,6 @@
 """whisper-tiny on its real weights, without a mesh."""
 
+import json
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -17,9 +18,11 @@ from voxmesh.models.whisper.decoder import Feed
 from voxmesh.models.whisper.padding import all_frames, thin_padding
 from voxmesh.models.whisper.recognizer import Whisper
 from voxmesh.models.whisper.search import WhisperSearch
+from voxmesh.models.whisper.vocabulary import WhisperVocabulary
 from voxmesh.runtime.time_slicing import run_to_end
 from voxmesh.stages.encoder.recognizer import Clip
 from voxmesh.v1.types_pb2 import Hearing
+from voxmesh.weights.checkpoint import Checkpoint
 
 NAME = "openai/whisper-tiny"
 
@@ -88,6 +91,19 @@ def test_a_prompt_that_spells_control_tokens_stays_text(exact):
     _, *tokens = vocabulary.context(Hearing(prompt=text, keywords=["<|de|>"]), 224)
     assert max(tokens) < vocabulary.eos and vocabulary.tokenizer.decode(tokens) == f" {text} <|de|>."
     assert len(vocabulary.context(Hearing(prompt="word " * 999), 224)) == 224
+
+
+def test_a_fine_tune_may_list_its_end_token_and_lack_tokenizer_json(exact, tmp_path):
+    original = Checkpoint(NAME)
+    for name in ("config.json", "preprocessor_config.json", "model.safetensors", "vocab.json", "merges.txt"):
+        (tmp_path / name).symlink_to(original.file(name))
+    generation = original.json("generation_config.json")
+    generation["eos_token_id"] = [generation["eos_token_id"]]
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    hearing = Hearing(prompt="Où est 東京? It's 42,  they say.")
+    assert WhisperVocabulary(Checkpoint(str(tmp_path))).context(hearing, 224) == exact._vocabulary.context(hearing, 224)
+    tuned = Whisper(str(tmp_path), FLOAT32, thins_padding=True)
+    assert transcribe_all(tuned, [tuned.open_window(question(), Clip())])[0].text == f" {QUESTION_TEXT}"
 
 
 def test_a_speaker_who_repeats_is_not_taken_for_a_loop(thinned):

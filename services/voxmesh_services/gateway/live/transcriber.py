@@ -56,7 +56,7 @@ class LiveTranscriber:
         if word_times and encoder.gives_tokens:
             options.hearing.timestamps = "word"
         if previous_text and encoder.takes_prompt:
-            options.hearing.prompt = (options.hearing.prompt + previous_text)[-MAX_PROMPT_TAIL_CHARACTERS:]
+            options.hearing.prompt = f"{options.hearing.prompt}\n{previous_text}"[-MAX_PROMPT_TAIL_CHARACTERS:]
         if not self._mesh.transcriber.capabilities.takes_prompt:
             del options.hearing.keywords[:]
         return options

@@ -16,12 +16,15 @@ from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.models.parakeet.conformer import Subsampling, load_blocks
 from voxmesh.models.parakeet.features import LogMel
-from voxmesh.models.parakeet.heads import CtcHead, Emission, TdtHead
+from voxmesh.models.parakeet.heads import CtcHead, TdtHead
+from voxmesh.models.parakeet.keywords import KeywordTrie, TokenLetters, keywords_of
+from voxmesh.models.parakeet.lattice import Emission
+from voxmesh.models.parakeet.search import decode
 from voxmesh.runtime.cores import rebalance_threads
 from voxmesh.runtime.time_slicing import SlicedWork
 from voxmesh.runtime.worker import fill_batch
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.encoder.recognizer import Transcript, WindowedListener
+from voxmesh.stages.encoder.recognizer import Clip, Transcript, WindowedListener
 from voxmesh.stages.encoder.worker import EncoderWorker
 from voxmesh.transcripts.segments import Token
 from voxmesh.v1.types_pb2 import Capabilities
@@ -40,6 +43,7 @@ V3_LANGUAGES = "bg cs da de el en es et fi fr hr hu it lt lv mt nl pl pt ro ru s
 class ParakeetWindow:
     hidden: Tensor  # the input of the next layer, which at first is the log-mel features
     language: str
+    keywords: KeywordTrie
     next_block: int = -1  # -1 is the subsampling, which comes before block 0
     head: SlicedWork[list[Emission]] | None = None
 
@@ -59,6 +63,7 @@ class Parakeet(WindowedListener):
             self._log_mel = LogMel(checkpoint.folder)
         with checkpoint.reading("tokenizer.json"):
             self._tokenizer = Tokenizer.from_file(str(checkpoint.file("tokenizer.json")))
+        self._token_letters = TokenLetters(self._tokenizer)
         self._schema = Schema(features=Field("float32", Dim("frames", dynamic=True), Dim("mels", encoder.num_mel_bins)))
         rate = self._log_mel.sample_rate
         self._frame_seconds = self._log_mel.hop_samples * encoder.subsampling_factor / rate
@@ -69,15 +74,16 @@ class Parakeet(WindowedListener):
             self._blocks = load_blocks(under(weights.take, "encoder."), kernels.eight_bit(), encoder, max_frames)
             self._head = (CtcHead if is_ctc else TdtHead)(weights.take, kernels, config)
         self._batch_frames = CPU_BATCH_FRAMES if kernels.device.type == "cpu" else GPU_BATCH_FRAMES
-        self.capabilities = Capabilities(gives_tokens=True)
+        self.capabilities = Capabilities(takes_prompt=True, gives_tokens=True)
         languages = ["en"] if self._tokenizer.token_to_id("<|de|>") is None else V3_LANGUAGES
         self._only_language = languages[0] if len(languages) == 1 else ""
         super().__init__(name, rate, WINDOW_SECONDS, languages, 8 if kernels.device.type == "cpu" else 32)
 
-    def preprocess(self, samples: np.ndarray, language: str) -> ParakeetWindow:
+    def open_window(self, samples: np.ndarray, clip: Clip) -> ParakeetWindow:
         features = self._log_mel(samples)
         self._schema.validate({"features": features.numpy()})
-        return ParakeetWindow(features, language or self._only_language)
+        keywords = KeywordTrie(keywords_of(clip.hearing), self._token_letters)
+        return ParakeetWindow(features, clip.language or self._only_language, keywords)
 
     def transcribe(self, windows: Sequence[ParakeetWindow]) -> list[Transcript | None]:
         stop_at = time.monotonic() + STEP_SECONDS
@@ -91,7 +97,7 @@ class Parakeet(WindowedListener):
             if time.monotonic() > stop_at:
                 return [None] * len(windows)
         for window in batch:
-            window.head = window.head or SlicedWork(self._head(window.hidden))
+            window.head = window.head or SlicedWork(decode(self._head(window.hidden), window.keywords))
             window.head.advance(stop_at - time.monotonic())
         return [self._transcript(window) for window in windows]
 
@@ -119,18 +125,20 @@ class Parakeet(WindowedListener):
         if window.head is None or not window.head.done:
             return None
         stream = DecodeStream(skip_special_tokens=True)
+        emissions = window.head.result
+        texts = [stream.step(self._tokenizer, emission.token) or "" for emission in emissions]
+        if texts:  # the tokenizer drops the space before the first word
+            texts[0] = " " + texts[0]
         tokens = [
             Token(
                 emission.token,
-                stream.step(self._tokenizer, emission.token) or "",
+                text if emission.text is None else emission.text,
                 emission.logprob,
                 emission.start_frame * self._frame_seconds,
                 emission.end_frame * self._frame_seconds,
             )
-            for emission in window.head.result
+            for emission, text in zip(emissions, texts, strict=True)
         ]
-        if tokens:  # the tokenizer drops the space before the first word
-            tokens[0] = tokens[0]._replace(text=" " + tokens[0].text)
         return Transcript("".join(token.text for token in tokens), window.language, tokens)
 
 

@@ -16,6 +16,10 @@ MIN_SKIPPED_SECONDS = 0.9  # no token takes this much speech
 SEARCH_SECONDS = 1.0  # a cut falls this close to an end of the gap
 
 
+def _is_skipped(gap: SpeechMap) -> bool:
+    return gap.speech_seconds() >= MIN_SKIPPED_SECONDS or gap.has_whole_phrase()
+
+
 def parts_to_hear_again(samples: np.ndarray, rate: int, tokens: Sequence[Token]) -> list[tuple[float, float]]:
     """Return the start and end seconds of parts that make up the window, or none if nothing was skipped."""
     seconds = len(samples) / rate
@@ -23,8 +27,7 @@ def parts_to_hear_again(samples: np.ndarray, rate: int, tokens: Sequence[Token])
     gaps = [
         (start, end)
         for start, end in pairwise([0, *starts, seconds])
-        if end - start >= MIN_GAP_SECONDS
-        and SpeechMap(samples[int(start * rate) : int(end * rate)], rate).speech_seconds() >= MIN_SKIPPED_SECONDS
+        if end - start >= MIN_GAP_SECONDS and _is_skipped(SpeechMap(samples[int(start * rate) : int(end * rate)], rate))
     ]
     if not gaps:
         return []

@@ -8,7 +8,8 @@ from voxmesh.media.vad import FRAME_MS
 from voxmesh.transcripts.speech_windows import CONFIDENT_PROB, PAUSE_FRAMES, SPEECH_PROB, GainControlledVad
 
 FRAME_SECONDS = FRAME_MS / 1000
-MIN_PART_SPEECH_SECONDS = 0.4  # a cut leaves at least this much speech on each side
+MIN_PART_SPEECH_SECONDS = 0.3  # a cut leaves at least this much speech on each side
+MIN_PAUSE_FRAMES = 4
 
 
 class SpeechMap:
@@ -32,9 +33,20 @@ class SpeechMap:
 
     def pauses(self) -> list[float]:
         """Return the middle of each pause, the longest pause first."""
-        edges = np.flatnonzero(np.diff(self._probs < SPEECH_PROB, prepend=False, append=False)).reshape(-1, 2)
+        edges = self._pause_edges()
         longest_first = edges[np.argsort(edges[:, 0] - edges[:, 1], kind="stable")]
         return (longest_first.mean(1) * FRAME_SECONDS).tolist()
+
+    def has_whole_phrase(self) -> bool:
+        """Whether there is speech with a pause on each side."""
+        middles = [
+            (start + end) / 2 * FRAME_SECONDS for start, end in self._pause_edges() if end - start >= MIN_PAUSE_FRAMES
+        ]
+        return bool(middles) and self.speech_seconds(middles[0], middles[-1]) >= MIN_PART_SPEECH_SECONDS
+
+    def _pause_edges(self) -> np.ndarray:
+        """Return [pauses, 2]: each pause's first frame, and the frame after its last."""
+        return np.flatnonzero(np.diff(self._probs < SPEECH_PROB, prepend=False, append=False)).reshape(-1, 2)
 
     def split(
         self, cuts: list[float], min_speech_seconds: float = MIN_PART_SPEECH_SECONDS
