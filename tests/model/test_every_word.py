@@ -122,6 +122,11 @@ def test_the_language_is_one_of_those_allowed(whisper, languages, expected):
     assert hear(whisper, question(), languages=languages).language in expected
 
 
+def test_a_short_window_in_doubt_keeps_the_previous_language(whisper, monkeypatch):
+    monkeypatch.setattr(whisper._vocabulary, "language_probs", lambda *_: np.array([0.6, 0.4]))
+    assert hear(whisper, question(), languages=["de", "en"], previous_language="en").language == "en"
+
+
 @pytest.mark.parametrize(
     ("phrases", "seconds", "previous", "expected"),
     [

@@ -38,7 +38,7 @@ def _find_keyword(lattice: Lattice, keywords: KeywordTrie, start: Hypothesis) ->
     first = len(start.emissions)
     order = count()
     queue = [(0.0, next(order), "", start)]  # the cost less the bonus, a tie-break, the letters so far, the path
-    visited = set()
+    visited: set[tuple[str, int, int | None]] = set()
     best = None
     best_debt = -FREE_LETTERS * BONUS_PER_LETTER + 1e-6
     while queue and len(visited) < MAX_EXPANSIONS:

@@ -22,7 +22,7 @@ class Stretch(NamedTuple):
 
 
 def may_be_mixed(probs: np.ndarray) -> bool:
-    return np.count_nonzero(probs >= MIXED_PROB) > 1
+    return int(np.count_nonzero(probs >= MIXED_PROB)) > 1
 
 
 def choose_languages(

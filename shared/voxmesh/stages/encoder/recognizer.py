@@ -139,7 +139,7 @@ class WindowedListener(EncoderModel):
             windows = speech_windows([item.tensors["samples"]], self.sample_rate, self._window_seconds, skip_vad)
         hearing = options.hearing
         language = options.language or (hearing.languages[0] if len(hearing.languages) == 1 else "")
-        clip = Clip(language, hearing, options.seed if hearing.temperature else 0)
+        clip = Clip(language, hearing, options.seed if hearing.temperature else 0, hearing.previous_language)
         tasks = []
         for speech in windows:
             passes = self._hear_all(speech.samples, clip, 0 if speech.is_doubtful else MAX_SPLIT_DEPTH)
