@@ -12,6 +12,7 @@ from sounds import QUESTION_TEXT, RATE, hiss, music, question, silence
 from voxmesh.core.chunk import Chunk
 from voxmesh.kernels import choose_kernels
 from voxmesh.models.piper.checkpoint import locate
+from voxmesh.models.whisper import languages
 from voxmesh.models.whisper.languages import choose_languages
 from voxmesh.models.whisper.recognizer import Whisper
 from voxmesh.stages.encoder.recognizer import Transcript, WindowedListener
@@ -103,23 +104,23 @@ def test_whisper_hears_a_sentence_that_its_decoder_left_out(whisper, monkeypatch
     assert text.startswith(QUESTION_TEXT) and "early in the morning" in text and states[-1] is not states[0]
 
 
-def test_each_stretch_is_decoded_in_its_own_language(whisper, monkeypatch):
+@pytest.mark.parametrize("is_garbled", [False, True], ids=["the window is in doubt", "its text is garbled"])
+def test_each_stretch_is_decoded_in_its_own_language(whisper, monkeypatch, is_garbled):
     """The voices speak only English, so the detector's answers are scripted: for the window, then for each phrase."""
-    answers = iter([[0.5, 0.5], [0.01, 0.99], [0.99, 0.01]])
+    answers = iter([[1, 0] if is_garbled else [0.5, 0.5], [0.01, 0.99], [0.99, 0.01]])
+    monkeypatch.setattr(languages, "GARBLED_LOGPROB", 0 if is_garbled else -np.inf)
     task, decoded_in = whisper._vocabulary.task, []
     monkeypatch.setattr(whisper._vocabulary, "language_probs", lambda *_: np.array(next(answers, [0.5, 0.5])))
     monkeypatch.setattr(whisper._vocabulary, "task", lambda code, _: decoded_in.append(code) or task("en", False))
     first, second = hear(whisper, joined(sentence(), sentence()), timestamps="word", languages=["en", "de"]).segments
-    assert [first.language, second.language] == decoded_in == ["de", "en"]
+    assert [first.language, second.language] == decoded_in[is_garbled:] == ["de", "en"]
     assert "early in the morning" in first.text and "early in the morning" in second.text
     assert second.start_seconds == pytest.approx(len(sentence()) / RATE + 0.4, abs=0.4)
 
 
-@pytest.mark.parametrize(
-    ("languages", "expected"), [([], {"en"}), (["de", "en"], {"en"}), (["de", "fr"], {"de", "fr"})]
-)
-def test_the_language_is_one_of_those_allowed(whisper, languages, expected):
-    assert hear(whisper, question(), languages=languages).language in expected
+@pytest.mark.parametrize(("allowed", "expected"), [([], {"en"}), (["de", "en"], {"en"}), (["de", "fr"], {"de", "fr"})])
+def test_the_language_is_one_of_those_allowed(whisper, allowed, expected):
+    assert hear(whisper, question(), languages=allowed).language in expected
 
 
 def test_a_short_window_in_doubt_keeps_the_previous_language(whisper, monkeypatch):

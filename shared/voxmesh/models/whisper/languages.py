@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 MIXED_PROB = 0.08  # a window may hold several languages if its second likeliest has this probability
+# Speech that is decoded in the wrong language gives a run of improbable tokens.
+GARBLED_TOKENS = 10
+GARBLED_LOGPROB = -1.2
 MIN_PHRASE_SPEECH_SECONDS = 1.5
 MIN_SURE_SECONDS = 2.5
 # A phrase is sure of a language that has SURE_PROB among the allowed ones, and MAJORITY_PROB among all.
@@ -23,6 +27,12 @@ class Stretch(NamedTuple):
 
 def may_be_mixed(probs: np.ndarray) -> bool:
     return int(np.count_nonzero(probs >= MIXED_PROB)) > 1
+
+
+def is_garbled(logprobs: Sequence[float]) -> bool:
+    if len(logprobs) < GARBLED_TOKENS:
+        return False
+    return bool(sliding_window_view(np.array(logprobs), GARBLED_TOKENS).mean(1).min() < GARBLED_LOGPROB)
 
 
 def choose_languages(

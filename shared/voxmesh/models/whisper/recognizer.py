@@ -16,7 +16,13 @@ from voxmesh.core.schema import Dim, Field, Schema
 from voxmesh.kernels import Kernels
 from voxmesh.models.whisper.decoder import Feed, WhisperDecoder, WindowCache
 from voxmesh.models.whisper.encoder import WhisperEncoder
-from voxmesh.models.whisper.languages import MIN_PHRASE_SPEECH_SECONDS, Stretch, choose_languages, may_be_mixed
+from voxmesh.models.whisper.languages import (
+    MIN_PHRASE_SPEECH_SECONDS,
+    Stretch,
+    choose_languages,
+    is_garbled,
+    may_be_mixed,
+)
 from voxmesh.models.whisper.padding import all_frames, thin_padding
 from voxmesh.models.whisper.search import Steps, WhisperSearch
 from voxmesh.models.whisper.vocabulary import WhisperVocabulary
@@ -146,8 +152,12 @@ class Whisper(WindowedListener):
         state, logits = yield from self._encode(samples, features)
         no_speech_prob = float(logits.softmax(0)[self._vocabulary.no_speech])
         stretches = [Stretch(0, seconds, clip.language)]
+        may_hide_language = False
         if not clip.language:
-            stretches = yield from self._detect_languages(samples, logits, clip)
+            probs = self._vocabulary.language_probs(logits, self._allowed_languages(clip))
+            by_phrase = may_be_mixed(probs)
+            may_hide_language = len(probs) > 1 and not by_phrase
+            stretches = yield from self._detect_languages(samples, probs, clip, by_phrase)
             if no_speech_prob <= DOUBTFUL_NO_SPEECH_PROB:
                 clip.previous_language = stretches[-1].language
             on_language()
@@ -155,16 +165,15 @@ class Whisper(WindowedListener):
             language = stretches[0].language
             search = WhisperSearch(self._decoder, self._vocabulary, state, clip, seconds)
             transcript = yield from search.run(language, no_speech_prob)
-            if not (search.is_cut_short and seconds > MIN_SPLIT_SECONDS):
-                return transcript
+            if may_hide_language and is_garbled([token.logprob for token in transcript.tokens]):
+                stretches = yield from self._detect_languages(
+                    samples, probs, replace(clip, previous_language=language), True
+                )
+            if len(stretches) == 1:
+                if not (search.is_cut_short and seconds > MIN_SPLIT_SECONDS):
+                    return transcript
+                stretches = self._halves(samples, language)
             del search
-            # The halves recover the speech after the text broke off.
-            third = len(samples) // 3
-            cut = third + quietest_moment(np.square(samples[third:-third]), int(PAUSE_SECONDS * self.sample_rate))
-            stretches = [
-                Stretch(0, cut / self.sample_rate, language),
-                Stretch(cut / self.sample_rate, seconds, language),
-            ]
         del state
         parts = []
         for start, end, language in stretches:
@@ -173,14 +182,25 @@ class Whisper(WindowedListener):
             parts += part.delayed(start)
         return Transcript.of_parts(parts)
 
-    def _detect_languages(self, samples: np.ndarray, logits: Tensor, clip: Clip) -> Steps[list[Stretch]]:
-        """Split the window where its language changes. If Whisper is unsure, it is asked about each phrase alone."""
-        codes = list(dict.fromkeys(clip.hearing.languages or self._vocabulary.languages))
+    def _halves(self, samples: np.ndarray, language: str) -> list[Stretch]:
+        """Split the window at a pause, to recover the speech after its text broke off."""
+        third = len(samples) // 3
+        cut = third + quietest_moment(np.square(samples[third:-third]), int(PAUSE_SECONDS * self.sample_rate))
+        cut_seconds = cut / self.sample_rate
+        return [Stretch(0, cut_seconds, language), Stretch(cut_seconds, len(samples) / self.sample_rate, language)]
+
+    def _allowed_languages(self, clip: Clip) -> list[str]:
+        return list(dict.fromkeys(clip.hearing.languages or self._vocabulary.languages))
+
+    def _detect_languages(
+        self, samples: np.ndarray, window_probs: np.ndarray, clip: Clip, by_phrase: bool
+    ) -> Steps[list[Stretch]]:
+        """Split the window where its language changes. With `by_phrase`, Whisper is asked about each phrase alone."""
+        codes = self._allowed_languages(clip)
         seconds = len(samples) / self.sample_rate
         phrases = [(0.0, seconds)]
-        window_probs = self._vocabulary.language_probs(logits, codes)
         rows = [window_probs]
-        if may_be_mixed(window_probs) and seconds > 2 * MIN_PHRASE_SPEECH_SECONDS:
+        if by_phrase and seconds > 2 * MIN_PHRASE_SPEECH_SECONDS:
             speech = SpeechMap(samples, self.sample_rate)
             phrases = speech.split(speech.pauses(), MIN_PHRASE_SPEECH_SECONDS)
         if len(phrases) > 1:
