@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import os
 import subprocess
 import sys
 
@@ -182,7 +183,8 @@ def test_a_recording_outlives_its_encoder(long):
 
 def transcribe(folder, *arguments):
     command = [sys.executable, "-m", "voxmesh_services", "transcribe", *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    environment = os.environ | {"VOXMESH_EARS": "openai/whisper-tiny"}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
 def test_the_command_goes_on_past_bad_files(tmp_path, sparse):
@@ -228,6 +230,11 @@ def test_both_parties_of_a_call_are_heard_in_order_and_labelled(api, call):
     events = api.transcriptions.create(**request, stream=True)
     segments = [event.to_dict() for event in events if event.type == "transcript.text.segment"]
     assert segments == [segment.to_dict() for segment in reply.segments]
+
+
+def test_a_call_in_a_chat_is_merged_by_time(client, call):
+    [heard] = client.upload([call], text_only=True, max_tokens=1).heard
+    assert heard.lower() == " ".join(SENTENCES).lower()
 
 
 def test_one_channel_is_given_no_speaker(api):

@@ -71,6 +71,7 @@ def test_a_text_reply_never_blocks_a_new_request_however_slowly_it_is_written(tm
         make_options(max_tokens=9, ignore_eos=True),
     )
     job = Mock(options=options, state=worker.open(options), is_last_stage=True, is_urgent=True, replay=Trail())
+    job.cache_salt = ""
     job.defer = lambda work, then: then(work())
     worker.accept(job, prompt("Hi"))
     worker.end_input(job)

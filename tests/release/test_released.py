@@ -15,6 +15,7 @@ from cluster import call, check_out, free_port, program, running
 from helpers import QUESTION, ROOT, audio_of, stage_status, text_of, wait_for
 from upstream import saying, serve_upstream
 from voxmesh import Client, start_mesh
+from voxmesh.core.settings import SECRETS
 from voxmesh.errors import Unavailable
 from voxmesh.reading.lexicon import load_lexicon
 from voxmesh.reading.spoken import TextNormalizer
@@ -85,8 +86,11 @@ def test_config_files_mean_the_same_and_the_last_releases_names_and_flags_are_ke
     tree = trees[commit]
     (empty := tmp_path / "empty.yaml").touch()
     [defaults] = describe(tree, empty)["settings"]
-    (every_key := tmp_path / "every-key.yaml").write_text(json.dumps(defaults))
-    configs = empty, every_key, *sorted(tree.glob("deploy/*.yaml"))
+    # An empty secret is refused, since it would serve without a key. So the file leaves those keys out.
+    given = {key: value for key, value in defaults.items() if value or key not in SECRETS}
+    (every_key := tmp_path / "every-key.yaml").write_text(json.dumps(given))
+    (with_secrets := tmp_path / "secrets.yaml").write_text(json.dumps(dict.fromkeys(defaults.keys() & SECRETS, "a")))
+    configs = empty, every_key, with_secrets, *sorted(tree.glob("deploy/*.yaml"))
     old, new = describe(tree, *configs), describe(ROOT, *configs)
     for before, after in zip(old["settings"], new["settings"], strict=True):
         assert {key: after[key] for key in before} == before
@@ -132,7 +136,7 @@ def test_the_released_plugin_and_hooks_are_served(released, tmp_path, monkeypatc
 def test_the_lexicon_of_the_released_docs_is_read(released, tmp_path):
     lexicon = re.search(r"--lexicon FILE.*?```yaml\n(.*?)```", (released / "docs/voices.md").read_text(), re.DOTALL)[1]
     (path := tmp_path / "lexicon.yaml").write_text(lexicon)
-    assert "engine x" in "".join(TextNormalizer("en", True, load_lexicon(str(path))).read("nginx"))
+    assert "engine x" in "".join(TextNormalizer("en", True, load_lexicon(str(path))).normalize("nginx"))
 
 
 def start_service(stack, tree, *arguments):
@@ -188,6 +192,9 @@ def test_released_chart_values_render_the_same_objects(trees, commit, presets):
     def render(tree, *flags):
         files = ["values.yaml", *(f"values-{preset}.yaml" for preset in presets)]
         command = [program("helm"), "template", "voxmesh", tree / CHART, "--set", "meshSecret.existingSecret=mine"]
+        command.append(
+            "--set=apiKey.enabled=true,apiKey.existingSecret=my-key"
+        )  # without one, today's chart makes a key
         command += [f"--values={trees[commit] / CHART / name}" for name in files]
         objects = list(YAML(typ="safe", pure=True).load_all(subprocess.check_output([*command, *flags])))
         for rendered in objects:

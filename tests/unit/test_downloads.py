@@ -12,7 +12,11 @@ from huggingface_hub import constants
 from safetensors import safe_open
 from safetensors.numpy import save
 
+from voxmesh.core.settings import Settings
 from voxmesh.errors import StartupError
+from voxmesh.models.kokoro.files import KokoroFiles
+from voxmesh.models.piper.checkpoint import locate
+from voxmesh.registry import choose_model
 from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.hub import hub_file, hub_folder
 from voxmesh_services.cli.replies import voice_name
@@ -145,6 +149,32 @@ def test_a_revision_pins_a_model_and_nothing_stands_in_for_it(hub, revision):
     assert commits_of(Checkpoint(f"org/model@{revision}")) == {FIRST}
     assert commits_of(Checkpoint("org/model")) == {LATER}
     assert hub.paths == []
+
+
+def commit_in(path):
+    return json.loads(path.read_text())["commit"]
+
+
+def test_voices_take_a_revision_and_load_offline_after_the_branch_has_moved(hub):
+    def commits(suffix):
+        kokoro = KokoroFiles([f"af_heart{suffix}", "af_sky"])
+        files = [kokoro.file(name) for name in ("onnx/model.onnx", "tokenizer.json", "voices/af_sky.bin")]
+        assert kokoro.named == ["af_heart", "af_sky"]
+        return set(map(commit_in, [*files, *locate(f"en_US-john-medium{suffix}")]))
+
+    assert commits("") == {FIRST}
+    hub.head = LATER
+    locate("en_GB-cori-high")
+    huggingface_hub.hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "tokenizer.json")
+    go_offline(hub)
+    assert commits("") == {FIRST}
+    hub.refuses = lambda path: False
+    assert commits("") == {LATER}
+    assert commits("@v1") == {FIRST}
+    with pytest.raises(StartupError, match="one revision"):
+        KokoroFiles(["af_heart@v1", "af_sky@v2"])
+    for voice, model in (("af_heart(2)+af_sky@refs/pr/1", "Kokoro"), ("en_US-john-medium@release/1#0", "Piper")):
+        assert choose_model("talker", Settings(voice=[voice])).model.name == model
 
 
 def test_an_empty_revision_is_refused_and_a_folder_may_have_an_at_sign(hub, tmp_path):

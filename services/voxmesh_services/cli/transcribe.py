@@ -22,6 +22,9 @@ from voxmesh_services.cli.options import mesh_options
 from voxmesh_services.cli.replies import open_mesh
 from voxmesh_services.gateway.api.transcriptions.verbose_json import losses_json, verbose_json
 
+# Nobody waits for a first word here, so the default is the recogniser of all languages with the fewest errors.
+DEFAULT_RECOGNIZER = "openai/whisper-large-v3-turbo"
+DEFAULT_TRANSLATOR = "openai/whisper-small"  # The turbo model was not trained to translate.
 FILES_AT_ONCE = 8
 RECOGNIZER_SETTINGS = ("model", "ears", "device", "dtype", "quantize", "cpu_isa", "threads", "replicas", "log_level")
 SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
@@ -51,7 +54,7 @@ OTHER_SETTINGS = [name for name in Settings.model_fields if name not in RECOGNIZ
 )
 @click.option("--prompt", default="", help="Text in the style and spelling that the transcript should have.")
 @click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
-@mesh_options(*OTHER_SETTINGS)
+@mesh_options(*OTHER_SETTINGS, ears=f"{DEFAULT_RECOGNIZER}; with --translate, {DEFAULT_TRANSLATOR}")
 def transcribe(
     files: Sequence[Path], output_format: str, output: Path | None, overwrite: bool, server: str | None, **flags: Any
 ) -> None:
@@ -70,7 +73,8 @@ def transcribe(
         raise click.ClickException("nothing was transcribed")
     num_failed = len(kept)
     pool = ThreadPoolExecutor(FILES_AT_ONCE)
-    with open_mesh(server, None, flags, only=["transcription"]) as client, FileProgress(files) as progress:
+    defaults = {"ears": DEFAULT_TRANSLATOR if options["translate"] else DEFAULT_RECOGNIZER}
+    with open_mesh(server, None, flags, defaults, only=["transcription"]) as client, FileProgress(files) as progress:
         try:
             futures = [pool.submit(_transcribe_file, client, file, options, progress) for file in files]
             for file, future in zip(files, futures, strict=True):

@@ -25,7 +25,7 @@ class TiledTowerModel(TowerModel):
 
     @cached_property
     def image_config(self) -> dict[str, Any]:
-        return self.processor_config("image_processor")
+        return self.checkpoint.processor_config("image_processor")
 
     def tiled_schema(self, tokens: Dim, tile_tokens: Dim) -> Schema:
         grid = (Dim(name, dynamic=True, min=0, max=MAX_TILES_A_SIDE) for name in ("rows", "columns"))

@@ -24,7 +24,7 @@ from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.encoder.worker import FILE, EncoderModel, EncoderTask, EncoderWorker, samples_schema
 from voxmesh.stages.thinker.worker import ThinkerWorker
 from voxmesh.v1.types_pb2 import Options
-from voxmesh.weights.checkpoint import Checkpoint, ProcessorPart
+from voxmesh.weights.checkpoint import Checkpoint
 from voxmesh.weights.tensors import Take, Weights
 
 STEP_SECONDS = 0.08
@@ -47,9 +47,6 @@ class TowerModel(ABC):
         self.config = AutoConfig.from_pretrained(checkpoint.folder)
         self.placeholders = {f"{kind}_embeddings": getattr(self.config, f"{kind}_token_id") for kind in self.kinds}
         self.width = Dim("width", self.config.text_config.hidden_size)
-
-    def processor_config(self, part: ProcessorPart) -> dict[str, Any]:
-        return self.checkpoint.processor_config(part)
 
     def schema(self) -> Schema:
         """Describe the tensors that the towers send to the decoder for one item. Clients may send these too."""

@@ -33,7 +33,7 @@ class WhisperTowerModel(TowerModel):
         config = self.config.audio_config
         width = config.d_model
         self._kernels = kernels
-        self._extractor = WhisperFeatureExtractor.from_dict(self.processor_config("feature_extractor"))
+        self._extractor = WhisperFeatureExtractor.from_dict(self.checkpoint.processor_config("feature_extractor"))
         self.sample_rate = self._extractor.sampling_rate
         self._project = self.load_projector(under(take, "multi_modal_projector."), kernels)
         take = under(take, "audio_tower.")

@@ -12,7 +12,7 @@ from voxmesh.media.smart_turn import SmartTurn
 from voxmesh.media.vad import Vad, speech_probs_together
 from voxmesh.runtime.cores import ThreadAllocator, available_cores
 from voxmesh.runtime.stage_table import StageTable
-from voxmesh.weights.checkpoint import hub_file
+from voxmesh.weights.hub import hub_file
 
 log = logging.getLogger(__name__)
 TURN_MODEL_FILE = "smart-turn-v3.2-cpu.onnx"

@@ -22,7 +22,7 @@ TranscribeWindow = Callable[[RequestContext, Chunk, Options], Coroutine[Any, Any
 # These apply to an encoder that states no limits of its own.
 WINDOW_SECONDS = 30
 BATCH_WINDOWS = 4
-SHORT_WINDOW_SECONDS = 8  # a shorter window's language is in doubt, so it waits for that of the window before it
+SHORT_WINDOW_SECONDS = 14  # a shorter window's language is in doubt, so it waits for that of the window before it
 
 
 class Recording:

@@ -31,7 +31,7 @@ class Gemma3n(TowerModel):
     def load_towers(self, take: Take, kernels: Kernels) -> None:
         config = self.config
         self._kernels = kernels
-        self._extractor = Gemma3nAudioFeatureExtractor.from_dict(self.processor_config("feature_extractor"))
+        self._extractor = Gemma3nAudioFeatureExtractor.from_dict(self.checkpoint.processor_config("feature_extractor"))
         self.sample_rate = self._extractor.sampling_rate
         self._conformer = load_module(
             lambda: AutoModel.from_config(config.audio_config), under(take, "model.audio_tower."), kernels
@@ -39,7 +39,7 @@ class Gemma3n(TowerModel):
         self._embed_audio = load_embedder(take, kernels, config, "audio")
         self._has_vision_tower = find_spec("timm") is not None
         if self._has_vision_tower:
-            self._processor = SiglipImageProcessorPil.from_dict(self.processor_config("image_processor"))
+            self._processor = SiglipImageProcessorPil.from_dict(self.checkpoint.processor_config("image_processor"))
             self._mobilenet = load_module(
                 lambda: AutoModel.from_config(config.vision_config), under(take, "model.vision_tower."), kernels
             )

@@ -10,7 +10,7 @@ CHUNK_KINDS = ["prosody", "pause"]
 
 def _claims_voice(voice: str) -> bool:
     """Kokoro claims a name such as af_heart, a blend of such names, and a voice's .bin file."""
-    return bool(re.fullmatch(r"[a-z][fm]_[a-z]+([(+][^/]*)?", voice)) or voice.endswith(".bin")
+    return bool(re.fullmatch(r"[a-z][fm]_[a-z]+([(+][^/@]*)?(@.*(?<!\.onnx))?", voice)) or voice.endswith(".bin")
 
 
 MODEL = Model(

@@ -1,6 +1,7 @@
 """Kokoro's graph, vocabulary and voices: from the hub, or from a folder that is laid out as its repository is."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,11 @@ import numpy as np
 from voxmesh.core.voices import parse_blend, unknown_voice
 from voxmesh.errors import StartupError
 from voxmesh.models.kokoro.catalogue import LANGUAGES, PUBLISHED, UNSUPPORTED_LANGUAGES, language_letter
-from voxmesh.weights.checkpoint import hub_file, read_json
+from voxmesh.weights.checkpoint import read_json
+from voxmesh.weights.hub import hub_file, hub_folder, pinned, split_revision
 
 REPOSITORY = "onnx-community/Kokoro-82M-v1.0-ONNX"
+MODEL_FILES = ("onnx/model.onnx", "tokenizer.json")
 STYLE_WIDTH = 256
 
 
@@ -18,6 +21,12 @@ class KokoroFiles:
     """`sources` are the --voice values. Their voices are listed first, and then the others from the same place."""
 
     def __init__(self, sources: Sequence[str]) -> None:
+        pins = [(source, None) if source.endswith(".bin") else split_revision(source) for source in sources]
+        sources = [name for name, _ in pins]
+        revisions = {revision for _, revision in pins if revision}
+        if len(revisions) > 1:
+            raise StartupError(f"Kokoro's voices share one model, so they take one revision, not {sorted(revisions)}")
+        self._source = pinned(REPOSITORY, next(iter(revisions), None))
         paths = [Path(source).expanduser() for source in sources if source.endswith(".bin")]
         for path in paths:
             if not path.is_file():
@@ -43,17 +52,25 @@ class KokoroFiles:
                 raise StartupError(self.refused_voices.get(name) or unknown_voice(name, usable))
         self.languages = {name: LANGUAGES.get(language_letter(name), "en-us") for name in (*defaults, *usable)}
 
+    def _local_file(self, name: str) -> Path | None:
+        return self._root / name if self._root and (self._root / name).is_file() else None
+
+    @cached_property
+    def _snapshot(self) -> str:
+        """The repository at one commit that has all the files which the start needs from the hub."""
+        names = [name for name in MODEL_FILES if not self._local_file(name)]
+        names += [f"voices/{name}.bin" for name in self.named if not self._paths[name]]
+        return pinned(REPOSITORY, hub_folder(self._source, *(names or ["tokenizer.json"])).name)
+
     def file(self, name: str) -> Path:
-        if self._root and (self._root / name).is_file():
-            return self._root / name
-        return hub_file(REPOSITORY, name)
+        return self._local_file(name) or hub_file(self._snapshot, name)
 
     def vocabulary(self) -> dict[str, int]:
         return read_json(self.file("tokenizer.json"))["model"]["vocab"]
 
     def styles(self, name: str) -> np.ndarray:
         """Return [phonemes, STYLE_WIDTH], since a voice has a style for each length of utterance."""
-        path = self._paths[name] or hub_file(REPOSITORY, f"voices/{name}.bin")
+        path = self._paths[name] or hub_file(self._snapshot, f"voices/{name}.bin")
         values = np.fromfile(path, "<f4")
         if not values.size or values.size % STYLE_WIDTH or not (np.abs(values) < 100).all():
             raise StartupError(f"{path.name} is not a Kokoro voice, which is raw float32 in rows of {STYLE_WIDTH}")

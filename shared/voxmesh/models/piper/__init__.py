@@ -10,7 +10,8 @@ def _claims_voice(voice: str) -> bool:
     """Piper claims every --voice value that is neither a checkpoint's folder nor a hub name."""
     voice = voice.partition("#")[0]
     path = Path(voice).expanduser()
-    return not path.is_dir() and (path.is_file() or voice.endswith(".onnx") or voice.count("/") != 1)
+    is_hub_name = voice.partition("@")[0].count("/") == 1
+    return not path.is_dir() and (path.is_file() or voice.endswith(".onnx") or not is_hub_name)
 
 
 MODEL = Model(

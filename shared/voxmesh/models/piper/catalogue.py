@@ -3,7 +3,8 @@
 import logging
 
 from voxmesh.errors import StartupError
-from voxmesh.weights.checkpoint import hub_file, read_json
+from voxmesh.weights.checkpoint import read_json
+from voxmesh.weights.hub import hub_file
 
 log = logging.getLogger(__name__)
 REPOSITORY = "rhasspy/piper-voices"

@@ -13,7 +13,8 @@ from torch import Tensor
 from voxmesh.core.voices import unknown_voice
 from voxmesh.errors import StartupError
 from voxmesh.models.piper.catalogue import REPOSITORY, list_voices
-from voxmesh.weights.checkpoint import hub_file, read_json
+from voxmesh.weights.checkpoint import read_json
+from voxmesh.weights.hub import hub_folder, pinned, split_revision
 from voxmesh.weights.onnx_file import read_graph, read_tensor
 
 NAME = re.compile(r"(?P<locale>(?P<language>[a-z]+)_[A-Z]+)-(?P<speaker>\w+)-(?P<quality>\w+)")
@@ -119,12 +120,14 @@ def _suggestion(source: str) -> str:
 
 def locate(source: str) -> tuple[Path, Path]:
     """Return the paths of a voice's graph and config, downloading a published voice if needed."""
-    if match := NAME.fullmatch(source):
-        name = "{language}/{locale}/{speaker}/{quality}/".format(**match.groupdict()) + f"{source}.onnx"
+    if not source.endswith(".onnx") and (match := NAME.fullmatch(source.partition("@")[0])):
+        voice, revision = split_revision(source)
+        name = "{language}/{locale}/{speaker}/{quality}/".format(**match.groupdict()) + f"{voice}.onnx"
         try:
-            return hub_file(REPOSITORY, name), hub_file(REPOSITORY, f"{name}.json")
+            folder = hub_folder(pinned(REPOSITORY, revision), name, f"{name}.json")
         except StartupError as error:
-            raise StartupError(_suggestion(source) or f"{error} (`voxmesh voices` lists the names)") from None
+            raise StartupError(_suggestion(voice) or f"{error} (`voxmesh voices` lists the names)") from None
+        return folder / name, folder / f"{name}.json"
     if not Path(source).suffix and not Path(source).expanduser().exists() and (suggestion := _suggestion(source)):
         raise StartupError(suggestion)
     paths = Path(source).expanduser(), Path(f"{source}.json").expanduser()

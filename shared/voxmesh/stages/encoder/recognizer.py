@@ -18,6 +18,7 @@ from voxmesh.media.vad import silero
 from voxmesh.stages.encoder.skipped_speech import parts_to_hear_again
 from voxmesh.stages.encoder.worker import FILE, EncoderModel, EncoderTask, samples_schema
 from voxmesh.transcripts.segments import Token, words_of
+from voxmesh.transcripts.speakers import ChannelMerger, join_texts
 from voxmesh.transcripts.speech_windows import MIN_SPEECH_FRAMES, FileWindows, SpeechWindow, speech_windows
 from voxmesh.v1.types_pb2 import HeardToken, Hearing, Options, Segment
 
@@ -134,10 +135,14 @@ class WindowedListener(EncoderModel):
         skip_vad = options.hearing.skip_vad
         if item.kind == "audio":
             file = io.BytesIO(item.tensors["file"].tobytes())
-            windows = FileWindows(file, MAX_AUDIO_SECONDS, self.sample_rate, self._window_seconds, skip_vad).windows
+            limits = (MAX_AUDIO_SECONDS, self.sample_rate, self._window_seconds)
+            windows = list(FileWindows(file, *limits, skip_vad, track=options.hearing.track).windows)
         else:
-            windows = speech_windows([item.tensors["samples"]], self.sample_rate, self._window_seconds, skip_vad)
-        hearing = options.hearing
+            windows = list(speech_windows([item.tensors["samples"]], self.sample_rate, self._window_seconds, skip_vad))
+        hearing = Hearing()
+        if any(window.channel for window in windows):  # the channels are merged by their sentences' times
+            hearing.timestamps = "segment"
+        hearing.MergeFrom(options.hearing)
         language = options.language or (hearing.languages[0] if len(hearing.languages) == 1 else "")
         clip = Clip(language, hearing, options.seed if hearing.temperature else 0, hearing.previous_language)
         tasks = []
@@ -171,12 +176,14 @@ class WindowedListener(EncoderModel):
 
     def assemble(self, kind: str, results: Sequence[Chunk]) -> Chunk:
         with_text = [result for result in results if result.text.strip()]
-        return Chunk(
-            "transcript",
-            "".join(result.text for result in with_text).strip(),
-            language=with_text[0].language if with_text else "",
-            segments=[segment for result in with_text for segment in result.segments],
-        )
+        text = "".join(result.text for result in with_text).strip()
+        segments = [segment for result in with_text for segment in result.segments]
+        if any(segment.channel for segment in segments):
+            merger = ChannelMerger()
+            merger.add(segments)
+            segments = merger.take()
+            text = join_texts(segments)
+        return Chunk("transcript", text, language=with_text[0].language if with_text else "", segments=segments)
 
 
 def _language_at(transcript: Transcript, seconds: float) -> str:
