@@ -21,7 +21,7 @@ quick:
 	$(MAKE) -j2 lint unit
 
 unit: $(READY_FOR_TESTS)
-	$(PYTEST) tests/unit
+	$(PYTEST) -n 2 --dist loadgroup tests/unit
 
 pytest: $(READY_FOR_TESTS) tools
 	$(PYTEST) -n 2 --dist loadgroup --durations=8
