@@ -200,3 +200,11 @@ def test_a_file_to_say_may_end_its_lines_in_any_way(newline):
 def test_a_pasted_no_break_space_in_a_lexicon_is_a_space(tmp_path):
     (path := tmp_path / "lexicon.yaml").write_text("La\xa0Jolla: la\xa0hoya\n", encoding="utf-8")
     assert load_lexicon(str(path))["La Jolla"] == "la hoya"
+
+
+def test_plain_text_has_no_markup():
+    cutter = ClauseCutter(markdown=False)
+    normalizer = TextNormalizer(markdown=False)
+    clauses = cutter.push("---\ntitle: one\n---\n<b>two <!-- three --> [four](five)\n```\nsix\n```") + cutter.flush()
+    said = " ".join(str(item) for clause in clauses for item in normalizer.normalize(clause))
+    assert re.findall("[a-z]+", said) == ["title", "one", "b", "two", "three", "four", "five", "six"]

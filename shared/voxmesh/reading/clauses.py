@@ -55,7 +55,8 @@ def _ends_word(token: str) -> bool:
 class ClauseCutter:
     """A clause keeps its Markdown. It starts with a newline if it starts a line, and with two after a blank line."""
 
-    def __init__(self, lengths: ClauseLengths = ClauseLengths()) -> None:  # noqa: B008
+    def __init__(self, lengths: ClauseLengths = ClauseLengths(), markdown: bool = True) -> None:  # noqa: B008
+        self._markdown = markdown
         self._lengths = lengths
         self._partial_word = ""
         self._clause = "\n"
@@ -98,6 +99,8 @@ class ClauseCutter:
 
     def _try_begin_unspoken(self, token: str) -> list[str] | None:
         """Take a token that starts unspoken text and return the clauses that end, or return None for any other."""
+        if not self._markdown:
+            return None
         word = token.strip()
         starts_line = bool(word) and not self._line.strip()
         if starts_line and self._in_front_matter:

@@ -39,6 +39,7 @@ class TextNormalizer:
     language: str = "en"
     takes_phonemes: bool = False
     lexicon: Lexicon | None = None
+    markdown: bool = True
 
     def normalize(self, clause: str, previous_clause: str = "", speed: float = 1) -> list[str | float]:
         """Return the texts to speak and the seconds of the pauses, in order."""
@@ -55,13 +56,15 @@ class TextNormalizer:
             return chr(FIRST_PLACEHOLDER + len(pronunciations) - 1)
 
         text = emoji.replace_emoji(unicodedata.normalize("NFC", clause), " ")
-        text = PHONEME_LINK.sub(
-            lambda match: to_placeholder(match[1], f"/{match[2]}/"), _without_control_characters(text)
-        )
+        text = _without_control_characters(text)
+        if self.markdown:
+            text = PHONEME_LINK.sub(lambda match: to_placeholder(match[1], f"/{match[2]}/"), text)
         items: list[str | float] = []
         if previous_clause and clause.startswith("\n\n"):
             items.append(PARAGRAPH_PAUSE_SECONDS / speed)
-        for is_text, group in groupby(read_markdown(text), lambda item: isinstance(item, str)):
+        for is_text, group in groupby(
+            read_markdown(text) if self.markdown else [text], lambda item: isinstance(item, str)
+        ):
             if not is_text:
                 items += group
                 continue
