@@ -147,6 +147,7 @@ class LiveSettings(_message.Message):
     TRANSCRIBE_FIELD_NUMBER: _builtins.int
     TURN_DETECTION_FIELD_NUMBER: _builtins.int
     KEEP_HISTORY_FIELD_NUMBER: _builtins.int
+    NOISE_REDUCTION_FIELD_NUMBER: _builtins.int
     instructions: _builtins.str
     """the system prompt"""
     text_only: _builtins.bool
@@ -156,6 +157,8 @@ class LiveSettings(_message.Message):
     """send `heard_delta`, and `heard` even where that costs a request to the thinker"""
     keep_history: _builtins.bool
     """a reply fails if the history outgrows the context, in place of forgetting the older half"""
+    noise_reduction: _builtins.str
+    """near_field, or the stronger far_field; by default none"""
     @_builtins.property
     def options(self) -> _types_pb2.Options: ...
     @_builtins.property
@@ -170,10 +173,11 @@ class LiveSettings(_message.Message):
         transcribe: _builtins.bool = ...,
         turn_detection: Global___TurnDetection | None = ...,
         keep_history: _builtins.bool = ...,
+        noise_reduction: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate", "input_rate", b"input_rate", "options", b"options", "turn_detection", b"turn_detection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate", "input_rate", b"input_rate", "instructions", b"instructions", "keep_history", b"keep_history", "options", b"options", "text_only", b"text_only", "transcribe", b"transcribe", "turn_detection", b"turn_detection"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate", "input_rate", b"input_rate", "instructions", b"instructions", "keep_history", b"keep_history", "noise_reduction", b"noise_reduction", "options", b"options", "text_only", b"text_only", "transcribe", b"transcribe", "turn_detection", b"turn_detection"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__input_rate: _TypeAlias = _typing.Literal["input_rate"]  # noqa: Y015
     _WhichOneofArgType__input_rate: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate"]  # noqa: Y015
@@ -423,8 +427,11 @@ class LiveEvent(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     HEARD_DELTA_FIELD_NUMBER: _builtins.int
     IGNORED_FIELD_NUMBER: _builtins.int
+    KEYPAD_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     deleted: _builtins.str
+    keypad: _builtins.str
+    """a key whose tone is in the audio: 0 to 9, *, # or A to D"""
     @_builtins.property
     def speech_started(self) -> Global___Moment: ...
     @_builtins.property
@@ -484,13 +491,14 @@ class LiveEvent(_message.Message):
         error: _types_pb2.Error | None = ...,
         heard_delta: Global___Item | None = ...,
         ignored: Global___IgnoredSound | None = ...,
+        keypad: _builtins.str = ...,
         checkpoint: Global___LiveCheckpoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "checkpoint", b"checkpoint", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "checkpoint", b"checkpoint", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "keypad", b"keypad", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "checkpoint", b"checkpoint", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "checkpoint", b"checkpoint", "cleared", b"cleared", "committed", b"committed", "deleted", b"deleted", "error", b"error", "event", b"event", "heard", b"heard", "heard_delta", b"heard_delta", "idle", b"idle", "ignored", b"ignored", "keypad", b"keypad", "reply", b"reply", "reply_started", b"reply_started", "speech_started", b"speech_started", "speech_stopped", b"speech_stopped", "truncated", b"truncated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["speech_started", "speech_stopped", "committed", "added", "heard", "deleted", "truncated", "cleared", "reply_started", "reply", "idle", "error", "heard_delta", "ignored"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["speech_started", "speech_stopped", "committed", "added", "heard", "deleted", "truncated", "cleared", "reply_started", "reply", "idle", "error", "heard_delta", "ignored", "keypad"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
