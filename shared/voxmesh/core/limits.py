@@ -39,6 +39,7 @@ MAX_JSON_VALUES = 100_000
 JSON_BLOCK_BYTES = 2**16
 MIN_RATE, MAX_RATE = 8000, 48_000
 MIN_SPEED, MAX_SPEED = 0.25, 4
+MAX_USER_CHARACTERS = 10_000
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_LOGIT_BIASES = 1024
@@ -121,6 +122,9 @@ def check_options(options: Options) -> None:
     _check_ranges(options, OPTION_RANGES)
     if not re.fullmatch("([a-z]{2,3})?", options.language):
         raise InvalidInput(f"language must be an ISO 639-1 code such as en, got {options.language!r:.40}")
+    if not re.fullmatch("[a-z]{0,20}", options.reasoning_effort):
+        raise InvalidInput(f"reasoning_effort must be a word such as low or high, got {options.reasoning_effort!r:.40}")
+    check_size("user", len(options.user), MAX_USER_CHARACTERS, "characters")
     _check_hearing(options.hearing)
     _check_json_object("the contents of the JSON schema", options.json_format.schema)
     _check_json_object("chat_template_kwargs", options.chat_template_kwargs)
