@@ -141,6 +141,7 @@ class StageService:
                     outputs=worker.outputs.describe(),
                     voices=worker.voices,
                     voice_languages=worker.voice_languages,
+                    voice_rates=worker.voice_rates,
                     refused_voices=worker.refused_voices,
                     languages=worker.languages,
                     limits=dict(worker.limits) | (gateway_limits(self._settings) if self._device else {}),

@@ -107,6 +107,8 @@ def check_json_values(what: str, text: bytes) -> None:
 
 
 def check_options(options: Options) -> None:
+    if options.text_format not in ("", "markdown", "plain"):
+        raise InvalidInput(f"text_format must be markdown or plain, got {options.text_format!r:.40}")
     _check_sampling(options.thinker)
     _check_sampling(options.talker, prefix="talker.")
     for descriptor, _ in options.talker.ListFields():

@@ -77,6 +77,7 @@ class Worker(ABC, Generic[State, Work]):
     outputs: Edge
     voices: Sequence[str] = ()
     voice_languages: Mapping[str, str] = {}
+    voice_rates: Mapping[str, int] = {}
     refused_voices: Mapping[str, str] = {}  # the model's voices that this worker cannot serve, each with the reason
     languages: Sequence[str] = ()  # the languages that a recogniser knows
     limits: Mapping[str, int] = {}

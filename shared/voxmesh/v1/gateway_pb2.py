@@ -26,7 +26,7 @@ from voxmesh.v1 import live_pb2 as voxmesh_dot_v1_dot_live__pb2
 from voxmesh.v1 import types_pb2 as voxmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18voxmesh/v1/gateway.proto\x12\nvoxmesh.v1\x1a\x15voxmesh/v1/live.proto\x1a\x16voxmesh/v1/types.proto\"m\n\x0b\x43hatRequest\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.voxmesh.v1.Message\x12$\n\x07options\x18\x02 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12\x11\n\ttext_only\x18\x03 \x01(\x08\"E\n\rUploadRequest\x12%\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x17.voxmesh.v1.ChatRequest\x12\r\n\x05\x61udio\x18\x02 \x01(\x0c\"B\n\x0cSpeakRequest\x12$\n\x07options\x18\x01 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12\x0c\n\x04text\x18\x02 \x01(\t\"H\n\x11TranscribeRequest\x12$\n\x07options\x18\x01 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12\r\n\x05\x61udio\x18\x02 \x01(\x0c\"\xea\x01\n\rTranscription\x12\x0c\n\x04text\x18\x01 \x01(\t\x12%\n\x08segments\x18\x02 \x03(\x0b\x32\x13.voxmesh.v1.Segment\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x15\n\rheard_seconds\x18\x04 \x01(\x01\x12\x15\n\rtotal_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07ignored\x18\x06 \x03(\t\x12)\n\nunreadable\x18\x07 \x03(\x0b\x32\x15.voxmesh.v1.TimeRange\x12(\n\tcut_short\x18\x08 \x03(\x0b\x32\x15.voxmesh.v1.TimeRange\"7\n\tTimeRange\x12\x15\n\rstart_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x65nd_seconds\x18\x02 \x01(\x01\"\xd0\x01\n\x05Reply\x12\r\n\x05heard\x18\x01 \x03(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\r\n\x05\x61udio\x18\x04 \x01(\x0c\x12\"\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x12.voxmesh.v1.Finish\x12(\n\ntool_calls\x18\x06 \x03(\x0b\x32\x14.voxmesh.v1.ToolCall\x12\x11\n\treasoning\x18\x07 \x01(\t\x12*\n\x08logprobs\x18\x08 \x03(\x0b\x32\x18.voxmesh.v1.TokenLogprob\"\x0f\n\rStatusRequest\"\xab\x02\n\rReplicaStatus\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x0f\n\x07serving\x18\x04 \x01(\x08\x12\x0e\n\x06\x61\x63tive\x18\x05 \x01(\x05\x12\x15\n\rlargest_batch\x18\x06 \x01(\x05\x12\r\n\x05model\x18\x07 \x01(\t\x12\x35\n\x06gauges\x18\x08 \x03(\x0b\x32%.voxmesh.v1.ReplicaStatus.GaugesEntry\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12.\n\x0c\x63\x61pabilities\x18\n \x01(\x0b\x32\x18.voxmesh.v1.Capabilities\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xc3\x01\n\nMeshStatus\x12)\n\x06stages\x18\x01 \x03(\x0b\x32\x19.voxmesh.v1.ReplicaStatus\x12\x0e\n\x06voices\x18\x02 \x03(\t\x12\x43\n\x0fvoice_languages\x18\x03 \x03(\x0b\x32*.voxmesh.v1.MeshStatus.VoiceLanguagesEntry\x1a\x35\n\x13VoiceLanguagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xfc\x02\n\x07Gateway\x12\x34\n\x04\x43hat\x12\x17.voxmesh.v1.ChatRequest\x1a\x11.voxmesh.v1.Event0\x01\x12\x38\n\x06Upload\x12\x19.voxmesh.v1.UploadRequest\x1a\x11.voxmesh.v1.Reply(\x01\x12\x38\n\x05Speak\x12\x18.voxmesh.v1.SpeakRequest\x1a\x11.voxmesh.v1.Event(\x01\x30\x01\x12J\n\nTranscribe\x12\x1d.voxmesh.v1.TranscribeRequest\x1a\x19.voxmesh.v1.Transcription(\x01\x30\x01\x12>\n\x08\x43onverse\x12\x17.voxmesh.v1.LiveRequest\x1a\x15.voxmesh.v1.LiveEvent(\x01\x30\x01\x12;\n\x06Status\x12\x19.voxmesh.v1.StatusRequest\x1a\x16.voxmesh.v1.MeshStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18voxmesh/v1/gateway.proto\x12\nvoxmesh.v1\x1a\x15voxmesh/v1/live.proto\x1a\x16voxmesh/v1/types.proto\"m\n\x0b\x43hatRequest\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.voxmesh.v1.Message\x12$\n\x07options\x18\x02 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12\x11\n\ttext_only\x18\x03 \x01(\x08\"E\n\rUploadRequest\x12%\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x17.voxmesh.v1.ChatRequest\x12\r\n\x05\x61udio\x18\x02 \x01(\x0c\"Y\n\x0cSpeakRequest\x12$\n\x07options\x18\x01 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x15\n\ris_whole_text\x18\x03 \x01(\x08\"H\n\x11TranscribeRequest\x12$\n\x07options\x18\x01 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12\r\n\x05\x61udio\x18\x02 \x01(\x0c\"\xea\x01\n\rTranscription\x12\x0c\n\x04text\x18\x01 \x01(\t\x12%\n\x08segments\x18\x02 \x03(\x0b\x32\x13.voxmesh.v1.Segment\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x15\n\rheard_seconds\x18\x04 \x01(\x01\x12\x15\n\rtotal_seconds\x18\x05 \x01(\x01\x12\x0f\n\x07ignored\x18\x06 \x03(\t\x12)\n\nunreadable\x18\x07 \x03(\x0b\x32\x15.voxmesh.v1.TimeRange\x12(\n\tcut_short\x18\x08 \x03(\x0b\x32\x15.voxmesh.v1.TimeRange\"7\n\tTimeRange\x12\x15\n\rstart_seconds\x18\x01 \x01(\x01\x12\x13\n\x0b\x65nd_seconds\x18\x02 \x01(\x01\"\xfa\x01\n\x05Reply\x12\r\n\x05heard\x18\x01 \x03(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\r\n\x05\x61udio\x18\x04 \x01(\x0c\x12\"\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x12.voxmesh.v1.Finish\x12(\n\ntool_calls\x18\x06 \x03(\x0b\x32\x14.voxmesh.v1.ToolCall\x12\x11\n\treasoning\x18\x07 \x01(\t\x12*\n\x08logprobs\x18\x08 \x03(\x0b\x32\x18.voxmesh.v1.TokenLogprob\x12(\n\x07skipped\x18\t \x03(\x0b\x32\x17.voxmesh.v1.SkippedText\"\x0f\n\rStatusRequest\"\xab\x02\n\rReplicaStatus\x12\r\n\x05stage\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x0f\n\x07serving\x18\x04 \x01(\x08\x12\x0e\n\x06\x61\x63tive\x18\x05 \x01(\x05\x12\x15\n\rlargest_batch\x18\x06 \x01(\x05\x12\r\n\x05model\x18\x07 \x01(\t\x12\x35\n\x06gauges\x18\x08 \x03(\x0b\x32%.voxmesh.v1.ReplicaStatus.GaugesEntry\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12.\n\x0c\x63\x61pabilities\x18\n \x01(\x0b\x32\x18.voxmesh.v1.Capabilities\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xc3\x01\n\nMeshStatus\x12)\n\x06stages\x18\x01 \x03(\x0b\x32\x19.voxmesh.v1.ReplicaStatus\x12\x0e\n\x06voices\x18\x02 \x03(\t\x12\x43\n\x0fvoice_languages\x18\x03 \x03(\x0b\x32*.voxmesh.v1.MeshStatus.VoiceLanguagesEntry\x1a\x35\n\x13VoiceLanguagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xfc\x02\n\x07Gateway\x12\x34\n\x04\x43hat\x12\x17.voxmesh.v1.ChatRequest\x1a\x11.voxmesh.v1.Event0\x01\x12\x38\n\x06Upload\x12\x19.voxmesh.v1.UploadRequest\x1a\x11.voxmesh.v1.Reply(\x01\x12\x38\n\x05Speak\x12\x18.voxmesh.v1.SpeakRequest\x1a\x11.voxmesh.v1.Event(\x01\x30\x01\x12J\n\nTranscribe\x12\x1d.voxmesh.v1.TranscribeRequest\x1a\x19.voxmesh.v1.Transcription(\x01\x30\x01\x12>\n\x08\x43onverse\x12\x17.voxmesh.v1.LiveRequest\x1a\x15.voxmesh.v1.LiveEvent(\x01\x30\x01\x12;\n\x06Status\x12\x19.voxmesh.v1.StatusRequest\x1a\x16.voxmesh.v1.MeshStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,25 +42,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPLOADREQUEST']._serialized_start=198
   _globals['_UPLOADREQUEST']._serialized_end=267
   _globals['_SPEAKREQUEST']._serialized_start=269
-  _globals['_SPEAKREQUEST']._serialized_end=335
-  _globals['_TRANSCRIBEREQUEST']._serialized_start=337
-  _globals['_TRANSCRIBEREQUEST']._serialized_end=409
-  _globals['_TRANSCRIPTION']._serialized_start=412
-  _globals['_TRANSCRIPTION']._serialized_end=646
-  _globals['_TIMERANGE']._serialized_start=648
-  _globals['_TIMERANGE']._serialized_end=703
-  _globals['_REPLY']._serialized_start=706
-  _globals['_REPLY']._serialized_end=914
-  _globals['_STATUSREQUEST']._serialized_start=916
-  _globals['_STATUSREQUEST']._serialized_end=931
-  _globals['_REPLICASTATUS']._serialized_start=934
-  _globals['_REPLICASTATUS']._serialized_end=1233
-  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_start=1188
-  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_end=1233
-  _globals['_MESHSTATUS']._serialized_start=1236
-  _globals['_MESHSTATUS']._serialized_end=1431
-  _globals['_MESHSTATUS_VOICELANGUAGESENTRY']._serialized_start=1378
-  _globals['_MESHSTATUS_VOICELANGUAGESENTRY']._serialized_end=1431
-  _globals['_GATEWAY']._serialized_start=1434
-  _globals['_GATEWAY']._serialized_end=1814
+  _globals['_SPEAKREQUEST']._serialized_end=358
+  _globals['_TRANSCRIBEREQUEST']._serialized_start=360
+  _globals['_TRANSCRIBEREQUEST']._serialized_end=432
+  _globals['_TRANSCRIPTION']._serialized_start=435
+  _globals['_TRANSCRIPTION']._serialized_end=669
+  _globals['_TIMERANGE']._serialized_start=671
+  _globals['_TIMERANGE']._serialized_end=726
+  _globals['_REPLY']._serialized_start=729
+  _globals['_REPLY']._serialized_end=979
+  _globals['_STATUSREQUEST']._serialized_start=981
+  _globals['_STATUSREQUEST']._serialized_end=996
+  _globals['_REPLICASTATUS']._serialized_start=999
+  _globals['_REPLICASTATUS']._serialized_end=1298
+  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_start=1253
+  _globals['_REPLICASTATUS_GAUGESENTRY']._serialized_end=1298
+  _globals['_MESHSTATUS']._serialized_start=1301
+  _globals['_MESHSTATUS']._serialized_end=1496
+  _globals['_MESHSTATUS_VOICELANGUAGESENTRY']._serialized_start=1443
+  _globals['_MESHSTATUS_VOICELANGUAGESENTRY']._serialized_end=1496
+  _globals['_GATEWAY']._serialized_start=1499
+  _globals['_GATEWAY']._serialized_end=1879
 # @@protoc_insertion_point(module_scope)

@@ -77,7 +77,10 @@ class SpeakRequest(_message.Message):
 
     OPTIONS_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    IS_WHOLE_TEXT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
+    is_whole_text: _builtins.bool
+    """in the first message: no more follows, so all of it is checked before any is spoken"""
     @_builtins.property
     def options(self) -> _types_pb2.Options:
         """read from the first message only"""
@@ -87,10 +90,11 @@ class SpeakRequest(_message.Message):
         *,
         options: _types_pb2.Options | None = ...,
         text: _builtins.str = ...,
+        is_whole_text: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_whole_text", b"is_whole_text", "options", b"options", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -211,6 +215,7 @@ class Reply(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     audio: _builtins.bytes
     """as in Event"""
@@ -225,6 +230,8 @@ class Reply(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.ToolCall]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.TokenLogprob]: ...
+    @_builtins.property
+    def skipped(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.SkippedText]: ...
     def __init__(
         self,
         *,
@@ -236,10 +243,11 @@ class Reply(_message.Message):
         tool_calls: _abc.Iterable[_types_pb2.ToolCall] | None = ...,
         reasoning: _builtins.str = ...,
         logprobs: _abc.Iterable[_types_pb2.TokenLogprob] | None = ...,
+        skipped: _abc.Iterable[_types_pb2.SkippedText] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "finish", b"finish", "heard", b"heard", "logprobs", b"logprobs", "reasoning", b"reasoning", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "finish", b"finish", "heard", b"heard", "logprobs", b"logprobs", "reasoning", b"reasoning", "skipped", b"skipped", "text", b"text", "tokens", b"tokens", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

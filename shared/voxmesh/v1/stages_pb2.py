@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from voxmesh.v1 import types_pb2 as voxmesh_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17voxmesh/v1/stages.proto\x12\nvoxmesh.v1\x1a\x16voxmesh/v1/types.proto\"\xfb\x03\n\x05\x43hunk\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12%\n\x08messages\x18\x04 \x03(\x0b\x32\x13.voxmesh.v1.Message\x12/\n\x07tensors\x18\x05 \x03(\x0b\x32\x1e.voxmesh.v1.Chunk.TensorsEntry\x12\x10\n\x08\x62oundary\x18\x06 \x01(\x08\x12\x13\n\x0bsample_rate\x18\x07 \x01(\x05\x12 \n\x05trail\x18\x08 \x01(\x0b\x32\x11.voxmesh.v1.Trail\x12\'\n\ttool_call\x18\t \x01(\x0b\x32\x14.voxmesh.v1.ToolCall\x12\x1e\n\x04work\x18\n \x01(\x0b\x32\x10.voxmesh.v1.Work\x12\x10\n\x08language\x18\x0b \x01(\t\x12%\n\x08segments\x18\x0c \x03(\x0b\x32\x13.voxmesh.v1.Segment\x12\x14\n\x0cpause_frames\x18\r \x01(\r\x12\r\n\x05voice\x18\x0e \x01(\t\x12*\n\x08logprobs\x18\x0f \x03(\x0b\x32\x18.voxmesh.v1.TokenLogprob\x12\x0e\n\x06\x64\x65tail\x18\x10 \x01(\t\x1a\x42\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.voxmesh.v1.Tensor:\x02\x38\x01\"V\n\x0cStageRequest\x12$\n\x07options\x18\x01 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12 \n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.voxmesh.v1.Chunk\"b\n\rStageResponse\x12\"\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x11.voxmesh.v1.ChunkH\x00\x12$\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x12.voxmesh.v1.FinishH\x00\x42\x07\n\x05\x65vent\"\'\n\x0f\x44\x65scribeRequest\x12\x14\n\x0cwith_metrics\x18\x01 \x01(\x08\"\xc3\x07\n\x0b\x44\x65scription\x12\r\n\x05stage\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08instance\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\x12\x13\n\x0bstream_port\x18\x06 \x01(\x05\x12\x0f\n\x07serving\x18\x16 \x01(\x08\x12\x33\n\x06inputs\x18\x08 \x03(\x0b\x32#.voxmesh.v1.Description.InputsEntry\x12\x35\n\x07outputs\x18\t \x03(\x0b\x32$.voxmesh.v1.Description.OutputsEntry\x12\x0e\n\x06voices\x18\n \x03(\t\x12\x33\n\x06limits\x18\x0b \x03(\x0b\x32#.voxmesh.v1.Description.LimitsEntry\x12\x0e\n\x06\x61\x63tive\x18\x0c \x01(\x05\x12\x15\n\rlargest_batch\x18\r \x01(\x05\x12\x33\n\x06gauges\x18\x0e \x03(\x0b\x32#.voxmesh.v1.Description.GaugesEntry\x12\x10\n\x08\x64raining\x18\x0f \x01(\x08\x12\x0f\n\x07metrics\x18\x10 \x01(\t\x12.\n\x0c\x63\x61pabilities\x18\x11 \x01(\x0b\x32\x18.voxmesh.v1.Capabilities\x12\x44\n\x0fvoice_languages\x18\x12 \x03(\x0b\x32+.voxmesh.v1.Description.VoiceLanguagesEntry\x12\x42\n\x0erefused_voices\x18\x13 \x03(\x0b\x32*.voxmesh.v1.Description.RefusedVoicesEntry\x12\x11\n\tlanguages\x18\x14 \x03(\t\x12\x14\n\x0clink_version\x18\x15 \x01(\r\x1a-\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x35\n\x13VoiceLanguagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12RefusedVoicesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x07\x10\x08\x32\x8e\x01\n\x07\x45ncoder\x12@\n\x08\x44\x65scribe\x12\x1b.voxmesh.v1.DescribeRequest\x1a\x17.voxmesh.v1.Description\x12\x41\n\x06\x45ncode\x12\x18.voxmesh.v1.StageRequest\x1a\x19.voxmesh.v1.StageResponse(\x01\x30\x01\x32\x8d\x01\n\x07Thinker\x12@\n\x08\x44\x65scribe\x12\x1b.voxmesh.v1.DescribeRequest\x1a\x17.voxmesh.v1.Description\x12@\n\x05Think\x12\x18.voxmesh.v1.StageRequest\x1a\x19.voxmesh.v1.StageResponse(\x01\x30\x01\x32\x8b\x01\n\x06Talker\x12@\n\x08\x44\x65scribe\x12\x1b.voxmesh.v1.DescribeRequest\x1a\x17.voxmesh.v1.Description\x12?\n\x04Talk\x12\x18.voxmesh.v1.StageRequest\x1a\x19.voxmesh.v1.StageResponse(\x01\x30\x01\x32\x8e\x01\n\x07Vocoder\x12@\n\x08\x44\x65scribe\x12\x1b.voxmesh.v1.DescribeRequest\x1a\x17.voxmesh.v1.Description\x12\x41\n\x06Vocode\x12\x18.voxmesh.v1.StageRequest\x1a\x19.voxmesh.v1.StageResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17voxmesh/v1/stages.proto\x12\nvoxmesh.v1\x1a\x16voxmesh/v1/types.proto\"\xfb\x03\n\x05\x43hunk\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12%\n\x08messages\x18\x04 \x03(\x0b\x32\x13.voxmesh.v1.Message\x12/\n\x07tensors\x18\x05 \x03(\x0b\x32\x1e.voxmesh.v1.Chunk.TensorsEntry\x12\x10\n\x08\x62oundary\x18\x06 \x01(\x08\x12\x13\n\x0bsample_rate\x18\x07 \x01(\x05\x12 \n\x05trail\x18\x08 \x01(\x0b\x32\x11.voxmesh.v1.Trail\x12\'\n\ttool_call\x18\t \x01(\x0b\x32\x14.voxmesh.v1.ToolCall\x12\x1e\n\x04work\x18\n \x01(\x0b\x32\x10.voxmesh.v1.Work\x12\x10\n\x08language\x18\x0b \x01(\t\x12%\n\x08segments\x18\x0c \x03(\x0b\x32\x13.voxmesh.v1.Segment\x12\x14\n\x0cpause_frames\x18\r \x01(\r\x12\r\n\x05voice\x18\x0e \x01(\t\x12*\n\x08logprobs\x18\x0f \x03(\x0b\x32\x18.voxmesh.v1.TokenLogprob\x12\x0e\n\x06\x64\x65tail\x18\x10 \x01(\t\x1a\x42\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.voxmesh.v1.Tensor:\x02\x38\x01\"V\n\x0cStageRequest\x12$\n\x07options\x18\x01 \x01(\x0b\x32\x13.voxmesh.v1.Options\x12 \n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x11.voxmesh.v1.Chunk\"b\n\rStageResponse\x12\"\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x11.voxmesh.v1.ChunkH\x00\x12$\n\x06\x66inish\x18\x02 \x01(\x0b\x32\x12.voxmesh.v1.FinishH\x00\x42\x07\n\x05\x65vent\"\'\n\x0f\x44\x65scribeRequest\x12\x14\n\x0cwith_metrics\x18\x01 \x01(\x08\"\xb4\x08\n\x0b\x44\x65scription\x12\r\n\x05stage\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x10\n\x08instance\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\x12\x13\n\x0bstream_port\x18\x06 \x01(\x05\x12\x0f\n\x07serving\x18\x16 \x01(\x08\x12\x33\n\x06inputs\x18\x08 \x03(\x0b\x32#.voxmesh.v1.Description.InputsEntry\x12\x35\n\x07outputs\x18\t \x03(\x0b\x32$.voxmesh.v1.Description.OutputsEntry\x12\x0e\n\x06voices\x18\n \x03(\t\x12\x33\n\x06limits\x18\x0b \x03(\x0b\x32#.voxmesh.v1.Description.LimitsEntry\x12\x0e\n\x06\x61\x63tive\x18\x0c \x01(\x05\x12\x15\n\rlargest_batch\x18\r \x01(\x05\x12\x33\n\x06gauges\x18\x0e \x03(\x0b\x32#.voxmesh.v1.Description.GaugesEntry\x12\x10\n\x08\x64raining\x18\x0f \x01(\x08\x12\x0f\n\x07metrics\x18\x10 \x01(\t\x12.\n\x0c\x63\x61pabilities\x18\x11 \x01(\x0b\x32\x18.voxmesh.v1.Capabilities\x12\x44\n\x0fvoice_languages\x18\x12 \x03(\x0b\x32+.voxmesh.v1.Description.VoiceLanguagesEntry\x12<\n\x0bvoice_rates\x18\x1e \x03(\x0b\x32\'.voxmesh.v1.Description.VoiceRatesEntry\x12\x42\n\x0erefused_voices\x18\x13 \x03(\x0b\x32*.voxmesh.v1.Description.RefusedVoicesEntry\x12\x11\n\tlanguages\x18\x14 \x03(\t\x12\x14\n\x0clink_version\x18\x15 \x01(\r\x1a-\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLimitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x35\n\x13VoiceLanguagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x31\n\x0fVoiceRatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1a\x34\n\x12RefusedVoicesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01J\x04\x08\x07\x10\x08\x32\x8e\x01\n\x07\x45ncoder\x12@\n\x08\x44\x65scribe\x12\x1b.voxmesh.v1.DescribeRequest\x1a\x17.voxmesh.v1.Description\x12\x41\n\x06\x45ncode\x12\x18.voxmesh.v1.StageRequest\x1a\x19.voxmesh.v1.StageResponse(\x01\x30\x01\x32\x8d\x01\n\x07Thinker\x12@\n\x08\x44\x65scribe\x12\x1b.voxmesh.v1.DescribeRequest\x1a\x17.voxmesh.v1.Description\x12@\n\x05Think\x12\x18.voxmesh.v1.StageRequest\x1a\x19.voxmesh.v1.StageResponse(\x01\x30\x01\x32\x8b\x01\n\x06Talker\x12@\n\x08\x44\x65scribe\x12\x1b.voxmesh.v1.DescribeRequest\x1a\x17.voxmesh.v1.Description\x12?\n\x04Talk\x12\x18.voxmesh.v1.StageRequest\x1a\x19.voxmesh.v1.StageResponse(\x01\x30\x01\x32\x8e\x01\n\x07Vocoder\x12@\n\x08\x44\x65scribe\x12\x1b.voxmesh.v1.DescribeRequest\x1a\x17.voxmesh.v1.Description\x12\x41\n\x06Vocode\x12\x18.voxmesh.v1.StageRequest\x1a\x19.voxmesh.v1.StageResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,6 +44,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIPTION_GAUGESENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIPTION_VOICELANGUAGESENTRY']._loaded_options = None
   _globals['_DESCRIPTION_VOICELANGUAGESENTRY']._serialized_options = b'8\001'
+  _globals['_DESCRIPTION_VOICERATESENTRY']._loaded_options = None
+  _globals['_DESCRIPTION_VOICERATESENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIPTION_REFUSEDVOICESENTRY']._loaded_options = None
   _globals['_DESCRIPTION_REFUSEDVOICESENTRY']._serialized_options = b'8\001'
   _globals['_CHUNK']._serialized_start=64
@@ -57,25 +59,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=761
   _globals['_DESCRIBEREQUEST']._serialized_end=800
   _globals['_DESCRIPTION']._serialized_start=803
-  _globals['_DESCRIPTION']._serialized_end=1766
-  _globals['_DESCRIPTION_INPUTSENTRY']._serialized_start=1464
-  _globals['_DESCRIPTION_INPUTSENTRY']._serialized_end=1509
-  _globals['_DESCRIPTION_OUTPUTSENTRY']._serialized_start=1511
-  _globals['_DESCRIPTION_OUTPUTSENTRY']._serialized_end=1557
-  _globals['_DESCRIPTION_LIMITSENTRY']._serialized_start=1559
-  _globals['_DESCRIPTION_LIMITSENTRY']._serialized_end=1604
-  _globals['_DESCRIPTION_GAUGESENTRY']._serialized_start=1606
-  _globals['_DESCRIPTION_GAUGESENTRY']._serialized_end=1651
-  _globals['_DESCRIPTION_VOICELANGUAGESENTRY']._serialized_start=1653
-  _globals['_DESCRIPTION_VOICELANGUAGESENTRY']._serialized_end=1706
-  _globals['_DESCRIPTION_REFUSEDVOICESENTRY']._serialized_start=1708
-  _globals['_DESCRIPTION_REFUSEDVOICESENTRY']._serialized_end=1760
-  _globals['_ENCODER']._serialized_start=1769
-  _globals['_ENCODER']._serialized_end=1911
-  _globals['_THINKER']._serialized_start=1914
-  _globals['_THINKER']._serialized_end=2055
-  _globals['_TALKER']._serialized_start=2058
-  _globals['_TALKER']._serialized_end=2197
-  _globals['_VOCODER']._serialized_start=2200
-  _globals['_VOCODER']._serialized_end=2342
+  _globals['_DESCRIPTION']._serialized_end=1879
+  _globals['_DESCRIPTION_INPUTSENTRY']._serialized_start=1526
+  _globals['_DESCRIPTION_INPUTSENTRY']._serialized_end=1571
+  _globals['_DESCRIPTION_OUTPUTSENTRY']._serialized_start=1573
+  _globals['_DESCRIPTION_OUTPUTSENTRY']._serialized_end=1619
+  _globals['_DESCRIPTION_LIMITSENTRY']._serialized_start=1621
+  _globals['_DESCRIPTION_LIMITSENTRY']._serialized_end=1666
+  _globals['_DESCRIPTION_GAUGESENTRY']._serialized_start=1668
+  _globals['_DESCRIPTION_GAUGESENTRY']._serialized_end=1713
+  _globals['_DESCRIPTION_VOICELANGUAGESENTRY']._serialized_start=1715
+  _globals['_DESCRIPTION_VOICELANGUAGESENTRY']._serialized_end=1768
+  _globals['_DESCRIPTION_VOICERATESENTRY']._serialized_start=1770
+  _globals['_DESCRIPTION_VOICERATESENTRY']._serialized_end=1819
+  _globals['_DESCRIPTION_REFUSEDVOICESENTRY']._serialized_start=1821
+  _globals['_DESCRIPTION_REFUSEDVOICESENTRY']._serialized_end=1873
+  _globals['_ENCODER']._serialized_start=1882
+  _globals['_ENCODER']._serialized_end=2024
+  _globals['_THINKER']._serialized_start=2027
+  _globals['_THINKER']._serialized_end=2168
+  _globals['_TALKER']._serialized_start=2171
+  _globals['_TALKER']._serialized_end=2310
+  _globals['_VOCODER']._serialized_start=2313
+  _globals['_VOCODER']._serialized_end=2455
 # @@protoc_insertion_point(module_scope)

@@ -306,6 +306,26 @@ class Description(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class VoiceRatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class RefusedVoicesEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -343,6 +363,7 @@ class Description(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     VOICE_LANGUAGES_FIELD_NUMBER: _builtins.int
+    VOICE_RATES_FIELD_NUMBER: _builtins.int
     REFUSED_VOICES_FIELD_NUMBER: _builtins.int
     LANGUAGES_FIELD_NUMBER: _builtins.int
     LINK_VERSION_FIELD_NUMBER: _builtins.int
@@ -383,6 +404,10 @@ class Description(_message.Message):
     @_builtins.property
     def voice_languages(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
+    def voice_rates(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """each voice's sample rate, from a talker that speaks a clause at a time"""
+
+    @_builtins.property
     def refused_voices(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """those of its model that it cannot serve, and why"""
 
@@ -411,13 +436,14 @@ class Description(_message.Message):
         metrics: _builtins.str = ...,
         capabilities: _types_pb2.Capabilities | None = ...,
         voice_languages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        voice_rates: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         refused_voices: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         languages: _abc.Iterable[_builtins.str] | None = ...,
         link_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capabilities", b"capabilities"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "languages", b"languages", "largest_batch", b"largest_batch", "limits", b"limits", "link_version", b"link_version", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "refused_voices", b"refused_voices", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voice_languages", b"voice_languages", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "capabilities", b"capabilities", "device", b"device", "draining", b"draining", "gauges", b"gauges", "inputs", b"inputs", "instance", b"instance", "languages", b"languages", "largest_batch", b"largest_batch", "limits", b"limits", "link_version", b"link_version", "metrics", b"metrics", "model", b"model", "outputs", b"outputs", "pid", b"pid", "refused_voices", b"refused_voices", "serving", b"serving", "stage", b"stage", "stream_port", b"stream_port", "voice_languages", b"voice_languages", "voice_rates", b"voice_rates", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

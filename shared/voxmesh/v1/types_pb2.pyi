@@ -403,6 +403,8 @@ class Options(_message.Message):
     SPEED_FIELD_NUMBER: _builtins.int
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
+    TEXT_FORMAT_FIELD_NUMBER: _builtins.int
+    DETECT_LANGUAGE_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
@@ -432,7 +434,13 @@ class Options(_message.Message):
     sample_rate: _builtins.int
     """of the reply's audio; by default 24,000"""
     language: _builtins.str
-    """of the audio in the prompt, as an ISO 639-1 code; by default detected"""
+    """Of the audio in the prompt, as an ISO 639-1 code; by default detected.
+    For `Speak` it is the text's, picks the voice, and may have a region, as in en-GB.
+    """
+    text_format: _builtins.str
+    """of the text to speak: "markdown" (the default) or "plain" """
+    detect_language: _builtins.bool
+    """a sentence in another language goes to a loaded voice of that language"""
     timeout_seconds: _builtins.float
     """every stage drops the request after this long"""
     batch: _builtins.bool
@@ -444,7 +452,7 @@ class Options(_message.Message):
     chat_template_kwargs: _builtins.str
     """a JSON object of variables for the chat template"""
     word_times: _builtins.bool
-    """the talker gives each utterance's `parts`"""
+    """give `word_times` events, if the talker has durations"""
     reasoning_effort: _builtins.str
     """such as none, low or high; for the chat template, or a server at --thinker-url"""
     user: _builtins.str
@@ -488,6 +496,8 @@ class Options(_message.Message):
         speed: _builtins.float | None = ...,
         sample_rate: _builtins.int | None = ...,
         language: _builtins.str = ...,
+        text_format: _builtins.str = ...,
+        detect_language: _builtins.bool = ...,
         timeout_seconds: _builtins.float | None = ...,
         batch: _builtins.bool = ...,
         timeline: _builtins.bool = ...,
@@ -502,7 +512,7 @@ class Options(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "hearing", b"hearing", "json_format", b"json_format", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "talker", b"talker", "thinker", b"thinker", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "json_format", b"json_format", "language", b"language", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "user", b"user", "voice", b"voice", "word_times", b"word_times"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "detect_language", b"detect_language", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "json_format", b"json_format", "language", b"language", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "text_format", b"text_format", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "user", b"user", "voice", b"voice", "word_times", b"word_times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -835,28 +845,96 @@ class Utterance(_message.Message):
     CHARACTERS_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    WORD_TIMES_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
+    TRANSCRIPT_FIELD_NUMBER: _builtins.int
+    WRITTEN_CHARACTERS_FIELD_NUMBER: _builtins.int
     characters: _builtins.int
     """of the text that it speaks, without white space"""
     samples: _builtins.int
     """at the vocoder's rate"""
+    transcript: _builtins.str
+    """With `skipped`: the text that it speaks, which stands for this many `characters` of the request's."""
+    written_characters: _builtins.int
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Utterance]:
         """its words and the silences before them, if the talker has their durations"""
 
+    @_builtins.property
+    def word_times(self) -> Global___WordTimes: ...
+    @_builtins.property
+    def skipped(self) -> Global___SkippedText: ...
     def __init__(
         self,
         *,
         characters: _builtins.int = ...,
         samples: _builtins.int = ...,
         parts: _abc.Iterable[Global___Utterance] | None = ...,
+        word_times: Global___WordTimes | None = ...,
+        skipped: Global___SkippedText | None = ...,
+        transcript: _builtins.str = ...,
+        written_characters: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["skipped", b"skipped", "word_times", b"word_times"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["characters", b"characters", "parts", b"parts", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["characters", b"characters", "parts", b"parts", "samples", b"samples", "skipped", b"skipped", "transcript", b"transcript", "word_times", b"word_times", "written_characters", b"written_characters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Utterance: _TypeAlias = Utterance  # noqa: Y015
+
+@_typing.final
+class WordTimes(_message.Message):
+    """The words of one clause, as they are written. Times count from the start of the reply's audio."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]: ...
+    def __init__(
+        self,
+        *,
+        words: _abc.Iterable[Global___Word] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WordTimes: _TypeAlias = WordTimes  # noqa: Y015
+
+@_typing.final
+class SkippedText(_message.Message):
+    """Text that is not in the speech."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    SCRIPTS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    reason: _builtins.str
+    """"script" (no voice reads it) or "markup" (such as a long code block)"""
+    @_builtins.property
+    def scripts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """such as Cyrillic"""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        scripts: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "scripts", b"scripts", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SkippedText: _TypeAlias = SkippedText  # noqa: Y015
 
 @_typing.final
 class Work(_message.Message):
@@ -964,6 +1042,8 @@ class Event(_message.Message):
     TOOL_CALL_FIELD_NUMBER: _builtins.int
     WORK_FIELD_NUMBER: _builtins.int
     REASONING_FIELD_NUMBER: _builtins.int
+    WORD_TIMES_FIELD_NUMBER: _builtins.int
+    SKIPPED_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     LANGUAGE_FIELD_NUMBER: _builtins.int
     SEGMENTS_FIELD_NUMBER: _builtins.int
@@ -990,6 +1070,12 @@ class Event(_message.Message):
     @_builtins.property
     def work(self) -> Global___Work: ...
     @_builtins.property
+    def word_times(self) -> Global___WordTimes:
+        """no later than their audio"""
+
+    @_builtins.property
+    def skipped(self) -> Global___SkippedText: ...
+    @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """with `text`: the tokens sampled since the last such event"""
 
@@ -1015,6 +1101,8 @@ class Event(_message.Message):
         tool_call: Global___ToolCall | None = ...,
         work: Global___Work | None = ...,
         reasoning: _builtins.str = ...,
+        word_times: Global___WordTimes | None = ...,
+        skipped: Global___SkippedText | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         language: _builtins.str = ...,
         segments: _abc.Iterable[Global___Segment] | None = ...,
@@ -1022,11 +1110,11 @@ class Event(_message.Message):
         checkpoint: Global___Checkpoint | None = ...,
         is_cut_short: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "checkpoint", b"checkpoint", "event", b"event", "finish", b"finish", "heard", b"heard", "reasoning", b"reasoning", "text", b"text", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "checkpoint", b"checkpoint", "event", b"event", "finish", b"finish", "heard", b"heard", "reasoning", b"reasoning", "skipped", b"skipped", "text", b"text", "tool_call", b"tool_call", "word_times", b"word_times", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "checkpoint", b"checkpoint", "event", b"event", "finish", b"finish", "heard", b"heard", "is_cut_short", b"is_cut_short", "language", b"language", "logprobs", b"logprobs", "reasoning", b"reasoning", "segments", b"segments", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "checkpoint", b"checkpoint", "event", b"event", "finish", b"finish", "heard", b"heard", "is_cut_short", b"is_cut_short", "language", b"language", "logprobs", b"logprobs", "reasoning", b"reasoning", "segments", b"segments", "skipped", b"skipped", "text", b"text", "tokens", b"tokens", "tool_call", b"tool_call", "word_times", b"word_times", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["heard", "text", "audio", "finish", "tool_call", "work", "reasoning"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["heard", "text", "audio", "finish", "tool_call", "work", "reasoning", "word_times", "skipped"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 

@@ -8,7 +8,7 @@ from voxmesh.v1.types_pb2 import Checkpoint, Event, Options
 from voxmesh_services.gateway.routing.progress import CallProgress
 
 RESAMPLER_WARMUP_SECONDS = 0.1  # this much audio is made again, to fill the resampler's history
-DELIVERED_COUNTERS = ("heard", "characters", "tokens", "logprobs", "reasoning", "calls")
+DELIVERED_COUNTERS = ("heard", "characters", "tokens", "logprobs", "reasoning", "calls", "skipped", "word_times")
 MAX_AUDIO_BYTES = 2**40
 
 
