@@ -153,6 +153,8 @@ class Settings(BaseSettings):
     """Live conversations held at once; more are refused."""
     idle_seconds: PositiveFloat = 600
     """A live conversation whose client sends nothing for this long is closed."""
+    stun_server: Annotated[str, Field(pattern=r"^([A-Za-z0-9.-]+(:[0-9]{1,5})?)?$")] = ""
+    """A STUN server, as HOST:PORT, from which WebRTC calls learn the gateway's public address. None by default."""
     media_hosts: Names = []
     """Hosts from which media URLs may be fetched, as HOST or HOST:PORT. Without them only data: URLs work."""
     api_key: Secret = ""
