@@ -281,6 +281,8 @@ class RealtimeConnection:
                 self._send(
                     "conversation.item.truncated", item_id=moment.item_id, content_index=0, audio_end_ms=moment.ms
                 )
+            case "keypad":
+                self._send("input_audio_buffer.dtmf_event_received", event=event.keypad, received_at=int(time.time()))
             case "cleared":
                 self._send("input_audio_buffer.cleared")
             case "reply_started" if reply := self.conversation.responder.reply:
