@@ -454,7 +454,7 @@ class Options(_message.Message):
     word_times: _builtins.bool
     """give `word_times` events, if the talker has durations"""
     reasoning_effort: _builtins.str
-    """such as none, low or high; for the chat template, or a server at --thinker-url"""
+    """such as none, low or high; for a server at --thinker-url"""
     user: _builtins.str
     """the caller's name for its end user, for a server at --thinker-url"""
     @_builtins.property

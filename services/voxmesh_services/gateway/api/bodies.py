@@ -112,10 +112,18 @@ class ThinkerBody(SamplingBody):
         }
 
 
+class ReasoningConfig(Body):
+    """Its other keys, such as `summary`, are hints."""
+
+    model_config = ConfigDict(extra="allow")
+
+    effort: str | None = None
+
+
 class IgnoredHints(Body):
     """These fields are accepted and ignored, since ignoring them cannot make a reply wrong."""
 
-    user: str = ""
+    user: str = ""  # a chat or a response sends it on to a server at --thinker-url
     safety_identifier: str = ""
     metadata: dict[str, str] = {}
     service_tier: str = "auto"

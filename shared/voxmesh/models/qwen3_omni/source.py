@@ -86,6 +86,7 @@ class ByteTemplate:
     controls: Sequence[str] = ()
     call_form = CallForm.PROMPTED
     knows_reasoning = False
+    reasoning_form: Any = None
 
     def __init__(self, config: Any) -> None:
         self._config = config
