@@ -51,6 +51,13 @@ class SignalConvolution(Protocol):
         """
 
 
+class SnakeConvolution(Protocol):
+    def __call__(
+        self, x: Tensor, gain: Tensor, shift: Tensor, weights: Tensor | None = None, addends: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """Convolve `Kernels.instance_norm` of these arguments, keeping its shape, and add up to two addends."""
+
+
 @dataclass
 class Dense:
     weight: Tensor
@@ -189,11 +196,45 @@ class Kernels:
         gain = self.place(gain)
         return lambda x: torch.addcmul(x, (x * frequency).sin_().square_(), gain)
 
-    def instance_norm(self, x: Tensor, gain: Tensor, shift: Tensor, alpha: Tensor | None = None) -> Tensor:
-        """Normalize each channel of [time, channels] over time. `alpha` makes it y + sin(alpha * y) ** 2 / alpha."""
-        variance, mean = torch.var_mean(x, 0, correction=0)
-        y = torch.addcmul(shift, x - mean, gain * (variance + INSTANCE_NORM_EPS).rsqrt())
+    def instance_norm(
+        self, x: Tensor, gain: Tensor, shift: Tensor, alpha: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        """Normalize each channel of [time, channels] over time. `alpha` makes it y + sin(alpha * y) ** 2 / alpha.
+
+        With `weights` [signals, time], x is that many signals end to end, each with its row of `gain` and `shift`. A
+        weight is how many times a row counts in the statistics. A row of weight 0 is padding, and comes out as zeros.
+        """
+        if weights is None:
+            variance, mean = torch.var_mean(x, 0, correction=0)
+            y = torch.addcmul(shift, x - mean, gain * (variance + INSTANCE_NORM_EPS).rsqrt())
+        else:
+            shares = (weights / weights.sum(1, keepdim=True))[:, None]
+            signals = x.float().unflatten(0, weights.shape)
+            centered = signals - shares @ signals
+            scale = gain[:, None] * (shares @ centered.square() + INSTANCE_NORM_EPS).rsqrt()
+            y = torch.addcmul(shift[:, None], centered, scale).mul_(weights[..., None] > 0).flatten(0, 1).to(x.dtype)
         return y if alpha is None else y.addcdiv_((y * alpha).sin_().square_(), alpha)
+
+    def snake_convolution(self, weight: Tensor, bias: Tensor, dilation: int, alpha: Tensor) -> SnakeConvolution:
+        """An instance norm with a snake of `alpha`, then a convolution. weight is [channels, odd taps, channels]."""
+        alpha = self.place(alpha)
+        convolution = self.signal_convolution(weight, bias, dilation, slope=1)
+        radius = weight.shape[1] // 2 * dilation
+
+        def convolve(
+            x: Tensor, gain: Tensor, shift: Tensor, weights: Tensor | None = None, addends: Sequence[Tensor] = ()
+        ) -> Tensor:
+            return convolution(self.instance_norm(x, gain, shift, alpha, weights), -radius, len(x), addends)
+
+        return convolve
+
+    def lstm(self, from_input: Tensor, from_hidden: Tensor, bias: Tensor) -> Linear:
+        """An LSTM over [signals, time, inputs] that starts from zeros. The weights have torch's layout."""
+        lstm = torch.nn.LSTM(from_input.shape[1], from_hidden.shape[1], batch_first=True).requires_grad_(False)
+        for parameter, values in zip(lstm.parameters(), (from_input, from_hidden, bias, 0 * bias), strict=True):
+            parameter.copy_(values)
+        lstm.to(self.device, self.dtype)
+        return lambda x: lstm(x)[0]
 
     def rms_norm(self, weight: Tensor, eps: float) -> RmsNorm:
         return RmsNorm(self.place(weight), eps)
