@@ -405,6 +405,7 @@ class Options(_message.Message):
     LANGUAGE_FIELD_NUMBER: _builtins.int
     TEXT_FORMAT_FIELD_NUMBER: _builtins.int
     DETECT_LANGUAGE_FIELD_NUMBER: _builtins.int
+    PREVIOUS_TEXT_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
@@ -440,7 +441,9 @@ class Options(_message.Message):
     text_format: _builtins.str
     """of the text to speak: "markdown" (the default) or "plain" """
     detect_language: _builtins.bool
-    """a sentence in another language goes to a loaded voice of that language"""
+    """text in another language goes to a loaded voice of that language"""
+    previous_text: _builtins.str
+    """with `detect_language`: what was said before, whose language holds while in doubt"""
     timeout_seconds: _builtins.float
     """every stage drops the request after this long"""
     batch: _builtins.bool
@@ -498,6 +501,7 @@ class Options(_message.Message):
         language: _builtins.str = ...,
         text_format: _builtins.str = ...,
         detect_language: _builtins.bool = ...,
+        previous_text: _builtins.str = ...,
         timeout_seconds: _builtins.float | None = ...,
         batch: _builtins.bool = ...,
         timeline: _builtins.bool = ...,
@@ -512,7 +516,7 @@ class Options(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "hearing", b"hearing", "json_format", b"json_format", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "talker", b"talker", "thinker", b"thinker", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "detect_language", b"detect_language", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "json_format", b"json_format", "language", b"language", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "text_format", b"text_format", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "user", b"user", "voice", b"voice", "word_times", b"word_times"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "detect_language", b"detect_language", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "json_format", b"json_format", "language", b"language", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "previous_text", b"previous_text", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "text_format", b"text_format", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "user", b"user", "voice", b"voice", "word_times", b"word_times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

@@ -166,11 +166,12 @@ class Extensions(Body):
 
     seed: Seed | None = None
     talker: TalkerBody = TalkerBody()
+    text_format: Literal["markdown", "plain"] = "markdown"
     timeout_seconds: float | None = None
 
     def extensions(self) -> dict[str, Any]:
         talker = {"talker": self.talker.to_sampling(), "max_frames": self.talker.max_frames}
-        return {"seed": self.seed, "timeout_seconds": self.timeout_seconds, **talker}
+        return {"seed": self.seed, "text_format": self.text_format, "timeout_seconds": self.timeout_seconds, **talker}
 
 
 class TranscriptionConfig(Body):

@@ -3,7 +3,7 @@
 import base64
 
 from voxmesh.errors import MeshError
-from voxmesh.v1.types_pb2 import HeardToken, TokenLogprob
+from voxmesh.v1.types_pb2 import HeardToken, SkippedText, TokenLogprob
 from voxmesh_services.gateway.api.bodies import Json
 
 
@@ -17,6 +17,10 @@ def error_body(error: MeshError) -> Json:
     if error.reason:
         body["reason"] = error.reason.name.lower()
     return {"error": body}
+
+
+def skipped_json(skipped: SkippedText) -> Json:
+    return {"text": skipped.text, "reason": skipped.reason, "scripts": list(skipped.scripts)}
 
 
 def logprob_json(logprob: TokenLogprob) -> Json:

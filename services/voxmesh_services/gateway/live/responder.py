@@ -189,7 +189,7 @@ class Responder:
         if event.HasField("finish"):
             reply.speech.is_complete = True
             return self._end(reply, event.finish)
-        if event.reasoning:
+        if event.reasoning or event.HasField("skipped"):
             return self._send(event)
         reply.has_sent_output |= reply.is_output(event)
         if event.HasField("tool_call"):

@@ -9,11 +9,11 @@ from contextlib import aclosing
 
 from voxmesh.media.formats import make_encoder
 from voxmesh.v1.gateway_pb2 import Reply
-from voxmesh.v1.types_pb2 import Event, Finish, ToolCall, Usage
+from voxmesh.v1.types_pb2 import Event, Finish, SkippedText, ToolCall, Usage
 from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.caller_cache import CallerCache
 from voxmesh_services.gateway.api.chat.requests import ChatBody
-from voxmesh_services.gateway.api.to_json import logprob_json, to_base64
+from voxmesh_services.gateway.api.to_json import logprob_json, skipped_json, to_base64
 from voxmesh_services.gateway.routing.choices import Choices
 from voxmesh_services.gateway.routing.events import join_reply
 
@@ -44,6 +44,10 @@ def _usage(choices: Sequence[Usage]) -> Json:
 
 def _finish_json(finish: Finish) -> Json:
     return {"finish_reason": finish.reason} | ({"tool_call_cut_off": True} if finish.tool_call_cut_off else {})
+
+
+def _skipped_json(skipped: Sequence[SkippedText]) -> Json:
+    return {"skipped": list(map(skipped_json, skipped))} if skipped else {}
 
 
 def _tool_call_json(call: ToolCall) -> Json:
@@ -89,7 +93,8 @@ class Completion:
             message["tool_calls"] = [_tool_call_json(call) for call in reply.tool_calls]
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
-        return {"index": index, "message": message} | self._logprobs(reply) | _finish_json(reply.finish)
+        choice = {"index": index, "message": message} | _skipped_json(reply.skipped)
+        return choice | self._logprobs(reply) | _finish_json(reply.finish)
 
     def _logprobs(self, text: Reply | Event) -> Json:
         return {"logprobs": {"content": list(map(logprob_json, text.logprobs))}} if self._body.logprobs else {}
@@ -121,6 +126,8 @@ class Completion:
             yield self._audio(data=to_base64(self._encoder.encode(event.audio)))
         elif event.reasoning:
             yield {"delta": {"reasoning_content": event.reasoning}}
+        elif event.HasField("skipped"):
+            yield {"delta": {}} | _skipped_json([event.skipped])
         elif event.HasField("tool_call"):
             yield {"delta": {"tool_calls": [_tool_call_json(event.tool_call) | {"index": self._num_calls[index]}]}}
             self._num_calls[index] += 1

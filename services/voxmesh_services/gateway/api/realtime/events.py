@@ -8,7 +8,7 @@ from voxmesh.media.formats import make_encoder
 from voxmesh.v1.types_pb2 import Event, Finish, Message, ToolCall
 from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.realtime.requests import Session
-from voxmesh_services.gateway.api.to_json import error_body, to_base64
+from voxmesh_services.gateway.api.to_json import error_body, skipped_json, to_base64
 from voxmesh_services.gateway.live.history import Entry, History, new_id
 
 Send = Callable[..., None]  # an event's type, and its fields
@@ -63,6 +63,7 @@ class RealtimeResponse:
         self._text_field = "transcript" if entry.speech else "text"
         self._output: list[Entry] = []
         self._text = ""
+        self._skipped: list[Json] = []
         self._common_fields = {
             "id": self.id,
             "object": "realtime.response",
@@ -81,6 +82,8 @@ class RealtimeResponse:
             return self._finish(event.finish)
         if event.HasField("tool_call"):
             return self._call(event.tool_call)
+        if event.HasField("skipped"):  # it goes in `response.done`, since some clients fail on an unknown event
+            return self._skipped.append(skipped_json(event.skipped))
         if event.reasoning:  # the protocol has no place for it
             return
         if self._entry not in self._output:
@@ -142,5 +145,7 @@ class RealtimeResponse:
             },
             "output_token_details": {"text_tokens": num_output, "audio_tokens": 0},
         }
-        status_fields = {"status": details["type"] if details else "completed", "status_details": details}
+        status_fields: Json = {"status": details["type"] if details else "completed", "status_details": details}
+        if self._skipped:
+            status_fields["skipped"] = self._skipped
         self._send("response.done", response=self._common_fields | status_fields | {"output": output, "usage": usage})
