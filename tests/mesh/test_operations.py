@@ -440,9 +440,15 @@ def test_kv_cache_use_rises_with_a_request_and_falls_back_to_zero(mesh):
     def use():
         return {s.labels["stage"]: s.value for s in samples(mesh) if s.name == "voxmesh_kv_cache_use_ratio"}
 
-    events = endless(mesh, 4000)
-    next(event for event in events if event.audio)
-    assert 0 < use()["talker"] < 1
+    measured = threading.Event()
+
+    def text():  # The talker cannot end while it waits for more text.
+        yield "Hello there, my "
+        measured.wait(60)
+
+    next(events := mesh.client.speak(text(), max_frames=4000, seed=0))
+    wait_for(lambda: 0 < use()["talker"] < 1)
+    measured.set()
     events.close()
     wait_for(lambda: use() == {"thinker": 0, "talker": 0})
 

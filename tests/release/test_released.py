@@ -139,12 +139,12 @@ def test_the_lexicon_of_the_released_docs_is_read(released, tmp_path):
     assert "engine x" in "".join(TextNormalizer("en", True, load_lexicon(str(path))).normalize("nginx"))
 
 
-def start_service(stack, tree, *arguments):
+def start_service(stack, tree, *arguments, stderr=None):
     """Runs `voxmesh stage` from that tree. Returns the process, its gRPC address and its HTTP port."""
     grpc_port, http_port = free_port(), free_port()
     ports = f"--grpc-port={grpc_port}", f"--http-port={http_port}"
     command = [sys.executable, "-m", "voxmesh_services", "stage", *arguments, *ports]
-    process = stack.enter_context(running(command, env=environment_of(tree), stderr=subprocess.PIPE, text=True))
+    process = stack.enter_context(running(command, env=environment_of(tree), stderr=stderr, text=True))
     return process, f"127.0.0.1:{grpc_port}", http_port
 
 
@@ -153,8 +153,10 @@ def test_in_a_rollout_each_gateway_uses_the_stages_of_its_own_release_alone(rele
 
     def start_gateway(tree, *addresses):
         stages = ",".join(f"{stage}={address}" for by_stage in addresses for stage, address in by_stage.items())
-        process, address, port = start_service(stack, tree, "gateway", f"--stages={stages}", "--admission=off")
-        wait_for(lambda: call("127.0.0.1", port, "/healthz")[0] == 200)
+        options = f"--stages={stages}", "--admission=off", "--turn-model=off"
+        process, address, port = start_service(stack, tree, "gateway", *options, stderr=subprocess.PIPE)
+        wait_for(lambda: process.poll() is not None or call("127.0.0.1", port, "/healthz")[0] == 200)
+        assert process.poll() is None, process.stderr.read()
         client = stack.enter_context(Client(address))
         assert any("listening" in line for line in process.stderr)
         return process, client, lambda: call("127.0.0.1", port, "/readyz")
@@ -167,7 +169,7 @@ def test_in_a_rollout_each_gateway_uses_the_stages_of_its_own_release_alone(rele
         old = {stage: start_service(stack, released, stage)[1] for stage in new}
         gateways = [(start_gateway(tree, old, new), used) for tree, used in ((ROOT, new), (released, old))]
         for (_, client, readyz), used in gateways:
-            wait_for(lambda readyz=readyz: readyz()[0] == 200)
+            wait_for(lambda readyz=readyz: readyz()[0] == 200, 200)  # the old stages are still loading
             assert serving_addresses(client) == set(used.values())
             assert len(audio_of(client.speak("Hello there."))) > 10000
 

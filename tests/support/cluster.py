@@ -2,6 +2,7 @@
 
 import base64
 import http.client
+import itertools
 import json
 import math
 import os
@@ -12,7 +13,7 @@ import socket
 import ssl
 import subprocess
 import sys
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -21,6 +22,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from huggingface_hub.constants import HF_HOME
 
 from helpers import ROOT, wait_for
+
+PORTS = itertools.count(10_000 + os.getpid() % 40 * 500)  # a range for each test process
 
 
 def program(name):
@@ -38,8 +41,11 @@ def check_out(commit, folder):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port for a process that binds it later. It lies below those that the kernel hands to other sockets meanwhile."""
+    while True:
+        port = next(PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def certificate(folder, address):
