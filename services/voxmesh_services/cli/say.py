@@ -1,16 +1,15 @@
 """`voxmesh say`"""
 
-import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import click
-from charset_normalizer import from_bytes
 from tqdm import tqdm
 
 from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, OUTPUT_RATE, check_size
+from voxmesh.core.text_files import decode_text
 from voxmesh.errors import InvalidInput
 from voxmesh.v1.types_pb2 import Event
 from voxmesh_services.cli.options import reply_options
@@ -25,15 +24,18 @@ BAR = "{n:.0f} of about {total:.0f} s of speech |{bar}| [{elapsed}<{remaining}]"
 @click.command()
 @click.argument("text", required=False)
 @click.option("--file", type=click.File("rb"), help="A text or Markdown file to speak.")
+@click.option("--encoding", help="Of the file or standard input, such as cp1252.  [default: UTF-8, or its BOM's]")
 @click.option("--speed", type=click.FloatRange(0.25, 4), help="2 takes half as long.")
 @reply_options
-def say(text: str | None, file: IO[bytes] | None, output: Path, server: str | None, **flags: Any) -> None:
+def say(
+    text: str | None, file: IO[bytes] | None, encoding: str | None, output: Path, server: str | None, **flags: Any
+) -> None:
     """Speak a text, a --file, or with neither, standard input."""
     options = {name: flags.pop(name) for name in ("seed", "speed")}
     if text is not None and file:
         raise click.UsageError("give a text or --file, and not both")
     if text is None or text == "-":
-        text = _read_text(file or sys.stdin.buffer)
+        text = _read_text(file or sys.stdin.buffer, encoding)
     if not text.strip():
         raise InvalidInput("the text is blank")
     check_size("the text", len(text), MAX_SPEECH_CHARACTERS, "characters")
@@ -42,12 +44,18 @@ def say(text: str | None, file: IO[bytes] | None, output: Path, server: str | No
         show_reply(_with_progress(client.speak(text, voice=voice, **options), seconds), output)
 
 
-def _read_text(file: IO[bytes]) -> str:
+def _read_text(file: IO[bytes], encoding: str | None = None) -> str:
     data = file.read(MAX_BYTES + 1)
     check_size("the text", len(data), MAX_BYTES, "bytes")
-    if (text := from_bytes(data).best()) is None:
+    try:
+        text = decode_text(data, encoding)
+    except LookupError:
+        raise InvalidInput(f"--encoding {encoding!r} is unknown; try a name such as cp1252") from None
+    except ValueError as error:
+        raise InvalidInput(f"{error}; save the file as UTF-8, or name its --encoding, such as cp1252") from None
+    if "\0" in text:
         raise InvalidInput("the file is not plain text")
-    return io.StringIO(str(text), newline=None).read()
+    return text
 
 
 def _with_progress(events: Iterator[Event], expected_seconds: float) -> Iterator[Event]:

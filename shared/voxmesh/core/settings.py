@@ -11,10 +11,8 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
-from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.constructor import DuplicateKeyError
-from ruamel.yaml.error import MarkedYAMLError
 
+from voxmesh.core.text_files import read_yaml_mapping
 from voxmesh.errors import StartupError
 
 Stage = Literal["encoder", "thinker", "talker", "vocoder"]
@@ -269,22 +267,6 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}, got {e['input']!r}" for e in error.errors())
         raise StartupError("; ".join(problems)) from None
-
-
-def read_yaml_mapping(path: Path, as_text: bool = False) -> dict[Any, Any]:
-    """With `as_text`, values stay as they are written, so 007 is not 7. No error quotes the file's secrets."""
-    try:
-        document = YAML(typ="base" if as_text else "safe", pure=True).load(path.read_bytes())
-    except OSError as error:
-        raise StartupError(f"{path}: {error.strerror}") from None
-    except MarkedYAMLError as error:
-        problem = "a duplicate key" if isinstance(error, DuplicateKeyError) else "not valid YAML"
-        raise StartupError(f"{path}: {problem} at line {error.problem_mark.line + 1}") from None
-    except (YAMLError, ValueError, TypeError):
-        raise StartupError(f"{path}: not valid YAML in UTF-8") from None
-    if document and not isinstance(document, dict):
-        raise StartupError(f"{path}: expected lines of the form `key: value`, with a space after the colon")
-    return document or {}
 
 
 def _read_config(path: Path) -> dict[str, Any]:

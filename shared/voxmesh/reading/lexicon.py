@@ -5,8 +5,7 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
-from ruamel.yaml import YAML, YAMLError
-
+from voxmesh.core.text_files import read_yaml_mapping
 from voxmesh.errors import StartupError
 from voxmesh.reading.rules import any_of
 
@@ -27,11 +26,9 @@ def load_lexicon(path: str) -> Lexicon | None:
     if not path:
         return None
     try:
-        entries = YAML(typ="base", pure=True).load(Path(path).expanduser().read_bytes()) or {}
-    except (OSError, YAMLError) as error:
-        raise StartupError(f"--lexicon {path}: {error}") from None
-    if not isinstance(entries, dict):
-        raise StartupError(f"--lexicon {path}: expected lines of the form `word: spelling` or `word: /phonemes/`")
+        entries = read_yaml_mapping(Path(path), as_text=True)
+    except StartupError as error:
+        raise StartupError(f"--lexicon {error}") from None
     for word, reading in entries.items():
         if not (isinstance(word, str) and isinstance(reading, str) and word.strip() and reading.strip()):
             raise StartupError(f"--lexicon {path}: {word!r} needs a spelling or /phonemes/")

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError
 
-from voxmesh.core.settings import Settings, read_yaml_mapping
+from voxmesh.core.settings import Settings
+from voxmesh.core.text_files import read_yaml_mapping
 from voxmesh.errors import StartupError
 from voxmesh_services.gateway.routing.callers import CALLER, Caller
 from voxmesh_services.host.rpc import bearer_key
