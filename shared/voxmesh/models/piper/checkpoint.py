@@ -77,14 +77,15 @@ class PiperCheckpoint:
         """Map the names that requests use to speaker ids. `default`, a speaker's name or number, comes first."""
         ids = self.config.get("speaker_id_map") or {str(i): i for i in range(self.config.get("num_speakers", 1))}
         named = {f"{self.name}#{speaker}": index for speaker, index in ids.items()} if self.has_speakers else {}
+        unnamed = {self.name: self.config.get("default_speaker_id") or 0}
         if not default:
-            return {self.name: 0} | named
+            return unnamed | named
         default_name = f"{self.name}#{default}"
         if default_name not in named and default.isdecimal() and int(default) in named.values():
             named[default_name] = int(default)
         if default_name not in named:
             raise StartupError(unknown_voice(default_name, [self.name, *named]))
-        return {default_name: named[default_name], self.name: 0} | named
+        return {default_name: named[default_name]} | unnamed | named
 
     def module_list(self, prefix: str) -> list[str]:
         """Return the members of a module list that hold convolutions, in order."""
