@@ -41,7 +41,7 @@ def check_out(commit, folder):
 
 
 def free_port():
-    """A port for a process that binds it later. It lies below those that the kernel hands to other sockets meanwhile."""
+    """A port for a process that binds it later. The kernel hands other sockets only higher ones meanwhile."""
     while True:
         port = next(PORTS)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
