@@ -1,8 +1,10 @@
 import pytest
 
-from voxmesh.core.voices import OPENAI_VOICES, resolve_voice
+from voxmesh.core.voices import OPENAI_VOICES, resolve_voice, voice_for_language
 from voxmesh.errors import InvalidInput
 from voxmesh.models.kokoro.catalogue import list_voices
+from voxmesh.v1.stages_pb2 import Description
+from voxmesh_services.gateway.routing.speech_voice import voice_of_language
 
 KOKORO = list_voices()
 
@@ -37,3 +39,23 @@ def test_a_blend_is_the_same_when_it_is_resolved_again():
 def test_bad_names_say_why(name, message):
     with pytest.raises(InvalidInput, match=message):
         resolve(name)
+
+
+@pytest.mark.parametrize(
+    ("requested", "language", "expected"),
+    [
+        ("", "es-MX", "ef_dora"),
+        ("alloy", "en_gb", "bf_alice"),
+        ("onyx", "EN", "am_onyx"),
+        ("am_adam", "en-GB", "am_adam"),
+        ("am_adam", "fr", "ff_siwis"),
+        ("em_alex(1.000000)+af_sky(1.000000)", "es", "em_alex(1.000000)+af_sky(1.000000)"),
+    ],
+)
+def test_a_language_keeps_a_voice_that_speaks_it(requested, language, expected):
+    talker = Description(voices=KOKORO, voice_languages=KOKORO)
+    assert voice_of_language(talker, requested, resolve(requested), language) == expected
+
+
+def test_a_language_is_known_by_the_code_that_clients_use():
+    assert voice_for_language("zh-CN", ["john", "huayan"], {"john": "en-us", "huayan": "cmn"}) == "huayan"

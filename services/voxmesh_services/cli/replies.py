@@ -7,6 +7,7 @@ import ssl
 import time
 import urllib.parse
 import urllib.request
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -18,13 +19,14 @@ from voxmesh.client import Client
 from voxmesh.core.device_defaults import with_defaults
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Stage, load_settings
-from voxmesh.errors import MeshError, Unauthenticated, Unavailable
+from voxmesh.errors import InvalidInput, MeshError, Unauthenticated, Unavailable
 from voxmesh.media.formats import Format, encode_file
 from voxmesh.registry import plan_mesh
-from voxmesh.v1.types_pb2 import Event
+from voxmesh.v1.types_pb2 import Event, SkippedText
 from voxmesh_services.host.addresses import join_address
 from voxmesh_services.launch.launcher import Launcher
 
+MAX_QUOTED_CHARACTERS = 80
 EXTENSIONS: dict[str, Format] = {
     "": "wav",  # A path such as /dev/stdout has no extension.
     ".wav": "wav",
@@ -109,6 +111,7 @@ def show_reply(events: Iterator[Event], output: Path) -> None:
     first_audio_seconds = 0.0
     pcm = bytearray()
     printed = False
+    skipped: list[SkippedText] = []
     try:
         for event in events:
             if event.HasField("heard"):
@@ -119,6 +122,8 @@ def show_reply(events: Iterator[Event], output: Path) -> None:
             elif event.audio:
                 first_audio_seconds = first_audio_seconds or time.monotonic() - started_at
                 pcm += event.audio
+            elif event.HasField("skipped"):
+                skipped.append(event.skipped)
     finally:
         if printed:
             click.echo()
@@ -126,6 +131,20 @@ def show_reply(events: Iterator[Event], output: Path) -> None:
             _save(output, bytes(pcm))
             seconds = len(pcm) / 2 / OUTPUT_RATE
             note(f"first audio after {first_audio_seconds * 1000:.0f} ms; {seconds:.1f} s of speech in {output}")
+        _note_skipped(skipped)
+    if skipped and not any(pcm):
+        raise InvalidInput("none of the text was spoken")
+
+
+def _note_skipped(skipped: Sequence[SkippedText]) -> None:
+    """Write one line for each cause, with the start of its text."""
+    texts_by_cause = defaultdict(list)
+    for part in skipped:
+        cause = f"no voice reads {' or '.join(part.scripts)} script" if part.scripts else "it is code or markup"
+        texts_by_cause[cause].append(part.text)
+    for cause, texts in texts_by_cause.items():
+        text = " ".join("".join(texts).split())
+        click.echo(f"not spoken, since {cause}: {text[:MAX_QUOTED_CHARACTERS]!r} ({len(text):,} characters)", err=True)
 
 
 def _format_of(output: Path) -> Format:

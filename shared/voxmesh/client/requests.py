@@ -129,8 +129,12 @@ def upload_rpc(chunks: Any, messages: Conversation, arguments: dict[str, Any]) -
 
 
 def speak_rpc(text: Any, options: dict[str, Any]) -> Rpc:
-    texts = _as_messages(SpeakRequest, "text", [text] if isinstance(text, str) else text)
-    return Rpc("Speak", SpeakRequest(options=make_options(**options)), texts, ReplyResumption)
+    first = SpeakRequest(options=make_options(**options))
+    if not isinstance(text, str):
+        return Rpc("Speak", first, _as_messages(SpeakRequest, "text", text), ReplyResumption)
+    first.text = text
+    first.is_whole_text = True
+    return Rpc("Speak", first, resumption=ReplyResumption)
 
 
 def transcribe_rpc(file: IO[bytes], options: dict[str, Any]) -> Rpc:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from voxmesh.errors import InvalidInput
 
@@ -10,6 +10,35 @@ OPENAI_VOICES = "alloy ash ballad cedar coral echo fable marin nova onyx sage sh
 BLEND_PART = re.compile(r"\s*([^()]*?)\s*(?:\(\s*(\d{1,6}(?:\.\d*)?|\.\d+)\s*\))?\s*")
 MAX_BLEND_VOICES = 8
 MAX_NAME_CHARACTERS = 400
+LANGUAGE_ALIASES = {"cmn": "zh", "nb": "no"}  # espeak-ng's codes, and those that clients know them by
+
+
+def language_tag(language: str) -> str:
+    """Normalize a tag: en_us becomes en-US, en-gb-x-rp becomes en-GB, and cmn becomes zh."""
+    base, *others = language.lower().replace("_", "-").split("-")
+    regions = [subtag.upper() for subtag in others[:1] if len(subtag) == 2]
+    return "-".join([LANGUAGE_ALIASES.get(base, base), *regions])
+
+
+def base_language(language: str) -> str:
+    return language_tag(language).partition("-")[0]
+
+
+def leading_voice(name: str, voices: Collection[str]) -> str:
+    """Return the voice of this name, or a blend's first, whose language the blend speaks."""
+    return name if name in voices else next(iter(parse_blend(name)))
+
+
+def voice_for_language(language: str, voices: Sequence[str], languages: Mapping[str, str]) -> str:
+    """Return the first voice of that language and region, or else of that language. One without a language has all."""
+    for simplify in (language_tag, base_language):
+        for name in voices:
+            if not languages.get(name) or simplify(languages[name]) == simplify(language):
+                return name
+    spoken = ", ".join(sorted({language_tag(languages[name]) for name in voices}))
+    raise InvalidInput(
+        f"no voice of this mesh speaks {language!r:.40}, only {spoken}; `voxmesh voices` lists those that --voice loads"
+    )
 
 
 def choose_voice(requested: str, voices: Sequence[str]) -> str:
@@ -66,7 +95,7 @@ def _voice_for_openai_name(name: str, voices: Sequence[str], languages: Mapping[
     """
 
     def language_of(voice: str) -> str:
-        return languages.get(voice, "").partition("-")[0]
+        return base_language(languages.get(voice, ""))
 
     same_language = [voice for voice in voices if language_of(voice) == language_of(voices[0])]
     namesakes = {voice.partition("_")[2]: voice for voice in same_language[1:]}

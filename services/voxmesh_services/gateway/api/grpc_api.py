@@ -81,7 +81,8 @@ class GrpcApi:
                 async for request in requests:
                     yield request.text
 
-            await self._write_all(self._mesh.speak(apply_deadline(first.options, context), texts()), context)
+            options = apply_deadline(first.options, context)
+            await self._write_all(self._mesh.speak(options, first.text if first.is_whole_text else texts()), context)
 
     async def Transcribe(self, requests: AsyncIterator[TranscribeRequest], context: Context) -> None:
         async with self._handling("Transcribe", context):

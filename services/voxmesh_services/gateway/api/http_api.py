@@ -20,7 +20,8 @@ from google.protobuf.json_format import MessageToDict
 from voxmesh.core.limits import FREE_INFLATED_BYTES, MAX_INFLATION, MAX_RECORDING_BYTES, MAX_REQUEST_BYTES, check_size
 from voxmesh.core.metrics import REFUSED
 from voxmesh.errors import Cancelled, ClientTimedOut, InvalidInput, MeshError, NotFound, TooLarge
-from voxmesh.media.formats import PcmEncoder, make_encoder
+from voxmesh.media.formats import make_encoder
+from voxmesh.reading.scripts import script_name
 from voxmesh_services.gateway.api.access import SECRET_SESSION, AccessControl
 from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.chat.events import Completion, TranscriptStore
@@ -32,15 +33,17 @@ from voxmesh_services.gateway.api.realtime.requests import ClientSecretBody
 from voxmesh_services.gateway.api.responses.connection import begin_response, serve_responses
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.responses.store import ResponseStore
-from voxmesh_services.gateway.api.speech import SpeechBody, speech_events
+from voxmesh_services.gateway.api.speech import SpeechBody, speech_audio, speech_events
+from voxmesh_services.gateway.api.speech_socket import serve_speech
 from voxmesh_services.gateway.api.spool import SpooledUpload
 from voxmesh_services.gateway.api.to_json import error_body
 from voxmesh_services.gateway.api.transcriptions.form import MAX_FIELD_BYTES, read_form
 from voxmesh_services.gateway.routing.callers import CALLER
 from voxmesh_services.gateway.routing.choices import chat_choices
-from voxmesh_services.gateway.routing.events import Events, each
+from voxmesh_services.gateway.routing.events import each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import HANDLER_LOG, RequestLog, recording_errors
+from voxmesh_services.gateway.routing.speech_voice import unreadable_scripts
 from voxmesh_services.host.monitoring import merged_metrics
 from voxmesh_services.host.timeout import ReusableTimeout
 
@@ -48,6 +51,7 @@ T = TypeVar("T")
 ByteStream = AsyncGenerator[bytes, None]
 PLAYGROUND = Path(__file__).with_name("playground")
 IGNORED = "voxmesh.ignored"  # a request's key for the hints that its recogniser cannot take
+SKIPPED = "voxmesh.skipped"  # a request's key for the scripts in its text that no voice reads
 EVENT_STREAM = "text/event-stream"
 SWITCHING_PROTOCOLS = 101
 DONE = b"data: [DONE]\n\n"
@@ -88,6 +92,7 @@ class HttpApi:
             web.get("/v1/responses/{id}", self._stored_response),
             web.delete("/v1/responses/{id}", self._delete_response),
             web.post("/v1/audio/speech", self._speech),
+            web.get("/v1/audio/speech", self._speech_socket),
             web.post("/v1/audio/transcriptions", self._transcription),
             web.post("/v1/audio/translations", self._transcription),
             web.get("/v1/realtime", self._realtime),
@@ -185,10 +190,17 @@ class HttpApi:
         """Speech for a text, streamed."""
         body = await SpeechBody.parse_async(await self._read_body(request))
         encoder = make_encoder(body.response_format, body.sample_rate)
-        events = self._mesh.speak(body.to_options(), each([body.input]))
+        options = body.to_options()
+        self._mesh.choose_voice(options, body.input)
+        request[SKIPPED] = unreadable_scripts(self._mesh.replicas.describe("talker"), options.voice, body.input)
+        events = self._mesh.speak(options, each([body.input]))
         if body.stream_format == "sse":
-            return await self._stream(request, EVENT_STREAM, _server_sent(speech_events(_encoded(encoder, events))))
-        return await self._stream(request, encoder.content_type, _encoded(encoder, events))
+            return await self._stream(request, EVENT_STREAM, _server_sent(speech_events(encoder, events)))
+        return await self._stream(request, encoder.content_type, speech_audio(encoder, events))
+
+    async def _speech_socket(self, request: web.Request) -> web.WebSocketResponse:
+        """A WebSocket that speaks text as it arrives. The client sends `SpeechStart`, and then `SpeechText`s."""
+        return await serve_speech(request, self._mesh)
 
     async def _transcription(self, request: web.Request) -> web.StreamResponse:
         """The transcript of a recording, or its translation into English."""
@@ -323,6 +335,8 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
         response.headers["X-Request-Id"] = request_log.id
     if ignored := request.get(IGNORED):
         response.headers["X-Ignored-Options"] = ", ".join(ignored)
+    if scripts := request.get(SKIPPED):
+        response.headers["X-Skipped-Scripts"] = ", ".join(map(script_name, scripts))
 
 
 async def _server_sent(
@@ -350,10 +364,3 @@ async def _server_sent(
     else:
         if terminator:
             yield terminator
-
-
-async def _encoded(encoder: PcmEncoder, events: Events) -> ByteStream:
-    async with aclosing(events):
-        async for event in events:
-            if chunk := encoder.encode(event.audio, last=event.HasField("finish")):
-                yield chunk

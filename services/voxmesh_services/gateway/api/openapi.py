@@ -12,6 +12,7 @@ from voxmesh_services.gateway.api.chat.requests import ChatBody
 from voxmesh_services.gateway.api.realtime.requests import ClientEvent, ClientSecretBody, Session
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.speech import SpeechBody
+from voxmesh_services.gateway.api.speech_socket import SpeechStart, SpeechText
 from voxmesh_services.gateway.api.transcriptions.form import TranscriptionBody
 
 BODIES: dict[str, type[Body]] = {
@@ -26,7 +27,7 @@ FILE = {"type": "string", "format": "binary"}
 
 
 def openapi_document(routes: Iterable[web.RouteDef]) -> Json:
-    models: list[type[Body]] = [*BODIES.values(), ClientEvent, Session]
+    models: list[type[Body]] = [*BODIES.values(), ClientEvent, Session, SpeechStart, SpeechText]
     references, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )

@@ -37,5 +37,6 @@ def join_reply(events: Sequence[Event]) -> Reply:
         tokens=[token for event in events for token in event.tokens],
         audio=b"".join(event.audio for event in events),
         tool_calls=[event.tool_call for event in events if event.HasField("tool_call")],
+        skipped=[event.skipped for event in events if event.HasField("skipped")],
         finish=events[-1].finish,
     )

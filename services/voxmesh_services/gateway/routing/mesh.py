@@ -5,11 +5,13 @@ from collections.abc import AsyncIterable
 from contextlib import aclosing
 
 from voxmesh.core.device_defaults import adopt_limits
-from voxmesh.core.limits import OUTPUT_RATE, check_messages
+from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, OUTPUT_RATE, check_messages, check_size
 from voxmesh.core.metrics import RESUMES, UNDERRUNS
 from voxmesh.core.settings import Settings
 from voxmesh.core.tasks import run_together
+from voxmesh.core.voices import leading_voice
 from voxmesh.errors import InvalidInput, Unavailable
+from voxmesh.reading.scripts import unreadable_message
 from voxmesh.transport.call import Caller
 from voxmesh.transport.socket import WireOptions
 from voxmesh.v1.gateway_pb2 import ChatRequest
@@ -20,12 +22,14 @@ from voxmesh_services.gateway.routing.concurrency import IN_CONVERSATION, Concur
 from voxmesh_services.gateway.routing.context import Backend
 from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
 from voxmesh_services.gateway.routing.drain import Drain
-from voxmesh_services.gateway.routing.events import Events
+from voxmesh_services.gateway.routing.events import Events, each
 from voxmesh_services.gateway.routing.hooks import Hooks
 from voxmesh_services.gateway.routing.relay import RelayedChat
 from voxmesh_services.gateway.routing.replicas import Replicas
 from voxmesh_services.gateway.routing.request import ReplyRequest
 from voxmesh_services.gateway.routing.resumable_call import SPEECH_STAGES
+from voxmesh_services.gateway.routing.speech_voice import voice_for_text, voice_of_language
+from voxmesh_services.gateway.routing.spoken_transcript import SpokenTranscript
 from voxmesh_services.gateway.routing.text_buffer import TextBuffer
 from voxmesh_services.gateway.routing.transcriber import EncoderTranscriber, MeshTranscriber, ThinkerTranscriber
 from voxmesh_services.gateway.routing.validation import RequestValidator
@@ -112,18 +116,46 @@ class Mesh:
         self.validator.check_options(options, speaks=True)
         return ReplyRequest(self._backend, options, lambda _: (SPEECH_STAGES, text.read()), speaks=True, text=text)
 
-    async def speak(self, options: Options, texts: AsyncIterable[str]) -> Events:
+    def events_as_spoken(self, request: ReplyRequest, known_text: str = "") -> Events:
+        """Return a spoken reply's events, with only the text that is spoken. `known_text` is that of `prepare_speech`."""
+        language = None
+        if (talker := self.replicas.describe("talker")).voice_rates:
+            language = talker.voice_languages[leading_voice(request.options.voice, talker.voices)]
+        return SpokenTranscript(request.call.progress.trail, language).filter(request.events(), known_text)
+
+    def choose_voice(self, options: Options, whole_text: str = "") -> None:
+        """Give a request for speech the voice for its `language`, and for its text if all of that is known."""
+        check_size("the text", len(whole_text), MAX_SPEECH_CHARACTERS, "characters")
+        talker = self.replicas.describe("talker")
+        if options.word_times and not talker.voice_rates:
+            raise InvalidInput("word_times: this model's talker does not tell when each word is spoken")
+        voice = self.validator.resolve_voice(options.voice)
+        if options.language == "auto":
+            options.detect_language = True
+        elif options.language:
+            voice = voice_of_language(talker, options.voice, voice, options.language)
+        options.voice = voice_for_text(talker, voice, whole_text)
+        options.language = ""  # to the stages it would be the language of a prompt's audio
+
+    async def speak(self, options: Options, texts: str | AsyncIterable[str]) -> Events:
+        """A whole text is refused at once if no voice reads most of it, and a stream only if none of it was spoken."""
+        self.choose_voice(options, texts if isinstance(texts, str) else "")
         text = TextBuffer()
         request = self.prepare_speech(options, text)
         if options.HasField("resume") and self.replicas.describe("talker").capabilities.replayable:
             request.resume(options.resume)
-        receiver = asyncio.create_task(text.receive(texts))
+        receiver = asyncio.create_task(text.receive(each([texts]) if isinstance(texts, str) else texts))
         has_audio = bool(options.resume.audio_bytes)
+        skipped_scripts: set[str] = set()
         try:
             async with aclosing(request.events()) as events:
                 async for event in events:
                     has_audio = has_audio or bool(event.audio)
+                    if not has_audio:
+                        skipped_scripts.update(event.skipped.scripts)
                     if not has_audio and event.HasField("finish"):
+                        if skipped_scripts:
+                            raise InvalidInput(unreadable_message(sorted(skipped_scripts), options.voice))
                         yield Event(audio=bytes(2 * int(EMPTY_SPEECH_SECONDS * (options.sample_rate or OUTPUT_RATE))))
                     yield event
         finally:

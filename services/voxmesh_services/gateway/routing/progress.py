@@ -79,8 +79,24 @@ class CallProgress:
             self.delivered["heard"] += 1
             self.total_delivered += 1
             yield Event(heard=heard, language=chunk.language, segments=chunk.segments)
+        if chunk.trail is not None:
+            yield from self._utterance_events()
         if (event := self._event(chunk)) is not None:
             yield event
+
+    def _utterance_events(self) -> Iterator[Event]:
+        """The count for each kind of event is that of the utterances which have been looked at for it."""
+        utterances = self.trail.utterances
+        while self.delivered["skipped"] < len(utterances):
+            utterance = utterances[self.delivered["skipped"]]
+            self.delivered["skipped"] += 1
+            if utterance.HasField("skipped"):
+                yield Event(skipped=utterance.skipped)
+        while self.delivered["word_times"] < len(utterances):
+            utterance = utterances[self.delivered["word_times"]]
+            self.delivered["word_times"] += 1
+            if utterance.word_times.words:
+                yield Event(word_times=utterance.word_times)
 
     def _event(self, chunk: Chunk) -> Event | None:
         if chunk.kind == "text":

@@ -30,6 +30,7 @@ class ReplyRequest:
     ) -> None:
         """`text` is the text to speak, if that does not come straight from the thinker."""
         self.context = RequestContext(backend, options)
+        self.options = options
         self._streams_audio = speaks and not options.batch
         self._sample_rate = options.sample_rate or OUTPUT_RATE
         self._awaits_text = lambda: text is not None and not text.ended

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from voxmesh.v1.types_pb2 import Utterance
+from voxmesh.v1.types_pb2 import Utterance, Word, WordTimes
 
 FrameSpan = tuple[int, int]  # A span is its first frame and the frame after its last.
 
@@ -43,3 +43,17 @@ def time_words(
         parts.append(Utterance(characters=len(word), samples=(end - start) * frame_samples))
         previous_end = end
     return parts
+
+
+def words_in_seconds(words: Sequence[str], utterance: Utterance, start_samples: int, rate: int) -> WordTimes:
+    """Return the times of the words in the utterance's `parts`, without the marks and the words that were cut off."""
+    times = WordTimes()
+    position = 0
+    for word, silence, part in zip(words, utterance.parts[::2], utterance.parts[1::2], strict=True):
+        start = position + silence.samples
+        position = start + part.samples
+        end = min(position, utterance.samples)
+        if start < end or (start < utterance.samples and any(map(str.isalnum, word))):
+            start_seconds, end_seconds = (round((start_samples + samples) / rate, 3) for samples in (start, end))
+            times.words.append(Word(text=f" {word}", start_seconds=start_seconds, end_seconds=end_seconds))
+    return times
