@@ -209,10 +209,11 @@ class Kernels:
             y = torch.addcmul(shift, x - mean, gain * (variance + INSTANCE_NORM_EPS).rsqrt())
         else:
             shares = (weights / weights.sum(1, keepdim=True))[:, None]
-            signals = x.float().unflatten(0, weights.shape)
+            is_real = weights[..., None] > 0
+            signals = x.float().unflatten(0, weights.shape).where(is_real, 0)  # Padding may hold a neighbour's NaN.
             centered = signals - shares @ signals
             scale = gain[:, None] * (shares @ centered.square() + INSTANCE_NORM_EPS).rsqrt()
-            y = torch.addcmul(shift[:, None], centered, scale).mul_(weights[..., None] > 0).flatten(0, 1).to(x.dtype)
+            y = torch.addcmul(shift[:, None], centered, scale).where(is_real, 0).flatten(0, 1).to(x.dtype)
         return y if alpha is None else y.addcdiv_((y * alpha).sin_().square_(), alpha)
 
     def snake_convolution(self, weight: Tensor, bias: Tensor, dilation: int, alpha: Tensor) -> SnakeConvolution:

@@ -1,9 +1,10 @@
 """Time slicing for work that may be too long for one step of a stage."""
 
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import Generic, TypeVar
 
+from voxmesh.errors import MeshError
 from voxmesh.runtime.cores import rebalance_threads
 
 T = TypeVar("T")
@@ -37,6 +38,19 @@ def advance_in_order(works: Iterable[SlicedWork[T]], seconds: float) -> None:
         work.advance(stop_at - time.monotonic())
         if time.monotonic() >= stop_at:
             break
+
+
+def finish_together(works: Sequence[SlicedWork[T]]) -> dict[SlicedWork[T], MeshError]:
+    """Run one part of each computation in turn, until all have ended. Return the error of each that failed."""
+    errors = {}
+    while works:
+        for work in works:
+            try:
+                work.advance(0)
+            except MeshError as error:
+                errors[work] = error
+        works = [work for work in works if not work.done and work not in errors]
+    return errors
 
 
 def run_to_end(parts: Sliceable[T]) -> T:
