@@ -26,12 +26,14 @@ BAR = "{n:.0f} of about {total:.0f} s of speech |{bar}| [{elapsed}<{remaining}]"
 @click.option("--file", type=click.File("rb"), help="A text or Markdown file to speak.")
 @click.option("--encoding", help="Of the file or standard input, such as cp1252.  [default: UTF-8, or its BOM's]")
 @click.option("--speed", type=click.FloatRange(0.25, 4), help="2 takes half as long.")
+@click.option("--language", help="The text's language, such as de, which picks a loaded voice; or auto.")
+@click.option("--text-format", type=click.Choice(["markdown", "plain"]), help="plain turns Markdown off.")
 @reply_options
 def say(
     text: str | None, file: IO[bytes] | None, encoding: str | None, output: Path, server: str | None, **flags: Any
 ) -> None:
     """Speak a text, a --file, or with neither, standard input."""
-    options = {name: flags.pop(name) for name in ("seed", "speed")}
+    options = {name: flags.pop(name) for name in ("seed", "speed", "language", "text_format")}
     if text is not None and file:
         raise click.UsageError("give a text or --file, and not both")
     if text is None or text == "-":

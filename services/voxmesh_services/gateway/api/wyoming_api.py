@@ -11,6 +11,7 @@ from typing import Any
 from wyoming.asr import Transcript
 from wyoming.audio import AudioChunk, AudioStart, AudioStop
 from wyoming.error import Error
+from wyoming.event import Event as WireEvent
 from wyoming.event import Eventable, async_write_event
 from wyoming.info import AsrModel, AsrProgram, Attribution, Info, TtsProgram, TtsVoice
 from wyoming.ping import Pong
@@ -18,9 +19,11 @@ from wyoming.tts import SynthesizeStopped
 
 from voxmesh.core.limits import MAX_HINT_CHARACTERS, MAX_REQUEST_BYTES, OUTPUT_RATE, check_size
 from voxmesh.core.tasks import internal_error
+from voxmesh.core.voices import base_language, language_tag
 from voxmesh.errors import Cancelled, ClientTimedOut, InvalidInput, MeshError
 from voxmesh.transcripts.languages import LANGUAGE_NAMES
-from voxmesh.v1.types_pb2 import Options
+from voxmesh.v1.types_pb2 import Options, SkippedText
+from voxmesh_services.gateway.api.to_json import skipped_json
 from voxmesh_services.gateway.api.wyoming_events import (
     AudioFormat,
     Event,
@@ -31,13 +34,26 @@ from voxmesh_services.gateway.api.wyoming_events import (
     Voice,
     read_event,
 )
-from voxmesh_services.gateway.routing.events import each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import RequestLog, logging_request
 
 VERSION = version("voxmesh")
 SPEECH_FORMAT: dict[str, Any] = {"rate": OUTPUT_RATE, "width": 2, "channels": 1}
 LINGER_SECONDS = 2
+
+
+class Skipped(Eventable):
+    """Text that is not in the speech. The protocol has no such event, and lets a client ignore this one."""
+
+    def __init__(self, skipped: SkippedText) -> None:
+        self._skipped = skipped
+
+    @staticmethod
+    def is_type(event_type: str) -> bool:
+        return event_type == "voxmesh-skipped"
+
+    def event(self) -> WireEvent:
+        return WireEvent("voxmesh-skipped", skipped_json(self._skipped))
 
 
 async def serve_connection(mesh: Mesh, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -107,7 +123,7 @@ class WyomingConnection:
                     request = Transcribe()
                 case "synthesize":
                     whole = await event.parse(Synthesize)
-                    await self._speak(self._speech_options(whole.voice), each([whole.text]))
+                    await self._speak(self._speech_options(whole.voice), whole.text)
                 case "synthesize-start":
                     start = await event.parse(SynthesizeStart)
                     await self._speak(self._speech_options(start.voice), self._streamed_text())
@@ -138,7 +154,7 @@ class WyomingConnection:
 
     def _transcription_options(self, request: Transcribe) -> Options:
         """Names and terms are hints, so a recogniser that takes none is not sent them."""
-        options = Options(language=_base_language(request.language))
+        options = Options(language=base_language(request.language))
         if self._mesh.replicas.describe("encoder").capabilities.takes_prompt:
             num_characters = 0
             for keyword in request.transcript_names + request.transcript_terms:
@@ -150,18 +166,7 @@ class WyomingConnection:
     def _speech_options(self, voice: Voice) -> Options:
         if voice.name:
             return Options(voice=f"{voice.name.partition('#')[0]}#{voice.speaker}" if voice.speaker else voice.name)
-        if voice.language:
-            return Options(voice=self._voice_for(voice.language))
-        return Options()
-
-    def _voice_for(self, language: str) -> str:
-        talker = self._mesh.replicas.describe("talker")
-        for simplify in (_language_tag, _base_language):
-            for name in talker.voices:
-                voice_language = talker.voice_languages.get(name)
-                if not voice_language or simplify(voice_language) == simplify(language):
-                    return name
-        raise InvalidInput(f"no voice of this mesh speaks {language!r:.40}")
+        return Options(language=voice.language)
 
     async def _streamed_text(self) -> AsyncIterator[str]:
         """A client also sends the whole text as `synthesize`, for servers that do not stream."""
@@ -169,7 +174,7 @@ class WyomingConnection:
             if event.type == "synthesize-chunk":
                 yield (await event.parse(Synthesize)).text
 
-    async def _speak(self, options: Options, texts: AsyncIterable[str]) -> None:
+    async def _speak(self, options: Options, texts: str | AsyncIterable[str]) -> None:
         has_begun = False
         async with aclosing(self._mesh.speak(options, texts)) as events:
             async for event in events:
@@ -178,18 +183,9 @@ class WyomingConnection:
                     has_begun = True
                 if event.audio:
                     await self.send(AudioChunk(audio=event.audio, **SPEECH_FORMAT))
+                elif event.HasField("skipped"):
+                    await self.send(Skipped(event.skipped))
         await self.send(AudioStop())
-
-
-def _language_tag(language: str) -> str:
-    """Normalize a tag: en_us becomes en-US, and en-gb-x-rp becomes en-GB."""
-    base, *others = language.replace("_", "-").split("-")
-    regions = [subtag.upper() for subtag in others[:1] if len(subtag) == 2]
-    return "-".join([base.lower(), *regions])
-
-
-def _base_language(language: str) -> str:
-    return _language_tag(language).partition("-")[0]
 
 
 def describe(mesh: Mesh) -> Info:
@@ -215,9 +211,7 @@ def describe(mesh: Mesh) -> Info:
         for name in talker.voices:
             language = talker.voice_languages.get(name)
             voices.append(
-                TtsVoice(
-                    languages=[_language_tag(language)] if language else [*LANGUAGE_NAMES], **artifact_fields(name)
-                )
+                TtsVoice(languages=[language_tag(language)] if language else [*LANGUAGE_NAMES], **artifact_fields(name))
             )
         info.tts.append(TtsProgram(voices=voices, supports_synthesize_streaming=True, **artifact_fields("voxmesh")))
     return info

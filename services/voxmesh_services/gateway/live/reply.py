@@ -18,6 +18,7 @@ from voxmesh_services.gateway.routing.request import ReplyRequest
 from voxmesh_services.gateway.routing.text_buffer import TextBuffer
 
 MAX_BUFFERED_EVENTS = 256
+MAX_PREVIOUS_CHARACTERS = 240  # this much of the question tells its language
 EventOrError = Event | MeshError
 
 
@@ -115,22 +116,25 @@ class LiveReply:
 
     @property
     def _options(self) -> Options:
-        options = Options(word_times=True)
+        options = Options(word_times=True, detect_language=True)
+        if user_texts := [entry.text for entry in self.entries if entry.message.role == "user"]:
+            options.previous_text = user_texts[-1][-MAX_PREVIOUS_CHARACTERS:]
         options.MergeFrom(self.settings.options)
         return options
 
     async def _say(self, text: str) -> None:
-        self._deliver(Event(text=text))
         if self.settings.text_only:
+            self._deliver(Event(text=text))
             return self._deliver(Event(finish=Finish(reason="stop")))
         buffer = TextBuffer()
         buffer.append(text)
         buffer.end()
-        await self._stream(self._mesh.prepare_speech(self._options, buffer))
+        await self._stream(self._mesh.prepare_speech(self._options, buffer), text)
 
-    async def _stream(self, request: ReplyRequest) -> None:
+    async def _stream(self, request: ReplyRequest, known_text: str = "") -> None:
         self.speech.progress = request.call.progress
-        async with aclosing(request.events()) as events:
+        events = request.events() if self.settings.text_only else self._mesh.events_as_spoken(request, known_text)
+        async with aclosing(events):
             async for event in events:
                 if event.HasField("work"):
                     self._on_work(event)
