@@ -1,24 +1,28 @@
 """Transcription of real speech, beside the fastest peer: faster-whisper for Whisper, and transformers for Parakeet.
 
-The mesh is timed at its gRPC client, and a peer in this process. Each round gets the same recordings at another
-volume, so that no cache has seen them. Neither is told the language, unless --language is given.
+The mesh is timed at its HTTP or gRPC client, and a peer in this process. With --through command, each side is a new
+process that loads its model and transcribes one long file. Each round gets the same recordings at another volume, so
+that no cache has seen them. Neither is told the language, unless --language is given.
 """
 
 import argparse
-import io
 import os
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import jiwer
 import numpy as np
+import openai
 import psutil
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
+from harness import faster_whisper_peer
 from harness.common import add_cpu_isa, print_head, print_machine, print_row
+from harness.faster_whisper_peer import Transcribe
 from harness.recordings import RATE, LabelledClip, read_manifest, to_wav
 from voxmesh import start_mesh
 from voxmesh.media.audio import decode_audio
@@ -26,33 +30,22 @@ from voxmesh.runtime.cores import available_cores
 from voxmesh.runtime.isa import isa_environment
 
 CLIP_SECONDS = (2, 20)
-LONG_SECONDS = 300
 PAUSE_SECONDS = 0.5
-Transcribe = Callable[[bytes], str]
 
 
-def joined(recordings: list[LabelledClip]) -> LabelledClip:
-    """Join all the recordings, repeated as often as it takes to fill LONG_SECONDS."""
+def joined(recordings: list[LabelledClip], seconds: int) -> LabelledClip:
+    """Join all the recordings, repeated as often as it takes to fill `seconds`."""
     pause = np.zeros(int(PAUSE_SECONDS * RATE), np.float32)
     samples = np.concatenate([part for recording in recordings for part in (recording.samples, pause)])
-    times = -(-LONG_SECONDS * RATE // len(samples))
+    times = -(-seconds * RATE // len(samples))
     return LabelledClip(np.tile(samples, times), " ".join([recording.text for recording in recordings] * times))
 
 
-def faster_whisper(name: str, language: str | None) -> tuple[Transcribe, Transcribe]:
-    """Return its model for clips and its batched pipeline for long recordings. Like the mesh, neither times words."""
-    from ctranslate2.converters import TransformersConverter
-    from faster_whisper import BatchedInferencePipeline, WhisperModel
-
-    with tempfile.TemporaryDirectory() as folder:
-        TransformersConverter(name, copy_files=["tokenizer.json"]).convert(folder, quantization="int8", force=True)
-        model = WhisperModel(folder, "cpu", compute_type="int8", cpu_threads=available_cores())
-
-    def transcribe(pipeline: object, file: bytes) -> str:
-        segments, _ = pipeline.transcribe(io.BytesIO(file), language=language, beam_size=1, without_timestamps=True)
-        return "".join(segment.text for segment in segments)
-
-    return partial(transcribe, model), partial(transcribe, BatchedInferencePipeline(model))
+def run_command(command: list[str], file: bytes) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".wav") as saved:
+        saved.write(file)
+        saved.flush()
+        return subprocess.check_output([*command, saved.name], text=True)
 
 
 def transformers_parakeet(name: str, sample: bytes) -> Transcribe:
@@ -98,6 +91,50 @@ def compare(label: str, recordings: list[LabelledClip], rounds: int, ours: Trans
     print_row(label, f"{speeds[0]:.1f}", f"{speeds[1]:.1f}", float(speeds[0] / speeds[1]), *errors)
 
 
+def compare_commands(arguments: argparse.Namespace, long: LabelledClip, peer_folder: str) -> None:
+    ours = [sys.executable, "-m", "voxmesh_services", "transcribe"]
+    for name in ("ears", "dtype", "cpu_isa", "language"):
+        if value := getattr(arguments, name):
+            ours.append(f"--{name.replace('_', '-')}={value}")
+    peer = [sys.executable, faster_whisper_peer.__file__, peer_folder, str(available_cores()), arguments.language or ""]
+    label = f"one recording of {len(long.samples) // RATE} s, start-up included"
+    compare(label, [long], arguments.rounds, partial(run_command, ours), partial(run_command, peer))
+
+
+def compare_served(
+    arguments: argparse.Namespace, recordings: list[LabelledClip], long: LabelledClip, peer_folder: str
+) -> None:
+    clips = [clip for clip in recordings if CLIP_SECONDS[0] <= len(clip.samples) / RATE <= CLIP_SECONDS[1]]
+    clips = clips[:: arguments.every]
+    sample = to_wav(clips[0].samples[: 3 * RATE] / 2)
+    if is_parakeet(arguments.ears):
+        peer, long_peer = transformers_parakeet(arguments.ears, sample), None
+    else:
+        peer, long_peer = faster_whisper_peer.load(peer_folder, available_cores(), arguments.language)
+    settings = {name: getattr(arguments, name) for name in ("ears", "dtype", "cpu_isa")}
+    with start_mesh(only="transcription", **settings) as mesh:
+        api = openai.OpenAI(base_url=f"{mesh.http_url}/v1", api_key="none")
+
+        def ours(file: bytes) -> str:
+            if arguments.through == "grpc":
+                return mesh.transcribe(file, timestamps="", language=arguments.language).text
+            language = arguments.language or openai.omit
+            return api.audio.transcriptions.create(file=("clip.wav", file), model="whisper-1", language=language).text
+
+        for transcribe in filter(None, (ours, peer, long_peer)):
+            transcribe(sample)
+        if arguments.only != "long":
+            compare(f"{len(clips)} clips", clips, arguments.rounds, ours, peer)
+        if arguments.only != "clips" and long_peer:
+            compare(f"one recording of {len(long.samples) // RATE} s", [long], arguments.rounds, ours, long_peer)
+        [encoder] = mesh.status().stages
+        print(f"\nthe encoder holds {psutil.Process(encoder.pid).memory_info().rss >> 20} MiB")
+
+
+def is_parakeet(name: str) -> bool:
+    return "parakeet" in name.lower()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--manifest", type=Path, required=True, help="JSON lines of recordings: file, text, language")
@@ -106,34 +143,26 @@ def main() -> None:
     parser.add_argument("--language", help="told to both")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--only", choices=["clips", "long"])
+    parser.add_argument("--through", choices=["http", "grpc", "command"], default="http")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth clip")
+    parser.add_argument("--seconds", type=int, default=300, help="the least length of the long recording")
     add_cpu_isa(parser)
     arguments = parser.parse_args()
+    if arguments.through == "command" and is_parakeet(arguments.ears):
+        parser.error("Parakeet has no peer for long recordings")
     if arguments.cpu_isa:
         os.environ.update(isa_environment(arguments.cpu_isa), CT2_FORCE_CPU_ISA=arguments.cpu_isa.upper())
     print_machine(arguments.cpu_isa)
     recordings = read_manifest(arguments.manifest)
-    clips = [clip for clip in recordings if CLIP_SECONDS[0] <= len(clip.samples) / RATE <= CLIP_SECONDS[1]]
-    sample = to_wav(clips[0].samples[: 3 * RATE] / 2)
-    if "parakeet" in arguments.ears.lower():
-        peer, long_peer = transformers_parakeet(arguments.ears, sample), None
-    else:
-        peer, long_peer = faster_whisper(arguments.ears, arguments.language)
-    settings = {name: getattr(arguments, name) for name in ("ears", "dtype", "cpu_isa")}
-    with start_mesh(only="transcription", **settings) as mesh:
-
-        def ours(file: bytes) -> str:
-            return mesh.transcribe(file, timestamps="", language=arguments.language).text
-
-        for transcribe in filter(None, (ours, peer, long_peer)):
-            transcribe(sample)
+    long = joined(recordings, arguments.seconds)
+    with tempfile.TemporaryDirectory() as peer_folder:
+        if not is_parakeet(arguments.ears):
+            faster_whisper_peer.convert(arguments.ears, peer_folder)
         print_head(arguments.ears, "times real time", "the peer", "ratio", "word errors", "the peer")
-        if arguments.only != "long":
-            compare(f"{len(clips)} clips", clips, arguments.rounds, ours, peer)
-        if arguments.only != "clips" and long_peer:
-            long = joined(recordings)
-            compare(f"one recording of {len(long.samples) // RATE} s", [long], arguments.rounds, ours, long_peer)
-        [encoder] = mesh.status().stages
-        print(f"\nthe encoder holds {psutil.Process(encoder.pid).memory_info().rss >> 20} MiB")
+        if arguments.through == "command":
+            compare_commands(arguments, long, peer_folder)
+        else:
+            compare_served(arguments, recordings, long, peer_folder)
 
 
 if __name__ == "__main__":
