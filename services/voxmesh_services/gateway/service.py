@@ -14,7 +14,7 @@ from voxmesh.core.extras import install_hint
 from voxmesh.core.settings import Settings
 from voxmesh.core.tasks import run_together, wait_until_set
 from voxmesh.errors import StartupError
-from voxmesh.media.vad import silero
+from voxmesh.media.silero import silero
 from voxmesh.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from voxmesh_services.gateway.api.client_secrets import MAX_SECRET_CHARACTERS
 from voxmesh_services.gateway.api.grpc_api import GrpcApi

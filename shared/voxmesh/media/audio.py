@@ -43,6 +43,7 @@ PCM_PEAK = np.float32(32767)
 def open_media(file: IO[bytes]) -> av.container.InputContainer:
     options = {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}
     options["max_probe_packets"] = "1"  # otherwise FFmpeg spends 6 ms looking for compressed audio inside PCM
+    options["max_size"] = "65536"  # of a WAV's packets, since each costs time in Python
     options |= {"skip_frame": "all", "max_pixels": str(MAX_FRAME_PIXELS)}  # probing would decode a video's frames
     if is_mp4(file):
         check_sample_tables(file)

@@ -6,7 +6,8 @@ import numpy as np
 import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 
-from voxmesh.media.vad import RATE, onnx_session
+from voxmesh.media.silero import onnx_session
+from voxmesh.media.vad import RATE
 
 WINDOW_SECONDS = 8
 # The model takes Whisper's features. The extractor in transformers would import torch into the gateway.

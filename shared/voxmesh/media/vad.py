@@ -1,36 +1,17 @@
 """Voice activity detection, with Silero's model."""
 
-import importlib.metadata
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+
+from voxmesh.media.silero import run_silero
 
 RATE = 16_000
 FRAME_SAMPLES = 512
 FRAME_MS = 32
 CONTEXT_SAMPLES = 64  # the model also reads this many samples before each frame
 STATE_WIDTH = 128
-SEQUENCE_MODEL = "silero_vad_16k_sequence.onnx"  # takes many frames of one stream
-BATCH_MODEL = "silero_vad_16k_op15.onnx"  # takes one frame each of many streams
-
-
-def onnx_session(path: Path) -> Any:
-    """Load an ONNX model that runs on its caller's thread alone."""
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-
-
-@cache
-def silero(name: str = SEQUENCE_MODEL) -> Any:
-    """Load a model from the silero-vad package's files. Importing the package would load torch."""
-    return onnx_session(Path(str(importlib.metadata.distribution("silero-vad").locate_file(f"silero_vad/data/{name}"))))
 
 
 class Vad:
@@ -51,10 +32,8 @@ class Vad:
         if not len(samples):
             return np.zeros(0, np.float32)
         frames = sliding_window_view(self.with_context(samples), CONTEXT_SAMPLES + FRAME_SAMPLES)[::FRAME_SAMPLES]
-        inputs = {"input": np.ascontiguousarray(frames), "h": self.state[:1], "c": self.state[1:]}
-        probs, *state = silero().run(None, inputs)
-        self.state = np.concatenate(state)
-        return probs
+        probs, self.state = run_silero(frames[:, None], self.state)
+        return probs[:, 0]
 
 
 def speech_probs_together(streams: Sequence[tuple[Vad, np.ndarray]]) -> list[list[float]]:
@@ -68,8 +47,8 @@ def speech_probs_together(streams: Sequence[tuple[Vad, np.ndarray]]) -> list[lis
         rows = [streams[index] for index in active]
         frames = np.stack([vad.with_context(samples[start : start + FRAME_SAMPLES]) for vad, samples in rows])
         states = np.concatenate([vad.state for vad, _ in rows], 1)
-        batch, states = silero(BATCH_MODEL).run(None, {"input": frames, "state": states, "sr": np.array(RATE)})
-        for row, (index, [prob]) in enumerate(zip(active, batch.tolist(), strict=True)):
+        [batch], states = run_silero(frames[None], states)
+        for row, (index, prob) in enumerate(zip(active, batch.tolist(), strict=True)):
             streams[index][0].state = states[:, row : row + 1]
             probs[index].append(prob)
         start += FRAME_SAMPLES

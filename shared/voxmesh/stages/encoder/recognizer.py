@@ -14,7 +14,7 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_AUDIO_SECONDS, check_recognizer_supports
 from voxmesh.core.schema import NO_TENSORS
 from voxmesh.errors import InvalidInput
-from voxmesh.media.vad import silero
+from voxmesh.media.silero import silero
 from voxmesh.stages.encoder.skipped_speech import parts_to_hear_again
 from voxmesh.stages.encoder.worker import FILE, EncoderModel, EncoderTask, samples_schema
 from voxmesh.transcripts.segments import Token, words_of
