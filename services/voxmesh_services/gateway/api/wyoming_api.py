@@ -22,7 +22,7 @@ from voxmesh.core.tasks import internal_error
 from voxmesh.core.voices import base_language, language_tag
 from voxmesh.errors import Cancelled, ClientTimedOut, InvalidInput, MeshError
 from voxmesh.transcripts.languages import LANGUAGE_NAMES
-from voxmesh.v1.types_pb2 import Options, SkippedText
+from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.gateway.api.to_json import skipped_json
 from voxmesh_services.gateway.api.wyoming_events import (
     AudioFormat,
@@ -40,20 +40,6 @@ from voxmesh_services.gateway.routing.request_log import RequestLog, logging_req
 VERSION = version("voxmesh")
 SPEECH_FORMAT: dict[str, Any] = {"rate": OUTPUT_RATE, "width": 2, "channels": 1}
 LINGER_SECONDS = 2
-
-
-class Skipped(Eventable):
-    """Text that is not in the speech. The protocol has no such event, and lets a client ignore this one."""
-
-    def __init__(self, skipped: SkippedText) -> None:
-        self._skipped = skipped
-
-    @staticmethod
-    def is_type(event_type: str) -> bool:
-        return event_type == "voxmesh-skipped"
-
-    def event(self) -> WireEvent:
-        return WireEvent("voxmesh-skipped", skipped_json(self._skipped))
 
 
 async def serve_connection(mesh: Mesh, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -99,9 +85,12 @@ class WyomingConnection:
             raise Cancelled("the client hung up") from None
 
     async def send(self, message: Eventable) -> None:
+        await self._write(message.event())
+
+    async def _write(self, event: WireEvent) -> None:
         try:
             async with asyncio.timeout(self._stall_seconds):
-                await async_write_event(message.event(), self._writer)
+                await async_write_event(event, self._writer)
         except TimeoutError:
             self._writer.transport.abort()
             raise Cancelled("the client stopped reading") from None
@@ -183,8 +172,8 @@ class WyomingConnection:
                     has_begun = True
                 if event.audio:
                     await self.send(AudioChunk(audio=event.audio, **SPEECH_FORMAT))
-                elif event.HasField("skipped"):
-                    await self.send(Skipped(event.skipped))
+                elif event.HasField("skipped"):  # the protocol has no such event, and lets a client ignore this one
+                    await self._write(WireEvent("voxmesh-skipped", skipped_json(event.skipped)))
         await self.send(AudioStop())
 
 
