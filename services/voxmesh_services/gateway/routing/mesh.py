@@ -117,7 +117,7 @@ class Mesh:
         return ReplyRequest(self._backend, options, lambda _: (SPEECH_STAGES, text.read()), speaks=True, text=text)
 
     def events_as_spoken(self, request: ReplyRequest, known_text: str = "") -> Events:
-        """Return a spoken reply's events, with only the text that is spoken. `known_text` is that of `prepare_speech`."""
+        """Return a spoken reply's events, with only the text that is spoken. `known_text` is from `prepare_speech`."""
         language = None
         if (talker := self.replicas.describe("talker")).voice_rates:
             language = talker.voice_languages[leading_voice(request.options.voice, talker.voices)]
