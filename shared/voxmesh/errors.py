@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from voxmesh.v1 import types_pb2
 
 REASON_TRAILER = "x-error-reason"  # in gRPC, the name of a `Reason`
+RETRY_AFTER_TRAILER = "retry-after"  # in gRPC, a number of seconds
 
 
 class Reason(IntEnum):
@@ -22,6 +23,7 @@ class MeshError(Exception):
     """A failure with a message that is fit to show to the caller. `endpoint` is that of a lost replica."""
 
     stage = ""  # the stage that failed, if the failure is internal to one
+    retry_after_seconds = 0  # how long the server at --thinker-url asked the mesh to wait, if it did
 
     code: ClassVar[str] = "INTERNAL"
     http_status: ClassVar[int] = 500
@@ -34,7 +36,12 @@ class MeshError(Exception):
     def to_proto(self) -> types_pb2.Error:
         reason: Any = self.reason
         return types_pb2.Error(
-            code=self.code, message=str(self), reason=reason, endpoint=self.endpoint, stage=self.stage
+            code=self.code,
+            message=str(self),
+            reason=reason,
+            endpoint=self.endpoint,
+            stage=self.stage,
+            retry_after_seconds=self.retry_after_seconds,
         )
 
 
@@ -115,4 +122,5 @@ def from_proto(proto: types_pb2.Error) -> MeshError:
     error.reason = next((reason for reason in Reason if reason == proto.reason), Reason.UNSPECIFIED)
     error.endpoint = proto.endpoint
     error.stage = proto.stage
+    error.retry_after_seconds = proto.retry_after_seconds
     return error

@@ -17,6 +17,7 @@ from templates import TEMPLATES, THINKING, smol_template, tokenizer_with
 from tiny_thinkers import write_thinker
 from voxmesh.chat.reply import ReplyBuilder
 from voxmesh.chat.template import ChatTemplate
+from voxmesh.chat.token_limit import TokenLimit
 from voxmesh.chat.tools import CallForm
 from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
@@ -238,7 +239,7 @@ async def test_a_call_is_whole_or_absent_and_never_spoken_wherever_the_token_lim
     template = ChatTemplate(Checkpoint(str(tmp_path)))
     assert whole.calls
     for max_tokens in range(1, len(whole.tokens)):
-        reply = ReplyBuilder(template, make_options(**options), [template.eos_token], max_tokens)
+        reply = ReplyBuilder(template, make_options(**options), [template.eos_token], TokenLimit.exactly(max_tokens))
         update = reply.extend(whole.tokens)
         assert (update.reason, reply.in_tool_call) == ("length", True)
         assert not (update.tool_calls or update.text or update.spoken_text or update.spoken)

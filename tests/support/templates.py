@@ -44,3 +44,65 @@ def tokenizer_with(template, marker_tokens=False):
 def smol_template():
     with open(hf_hub_download(SMOL, "tokenizer_config.json")) as file:
         return json.load(file)["chat_template"]
+
+
+def refuse(condition):
+    """A check of each message `m`, with the roles `before` and `after` it, for the start of a template."""
+    return (
+        "{% for m in messages %}{% set before = '' if loop.first else loop.previtem.role %}"
+        "{% set after = '' if loop.last else loop.nextitem.role %}"
+        "{% if " + condition + " %}{{ raise_exception('against the rules') }}{% endif %}{% endfor %}"
+    )
+
+
+RULES = {
+    "no system": refuse("m.role == 'system'"),
+    "system only first": refuse("m.role == 'system' and before"),
+    "a user turn": "{% if 'user' not in messages | map(attribute='role') %}{{ raise_exception('no user') }}{% endif %}",
+    "the user first": refuse(
+        "m.role in ('assistant', 'tool') and 'user' not in messages[: loop.index0] | map(attribute='role')"
+    ),
+    "no role twice": refuse("m.role == before and m.role in ('user', 'assistant')"),
+    "nothing blank": refuse("not (m.content or m.tool_calls)"),
+    "one call": refuse("m.tool_calls | length > 1"),
+    "a result after each call": refuse(
+        "messages[loop.index : loop.index + m.tool_calls | length] | selectattr('role', 'eq', 'tool')"
+        " | map(attribute='tool_call_id') | sort != m.tool_calls | map(attribute='id') | sort"
+        " or (m.role == 'tool' and before != 'tool' and not (before and loop.previtem.tool_calls))"
+    ),
+    "no user after a result": refuse("m.role == 'tool' and after == 'user'"),
+}
+STRICT_TEMPLATES = {name: rule + TEMPLATES["JSON"] for name, rule in RULES.items()} | {
+    "every rule": "".join(RULES.values()) + TEMPLATES["JSON"],
+    "alternation, and no tools": (
+        "{% set turns = messages[1:] if messages[0].role == 'system' else messages %}"
+        "{% for m in turns %}{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('alternate') }}"
+        "{% endif %}{% endfor %}" + TEMPLATES["PROMPTED"]
+    ),
+    # These two raise nothing, and leave words out.
+    "drops late systems": TEMPLATES["JSON"].replace(
+        "{{ m.content }}", "{{ m.content if loop.first or m.role != 'system' }}"
+    ),
+    "drops a call's text": TEMPLATES["JSON"].replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}"),
+}
+
+# Each form of reasoning: its template, its special tokens, and a reply with {reasoning} and an {answer}.
+HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+REASONING_FORMS = {
+    "think": (
+        TEMPLATES["JSON"] + "{# </think> #}",
+        ["<think>", "</think>"],
+        "<think>\n{reasoning}\n</think>\n\n{answer}",
+    ),
+    "Gemma 4": (
+        TEMPLATES["PROMPTED"] + "{# <channel|> #}",
+        ["<|channel>", "<channel|>"],
+        "<|channel>thought\n{reasoning}\n<channel|>{answer}",
+    ),
+    "gpt-oss": (
+        "{% for m in messages %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}"
+        "<|message|>{{ m.content }}<|end|>{% endfor %}<|start|>assistant",
+        HARMONY_TOKENS,
+        "<|channel|>analysis<|message|>{reasoning}<|end|><|start|>assistant<|channel|>final<|message|>{answer}",
+    ),
+}

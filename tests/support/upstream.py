@@ -28,6 +28,7 @@ class Upstream:
     """`response_steps` is a list of steps, or a function from the request's body to one.
 
     A step is a chunk, raw bytes, a `(status, body)` refusal, an event to wait for, "cut", or "keep alive".
+    A refusal may have headers as a third item.
     """
 
     def __init__(self):
@@ -46,10 +47,10 @@ class Upstream:
         self.keys.append(request.headers.get("Authorization"))
         steps = self.response_steps(body) if callable(self.response_steps) else self.response_steps
         if isinstance(steps[0], tuple):
-            status, answer = steps[0]
+            status, answer, *headers = steps[0]
             if isinstance(answer, bytes):
                 return web.Response(body=answer, status=status)
-            return web.json_response(answer, status=status)
+            return web.json_response(answer, status=status, headers=dict(*headers))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         self.num_open += 1
         try:

@@ -2,11 +2,16 @@
 
 import asyncio
 import threading
+import time
+from email.utils import formatdate
 
+import jinja2
 import pytest
 
 from cluster import free_port
 from helpers import chain, eventually, prompt, text_of
+from histories import random_history, words_in
+from templates import STRICT_TEMPLATES
 from upstream import DONE, KEY, delta, ending, saying, serve_upstream
 from voxmesh.client import make_options
 from voxmesh.core.chunk import Chunk
@@ -17,6 +22,7 @@ from voxmesh.models.remote.thinker import RemoteThinker
 from voxmesh.v1.types_pb2 import Message
 
 NEVER = threading.Event()
+PASSED_ON = {"reasoning_effort": "none", "user": "caller-7"}
 TOOLS = [{"name": "weather", "parameters": '{"type": "object"}'}, {"name": "time"}]
 
 
@@ -46,7 +52,7 @@ async def test_only_the_options_that_were_set_pass_through_and_usage_comes_back(
         delta(content="Hé "),
         *saying("there."),
     ]
-    chunks, finish = await ask(upstream, temperature=0, top_p=0.5, seed=4, max_tokens=9, stop="x")
+    chunks, finish = await ask(upstream, temperature=0, top_p=0.5, seed=4, max_tokens=9, stop="x", **PASSED_ON)
     assert text_of(chunks) == "Hé there."
     usage = finish.usage
     assert (finish.reason, usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) == ("stop", 7, 5, 3)
@@ -54,7 +60,7 @@ async def test_only_the_options_that_were_set_pass_through_and_usage_comes_back(
     always = {"model": "big", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
     always["stream_options"] = {"include_usage": True}
     assert upstream.bodies == [
-        always | {"temperature": 0, "top_p": 0.5, "seed": 4, "max_tokens": 9, "stop": ["x"]},
+        always | {"temperature": 0, "top_p": 0.5, "seed": 4, "max_tokens": 9, "stop": ["x"]} | PASSED_ON,
         always,
     ]
     assert upstream.keys == [f"Bearer {KEY}"] * 2
@@ -119,6 +125,49 @@ async def test_tools_calls_and_their_answers_pass_through(upstream):
     [body] = upstream.bodies
     assert [tool["function"]["name"] for tool in body["tools"]] == ["weather"] and body["tool_choice"] == "required"
     assert body["messages"][0]["tool_calls"][0]["id"] == body["messages"][1]["tool_call_id"] == "z"
+
+
+@pytest.mark.parametrize(
+    ("rules", "status"),
+    [
+        ("a result after each call", 400),
+        ("system only first", 500),
+        ("every rule", 422),
+        ("alternation, and no tools", 400),
+    ],
+)
+async def test_a_server_gets_every_word_of_any_history_in_an_order_that_it_takes(upstream, rules, status):
+    template = jinja2.Template(STRICT_TEMPLATES[rules])
+
+    def refuse(message):
+        raise jinja2.TemplateError(message)
+
+    def answer(body):
+        try:
+            template.render(messages=body["messages"], raise_exception=refuse)
+        except jinja2.TemplateError as error:
+            return [(status, {"error": {"message": str(error)}})]
+        return saying("Fine.")
+
+    upstream.response_steps = answer
+    async with stage_of(upstream.url, thinker="big") as stage:
+        for seed in range(30):
+            messages = random_history(seed)
+            chunks, _ = await stage.run([Chunk("prompt", messages=messages)])
+            assert text_of(chunks) == "Fine." and words_in(upstream.bodies[-1]) == words_in(messages)
+    assert (len(upstream.bodies) == 30) == (rules == "a result after each call")
+
+
+async def test_retry_after_comes_back_in_seconds_and_the_server_is_not_asked_again(upstream):
+    in_an_hour = formatdate(time.time() + 3600, usegmt=True)
+    cases = {"17": 17, "0.2": 1, in_an_hour: pytest.approx(3600, abs=300), "9" * 30: 86_400, "-1": 0, "nan": 0, "x": 0}
+    async with stage_of(upstream.url, thinker="big") as stage:
+        for header, seconds in cases.items():
+            upstream.response_steps = [(429, {"error": "slow down"}, {"Retry-After": header})]
+            with pytest.raises(Overloaded) as refusal:
+                await stage.run([prompt("Hi")])
+            assert refusal.value.retry_after_seconds == seconds
+    assert len(upstream.bodies) == len(cases)
 
 
 async def test_a_call_that_the_token_limit_cuts_off_is_not_made(upstream):

@@ -3,16 +3,15 @@
 import json
 from typing import Any
 
-from voxmesh.chat import reasoning
-from voxmesh.chat.reasoning import Reasoning
+from voxmesh.chat.markers import split_markup
+from voxmesh.chat.reasoning import THINK, Reasoning
 from voxmesh.chat.schema_bounds import SchemaBounds
 from voxmesh.chat.template import Template
-from voxmesh.chat.tools import CLOSE, OPEN, XML_FUNCTION, CallForm
+from voxmesh.chat.tools import CLOSE, OPEN, PYTHON_TAG, XML_FUNCTION, CallForm
 from voxmesh.core.limits import check_size
 from voxmesh.v1.types_pb2 import Options, Tool
 
 MAX_GRAMMAR_CHARACTERS = 4_000_000  # In XML, each parameter holds a copy of its tool's definitions.
-PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
 # Given free white space, a small model may write nothing else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$defs", "definitions"}
@@ -43,10 +42,13 @@ class Grammar:
         answer = self._rule(self._answer())
         start = answer
         if reasoning_mode != Reasoning.NONE:
-            reasoning_block = f"{self._text_until(reasoning.CLOSE)} SPACE?"
+            form = template.reasoning_form or THINK
+            close, *after_close = split_markup(form.close)
+            reasoning_block = " ".join([self._text_until(close), *map(self._marker, after_close), "SPACE?"])
             start = f"{reasoning_block} {answer}"
             if reasoning_mode == Reasoning.OPTIONAL:
-                start = f"({self._marker(reasoning.OPEN)} {reasoning_block})? {answer}"
+                opening = f"{self._markup(form.open)} {reasoning_block}"
+                start = f"({opening} | {self._markup(form.skip)}) {answer}" if form.skip else f"({opening})? {answer}"
         self.rules.append(f"start: {start}")
 
     def _rule(self, body: str, attributes: str = "") -> str:
@@ -68,6 +70,9 @@ class Grammar:
     def _marker(self, marker: str) -> str:
         token = self._template.added_token(marker)
         return _literal(marker) if token is None else f"<[{token}]>"
+
+    def _markup(self, markup: str) -> str:
+        return " ".join(map(self._marker, split_markup(markup)))
 
     def _text_before(self, marker: str) -> str:
         """Any text that does not spell the marker's token, since the reader would take that for the marker too."""

@@ -6,8 +6,8 @@ from itertools import cycle
 from typing import Any
 
 from voxmesh.chat.tools import CLOSE, OPEN
+from voxmesh.chat.turns import Turn, join_contents
 
-Turn = dict[str, Any]  # role, and content as a string or as a list of typed parts
 TOOLS = (
     "You have these tools:\n{tools}\n\n"
     "To use a tool, reply with only:\n{form}\n"
@@ -74,10 +74,10 @@ def _call_text(call: dict[str, Any]) -> str:
 def with_instructions(turns: Sequence[Turn], text: str, takes_system: bool) -> list[Turn]:
     first, *rest = turns
     if first["role"] == "system":
-        return [first | {"content": _joined(first["content"], text)}, *rest]
+        return [first | {"content": join_contents(first["content"], text)}, *rest]
     if takes_system:
         return [{"role": "system", "content": text}, *turns]
-    return [first | {"content": _joined(text, first["content"])}, *rest]
+    return [first | {"content": join_contents(text, first["content"])}, *rest]
 
 
 def without_tool_turns(turns: Sequence[Turn]) -> list[Turn]:
@@ -88,21 +88,11 @@ def without_tool_turns(turns: Sequence[Turn]) -> list[Turn]:
         role = turn["role"]
         content = turn["content"]
         for call in turn.get("tool_calls", ()):
-            content = _joined(content, _call_text(call["function"]))
+            content = join_contents(content, _call_text(call["function"]))
         if role == "tool":
             content = RESULT.format(result=content) if isinstance(content, str) else content
         if after_result and role in ("tool", "user"):
-            content = _joined(plain.pop()["content"], content)
+            content = join_contents(plain.pop()["content"], content)
         plain.append({"role": "user" if role == "tool" else role, "content": content})
         after_result = role == "tool"
     return plain
-
-
-def _joined(*contents: str | list[dict[str, str]]) -> str | list[dict[str, str]]:
-    texts = [content for content in contents if isinstance(content, str)]
-    if len(texts) == len(contents):
-        return "\n\n".join(filter(None, texts))
-    parts = []
-    for content in contents:
-        parts += [{"type": "text", "text": f"\n{content}\n"}] if isinstance(content, str) else content
-    return parts

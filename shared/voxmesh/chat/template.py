@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,14 +16,20 @@ from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from voxmesh.chat import reasoning
-from voxmesh.chat.instructions import Turn, ask_for_json, with_instructions, with_tools, without_tool_turns
-from voxmesh.chat.tools import CLOSE, OPEN, CallForm, describe_tool
+from voxmesh.chat import harmony
+from voxmesh.chat.history import fit_history
+from voxmesh.chat.history_probes import find_rules
+from voxmesh.chat.instructions import ask_for_json, with_instructions, with_tools, without_tool_turns
+from voxmesh.chat.reasoning import HARMONY, ReasoningForm, find_reasoning_form
+from voxmesh.chat.speech_filter import SPANS
+from voxmesh.chat.tools import OPEN, PYTHON_TAG, CallForm, describe_tool
+from voxmesh.chat.turns import Turn
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.v1.types_pb2 import Message, Options, Tool, ToolCall
 from voxmesh.weights.checkpoint import Checkpoint
 
-MARKERS = (OPEN, CLOSE, reasoning.OPEN, reasoning.CLOSE)  # the readers need them, even where they are special tokens
+# The readers need these, even where they are special tokens. Others end a turn in some model, and stay hidden.
+MARKERS = {*SPANS, *SPANS.values()} - {PYTHON_TAG, "<|eom_id|>", "<|end|>", "</s>"}
 NO_OPTIONS = Options()
 # A call that is rendered at start-up, and what shows each form in the result.
 PROBE_TOOL = Tool(name="probe", description="A probe.", parameters='{"properties": {"key": {"type": "string"}}}')
@@ -54,7 +61,7 @@ class Template(Protocol):
     eos_token: int | None
     controls: Sequence[str]  # the texts of its control tokens
     call_form: CallForm
-    knows_reasoning: bool  # the template mentions <think> blocks
+    reasoning_form: ReasoningForm | None  # the one that the template mentions
 
     def tokenizer_json(self) -> str: ...
 
@@ -96,20 +103,23 @@ class ChatTemplate:
         self._plain.pre_tokenizer = self._full.pre_tokenizer
         added = self._full.get_added_tokens_decoder()
         self._added = {entry.content: token for token, entry in added.items()}
-        self._hidden_tokens = {
-            token for token, entry in added.items() if entry.special and entry.content not in MARKERS
-        }
+        self.reasoning_form = find_reasoning_form(self._tokenizer.get_chat_template(tools=[]))
+        shown = {*MARKERS, *harmony.MARKERS} if self.reasoning_form == HARMONY else MARKERS
+        self._hidden_tokens = {token for token, entry in added.items() if entry.special and entry.content not in shown}
         controls = [entry.content for entry in added.values() if entry.special or entry.content[0] in "<["]
         self.controls: Sequence[str] = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, self.controls)) or "(?!)")
-        self.knows_reasoning = reasoning.CLOSE in self._tokenizer.get_chat_template(tools=[])
         question = {"role": "user", "content": "A question."}
         self._needs_parts = False  # a multimodal template may take a content only as a list of typed parts
         if question["content"] not in self._try_render([question]):
             self._needs_parts = question["content"] in self._try_render([_with_parts(question)])
         self._check_renders(f"--chat-template {file}" if file else f"the chat template of {checkpoint.name}", question)
-        self._takes_system = "A rule." in self._try_render([{"role": "system", "content": "A rule."}, question])
         self.call_form = self._find_call_form(question)
+        has_tool_turns = self.call_form != CallForm.PROMPTED
+        self.rules = self._rules_with_tools = find_rules(self._try_render, has_tool_turns)
+        if has_tool_turns:  # Llama 3's template, for one, writes the tools into the first user turn.
+            render_with_tools = partial(self._try_render, tools=[describe_tool(PROBE_TOOL)])
+            self._rules_with_tools = find_rules(render_with_tools, has_tool_turns)
 
     def _check_renders(self, source: str, question: Turn) -> None:
         try:
@@ -192,11 +202,12 @@ class ChatTemplate:
         if self.call_form == CallForm.PROMPTED:
             turns = without_tool_turns(turns)
             if tools:
-                turns = with_tools(turns, tools, self._takes_system)
+                turns = with_tools(turns, tools, self.rules.takes_system)
             tools = []
         if options.HasField("json_format"):
             schema = escape_controls(json.loads(options.json_format.schema or "{}"))
-            turns = with_instructions(turns, ask_for_json(schema), self._takes_system)
+            turns = with_instructions(turns, ask_for_json(schema), self.rules.takes_system)
+        turns = fit_history(turns, self._rules_with_tools if tools else self.rules)
         rendered = self._render(turns, tools, escape_controls(self._variables_of(options)))
         for control, expansion in self.expansions.items():
             rendered = rendered.replace(control, expansion)

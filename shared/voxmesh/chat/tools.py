@@ -11,6 +11,7 @@ from voxmesh.v1.types_pb2 import Tool, ToolCall
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 JSON_UP_TO_CLOSE = re.compile(rf'(?:"(?:\\.|[^"\\])*+"|[^"])*?(?={CLOSE})', re.DOTALL)  # a string may quote CLOSE
+PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call
 XML_FUNCTION = "<function="
 XML_RESPONSE_TEMPLATE = {
     "start_anchor": OPEN,

@@ -8,8 +8,8 @@ from itertools import groupby
 import numpy as np
 from torch import Tensor
 
-from voxmesh.chat.instructions import Turn
 from voxmesh.chat.template import NO_OPTIONS, make_turn
+from voxmesh.chat.turns import Turn
 from voxmesh.core.chunk import Chunk
 from voxmesh.engine.chat_model import ChatModel, packed_tokens
 from voxmesh.engine.language_model import DeviceTokens, LanguageModel, Prompt

@@ -1,26 +1,40 @@
 """OpenAI's chat completions, from the client's side: the request that we send, and the chunks that we read."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from voxmesh.chat.history import HistoryRules, fit_history
+from voxmesh.chat.instructions import without_tool_turns
 from voxmesh.chat.tools import describe_tool
+from voxmesh.chat.turns import Turn
 from voxmesh.core.sampling import MIN_LOGPROB
 from voxmesh.v1.types_pb2 import JsonFormat, Message, Options, TokenLogprob, Tool, Usage
 
 Json = dict[str, Any]
 TokenCount = Annotated[int, Field(ge=0, le=10**9)] | None  # two of them must add up within 32 bits
+OPENAI_RULES = HistoryRules(takes_unanswered_call=False, takes_detached_result=False)
+STRICT_RULES = HistoryRules(**{rule.name: rule.name == "takes_system" for rule in fields(HistoryRules)})
 
 
-def request_body(messages: Sequence[Message], texts: Sequence[str], options: Options) -> Json:
+def arrangements(messages: Sequence[Message], texts: Sequence[str]) -> Iterator[list[Turn]]:
+    """The conversation as OpenAI's API demands it, then in ever stricter orders for a server that refuses it."""
+    turns = [_message(message, text) for message, text in zip(messages, texts, strict=True)]
+    paired = fit_history(turns, OPENAI_RULES)
+    yield paired
+    if (strict := fit_history(turns, STRICT_RULES)) != paired:
+        yield strict
+    plain = without_tool_turns(turns)
+    if (alternating := fit_history(plain, replace(STRICT_RULES, takes_system=False))) != strict:
+        yield alternating
+
+
+def request_options(options: Options) -> Json:
     """Only what the caller set is sent, so the server's own defaults hold and a strict one has nothing to refuse."""
-    body: Json = {
-        "messages": [_message(message, text) for message, text in zip(messages, texts, strict=True)],
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    body: Json = {"stream": True, "stream_options": {"include_usage": True}}
     for field, value in options.thinker.ListFields():
         body[field.name] = value
     if "logit_bias" in body:
@@ -33,6 +47,10 @@ def request_body(messages: Sequence[Message], texts: Sequence[str], options: Opt
         body["max_tokens"] = options.max_tokens
     if options.stop:
         body["stop"] = list(options.stop)
+    if options.reasoning_effort:
+        body["reasoning_effort"] = options.reasoning_effort
+    if options.user:
+        body["user"] = options.user
     if options.ignore_eos:
         body["ignore_eos"] = True
     if options.HasField("logprobs"):
@@ -65,8 +83,8 @@ def _tool(tool: Tool) -> Json:
     return described
 
 
-def _message(message: Message, text: str) -> Json:
-    turn: Json = {"role": message.role, "content": text}
+def _message(message: Message, text: str) -> Turn:
+    turn: Turn = {"role": message.role, "content": text}
     if message.tool_call_id:
         turn["tool_call_id"] = message.tool_call_id
     if message.tool_calls:

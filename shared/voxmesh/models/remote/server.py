@@ -5,10 +5,12 @@ its read timeout restarts at each keep-alive comment, so a stalled server would 
 """
 
 import asyncio
+import math
 import re
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import contextmanager
+from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 from yarl import URL
 
+from voxmesh.chat.turns import Turn
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, MeshError, Overloaded, Reason, StartupError, TimedOut, UpstreamFailed
 from voxmesh.models.remote.protocol import CompletionChunk, Json, ModelList
@@ -26,6 +29,8 @@ MAX_LINE_BYTES = 2**22
 MAX_JSON_VALUES = 2**17  # in one event; each takes up to 500 bytes once it is parsed
 MAX_ERROR_BYTES = 2**16
 MAX_ERROR_CHARACTERS = 500
+MAX_RETRY_AFTER_SECONDS = 86_400
+HISTORY_REFUSED_STATUSES = (400, 422, 500)  # llama.cpp answers 500 when its chat template raises
 # These are OpenAI's finish reasons, and other servers' names for stop. Any other, such as vLLM's abort, is a failure.
 FINISH_REASONS = ("stop", "tool_calls", "length", "content_filter", "eos", "eos_token", "stop_sequence", "end_turn")
 CONTEXT_FULL_CODES = ("context_length_exceeded", "exceed_context_size_error")  # OpenAI's code, and llama.cpp's type
@@ -71,12 +76,12 @@ class UpstreamServer:
     async def close(self) -> None:
         await self._session.close()
 
-    async def stream(self, body: Json) -> AsyncGenerator[CompletionChunk, None]:
+    async def stream(self, options: Json, arrangements: Iterable[list[Turn]]) -> AsyncGenerator[CompletionChunk, None]:
         """Closing the generator closes the connection, which makes the server stop generating."""
         with self._as_mesh_errors():
             async with asyncio.timeout(self._timeout_seconds):
                 self._model = self._model or await self._first_model()
-                response = await self._post_with_retry(body)
+                response = await self._post_until_taken(options, arrangements)
             async with response:
                 if response.content_type == "application/json":
                     raise UpstreamFailed(f"{self._name} answered with one JSON body, and not a stream of events")
@@ -111,31 +116,48 @@ class UpstreamServer:
     async def _first_model(self) -> str:
         async with self._session.get(self._models_url, allow_redirects=False) as response:
             if response.status != 200:
-                raise self._error(response.status, await _read_error(response))
+                raise self._refusal(response, await _read_error(response))
             try:
                 return _parse(ModelList, await _read_up_to(response, MAX_LINE_BYTES)).data[0].id
             except ValueError:
                 raise UpstreamFailed(f"{self._name} lists no model; name one with --thinker") from None
 
-    async def _post_with_retry(self, body: Json) -> aiohttp.ClientResponse:
+    async def _post_until_taken(self, options: Json, arrangements: Iterable[list[Turn]]) -> aiohttp.ClientResponse:
+        """No server tells what its template takes, or has a code for a refused history, so each order is tried."""
+        for turns in arrangements:
+            response, error = await self._post_with_retry(options | {"messages": turns})
+            if response.status == 200:
+                return response
+            refusal = self._refusal(response, error)
+            if response.status not in HISTORY_REFUSED_STATUSES or refusal.reason or refusal.retry_after_seconds:
+                break
+        raise refusal
+
+    async def _post_with_retry(self, body: Json) -> tuple[aiohttp.ClientResponse, Any]:
         try:
             return await self._post(body)
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
             return await self._post(body)  # the server may have closed a pooled connection just as we reused it
 
-    async def _post(self, body: Json) -> aiohttp.ClientResponse:
+    async def _post(self, body: Json) -> tuple[aiohttp.ClientResponse, Any]:
+        """Return the response, and its error unless the status is 200."""
         body = body | {"model": self._model}
         if "max_tokens" in body:
             body[self._max_tokens_name] = body.pop("max_tokens")
         response = await self._session.post(self._chat_url, json=body, allow_redirects=False)
         if response.status == 200:
-            return response
+            return response, None
         error = await _read_error(response)
         is_unsupported = isinstance(error, dict) and error.get("code") == "unsupported_parameter"
         if is_unsupported and error.get("param") == "max_tokens" and "max_tokens" in body:
             self._max_tokens_name = "max_completion_tokens"  # as OpenAI's reasoning models want
             return await self._post(body)
-        raise self._error(response.status, error)
+        return response, error
+
+    def _refusal(self, response: aiohttp.ClientResponse, error: Any) -> MeshError:
+        refusal = self._error(response.status, error)
+        refusal.retry_after_seconds = _retry_after_seconds(response.headers.get("Retry-After", ""))
+        return refusal
 
     def _redacted_message(self, error: Any) -> str:
         if isinstance(error, dict):
@@ -196,6 +218,16 @@ async def _read_error(response: aiohttp.ClientResponse) -> Any:
         return parsed.get("error") or parsed
     except (ValueError, AttributeError):
         return body.decode(errors="replace")
+
+
+def _retry_after_seconds(header: str) -> int:
+    """The header holds seconds or a date. Anything else gives 0."""
+    try:
+        date = parsedate_tz(header)
+        seconds = math.ceil(mktime_tz(date) - time.time() if date else float(header))
+    except (ValueError, OverflowError):
+        return 0
+    return min(max(seconds, 0), MAX_RETRY_AFTER_SECONDS)
 
 
 def _is_context_full(error: Any) -> bool:

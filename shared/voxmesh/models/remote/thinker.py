@@ -2,19 +2,21 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from voxmesh.chat.messages import join_transcripts, split_prompt
 from voxmesh.chat.reasoning import ReasoningReader
+from voxmesh.chat.speech_filter import SpeechFilter
 from voxmesh.chat.tools import CLOSE, OPEN
+from voxmesh.chat.turns import Turn
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, MAX_PROMPT_CHARACTERS, check_size
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, Overloaded, TimedOut, UpstreamFailed
-from voxmesh.models.remote.protocol import ChunkChoice, Delta, Json, ToolCallDelta, request_body
+from voxmesh.models.remote.protocol import ChunkChoice, Delta, ToolCallDelta, arrangements, request_options
 from voxmesh.models.remote.server import UpstreamServer
 from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.declaration import LoadContext
@@ -26,6 +28,7 @@ CUT_SHORT_REASONS = ("length", "content_filter")  # a whole reply ends with stop
 
 @dataclass
 class RemoteReply:
+    speech: SpeechFilter
     inputs: list[Chunk] = field(default_factory=list)
     reasoning: ReasoningReader = field(default_factory=ReasoningReader)
     calls: list[ToolCall] = field(default_factory=list)
@@ -64,7 +67,7 @@ class RemoteThinker(Worker[RemoteReply, None]):
     def open(self, options: Options) -> RemoteReply:
         if options.forced_tokens:
             raise InvalidInput("forced_tokens does not work with --thinker-url, whose server takes no tokens")
-        return RemoteReply()
+        return RemoteReply(SpeechFilter(options.tools))
 
     def accept(self, job: Job[RemoteReply], chunk: Chunk) -> None:
         check_size("the prompt", len(job.state.inputs), MAX_MEDIA_ITEMS, "media items")
@@ -73,15 +76,15 @@ class RemoteThinker(Worker[RemoteReply, None]):
     def end_input(self, job: Job[RemoteReply]) -> None:
         messages, media = split_prompt(job.state.inputs)
         texts = join_transcripts(messages, [chunk.text for chunk in media])
-        job.spawn(self._read_reply(job, request_body(messages, texts, job.options)))
+        job.spawn(self._read_reply(job, arrangements(messages, texts)))
 
-    async def _read_reply(self, job: Job[RemoteReply], body: Json) -> None:
+    async def _read_reply(self, job: Job[RemoteReply], histories: Iterable[list[Turn]]) -> None:
         """The stream is read without backpressure, so only the limit on a reply's size bounds the queued text."""
         reply = job.state
         usage = Usage()
         finish_reason = ""
         try:
-            async with aclosing(self._server.stream(body)) as chunks:
+            async with aclosing(self._server.stream(request_options(job.options), histories)) as chunks:
                 async for chunk in chunks:
                     reply.num_characters += chunk.num_characters
                     check_size("the thinker's reply", reply.num_characters, MAX_PROMPT_CHARACTERS, "characters")
@@ -97,6 +100,7 @@ class RemoteThinker(Worker[RemoteReply, None]):
         self._num_consecutive_failures = 0
         self._update_name()
         self._send_text(job, *reply.reasoning.push("", final=True))
+        self._speak(job, "", final=True)
         called = self._send_calls(job, cut_short=finish_reason == "length")
         if finish_reason not in CUT_SHORT_REASONS:
             finish_reason = "tool_calls" if called else "stop"
@@ -123,9 +127,12 @@ class RemoteThinker(Worker[RemoteReply, None]):
             job.report(Chunk("reasoning", reasoning))
         if text:
             job.state.reported_at = time.monotonic()
-            if not job.is_last_stage:
-                job.emit(Chunk("text", text))
+            self._speak(job, text)
             job.report(Chunk("text", text, logprobs=logprobs))
+
+    def _speak(self, job: Job[RemoteReply], text: str, final: bool = False) -> None:
+        if not job.is_last_stage and (speech := job.state.speech.push(text, final)):
+            job.emit(Chunk("text", speech))
 
     def _send_calls(self, job: Job[RemoteReply], cut_short: bool) -> bool:
         """Report the tool calls, and return whether any was valid. A malformed call comes back as unspoken text."""

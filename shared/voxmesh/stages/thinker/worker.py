@@ -10,6 +10,7 @@ from voxmesh.chat.messages import split_prompt
 from voxmesh.chat.reasoning import Reasoning, reasoning_after
 from voxmesh.chat.reply import ReplyBuilder, ReplyUpdate
 from voxmesh.chat.schema_bounds import SchemaBounds
+from voxmesh.chat.token_limit import TokenLimit
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_MEDIA_ITEMS, check_size
 from voxmesh.core.metrics import DRAFTS
@@ -30,7 +31,6 @@ from voxmesh.scheduling.states import EMPTY, MAX_DRAFTS, StateRun
 from voxmesh.stages.thinker.media_store import MediaStore
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Message, Options, Part, Trail, Usage
 
-DEFAULT_MAX_TOKENS = 1024
 READING_SECONDS_PER_TOKEN = 0.05  # A text reply's deadline moves as if it were read at this pace.
 # A talker that takes tokens spends longer than this on saying each, so held text still arrives before its speech.
 SPOKEN_TEXT_HOLD_SECONDS = 0.25
@@ -62,8 +62,12 @@ class ThinkerRequest(AutoregressiveRequest):
 class PreparedPrompt:
     prompt: Prompt
     reasoning: Reasoning
-    max_tokens: int
+    limit: TokenLimit
     constraint: Constraint | None
+
+
+def _max_sequence_tokens(request: ThinkerRequest) -> int:
+    return len(request.prompt.tokens) + max(request.reply.max_tokens_ahead, len(request.forced_tokens))
 
 
 class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
@@ -142,18 +146,18 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
                 f"the prompt has {len(prompt.tokens)} tokens, which leaves no room in the context of {context}",
                 reason=Reason.CONTEXT_FULL,
             )
-        max_tokens = min(options.max_tokens or DEFAULT_MAX_TOKENS, context - len(prompt.tokens))
+        limit = TokenLimit.of(options.max_tokens, context - len(prompt.tokens))
         ending = template.decode([token for token in prompt.tokens[-PROMPT_END_TOKENS:] if token >= 0])
-        reasoning = reasoning_after(ending, template.knows_reasoning)
+        reasoning = reasoning_after(ending, template.reasoning_form)
         constraint = None
         if needs_grammar(options, template.call_form):
-            bounds = SchemaBounds(model.token_vocabulary.capacity, max_tokens, context)
+            bounds = SchemaBounds(model.token_vocabulary.capacity, limit.answer, context)
             constraint = Constraint(model.token_vocabulary, Grammar(options, template, reasoning, bounds))
-            max_tokens = bounds.max_tokens
+            limit.answer = bounds.max_tokens
         if options.HasField("logprobs"):
             # Any refusal must be raised here, where it fails this request and not a whole step.
             model.token_vocabulary.bytes_of(0)
-        return PreparedPrompt(prompt, reasoning, max_tokens, constraint)
+        return PreparedPrompt(prompt, reasoning, limit, constraint)
 
     def _start_when_compiled(self, job: Job[ThinkerRequest], prepared: PreparedPrompt) -> None:
         constraint = job.state.constraint = prepared.constraint
@@ -170,17 +174,16 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
         request = job.state
         prompt = prepared.prompt
         options = job.options
-        length = len(prompt.tokens)
-        max_tokens = prepared.max_tokens
+        limit = prepared.limit
         in_reasoning = prepared.reasoning == Reasoning.OPENED
-        request.reply = ReplyBuilder(self._model.template, options, self._model.eos_tokens, max_tokens, in_reasoning)
+        request.reply = ReplyBuilder(self._model.template, options, self._model.eos_tokens, limit, in_reasoning)
         request.prompt = prompt
         if not all(0 <= token < self._model.vocab_size for token in job.replay.tokens):
             raise InvalidInput("resume: its tokens are not this model's")
-        request.forced_tokens = max(list(options.forced_tokens), list(job.replay.tokens), key=len)[:max_tokens]
+        request.forced_tokens = max(list(options.forced_tokens), list(job.replay.tokens), key=len)[: limit.total]
         # A forced prefix is computed with the prompt, unless the logits at each of its tokens are wanted.
         prefilled = [] if options.HasField("logprobs") else request.forced_tokens[:-1]
-        request.sequence = TokenSequence([*prompt.tokens, *prefilled], length + max_tokens, job.cache_salt)
+        request.sequence = TokenSequence([*prompt.tokens, *prefilled], _max_sequence_tokens(request), job.cache_salt)
 
     def has_work(self, job: Job[ThinkerRequest]) -> bool:
         return bool(job.state.sequence.tokens)
@@ -225,6 +228,9 @@ class ThinkerWorker(AutoregressiveWorker[ThinkerRequest, ThinkerInput]):
         update = reply.extend(tokens, result.logprobs)
         kept = tokens[: reply.length - usage.completion_tokens]  # Tokens after the reply's end are dropped.
         job.record_for_replay(Trail(tokens=kept))
+        if len(request.forced_tokens) <= reply.length and (closing := reply.closing_tokens()):
+            request.forced_tokens = [*request.sequence.tokens[len(request.prompt.tokens) :], *closing]
+        request.sequence.max_tokens = _max_sequence_tokens(request)
         num_accepted = min(len(result.tokens) - 1, len(kept))
         if result.num_drafts:
             self._accepted_drafts.inc(num_accepted)

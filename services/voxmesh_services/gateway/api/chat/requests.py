@@ -199,10 +199,10 @@ class ChatBody(ThinkerBody, Extensions, IgnoredHints):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     use_audio_in_video: bool = False
+    reasoning_effort: str = ""
     # These hints are accepted and ignored.
     store: bool = False
     verbosity: str = ""
-    reasoning_effort: str = ""
     prediction: dict[str, Any] = {}
 
     @model_validator(mode="after")
@@ -234,6 +234,8 @@ class ChatBody(ThinkerBody, Extensions, IgnoredHints):
             voice=self.audio.voice,
             speed=self.audio.speed,
             sample_rate=rate_of(self.audio_format, self.audio.sample_rate),
+            reasoning_effort=self.reasoning_effort,
+            user=self.user,
             batch=not self.stream,
             **tool_options([tool.function for tool in self.tools], self._tool_choice(), self.parallel_tool_calls),
             **self.thinker_options(),

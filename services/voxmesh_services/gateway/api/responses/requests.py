@@ -26,6 +26,7 @@ from voxmesh_services.gateway.api.bodies import (
     IgnoredHints,
     Int32,
     JsonSchema,
+    ReasoningConfig,
     Seed,
     ThinkerBody,
     ToolMode,
@@ -173,9 +174,9 @@ class ResponseBody(InputItems, ThinkerBody, IgnoredHints):
     include: list[str] = []  # only LOGPROBS counts; other values name data that no response here has
     top_logprobs: TopLogprobs = 0
     background: Literal[False] = False
+    reasoning: ReasoningConfig = ReasoningConfig()
     # These hints are accepted and ignored.
     max_tool_calls: int | None = None  # it counts only built-in tools
-    reasoning: dict[str, Any] = {}
     stream_options: dict[str, Any] = {}
     truncation: Literal["auto", "disabled"] = "disabled"
     # These are extensions of voxmesh.
@@ -206,6 +207,8 @@ class ResponseBody(InputItems, ThinkerBody, IgnoredHints):
             logprobs=self.top_logprobs if self.top_logprobs or LOGPROBS in self.include else None,
             seed=self.seed,
             timeout_seconds=self.timeout_seconds,
+            reasoning_effort=self.reasoning.effort,
+            user=self.user,
             batch=not self.stream,
             **self.thinker_options(),
             **tool_options(self.tools, self.tool_choice, self.parallel_tool_calls),
