@@ -3,14 +3,15 @@
 import asyncio
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 from aiohttp import WSMsgType, web
 
 from voxmesh.core.voices import OPENAI_VOICES
-from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, TimedOut, Unavailable, from_proto
+from voxmesh.errors import Conflict, InvalidInput, MeshError, NotFound, from_proto
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveRequest, Moment, Respond
 from voxmesh.v1.types_pb2 import Signal
 from voxmesh_services.gateway.api.bodies import Json
@@ -37,6 +38,8 @@ from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import HANDLER_LOG
 from voxmesh_services.host.timeout import ReusableTimeout
 
+Write = Callable[[str], Awaitable[None]]
+Receive = Callable[[], Awaitable[Any]]  # gives the client's next message, or None once it has left
 SIGNAL_REQUESTS = {
     "input_audio_buffer.commit": "commit",
     "input_audio_buffer.clear": "clear",
@@ -87,12 +90,20 @@ def create_client_secret(body: ClientSecretBody, mesh: Mesh, secrets: ClientSecr
     return {"value": value, "expires_at": expires_at, "session": _session_json(mesh, session)}
 
 
-async def serve_realtime(request: web.Request, mesh: Mesh, secret: Json) -> web.WebSocketResponse:
-    """`secret` is what `create_client_secret` put into the client's secret. It is empty for an API key."""
+def open_session(request: web.Request, mesh: Mesh, secret: Json, requested: Json) -> tuple[Session, SessionLocks]:
+    """Return a new session with the client's `requested` settings, or refuse it.
+
+    `secret` is what `create_client_secret` put into the client's secret. It is empty for an API key.
+    """
+    if "call_id" in request.query:
+        raise InvalidInput("call_id: a second connection to a call is not supported; use the call's data channel")
     changes = secret.get("session", {})
     if request.query.get("intent") == "transcription":
         changes = {"type": "transcription"} | changes
-    session = _initial_session(mesh, changes)
+    locks = SessionLocks(secret.get("locked", ()))
+    session, skipped = locks.apply(_initial_session(mesh, changes), requested)
+    if skipped:
+        raise Locked(f"setting {', '.join(skipped)}")
     if request_log := HANDLER_LOG.get():
         request_log.session_id = session.id or ""
     only_transcribes = "encoder" in mesh.settings.stages and "thinker" not in mesh.settings.stages
@@ -100,35 +111,59 @@ async def serve_realtime(request: web.Request, mesh: Mesh, secret: Json) -> web.
         "encoder" if only_transcribes else "thinker"
     )  # refuses while the mesh loads, or if it only speaks
     check_settings(mesh.validator, session.to_settings())
+    return session, locks
+
+
+async def serve_realtime(request: web.Request, mesh: Mesh, secret: Json) -> web.WebSocketResponse:
+    session, locks = open_session(request, mesh, secret, {})
     # A client that reads nothing may never fill the buffers, but it answers no ping. That takes 1.5 heartbeats to see.
     socket = make_socket("realtime", heartbeat_seconds=min(HEARTBEAT_SECONDS, mesh.settings.stall_seconds / 1.5))
     with mesh.limits.admit("conversations"), suppress(ConnectionError):
         await socket.prepare(request)
-        with suppress(MeshError):  # the client has stopped reading
-            async with Outbox[str](socket.send_str, mesh.settings.stall_seconds) as outbox:
-                connection = RealtimeConnection(mesh, outbox, session, SessionLocks(secret.get("locked", ())))
-                async with connection.conversation:
-                    await connection.configure("session.created", session)
-                    try:
-                        async with mesh.drain.hang_up_when_idle(connection.conversation.is_busy):
-                            # In a task of its own, a message resumes one coroutine and not aiohttp's whole stack.
-                            await asyncio.create_task(connection.receive_all(socket))
-                    except (TimedOut, Unavailable) as error:
-                        connection.send_error(error)
+        await RealtimeConnection(mesh, socket.send_str, session, locks).run(partial(_next_message, socket))
     if socket.prepared:
         await close_socket(socket, mesh)
     return socket
 
 
+async def _next_message(socket: web.WebSocketResponse) -> bytes | str | None:
+    while True:
+        message = await socket.receive()
+        if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
+            return message.data
+        if message.type in (WSMsgType.CLOSE, WSMsgType.CLOSING, WSMsgType.CLOSED):
+            return None
+
+
 class RealtimeConnection:
-    def __init__(self, mesh: Mesh, outbox: Outbox[str], session: Session, locks: SessionLocks) -> None:
+    """`write` sends one event to the client, over a WebSocket or a data channel."""
+
+    def __init__(self, mesh: Mesh, write: Write, session: Session, locks: SessionLocks) -> None:
         self._mesh = mesh
         self._locks = locks
-        self._outbox = outbox
-        self.conversation = Conversation(mesh, self._translate, outbox.drain)
+        self._outbox = Outbox[str](write, mesh.settings.stall_seconds)
+        self.conversation = Conversation(mesh, self._translate, self._wait_for_client)
         self._history = self.conversation.history
         self._session = session
         self._response: RealtimeResponse | None = None
+
+    async def run(self, receive: Receive) -> None:
+        """Hold the conversation until the client leaves, or until it has been told why the conversation ends."""
+        with suppress(MeshError):  # the client has stopped reading
+            async with self._outbox, self.conversation:
+                await self.configure("session.created", self._session)
+                try:
+                    async with self._mesh.drain.hang_up_when_idle(self._is_busy):
+                        # In a task of its own, a message resumes one coroutine and not aiohttp's whole stack.
+                        await asyncio.create_task(self._receive_all(receive))
+                except MeshError as error:
+                    self.send_error(error)
+
+    def _is_busy(self) -> bool:
+        return self.conversation.is_busy()
+
+    async def _wait_for_client(self) -> None:
+        await self._outbox.drain()
 
     def _send(self, kind: str, **fields: Any) -> None:
         self._outbox.put(json.dumps({"type": kind, "event_id": new_id("event"), **fields}))
@@ -144,20 +179,18 @@ class RealtimeConnection:
         self._session = session
         self._send(event_type, session=self._locks.readable(_session_json(self._mesh, session)))
 
-    async def receive_all(self, socket: web.WebSocketResponse) -> None:
-        """Handle the client's messages until the socket closes."""
+    async def _receive_all(self, receive: Receive) -> None:
         idle_limit = ReusableTimeout(
             self._mesh.settings.idle_seconds, "the client sent nothing", self.conversation.is_replying
         )
         with closing(idle_limit):
             while True:
                 with idle_limit:
-                    message = await socket.receive()
-                if message.type in (WSMsgType.TEXT, WSMsgType.BINARY):
-                    await self._receive(message.data)
-                    await self._outbox.drain()
-                elif message.type in (WSMsgType.CLOSE, WSMsgType.CLOSING, WSMsgType.CLOSED):
+                    message = await receive()
+                if message is None:
                     return
+                await self._receive(message)
+                await self._outbox.drain()
 
     async def _receive(self, text: bytes | str) -> None:
         event = None
