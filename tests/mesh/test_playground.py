@@ -1,5 +1,6 @@
 """The playground in headless Chromium, whose microphone is a WAV file."""
 
+import io
 import re
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from cluster import running
@@ -45,6 +47,11 @@ def type_and_send(page, text):
 
 def attach(page, name, kind, content):
     page.set_input_files("#file", {"name": name, "mimeType": kind, "buffer": content})
+
+
+def wait_for_state(page, condition):
+    state = page.evaluate_handle("async () => (await import('/playground/page.js')).state")
+    page.wait_for_function(f"(state) => {condition}", arg=state, timeout=90_000)
 
 
 def wait_until_played(page, seconds):
@@ -91,6 +98,11 @@ def test_a_double_click_leaves_no_microphone_live_and_a_denial_is_explained(page
     expect(page.locator("#microphone")).to_have_attribute("aria-pressed", "false")
     page.evaluate("denied = false")
     page.click("#microphone")
+    page.wait_for_function("() => tracks.at(-1).onended && tracks.length == 3")
+    page.evaluate("tracks.at(-1).dispatchEvent(new Event('ended'))")  # as when the permission is withdrawn
+    expect(page.locator(".error")).to_contain_text("permission was withdrawn")
+    expect(page.locator("#microphone")).to_have_attribute("aria-pressed", "false")
+    page.click("#microphone")
 
 
 def test_a_file_that_cannot_be_used_is_explained_and_the_draft_is_kept(page):
@@ -122,6 +134,64 @@ def test_a_double_click_sends_a_recording_once(page):
     expect(page.locator(".user")).to_have_text("[question.webm] What is the capital of France?")
     expect(page.locator(".assistant")).to_contain_text("Paris")
     assert page.evaluate("sent").count("conversation.item.create") == 1
+
+
+def test_a_message_on_its_way_can_be_stopped_and_a_file_attached_meanwhile_is_kept(page):
+    page.evaluate("held = []")
+    type_and_send(page, "Say hi.")
+    expect(page.locator("#activity")).to_have_text("Sending…")
+    page.click("#stop")
+    expect(page.locator("#activity")).to_have_text("")
+    page.evaluate("release()")
+    page.wait_for_function("() => sent.includes('conversation.item.delete')")
+    assert "response.create" not in page.evaluate("sent") and page.locator("li").count() == 0
+
+    page.evaluate("held = []")
+    page.click("#send")
+    attach(page, "next.wav", "audio/wav", QUESTION.read_bytes())
+    page.evaluate("release()")
+    expect(page.locator(".user")).to_have_text("Say hi.")
+    expect(page.locator("#file-name")).to_have_text("next.wav")
+
+
+def test_a_reload_marks_the_reply_as_cut_and_keeps_the_draft(page):
+    page.locator("#instructions").press_sequentially("Hm. ")  # the focus stays in the box
+    assert page.evaluate("session.instructions") == page.input_value("#instructions")
+    type_and_send(page, "Tell me a long story about a dragon.")
+    expect(page.locator(".assistant")).not_to_be_empty()
+    page.fill("#text", "Answer this.")
+    attach(page, "question.wav", "audio/wav", QUESTION.read_bytes())
+    wait_for_state(page, "state.draft.attachment.url")
+    page.reload()
+    expect(page.locator(".assistant small")).to_have_text("cut off, since the page was reloaded")
+    expect(page.locator("#state")).to_have_text("connected")
+    page.click("#send")
+    expect(page.locator(".user").last).to_have_text("[question.wav] What is the capital of France? Answer this.")
+
+
+def test_a_message_that_is_too_long_is_refused_alone(page):
+    type_and_send(page, "What is the capital of France?")
+    expect(page.locator(".assistant")).to_contain_text("Paris")
+    type_and_send(page, long_text := " ".join(["word"] * 12_000))
+    expect(page.locator(".error")).to_contain_text(re.compile("The message was not taken: .* does not fit"))
+    assert page.input_value("#text") == long_text
+    type_and_send(page, "And of Italy?")
+    expect(page.locator(".assistant").last).to_contain_text("Rome")
+    wait_for_state(page, "!state.reply.isOpen")
+    assert page.locator("li").count() == 4 and page.locator(".forgotten").count() == 0
+
+
+def test_on_a_phone_send_is_beside_the_message_box_and_a_picture_has_a_thumbnail(page):
+    picture = io.BytesIO()
+    Image.new("RGB", (1200, 600), "red").save(picture, "png")
+    attach(page, "a-long-name-" * 8 + ".png", "image/png", picture.getvalue())
+    expect(page.locator("#thumbnail")).to_have_js_property("naturalWidth", 240)
+    for width in (320, 390, 600):
+        page.set_viewport_size({"width": width, "height": 700})
+        text, send = (page.locator(name).bounding_box() for name in ("#text", "#send"))
+        assert abs(text["y"] - send["y"]) < 2 and text["width"] > 140
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.click("#remove")
 
 
 def test_a_stopped_reply_keeps_its_text_and_a_reader_keeps_their_place(page):
@@ -170,11 +240,15 @@ def test_keys_and_a_conversation_that_outlives_a_reload_the_idle_limit_and_its_g
 
     with gateway() as first:
         page = browse(first)
+        expect(page.locator("#state")).to_have_text("needs a key")
+        page.click("#microphone")
+        expect(page.locator(".error")).to_contain_text("microphone stays off until you enter this mesh's API key")
         for key, problem in (("wrong", "That API key is wrong."), ("wröng€", "That API key is wrong."), (KEY, [])):
             page.fill("#key", key)
             page.keyboard.press("Enter")
             expect(page.locator(".error")).to_have_text(problem)
         expect(page.locator("#state")).to_have_text("connected")
+        expect(page.locator("#text")).to_be_focused()
         page.select_option("#voice", VOICES[1])
         page.fill("#instructions", "Answer in one short sentence.")
         type_and_send(page, "What is the capital of France?")
@@ -184,12 +258,24 @@ def test_keys_and_a_conversation_that_outlives_a_reload_the_idle_limit_and_its_g
         expect(page.locator("#state")).to_have_text("connected")
         expect(page.locator("#voice")).to_have_value(VOICES[1])
         expect(page.locator("#instructions")).to_have_value("Answer in one short sentence.")
+        page.evaluate(SPEAK_INTO_MICROPHONE, [0])
+        page.click("#microphone")
+        expect(page.locator("#activity")).to_have_text("Listening")
     expect(page.locator("#state")).to_have_text("reconnecting")
+    expect(page.locator(".note").last).to_contain_text("microphone was turned off")
+    page.click("#microphone")
+    expect(page.locator("#microphone")).to_have_attribute("aria-pressed", "false")
+    expect(page.locator("#activity")).to_have_text("")
     with gateway():
         expect(page.locator("#state")).to_have_text("connected")
         type_and_send(page, "And of Italy?")
         expect(page.locator(".assistant").last).to_contain_text("Rome")
         assert page.evaluate("sent").count("conversation.item.create") >= 5, "both connections were told the history"
         assert KEY not in page.inner_text("body") and page.locator(".error").count() == 0
+        attach(page, "question.wav", "audio/wav", QUESTION.read_bytes())
+        expect(page.locator("#totals")).to_contain_text("thinker")
         page.click("#restart")
         expect(page.locator("li")).to_have_count(0)
+        expect(page.locator("#attachment")).to_be_hidden()
+        expect(page.locator("#totals")).to_have_text("")
+        expect(page.locator("#first-audio")).to_have_text("–")

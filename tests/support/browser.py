@@ -19,13 +19,21 @@ AudioBufferSourceNode.prototype.start = function (when) {
 """
 # Notes the type of each event that the page sends, and each microphone track that it opens. The microphone is a file,
 # which hears no loudspeaker, so Chromium's echo canceller is off: it would only distort the words at random.
+# While `held` is a list, events wait in it until `release()`, as on a slow network.
 WATCH = """
 window.sent = [];
 window.tracks = [];
+window.release = () => {
+  held.forEach((send) => send());
+  held = null;
+};
 const send = WebSocket.prototype.send;
 WebSocket.prototype.send = function (text) {
-  sent.push(JSON.parse(text).type);
-  send.call(this, text);
+  const { type, session } = JSON.parse(text);
+  sent.push(type);
+  if (session) window.session = session;
+  if (window.held) held.push(() => send.call(this, text));
+  else send.call(this, text);
 };
 const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
 navigator.mediaDevices.getUserMedia = async (wanted) => {
@@ -46,18 +54,20 @@ def browse(tmp_path):
     assert chromium, "this test needs chromium on PATH"
     flags = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream", "--disable-quic"]
     flags.append(f"--use-file-for-fake-audio-capture={tmp_path}/microphone.wav%noloop")
+    flags += ["--allow-loopback-in-peer-connection", "--disable-features=WebRtcHideLocalIpsWithMdns"]
     save_wav(tmp_path / "microphone.wav", question(before=1))
     expect.set_options(timeout=90_000)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=flags) as browser:
-        page, urls, errors = browser.new_page(), [], []
+        page, origins, urls, errors = browser.new_page(), [], [], []
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", errors.append)
         page.add_init_script(LISTEN + WATCH)
 
-        def open_page(mesh):
-            page.goto(mesh.http_url)
+        def open_page(mesh, path="/"):
+            origins.append(f"{mesh.http_url}/")
+            page.goto(mesh.http_url + path)
             return page
 
         yield open_page
         assert errors == []
-        assert all(url.removeprefix("blob:").startswith(urls[0]) for url in urls)
+        assert all(url.removeprefix("blob:").startswith(tuple(origins)) for url in urls)

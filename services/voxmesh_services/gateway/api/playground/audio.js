@@ -53,8 +53,8 @@ export class Player {
   }
 }
 
-// Returns a function that closes the microphone.
-export async function openMicrophone(onChunk) {
+// Returns a function that closes the microphone. `onEnded` is called if the browser takes it away.
+export async function openMicrophone(onChunk, onEnded) {
   if (!navigator.mediaDevices) throw new Error("The browser gives the microphone only to localhost and https pages.");
   await Promise.all([context.resume(), context.audioWorklet.addModule(new URL("capture.js", import.meta.url))]);
   const stream = await navigator.mediaDevices.getUserMedia({ audio: { echoCancellation: true, channelCount: 1 } }).catch((error) => {
@@ -67,6 +67,7 @@ export async function openMicrophone(onChunk) {
   };
   const source = new MediaStreamAudioSourceNode(context, { mediaStream: stream });
   source.connect(capture);
+  stream.getAudioTracks()[0].onended = onEnded;
   return () => {
     source.disconnect();
     capture.port.onmessage = null;

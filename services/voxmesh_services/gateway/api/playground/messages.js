@@ -5,8 +5,8 @@ const STORED_MESSAGES = 200;
 export const element = (tag, textContent, className = "") => Object.assign(document.createElement(tag), { textContent, className });
 
 // A message has an `id`, a `role` (user, assistant or note) and its `text`. It may have:
-// `file`, an attachment's name, and `heard`, the words in it; `note`, a caption; `spoken`, the part of a reply's text
-// that was played before it was cut; `forgotten`, once the mesh has dropped it.
+// `file`, an attachment's name, with its `thumbnail` or `heard`, the words in it; `note`, a caption; `spoken`, the part
+// of a reply's text that was played before it was cut; `forgotten`, once the mesh has dropped it.
 export class Messages {
   all = [];
   #elements = new Map();
@@ -14,10 +14,12 @@ export class Messages {
   constructor(list) {
     this.list = list;
     for (const message of JSON.parse(sessionStorage.getItem("messages")) ?? []) this.add(message);
-    addEventListener("pagehide", () => {
-      const kept = this.all.filter((message) => message.text || message.file).slice(-STORED_MESSAGES);
-      sessionStorage.setItem("messages", JSON.stringify(kept));
-    });
+  }
+
+  // Keeps the messages for a reload of this tab.
+  save() {
+    const kept = this.all.filter((message) => message.text || message.file || message.note).slice(-STORED_MESSAGES);
+    sessionStorage.setItem("messages", JSON.stringify(kept));
   }
 
   find(id) {
@@ -62,13 +64,14 @@ export class Messages {
     if (wasAtEnd) this.scrollToEnd();
   }
 
-  #draw({ role, text, file, heard, note, spoken, forgotten }, item) {
+  #draw({ role, text, file, thumbnail, heard, note, spoken, forgotten }, item) {
     const isCut = spoken !== undefined;
     const captions = [note, forgotten && "the model no longer remembers this"];
     if (isCut) captions.push(spoken ? "interrupted; the dim words were not spoken" : "stopped before it was spoken");
     const caption = captions.filter(Boolean).join(" · ");
     item.className = [role, isCut && "cut", forgotten && "forgotten"].filter(Boolean).join(" ");
     item.replaceChildren(...[
+      thumbnail && Object.assign(document.createElement("img"), { src: thumbnail, alt: "" }),
       file && `[${file}] ${heard ? `${heard}\n` : ""}`,
       isCut ? spoken : text,
       isCut && element("span", text.slice(spoken.length), "unspoken"),

@@ -14,10 +14,10 @@ export class Timeline {
     new ResizeObserver(() => this.draw()).observe(canvas);
   }
 
-  // Bars of work that began while the turn's end was being confirmed are kept.
+  // Bars of work that began while the turn's end was being confirmed are kept. A start of 0 empties the timeline.
   restart(start) {
     Object.assign(this, { start, firstAudio: null });
-    this.bars = this.bars.filter((bar) => bar.lane !== "playback" && bar.end > start);
+    this.bars = this.bars.filter((bar) => bar.lane !== "playback" && start && bar.end > start);
     this.draw();
   }
 
