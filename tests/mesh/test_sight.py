@@ -81,4 +81,6 @@ def test_the_playgrounds_camera_and_a_spoken_question(mesh, browse, spoken_quest
     page.click("#microphone")
     expect(page.locator(".user")).to_contain_text(["[camera.jpg]", "of the circle"])
     expect(page.locator(".assistant")).to_contain_text("green", ignore_case=True)  # Chromium's test picture
+    expect(page.locator(".user img")).to_have_js_property("naturalWidth", 240)
+    expect(page.locator("#models")).to_contain_text(f"pictures: {SMOL_VLM}")
     assert page.locator(".error").count() == 0

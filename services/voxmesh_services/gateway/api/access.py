@@ -18,6 +18,7 @@ from voxmesh_services.host.rpc import bearer_key
 KEY_PROTOCOL = re.compile(r"openai-insecure-api-key\.([^,\s]+)")  # a browser's WebSocket cannot send headers
 CONTENT_SECURITY_POLICY = "default-src 'self'; img-src 'self' data:; media-src blob:; frame-ancestors 'none'"
 OPEN_PATHS = ("/", "/healthz", "/readyz", "/openapi.json")
+SECRET_PATHS = re.compile(r"/v1/realtime(/calls(/[^/]+/hangup)?)?")  # where a client secret serves as a key
 SECRET_SESSION = "voxmesh.session"  # a request's key for the settings that its client secret holds
 
 
@@ -65,7 +66,7 @@ class AccessControl:
         if self._keys.are_required and any(map(self._keys.authenticate, credentials)):
             return
         secret = next((key for key in map(bearer_key, credentials) if key.startswith(PREFIX)), None)
-        if secret and request.path == "/v1/realtime":
+        if secret and SECRET_PATHS.fullmatch(request.path):
             caller, request[SECRET_SESSION] = self.secrets.verify(secret)
             CALLER.set(caller)
         elif self._keys.are_required:

@@ -30,6 +30,7 @@ from voxmesh_services.gateway.api.fetch import MediaFetcher
 from voxmesh_services.gateway.api.openapi import openapi_document
 from voxmesh_services.gateway.api.realtime.connection import create_client_secret, serve_realtime
 from voxmesh_services.gateway.api.realtime.requests import ClientSecretBody
+from voxmesh_services.gateway.api.realtime.webrtc.calls import Calls
 from voxmesh_services.gateway.api.responses.connection import begin_response, serve_responses
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.responses.store import ResponseStore
@@ -79,11 +80,13 @@ class HttpApi:
         self._access = AccessControl(mesh.settings, mesh.keys)
         self._transcripts = TranscriptStore()
         self._responses = ResponseStore()
+        self._calls = Calls(mesh)
         self._created = int(time.time())
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._log_request], client_max_size=MAX_REQUEST_BYTES)
         application.on_response_prepare.extend([self._access.add_headers, _add_headers])
+        application.on_shutdown.append(self._calls.hang_up_all)
         routes = [
             web.post("/v1/chat/completions", self._chat),
             web.post("/v1/responses", self._respond),
@@ -97,6 +100,8 @@ class HttpApi:
             web.post("/v1/audio/translations", self._transcription),
             web.get("/v1/realtime", self._realtime),
             web.post("/v1/realtime/client_secrets", self._client_secret),
+            web.post("/v1/realtime/calls", self._call),
+            web.post("/v1/realtime/calls/{id}/hangup", self._hang_up),
             web.get("/v1/audio/voices", self._voices),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._models),
@@ -139,7 +144,7 @@ class HttpApi:
     async def _handle(self, request: web.Request, handler: Handler, request_log: RequestLog) -> web.StreamResponse:
         try:
             self._access.check(request)
-            if request.method != "POST":
+            if request.method != "POST" or request.match_info.handler == self._hang_up:  # it must work in a drain too
                 return web.Response(status=204) if request.method == "OPTIONS" else await handler(request)
             with self._mesh.limits.admit("calls"):
                 return await handler(request)
@@ -219,6 +224,15 @@ class HttpApi:
     async def _realtime(self, request: web.Request) -> web.WebSocketResponse:
         """A WebSocket for a live conversation. The client sends `ClientEvent`s."""
         return await serve_realtime(request, self._mesh, request.get(SECRET_SESSION, {}))
+
+    async def _call(self, request: web.Request) -> web.Response:
+        """A live conversation over WebRTC. The body holds the SDP offer, and the response is the answer."""
+        return await self._calls.create(request, partial(self._receive, request), request.get(SECRET_SESSION, {}))
+
+    async def _hang_up(self, request: web.Request) -> web.Response:
+        """End a WebRTC call."""
+        await self._calls.hang_up(request.match_info["id"])
+        return web.Response()
 
     async def _client_secret(self, request: web.Request) -> web.Response:
         """A short-lived key that opens live conversations and nothing else."""

@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 from voxmesh_services.gateway.api.bodies import Body, Json
 from voxmesh_services.gateway.api.chat.requests import ChatBody
 from voxmesh_services.gateway.api.realtime.requests import ClientEvent, ClientSecretBody, Session
+from voxmesh_services.gateway.api.realtime.webrtc.calls import SDP, CallBody
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.speech import SpeechBody
 from voxmesh_services.gateway.api.speech_socket import SpeechStart, SpeechText
@@ -22,6 +23,7 @@ BODIES: dict[str, type[Body]] = {
     "/v1/audio/transcriptions": TranscriptionBody,
     "/v1/audio/translations": TranscriptionBody,
     "/v1/realtime/client_secrets": ClientSecretBody,
+    "/v1/realtime/calls": CallBody,
 }
 FILE = {"type": "string", "format": "binary"}
 
@@ -45,12 +47,14 @@ def openapi_document(routes: Iterable[web.RouteDef]) -> Json:
                 "default": {"description": "An `error` with `message`, `type` and `code`."},
             },
         }
-        if name := path.partition("{")[2].removesuffix("}"):
+        if name := path.partition("{")[2].partition("}")[0]:
             operation["parameters"] = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}}]
-        if route.method == "POST":
+        if route.method == "POST" and not path.endswith("/hangup"):
             body = BODIES[path]
-            media_type = "multipart/form-data" if body is TranscriptionBody else "application/json"
+            media_type = "multipart/form-data" if body in (TranscriptionBody, CallBody) else "application/json"
             content = {media_type: {"schema": references[body, "validation"]}}
+            if body is CallBody:
+                content[SDP] = {"schema": {"type": "string"}}
             operation["requestBody"] = {"required": True, "content": content}
         paths.setdefault(path, {})[route.method.lower()] = operation
     return {
