@@ -1,32 +1,39 @@
 """Cutting streamed text into clauses. The cuts depend on the text alone, never on how it arrives."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
-MAX_WORD_CHARACTERS = 60
+from voxmesh.reading import german, wrapping
+from voxmesh.reading.blocks import MAX_LINE_CHARACTERS, Block, BlockFinder, CodeLine, LeftOutCode, UnspokenText
+from voxmesh.reading.citations import TRAILING_CITATIONS
+from voxmesh.reading.html_tags import OPEN_TAG
+from voxmesh.reading.mathematics import has_open_formula
+from voxmesh.reading.tables import TableTracker
+from voxmesh.reading.words import WordCutter, ends_word, visible
+from voxmesh.reading.wrapping import BLOCK_MARK
+
+__all__ = ["ClauseCutter", "ClauseLengths", "UnspokenText"]
+
 MAX_CLAUSE_CHARACTERS = 400
 MAX_EXTRA_WORDS = 8  # A clause may pass its word limit by this many, so as not to split a number or a name.
-WRAPPED_LINE_CHARACTERS = 55  # A longer line of prose that ends in mid-sentence continues on the next line.
-FULLWIDTH_PUNCTUATION = "。！？，；"  # These marks end a word, since no space follows them.
 
-# A token is a word with the character that ends it, or that character alone.
-TOKEN = re.compile(rf"[^\s{FULLWIDTH_PUNCTUATION}]{{0,{MAX_WORD_CHARACTERS - 1}}}.", re.DOTALL)
-CLOSERS = "\"'”’)]*_`"
-OPENERS = "\"'“‘([*_"
+CLOSERS = "\"'”’)]*_`~"
+OPENERS = "\"'“‘([*_~"
+SENTENCE_ENDS = (*".!?…。！？",)
 ABBREVIATION = re.compile(
     r"(?i:mrs?|ms|dr|prof|st|mt|jr|sr|vs|approx|dept|fig|inc|ltd|corp|gen|capt|sgt|rev|ave|blvd|rd|ln|apt|ste|ext"
     r"|jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec|mon|tues?|thu|thurs?|fri)\.|[A-HJ-Z]\.|(?:[A-Za-z]{1,2}\.){2,}"
+    r"|(?:[adpuz]|ca|bzw|Nr|Mio|Mrd|Okt|Dez|Sra|Srta|Dra|janv|févr|avr|juil|déc)\."  # German, French and Spanish
 )
-LIST_NUMBER = re.compile(r"\d{1,3}\.")
-# A line whose first word is one of these starts a Markdown block.
-BLOCK_MARK = re.compile(r"#{1,6}|>+|[-*+•]|\d{1,3}[.)]|\|.*|\[.*\]:|[-=*_]{3,}")
-FENCE = re.compile(r"```[^`]*|`{4,}|~~~.*")
+NUMBER_WITH_STOP = re.compile(r"\d{1,3}\.|\d\d?\.\d\d?\.|\d\d?\.[-–]\d\d?\.")
 HTML_ENTITY = re.compile(r"&#?\w+;$")
-OPEN_MARKUP = re.compile(r"\[[^\]]*$|\]\([^)]*$|</?[a-zA-Z][^>]*$")
+BADGE_END = re.compile(r"(?:\)\]\([^()\s]*\)|</a>|/>|\">)\s$")
+OPEN_LINK = re.compile(r"\[[^\[\]]*$|\]\([^)]*$")
 # A clause that has no punctuation is best cut before one of these.
 CONJUNCTIONS = {"and", "but", "or", "so", "because", "that", "which", "who", "when", "where", "while", "if", "with"}
 # A clause that reaches its word limit is not cut after one of these, since they belong with the next word.
-NO_CUT_AFTER = {"a", "an", "the", "your", "my", "is", "was", "as", "at", "in", "of", "on", "to"}
+NO_CUT_AFTER = {"a", "an", "the", "your", "my", "is", "was", "as", "at", "in", "of", "on", "to", "h", *"|+-=*×<>#"}
 
 
 class ClauseLengths(NamedTuple):
@@ -44,138 +51,175 @@ class ClauseLengths(NamedTuple):
         return min(self.base_words + self.growth_factor * num_earlier_words, self.max_words)
 
 
-class UnspokenText(str):
-    """A clause of this type is not read aloud: it is a code block, a comment or front matter."""
-
-
-def _ends_word(token: str) -> bool:
-    return token[-1].isspace() or token[-1] in FULLWIDTH_PUNCTUATION
-
-
 class ClauseCutter:
-    """A clause keeps its Markdown. It starts with a newline if it starts a line, and with two after a blank line."""
+    """A clause keeps its Markdown. It starts with a newline if it starts a line, and with two after a blank line.
+
+    It ends with a newline if it ends a line that is not wrapped. Its type says if it is a `Block` or `TableText`.
+    """
 
     def __init__(self, lengths: ClauseLengths = ClauseLengths(), markdown: bool = True) -> None:  # noqa: B008
-        self._markdown = markdown
         self._lengths = lengths
-        self._partial_word = ""
+        self._markdown = markdown
+        self._words = WordCutter()
+        self._blocks = BlockFinder()
+        self._tables = TableTracker()
+        self._clauses: list[str] = []  # These are cut, and not yet returned.
         self._clause = "\n"
         self._num_words = 0
         self._num_earlier_words = 0
-        self._line = ""  # This holds the current line so far, up to MAX_CLAUSE_CHARACTERS.
-        self._num_lines = 0
-        self._unspoken_until = ""  # Inside unspoken text, this is what ends it: a fence, "-->" or a newline.
-        self._in_front_matter = False
+        self._line = ""  # This holds the current line so far, up to MAX_LINE_CHARACTERS.
+        self._last_words = ("", "")
+        # The next word settles each of these two.
+        self._line_that_may_wrap = ""
+        self._may_be_ordinal = False
 
     def push(self, text: str) -> list[str]:
-        self._partial_word += text
-        clauses = []
-        position = 0
-        while match := TOKEN.match(self._partial_word, position):
-            token = match[0]
-            if not (_ends_word(token) or len(token) == MAX_WORD_CHARACTERS):
-                break  # The word may continue in the next push.
-            position = match.end()
-            clauses += self._push_token(token)
-        self._partial_word = self._partial_word[position:]
-        return clauses
+        tokens = self._words.push(text)
+        self._add(self._blocks.push(tokens) if self._markdown else tokens)
+        return self._take_clauses()
 
     def flush(self) -> list[str]:
-        clauses = self._push_token(self._partial_word) if self._partial_word else []
-        self._partial_word = ""
-        return clauses + self._cut()
+        tokens = self._words.flush()
+        self._add(self._blocks.push(tokens) + self._blocks.flush() if self._markdown else tokens)
+        self._cut()
+        return self._take_clauses()
 
-    def _push_token(self, token: str) -> list[str]:
-        clauses = self._add_unspoken(token) if self._unspoken_until else self._try_begin_unspoken(token)
-        if clauses is None:
-            clauses = self._add_spoken(token)
-        self._line = (self._line + token)[:MAX_CLAUSE_CHARACTERS]
-        if token.endswith("\n"):
-            if self._line.strip() == "---":
-                self._in_front_matter = self._num_lines == 0
-            self._num_lines += 1
+    def _take_clauses(self) -> list[str]:
+        clauses = self._clauses
+        self._clauses = []
+        return clauses
+
+    def _add(self, pieces: Iterable[str]) -> None:
+        for piece in pieces:
+            if isinstance(piece, Block):
+                self._add_block(piece)
+            else:
+                self._add_token(piece)
+
+    def _add_block(self, block: Block) -> None:
+        self._end_unwrapped_line()
+        self._cut()
+        if isinstance(block, CodeLine):
+            self._num_earlier_words += len(block.split())
+            self._clauses += [CodeLine(f"\n{' '.join(block.split())}\n")] if block.strip() else []
+        else:
+            for start in range(0, len(block), MAX_CLAUSE_CHARACTERS):
+                kind = UnspokenText if isinstance(block, LeftOutCode) and start else type(block)
+                part = block[start : start + MAX_CLAUSE_CHARACTERS]
+                self._clauses += [kind(part)] if part.strip() else []
+        if block.endswith("\n"):
             self._line = ""
-        return clauses
+            self._clause = "\n"
 
-    def _try_begin_unspoken(self, token: str) -> list[str] | None:
-        """Take a token that starts unspoken text and return the clauses that end, or return None for any other."""
-        if not self._markdown:
-            return None
-        word = token.strip()
-        starts_line = bool(word) and not self._line.strip()
-        if starts_line and self._in_front_matter:
-            # A first line of "---" was only a horizontal rule, unless a YAML key follows it.
-            self._in_front_matter = bool(re.fullmatch(r"[a-z][\w-]*:", word) or self._line or self._num_lines > 1)
-        if starts_line and self._in_front_matter and word != "---":
-            terminator = "\n"
-        elif starts_line and FENCE.fullmatch(word):
-            terminator = word[:3]
-        elif "<!--" in word:
-            terminator = "-->"
-            self._clause += token[: token.index("<!--")]
-            token = token[token.index("<!--") :]
+    def _add_token(self, token: str) -> None:
+        word = visible(token).strip()
+        starts_line = not self._line.strip(" \t\r>")
+        self._line = (self._line + visible(token))[:MAX_LINE_CHARACTERS]
+        if starts_line and not word and token.endswith("\n") and self._clause.rstrip(" \t\r>")[-1:] in ("", "\n"):
+            self._end_unwrapped_line()  # This is a blank line.
+            self._cut()
+            self._clause = "\n\n"
         else:
-            return None
-        clauses = self._cut()
-        self._unspoken_until = terminator
-        if terminator == word[:3]:  # An opening fence must not be taken for the closing one.
+            if word and not (starts_line and word == ">"):
+                self._cut_before(word, starts_line)
+                self._num_words += 1
+                self._last_words = (self._last_words[1], word)
             self._clause += token
-            return clauses
-        return clauses + self._add_unspoken(token)
+            self._cut_after(token, word, starts_line)
+        if token.endswith("\n"):
+            self._tables.end_line(self._line)
+            self._line = ""
 
-    def _add_unspoken(self, token: str) -> list[str]:
-        terminator = self._unspoken_until
-        head, end, rest = token.partition(terminator)
-        if terminator in ("```", "~~~"):
-            is_closed = bool(end) and not (head + self._line).strip()
-            head, end, rest = (token, "", "")
-        else:
-            is_closed = bool(end)
-        self._clause += head + end
-        clauses = self._cut() if is_closed or len(self._clause) >= MAX_CLAUSE_CHARACTERS else []
-        if is_closed:
-            self._unspoken_until = ""
-        return clauses + (self._add_spoken(rest) if rest else [])
+    def _cut_before(self, word: str, starts_line: bool) -> None:
+        if self._may_be_ordinal and not (word[0].islower() or german.AFTER_ORDINAL.match(word)):
+            self._cut()
+        self._may_be_ordinal = False
+        if starts_line and self._line_that_may_wrap:
+            if not wrapping.continues(self._line_that_may_wrap, self._line):
+                self._end_unwrapped_line()
+            self._line_that_may_wrap = ""
+        elif starts_line and BLOCK_MARK.fullmatch(word) and not has_open_formula(self._clause):
+            self._cut()
+        if word in CONJUNCTIONS and 2 * self._num_words > self._word_limit and not self._has_open_markup():
+            self._cut(is_wrapped=True)
 
-    def _add_spoken(self, token: str) -> list[str]:
-        word = token.strip()
-        word_limit = self._lengths.word_limit(self._num_earlier_words)
-        starts_line = not self._line.strip()
-        if starts_line and (token.endswith("\n") if not word else BLOCK_MARK.fullmatch(word)):
-            clauses = self._cut()  # A blank line or a new block ends any wrapped line before it.
-            if not word:
-                self._clause = "\n\n"
-                return clauses
-        elif word in CONJUNCTIONS and 2 * self._num_words > word_limit and not OPEN_MARKUP.search(self._clause):
-            clauses = self._cut()
-        else:
-            clauses = []
-        self._clause += token
-        self._num_words += bool(word)
-        if len(self._clause) >= MAX_CLAUSE_CHARACTERS:
-            return clauses + self._cut()
-        if token.endswith("\n") and not self._is_wrapped(self._line + token):
-            return clauses + self._cut()
-        is_list_number = starts_line and LIST_NUMBER.fullmatch(word)
-        if word and _ends_word(token) and not is_list_number and self._ends_clause(word, word_limit):
-            clauses += self._cut()
-        return clauses
+    def _cut_after(self, token: str, word: str, starts_line: bool) -> None:
+        if len(self._clause) >= MAX_CLAUSE_CHARACTERS or self._ends_long_markup():
+            self._cut()
+        elif token.endswith("\n"):
+            self._end_line(word)
+        elif not (word and ends_word(token)):
+            return
+        elif NUMBER_WITH_STOP.fullmatch(word.lstrip(OPENERS)):
+            self._cut_after_number(starts_line)
+        elif self._ends_clause(word):
+            self._cut()
 
-    def _is_wrapped(self, line: str) -> bool:
-        words = line.split()
-        return (
-            len(line) > WRAPPED_LINE_CHARACTERS
-            and bool(words)
-            and words[-1][-1].isalnum()
-            and not BLOCK_MARK.fullmatch(words[0])
-        )
-
-    def _ends_clause(self, word: str, word_limit: int) -> bool:
-        bare = word.rstrip(CLOSERS).lstrip(OPENERS)
-        if OPEN_MARKUP.search(self._clause) or ABBREVIATION.fullmatch(bare) or (bare == "No." and self._num_words > 1):
+    def _ends_long_markup(self) -> bool:
+        """A row of badges is cut between two of them, before it can reach the limit in the middle of one."""
+        if 3 * len(self._clause) < MAX_CLAUSE_CHARACTERS or not (self._markdown and BADGE_END.search(self._clause)):
             return False
-        if bare.endswith((*".!?…。！？",)) or self._num_words >= word_limit + MAX_EXTRA_WORDS:
+        return not self._has_open_markup()
+
+    def _cut_after_number(self, starts_line: bool) -> None:
+        """The full stop after a number may make it a list's number or a German ordinal, and so end no sentence."""
+        before = self._last_words[0].lstrip(OPENERS)
+        is_english = before.lower() in ("am", "die") and re.search(r"(?i)\b(?:I|will|to) \w+ \S+\s*$", self._clause)
+        if starts_line or self._has_open_markup() or (german.BEFORE_ORDINAL.fullmatch(before) and not is_english):
+            return
+        if self._num_words == 1 or before.endswith((",", ":", ".")) or german.BEFORE_DATE.fullmatch(before):
+            self._may_be_ordinal = True
+        else:
+            self._cut()
+
+    def _end_line(self, word: str) -> None:
+        last_word = self._last_words[1]
+        is_row = self._markdown and "|" in self._line
+        self._line_that_may_wrap = ""
+        is_in_markup = self._markdown and (OPEN_TAG.search(self._clause) or has_open_formula(self._clause))
+        if is_in_markup and not (is_row or last_word.endswith(SENTENCE_ENDS)):
+            return
+        is_ordinal = NUMBER_WITH_STOP.fullmatch(last_word) and german.BEFORE_ORDINAL.fullmatch(self._last_words[0])
+        is_finished = _bare(last_word).endswith((*SENTENCE_ENDS, ":")) and not ABBREVIATION.fullmatch(_bare(last_word))
+        if is_row or not wrapping.may_wrap(self._line) or (is_finished and not is_ordinal):
+            self._cut()
+            return
+        self._line_that_may_wrap = self._line
+        # Prose does not wait for the next line. An item of a list does, since it usually ends here.
+        if word and not (is_ordinal or BLOCK_MARK.fullmatch(self._line.split()[0])) and self._ends_clause(word):
+            self._cut(is_wrapped=True)
+        elif not self._clause.strip():
+            self._clause = ""
+
+    def _end_unwrapped_line(self) -> None:
+        if self._line_that_may_wrap:
+            self._line_that_may_wrap = ""
+            head, newline, next_line = self._clause.rpartition("\n")
+            self._clause = head + newline
+            self._cut()
+            self._clause = "\n" + next_line
+
+    @property
+    def _word_limit(self) -> int:
+        return self._lengths.word_limit(self._num_earlier_words)
+
+    def _has_open_markup(self) -> bool:
+        if not self._markdown:
+            return False
+        clause = visible(self._clause)
+        return bool(OPEN_LINK.search(clause) or OPEN_TAG.search(clause))
+
+    def _ends_clause(self, word: str) -> bool:
+        bare = _bare(word)
+        word_limit = self._word_limit
+        if self._has_open_markup() or ABBREVIATION.fullmatch(bare) or (bare == "No." and self._num_words > 1):
+            return False
+        if self._markdown and has_open_formula(self._clause):
+            return bare.endswith(".") and bare[-3:-1].isalpha() and "\\" not in bare  # It was no formula after all.
+        if bare.endswith(SENTENCE_ENDS) or self._num_words >= word_limit + MAX_EXTRA_WORDS:
             return True
+        if self._markdown and self._clause.count("`") == 1:  # A code span is open.
+            return False
         # A date, an address or a phone number goes on after a digit or a name.
         if bare.isascii() and (any(map(str.isdigit, bare)) or (self._num_words > 1 and bare[:1].isupper())):
             return False
@@ -189,12 +233,19 @@ class ClauseCutter:
                 return True
         return self._num_words >= word_limit and bare not in NO_CUT_AFTER
 
-    def _cut(self) -> list[str]:
+    def _cut(self, is_wrapped: bool = False) -> None:
         clause = self._clause
+        self._may_be_ordinal = False
         if not clause.strip():
             self._clause = re.sub(r"[^\n]", "", clause)[:2]
-            return []
+            return
+        if is_wrapped:
+            clause = clause.rstrip() + " "
         self._num_earlier_words += self._num_words
         self._num_words = 0
         self._clause = "\n" if clause.endswith("\n") else ""
-        return [UnspokenText(clause) if self._unspoken_until else clause]
+        self._clauses.append(self._tables.annotate(clause, self._line) if self._markdown else clause)
+
+
+def _bare(word: str) -> str:
+    return TRAILING_CITATIONS.sub("", word).rstrip(CLOSERS + "$").lstrip(OPENERS)

@@ -14,6 +14,17 @@ CUE = (
 )
 FILLER = r"(?i:(?:[ :#]+(?:is|was|number|no\.|in|with|us|at|me|on))*[ :#]+)"
 STRONG_CUE = r"(?i:code|pin|otp|password|cvv|extension|ending|ends)"
+STATE = (
+    "Alabama|Alaska|Arizona|Arkansas|California|Colorado|Connecticut|Delaware|Florida|Georgia|Hawaii|Idaho|Illinois"
+    "|Indiana|Iowa|Kansas|Kentucky|Louisiana|Maine|Maryland|Massachusetts|Michigan|Minnesota|Mississippi|Missouri"
+    "|Montana|Nebraska|Nevada|New Hampshire|New Jersey|New Mexico|New York|(?:North|South) (?:Carolina|Dakota)|Ohio"
+    "|Oklahoma|Oregon|Pennsylvania|Rhode Island|Tennessee|Texas|Utah|Vermont|(?:West )?Virginia|Washington|Wisconsin"
+    r"|Wyoming|District of Columbia|Puerto Rico|D-C|D\.C\."
+)
+# A number after a state's name is a ZIP code if a town comes before, or if no word follows that it could count.
+ZIP_CODE = re.compile(
+    rf"(?:\b[A-Z]\w+,\s+(?i:{STATE}),?\s+|\b(?i:{STATE}),?\s+(?=[\d-]+(?! [a-z]|\d)))(\d{{5}}(?:-\d{{4}})?){END}"
+)
 EMERGENCY = r"[2-9]11|999|112|988|000"
 
 
@@ -81,7 +92,17 @@ RULES: list[Rule] = [
 ]
 
 
+def _read_zip_codes(text: str, previous_clause: str) -> str:
+    if not re.search(r"\d{5}", text):
+        return text
+    for match in ZIP_CODE.finditer(f"{previous_clause} {text}"):
+        if not match[1].endswith("000") or "-" in match[1]:
+            text = re.sub(rf"\b{match[1]}\b", _spell(match[1]), text)
+    return text
+
+
 def read_identifiers(text: str, previous_clause: str) -> str:
+    text = _read_zip_codes(text, previous_clause)
     follows_cue = re.search(rf"{CUE}{FILLER}?\s*$", previous_clause)
     if follows_cue and (match := re.match(rf"\s*(?:(?:is|was|in|with|number) )*(\d{{3,}}){END}", text)):
         text = text.replace(match[1], _spell_unless_round(match[1]), 1)

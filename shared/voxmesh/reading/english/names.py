@@ -3,7 +3,7 @@
 import re
 
 from voxmesh.reading.english.numerals import in_pairs, ordinal
-from voxmesh.reading.rules import Rule, any_of
+from voxmesh.reading.rules import Rule, any_of, roman_value
 
 # These abbreviations come before a word, so their full stop does not end a sentence.
 PREFIXES = {
@@ -31,8 +31,7 @@ SUFFIXES |= {"Corp": "Corporation", "Dept": "Department"}
 STREETS = {"St": "Street", "Dr": "Drive", "Ave": "Avenue", "Rd": "Road", "Blvd": "Boulevard", "Ln": "Lane"}
 STREETS |= {"Ct": "Court", "Pl": "Place", "Hwy": "Highway", "Pkwy": "Parkway", "Sq": "Square"}
 COMPASS = {"N": "North", "S": "South", "E": "East", "W": "West"}
-ROMAN = {"I": 1, "V": 5, "X": 10, "L": 50}
-ROMAN_NUMERAL = r"(?=[IVXL])((?:XL|L?X{0,3})(?:IX|IV|V?I{0,3}))\b"
+ROMAN_NUMERAL = r"(?=[IVXL])((?:XL|L?X{0,3})(?:IX|IV|V?I{0,3}))(?<=[IVXL])\b"
 NUMBERED_NOUNS = (
     "War|Part|Chapter|Volume|Book|Act|Scene|Phase|Stage|Type|Class|Level|Section|Article|Title|Episode|Bowl|Apollo"
 )
@@ -43,11 +42,6 @@ RULERS = (
 NAME = r"(?:[A-Z][\w']*|\d+(?:st|nd|rd|th))"
 FULL_STOP = r"(\.(?= *$|\s+[A-Z]))?\.?"  # An abbreviation's full stop is captured if it also ends the sentence.
 STREET = rf"({any_of(STREETS)})\b{FULL_STOP}"
-
-
-def _roman(numeral: str) -> int:
-    values = [ROMAN[letter] for letter in numeral]
-    return sum(-value if value < after else value for value, after in zip(values, [*values[1:], 0], strict=True))
 
 
 def _street(match: re.Match[str]) -> str:
@@ -69,11 +63,11 @@ RULES: list[Rule] = [
     (r"\bNo\. ?(?=\d)", "number "),
     (rf"(?<!\w)(?:{any_of(PREFIXES)})", lambda m: PREFIXES[m[0]]),
     (rf"\b({any_of(SUFFIXES)})(?=\.){FULL_STOP}", lambda m: SUFFIXES[m[1]] + (m[2] or "")),
-    (rf"\b({NUMBERED_NOUNS}) {ROMAN_NUMERAL}(?!')", lambda m: f"{m[1]} {_roman(m[2])}"),
+    (rf"\b({NUMBERED_NOUNS}) {ROMAN_NUMERAL}(?!')", lambda m: f"{m[1]} {roman_value(m[2])}"),
     (
         rf"\b({RULERS}) (?!I'|I (?!of|was|and|[a-z]+ed\b)\w|[IVXL]\. [A-Z]){ROMAN_NUMERAL}",
-        lambda m: f"{m[1]} the {ordinal(_roman(m[2]))}",
+        lambda m: f"{m[1]} the {ordinal(roman_value(m[2]))}",
     ),
-    (r"\b([A-Z][a-z]+ )(II|III|VI{1,3}|XI{1,3})\b", lambda m: f"{m[1]}{_roman(m[2])}"),
+    (r"\b([A-Z][a-z]+ )(II|III|VI{1,3}|XI{1,3})\b", lambda m: f"{m[1]}{roman_value(m[2])}"),
     (r"\b(?:[A-Z]\.)+(?= )", lambda m: "-".join(m[0][::2])),  # Initials do not end a sentence.
 ]

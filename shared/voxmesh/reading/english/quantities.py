@@ -78,6 +78,7 @@ def _with_decimal_point(match: re.Match[str]) -> str:
 
 RULES: list[Rule] = [
     (r"(?<=\d) ?[*×] ?(?=\d)", " times "),
+    (rf"(?<=\d) ?~ ?(?={CURRENCY}?\d)(?<!\d ~)", " to "),
     (rf"~(?={CURRENCY}?\d)", "about "),
     (r"#(?=\d)", "number "),
     # These two rules read a decimal comma, which most of Europe writes.
@@ -91,10 +92,8 @@ RULES: list[Rule] = [
     (rf"(?<![\d.,])(?<!{CURRENCY})\b(?:1[5-9]\d\d|20[1-9]\d)(?=s?\b)(?![.,]\d)", lambda m: in_pairs(m[0])),
     (rf"(\d[\d.,]*) ?({any_of(UNITS)})\b", _unit),
     (r"(\d[kKM%]?|\d [a-z]+)/([A-Za-z]+)\b", lambda m: f"{m[1]} per {PERIODS.get(m[2], m[2])}"),
-    (rf"({CURRENCY})({AMOUNT})({SCALE})?", _money),
+    (rf"({CURRENCY})({AMOUNT})({SCALE})?(?=(\w?))", lambda m: _money(m) + (" " if m[4] else "")),
     (rf"(?<=\d) (?=(?:{any_of(FRACTIONS)})(?![\d/]))", " and "),
     (rf"(?<![\d/])(?:{any_of(FRACTIONS)})(?![\d/])", lambda m: FRACTIONS[m[0]]),
     (r"(?<![\d/])(\d+(?:\.\d)?)/(5|10|100)(?![\d/])", r"\1 out of \2"),
-    (r" < ", " less than "),
-    (r" > ", " greater than "),
 ]
