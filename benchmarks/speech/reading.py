@@ -1,10 +1,13 @@
 """Our reading of English numbers beside text normalisers'. The sentences and their right readings are model-labelled.
 
 Each kind is a template with random values. A reading is right if espeak-ng gives it the phonemes of a right one.
-It needs `unicode-rbnf`, and compares with those of `wetext` and `nemo-text-processing` that are installed.
+It compares with those of `wetext` and `nemo-text-processing` that are installed.
+
+--readmes instead counts the words of the installed packages' READMEs that a browser shows and that we do not read.
 """
 
 import argparse
+import html
 import itertools
 import random
 import re
@@ -12,29 +15,27 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cache
+from importlib.metadata import distributions
 from importlib.util import find_spec
-from typing import Any
+
+from markdown_it import MarkdownIt
+from unicode_rbnf import RbnfEngine
 
 from harness.common import print_head, print_row
+from voxmesh.reading.clauses import ClauseCutter
 from voxmesh.reading.english import read_english
 from voxmesh.reading.espeak import phonemize
+from voxmesh.reading.spoken import TextNormalizer
 
 SENTENCES_PER_KIND = 20
 MONTHS = ["January", "March", "June", "August", "October", "December"]
 RULERS = {"II": 2, "III": 3, "IV": 4, "VII": 7, "VIII": 8}
+NUMBER_SPELLER = RbnfEngine.for_language("en")
 rng = random.Random(0)
 
 
-@cache
-def number_speller() -> Any:
-    from unicode_rbnf import RbnfEngine
-
-    return RbnfEngine.for_language("en")
-
-
 def say(number: int, rules: str = "spellout-cardinal") -> str:
-    return number_speller().format_number(number, ruleset_names=[rules]).text
+    return NUMBER_SPELLER.format_number(number, ruleset_names=[rules]).text
 
 
 def digits(count: int) -> str:
@@ -98,8 +99,36 @@ def normalizers() -> Iterator[tuple[str, Callable[[str], str]]]:
         yield "NeMo", Normalizer(input_case="cased", lang="en").normalize
 
 
+def count_words(text: str) -> Counter[str]:
+    return Counter(re.findall(r"[^\W\d_]{2,}", text.lower()))
+
+
+def count_lost_words() -> None:
+    """Code blocks and URLs do not count. An abbreviation that is read in full counts as lost."""
+    readmes = [
+        text for package in distributions() if (text := (package.read_text("METADATA") or "").partition("\n\n")[2])
+    ]
+    shown: Counter[str] = Counter()
+    lost: Counter[str] = Counter()
+    normalizer = TextNormalizer()
+    for readme in readmes:
+        page = MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(readme)
+        text = html.unescape(re.sub(r"(?s)<pre.*?</pre>|<!--.*?-->|<[^>]*>", " ", page))
+        words = count_words(re.sub(r"https?://\S+", " ", text))
+        cutter = ClauseCutter()
+        pairs = itertools.pairwise(["", *cutter.push(readme), *cutter.flush()])
+        spoken = " ".join(str(item) for previous, clause in pairs for item in normalizer.normalize(clause, previous))
+        shown += words
+        lost += words - count_words(spoken)
+    print(f"{lost.total()} of {shown.total()} words in {len(readmes)} READMEs are not read as written:")
+    print(dict(lost.most_common()))
+
+
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--readmes", action="store_true")
+    if parser.parse_args().readmes:
+        return count_lost_words()
     rows = [case for _ in range(SENTENCES_PER_KIND) for case in cases()]
     totals = Counter(kind for kind, _, _ in rows)
     print_head(f"Of {len(rows)} sentences", *totals, "all", "ms a sentence")

@@ -33,7 +33,7 @@ OPEN_LINK = re.compile(r"\[[^\[\]]*$|\]\([^)]*$")
 # A clause that has no punctuation is best cut before one of these.
 CONJUNCTIONS = {"and", "but", "or", "so", "because", "that", "which", "who", "when", "where", "while", "if", "with"}
 # A clause that reaches its word limit is not cut after one of these, since they belong with the next word.
-NO_CUT_AFTER = {"a", "an", "the", "your", "my", "is", "was", "as", "at", "in", "of", "on", "to", "h", *"|+-=*×<>#"}
+NO_CUT_AFTER = {"a", "an", "the", "your", "my", "is", "was", "as", "at", "in", "of", "on", "to", "h", *"|+=*×<>#"}
 
 
 class ClauseLengths(NamedTuple):
@@ -218,7 +218,7 @@ class ClauseCutter:
             return bare.endswith(".") and bare[-3:-1].isalpha() and "\\" not in bare  # It was no formula after all.
         if bare.endswith(SENTENCE_ENDS) or self._num_words >= word_limit + MAX_EXTRA_WORDS:
             return True
-        if self._markdown and self._clause.count("`") == 1:  # A code span is open.
+        if self._markdown and self._num_earlier_words and self._clause.count("`") == 1:  # A code span is open.
             return False
         # A date, an address or a phone number goes on after a digit or a name.
         if bare.isascii() and (any(map(str.isdigit, bare)) or (self._num_words > 1 and bare[:1].isupper())):

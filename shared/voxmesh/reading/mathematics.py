@@ -16,7 +16,7 @@ FORMULA = re.compile(
 # A formula is probably under way after one of these. A price such as $5 or $5m and a variable such as $HOME are not.
 FORMULA_START = re.compile(
     r"\n *\$\$(?!\$)|\$\$(?=[\w\\(]| \\| \w\b)|"
-    r"\\[\[(]|(?<!\w)\$(?:\\|\(?-?[A-Za-z](?![A-Za-z])|[\d.]+(?:[a-jln-z^]| ?[+=\\<*]))"
+    r"\\[\[(]|(?<!\w)\$(?:\\|[(|]?-?[A-Za-z](?![A-Za-z])|[\d.]+(?:[a-jln-z^]| ?[+=\\<*]))"
 )
 PROSE_WORDS = re.compile(r"[\w,.] [^\W\d_]{2}|[^\W\d_]{3},? \w|^ [^\W\d_]{2,} $")
 COMMAND_SYMBOLS = {
