@@ -1,6 +1,7 @@
 """Transcripts from the default mesh, through the openai package, the Python client and the command."""
 
 import asyncio
+import base64
 import http.client
 import json
 import os
@@ -254,6 +255,21 @@ def test_a_track_is_chosen_and_its_damage_reported(api, client):
     assert (piece["start"], piece["end"]) == pytest.approx((1, 1.1), abs=0.1)
     subtitles = api.transcriptions.with_raw_response.create(**request, response_format="srt")
     assert subtitles.headers["X-Unreadable-Seconds"] == f"{piece['start']}-{piece['end']}"
+
+
+def test_a_chat_says_where_its_clip_is_damaged_also_when_the_transcript_is_cached(mesh):
+    api = api_of(mesh)
+    whole = media_file(np.concatenate([hiss(2, 0.001), question()]))
+
+    def extra_fields(file):
+        part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(file).decode(), "format": "wav"}}
+        messages = [{"role": "user", "content": [part]}]
+        return api.chat.completions.create(model="", messages=messages, max_tokens=1).choices[0].model_extra
+
+    assert not extra_fields(whole)
+    for _ in range(2):
+        [piece] = extra_fields(damaged(whole, 1, 1.07))["unreadable"]
+        assert (piece["media_index"], piece["start"], piece["end"]) == pytest.approx((0, 1, 1.1), abs=0.1)
 
 
 def test_the_command_labels_speakers_and_passes_its_options_on(tmp_path, mesh, call):

@@ -124,6 +124,8 @@ def show_reply(events: Iterator[Event], output: Path) -> None:
                 pcm += event.audio
             elif event.HasField("skipped"):
                 skipped.append(event.skipped)
+            for piece in event.finish.unreadable:
+                note(f"not heard, since the audio is damaged: {piece.start_seconds:.1f} to {piece.end_seconds:.1f} s")
     finally:
         if printed:
             click.echo()

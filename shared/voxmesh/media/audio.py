@@ -105,6 +105,13 @@ class AudioFile:
         if not self.decoded_seconds:
             raise InvalidInput("the audio is empty")
 
+    def find_damage(self) -> list[tuple[float, float]]:
+        """Decode the whole file for its `unreadable` pieces alone."""
+        with _as_invalid_input():
+            for _ in self._frames():
+                pass
+        return self.unreadable
+
     def _count_seconds(self) -> float:
         """Add up the packets' durations, without decoding them."""
         seconds = 0.0

@@ -1012,26 +1012,58 @@ class Finish(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     TOOL_CALL_CUT_OFF_FIELD_NUMBER: _builtins.int
+    UNREADABLE_FIELD_NUMBER: _builtins.int
     reason: _builtins.str
     """stop, length or tool_calls; from --thinker-url, also content_filter"""
     tool_call_cut_off: _builtins.bool
     """the token limit came inside a call, which is left out"""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
+    @_builtins.property
+    def unreadable(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnreadableAudio]: ...
     def __init__(
         self,
         *,
         reason: _builtins.str = ...,
         usage: Global___Usage | None = ...,
         tool_call_cut_off: _builtins.bool = ...,
+        unreadable: _abc.Iterable[Global___UnreadableAudio] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "tool_call_cut_off", b"tool_call_cut_off", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "tool_call_cut_off", b"tool_call_cut_off", "unreadable", b"unreadable", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Finish: _TypeAlias = Finish  # noqa: Y015
+
+@_typing.final
+class UnreadableAudio(_message.Message):
+    """A damaged piece of a file in the prompt. It was heard as silence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEDIA_INDEX_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    END_SECONDS_FIELD_NUMBER: _builtins.int
+    media_index: _builtins.int
+    """among the media parts of all the messages, from 0"""
+    start_seconds: _builtins.float
+    end_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        media_index: _builtins.int = ...,
+        start_seconds: _builtins.float = ...,
+        end_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "media_index", b"media_index", "start_seconds", b"start_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnreadableAudio: _TypeAlias = UnreadableAudio  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):

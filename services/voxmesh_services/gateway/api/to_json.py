@@ -3,7 +3,7 @@
 import base64
 
 from voxmesh.errors import MeshError
-from voxmesh.v1.types_pb2 import HeardToken, SkippedText, TokenLogprob
+from voxmesh.v1.types_pb2 import Finish, HeardToken, SkippedText, TokenLogprob
 from voxmesh_services.gateway.api.bodies import Json
 
 
@@ -21,6 +21,14 @@ def error_body(error: MeshError) -> Json:
 
 def skipped_json(skipped: SkippedText) -> Json:
     return {"text": skipped.text, "reason": skipped.reason, "scripts": list(skipped.scripts)}
+
+
+def unreadable_json(finish: Finish) -> Json:
+    pieces = [
+        {"media_index": piece.media_index, "start": piece.start_seconds, "end": piece.end_seconds}
+        for piece in finish.unreadable
+    ]
+    return {"unreadable": pieces} if pieces else {}
 
 
 def logprob_json(logprob: TokenLogprob) -> Json:

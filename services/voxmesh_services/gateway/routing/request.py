@@ -9,9 +9,9 @@ from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.v1.types_pb2 import Checkpoint, Message, Options
 from voxmesh_services.gateway.routing.capacity import Playback
 from voxmesh_services.gateway.routing.checkpoints import ReplyCheckpoints
-from voxmesh_services.gateway.routing.clip_usage import count_clips_later
 from voxmesh_services.gateway.routing.context import Backend, RequestContext
 from voxmesh_services.gateway.routing.events import Events
+from voxmesh_services.gateway.routing.prompt_clips import count_clips_later, find_unreadable
 from voxmesh_services.gateway.routing.resumable_call import Plan, ResumableCall
 from voxmesh_services.gateway.routing.text_buffer import TextBuffer
 
@@ -35,7 +35,7 @@ class ReplyRequest:
         self._sample_rate = options.sample_rate or OUTPUT_RATE
         self._awaits_text = lambda: text is not None and not text.ended
         self.call = ResumableCall(self.context, options, plan, messages)  # it makes the reply's speech, if any
-        self.media: Sequence[Chunk] = ()  # of the prompt, for the usage metrics
+        self.media: Sequence[Chunk] = ()  # of the prompt
         self._checkpoints: ReplyCheckpoints | None = None
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -66,6 +66,7 @@ class ReplyRequest:
                         elif kind == "text":
                             num_tokens += len(event.tokens)
                         elif kind == "finish":
+                            event.finish.unreadable.extend(await find_unreadable(self.media))
                             context.finished = True
                             context.log.record_usage(event.finish.usage)
                         if kind == "audio" or not listener:

@@ -13,7 +13,7 @@ from voxmesh.v1.types_pb2 import Event, Finish, SkippedText, ToolCall, Usage
 from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.caller_cache import CallerCache
 from voxmesh_services.gateway.api.chat.requests import ChatBody
-from voxmesh_services.gateway.api.to_json import logprob_json, skipped_json, to_base64
+from voxmesh_services.gateway.api.to_json import logprob_json, skipped_json, to_base64, unreadable_json
 from voxmesh_services.gateway.routing.choices import Choices
 from voxmesh_services.gateway.routing.events import join_reply
 
@@ -43,7 +43,8 @@ def _usage(choices: Sequence[Usage]) -> Json:
 
 
 def _finish_json(finish: Finish) -> Json:
-    return {"finish_reason": finish.reason} | ({"tool_call_cut_off": True} if finish.tool_call_cut_off else {})
+    cut_off = {"tool_call_cut_off": True} if finish.tool_call_cut_off else {}
+    return {"finish_reason": finish.reason} | cut_off | unreadable_json(finish)
 
 
 def _skipped_json(skipped: Sequence[SkippedText]) -> Json:

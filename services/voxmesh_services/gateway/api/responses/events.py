@@ -10,7 +10,7 @@ from voxmesh.v1.types_pb2 import Event, Finish, Message, Part, ToolCall
 from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.responses.store import ResponseStore, StoredResponse, item_id
-from voxmesh_services.gateway.api.to_json import error_body, logprob_json
+from voxmesh_services.gateway.api.to_json import error_body, logprob_json, unreadable_json
 from voxmesh_services.gateway.routing.events import Events
 
 INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -136,6 +136,7 @@ class ResponseBuilder:
         yield from self._close_item(status)
         usage = finish.usage
         self.json = self.json | {
+            **unreadable_json(finish),
             "status": status,
             "incomplete_details": {"reason": reason} if reason else None,
             "output": self._output,
