@@ -29,12 +29,12 @@ def mesh(exact_mesh):
 
 
 @contextmanager
-def extra_gateway(mesh):
+def extra_gateway(mesh, drain_seconds=30):
     """Another gateway of the mesh's stages. Yields its process, and the addresses with its own first."""
     stages = ",".join(f"{stage}={replica.address}" for stage, replica in stage_status(mesh).items())
     http_port, grpc_port = free_port(), free_port()
     flags = f"--stages={stages} --http-port={http_port} --grpc-port={grpc_port} --mesh-secret=hush --stream-window=2"
-    flags += " --turn-model=off --admission=off"
+    flags += f" --turn-model=off --admission=off --drain-seconds={drain_seconds}"
     command = [sys.executable, "-m", "voxmesh_services", "stage", "gateway", *flags.split()]
     with running(command, stderr=subprocess.DEVNULL) as process:
         wait_for(lambda: call("127.0.0.1", http_port, "/readyz")[0] == 200)
@@ -140,8 +140,8 @@ def test_a_live_reply_that_is_cut_off_fails_and_is_made_again(mesh):
     assert [(finish.reason, finish.usage.completion_tokens) for finish in finishes] == [("failed", 0), ("length", 56)]
 
 
-def test_a_draining_gateway_ends_an_idle_conversation_with_its_reason(mesh):
-    with extra_gateway(mesh) as (process, addresses), Client(addresses[0]) as client:
+def test_a_draining_gateway_ends_an_idle_conversation_with_its_reason_when_the_time_is_up(mesh):
+    with extra_gateway(mesh, drain_seconds=2) as (process, addresses), Client(addresses[0]) as client:
         inputs = queue.SimpleQueue()
         inputs.put(LiveRequest(cancel={}))
         stream = client.converse(iter(inputs.get, None))

@@ -23,7 +23,7 @@ import zmq
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
-from websockets import ConnectionClosed, InvalidStatus
+from websockets import InvalidStatus
 from websockets.sync.client import connect
 
 from cluster import call, certificate, running
@@ -473,7 +473,7 @@ def test_a_dead_gateway_is_restarted_on_its_ports_and_the_stages_free_its_reques
     wait_for(reconnected)
 
 
-def test_sigterm_stops_admission_finishes_the_live_reply_and_exits_with_0(tmp_path):
+def test_sigterm_stops_admission_lets_a_reply_and_a_call_go_on_and_exits_with_0(tmp_path):
     with serve(tmp_path) as mesh, Client(mesh.address, KEY, mesh.cert) as client:
         go_on = threading.Event()
 
@@ -485,13 +485,16 @@ def test_sigterm_stops_admission_finishes_the_live_reply_and_exits_with_0(tmp_pa
         next(events := client.speak(text(), max_frames=60))
         with connect(
             f"wss://127.0.0.1:{mesh.port}/v1/realtime", ssl=mesh.websocket_trust, additional_headers=BEARER
-        ) as idle:
-            idle.recv()
+        ) as line:
+            line.recv()
             mesh.process.terminate()
-            assert "shutting down" in json.loads(idle.recv())["error"]["message"]
-            with pytest.raises(ConnectionClosed, match="1012"):
-                idle.recv()
-        wait_for(lambda: get(mesh, "/readyz")[0] == 503)
+            wait_for(lambda: get(mesh, "/readyz")[0] == 503)
+            item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
+            line.send(json.dumps({"type": "conversation.item.create", "item": item}))
+            response = {"max_output_tokens": 2, "output_modalities": ["text"]}
+            line.send(json.dumps({"type": "response.create", "response": response}))
+            done = next(event for event in map(json.loads, line) if event["type"] in ("response.done", "error"))
+            assert done["response"]["usage"]["output_tokens"] == 2
         assert get(mesh, "/healthz")[0] == 200
         with pytest.raises(Unavailable, match="shutting down"):
             next(client.speak("Hi"))

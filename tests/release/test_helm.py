@@ -259,8 +259,10 @@ def test_values_reach_their_pods(upgraded):
         pause = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][1])
         assert pause == (20 if name == "gateway" else 5)
         assert upgraded.all("deployments")[name]["spec"]["minReadySeconds"] == 10
-        assert upgraded.settings(name).drain_seconds == 100
-        assert pod["spec"]["terminationGracePeriodSeconds"] > pause + 100 + 5
+        settings = upgraded.settings(name)
+        assert settings.drain_seconds == (1800 if name == "gateway" else 100)
+        longest = settings.drain_seconds + (settings.last_turn_seconds if name == "gateway" else 0)
+        assert pod["spec"]["terminationGracePeriodSeconds"] > pause + longest + 5
 
 
 def test_autoscalers_budgets_ingress_and_monitor_find_their_targets(upgraded):
@@ -472,7 +474,7 @@ def test_an_upgrade_to_another_link_version_keeps_old_stages_until_old_gateways_
             for name, item in release.all("deployments").items()
         }
 
-    seconds = 2000 + 10 + 5 + 30  # the slowest start, then the gateway's minReadySeconds, preStopSeconds and drain
+    seconds = 2000 + 10 + 5 + 1820  # the slowest start, then the gateway's minReadySeconds, preStopSeconds and drain
     overlap = dict.fromkeys(STAGES, (seconds, "100%")) | {"gateway": (10, "100%"), "encoder": (seconds, 0)}
     old_secrets = release.secret("voxmesh-secrets")
     assert upgrade() == overlap

@@ -207,4 +207,7 @@ def test_released_chart_values_render_the_same_objects(trees, commit, presets):
     # The first release's rollouts had shorter delays by default.
     first_delays = "--set=defaults.minReadySeconds=0,defaults.preStopSeconds=0,gateway.preStopSeconds=5"
     flags = [first_delays] if commit == FIRST_RELEASE else []
-    assert render(ROOT, *flags) == render(trees[commit]) != []
+    expected = render(trees[commit])
+    [gateway] = [o for o in expected if (o["kind"], o["metadata"]["name"]) == ("Deployment", "voxmesh-gateway")]
+    gateway["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] += 20  # for a call's last turn
+    assert render(ROOT, "--set=callDrainSeconds=0", *flags) == expected

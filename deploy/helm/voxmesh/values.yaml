@@ -13,6 +13,8 @@ model: cascade
 only: []
 # How long live requests may go on in a pod that is being stopped. The grace period follows from it.
 drainSeconds: 30
+# The same for a gateway's calls, if it is longer. A gateway whose calls have ended stops at once.
+callDrainSeconds: 1800
 # Whether old stages stay until the old gateways have gone, as an upgrade to another link version needs. `helm upgrade`
 # finds that out by itself. Set it for such an upgrade if your tool renders the chart without a cluster.
 overlapVersions: false

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import ssl
+import time
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +28,6 @@ from voxmesh_services.host.rpc import RpcServer
 from voxmesh_services.host.supervision import Supervisor, heartbeat_seconds
 
 log = logging.getLogger(__name__)
-GOODBYE_SECONDS = 1  # this much of a drain is kept for telling live clients that it ends
 MAX_HEADER_BYTES = MAX_SECRET_CHARACTERS + 512
 
 
@@ -105,7 +105,7 @@ class Service:
         try:
             await run_together(mesh.run(), self._report_health(rpc, mesh))
         finally:
-            mesh.begin_drain(0)
+            mesh.begin_drain()
             if wyoming:
                 wyoming.close()
             await rpc.set_health(ready=False, alive=False)
@@ -126,7 +126,12 @@ class Service:
             await rpc.set_health(ready=not (mesh.drain.has_begun or mesh.replicas.waiting_for))
 
     async def drain(self) -> None:
-        if mesh := self._mesh:
-            mesh.begin_drain(self._settings.drain_seconds - GOODBYE_SECONDS)
-            while any(mesh.limits.num_active.values()):
-                await asyncio.sleep(DRAIN_POLL_SECONDS)
+        if not (mesh := self._mesh):
+            return
+        mesh.begin_drain(self._settings.drain_seconds, self._settings.last_turn_seconds)
+        drain = mesh.drain
+        num_active = mesh.limits.num_active
+        while any(num_active.values()):
+            if time.monotonic() > (drain.last_turn_deadline if num_active["conversations"] else drain.deadline):
+                return
+            await asyncio.sleep(DRAIN_POLL_SECONDS)

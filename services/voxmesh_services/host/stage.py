@@ -86,7 +86,8 @@ class StageService:
         if actor := self._actor:
             actor.draining = True
             self._health_changed.set()
-            while actor.jobs or self._caller.calls:
+            deadline = time.monotonic() + self._settings.drain_seconds
+            while (actor.jobs or self._caller.calls) and time.monotonic() < deadline:
                 await asyncio.sleep(DRAIN_POLL_SECONDS)
             await asyncio.sleep(LAST_FRAMES_SECONDS)
 

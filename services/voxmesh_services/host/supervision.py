@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NoReturn, Protocol
 
 from voxmesh.core.settings import Settings, Stage
@@ -20,7 +19,8 @@ log = logging.getLogger(__name__)
 class Service(Protocol):
     async def run(self) -> None: ...
 
-    async def drain(self) -> None: ...
+    async def drain(self) -> None:
+        """Admit nothing more, and return once the work is done or --drain-seconds have passed."""
 
 
 class Supervisor:
@@ -54,9 +54,7 @@ def run_service(name: str, service: Service, settings: Settings, supervisor: Sup
 
     async def drain_on(terminated: asyncio.Event, running: asyncio.Task[None]) -> None:
         await terminated.wait()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(settings.drain_seconds):
-                await service.drain()
+        await service.drain()
         stop(running)
 
     def stop(running: asyncio.Task[None]) -> None:

@@ -195,7 +195,7 @@ class Launcher:
             child.process.kill()
 
     def drain(self) -> None:
-        self._stop(signal.SIGTERM, self._settings.drain_seconds + STOP_SECONDS)
+        self._stop(signal.SIGTERM, self._settings.drain_seconds + self._settings.last_turn_seconds + STOP_SECONDS)
 
     def _stop(self, stop_signal: signal.Signals, seconds: float) -> None:
         """Stop the gateway, and then the stages. While the gateway drains, no stage is restarted."""

@@ -17,6 +17,7 @@ from voxmesh.errors import StartupError
 
 Stage = Literal["encoder", "thinker", "talker", "vocoder"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
+MAX_LAST_TURN_SECONDS = 20
 Task = Literal["speech", "transcription", "text"]
 TASK_STAGES: dict[Task, tuple[Stage, ...]] = {
     "speech": ("talker", "vocoder"),
@@ -176,7 +177,7 @@ class Settings(BaseSettings):
     log_level: Literal["info", "warning"] | None = None
     """info logs each request. It is the default, except for `chat` and `say`."""
     drain_seconds: Annotated[float, Field(ge=0)] = 30
-    """After SIGTERM, how long live requests may go on."""
+    """After SIGTERM, how long requests and calls may go on. A call that is then in a turn gets up to 20 s more."""
     resume_seconds: Annotated[float, Field(ge=0)] = 60
     """How long a request waits for a stage that it has lost to come back."""
     silence_seconds: PositiveFloat = 3
@@ -219,6 +220,11 @@ class Settings(BaseSettings):
         if not re.fullmatch(r"[ -~]*", self.thinker_key):
             raise StartupError("VOXMESH_THINKER_KEY holds a line break or a character that is not ASCII")
         return self
+
+    @property
+    def last_turn_seconds(self) -> float:
+        """How long a call may take to finish its turn, once a drain's time is up."""
+        return min(MAX_LAST_TURN_SECONDS, self.drain_seconds)
 
     @property
     def has_api_key(self) -> bool:

@@ -73,9 +73,14 @@ that its pods run. A member has a `name`, its `ports`, and `upstream`, the Deplo
 {{- toJson $pods -}}
 {{- end -}}
 
+{{- define "voxmesh.gatewayDrainSeconds" -}}
+{{- max .Values.drainSeconds (.Values.callDrainSeconds | default 0) -}}
+{{- end -}}
+
 {{/*
 How long a rollout keeps a stage's old pods after its new ones are ready, or nothing if the link version stays the same.
-Old gateways need old stages, and are replaced only when the slowest new stage has started. Then they drain.
+Old gateways need old stages, and are replaced only when the slowest new stage has started. Then they drain,
+and their calls get 20 s for a last turn.
 */}}
 {{- define "voxmesh.overlapSeconds" -}}
 {{- $installed := lookup "apps/v1" "Deployment" .Release.Namespace (print (include "voxmesh.name" .) "-gateway") -}}
@@ -84,7 +89,7 @@ Old gateways need old stages, and are replaced only when the slowest new stage h
   {{- $pods := include "voxmesh.pods" . | fromJson -}}
   {{- $startupSeconds := 0 -}}
   {{- range $pods }}{{ $startupSeconds = max $startupSeconds .startupSeconds }}{{ end -}}
-  {{- add $startupSeconds (dig "minReadySeconds" 10 $pods.gateway) (dig "preStopSeconds" 5 $pods.gateway) .Values.drainSeconds -}}
+  {{- add $startupSeconds (dig "minReadySeconds" 10 $pods.gateway) (dig "preStopSeconds" 5 $pods.gateway) (include "voxmesh.gatewayDrainSeconds" .) 20 -}}
 {{- end -}}
 {{- end -}}
 

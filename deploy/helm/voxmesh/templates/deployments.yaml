@@ -8,7 +8,8 @@
 {{- $resources := $pod.resources | default dict }}
 {{- $preStopSeconds := dig "preStopSeconds" 5 $pod | int }}
 
-{{- $options := merge (dict "drain_seconds" (toJson $.Values.drainSeconds) "model" $.Values.model) $pod.options }}
+{{- $drainSeconds := ternary (include "voxmesh.gatewayDrainSeconds" $) $.Values.drainSeconds $gateway | int }}
+{{- $options := merge (dict "drain_seconds" (toJson $drainSeconds) "model" $.Values.model) $pod.options }}
 {{- range $kind, $port := (first $pod.members).ports }}
   {{- $_ := set $options (print $kind "_port") $port }}
 {{- end }}
@@ -74,8 +75,8 @@ spec:
       {{- end }}
     spec:
       {{- include "voxmesh.podSpec" (list $ $pod) | nindent 6 }}
-      {{- /* A process exits within 5 s of its drain, and 5 more are spare. */}}
-      terminationGracePeriodSeconds: {{ add $preStopSeconds $.Values.drainSeconds 10 }}
+      {{- /* A process exits within 5 s of its drain, and 5 more are spare. A gateway's calls get 20 for a last turn. */}}
+      terminationGracePeriodSeconds: {{ add $preStopSeconds $drainSeconds 10 (ternary 20 0 $gateway) }}
       topologySpreadConstraints:
         {{- $spread := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "ScheduleAnyway" }}
         {{- range $pod.topologySpreadConstraints | default (list $spread) }}

@@ -104,7 +104,7 @@ class GrpcApi:
                 checkpoints.conversation = conversation
                 requests = with_idle_timeout(requests, self._mesh.settings.idle_seconds, conversation.is_replying)
                 try:
-                    async with self._mesh.drain.hang_up_when_idle(conversation.is_busy):
+                    async with self._mesh.drain.hang_up_when_time_is_up(conversation.is_busy):
                         async for request in requests:
                             try:
                                 await checkpoints.handle(request)

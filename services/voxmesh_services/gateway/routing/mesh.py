@@ -75,8 +75,8 @@ class Mesh:
         self.limits.configure(self.settings)
         self.caller.max_calls = CALLS_PER_REQUEST * self.settings.max_requests_with_turns
 
-    def begin_drain(self, grace_seconds: float) -> None:
-        self.drain.begin(grace_seconds)
+    def begin_drain(self, seconds: float = 0, last_turn_seconds: float = 0) -> None:
+        self.drain.begin(seconds, last_turn_seconds)
         self.replicas.changed.set()  # this wakes the health reporter
 
     @property

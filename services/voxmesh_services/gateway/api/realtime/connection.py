@@ -153,7 +153,7 @@ class RealtimeConnection:
             async with self._outbox, self.conversation:
                 await self.configure("session.created", self._session)
                 try:
-                    async with self._mesh.drain.hang_up_when_idle(self._is_busy):
+                    async with self._mesh.drain.hang_up_when_time_is_up(self._is_busy):
                         # In a task of its own, a message resumes one coroutine and not aiohttp's whole stack.
                         await asyncio.create_task(self._receive_all(receive))
                 except MeshError as error:
