@@ -28,9 +28,10 @@ from helpers import (
     wait_until_ready,
 )
 from realtime import call, question
+from templates import REASONING_FORMS
 from upstream import KEY, delta, ending, saying, serve_upstream
 from voxmesh import Client
-from voxmesh.errors import Unavailable
+from voxmesh.errors import MeshError, Unavailable
 
 OPENING = "This is how the reply begins, and it goes on for a while. "
 REST = "Here is the rest of it. " * 6
@@ -183,6 +184,41 @@ def test_reasoning_and_malformed_calls_are_not_spoken(client, upstream):
     events = list(client.chat("Hi", seed=1, tools=[{"name": "weather"}]))
     assert text_of(events).startswith("Sure.<tool_call>")
     assert_same_audio(audio_of(events), audio_of(client.speak("Sure.", seed=1)))
+
+
+def test_channels_and_calls_that_the_server_leaves_in_the_text_are_not_spoken(client, upstream):
+    answer = 'Sure. {"name": "weather", "parameters": {"city": "Oslo"}}'
+    upstream.response_steps = saying(*REASONING_FORMS["gpt-oss"][2].format(reasoning="Let me see.", answer=answer))
+    events = list(client.chat("Hi", seed=1))
+    assert (text_of(events), "".join(event.reasoning for event in events)) == (answer, "Let me see.")
+    assert_same_audio(audio_of(events), audio_of(client.speak("Sure.", seed=1)))
+
+
+async def test_the_reasoning_effort_and_the_user_go_on_from_each_api(mesh, upstream):
+    upstream.response_steps = saying("Fine.")
+    api = api_of(mesh)
+    api.chat.completions.create(
+        model="", messages=[{"role": "user", "content": "Hi"}], reasoning_effort="none", user="a"
+    )
+    api.responses.create(model="", input="Hi", reasoning={"effort": "low", "summary": "auto"}, user="b")
+    async with call(mesh, output_modalities=["text"], reasoning={"effort": "high"}) as line:
+        await line.add("Hi")
+        await line.respond()
+    sent = [(body["reasoning_effort"], body.get("user")) for body in upstream.bodies]
+    assert sent == [("none", "a"), ("low", "b"), ("high", None)]
+
+
+@pytest.mark.parametrize(("status", "ours"), [(429, 429), (503, 502)])
+def test_retry_after_comes_back_in_http_and_grpc(mesh, client, upstream, status, ours):
+    upstream.response_steps = [(status, {"error": "later"}, {"Retry-After": "17"})]
+    create = api_of(mesh).with_options(max_retries=0).chat.completions.create
+    for options in ({}, {"stream": True, "modalities": ["text", "audio"]}):
+        with pytest.raises(openai.APIStatusError) as refusal:
+            create(model="", messages=[{"role": "user", "content": "Hi"}], **options)
+        assert (refusal.value.status_code, refusal.value.response.headers["Retry-After"]) == (ours, "17")
+    with pytest.raises(MeshError) as error:
+        list(client.chat("Hi"))
+    assert error.value.retry_after_seconds == 17
 
 
 def test_a_tools_answer_reaches_the_server_with_the_id_of_its_call(mesh, upstream):

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from voxmesh.core.limits import GRPC_OPTIONS, check_size
 from voxmesh.core.metrics import REFUSED
-from voxmesh.errors import REASON_TRAILER, InvalidInput, MeshError, StartupError
+from voxmesh.errors import REASON_TRAILER, RETRY_AFTER_TRAILER, InvalidInput, MeshError, StartupError
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.host.addresses import join_address
 from voxmesh_services.host.message_limits import check_message_size
@@ -124,6 +124,9 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
     except MeshError as error:
         if error.reason:
             context.set_trailing_metadata([*(context.trailing_metadata() or ()), (REASON_TRAILER, error.reason.name)])
+        if error.retry_after_seconds:
+            trailer = (RETRY_AFTER_TRAILER, str(error.retry_after_seconds))
+            context.set_trailing_metadata([*(context.trailing_metadata() or ()), trailer])
         await context.abort(grpc.StatusCode[error.code], str(error)[:2000])  # the message travels in a header
 
 

@@ -26,6 +26,8 @@ def as_mesh_errors() -> Iterator[None]:
         for name, value in trailers:
             if name == errors.REASON_TRAILER:
                 translated.reason = errors.Reason.__members__.get(str(value), errors.Reason.UNSPECIFIED)
+            elif name == errors.RETRY_AFTER_TRAILER and str(value).isdecimal():
+                translated.retry_after_seconds = int(value)
         raise translated from None
 
 

@@ -228,7 +228,8 @@ def check_messages(messages: Sequence[Message]) -> int:
     for index, message in enumerate(messages):
         check_message(f"messages[{index}]", message)
     last = messages[-1]
-    if last.role != "tool" and not any(part.HasField("media") or part.text.strip() for part in last.parts):
+    has_content = last.tool_calls or any(part.HasField("media") or part.text.strip() for part in last.parts)
+    if last.role != "tool" and not has_content:
         raise InvalidInput("the last message is blank")
     parts = [part for message in messages for part in message.parts]
     check_size("the prompt", sum(len(part.text) for part in parts), MAX_PROMPT_CHARACTERS, "characters")

@@ -150,7 +150,8 @@ class HttpApi:
                 return await handler(request)
         except MeshError as error:
             request_log.error = error
-            retry = {"Retry-After": "1"} if error.http_status in (429, 503) else None
+            retry_seconds = error.retry_after_seconds or (1 if error.http_status in (429, 503) else 0)
+            retry = {"Retry-After": str(retry_seconds)} if retry_seconds else None
             return web.json_response(error_body(error), status=error.http_status, headers=retry)
         except web.HTTPClientError as error:
             kind = {404: NotFound, 413: TooLarge}.get(error.status, InvalidInput)

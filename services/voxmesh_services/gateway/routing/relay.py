@@ -6,7 +6,7 @@ Hooks need that. So does a thinker that cannot be replayed: the gateway keeps th
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
 
-from voxmesh.chat.tools import ToolCallReader
+from voxmesh.chat.speech_filter import SpeechFilter
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.tasks import merge
 from voxmesh.reading.sentences import SentenceCutter
@@ -38,7 +38,7 @@ class RelayedChat(ReplyRequest):
         self._validator = validator
         self._becomes_text = becomes_text
         self._text = text = TextBuffer()
-        self._tool_call_reader = ToolCallReader()  # a malformed call is shown, but never spoken
+        self._speech_filter = SpeechFilter(chat.options.tools)
         self._thinker_finish = Finish()
         self._speech_finish = Finish()
         speaks = not chat.text_only
@@ -90,10 +90,8 @@ class RelayedChat(ReplyRequest):
         self._text.end()
 
     def _pass_to_talker(self, text: str, final: bool) -> None:
-        if self._chat.options.tools:
-            text, _ = self._tool_call_reader.push(text, final)
-        if text and not self._chat.text_only:
-            self._text.append(text)
+        if not self._chat.text_only and (speech := self._speech_filter.push(text, final)):
+            self._text.append(speech)
 
     async def _filtered(self, events: Events) -> Events:
         """The text comes without its tokens and reasoning, which would reveal what the hook took out."""

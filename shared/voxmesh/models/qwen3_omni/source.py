@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from transformers import Qwen3OmniMoeConfig
 
-from voxmesh.chat.instructions import Turn
+from voxmesh.chat.reasoning import ReasoningForm
 from voxmesh.chat.template import NO_OPTIONS, ChatTemplate, Template
 from voxmesh.chat.tools import CallForm
+from voxmesh.chat.turns import Turn
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import InvalidInput, StartupError
@@ -85,8 +86,7 @@ class ByteTemplate:
 
     controls: Sequence[str] = ()
     call_form = CallForm.PROMPTED
-    knows_reasoning = False
-    reasoning_form: Any = None
+    reasoning_form: ReasoningForm | None = None
 
     def __init__(self, config: Any) -> None:
         self._config = config

@@ -17,6 +17,7 @@ from voxmesh_services.gateway.api.bodies import (
     Extensions,
     Function,
     Int32,
+    ReasoningConfig,
     ThinkerBody,
     ToolMode,
     TranscriptionConfig,
@@ -110,9 +111,9 @@ class Session(ThinkerBody, Extensions):
     truncation: Literal["auto", "disabled"] | RetentionRatio = "auto"
     include: list[Literal["item.input_audio_transcription.logprobs"]] = []
     timeline: bool = False
+    reasoning: ReasoningConfig | None = None
     # These hints are accepted and ignored.
     tracing: Literal["auto"] | dict[str, Any] | None = None
-    reasoning: dict[str, Any] | None = None
     expires_at: int | None = None
 
     def updated(self, changes: dict[str, Any]) -> "Session":
@@ -131,6 +132,7 @@ class Session(ThinkerBody, Extensions):
             language=audio_in.transcription.spoken_language if audio_in.transcription else "",
             hearing=audio_in.transcription.to_hearing() if audio_in.transcription else None,
             timeline=self.timeline,
+            reasoning_effort=(self.reasoning and self.reasoning.effort) or "",
             **tool_options(self.tools, self.tool_choice, self.parallel_tool_calls),
             **self.thinker_options(),
             **self.extensions(),
