@@ -60,7 +60,8 @@ class KokoroVocoder(VocoderModel):
     name = "kokoro"
     inputs = PROSODY_EDGE
     decodes_whole_utterances = True
-    first_chunk_frames = max_chunk_frames = max_batch_frames = MAX_FRAMES
+    first_chunk_frames = max_chunk_frames = MAX_FRAMES
+    max_batch_frames = 1
 
     def __init__(self, files: KokoroFiles, kernels: Kernels) -> None:
         self._kernels = kernels

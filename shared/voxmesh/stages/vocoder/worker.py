@@ -52,8 +52,8 @@ class VocoderModel(ABC):
     # A model that is far faster than real time sets this, since no chunk is long enough to cause an underrun. After a
     # request's first chunk, the worker then decodes whatever has arrived and does not wait for a fuller chunk.
     decodes_on_arrival = False
-    # A model that cannot split an utterance into chunks sets this. Each step then works on one request's utterance,
-    # which may take several steps: `decode` returns None for it, and its stream offers it again, until it is done.
+    # A model that cannot split an utterance into chunks sets this. Each row is then one request's utterance, which may
+    # take several steps: `decode` returns None for it, and its stream offers it again, until it is done.
     decodes_whole_utterances = False
 
     @abstractmethod
@@ -100,7 +100,6 @@ class VocoderWorker(OverlappingWorker[VocoderState, VocoderInput]):
         self.inputs = model.inputs
         self.voices = model.voices
         if model.decodes_whole_utterances:
-            self._max_rows = 1
             self.max_steps_in_flight = 1  # Only a step's result says whether its utterance needs another.
         else:
             self.limits = {"max_chunk_frames": self._max_chunk_frames}
