@@ -120,6 +120,7 @@ READINGS = {
     r"So \frac{A}{2} \leq 5": "So A- over 2 less than or equal to 5",
     r"\(\sqrt{x^2} - y^{n}\)": "the square root of x squared minus y to the power of n",
     "$|x - 2| = 40.$ Next": "the absolute value of, x minus 2, equals 40. Next",
+    "See report#77": "See report number 77",
     "Take 5~10 or ~5": "Take 5 to 10 or about 5",
     "$5-$10 in US$": "5 dollars to 10 dollars in US$",
     "~~$50~~ $40": "50 dollars, crossed out, 40 dollars",
@@ -296,6 +297,7 @@ PIECES = [
     "~~",
     "✅",
     "\x1b[1m",
+    "\n\x1b[0m\n",
 ]
 TEXTS = st.lists(st.sampled_from([*PIECES, "x" * 70, "|"]), max_size=120).map("".join)
 

@@ -115,7 +115,7 @@ class ClauseCutter:
         word = visible(token).strip()
         starts_line = not self._line.strip(" \t\r>")
         self._line = (self._line + visible(token))[:MAX_LINE_CHARACTERS]
-        if starts_line and not word and token.endswith("\n") and self._clause.rstrip(" \t\r>")[-1:] in ("", "\n"):
+        if starts_line and token == "\n" and self._clause.rstrip(" \t\r>")[-1:] in ("", "\n"):
             self._end_unwrapped_line()  # This is a blank line.
             self._cut()
             self._clause = "\n\n"

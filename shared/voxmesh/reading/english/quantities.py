@@ -80,7 +80,7 @@ RULES: list[Rule] = [
     (r"(?<=\d) ?[*×] ?(?=\d)", " times "),
     (rf"(?<=\d) ?~ ?(?={CURRENCY}?\d)(?<!\d ~)", " to "),
     (rf"~(?={CURRENCY}?\d)", "about "),
-    (r"#(?=\d)", "number "),
+    (r"(\w?)#(?=\d)", lambda m: f"{m[1]} number ".lstrip()),
     # These two rules read a decimal comma, which most of Europe writes.
     (r"\b\d{1,3}(?:(?:\.\d{3})+,\d\d?|(?:\.\d{3}){2,})\b", _with_decimal_point),
     (r"(?<=€)\d+,\d\d\b|(?<![\d.,])\d+,\d\d(?= ?€)", _with_decimal_point),
