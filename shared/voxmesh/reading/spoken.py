@@ -9,6 +9,7 @@ import emoji
 
 from voxmesh.reading import french, spanish
 from voxmesh.reading.blocks import CodeLine, Fence, LeftOutCode, UnspokenText
+from voxmesh.reading.digits import spell_numbers
 from voxmesh.reading.english import read_english
 from voxmesh.reading.german import read_german
 from voxmesh.reading.lexicon import Lexicon
@@ -52,6 +53,7 @@ class TextNormalizer:
     takes_phonemes: bool = False
     lexicon: Lexicon | None = None
     markdown: bool = True
+    spells_numbers: bool = False  # Otherwise plain numbers are left to espeak-ng.
 
     def normalize(self, clause: str, previous_clause: str = "", speed: float = 1) -> list[str | float]:
         """Return the texts to speak and the seconds of the pauses, in order."""
@@ -107,7 +109,8 @@ class TextNormalizer:
             text = apply_rules(RULES_BY_LANGUAGE[language], text)
         elif self.language.startswith("en"):
             text = read_english(text, previous_clause, day_first=self.language.startswith("en-gb"))
-        return apply_rules(CLEANUP_RULES, text).strip()
+        text = apply_rules(CLEANUP_RULES, text).strip()
+        return spell_numbers(text, self.language) if self.spells_numbers else text
 
 
 def _printable(text: str) -> str:

@@ -1,10 +1,12 @@
 """What a model declares about itself before it is loaded. Nothing here imports torch."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from voxmesh.core.settings import Settings, Stage
+from voxmesh.errors import StartupError
 from voxmesh.scheduling.memory import DEFAULT_CACHE_BUDGET, CacheBudget
 from voxmesh.weights.checkpoint import Checkpoint
 
@@ -77,3 +79,9 @@ class LoadContext:
     @property
     def max_batch_rows(self) -> int:
         return self.settings.rows(self.stage)
+
+
+def check_attributes(part: object, interface: type) -> None:
+    """Refuse a part of a model that leaves out attributes that its interface declares."""
+    if missing := [name for name in inspect.get_annotations(interface) if not hasattr(part, name)]:
+        raise StartupError(f"{type(part).__name__} must set {', '.join(missing)}; see docs/add-a-model.md")

@@ -21,6 +21,7 @@ from voxmesh.reading.scripts import LATIN, can_read, is_written_in, main_script,
 from voxmesh.reading.spoken import TextNormalizer
 from voxmesh.runtime.time_slicing import Sliceable, SlicedWork, run_to_end
 from voxmesh.runtime.worker import Job, Worker
+from voxmesh.stages.declaration import check_attributes
 from voxmesh.stages.talker.clause_voice import Clause, SpeechSegment, TalkerVoice, total_frames
 from voxmesh.stages.talker.skipped_text import utterance_in_place_of, utterance_without_scripts, whole_utterance
 from voxmesh.stages.talker.word_times import FrameSpan, time_words, words_in_seconds
@@ -111,6 +112,8 @@ class ClauseTalker(Worker[ClauseTalkerState, ClauseInput]):
     def __init__(
         self, name: str, voices: Mapping[str, TalkerVoice], takes_speed: bool, lexicon: Lexicon | None = None
     ) -> None:
+        for voice in voices.values():
+            check_attributes(voice, TalkerVoice)
         self._loaded_voices = voices
         self._lexicon = lexicon
         self._phoneme_counts: LRUCache[tuple[str, bool, str], int] = LRUCache(MAX_CACHED_WORDS)
@@ -280,7 +283,9 @@ class ClauseTalker(Worker[ClauseTalkerState, ClauseInput]):
         named = state.voice_for(LATIN if isinstance(clause_text, UnspokenText) else main_script(clause_text))
         if named is None:
             return TextNormalizer(UNKNOWN_LANGUAGE, state.voice.takes_phonemes, self._lexicon, state.markdown)
-        return TextNormalizer(named.voice.language, named.voice.takes_phonemes, self._lexicon, state.markdown)
+        voice = named.voice
+        spells_numbers = not voice.takes_phonemes
+        return TextNormalizer(voice.language, voice.takes_phonemes, self._lexicon, state.markdown, spells_numbers)
 
     def _count_phonemes(self, state: ClauseTalkerState, normalizer: TextNormalizer, word: str) -> int:
         """Count the phonemes that the word has when it is read alone."""

@@ -12,6 +12,7 @@ from voxmesh.core.limits import check_pause
 from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.core.voices import choose_voice
 from voxmesh.errors import InvalidInput
+from voxmesh.stages.declaration import check_attributes
 from voxmesh.stages.vocoder.worker import FrameStream, VocoderModel
 
 MAX_CHUNK_FRAMES = 2**16
@@ -105,6 +106,8 @@ class SpanVocoder(VocoderModel):
     fixed_chunks = True
 
     def __init__(self, name: str, decoders: Mapping[str, SpanDecoder], max_batch_frames: int) -> None:
+        for decoder in decoders.values():
+            check_attributes(decoder, SpanDecoder)
         self._decoders = decoders
         self.name = name
         self.voices = list(decoders)
