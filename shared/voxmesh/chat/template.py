@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import jinja2
-from charset_normalizer import from_path
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer
@@ -24,6 +23,7 @@ from voxmesh.chat.reasoning import HARMONY, ReasoningForm, find_reasoning_form
 from voxmesh.chat.speech_filter import SPANS
 from voxmesh.chat.tools import OPEN, PYTHON_TAG, CallForm, describe_tool
 from voxmesh.chat.turns import Turn
+from voxmesh.core.text_files import read_text
 from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.v1.types_pb2 import Message, Options, Tool, ToolCall
 from voxmesh.weights.checkpoint import Checkpoint
@@ -238,15 +238,15 @@ def _with_parts(turn: Turn) -> Turn:
 
 def _read_template(file: str) -> str:
     """A Jinja file, or a checkpoint's JSON file with one as its `chat_template`."""
-    path = Path(file).expanduser()
+    path = Path(file)
     try:
-        template = str(from_path(path).best() or "")
+        template = read_text(path)
         if path.suffix == ".json":
             template = json.loads(template)["chat_template"]
-    except OSError as error:
-        raise StartupError(f"--chat-template {file}: {error.strerror}") from None
+    except StartupError as error:
+        raise StartupError(f"--chat-template {error}") from None
     except (ValueError, LookupError, TypeError):
         raise StartupError(f"--chat-template {file}: expected JSON with the key chat_template") from None
     if not template:
-        raise StartupError(f"--chat-template {file}: the file is empty, or not text")
+        raise StartupError(f"--chat-template {file}: the file is empty")
     return template

@@ -64,7 +64,7 @@ export class Messages {
     if (wasAtEnd) this.scrollToEnd();
   }
 
-  #draw({ role, text, file, thumbnail, heard, note, spoken, forgotten }, item) {
+  #draw({ role, text, file, thumbnail, heard, note, spoken, skipped, forgotten }, item) {
     const isCut = spoken !== undefined;
     const captions = [note, forgotten && "the model no longer remembers this"];
     if (isCut) captions.push(spoken ? "interrupted; the dim words were not spoken" : "stopped before it was spoken");
@@ -75,6 +75,7 @@ export class Messages {
       file && `[${file}] ${heard ? `${heard}\n` : ""}`,
       isCut ? spoken : text,
       isCut && element("span", text.slice(spoken.length), "unspoken"),
+      skipped && element("span", `\n\nNot spoken:\n${skipped}`, "unspoken"),
       caption && element("small", caption),
     ].filter(Boolean));
   }

@@ -52,6 +52,8 @@ export function endReply({ response }) {
   if (response.status === "cancelled") {
     messages.update(message, { spoken: "" });
     if (message.id) send("conversation.item.retrieve", { item_id: message.id });
+  } else if (response.skipped) {
+    messages.update(message, { skipped: response.skipped.map(({ text }) => text).join("").trim() });
   } else if (!message.text) {
     messages.remove(message);
   }
