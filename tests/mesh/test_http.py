@@ -311,11 +311,14 @@ def test_a_small_compressed_body_cannot_cost_much(mesh):
     form = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n' + bytes(2**24) + b"\r\n--b--\r\n"
     status, reply = post("/v1/audio/transcriptions", form, "multipart/form-data; boundary=b")
     assert status == 413 and "inflates past the limit" in reply
-    assert post(chat, json.dumps({"messages": HELLO, "max_tokens": 1, "user": "[{," * 10**6}).encode())[0] == 200
+    assert (
+        post(chat, json.dumps({"messages": HELLO, "max_tokens": 1, "prompt_cache_key": "[{," * 10**6}).encode())[0]
+        == 200
+    )
 
 
 def test_a_body_of_nearly_the_limit_is_served(mesh):
-    body = json.dumps({"messages": HELLO, "max_tokens": 1, "user": "A" * (2**26 - 1000)}).encode()
+    body = json.dumps({"messages": HELLO, "max_tokens": 1, "prompt_cache_key": "A" * (2**26 - 1000)}).encode()
     assert fetch(mesh, "POST", "/v1/chat/completions", body)[0] == 200
 
 
