@@ -16,6 +16,9 @@ async def test_a_realtime_transcript_leaves_out_what_was_skipped(mesh):
         russian, chinese, *code = response.skipped
         assert (russian["scripts"], chinese["text"]) == (["Cyrillic"], "你好。")
         assert "".join(part["text"] for part in code).split() == CODE.split()
+        assert "code" in transcript.lower()  # This is the announcement.
+        response = await line.respond(say="```sh\nmake demo\n```")
+        assert "make demo" in response.output[0].content[0].transcript and "skipped" not in response.to_dict()
         text = "Say <!-- this --> too."
         response = await line.respond(say=text, text_format="plain")
         assert response.output[0].content[0].transcript == text and "skipped" not in response.to_dict()
