@@ -156,6 +156,8 @@ def test_word_times_agree_with_a_recognizer(client):
     for word, heard_word in zip(words, heard, strict=True):
         assert word.start_seconds < word.end_seconds == pytest.approx(heard_word.end_seconds, abs=0.35)
     assert words[-1].end_seconds <= len(audio_of(events)) / 24000
+    before, after = words_of(client.speak('One <break time="2s"/> **two**', word_times=True, seed=0))
+    assert (before.text, after.text) == (" One", " **two**") and after.start_seconds - before.end_seconds > 1.9
 
 
 class SpeechSocket:

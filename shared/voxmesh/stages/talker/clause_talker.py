@@ -24,7 +24,7 @@ from voxmesh.runtime.worker import Job, Worker
 from voxmesh.stages.declaration import check_attributes
 from voxmesh.stages.talker.clause_voice import Clause, SpeechSegment, TalkerVoice, total_frames
 from voxmesh.stages.talker.skipped_text import utterance_in_place_of, utterance_without_scripts, whole_utterance
-from voxmesh.stages.talker.word_times import FrameSpan, time_words, words_in_seconds
+from voxmesh.stages.talker.word_times import MAY_BE_MARKUP, FrameSpan, time_words, words_also_in, words_in_seconds
 from voxmesh.stages.vocoder.span_vocoder import LATENTS_EDGE
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail, Utterance
 
@@ -96,6 +96,11 @@ class ClauseTalkerState:
         self.num_finished_frames += frames
         if self.frames_left is not None:
             self.frames_left -= frames
+
+
+def _text_of(items: Sequence[str | float]) -> str:
+    """Join a normalizer's texts, without its pauses."""
+    return " ".join(item for item in items if isinstance(item, str))
 
 
 class ClauseTalker(Worker[ClauseTalkerState, ClauseInput]):
@@ -261,8 +266,9 @@ class ClauseTalker(Worker[ClauseTalkerState, ClauseInput]):
                     phonemes += [(offset + start, offset + end) for start, end in clause.phonemes]
                 if total_frames(segments) == offset and any(map(str.isalpha, text)):
                     skipped_scripts.add(script)
+        reading = _text_of(items)
         if isinstance(clause_text, UnspokenText):
-            utterance = utterance_in_place_of(clause_text, " ".join(item for item in items if isinstance(item, str)))
+            utterance = utterance_in_place_of(clause_text, reading)
         elif skipped_scripts:
             utterance = utterance_without_scripts(clause_text, skipped_scripts)
         else:
@@ -271,7 +277,7 @@ class ClauseTalker(Worker[ClauseTalkerState, ClauseInput]):
             return SynthesizedClause(segments, utterance, [])
         words = (utterance.transcript if utterance.HasField("skipped") else clause_text).split()
         if phonemes:
-            counts = [self._count_phonemes(state, normalizer, word) for word in words]
+            counts = [self._count_phonemes(state, normalizer, word, reading) for word in words]
         else:  # The voice gives no durations, so the words share the clause by their letters.
             counts = [sum(map(str.isalnum, word)) for word in words]
             phonemes = [(frame, frame + 1) for frame in range(total_frames(segments))]
@@ -287,17 +293,18 @@ class ClauseTalker(Worker[ClauseTalkerState, ClauseInput]):
         spells_numbers = not voice.takes_phonemes
         return TextNormalizer(voice.language, voice.takes_phonemes, self._lexicon, state.markdown, spells_numbers)
 
-    def _count_phonemes(self, state: ClauseTalkerState, normalizer: TextNormalizer, word: str) -> int:
-        """Count the phonemes that the word has when it is read alone."""
+    def _count_phonemes(self, state: ClauseTalkerState, normalizer: TextNormalizer, word: str, reading: str) -> int:
+        """Count the phonemes that the word has when it is read alone. `reading` is that of its whole clause."""
+
+        def count(text: str) -> int:
+            runs = ((state.voice_for(script), run) for script, run in script_runs(text))
+            return sum(named.voice.count_phonemes(run) for named, run in runs if named)
+
+        if MAY_BE_MARKUP.search(word):  # A mark that is read when it stands alone may be silent in its clause.
+            return count(words_also_in(_text_of(normalizer.normalize(word)), reading))
         key = normalizer.language, normalizer.markdown, word
         if key not in self._phoneme_counts:
-            texts = [text for text in normalizer.normalize(word) if isinstance(text, str)]
-            self._phoneme_counts[key] = sum(
-                named.voice.count_phonemes(run)
-                for text in texts
-                for script, run in script_runs(text)
-                if (named := state.voice_for(script))
-            )
+            self._phoneme_counts[key] = count(_text_of(normalizer.normalize(word)))
         return self._phoneme_counts[key]
 
     def run(self, rows: Sequence[ClauseInput]) -> list[None]:

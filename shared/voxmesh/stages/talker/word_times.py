@@ -1,11 +1,13 @@
 """Word timestamps for a clause's speech, computed from the durations of its phonemes."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
 from voxmesh.v1.types_pb2 import Utterance, Word, WordTimes
 
 FrameSpan = tuple[int, int]  # A span is its first frame and the frame after its last.
+MAY_BE_MARKUP = re.compile(r"[#*<>|=`~_\\\[\]]|^\W+$")
 
 
 def is_phoneme(symbol: str) -> bool:
@@ -20,6 +22,11 @@ def phoneme_spans(symbols: Iterable[str], durations: Iterable[int], start: int =
             spans.append((start, start + frames))
         start += frames
     return spans
+
+
+def words_also_in(text: str, other_text: str) -> str:
+    others = set(re.findall(r"\w+", other_text.casefold()))
+    return " ".join(word for word in re.findall(r"\w+", text) if word.casefold() in others)
 
 
 def time_words(
@@ -53,7 +60,7 @@ def words_in_seconds(words: Sequence[str], utterance: Utterance, start_samples: 
         start = position + silence.samples
         position = start + part.samples
         end = min(position, utterance.samples)
-        if start < end or (start < utterance.samples and any(map(str.isalnum, word))):
+        if start < end or (start < utterance.samples and not MAY_BE_MARKUP.search(word)):
             start_seconds, end_seconds = (round((start_samples + samples) / rate, 3) for samples in (start, end))
             times.words.append(Word(text=f" {word}", start_seconds=start_seconds, end_seconds=end_seconds))
     return times
