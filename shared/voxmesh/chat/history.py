@@ -4,7 +4,7 @@ A turn is changed only if it breaks one of the model's rules, and it stays near 
 then still a prefix of the next one's, which the prefix cache needs.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
@@ -115,18 +115,20 @@ def _attach_results(turns: Sequence[Turn]) -> list[Turn]:
     exchanges: list[_Exchange] = []
     tool_names: dict[str, str] = {}
     caller = _Exchange({})
-    unanswered: list[str] = []
+    unanswered: Counter[str] = Counter()
     for turn in turns:
         if turn["role"] != "tool":
             exchanges.append(_Exchange(turn))
             if turn["role"] == "assistant":
                 caller = exchanges[-1]
-                unanswered = [call["id"] for call in caller.calls]
+                unanswered = Counter(call["id"] for call in caller.calls)
                 tool_names |= {call["id"]: call["function"]["name"] for call in caller.calls}
             continue
         call_id = turn.get("tool_call_id") or next(iter(unanswered), "")
         if call_id in unanswered and (exchanges[-1] is caller or isinstance(turn["content"], str)):
-            unanswered.remove(call_id)
+            unanswered[call_id] -= 1
+            if not unanswered[call_id]:
+                del unanswered[call_id]
             caller.results.append(turn | {"tool_call_id": call_id} if call_id else turn)
         else:
             exchanges.append(_Exchange(_as_user(turn, RESULT_LABEL.format(tool=tool_names.get(call_id, "a tool")))))

@@ -87,8 +87,8 @@ def without_tool_turns(turns: Sequence[Turn]) -> list[Turn]:
     for turn in turns:
         role = turn["role"]
         content = turn["content"]
-        for call in turn.get("tool_calls", ()):
-            content = join_contents(content, _call_text(call["function"]))
+        if calls := turn.get("tool_calls"):
+            content = join_contents(content, *(_call_text(call["function"]) for call in calls))
         if role == "tool":
             content = RESULT.format(result=content) if isinstance(content, str) else content
         if after_result and role in ("tool", "user"):

@@ -28,6 +28,7 @@ SPANS = {
     tools.PYTHON_TAG: "<|eom_id|>",  # Llama 3
 }
 OPENING = re.compile("|".join(map(re.escape, SPANS)) + r'|\{(?=\s{0,20}")')
+BLOCK_CHARACTERS = 1024  # Each span copies the rest of its block, so a long text is read in several.
 OPEN_BRACE = re.compile(r"\{\s{0,20}\Z")
 NAME = re.compile(r'"(?:name|tool|tool_name|function)"\s*:\s*("[^"]*")')
 ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:')
@@ -75,6 +76,11 @@ class SpeechFilter:
 
     def push(self, text: str, final: bool = False) -> str:
         """The text to speak that this text adds."""
+        starts = range(0, len(text), BLOCK_CHARACTERS)
+        spoken = "".join(self._read(text[start : start + BLOCK_CHARACTERS], final=False) for start in starts)
+        return spoken + self._read("", final=True) if final else spoken
+
+    def _read(self, text: str, final: bool) -> str:
         text = self._held + text
         spoken = ""
         while True:

@@ -207,7 +207,7 @@ class ResponseBody(InputItems, ThinkerBody, IgnoredHints):
             logprobs=self.top_logprobs if self.top_logprobs or LOGPROBS in self.include else None,
             seed=self.seed,
             timeout_seconds=self.timeout_seconds,
-            reasoning_effort=self.reasoning.effort,
+            reasoning_effort=self.reasoning.effort or "",
             user=self.user,
             batch=not self.stream,
             **self.thinker_options(),
