@@ -100,6 +100,23 @@ def older_half(entries: Sequence[Entry]) -> list[Entry]:
     return turns[: next(past_middle, max(user_indices, default=0))]
 
 
+def entries_to_omit(entries: Sequence[Entry]) -> list[Entry]:
+    """Return the entries to leave out of a prompt that does not fit.
+
+    An earlier turn with more text than all the others together goes alone, so that it does not take them with it.
+    """
+    turns: list[list[Entry]] = []
+    for entry in entries:
+        if not entry.is_system:
+            if entry.message.role == "user" or not turns:
+                turns.append([])
+            turns[-1].append(entry)
+    lengths = [sum(len(entry.text) for entry in turn) for turn in turns]
+    total = sum(lengths)
+    oversized = (turn for turn, length in zip(turns[:-1], lengths, strict=False) if 2 * length > total)
+    return next(oversized, None) or older_half(entries)
+
+
 def to_messages(instructions: str, entries: Sequence[Entry]) -> list[Message]:
     messages: list[Message] = []
     for entry in entries:

@@ -10,7 +10,7 @@ from voxmesh.errors import InvalidInput, MeshError, Reason
 from voxmesh.v1.gateway_pb2 import ChatRequest
 from voxmesh.v1.live_pb2 import LiveSettings, Respond
 from voxmesh.v1.types_pb2 import Event, Finish, Message, Options, Part
-from voxmesh_services.gateway.live.history import Entry, older_half, over_limits, to_messages
+from voxmesh_services.gateway.live.history import Entry, entries_to_omit, older_half, over_limits, to_messages
 from voxmesh_services.gateway.live.playback import ReplySpeech
 from voxmesh_services.gateway.live.tasks import Spawn
 from voxmesh_services.gateway.routing.mesh import Mesh
@@ -105,7 +105,8 @@ class LiveReply:
                 if self.settings.keep_history:
                     message = "the conversation no longer fits in the model's context, and truncation is disabled"
                     raise InvalidInput(message, reason=Reason.CONTEXT_FULL)
-                if not (older := older_half(kept)):
+                older = older_half(kept) if over_limits(kept) else entries_to_omit(kept)
+                if not older:
                     raise InvalidInput("the last turn alone does not fit in the model's context")
                 kept = [entry for entry in kept if entry not in older]
                 self.omitted_entries += older
