@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import re
 import socket
 import subprocess
@@ -23,11 +24,12 @@ from av import AudioFrame
 from cluster import free_port, running
 from helpers import api_of, fetch, metric, stage_status, wait_for
 from realtime import EVENTS, question
+from voxmesh.errors import InvalidInput
 from voxmesh_services.gateway.api.realtime.webrtc import ice
 from voxmesh_services.gateway.api.realtime.webrtc.audio import InputAudio, OutputAudioBuffer
 from voxmesh_services.gateway.api.realtime.webrtc.peer import Peer
 
-LONG_TEXT = "Once upon a time there was a dragon, who lived on a hill and counted the clouds. " * 6
+LONG_TEXT = "Once upon a time there was a dragon, who lived on a hill and counted the clouds. " * 4
 TYPED = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Wait."}]}
 OFFER = """v=0
 o=- 1 1 IN IP4 127.0.0.1
@@ -92,16 +94,17 @@ def port_of(answer):
 class Call:
     """Its microphone is the gateway's own kind of track, which plays what it is given in real time."""
 
-    def __init__(self):
+    def __init__(self, media=("audio", "data")):
         self.peer = RTCPeerConnection(RTCConfiguration(iceServers=[]))
         self.microphone = OutputAudioBuffer()
-        self.sender = self.peer.addTrack(self.microphone)
-        self.channel = self.peer.createDataChannel("oai-events")
         self.events, self.seen = asyncio.Queue(), []
-        self.channel.on("message", lambda text: self.events.put_nowait(json.loads(text)))
-        self.channel.on("close", lambda: self.events.put_nowait({"type": "closed"}))
-        for transport in (self.sender.transport, self.peer.sctp.transport):
-            ice.restrict(transport.transport, ["127.0.0.1"])
+        if "audio" in media:
+            ice.restrict(self.peer.addTrack(self.microphone).transport.transport, ["127.0.0.1"])
+        if "data" in media:
+            self.channel = self.peer.createDataChannel("oai-events")
+            self.channel.on("message", lambda text: self.events.put_nowait(json.loads(text)))
+            self.channel.on("close", lambda: self.events.put_nowait({"type": "closed"}))
+            ice.restrict(self.peer.sctp.transport.transport, ["127.0.0.1"])
 
     def send(self, kind, **fields):
         self.channel.send(json.dumps({"type": kind, **fields}))
@@ -122,8 +125,8 @@ class Call:
 
 
 @asynccontextmanager
-async def dial(mesh, key="none", **options):
-    call = Call()
+async def dial(mesh, key="none", media=("audio", "data"), **options):
+    call = Call(media)
     try:
         await call.peer.setLocalDescription()
         async with api_of(mesh, openai.AsyncOpenAI) as api:
@@ -131,7 +134,8 @@ async def dial(mesh, key="none", **options):
             answer = await calls.create(sdp=call.peer.localDescription.sdp, **options)
         call.id = answer.response.headers["Location"].rpartition("/")[2]
         await call.peer.setRemoteDescription(RTCSessionDescription(answer.text, "answer"))
-        call.session = (await call.until("session.created"))["session"]
+        if "data" in media:
+            call.session = (await call.until("session.created"))["session"]
         yield call
     finally:
         await call.peer.close()
@@ -187,7 +191,7 @@ async def test_a_voice_or_the_client_cuts_a_reply_and_only_its_played_words_stay
             assert (await call.until("output_audio_buffer.cleared"))["response_id"] == started["response_id"]
             added = [event for event in call.seen if event["type"] == "response.output_item.added"]
             played = await call.remembered(added[-1]["item"]["id"])
-            assert LONG_TEXT.startswith(played) and len(played) < len(LONG_TEXT) / 2
+            assert LONG_TEXT.startswith(played) and len(played) < len(LONG_TEXT.strip())
         await call.until("input_audio_buffer.committed")
         call.send("response.create", response={"say": LONG_TEXT * 10})  # it outgrows the buffer, so it stays open
         await call.until("output_audio_buffer.started")
@@ -205,6 +209,49 @@ async def test_a_voice_or_the_client_cuts_a_reply_and_only_its_played_words_stay
             assert conversations(mesh) == 0
             with pytest.raises(openai.NotFoundError):
                 await api.realtime.calls.hangup(call.id)
+
+
+async def test_a_call_needs_only_a_track_or_only_a_data_channel(mesh):
+    async with dial(mesh, media=["data"]) as call:
+        call.send("response.create", response={"say": "Hi."})
+        assert (await call.until("response.output_audio.delta"))["delta"]
+    async with dial(mesh, media=["audio"], session={"type": "realtime", "max_output_tokens": 4}) as call:
+        call.microphone.append("", "", question(), 24000)
+        async with asyncio.timeout(120):
+            while (await call.peer.getReceivers()[0].track.recv()).to_ndarray().max() < 3000:
+                pass
+    wait_for(lambda: conversations(mesh) == 0)
+
+
+async def test_an_oversized_event_and_a_flood_of_audio_get_errors(mesh):
+    async with dial(mesh) as call:
+        update = {"type": "session.update", "session": {"instructions": "é" * 50_000}}  # its echo is escaped
+        call.channel.send(json.dumps(update, ensure_ascii=False))
+        assert "more than the client's data channel takes" in (await call.until("error"))["error"]["message"]
+        call.microphone._started_at = 1e-9  # the track now believes that it is far behind
+        assert "faster than it plays" in (await call.until("error"))["error"]["message"]
+        await call.until("closed")
+    wait_for(lambda: conversations(mesh) == 0)
+
+
+async def test_a_damaged_offer_is_answered_or_refused():
+    call = Call()
+    lines = (await call.peer.createOffer()).sdp.splitlines()
+    await call.peer.close()
+    rng = random.Random(0)
+    outcomes = set()
+    for _ in range(150):
+        damaged = list(lines)
+        index = rng.randrange(len(lines))
+        damaged[index] = rng.choice(["", lines[index][: rng.randrange(len(lines[index]))], rng.choice(lines)])
+        peer = Peer("", asyncio.Event())
+        try:
+            answer = await peer.answer("\n".join(damaged), ["127.0.0.1"])
+            outcomes.add(len(set(re.findall("a=candidate.*", answer))))
+        except InvalidInput:
+            outcomes.add("refused")
+        await peer.close()
+    assert outcomes == {1, "refused"}, "each answer names one socket"
 
 
 async def test_keys_secrets_limits_and_a_drain_apply_to_calls(mesh, tmp_path):

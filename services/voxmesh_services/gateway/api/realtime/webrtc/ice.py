@@ -26,6 +26,10 @@ def checked_offer(sdp: str) -> str:
     offer = SessionDescription.parse(sdp)
     if sorted(media.kind for media in offer.media) not in (["application", "audio"], ["application"], ["audio"]):
         raise InvalidInput("sdp: the offer must hold one audio track, a data channel or both, and no video")
+    mids = sorted(media.rtp.muxId for media in offer.media)
+    bundles = [sorted(map(str, group.items)) for group in offer.group if group.semantic == "BUNDLE"]
+    if bundles != [mids] and (bundles or len(mids) > 1):
+        raise InvalidInput("sdp: the offer's media must all be in one BUNDLE group")
     if any(media.ice.iceLite for media in offer.media):
         raise InvalidInput("sdp: the client must send the first connectivity check, so it cannot be ice-lite")
     assert not any(media.ice_candidates for media in offer.media)

@@ -57,12 +57,8 @@ class Peer:
             await connection.setRemoteDescription(RTCSessionDescription(checked_offer(sdp), "offer"))
             if any(transceiver.stopped for transceiver in connection.getTransceivers()):
                 raise InvalidInput("sdp: the audio track must offer Opus, G.722, PCMU or PCMA")
-            transports = {sender.transport.transport for sender in connection.getSenders()}
-            if connection.sctp:
-                transports.add(connection.sctp.transport.transport)
-            if len(transports) > 1:
-                raise InvalidInput("sdp: the audio track and the data channel must be in one BUNDLE group")
-            restrict(ice := transports.pop(), addresses)
+            ice = (connection.sctp or connection.getSenders()[0]).transport.transport  # the media all share it
+            restrict(ice, addresses)
             output = OutputAudioBuffer()
             if connection.getTransceivers():
                 connection.addTrack(output)
