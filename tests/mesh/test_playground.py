@@ -105,17 +105,18 @@ def test_a_double_click_leaves_no_microphone_live_and_a_denial_is_explained(page
     page.click("#microphone")
 
 
-def test_a_file_that_cannot_be_used_is_explained_and_the_draft_is_kept(page):
+def test_a_file_that_cannot_be_used_is_explained_and_the_draft_is_kept(page, tmp_path):
     type_and_send(page, "Say hi.")
     expect(page.locator("#first-audio")).to_contain_text(" ms")
     page.fill("#text", "What is this?")
-    for name, kind, size, explanation in [
-        ("cat.png", "image/png", 9, "cannot see pictures"),
-        ("paper.pdf", "application/pdf", 9, "takes only recordings"),
-        ("long.wav", "audio/wav", 33_000_000, "over the limit of 30 MiB"),
-        ("broken.wav", "audio/wav", 9, "broken.wav was not taken: cannot decode"),
+    for name, size, explanation in [
+        ("cat.png", 9, "cannot see pictures"),
+        ("paper.pdf", 9, "takes only recordings"),
+        ("long.wav", 33_000_000, "over the limit of 30 MiB"),
+        ("broken.wav", 9, "broken.wav was not taken: cannot decode"),
     ]:
-        attach(page, name, kind, bytes(size))
+        (tmp_path / name).write_bytes(bytes(size))
+        page.set_input_files("#file", tmp_path / name)  # a large buffer takes Playwright far longer
         page.click("#send")
         expect(page.locator(".error")).to_contain_text(explanation)
         expect(page.locator("#text")).to_have_value("What is this?")

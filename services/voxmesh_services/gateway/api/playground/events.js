@@ -31,7 +31,7 @@ function onItemDeleted({ item_id: id }) {
 // A message that the model cannot take, such as one that is too long, would also spoil every later reply.
 function withdrawIfRefused({ response }) {
   const { sent } = state.draft;
-  if (!sent || response.status === "cancelled") return; // A cancelled one may be the reply before this message.
+  if (!sent?.hasReply) return;
   if (!sent.isRefused && response.status_details?.error?.code === "invalid_argument") {
     send("conversation.item.delete", { item_id: sent.id });
     takeBack();
@@ -65,8 +65,9 @@ const handlers = {
   "conversation.item.deleted": onItemDeleted,
   "response.created": () => {
     beginReply();
-    if (!state.draft.sent?.isRefused) return;
-    state.draft.sent = null;
+    const { sent } = state.draft;
+    if (sent) sent.hasReply = true;
+    if (!sent?.isRefused) return;
     stopReply();
     messages.remove(state.reply.message);
   },

@@ -14,6 +14,12 @@ export class Messages {
   constructor(list) {
     this.list = list;
     for (const message of JSON.parse(sessionStorage.getItem("messages")) ?? []) this.add(message);
+    // An attachment or an error makes the list shorter, which must not hide its last message.
+    let height = list.clientHeight;
+    new ResizeObserver(() => {
+      list.scrollTop += Math.max(0, height - list.clientHeight);
+      height = list.clientHeight;
+    }).observe(list);
   }
 
   // Keeps the messages for a reload of this tab.

@@ -34,7 +34,7 @@ export function beginReply() {
 
 export function showText({ item_id: id, delta }) {
   const { message } = state.reply;
-  state.draft.sent = null;
+  if (state.draft.sent?.hasReply) state.draft.sent = null;
   messages.update(message, { id, text: message.text + delta });
 }
 

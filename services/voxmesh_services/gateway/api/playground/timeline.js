@@ -55,7 +55,7 @@ export class Timeline {
     if (this.firstAudio) {
       context.fillStyle = color("vocoder");
       context.fillRect(x(this.firstAudio), 0, 2, bottom);
-      context.fillText("first audio", Math.min(x(this.firstAudio) + 6, width - 64), 11);
+      context.fillText("first audio", x(this.firstAudio) + (x(this.firstAudio) > width - 70 ? -66 : 6), 11);
     }
     this.totals.textContent = this.start ? this.describe() : "";
   }
