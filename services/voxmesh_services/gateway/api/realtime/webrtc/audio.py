@@ -39,6 +39,7 @@ class InputAudio:
         if self._conversion != (conversion := (frame.sample_rate, frame.layout.name, rate)):
             self._conversion = conversion
             self._resampler = AudioResampler("s16", "mono", rate)
+        assert frame.time is not None
         gap_seconds = 0.0 if self._end_seconds is None else frame.time - self._end_seconds
         self._end_seconds = frame.time + frame.samples / frame.sample_rate
         silence = bytes(2 * round(rate * min(max(gap_seconds, 0), MAX_GAP_SECONDS)))

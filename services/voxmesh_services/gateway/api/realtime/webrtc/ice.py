@@ -30,7 +30,7 @@ def checked_offer(sdp: str) -> str:
     bundles = [sorted(map(str, group.items)) for group in offer.group if group.semantic == "BUNDLE"]
     if bundles != [mids] and (bundles or len(mids) > 1):
         raise InvalidInput("sdp: the offer's media must all be in one BUNDLE group")
-    if any(media.ice.iceLite for media in offer.media):
+    if any(media.ice and media.ice.iceLite for media in offer.media):
         raise InvalidInput("sdp: the client must send the first connectivity check, so it cannot be ice-lite")
     assert not any(media.ice_candidates for media in offer.media)
     return sdp
