@@ -150,6 +150,53 @@ def test_instance_norms_with_and_without_a_snake(build):
 
 
 @each_build
+@pytest.mark.parametrize("form", [Format.FLOAT16, Format.INT16], ids=lambda f: f.name)
+def test_snake_convolutions_equal_torchs_and_a_weight_counts_as_repeated_rows(build, form, monkeypatch):
+    native, rng = NativeKernels(build, form, torch.float32), random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(25):
+        rows, width = rng.choice([2, 5, 22, 23, 97, 1300]), rng.choice([32, 96])
+        taps, dilation = rng.choice([1, 3, 5, 7, 11, 15]), rng.choice([1, 3, 5])
+        x, weight = torch.randn(rows, width) + 5, torch.randn(width, taps, width)
+        gain, shift, alpha, bias = torch.rand(4, width) + 0.1
+        counts = torch.randint(1, rng.choice([2, 5]), (rows,))
+        addends = list(torch.randn(rng.randint(0, 2), rows, width))
+        activated = FLOAT32.instance_norm(x.repeat_interleave(counts, 0), gain, shift, alpha)[counts.cumsum(0) - 1]
+        expected = F.conv1d(activated.T, weight.mT, bias, padding="same", dilation=dilation).T + sum(addends)
+        arguments = x, gain[None], shift[None], counts[None].float() if counts.max() > 1 else None, addends
+        exact, fast = (backend.snake_convolution(weight, bias, dilation, alpha) for backend in (FLOAT32, native))
+        for convolve in (exact, fast):
+            assert (convolve(*arguments) - expected).norm() < 3e-3 * expected.norm()
+        with_three_threads = fast(*arguments)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "get_num_threads", lambda: 1)
+            assert torch.equal(fast(*arguments), with_three_threads)
+
+
+@each_build
+def test_snake_convolutions_do_not_overflow_when_one_bin_holds_all_of_a_window(build):
+    native = NativeKernels(build, Format.INT16, torch.float32)
+    ones, zeros = torch.ones(32), torch.zeros(32)
+    weight = torch.ones(32, 11, 32)
+    for cycles in (0, 1, 16):
+        for phase in (0, torch.pi / 4, -torch.pi / 4):
+            x = (torch.arange(128.0) * cycles * torch.pi / 16 + phase).cos()[:, None].expand(-1, 32)
+            arguments = (x, ones, zeros) if cycles else (x, zeros, ones)
+            ours, exact = (backend.snake_convolution(weight, zeros, 1, ones / 100) for backend in (native, FLOAT32))
+            torch.testing.assert_close(ours(*arguments), exact(*arguments), atol=0.5, rtol=0)
+
+
+@each_build
+def test_lstms_equal_torchs(build):
+    native = NativeKernels(build, None, torch.float32)
+    torch.manual_seed(0)
+    for rows, inputs, width in [(1, 3, 16), (70, 37, 48), (300, 64, 256)]:
+        weights = torch.randn(4 * width, inputs), torch.randn(4 * width, width) / width**0.5, torch.randn(4 * width)
+        x = torch.randn(2, rows, inputs) / inputs**0.5
+        torch.testing.assert_close(native.lstm(*weights)(x), FLOAT32.lstm(*weights)(x), atol=1e-3, rtol=0)
+
+
+@each_build
 def test_int4_is_exact_on_its_grid_and_closer_than_q4_0_off_it(build):
     native, rng = NativeKernels(build, Format.INT4, torch.float32), random.Random(0)
     torch.manual_seed(0)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from voxmesh.kernels.cpu.cross_decoder import NativeCrossStack
+from voxmesh.kernels.cpu.fft_convolution import FftConvolution, norm_vectors
 from voxmesh.kernels.cpu.library import DeltaNetStruct, Format, LayerStruct, MlpStruct, StepStruct, load_library
 from voxmesh.kernels.cpu.packed import Arena, PackedAttention, PackedMatrix, PackedProjection
 from voxmesh.kernels.delta_rule import DeltaRecurrence
@@ -33,8 +34,11 @@ from voxmesh.kernels.reference import (
     RmsNorm,
     Sampling,
     SignalConvolution,
+    SnakeConvolution,
     Stack,
 )
+
+MAX_LSTM_WIDTH = 1024  # as in csrc/lstm.h
 
 
 def has_bfloat16() -> bool:
@@ -141,16 +145,37 @@ class NativeKernels(Kernels):
 
         return activate
 
-    def instance_norm(self, x: Tensor, gain: Tensor, shift: Tensor, alpha: Tensor | None = None) -> Tensor:
-        vectors = [gain, shift] if alpha is None else [gain, shift, alpha]
-        assert all(vector.dtype == x.dtype == torch.float32 and vector.shape == x.shape[1:] for vector in vectors)
+    def instance_norm(
+        self, x: Tensor, gain: Tensor, shift: Tensor, alpha: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor:
+        if weights is not None:
+            return super().instance_norm(x, gain, shift, alpha, weights)
         x = x.contiguous()
         y = torch.empty_like(x)
-        stacked = torch.stack(vectors)
-        arguments = (stacked.data_ptr(), alpha is not None, INSTANCE_NORM_EPS, *x.shape, y.data_ptr())
+        vectors = norm_vectors(x, [gain, shift] if alpha is None else [gain, shift, alpha])
+        arguments = (vectors.data_ptr(), alpha is not None, INSTANCE_NORM_EPS, *x.shape, y.data_ptr())
         if self._library.instance_norm(x.data_ptr(), *arguments, torch.get_num_threads()):
             raise MemoryError("no memory for a norm's statistics")
         return y
+
+    def snake_convolution(self, weight: Tensor, bias: Tensor, dilation: int, alpha: Tensor) -> SnakeConvolution:
+        pack = partial(self._pack, self._format16, bias=None)
+        return FftConvolution(
+            pack, self._library.panel_outputs(), weight, self.place(bias), dilation, self.place(alpha)
+        )
+
+    def lstm(self, from_input: Tensor, from_hidden: Tensor, bias: Tensor) -> Linear:
+        assert from_hidden.shape[1] % 16 == 0 and from_hidden.shape[1] <= MAX_LSTM_WIDTH
+        project = self._pack(self._format16, from_input, bias)
+        recurrent = self._pack(self._format16, from_hidden, None)
+
+        def run_signal(x: Tensor) -> Tensor:
+            gates = project(x)
+            y = x.new_empty(len(x), recurrent.matrix.inputs)
+            self._library.lstm(recurrent.matrix, gates.data_ptr(), len(x), y.data_ptr())
+            return y
+
+        return lambda signals: torch.stack([run_signal(x) for x in signals])
 
     def memory(self, keys: Tensor, values: Tensor, score_bias: Tensor | None = None) -> Memory:
         weight_format = Format.W8A8 if self._format == Format.W8A8 else self._format16

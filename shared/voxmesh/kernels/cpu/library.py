@@ -99,6 +99,11 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {  # the result, and the argument
     "gated_tanh": (None, [ARRAY, c_int, c_int, ARRAY, c_int]),
     "snake": (None, [ARRAY, ARRAY, ARRAY, c_int, c_int, ARRAY, c_int]),
     "instance_norm": (c_int, [ARRAY, ARRAY, c_int, c_float, c_int, c_int, ARRAY, c_int]),
+    "snake_convolution": (
+        c_int,
+        [MATRIX, c_int, c_int, c_int, ARRAY, ARRAY, ARRAY, c_float, c_int, ARRAY, ARRAY, ARRAY, c_int],
+    ),
+    "lstm": (None, [MATRIX, ARRAY, c_int, ARRAY]),
     "memory_bytes": (c_size_t, [MEMORY]),
     "pack_memory": (None, [MEMORY, ARRAY, ARRAY, c_int, c_int]),
     "attend_memory": (None, [MEMORY, ARRAY, c_int, c_int, ARRAY, c_int]),

@@ -52,7 +52,7 @@ class PackedMatrix:
         self._width = weight.shape[-1]
         taps = weight.shape[1] if weight.ndim == 3 else 1
         inputs = taps * self._width
-        self.matrix = MatrixStruct(None, _address(self._bias), self.outputs, inputs, weight_format, taps, dilation)
+        self.matrix = MatrixStruct(None, address(self._bias), self.outputs, inputs, weight_format, taps, dilation)
         self._packed = arena.allocate(library.matrix_bytes(self.matrix))
         self.matrix.weights = self._packed.data_ptr()
         panel = library.panel_outputs()
@@ -67,7 +67,7 @@ class PackedMatrix:
         index = None if starts is None else starts.int()
         rows = (x if index is None else index).shape[0]
         y = x.new_empty(rows, self.outputs)
-        self.library.linear(self.matrix, x.data_ptr(), _address(index), rows, y.data_ptr(), torch.get_num_threads())
+        self.library.linear(self.matrix, x.data_ptr(), address(index), rows, y.data_ptr(), torch.get_num_threads())
         return y
 
     def convolve(self, slope: float, x: Tensor, first: int, rows: int, addends: Sequence[Tensor] = ()) -> Tensor:
@@ -76,7 +76,7 @@ class PackedMatrix:
         y = x.new_empty(rows, self.outputs)
         addends = [addend.contiguous() for addend in addends]
         assert len(addends) <= 2 and all(term.shape == y.shape and term.dtype == y.dtype for term in addends)
-        addresses = [*map(_address, addends), None, None][:2]
+        addresses = [*map(address, addends), None, None][:2]
         threads = torch.get_num_threads()
         self.library.convolve(self.matrix, x.data_ptr(), len(x), first, rows, slope, *addresses, y.data_ptr(), threads)
         return y
@@ -113,7 +113,7 @@ class PackedProjection:
         if residual is not None:
             assert residual.shape == y.shape and residual.dtype == y.dtype
             residual = residual.contiguous()
-        arguments = (x.data_ptr(), x.shape[0], _address(residual), y.data_ptr(), torch.get_num_threads())
+        arguments = (x.data_ptr(), x.shape[0], address(residual), y.data_ptr(), torch.get_num_threads())
         packed.library.fused_linear(self.matrix, self.norm, self._activation, *arguments)
         return y
 
@@ -130,7 +130,7 @@ class PackedAttention:
             assert score_bias.dtype == torch.float32 and score_bias.shape == (frames,) and score_bias.is_contiguous()
         self._library = library
         self._score_bias = score_bias
-        self.struct = MemoryStruct(None, _address(score_bias), frames, heads, dim, weight_format)
+        self.struct = MemoryStruct(None, address(score_bias), frames, heads, dim, weight_format)
         self._packed = torch.empty(library.memory_bytes(self.struct), dtype=torch.uint8)
         self.struct.packed = self._packed.data_ptr()
         threads = torch.get_num_threads()
@@ -144,5 +144,5 @@ class PackedAttention:
         return out
 
 
-def _address(tensor: Tensor | None) -> int | None:
+def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
