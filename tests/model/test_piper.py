@@ -13,6 +13,7 @@ import torch
 from piper.train.vits.models import SynthesizerTrn
 
 from helpers import FLOAT32, VOICES, assert_same_audio, chain, samples_of
+from padded_batches import assert_steps_need_no_host, graph_kernels, run_in_one_step, watch_batches
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput, StartupError
@@ -23,7 +24,7 @@ from voxmesh.models.piper.phonemes import phoneme_ids
 from voxmesh.models.piper.talker import PiperTalker, PiperVoice
 from voxmesh.models.piper.vits import Vits
 from voxmesh.models.piper.vocoder import PiperVocoder
-from voxmesh.runtime.time_slicing import run_to_end
+from voxmesh.runtime.time_slicing import SlicedWork, finish_together, run_to_end
 from voxmesh.stages.talker.clause_voice import Clause
 from voxmesh.stages.vocoder.worker import VocoderWorker
 from voxmesh.v1.types_pb2 import Options
@@ -197,7 +198,7 @@ def test_each_voice_is_brought_to_one_level_and_never_clips(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_voice_with_several_speakers_equals_pipers_own_network(tmp_path):
+def test_a_voice_with_several_speakers_equals_pipers_own_network(tmp_path, monkeypatch):
     """Random weights, exported as Piper exports them."""
     torch.manual_seed(0)
     sizes = (256, 9, 8, 16, 16, 32, 2, 1, 3, 0, "2", (3,), ((1, 2),), (4, 4), 16, (8, 8))
@@ -220,6 +221,21 @@ def test_a_voice_with_several_speakers_equals_pipers_own_network(tmp_path):
         latents = run_to_end(voice.speak("Hello.", Clause(voice, "", 0, 0)))
         expected = network.eval()(*inputs, torch.tensor([speaker])).flatten().numpy()
         assert_same_audio(decoders[name].decode(latents, range(len(latents))), expected)
+    kernels = graph_kernels(monkeypatch, rows=2)
+    monkeypatch.setattr("voxmesh.models.piper.vits.GRAPH_IDS", [32])
+    monkeypatch.setattr("voxmesh.models.piper.vits.GRAPH_FRAMES", [128])
+    padded_talker, padded_vocoder = PiperTalker([f"{path}#cy"], kernels), PiperVocoder([f"{path}#cy"], kernels)
+    batches, names = watch_batches(monkeypatch), ["many#cy", "many#bob"]
+
+    def speak(name):
+        voice = padded_talker.load_voice(name)
+        latents = yield from voice.speak("Hello.", Clause(voice, "", 0, 0))
+        return (yield from padded_vocoder._decoders[name].decode_batched(latents, range(len(latents))))
+
+    works = [SlicedWork(speak(name)) for name in names]
+    assert not finish_together(works) and batches == [2, 2, 2]
+    for work, speaker in zip(works, (2, 1), strict=True):
+        assert_same_audio(work.result, network(*inputs, torch.tensor([speaker])).flatten().numpy())
     with pytest.raises(StartupError, match="did you mean many#bob"):
         PiperTalker([f"{path}#bop"], FLOAT32)
 
@@ -231,3 +247,37 @@ def test_vowel_clusters_and_arabic_give_the_phonemes_of_pipers_own_runtime():
         stock = piper.PiperVoice(None, piper.PiperConfig.from_dict(config | changes))
         [sentence] = stock.phonemize(text)
         assert phoneme_ids(text, config | changes) == stock.phonemes_to_ids(sentence) != phoneme_ids(text, config)
+
+
+async def test_the_talker_in_padded_graphs_equals_each_request_alone(monkeypatch):
+    """The last text is longer than any graph."""
+    monkeypatch.setattr("voxmesh.models.piper.vits.GRAPH_IDS", [48])
+    monkeypatch.setattr("voxmesh.models.piper.vits.GRAPH_FRAMES", [128])
+    talker = PiperTalker(VOICES[:1], graph_kernels(monkeypatch, rows=3))
+    batches = watch_batches(monkeypatch)
+    texts = ["Good morning.", "No.", "This one runs alone because it is long."]
+    requests = [([Chunk("text", text)], Options(seed=seed)) for seed, text in enumerate(texts)]
+    together = await run_in_one_step(talker, requests)
+    assert max(batches) > 1
+    async with chain(PiperTalker(VOICES[:1], FLOAT32)) as stage:
+        for request, chunks in zip(requests, together, strict=True):
+            for chunk, alone in zip(chunks, (await stage.run(*request))[0], strict=True):
+                np.testing.assert_allclose(chunk.tensors["latents"], alone.tensors["latents"], atol=1e-4)
+
+
+async def test_the_vocoder_in_padded_graphs_gives_the_samples_of_a_whole_decode(monkeypatch):
+    monkeypatch.setattr("voxmesh.models.piper.hifigan.GRAPH_CHUNK_FRAMES", [8])
+    vocoder = PiperVocoder(VOICES[:1], graph_kernels(monkeypatch, rows=3))
+    batches = watch_batches(monkeypatch)
+    utterances = [random_latents(frames, frames) for frames in (41, 1, 33, 9)]
+    requests = [([Chunk("latents", tensors={"latents": latents}, boundary=True)], Options()) for latents in utterances]
+    together = await run_in_one_step(VocoderWorker(vocoder, Settings(max_chunk_frames=8)), requests)
+    assert batches[:2] == [3, 1]
+    for latents, chunks in zip(utterances, together, strict=True):
+        assert_same_audio(samples_of(chunks), whole_decode(VOICES[0], latents))
+
+
+def test_no_graph_needs_the_host(monkeypatch):
+    assert_steps_need_no_host(
+        monkeypatch, 3, lambda kernels: (PiperTalker(VOICES[:1], kernels), PiperVocoder(VOICES[:1], kernels))
+    )

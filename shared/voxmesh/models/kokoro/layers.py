@@ -11,6 +11,7 @@ from torch import Tensor
 from voxmesh.errors import StartupError
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import LayerNorm, Linear
+from voxmesh.layers.padding import Padding
 from voxmesh.weights.onnx_file import read_graph, read_tensor
 
 LEAKY_RELU_SLOPE = 0.2
@@ -67,7 +68,7 @@ class PaddedConv:
 
 
 class StyleProjection:
-    """The projection turns a style of [1, 128] into a gain and a shift for each channel."""
+    """The projection turns the styles [signals, 128] into a gain and a shift for each channel."""
 
     def __init__(self, graph: OnnxWeights, module: str) -> None:
         weight, bias = graph.weights(f"{module}/fc/Gemm")
@@ -75,7 +76,7 @@ class StyleProjection:
         self._linear = graph.kernels.linear(weight, bias)
 
     def __call__(self, style: Tensor) -> Sequence[Tensor]:
-        return self._linear(style)[0].chunk(2)
+        return self._linear(style).chunk(2, 1)
 
 
 class AdaInResBlock:
@@ -91,14 +92,16 @@ class AdaInResBlock:
         self._second = PaddedConv(graph, f"{module}/conv2", LEAKY_RELU_SLOPE)
         self._shortcut = PaddedConv(graph, f"{module}/conv1x1") if f"{module}/conv1x1/Conv" in graph else None
 
-    def __call__(self, x: Tensor, style: Tensor) -> Tensor:
-        y = self._norm(x, *self._styles[0](style))
+    def __call__(self, x: Tensor, style: Tensor, padding: Padding) -> Tensor:
+        gain, shift = self._styles[0](style)
+        y = self._norm(x, gain, shift, weights=padding.weights(x))
         if self._shortcut:
             x = self._shortcut(x)
         if self._pool:
             x = x.repeat_interleave(2, 0)
-            y = _upsample_by_two(F.leaky_relu(y, LEAKY_RELU_SLOPE), *self._pool)
-        y = self._norm(self._first(y), *self._styles[1](style))
+            y = padding.mask(_upsample_by_two(F.leaky_relu(y, LEAKY_RELU_SLOPE), *self._pool))
+        gain, shift = self._styles[1](style)
+        y = self._norm(self._first(y), gain, shift, weights=padding.weights(y))
         return self._second(y, [x]).div_(math.sqrt(2))
 
 

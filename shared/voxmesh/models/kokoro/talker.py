@@ -15,18 +15,16 @@ from voxmesh.models.kokoro.istftnet import FRAME_SAMPLES, SAMPLE_RATE
 from voxmesh.models.kokoro.layers import OnnxWeights
 from voxmesh.models.kokoro.phonemes import symbols_of
 from voxmesh.models.kokoro.prosody import ProsodyNetwork
+from voxmesh.models.kokoro.silence import audible_frames
 from voxmesh.reading.clauses import ClauseLengths
 from voxmesh.reading.lexicon import Lexicon, load_lexicon
 from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.talker.clause_talker import ClauseTalker
+from voxmesh.stages.talker.batching_clause_talker import BatchingClauseTalker
 from voxmesh.stages.talker.clause_voice import Clause, SpeechSegment, TalkerVoice, total_frames
 from voxmesh.stages.talker.word_times import is_phoneme, phoneme_spans
 
 MAX_PHONEMES = 300  # The model rushes a pass that is longer than this, and takes 510 at most.
-SILENT_ENERGY = -4.0
-LEAD_FRAMES = 2  # Trimming keeps this much silence before the speech.
-TAIL_FRAMES = 3  # Trimming keeps this much after it.
 # The model leaves about a second of silence around an utterance. A pause that fits the last symbol replaces it.
 PAUSE_SECONDS = dict.fromkeys(".!?…", 0.25) | dict.fromkeys(",;:—", 0.08)
 
@@ -63,16 +61,16 @@ class KokoroVoice(TalkerVoice):
         placed_style = talker.kernels.place(torch.tensor(prosody_style[None]))
         prosody, durations = yield from talker.network(ids, placed_style, speed)
         frames, pitch, energy = (tensor.float().cpu().numpy() for tensor in prosody)
-        start, end = _non_silent_range(energy)
-        clause.phonemes += phoneme_spans(f" {symbols} ", durations.tolist(), offset_frames - start)
+        kept = audible_frames(energy)
+        clause.phonemes += phoneme_spans(f" {symbols} ", durations.tolist(), offset_frames - kept.start)
         tensors = {
             "frames": frames,
             "curves": np.stack([pitch.reshape(-1, 2), energy.reshape(-1, 2)], 1),
             "style": decoder_style,
-            "kept": np.array([start, end]),
+            "kept": np.array([kept.start, kept.stop]),
         }
         pause_frames = round(PAUSE_SECONDS.get(symbols[-1], 0) / speed * SAMPLE_RATE / FRAME_SAMPLES)
-        return SpeechSegment(Chunk("prosody", tensors=tensors, pause_frames=pause_frames), end - start)
+        return SpeechSegment(Chunk("prosody", tensors=tensors, pause_frames=pause_frames), len(kept))
 
     def empty_chunk(self) -> Chunk:
         return Chunk("pause")
@@ -82,15 +80,7 @@ class KokoroVoice(TalkerVoice):
         return Chunk("prosody", tensors={**segment.chunk.tensors, "kept": np.array([start, start + frames])})
 
 
-def _non_silent_range(energy: np.ndarray) -> tuple[int, int]:
-    num_frames = len(energy) // 2
-    loud = np.flatnonzero(energy > SILENT_ENERGY) // 2
-    if not len(loud):
-        return 0, num_frames
-    return max(0, int(loud[0]) - LEAD_FRAMES), min(num_frames, int(loud[-1]) + 1 + TAIL_FRAMES)
-
-
-class KokoroTalker(ClauseTalker):
+class KokoroTalker(BatchingClauseTalker):
     outputs = PROSODY_EDGE
     # A clause plays only once all of it is decoded, so clauses start shorter and grow more slowly than Piper's.
     clause_lengths = ClauseLengths(first_words=6, min_words_before_comma=3, base_words=3, growth_factor=1, max_words=32)
@@ -101,7 +91,7 @@ class KokoroTalker(ClauseTalker):
         self.network = ProsodyNetwork(OnnxWeights(files.file("onnx/model.onnx"), kernels))
         self._files = files
         voices = {name: KokoroVoice(self, files.styles(name), files.languages[name]) for name in files.named}
-        super().__init__("kokoro", voices, takes_speed=True, lexicon=lexicon)
+        super().__init__("kokoro", voices, kernels, lexicon)
         self.voices = list(files.languages)
         self.voice_languages = files.languages
         self.refused_voices = files.refused_voices

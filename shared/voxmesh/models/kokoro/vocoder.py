@@ -9,12 +9,14 @@ from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import check_pause
 from voxmesh.errors import InvalidInput
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.cpu.heap import keep_freed_memory
+from voxmesh.layers.batched_forward import pads_batches
 from voxmesh.models.kokoro.edge import MAX_FRAMES, PROSODY_EDGE
 from voxmesh.models.kokoro.files import KokoroFiles
-from voxmesh.models.kokoro.istftnet import FRAME_SAMPLES, SAMPLE_RATE, IstftNet
+from voxmesh.models.kokoro.istftnet import FRAME_SAMPLES, MAX_BATCH_FRAMES, SAMPLE_RATE, IstftNet
 from voxmesh.models.kokoro.layers import OnnxWeights
 from voxmesh.models.kokoro.prosody import Prosody
-from voxmesh.runtime.time_slicing import Sliceable, SlicedWork, run_to_end
+from voxmesh.runtime.time_slicing import Sliceable, SlicedWork, advance_in_order, finish_together, run_to_end
 from voxmesh.stages.declaration import LoadContext
 from voxmesh.stages.vocoder.worker import FrameStream, VocoderModel, VocoderWorker
 
@@ -55,16 +57,19 @@ class ProsodyStream(FrameStream):
 
 
 class KokoroVocoder(VocoderModel):
-    """A step decodes one utterance for STEP_SECONDS. One utterance is thousands of rows, so it fills the cores."""
+    """On a CPU a step decodes one utterance for STEP_SECONDS. On a GPU it decodes several whole, in shared batches."""
 
     name = "kokoro"
     inputs = PROSODY_EDGE
     decodes_whole_utterances = True
     first_chunk_frames = max_chunk_frames = MAX_FRAMES
-    max_batch_frames = 1
 
     def __init__(self, files: KokoroFiles, kernels: Kernels) -> None:
         self._kernels = kernels
+        self._pads_batches = pads_batches(kernels)
+        self.max_batch_frames = MAX_BATCH_FRAMES if self._pads_batches else 1  # A step always takes one utterance.
+        if kernels.device.type == "cpu":
+            keep_freed_memory()
         self.network = IstftNet(OnnxWeights(files.file("onnx/model.onnx"), kernels))
 
     def warm_up(self) -> None:
@@ -76,9 +81,11 @@ class KokoroVocoder(VocoderModel):
         return ProsodyStream(self)
 
     def decode(self, rows: Sequence[SlicedWork[np.ndarray]]) -> list[np.ndarray | None]:
-        [decoding] = rows
-        decoding.advance(STEP_SECONDS)
-        return [decoding.result if decoding.done else None]
+        if self._pads_batches:
+            finish_together(rows)
+        else:
+            advance_in_order(rows, STEP_SECONDS)
+        return [decoding.result if decoding.done else None for decoding in rows]
 
     def decode_utterance(self, chunk: Chunk) -> Sliceable[np.ndarray]:
         pause = np.zeros(chunk.pause_frames * FRAME_SAMPLES, np.float32)
@@ -88,9 +95,8 @@ class KokoroVocoder(VocoderModel):
             self._kernels.place(torch.tensor(chunk.tensors[name])) for name in ("frames", "curves", "style")
         )
         prosody = Prosody(frames, pitch=curves[:, 0].flatten(), energy=curves[:, 1].flatten())
-        samples = yield from self.network(prosody, style[None])
-        start, end = chunk.tensors["kept"] * FRAME_SAMPLES
-        trimmed = samples[start:end].cpu().numpy()
+        samples = yield from self.network(prosody, style[None], range(*chunk.tensors["kept"]))
+        trimmed = samples.cpu().numpy()
         fade = np.linspace(0, 1, FADE_SAMPLES, dtype=np.float32)
         trimmed[:FADE_SAMPLES] *= fade
         trimmed[-FADE_SAMPLES:] *= fade[::-1]

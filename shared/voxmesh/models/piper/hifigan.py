@@ -15,21 +15,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.kernels import Kernels
+from voxmesh.kernels.transfer import upload
+from voxmesh.layers.batched_forward import BatchedForward, pads_batches, random_inputs
+from voxmesh.layers.padding import UNPADDED, Padding
 from voxmesh.models.piper.checkpoint import PiperCheckpoint
 from voxmesh.models.piper.loudness import amplify
 from voxmesh.runtime.cores import rebalance_threads
+from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.stages.vocoder.span_vocoder import SpanDecoder
 
 LEAKY_RELU_SLOPE = 0.1
 LAST_LEAKY_RELU_SLOPE = 0.01
+GRAPH_CHUNK_FRAMES = (32, 64, 128)  # These are the sizes through which a request's chunks grow.
+MAX_BATCH_FRAMES = 3072
 INTERIOR_FRAME = 1000  # This frame of an utterance twice as long has its whole receptive field inside it.
 
 
 class SignalSlice(NamedTuple):
-    """A slice holds part of a signal, and the time at which that part starts."""
+    """A slice holds part of a signal, and the time at which that part starts. A padded batch is one whole slice."""
 
     values: Tensor
     start: int
+    padding: Padding = UNPADDED
 
     def within(self, span: range) -> Tensor:
         return self.values[span.start - self.start : span.stop - self.start]
@@ -53,7 +60,8 @@ class SpanConv:
     def __call__(self, x: SignalSlice, span: range, addends: Sequence[SignalSlice] = ()) -> SignalSlice:
         first = span.start - self.radius - x.start
         addend_values = [addend.within(span) for addend in addends]
-        return SignalSlice(self._convolve(x.values, first, len(span), addend_values), span.start)
+        y = self._convolve(x.values, first, len(span), addend_values)
+        return SignalSlice(x.padding.mask(y), span.start, x.padding)
 
 
 class SpanUpsample:
@@ -81,7 +89,7 @@ class SpanUpsample:
         rows = self._rows(span)
         y = self._convolve(x.values, rows.start - self._taps + 1 - x.start, len(rows))
         whole_rows = SignalSlice(y.view(len(rows) * self.rate, -1), rows.start * self.rate - self._padding)
-        return SignalSlice(whole_rows.within(span), span.start)
+        return SignalSlice(x.padding.mask(whole_rows.within(span)), span.start, x.padding)
 
 
 class SpanResidualBlock:
@@ -155,6 +163,16 @@ class HifiGan(SpanDecoder):
         self._post = SpanConv(checkpoint, "dec.conv_post", kernels, LAST_LEAKY_RELU_SLOPE, gain=1 / blocks_per_stage)
         needed = self._spans(range(INTERIOR_FRAME, INTERIOR_FRAME + 1), 2 * INTERIOR_FRAME)[0]
         self.context_frames = self._pre.radius + max(INTERIOR_FRAME - needed.start, needed.stop - INTERIOR_FRAME - 1)
+        # A window is a chunk with its context on both sides. No convolution reads as far as one more context.
+        self._decode_window = BatchedForward(
+            "Piper's decoder",
+            kernels,
+            self._forward,
+            lambda size: [*random_inputs(kernels.dtype, (size, self.channels)), torch.zeros(1, dtype=torch.int64)],
+            [frames + 3 * self.context_frames for frames in GRAPH_CHUNK_FRAMES],
+            MAX_BATCH_FRAMES,
+            self.context_frames,
+        )
 
     def for_speaker(self, speaker: int) -> "HifiGan":
         """Return a decoder for another speaker, which shares this one's weights."""
@@ -171,19 +189,39 @@ class HifiGan(SpanDecoder):
         return spans
 
     def decode(self, latents: np.ndarray, wanted: range) -> np.ndarray:
-        samples = self(latents, wanted).cpu().numpy()
-        return samples if self.gain is None else amplify(samples, self.gain)
+        return self._to_audio(self(latents, wanted))
+
+    def decode_batched(self, latents: np.ndarray, wanted: range) -> Sliceable[np.ndarray]:
+        if not pads_batches(self._kernels):
+            return self.decode(latents, wanted)
+        window = widen(wanted, self.context_frames, len(latents))
+        samples = yield from self._decode_window(*self._inputs(latents, window))
+        start = (wanted.start - window.start) * self.frame_samples
+        return self._to_audio(samples[start : start + len(wanted) * self.frame_samples])
 
     def __call__(self, latents: np.ndarray, wanted: range) -> Tensor:
-        frames = len(latents)
+        input_span = widen(self._spans(wanted, len(latents))[0], self._pre.radius, len(latents))
+        values, speakers = self._inputs(latents, input_span)
+        return self._run_layers(SignalSlice(values, input_span.start), speakers, wanted, len(latents))
+
+    def _inputs(self, latents: np.ndarray, span: range) -> tuple[Tensor, Tensor]:
+        device = self._kernels.device
+        values = upload(latents[span.start : span.stop].copy(), device).to(self._kernels.dtype)
+        return values, torch.full((1,), self.speaker, device=device)
+
+    def _to_audio(self, samples: Tensor) -> np.ndarray:
+        audio = samples.cpu().numpy()
+        return audio if self.gain is None else amplify(audio, self.gain)
+
+    def _forward(self, padding: Padding, latents: Tensor, speakers: Tensor) -> Sliceable[Tensor]:
+        yield
+        return self._run_layers(SignalSlice(latents, 0, padding), speakers, range(len(latents)), len(latents))
+
+    def _run_layers(self, x: SignalSlice, speakers: Tensor, wanted: range, frames: int) -> Tensor:
         first, *middle, last = self._spans(wanted, frames)
-        input_span = widen(first, self._pre.radius, frames)
-        values = torch.tensor(
-            latents[input_span.start : input_span.stop], dtype=self._kernels.dtype, device=self._kernels.device
-        )
-        x = self._pre(SignalSlice(values, input_span.start), first)
+        x = self._pre(x, first)
         if self._speaker_biases is not None:
-            x.values.add_(self._speaker_biases[self.speaker])
+            x = x._replace(values=x.padding.mask(x.values + x.padding.repeat(self._speaker_biases[speakers], x.values)))
         for stage, span in zip(self._stages, middle, strict=True):
             x = stage(x, span, frames)
         return self._post(x, last).values.float().tanh().flatten()

@@ -15,7 +15,7 @@ from voxmesh.models.piper.vits import Vits
 from voxmesh.reading.lexicon import Lexicon, load_lexicon
 from voxmesh.runtime.time_slicing import Sliceable
 from voxmesh.stages.declaration import LoadContext
-from voxmesh.stages.talker.clause_talker import ClauseTalker
+from voxmesh.stages.talker.batching_clause_talker import BatchingClauseTalker
 from voxmesh.stages.talker.clause_voice import Clause, ClauseVoice
 from voxmesh.stages.talker.word_times import is_phoneme, phoneme_spans
 
@@ -63,10 +63,10 @@ class PiperVoice(ClauseVoice):
         return torch.cat(passes).cpu().numpy() if passes else None
 
 
-class PiperTalker(ClauseTalker):
+class PiperTalker(BatchingClauseTalker):
     def __init__(self, sources: Sequence[str], kernels: Kernels, lexicon: Lexicon | None = None) -> None:
         voices = load_voices(sources, lambda checkpoint, _: PiperVoice(checkpoint, kernels).for_speaker)
-        super().__init__("piper", voices, takes_speed=True, lexicon=lexicon)
+        super().__init__("piper", voices, kernels, lexicon)
 
 
 def load(context: LoadContext) -> PiperTalker:

@@ -8,10 +8,15 @@ from torch import Tensor
 
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.reference import Linear
+from voxmesh.layers.batched_forward import BatchedForward, random_inputs
 from voxmesh.layers.durations import at_speed
+from voxmesh.layers.padding import Padding
 from voxmesh.models.piper.checkpoint import PiperCheckpoint
 from voxmesh.runtime.time_slicing import Sliceable
 
+GRAPH_IDS = (96, 192, 384, 768)
+GRAPH_FRAMES = (192, 384, 768, 1536)
+MAX_BATCH_POSITIONS = 6144
 SPLINE_BOUND = 5.0
 SPLINE_FLOOR = 1e-3  # No bin has a smaller width, height or slope.
 
@@ -22,6 +27,7 @@ class LayerBuilder:
     def __init__(self, checkpoint: PiperCheckpoint, kernels: Kernels) -> None:
         self.checkpoint = checkpoint
         self.kernels = kernels
+        self.max_radius = 0  # No convolution that has been built reads further than this to either side.
 
     def tensor(self, name: str) -> Tensor:
         return self.checkpoint.tensor(name).to(self.kernels.device)
@@ -43,6 +49,7 @@ class LayerBuilder:
             return lambda x: linear(x.to(dtype)).float()
         convolve = self.kernels.signal_convolution(conv.weight.mT, conv.bias, conv.dilation, slope=1)
         radius = taps // 2 * conv.dilation
+        self.max_radius = max(self.max_radius, radius)
         return lambda x: convolve(x.to(dtype), -radius, len(x)).float()
 
     def depthwise(self, name: str) -> Linear:
@@ -50,6 +57,7 @@ class LayerBuilder:
         device = self.kernels.device
         weight = conv.weight.permute(2, 1, 0).to(device)
         bias = self.tensor(f"{name}.bias")
+        self.max_radius = max(self.max_radius, len(weight) // 2 * conv.dilation)
         return lambda x: (torch.stack(_shifted(x, len(weight), conv.dilation)) * weight).sum(0) + bias
 
 
@@ -70,18 +78,23 @@ class TextEncoderLayer:
         self._up, self._down = (build.conv(f"{prefix}.ffn_layers.{index}.conv_{n}") for n in (1, 2))
         self._norms = [build.norm(f"{prefix}.norm_layers_{n}.{index}") for n in (1, 2)]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, padding: Padding) -> Tensor:
         window, dim = self._relative_k.shape
-        q, k, v = (project(x).unflatten(1, (-1, dim)).transpose(0, 1) for project in (self._q, self._k, self._v))
+        projected = (padding.split(project(x)) for project in (self._q, self._k, self._v))
+        q, k, v = (signals.unflatten(2, (-1, dim)).transpose(1, 2) for signals in projected)
         q = q * dim**-0.5
+        length = q.shape[2]
         offsets = torch.arange(window, device=x.device) - window // 2
-        neighbours = torch.arange(len(x), device=x.device)[:, None] + offsets
-        inside = (neighbours >= 0) & (neighbours < len(x))
-        neighbours = neighbours.clamp(0, len(x) - 1).expand(len(q), -1, -1)
-        probs = (q @ k.mT).scatter_add_(2, neighbours, q @ self._relative_k.T * inside).softmax(2)
-        mixed = probs @ v + (probs.gather(2, neighbours) * inside) @ self._relative_v
-        x = self._norms[0](x + self._out(mixed.transpose(0, 1).flatten(1)))
-        return self._norms[1](x + self._down(self._up(x).relu_()))
+        neighbours = torch.arange(length, device=x.device)[:, None] + offsets
+        inside = (neighbours >= 0) & (neighbours < length)
+        neighbours = neighbours.clamp(0, length - 1).expand(*q.shape[:2], -1, -1)
+        scores = (q @ k.mT).scatter_add_(3, neighbours, q @ self._relative_k.T * inside)
+        if (key_mask := padding.key_mask(x)) is not None:
+            scores.masked_fill_(~key_mask, -torch.inf)
+        probs = scores.softmax(3)
+        mixed = probs @ v + (probs.gather(3, neighbours) * inside) @ self._relative_v
+        x = self._norms[0](x + self._out(mixed.transpose(1, 2).reshape(x.shape)))
+        return self._norms[1](x + self._down(padding.mask(self._up(padding.mask(x)).relu_())))
 
 
 class DurationNet:
@@ -100,10 +113,10 @@ class DurationNet:
             for index in range(len(build.checkpoint.module_list(f"{name}.convs.convs_sep")))
         ]
 
-    def __call__(self, x: Tensor, condition: Tensor | float = 0.0) -> Tensor:
+    def __call__(self, x: Tensor, padding: Padding, condition: Tensor | float) -> Tensor:
         x = self._pre(x) + condition
         for depthwise, first_norm, pointwise, second_norm in self._layers:
-            x = x + F.gelu(second_norm(pointwise(F.gelu(first_norm(depthwise(x))))))
+            x = x + F.gelu(second_norm(pointwise(F.gelu(first_norm(depthwise(padding.mask(x)))))))
         return self._proj(x)
 
 
@@ -143,15 +156,15 @@ class CouplingLayer:
         ]
         self._speaker_biases = build.speaker_biases(f"{name}.enc.cond_layer")
 
-    def __call__(self, z: Tensor, speaker: int) -> Sliceable[Tensor]:
+    def __call__(self, z: Tensor, padding: Padding, speakers: Tensor) -> Sliceable[Tensor]:
         unchanged, shifted = z.flip(1).chunk(2, 1)
         x = self._pre(unchanged)
         skip = torch.zeros_like(x)
         width = x.shape[1]
         for index, (in_layer, res_skip_layer) in enumerate(zip(self._in_layers, self._res_skip_layers, strict=True)):
-            gate_input = in_layer(x)
+            gate_input = in_layer(padding.mask(x))
             if self._speaker_biases is not None:
-                gate_input += self._speaker_biases[speaker].chunk(len(self._in_layers))[index]
+                gate_input += padding.repeat(self._speaker_biases[speakers].chunk(len(self._in_layers), 1)[index], x)
             res_skip = res_skip_layer(self._gated_tanh(gate_input))
             x += res_skip[:, :width]  # The last layer has only a skip half, and its x is not used.
             skip += res_skip[:, -width:]
@@ -174,6 +187,30 @@ class Vits:
         self._shift = build.tensor("dp.flows.0.m")[0]
         self._log_scale = build.tensor("dp.flows.0.negated_logs")[0]
         self._flows = [CouplingLayer(build, name) for name in reversed(checkpoint.module_list("flow.flows"))]
+        speaker = torch.zeros(1, dtype=torch.int64)
+        channels = checkpoint.convolution("enc_p.proj").weight.shape[0] // 2
+        self._encode = BatchedForward(
+            "Piper's text encoder",
+            kernels,
+            self._encode_ids,
+            lambda size: [
+                torch.arange(size) % len(self._embeddings),
+                *random_inputs(torch.float32, (size, 2)),
+                speaker,
+            ],
+            GRAPH_IDS,
+            MAX_BATCH_POSITIONS,
+            build.max_radius,
+        )
+        self._flow = BatchedForward(
+            "Piper's flow",
+            kernels,
+            self._run_flows,
+            lambda size: [*random_inputs(torch.float32, (size, channels)), speaker],
+            GRAPH_FRAMES,
+            MAX_BATCH_POSITIONS,
+            build.max_radius,
+        )
 
     def __call__(
         self,
@@ -188,22 +225,31 @@ class Vits:
         Each noise function returns standard normal draws of the shape that it is given.
         """
         device = self._embeddings.device
-        width = self._embeddings.shape[1]
         scales = self.config["inference"]
-        x = self._embeddings[torch.tensor(ids, device=device)] * width**0.5
-        for layer in self._text_layers:
-            x = layer(x)
-            yield
-        condition = self._duration_condition(x, 0.0 if self._speaker_biases is None else self._speaker_biases[speaker])
-        first, second = (duration_noise(len(ids), 2).to(device) * scales["noise_w"]).chunk(2, 1)
-        for flow in self._duration_flows:  # Each flow swaps the two channels, then transforms the second.
-            first, second = second, invert_spline(first, flow(second, condition), width)
-            yield
-        log_frames = (second[:, 0] - self._shift) * self._log_scale.exp()
-        frames = (log_frames.exp() * scales["length_scale"]).ceil()
-        durations = at_speed(frames, speed)
-        mean, log_std = self._prior(x).repeat_interleave(durations, 0).chunk(2, 1)
+        speakers = torch.full((1,), speaker, device=device)
+        scaled_noise = duration_noise(len(ids), 2).to(device) * scales["noise_w"]
+        encoded = yield from self._encode(torch.tensor(ids, device=device), scaled_noise, speakers)
+        durations = at_speed((encoded[:, 0].exp() * scales["length_scale"]).ceil(), speed)
+        mean, log_std = encoded[:, 1:].repeat_interleave(durations, 0).chunk(2, 1)
         z = mean + noise(*mean.shape).to(device) * log_std.exp() * scales["noise_scale"]
+        return (yield from self._flow(z, speakers)), durations
+
+    def _encode_ids(self, padding: Padding, ids: Tensor, noise: Tensor, speakers: Tensor) -> Sliceable[Tensor]:
+        """Return for each id the log of its frames, and then the mean and the log deviation of their prior."""
+        width = self._embeddings.shape[1]
+        x = self._embeddings[ids] * width**0.5
+        for layer in self._text_layers:
+            x = layer(x, padding)
+            yield
+        bias = 0.0 if self._speaker_biases is None else padding.repeat(self._speaker_biases[speakers], x)
+        condition = self._duration_condition(x, padding, bias)
+        first, second = noise.chunk(2, 1)
+        for flow in self._duration_flows:  # Each flow swaps the two channels, then transforms the second.
+            first, second = second, invert_spline(first, flow(second, padding, condition), width)
+            yield
+        return torch.cat([(second - self._shift) * self._log_scale.exp(), self._prior(x)], 1)
+
+    def _run_flows(self, padding: Padding, z: Tensor, speakers: Tensor) -> Sliceable[Tensor]:
         for coupling in self._flows:
-            z = yield from coupling(z, speaker)
-        return z, durations
+            z = yield from coupling(z, padding, speakers)
+        return z

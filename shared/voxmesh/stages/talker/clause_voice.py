@@ -29,8 +29,8 @@ class TalkerVoice(ABC):
     """This is what `ClauseTalker` needs of a voice, whatever kind of chunk its vocoder takes."""
 
     language: str  # This is a code such as en or en-us. English gets its numbers and abbreviations spelled out.
-    sample_rate: int
-    frame_samples: int
+    sample_rate: int  # This is the rate of the vocoder's audio, in Hz.
+    frame_samples: int  # The vocoder makes this many samples of each frame.
     takes_phonemes = False  # A voice that sets this accepts [[IPA]] within its text.
 
     @abstractmethod

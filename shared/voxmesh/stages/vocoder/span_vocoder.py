@@ -12,6 +12,7 @@ from voxmesh.core.limits import check_pause
 from voxmesh.core.schema import Dim, Edge, Field, Schema
 from voxmesh.core.voices import choose_voice
 from voxmesh.errors import InvalidInput
+from voxmesh.runtime.time_slicing import Sliceable, SlicedWork, finish_together
 from voxmesh.stages.declaration import check_attributes
 from voxmesh.stages.vocoder.worker import FrameStream, VocoderModel
 
@@ -36,6 +37,11 @@ class SpanDecoder(ABC):
 
         `latents` has at least `context_frames` more on each side of that range, or all that the utterance has.
         """
+
+    def decode_batched(self, latents: np.ndarray, wanted: range) -> Sliceable[np.ndarray]:
+        """A step advances this generator in turn for each of its rows, so one that overrides it can batch them."""
+        yield
+        return self.decode(latents, wanted)
 
 
 @dataclass
@@ -98,7 +104,7 @@ class LatentStream(FrameStream):
 
 
 class SpanVocoder(VocoderModel):
-    """A step decodes its rows one by one, since each is thousands of samples and fills the cores without padding."""
+    """A step decodes its rows one by one, which fills a CPU's cores, unless their decoders batch them."""
 
     inputs = LATENTS_EDGE
     first_chunk_frames = 32
@@ -122,11 +128,15 @@ class SpanVocoder(VocoderModel):
         return LatentStream(self._decoders, choose_voice(voice, self.voices))
 
     def decode(self, rows: Sequence[SpanInput]) -> list[np.ndarray]:
-        return [_decode_span(row) for row in rows]
+        works = [SlicedWork(_decode_span(row)) for row in rows]
+        for error in finish_together(works).values():
+            raise error
+        return [work.result for work in works]
 
 
-def _decode_span(row: SpanInput) -> np.ndarray:
+def _decode_span(row: SpanInput) -> Sliceable[np.ndarray]:
     pause = np.zeros(row.pause_frames * row.decoder.frame_samples, np.float32)
     if not row.num_frames:
         return pause
-    return np.concatenate([row.decoder.decode(row.latents, range(row.start, row.start + row.num_frames)), pause])
+    samples = yield from row.decoder.decode_batched(row.latents, range(row.start, row.start + row.num_frames))
+    return np.concatenate([samples, pause])
