@@ -259,6 +259,9 @@ def test_values_reach_their_pods(upgraded):
         pause = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][1])
         assert pause == (20 if name == "gateway" else 5)
         assert upgraded.all("deployments")[name]["spec"]["minReadySeconds"] == 10
+        [models] = [variable["value"] for variable in container(pod)["env"] if variable["name"] == "HF_HOME"]
+        writable = [mount["mountPath"] for mount in container(pod)["volumeMounts"] if not mount.get("readOnly")]
+        assert models.startswith(tuple(writable))
         settings = upgraded.settings(name)
         assert settings.drain_seconds == (1800 if name == "gateway" else 100)
         longest = settings.drain_seconds + (settings.last_turn_seconds if name == "gateway" else 0)

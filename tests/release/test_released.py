@@ -209,5 +209,8 @@ def test_released_chart_values_render_the_same_objects(trees, commit, presets):
     flags = [first_delays] if commit == FIRST_RELEASE else []
     expected = render(trees[commit])
     [gateway] = [o for o in expected if (o["kind"], o["metadata"]["name"]) == ("Deployment", "voxmesh-gateway")]
-    gateway["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] += 20  # for a call's last turn
+    pod = gateway["spec"]["template"]["spec"]
+    pod["terminationGracePeriodSeconds"] += 20  # for a call's last turn
+    env = pod["containers"][0]["env"]
+    env.insert(env.index({"name": "HOME", "value": "/tmp"}), {"name": "HF_HOME", "value": "/tmp/models"})
     assert render(ROOT, "--set=callDrainSeconds=0", *flags) == expected

@@ -106,6 +106,9 @@ spec:
             - {name: HF_HOME, value: /models}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- end }}
+            {{- if $gateway }}{{/* for the turn model, since the image's /models is read-only here */}}
+            - {name: HF_HOME, value: /tmp/models}
+            {{- end }}
             - {name: HOME, value: /tmp} {{- /* where Triton, torch and the CUDA driver keep caches */}}
             {{- if and $gateway $.Values.files }}
             - {name: PYTHONPATH, value: /files} {{- /* for hooks */}}
