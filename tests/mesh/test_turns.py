@@ -11,9 +11,11 @@ import jiwer
 import numpy as np
 import pytest
 
+import sounds
 from helpers import ROOT, VOICES, audio_of, encode_audio, launch, process_of, wait_until_ready
 from realtime import call, question
 from voxmesh import AsyncClient
+from voxmesh.media.formats import make_encoder
 from voxmesh.v1.live_pb2 import LiveRequest, Respond
 
 STARTED = "input_audio_buffer.speech_started"
@@ -112,6 +114,32 @@ async def test_an_acknowledgement_lets_the_reply_go_on_and_stop_ends_it(mesh, sp
         await line.speak(stop)
         assert (await line.until("response.done")).response.status_details.reason == "turn_detected"
         assert "stop" in (await line.until(TRANSCRIBED)).transcript.lower() and len(line.all(STARTED)) == 1
+
+
+@pytest.mark.parametrize("detection", ["semantic_vad", "server_vad"])
+async def test_our_own_echo_is_no_turn_and_a_caller_over_it_is(mesh, detection):
+    audio = semantic(type=detection, create_response=False, interrupt_response=False)  # The echo plays on.
+    async with call(mesh, audio=audio, seed=1) as line:
+        await say(line, STORY)
+        heard = np.frombuffer(silence(0.2) + line.audio(), "<i2")[: 8 * 24000] * 0.03
+        caller = np.frombuffer(question(before=4), "<i2")
+        heard[: len(caller)] += caller
+        await speak_at_once(line, heard[: len(caller)].astype("<i2").tobytes())
+        assert (await line.until(STARTED)).audio_start_ms > 3500
+        transcript = (await line.until(TRANSCRIBED)).transcript
+        assert "capital" in transcript and not {"man", "walked", "slowly", "river", "years"} & set(transcript.split())
+
+
+async def test_keypad_tones_are_events_and_noise_reduction_keeps_the_words(mesh):
+    audio = {"input": {"format": {"type": "audio/pcmu"}, "noise_reduction": {"type": "far_field"}}}
+    samples = np.concatenate([sounds.keypad("911#"), sounds.silence(1), sounds.question(), sounds.silence(1)])
+    noisy = (samples + sounds.hiss(20, 0.005)[: len(samples)])[::2]
+    async with call(mesh, type="transcription", audio=audio) as line:
+        await line.speak(make_encoder("pcmu").encode((noisy * 32767).astype("<i2").tobytes(), last=True), 160)
+        assert "France" in (await line.until(TRANSCRIBED)).transcript
+        assert [event.event for event in line.all("input_audio_buffer.dtmf_event_received")] == list("911#")
+        await line.send({"type": "session.update", "session": {"audio": {"input": {"noise_reduction": {"type": "x"}}}}})
+        assert "noise_reduction" in (await line.until("error")).error.message
 
 
 async def test_the_meaning_of_okay_depends_on_what_is_playing(mesh, spoken):

@@ -28,6 +28,16 @@ def tone(seconds, hertz=440):
     return 0.3 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * RATE)) / RATE).astype(np.float32)
 
 
+def keypad(keys, seconds=0.1, detuning=1, level=0.2):
+    """Each key's two tones, and then a silence that is as long."""
+    parts = []
+    for key in keys:
+        row, column = divmod("123A456B789C*0#D".index(key), 4)
+        pair = (697, 770, 852, 941)[row], (1209, 1336, 1477, 1633)[column]
+        parts += [sum(tone(seconds, hertz * detuning) for hertz in pair) * level / 0.3, silence(seconds)]
+    return np.concatenate(parts)
+
+
 def music(seconds):
     """Plucked chords with overtones, four a second."""
     rng = np.random.default_rng(0)

@@ -13,9 +13,11 @@ import pytest
 from aiohttp import web
 
 from helpers import eventually
+from realtime import question
 from voxmesh.core.limits import MAX_HISTORY_ITEMS, MAX_PROMPT_CHARACTERS, MAX_SPEECH_CHARACTERS
 from voxmesh.core.settings import Settings
 from voxmesh.errors import InvalidInput
+from voxmesh.scheduling.playback import PlaybackClock
 from voxmesh.v1.gateway_pb2_grpc import GatewayStub, add_GatewayServicer_to_server
 from voxmesh.v1.live_pb2 import LiveRequest
 from voxmesh.v1.stages_pb2 import Description
@@ -24,6 +26,9 @@ from voxmesh_services.gateway.api import websocket
 from voxmesh_services.gateway.api.grpc_api import GrpcApi
 from voxmesh_services.gateway.api.http_api import HttpApi
 from voxmesh_services.gateway.live.items import MAX_BACKLOG_ITEMS
+from voxmesh_services.gateway.live.microphone import Microphone
+from voxmesh_services.gateway.live.pacing import TICK_SECONDS
+from voxmesh_services.gateway.live.playback import ClientPlayer
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.transcriber import ClipTranscript, MeshTranscriber
 
@@ -40,6 +45,7 @@ class Gateway:
         self.chats = []
         self.reply = [Event(text="Hi."), Event(finish=Finish(reason="stop"))]  # without a finish, it never ends
         self.can_hear = asyncio.Event()
+        self.words = "words"
         self.num_heard = 0
 
     def prepare_chat(self, chat):
@@ -53,14 +59,14 @@ class Gateway:
                     await asyncio.Future()
 
         self.chats.append(chat)
-        progress = SimpleNamespace(trail=SimpleNamespace(codes=[]))
+        progress = SimpleNamespace(trail=SimpleNamespace(codes=[], utterances=[]))
         return SimpleNamespace(events=events, call=SimpleNamespace(progress=progress))
 
     async def encode(self, *_):
         with self.mesh.limits.admit("turns"):
             await self.can_hear.wait()
         self.num_heard += 1
-        return ClipTranscript("words")
+        return ClipTranscript(self.words)
 
     def active(self, kind):
         return self.mesh.limits.num_active[kind]
@@ -87,6 +93,9 @@ class Page:
     async def add(self, item_id, role="user", content=None):
         content = content or {"type": "input_text", "text": "Hello."}
         await self.send("conversation.item.create", item={"id": item_id, "role": role, "content": [content]})
+
+    async def speak(self, pcm):
+        await self.send("input_audio_buffer.append", audio=base64.b64encode(pcm).decode())
 
     async def until(self, kind):
         while True:
@@ -273,6 +282,68 @@ async def test_deleting_the_reply_in_progress_cancels_it(gateway):
     assert (await page.until("response.done"))["response"]["status"] == "cancelled"
     await page.until("conversation.item.deleted")
     await eventually(lambda: not gateway.active("turns"))
+
+
+@pytest.fixture
+async def talking(monkeypatch):
+    """A page whose question is being answered. Its microphone counts as live, and its player's clock stands still."""
+    monkeypatch.setattr(Microphone, "is_live", True)
+    monkeypatch.setattr(
+        PlaybackClock, "buffered_seconds", lambda clock, _: gateway.sent_seconds - gateway.played_seconds
+    )
+    async with serve(monkeypatch, turn_model="off") as gateway:
+
+        def play(player, speech, pcm, *arguments, play=ClientPlayer.play):
+            gateway.sent_seconds += len(pcm) / 48_000
+            play(player, speech, pcm, *arguments)
+
+        monkeypatch.setattr(gateway.mesh.validator, "check_options", lambda *_, **__: None)
+        monkeypatch.setattr(ClientPlayer, "play", play)
+        gateway.sent_seconds = gateway.played_seconds = 0
+        gateway.words = "Book a table."
+        gateway.can_hear.set()
+        gateway.reply = [Event(text="Of course."), Event(audio=bytes(240_000)), Event(finish=Finish(reason="stop"))]
+        page = await gateway.connect()
+        hearing = {"turn_detection": {"type": "semantic_vad"}, "transcription": {"language": "en"}}
+        await page.send("session.update", session={"output_modalities": ["audio"], "audio": {"input": hearing}})
+        await page.speak(question())
+        await page.until("response.output_audio.delta")
+        yield gateway, page
+
+
+async def test_a_voice_holds_the_reply_which_goes_on_after_an_acknowledgement(talking):
+    gateway, page = talking
+    assert gateway.sent_seconds <= 0.2
+    gateway.words = "Mm-hmm."
+    await page.speak(question(before=0, after=0)[:16_000])
+    await page.send("conversation.item.retrieve", item_id=page.seen[-1]["item_id"])
+    await page.until("conversation.item.retrieved")
+    gateway.played_seconds = 100
+    await asyncio.sleep(3 * TICK_SECONDS)
+    assert gateway.sent_seconds <= 0.2
+    await page.speak(bytes(48_000))
+    assert (await page.until("response.done"))["response"]["status"] == "completed"
+    assert gateway.sent_seconds == pytest.approx(5)
+
+
+@pytest.mark.parametrize(
+    ("words", "played_seconds", "is_joined"),
+    [("For four people.", 0, True), ("Stop.", 0, False), ("And me.", 2, False)],
+)
+async def test_a_caller_who_goes_on_over_the_first_words_of_a_reply_has_one_turn(
+    talking, words, played_seconds, is_joined
+):
+    gateway, page = talking
+    reply_id = page.seen[-1]["item_id"]
+    gateway.words, gateway.played_seconds = words, played_seconds
+    await eventually(lambda: gateway.sent_seconds > played_seconds)
+    await page.speak(question())
+    assert (await page.until("response.done"))["response"]["status"] == "cancelled"
+    await page.send("conversation.item.truncate", item_id=reply_id, audio_end_ms=100)
+    await page.until("conversation.item.truncated")
+    first, second = [event for event in page.seen if event["type"] == "input_audio_buffer.speech_started"]
+    assert (first["audio_start_ms"] == second["audio_start_ms"]) == is_joined
+    assert page.deleted() == ([reply_id, first["item_id"]] if is_joined else [])
 
 
 async def test_a_change_of_rate_reports_the_audio_that_it_drops(gateway):

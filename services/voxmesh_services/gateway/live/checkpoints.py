@@ -43,7 +43,7 @@ class LiveCheckpoints:
         try:
             await self.conversation.handle(request)
         finally:
-            self._skipped_bytes = self._audio_bytes - self.conversation.input_buffer.num_bytes
+            self._skipped_bytes = self._audio_bytes - self.conversation.num_audio_bytes
             new_bytes = self._processed_bytes - self._last_sent.audio_bytes
             if self._is_enabled and (new_bytes >= CHECKPOINT_INTERVAL_BYTES or not request.HasField("audio")):
                 self.emit(LiveEvent())

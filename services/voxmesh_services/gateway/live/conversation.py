@@ -1,5 +1,6 @@
 """A live conversation. It passes the client's requests and the turn detector's events to the items and the replies."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
@@ -11,6 +12,7 @@ from voxmesh.v1.types_pb2 import Signal
 from voxmesh_services.gateway.live.agreement import TimedWord
 from voxmesh_services.gateway.live.history import Entry, new_id
 from voxmesh_services.gateway.live.items import ConversationItems
+from voxmesh_services.gateway.live.microphone import Microphone
 from voxmesh_services.gateway.live.responder import Responder
 from voxmesh_services.gateway.live.tasks import BackgroundTasks
 from voxmesh_services.gateway.live.transcriber import LiveTranscriber
@@ -18,6 +20,8 @@ from voxmesh_services.gateway.live.turns import TurnDetector
 from voxmesh_services.gateway.live.validation import check_settings, checked_entry
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import HANDLER_LOG
+
+AUDIO_BLOCK_BYTES = 32_000  # a long chunk is processed this much at a time
 
 
 class Conversation:
@@ -35,8 +39,10 @@ class Conversation:
         self._transcriber = LiveTranscriber(mesh, lambda event: emit(LiveEvent(reply=event)), spawn)
         self._items = ConversationItems(self._transcriber, emit, spawn)
         self.history = self._items.history
-        self.responder = Responder(mesh, self._items, emit, wait_for_client, spawn)
+        self._microphone = Microphone(lambda key: emit(LiveEvent(keypad=key)))
+        self.responder = Responder(mesh, self._items, self._microphone, emit, wait_for_client, spawn)
         self._turns = TurnDetector(mesh, self._transcriber, self, self.responder, spawn)
+        self.responder.may_be_interrupted = self._turns.may_be_interrupting
         self.input_buffer = self._turns.buffer
 
     async def __aenter__(self) -> Self:
@@ -45,6 +51,11 @@ class Conversation:
     async def __aexit__(self, *_: object) -> None:
         self._turns.reset()
         self._tasks.cancel()
+
+    @property
+    def num_audio_bytes(self) -> int:
+        """All the audio that was accepted."""
+        return self.input_buffer.num_bytes + self._microphone.num_held_bytes
 
     def is_replying(self) -> bool:
         return self.responder.reply is not None
@@ -73,6 +84,8 @@ class Conversation:
     async def handle(self, request: LiveRequest) -> None:
         if (kind := request.WhichOneof("request")) == "audio":
             return await self.append_audio(request.audio)
+        if kind in ("commit", "clear", "settings"):
+            await self._flush_microphone()
         self.responder.cancel_speculation()  # a speculative reply may depend on what is about to change
         match kind:
             case "settings":
@@ -98,13 +111,29 @@ class Conversation:
     async def append_audio(self, pcm: bytes) -> None:
         if request_log := HANDLER_LOG.get():
             request_log.totals["input_audio_seconds"] += len(pcm) / 2 / self.input_buffer.rate
-        if not self._turns.try_defer(pcm):
-            await self._turns.append(pcm)
-            await self._items.wait_for_backlog()
-            self._check_idle_timeout()
+        self.input_buffer.check_turn_length(self._microphone.num_held_bytes + len(pcm))
+        for start in range(0, len(pcm), AUDIO_BLOCK_BYTES):
+            if start:
+                await asyncio.sleep(0)  # other conversations get their turn
+            cleaned = self._microphone.process(pcm[start : start + AUDIO_BLOCK_BYTES])
+            if not self._turns.try_defer(cleaned):
+                await self._detect_turns(cleaned)
+
+    async def _detect_turns(self, pcm: bytes) -> None:
+        await self._turns.append(pcm)
+        # The silence that ends a turn must not wait for more audio, which the client may never send.
+        if self.input_buffer.speaking and (held := self._microphone.release_held()):
+            await self._turns.append(held)
+        await self._items.wait_for_backlog()
+        self._check_idle_timeout()
+
+    async def _flush_microphone(self) -> None:
+        if held := self._microphone.flush():
+            await self._turns.append(held)
 
     async def finish(self) -> None:
         """The input has ended. That ends a turn, and what is under way is still delivered."""
+        await self._flush_microphone()
         await self._turns.finish()
         await self._tasks.wait()
 
@@ -112,6 +141,7 @@ class Conversation:
         check_settings(self._validator, settings)
         self.settings = self._transcriber.settings = self.responder.settings = settings
         self._turns.configure(settings.turn_detection, settings.input_rate or OUTPUT_RATE)
+        self._microphone.configure(self.input_buffer.rate, settings.noise_reduction)
 
     def _add(self, item: Item) -> None:
         entry = checked_entry(self._validator, item)

@@ -38,7 +38,10 @@ def required_silence(rules: TurnDetection, score: float | None, reply_is_ready: 
     """
     if not is_semantic(rules):
         return "silence", max(1, rules.silence_duration_ms)
-    preset = EAGERNESS[rules.eagerness or "medium"]
+    return silence_after(EAGERNESS[rules.eagerness or "medium"], score, reply_is_ready)
+
+
+def silence_after(preset: EndpointingPreset, score: float | None, reply_is_ready: bool | None) -> tuple[str, float]:
     if score is None:
         return "silence", preset.without_model_ms
     if (shortfall := preset.min_finished_score - score) > 0:

@@ -65,7 +65,7 @@ def _power(samples: np.ndarray) -> float:
 
 
 class InputBuffer:
-    """Times are milliseconds of input. `append` each chunk, and `step` with each frame's probability of speech."""
+    """Times are milliseconds of input. `append` whole samples, and `step` with each frame's probability of speech."""
 
     def __init__(self) -> None:
         self.rules = DEFAULTS
@@ -87,7 +87,6 @@ class InputBuffer:
             self._partial_frame = NO_SAMPLES
             self.vad = Vad()
             self.noise_floor = NoiseFloor()
-            self._odd_byte = b""
             self.clear()
         self.rules = TurnDetection()
         self.rules.MergeFrom(DEFAULTS)
@@ -100,6 +99,11 @@ class InputBuffer:
         """The end of the input. `now_ms` lags it by the frames that have not been through `step`."""
         return self._pcm_start_ms + len(self._pcm) * 500 / self.rate
 
+    @property
+    def is_at_onset(self) -> bool:
+        """Whether the last frame was speech, though too little so far to start a turn."""
+        return not self.speaking and self._speech_ms > 0
+
     def start_at(self, ms: float) -> None:
         """Set the clock, before any audio is appended."""
         self._pcm_start_ms = self.now_ms = self.start_ms = ms
@@ -109,7 +113,7 @@ class InputBuffer:
         """The number of trailing bytes that are or may become part of a turn."""
         is_open = self.speaking or self.rules.off
         start_ms = self.start_ms if is_open else self.now_ms - ONSET_MS - self.rules.prefix_padding_ms
-        return len(self._pcm) - self._offset(start_ms) + len(self._odd_byte)
+        return len(self._pcm) - self._offset(start_ms)
 
     def _offset(self, ms: float) -> int:
         return min(max(0, 2 * round((ms - self._pcm_start_ms) * self.rate / 1000)), len(self._pcm))
@@ -151,19 +155,14 @@ class InputBuffer:
         pcm = self.pcm(start_ms, end_ms)
         return pcm and make_encoder("wav", self.rate).encode(pcm, last=True)
 
-    def check_turn_length(self, pcm: bytes) -> None:
+    def check_turn_length(self, num_new_bytes: int) -> None:
         held = len(self._pcm) if self.rules.off else 0
-        check_size("the turn", (held + len(pcm)) / 2 / self.rate, MAX_TURN_SECONDS, "seconds")
+        check_size("the turn", (held + num_new_bytes) / 2 / self.rate, MAX_TURN_SECONDS, "seconds")
 
     def try_defer(self, pcm: bytes, min_batch_ms: float) -> bool:
-        """A fast path of `append`, for whole samples that would yield no frames yet. Return whether it took them."""
+        """A fast path of `append`, for audio that would yield no frames yet. Return whether it took them."""
         size = len(pcm)
-        if (
-            (len(self._unresampled) + size) * 500 >= min_batch_ms * self.rate
-            or size % 2
-            or self._odd_byte
-            or self.rules.off
-        ):
+        if (len(self._unresampled) + size) * 500 >= min_batch_ms * self.rate or self.rules.off:
             return False
         self.num_bytes += size
         self._pcm += pcm
@@ -173,13 +172,10 @@ class InputBuffer:
     def append(self, pcm: bytes, min_batch_ms: float = 0) -> np.ndarray:
         """Return the new whole frames for `vad`, if turns are detected and that much input has gathered."""
         self.num_bytes += len(pcm)
-        pcm = self._odd_byte + pcm
-        whole = len(pcm) // 2 * 2
-        self._odd_byte = pcm[whole:]
-        self._pcm += pcm[:whole]
+        self._pcm += pcm
         if self.rules.off:
             return NO_SAMPLES
-        self._unresampled += pcm[:whole]
+        self._unresampled += pcm
         if len(self._unresampled) * 500 < min_batch_ms * self.rate:
             return NO_SAMPLES
         if not self.speaking and self.now_ms - self._pcm_start_ms > KEPT_SILENCE_MS + 1000:

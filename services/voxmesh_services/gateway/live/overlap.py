@@ -27,11 +27,14 @@ class OverlapClassifier:
         self.transcript = ""
         self._verdict: Overlap = "noise"
 
+    @property
+    def has_checked_whole_sound(self) -> bool:
+        return self._buffer.pause_ms > 0 and self._buffer.pause_ms == self._checked_pause_ms
+
     def poll(self, is_quiet: bool) -> Overlap | None:
         """Return the verdict if there is one, or start a check if one is due. `is_quiet` says the sound may be over."""
         buffer = self._buffer
-        has_checked_whole_sound = buffer.pause_ms > 0 and buffer.pause_ms == self._checked_pause_ms
-        if self._verdict == "interruption" or has_checked_whole_sound:
+        if self._verdict == "interruption" or self.has_checked_whole_sound:
             return self._verdict
         if (is_quiet or buffer.now_ms >= self._due_ms) and (not self.check or self.check.done()):
             end_ms = buffer.pause_ms or buffer.now_ms

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from voxmesh.scheduling.playback import PlaybackClock
 from voxmesh.v1.types_pb2 import Utterance
+from voxmesh_services.gateway.live.microphone import Microphone
 from voxmesh_services.gateway.routing.progress import CallProgress
 
 CHARACTERS_PER_SECOND = 13  # the pace of ordinary speech, not counting white space
@@ -79,7 +80,8 @@ class ReplySpeech:
 class ClientPlayer:
     """A model of the client's audio player, which plays each chunk at once, or after those that it has buffered."""
 
-    def __init__(self) -> None:
+    def __init__(self, microphone: Microphone) -> None:
+        self._microphone = microphone
         self.clock = PlaybackClock()
         self._uninterruptible_until = 0.0
 
@@ -91,7 +93,9 @@ class ClientPlayer:
     def is_uninterruptible(self) -> bool:
         return time.monotonic() < self._uninterruptible_until
 
-    def play(self, speech: ReplySpeech, seconds: float, is_uninterruptible: bool) -> None:
+    def play(self, speech: ReplySpeech, pcm: bytes, rate: int, is_uninterruptible: bool) -> None:
+        self._microphone.on_played(pcm, rate)
+        seconds = len(pcm) / 2 / rate
         self.clock.add_audio(time.monotonic(), seconds)
         speech.clock.ends_at = self.clock.ends_at
         speech.seconds += seconds
@@ -99,5 +103,6 @@ class ClientPlayer:
             self._uninterruptible_until = self.clock.ends_at
 
     def stop(self) -> None:
+        self._microphone.on_player_stopped()
         self.clock = PlaybackClock()
         self._uninterruptible_until = 0

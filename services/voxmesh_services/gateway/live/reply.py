@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import Any
 
+from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.tasks import internal_error
 from voxmesh.errors import InvalidInput, MeshError, Reason
 from voxmesh.v1.gateway_pb2 import ChatRequest
@@ -53,6 +54,7 @@ class LiveReply:
         self.is_ready = False  # its first output is buffered
         self.on_ready: Callable[[], None] = lambda: None
         self.has_sent_output = False  # the text of a spoken reply does not count; see `is_output`
+        self.has_called_tool = False
         self.was_added_to_history = False
         self.speech = ReplySpeech()
         self.entry = Entry(Message(role="assistant", parts=[Part(text="")]))
@@ -66,6 +68,10 @@ class LiveReply:
         self._deliver: Callable[[EventOrError], None] = self._buffer
         self._is_wanted = asyncio.Event()
         self.task = spawn(self._run())
+
+    @property
+    def rate(self) -> int:
+        return self.settings.options.sample_rate or OUTPUT_RATE
 
     @property
     def failed(self) -> bool:

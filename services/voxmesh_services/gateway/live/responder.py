@@ -1,15 +1,19 @@
 """The assistant's side of a conversation: it starts, delivers and stops replies, one at a time."""
 
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from voxmesh.core.limits import MAX_HISTORY_ITEMS, MAX_SPEECH_CHARACTERS, OUTPUT_RATE, check_size
+from voxmesh.core.limits import MAX_HISTORY_ITEMS, MAX_SPEECH_CHARACTERS, check_size
 from voxmesh.errors import Conflict, InvalidInput, MeshError
 from voxmesh.v1.live_pb2 import Item, LiveEvent, LiveSettings, Moment, Respond
 from voxmesh.v1.types_pb2 import Event, Finish, Message, Usage
+from voxmesh_services.gateway.live.endpointing import is_semantic
 from voxmesh_services.gateway.live.history import Entry, older_half, to_messages
 from voxmesh_services.gateway.live.items import ConversationItems
+from voxmesh_services.gateway.live.microphone import Microphone
+from voxmesh_services.gateway.live.pacing import AudioPacer
 from voxmesh_services.gateway.live.playback import ClientPlayer
 from voxmesh_services.gateway.live.reply import EventOrError, LiveReply
 from voxmesh_services.gateway.live.tasks import Spawn
@@ -17,6 +21,10 @@ from voxmesh_services.gateway.live.validation import check_settings, checked_ent
 from voxmesh_services.gateway.routing.mesh import Mesh
 
 MAX_CONTEXT_FRACTION = 0.75  # once the context is fuller than this, the next reply might not fit
+# This much audio is sent ahead of the player of a client whose microphone is live.
+PACED_LEAD_SECONDS = 0.2
+MAX_LEAD_SECONDS = 120  # the echo canceller must keep it all
+MAX_RETRACTED_SECONDS = 1.5  # a caller who has heard more of a reply is responding to it
 
 
 class Responder:
@@ -24,6 +32,7 @@ class Responder:
         self,
         mesh: Mesh,
         items: ConversationItems,
+        microphone: Microphone,
         emit: Callable[[LiveEvent], None],
         wait_for_client: Callable[[], Awaitable[None]],
         spawn: Spawn,
@@ -35,7 +44,11 @@ class Responder:
         self._emit = emit
         self._wait_for_client = wait_for_client
         self._spawn = spawn
-        self._player = ClientPlayer()
+        self._microphone = microphone
+        self._player = ClientPlayer(microphone)
+        self._pacer: AudioPacer | None = None  # that of `reply`
+        self.may_be_interrupted: Callable[[], bool] = lambda: False  # a sound has started, and is not judged yet
+        self._retracted_id = ""
         self.settings = LiveSettings()
         self.reply: LiveReply | None = None  # the reply in progress
         self._last_reply: LiveReply | None = None  # the latest reply, until the caller speaks or it is stopped
@@ -60,12 +73,16 @@ class Responder:
     def speculative_reply_is_ready(self) -> bool | None:
         return self._speculative.is_ready if self._speculative else None
 
+    @property
+    def has_sent_output(self) -> bool:
+        return bool(self.reply and self.reply.has_sent_output) or self._player.is_playing
+
     def can_retract(self, turn: Entry) -> bool:
-        """Whether the reply in progress answers this turn, and the caller has received none of it."""
+        """Whether the reply in progress answers this turn, and the caller has heard its first words at most."""
         reply = self.reply
-        if not reply or reply.has_sent_output or reply.request.aside:
+        if not reply or reply.request.aside or self.is_uninterruptible:
             return False
-        if self.is_uninterruptible or self._player.is_playing:
+        if self.has_sent_output and not (self._is_paced(reply) and reply.speech.seconds <= MAX_RETRACTED_SECONDS):
             return False
         return reply.entries[-1:] == [turn] and turn in self._history.entries
 
@@ -73,6 +90,7 @@ class Responder:
         """Delete a turn and the reply to it, since the caller has continued that turn."""
         assert self.reply is not None
         reply_entry = self.reply.entry
+        self._retracted_id = reply_entry.id
         self._stop("interrupted")
         self._items.delete([reply_entry, turn])
 
@@ -98,6 +116,8 @@ class Responder:
         """Cut a spoken reply's text to what the client says that it played."""
         if moment.ms < 0:
             raise InvalidInput("the moment must not be negative")
+        if self._retracted_id and moment.item_id == self._retracted_id:  # clients cut whatever they were playing
+            return self._emit(LiveEvent(truncated=moment))
         entry = self._history[moment.item_id]
         if entry.speech is None:
             raise InvalidInput(f"the item {moment.item_id!r:.60} is not a spoken reply")
@@ -170,22 +190,54 @@ class Responder:
 
     def _start(self, request: Respond, entries: Sequence[Entry], turn: Entry | None = None) -> LiveReply:
         settings = self._settings_for(request)
-        return LiveReply(self._mesh, request, settings, entries, turn, self._send, self._wait_for_client, self._spawn)
+        return LiveReply(self._mesh, request, settings, entries, turn, self._send, self._wait_for_room, self._spawn)
+
+    async def _wait_for_room(self) -> None:
+        if self._pacer:
+            await self._pacer.wait_for_room()
+        await self._wait_for_client()
+
+    def _is_paced(self, reply: LiveReply) -> bool:
+        """Clients run a tool once its reply is done, so a reply that calls one is not kept back."""
+        rules = self.settings.turn_detection
+        if rules.uninterrupted or reply.request.uninterruptible or reply.request.aside or reply.has_called_tool:
+            return False
+        return is_semantic(rules) and not reply.settings.text_only and self._microphone.is_live
+
+    def _room_seconds(self, reply: LiveReply) -> float:
+        if not self._microphone.is_live:
+            return math.inf
+        lead_seconds = PACED_LEAD_SECONDS if self._is_paced(reply) else MAX_LEAD_SECONDS
+        return lead_seconds - self._player.clock.buffered_seconds(time.monotonic())
 
     def _send(self, event: Event) -> None:
         self._emit(LiveEvent(reply=event))
 
     def _announce(self, reply: LiveReply) -> None:
         self.reply = self._last_reply = reply
+        pacer = self._pacer = AudioPacer(
+            reply.rate,
+            lambda event: self._deliver(reply, event),
+            lambda: self._room_seconds(reply),
+            lambda: self._is_paced(reply) and self.may_be_interrupted(),
+            self._spawn,
+        )
         self._emit(LiveEvent(reply_started=Item(id=reply.entry.id)))
-        reply.deliver_to(lambda event: self._deliver(reply, event))
+        reply.deliver_to(lambda event: self._receive(reply, pacer, event))
 
-    def _deliver(self, reply: LiveReply, event: EventOrError) -> None:
+    def _receive(self, reply: LiveReply, pacer: AudioPacer, event: EventOrError) -> None:
         if reply is not self.reply:
             return
         if isinstance(event, MeshError):
+            pacer.flush()
             self._emit(LiveEvent(error=event.to_proto()))
-            return self._stop("failed")
+            self._stop("failed")
+        elif event.audio or event.HasField("finish"):
+            pacer.put(event)
+        else:
+            self._deliver(reply, event)
+
+    def _deliver(self, reply: LiveReply, event: Event) -> None:
         if event.HasField("finish"):
             reply.speech.is_complete = True
             return self._end(reply, event.finish)
@@ -193,6 +245,7 @@ class Responder:
             return self._send(event)
         reply.has_sent_output |= reply.is_output(event)
         if event.HasField("tool_call"):
+            reply.has_called_tool = True
             if not reply.request.aside:
                 self._history.insert(Entry(Message(role="assistant", tool_calls=[event.tool_call]), event.tool_call.id))
         elif not (event.text or event.audio):
@@ -203,8 +256,7 @@ class Responder:
         reply.speech.text += event.text
         reply.entry.message.parts[0].text = reply.speech.text
         if event.audio:
-            seconds = len(event.audio) / 2 / (reply.settings.options.sample_rate or OUTPUT_RATE)
-            self._player.play(reply.speech, seconds, reply.request.uninterruptible)
+            self._player.play(reply.speech, event.audio, reply.rate, reply.request.uninterruptible)
         self._send(event)
 
     def _stop(self, reason: str) -> None:
@@ -225,7 +277,9 @@ class Responder:
     def _end(self, reply: LiveReply, finish: Finish) -> None:
         self._send(Event(finish=finish))
         queued = self._queued
-        self.reply = self._queued = None
+        if self._pacer:
+            self._pacer.clear()
+        self.reply = self._queued = self._pacer = None
         self.idle_since = max(self._player.clock.ends_at, time.monotonic())
         if reply.speech.is_complete and not (reply.request.aside or reply.request.say or reply.settings.keep_history):
             self._trim_history(reply, finish.usage)

@@ -45,6 +45,10 @@ def _is_acknowledgement(words: Sequence[str]) -> bool:
     return bool(ACKNOWLEDGEMENT.fullmatch(" ".join(words) + " "))
 
 
+def has_stop_word(text: str) -> bool:
+    return bool(STOP_WORD.search(" ".join(_words(text))))
+
+
 def classify_overlap(
     text: str, logprobs: Sequence[float], speech_ms: float, has_ended: bool, was_acknowledgement: bool
 ) -> Overlap:
@@ -58,7 +62,7 @@ def classify_overlap(
         return "noise"
     if _is_acknowledgement(words):
         return "acknowledgement" if logprob > MIN_LOGPROB else "noise"
-    if speech_ms >= CERTAIN_SPEECH_MS or (logprob > MIN_LOGPROB and STOP_WORD.search(" ".join(words))):
+    if speech_ms >= CERTAIN_SPEECH_MS or (logprob > MIN_LOGPROB and has_stop_word(text)):
         return "interruption"
     num_other_words = sum(not _is_acknowledgement([word]) for word in words)
     if num_other_words == 1:

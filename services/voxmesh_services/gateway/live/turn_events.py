@@ -45,4 +45,8 @@ class AssistantState(Protocol):
     def speculative_reply_is_ready(self) -> bool | None:
         """None means that no reply was started for the pause."""
 
+    @property
+    def has_sent_output(self) -> bool:
+        """Whether the caller has received any of the current reply."""
+
     def can_retract(self, turn: Entry) -> bool: ...

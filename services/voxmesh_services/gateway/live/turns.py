@@ -22,13 +22,12 @@ from voxmesh_services.gateway.live.input_buffer import PAUSE_MS, InputBuffer, Tu
 from voxmesh_services.gateway.live.overlap import OverlapClassifier
 from voxmesh_services.gateway.live.tasks import Spawn
 from voxmesh_services.gateway.live.transcriber import LiveTranscriber
-from voxmesh_services.gateway.live.turn_cues import DECISIVE_SCORE, audio_score, words_score
+from voxmesh_services.gateway.live.turn_cues import DECISIVE_SCORE, audio_score, has_stop_word, words_score
 from voxmesh_services.gateway.live.turn_events import AssistantState, TurnEvents
 from voxmesh_services.gateway.live.turn_transcript import TurnTranscript
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.host.event_loop import COALESCE_SECONDS
 
-VAD_BLOCK_BYTES = 32_000  # a long chunk goes through the detector this much at a time
 SCORE_TIMEOUT_SECONDS = 3.0  # a turn that is not scored by then ends by silence
 # A client may send nothing in place of silence. So after this long without input, the clock counts as silence.
 INPUT_GAP_SECONDS = 0.25
@@ -43,6 +42,7 @@ class OpenTurn:
     transcript: TurnTranscript
     is_answer: bool = False  # the assistant had just asked a question
     overlap: OverlapClassifier | None = None  # set if the sound started while the assistant was talking
+    previous: "EndedTurn | None" = None  # the turn that this sound continues, if it interrupts that turn's reply
     id: str = field(default_factory=new_id)
     is_announced: bool = False  # the client has been sent `speech_started`
     num_sent_words: int = 0
@@ -94,6 +94,13 @@ class TurnDetector:
         self._turn = None
         self._last_turn = None
 
+    def may_be_interrupting(self) -> bool:
+        """Whether a sound has started over a reply, and is not yet known to be harmless."""
+        turn = self._turn
+        if not turn:
+            return self.buffer.is_at_onset
+        return bool(turn.overlap and not turn.is_announced and not turn.overlap.has_checked_whole_sound)
+
     def clear(self) -> None:
         self.reset()
         self.buffer.clear()
@@ -104,13 +111,11 @@ class TurnDetector:
 
     async def append(self, pcm: bytes) -> None:
         buffer = self.buffer
-        buffer.check_turn_length(pcm)
         self._last_input_at = math.inf
         try:
-            for start in range(0, len(pcm), VAD_BLOCK_BYTES):
-                samples = buffer.append(pcm[start : start + VAD_BLOCK_BYTES], self._vad_delay_ms)
-                for prob in await self._speech_probs(samples) if len(samples) else ():
-                    await self._step(prob)
+            samples = buffer.append(pcm, self._vad_delay_ms)
+            for prob in await self._speech_probs(samples) if len(samples) else ():
+                await self._step(prob)
         finally:
             self._last_input_at = time.monotonic()
         if buffer.rules.off:
@@ -183,14 +188,25 @@ class TurnDetector:
         rules = self.buffer.rules
         ended = self._last_turn
         self._last_turn = None
-        may_reopen = is_semantic(rules) and not rules.uninterrupted
-        if ended and may_reopen and self._assistant.can_retract(ended.entry) and self.buffer.put_back(ended.audio):
-            self._events.on_turn_reopened(ended.entry)
-            self._turn = OpenTurn(ended.turn.transcript, ended.turn.is_answer)
+        turn = self._turn = OpenTurn(self._new_transcript(), self._assistant.expects_answer)
+        if not is_semantic(rules):
             return
-        self._turn = OpenTurn(self._new_transcript(), self._assistant.expects_answer)
-        if is_semantic(rules) and self._assistant.is_talking:
-            self._turn.overlap = OverlapClassifier(self._transcriber, self.buffer, self._spawn)
+        turn.previous = None if rules.uninterrupted else ended
+        if not self._assistant.has_sent_output and self._try_join(turn):
+            return
+        if self._assistant.is_talking:
+            turn.overlap = OverlapClassifier(self._transcriber, self.buffer, self._spawn)
+
+    def _try_join(self, turn: OpenTurn) -> bool:
+        """Take the previous turn and its reply back, since the caller was only pausing."""
+        ended = turn.previous
+        turn.previous = None
+        if not (ended and self._assistant.can_retract(ended.entry) and self.buffer.put_back(ended.audio)):
+            return False
+        turn.transcript = ended.turn.transcript
+        turn.is_answer = ended.turn.is_answer
+        self._events.on_turn_reopened(ended.entry)
+        return True
 
     def _cancel_pause(self) -> None:
         """Cancel the work that was started for the pause."""
@@ -237,6 +253,9 @@ class TurnDetector:
         is_over = self._silence_ms >= MAX_REPLY_WAIT_MS or self._input_has_ended
         if self._is_too_long or (verdict == "interruption" and not self._assistant.is_uninterruptible):
             turn.is_announced = True
+            if turn.overlap and not (turn.is_answer or has_stop_word(turn.overlap.transcript)):
+                self._try_join(turn)
+            turn.previous = None
             self._events.emit(LiveEvent(speech_started=Moment(item_id=turn.id, ms=int(self.buffer.start_ms))))
             self._events.on_turn_started()
         elif turn.overlap and verdict and verdict != "interruption" and is_over:

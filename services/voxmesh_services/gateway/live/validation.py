@@ -13,6 +13,7 @@ from voxmesh.errors import InvalidInput
 from voxmesh.v1.live_pb2 import Item, LiveSettings
 from voxmesh_services.gateway.live.endpointing import EAGERNESS
 from voxmesh_services.gateway.live.history import Entry, new_id
+from voxmesh_services.gateway.live.microphone import NOISE_REDUCTION_LEVELS
 from voxmesh_services.gateway.routing.validation import RequestValidator
 
 MAX_ID_CHARACTERS = 128
@@ -32,6 +33,8 @@ def check_settings(validator: RequestValidator, settings: LiveSettings) -> None:
         raise InvalidInput(f"the input's rate must be from {MIN_RATE} to {MAX_RATE}")
     if settings.turn_detection.eagerness not in ("", *EAGERNESS):
         raise InvalidInput(f"turn_detection.eagerness must be one of {', '.join(EAGERNESS)}")
+    if settings.noise_reduction not in ("", *NOISE_REDUCTION_LEVELS):
+        raise InvalidInput(f"noise_reduction must be one of {', '.join(NOISE_REDUCTION_LEVELS)}")
     for name, maximum in TURN_DETECTION_MAXIMUMS.items():
         if not 0 <= getattr(settings.turn_detection, name) <= maximum:
             raise InvalidInput(f"turn_detection.{name} must be from 0 to {maximum}")

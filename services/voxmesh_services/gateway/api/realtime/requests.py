@@ -70,9 +70,13 @@ class TurnDetectionConfig(Body):
         )
 
 
+class NoiseReduction(Body):
+    type: Literal["near_field", "far_field"] = "near_field"
+
+
 class AudioInput(Body):
     format: AudioFormat = AudioFormat(rate=OUTPUT_RATE)
-    noise_reduction: dict[str, Any] | None = None  # an ignored hint: the models get the audio as it is
+    noise_reduction: NoiseReduction | None = None
     transcription: TranscriptionConfig | None = None
     turn_detection: TurnDetectionConfig | None = None
 
@@ -146,6 +150,7 @@ class Session(ThinkerBody, Extensions):
             text_only="audio" not in self.output_modalities or not responds,
             keep_history=self.truncation == "disabled",
             input_rate=audio_in.format.samples_per_second,
+            noise_reduction=audio_in.noise_reduction.type if audio_in.noise_reduction else "",
             transcribe=audio_in.transcription is not None or not responds,
             turn_detection=audio_in.turn_detection.to_rules(responds)
             if audio_in.turn_detection
