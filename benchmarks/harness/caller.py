@@ -12,7 +12,9 @@ import openai
 
 from harness.common import REPLY_TOKENS
 from harness.recordings import RATE
+from voxmesh.core.limits import OUTPUT_RATE
 
+AUDIO = "response.output_audio.delta"
 CHUNK_SECONDS = 0.02
 CHUNK_SAMPLES = int(CHUNK_SECONDS * RATE)
 NOISE_LEVEL = 3e-4  # This is -70 dB. The noise also keeps every sound out of the mesh's caches.
@@ -61,6 +63,15 @@ class RealtimeCaller:
 
     def all(self, kind: str) -> list[Any]:
         return [event for _, event in self.events if event.type == kind]
+
+    def played(self) -> list[tuple[float, float]]:
+        """Return the stretches of time in which a player had audio, if it played each piece as soon as it could."""
+        spans: list[tuple[float, float]] = []
+        for at, event in self.events:
+            if event.type == AUDIO:
+                start, end = spans.pop() if spans and at <= spans[-1][1] else (at, at)
+                spans.append((start, end + len(base64.b64decode(event.delta)) / 2 / OUTPUT_RATE))
+        return spans
 
     async def until(self, kind: str, after: float, latest: float) -> float | None:
         """Wait for an event of this type between these two times, and return its time."""

@@ -1,24 +1,28 @@
 """The speech of the callers in live.py. Sounds are float32 at RATE, and the texts are model-written."""
 
+import argparse
 import itertools
+import json
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from harness.recordings import RATE, read_manifest, to_wav
+from harness.recordings import RATE, LabelledClip, read_manifest, to_wav
 from voxmesh import Client, start_mesh
 from voxmesh.media.audio import decode_audio
 from voxmesh.transcripts.speech_windows import quietest_moment
 from voxmesh.v1.types_pb2 import Word
 from voxmesh_services.bench.prompts import QUESTIONS
 
-PIPER_VOICES = ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"]
-KOKORO_VOICES = ["af_heart", "am_michael", "bf_emma", "bm_george"]
+SPLITS = ("tuning", "test")  # No speaker or voice is in both.
+PIPER_VOICES = ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"]  # the tuning set's
+KOKORO_VOICES = ["af_sarah", "am_eric", "bf_isabella", "bm_lewis"]  # the test set's
+NUM_QUESTIONS = 20
 ALIGNER = "nvidia/parakeet-tdt-0.6b-v3"
 PAUSE_SECONDS = (0.6, 1.2)
-LONG_SECONDS = 30
 SENTENCE_SECONDS = 7  # A longer recording usually holds several sentences.
 # The bar is where a caller might stop to think.
 REQUESTS = """\
@@ -88,20 +92,14 @@ def trimmed(samples: np.ndarray) -> np.ndarray:
 
 
 def synthesize(voices: Sequence[str], texts: Sequence[str], seed: int) -> list[np.ndarray]:
-    """The voices take turns. Each family of voices needs a mesh of its own."""
-    sounds = {}
-    piper = [voice for voice in voices if voice in PIPER_VOICES]
-    kokoro = [voice for voice in voices if voice not in PIPER_VOICES]
-    for family in (piper, kokoro):
-        if not family:
-            continue
-        with start_mesh(only="speech", voice=family, log_level="warning") as mesh:
-            for index, (text, voice) in enumerate(zip(texts, itertools.cycle(voices))):
-                if voice in family:
-                    events = mesh.speak(text, voice=Path(voice).stem, seed=seed + index, sample_rate=RATE, batch=True)
-                    pcm = np.frombuffer(b"".join(event.audio for event in events), "<i2")
-                    sounds[index] = trimmed(pcm.astype(np.float32) / 32768)
-    return [sounds[index] for index in range(len(texts))]
+    """The voices take turns."""
+    sounds = []
+    with start_mesh(only="speech", voice=list(voices), log_level="warning") as mesh:
+        for index, (text, voice) in enumerate(zip(texts, itertools.cycle(voices))):
+            events = mesh.speak(text, voice=Path(voice).stem, seed=seed + index, sample_rate=RATE, batch=True)
+            pcm = np.frombuffer(b"".join(event.audio for event in events), "<i2")
+            sounds.append(trimmed(pcm.astype(np.float32) / 32768))
+    return sounds
 
 
 def room_tone(samples: np.ndarray) -> np.ndarray:
@@ -135,59 +133,67 @@ def with_pauses(
     return cases
 
 
-def long_turn(recordings: Sequence[np.ndarray], question: np.ndarray) -> np.ndarray:
-    """Join recordings and a question. Silences are cut to 0.15 s, so that none ends the turn early."""
-    step = RATE // 20
-    parts = []
-    for samples in recordings:
-        frames = samples[: len(samples) // step * step].reshape(-1, step)
-        is_loud = frames.std(1) > 0.08 * frames.std(1).max()
-        parts.append(frames[np.convolve(is_loud, np.ones(4), "same") > 0].ravel())
-    return np.concatenate([np.concatenate(parts)[: LONG_SECONDS * RATE - len(question)], question])
+def recordings_of(manifest: Path, split: str) -> list[LabelledClip]:
+    """A file's speaker is its name up to the first dash. In the order of their names, speakers alternate between sets.
+
+    A recording that repeats the words of an earlier one is taken for a noisy copy of it, and is left out.
+    """
+    speaker_of: dict[str, str] = {}
+    for entry in map(json.loads, manifest.read_text().splitlines()):
+        if entry["text"] and entry["language"] == "en":
+            speaker_of.setdefault(entry["text"], Path(entry["file"]).stem.partition("-")[0])
+    speakers = sorted(set(speaker_of.values()))[SPLITS.index(split) :: 2]
+    return [clip for clip in read_manifest(manifest) if speaker_of.pop(clip.text, None) in speakers]
 
 
-def make_sets(manifest: Path, kokoro_folder: Path | None, noises: Sequence[Path], seed: int) -> SpeechSets:
+def make_sets(manifest: Path, split: str, kokoro_folder: Path | None, noises: Sequence[Path]) -> SpeechSets:
+    seed = SPLITS.index(split)
     rng = np.random.default_rng(seed)
-    voices = PIPER_VOICES + [str(kokoro_folder / f"{name}.bin") if kokoro_folder else name for name in KOKORO_VOICES]
-    voices = list(rng.permutation(voices))
+    kokoro_voices = [str(kokoro_folder / f"{name}.bin") if kokoro_folder else name for name in KOKORO_VOICES]
+    voices = kokoro_voices if split == "test" else PIPER_VOICES
     texts = {
-        "questions": list(rng.permutation(QUESTIONS)[:42]),
-        "requests": [text.replace("| ", "") for text in REQUESTS],
-        # The extra text aligns the cycle of voices, so that both halves of a request have the same one.
-        "first halves": [text.split(" | ")[0] for text in REQUESTS] + ["And"],
-        "second halves": [text.split(" | ")[1] for text in REQUESTS],
-        "short turns": SHORT_TURNS,
-        "acknowledgements": ACKNOWLEDGEMENTS * len(voices),
-        "interruptions": INTERRUPTIONS * len(voices),
+        "questions": list(QUESTIONS[seed::2][:NUM_QUESTIONS]),
+        "requests": [text.replace("| ", "") for text in REQUESTS[seed::2]],
+        "short turns": SHORT_TURNS[seed::2],
+        "acknowledgements": [text for text in ACKNOWLEDGEMENTS for _ in voices],
+        "interruptions": [text for text in INTERRUPTIONS for _ in range(2)],
     }
     sounds = iter(synthesize(voices, [text for group in texts.values() for text in group], seed))
     spoken = {name: list(itertools.islice(sounds, len(group))) for name, group in texts.items()}
-    recordings = read_manifest(manifest)
     recorded = []
     silence = np.zeros(1, np.float32)
-    paused: dict[str, list[PausedSentence]] = {"recordings": [], "synthetic, cut": [], "synthetic, in two halves": []}
+    paused: dict[str, list[PausedSentence]] = {"recordings": [], "synthetic": []}
     with start_mesh(only="transcription", ears=ALIGNER, log_level="warning") as aligner:
-        for index in rng.permutation(len(recordings)):
-            samples = recordings[index].samples
+        for samples, _ in recordings_of(manifest, split):
             words = words_of(aligner, samples)
-            recorded.append(samples[int(words[0].start_seconds * RATE) : int(words[-1].end_seconds * RATE)])
+            recorded.append(trimmed(samples[int(words[0].start_seconds * RATE) : int(words[-1].end_seconds * RATE)]))
             paused["recordings"] += with_pauses(samples, words, room_tone(samples), rng)
         for samples in spoken["requests"]:
-            paused["synthetic, cut"] += with_pauses(samples, words_of(aligner, samples), silence, rng)
-    for before, after in zip(spoken["first halves"], spoken["second halves"], strict=False):
-        pause = np.resize(silence, int(rng.uniform(*PAUSE_SECONDS) * RATE))
-        paused["synthetic, in two halves"].append(PausedSentence(before, pause, after))
+            paused["synthetic"] += with_pauses(samples, words_of(aligner, samples), silence, rng)
     finished = {
-        "synthetic questions": spoken["questions"][:32],
-        "synthetic requests": spoken["requests"],
-        "synthetic short turns": spoken["short turns"],
+        "synthetic questions": spoken["questions"],
+        "synthetic requests and short turns": spoken["requests"] + spoken["short turns"],
         "recordings": [clip for clip in recorded if len(clip) < SENTENCE_SECONDS * RATE],
-        "30 s turns": [
-            long_turn(recorded[4 * index :] + recorded, question)
-            for index, question in enumerate(spoken["questions"][32:])
-        ],
     }
     harmless = {"acknowledgements": spoken["acknowledgements"]}
     if noises:
         harmless["noises"] = [trimmed(decode_audio(path.read_bytes(), RATE))[: 3 * RATE] for path in noises]
     return SpeechSets(finished, paused, harmless, {"synthetic": spoken["interruptions"], "recordings": recorded})
+
+
+def add_set_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--manifest", type=Path, help="JSON lines with file, text and language")
+    parser.add_argument("--split", choices=SPLITS, default="test")
+    parser.add_argument("--noises", type=Path, nargs="*", default=[], help="recordings without speech")
+    parser.add_argument("--kokoro-voices", type=Path, help="a folder of them; by default they come from the hub")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the sets, which take minutes to make")
+
+
+def load_sets(arguments: argparse.Namespace) -> SpeechSets:
+    path = arguments.cache and arguments.cache / f"{arguments.split}.pickle"
+    if path and path.exists():
+        return pickle.loads(path.read_bytes())
+    sets = make_sets(arguments.manifest, arguments.split, arguments.kokoro_voices, arguments.noises)
+    if path:
+        path.write_bytes(pickle.dumps(sets))
+    return sets

@@ -5,7 +5,6 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Iterable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import aiohttp
@@ -14,24 +13,23 @@ import numpy as np
 import psutil
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-from harness.caller import call, to_base64
+from harness.caller import AUDIO, call, to_base64
 from harness.common import print_head, print_machine, print_row
-from harness.recordings import RATE, LabelledClip, read_manifest, to_wav
-from harness.turn_sets import PausedSentence, SpeechSets, make_sets
+from harness.recordings import RATE, LabelledClip, to_wav
+from harness.turn_sets import PausedSentence, SpeechSets, add_set_options, load_sets, recordings_of
 from voxmesh import Client
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings
 from voxmesh_services.launch.launcher import Launcher
 
 T = TypeVar("T")
-PARTS = ("finished", "paused", "overlaps", "words", "cost")
 SEMANTIC = {"type": "semantic_vad"}
 SILENCE = {"type": "server_vad"}
-AUDIO = "response.output_audio.delta"
 STARTED = "input_audio_buffer.speech_started"
 STOPPED = "input_audio_buffer.speech_stopped"
 TRANSCRIPT = "conversation.item.input_audio_transcription"
-CALLERS_AT_ONCE = 3  # This applies only to the parts that time nothing.
+CALLERS_AT_ONCE = 3
+REPLY_SECONDS = 1.2  # A reply has played this long when a sound starts over it.
 MICROPHONES = 64
 
 
@@ -53,68 +51,67 @@ def milliseconds(seconds: Sequence[float], *percents: int) -> list[int]:
     return [round(1000 * value) for value in np.percentile(seconds, percents)]
 
 
-async def answer_delay(url: str, speech: np.ndarray, detection: dict[str, str]) -> tuple[float, bool]:
+async def answer_delay(url: str, speech: np.ndarray) -> tuple[float, bool]:
     """Return the seconds from the speech's end to the reply's first audio, and whether a reply interrupted it."""
-    async with call(url, detection) as caller:
+    async with call(url, SEMANTIC) as caller:
         _, end = caller.say(speech)
-        stopped_at = await caller.until(STOPPED, end, end + 5)
-        first_audio = await caller.until(AUDIO, stopped_at or end, end + 8)
-        return (first_audio or end + 8) - end, any(event.type == AUDIO and at < end for at, event in caller.events)
+        stopped_at = await caller.until(STOPPED, end, end + 4)
+        first_audio = await caller.until(AUDIO, stopped_at or end, end + 5)
+        return (first_audio or end + 5) - end, any(event.type == AUDIO and at < end for at, event in caller.events)
 
 
-async def finished(url: str, sets: SpeechSets) -> None:
-    print_head("End of speech to first audio, ms", "turns", "median", "90%", "within 1 s", "broken into", "server_vad")
+async def finished(url: str, sets: SpeechSets, is_quick: bool) -> None:
+    """One caller at a time, so that no reply waits for another."""
+    print_head("End of speech to first audio, ms", "turns", "median", "90%", "within 900 ms", "broken into")
     for name, turns in sets.finished.items():
-        results = []
-        by_silence = []
-        for index, speech in enumerate(turns):
-            results.append(await answer_delay(url, speech, SEMANTIC))
-            if index % 4 == 0:
-                by_silence.append((await answer_delay(url, speech, SILENCE))[0])
-        delays, breaks = zip(*results, strict=True)
-        quick = percent_true([delay < 1 for delay in delays])
-        print_row(name, len(turns), *milliseconds(delays, 50, 90), quick, sum(breaks), *milliseconds(by_silence, 50))
+        if is_quick and name != "synthetic questions":
+            continue
+        delays, breaks = zip(*[await answer_delay(url, speech) for speech in turns], strict=True)
+        quick = percent_true([delay <= 0.9 for delay in delays])
+        print_row(name, len(turns), *milliseconds(delays, 50, 90), quick, sum(breaks))
 
 
-async def ends_in_pause(url: str, case: PausedSentence) -> bool:
-    """Return whether the turn was ended in the pause, even if its reply had not started to play."""
+async def answered_in_pause(url: str, case: PausedSentence) -> tuple[bool, bool]:
+    """Return whether any of a reply was sent in the pause, and whether the two parts stayed two turns."""
     async with call(url, SEMANTIC) as caller:
         caller.say(case.before)
         start, end = caller.say(case.pause)
-        caller.say(case.after)
-        await asyncio.sleep(end + 0.6 - caller.now)
-        return any(start <= event.audio_end_ms / 1000 <= end + 0.1 for event in caller.all(STOPPED))
+        caller.say(case.after[:RATE])
+        await asyncio.sleep(end + 1 - caller.now)
+        is_audible = any(event.type == AUDIO and start < at < end + 0.3 for at, event in caller.events)
+        is_split = any(event.audio_start_ms / 1000 > start for event in caller.all(STARTED))
+        return is_audible, is_split
 
 
-async def paused(url: str, sets: SpeechSets) -> None:
-    print_head("Pauses inside a sentence", "pauses", "that end the turn")
+async def paused(url: str, sets: SpeechSets, is_quick: bool) -> None:
+    print_head("Pauses inside a sentence", "pauses", "that get an audible answer", "that split the turn")
     for name, cases in sets.paused.items():
-        print_row(name, len(cases), percent_true(await gather_limited(ends_in_pause(url, case) for case in cases)))
+        results = await gather_limited(answered_in_pause(url, case) for case in cases[:: 2 if is_quick else 1])
+        print_row(name, len(results), *map(percent_true, zip(*results, strict=True)))
 
 
-async def stop_delay(url: str, sound: np.ndarray) -> float | None:
-    """Return the seconds from the sound's start to speech_started, while a reply keeps the cores busy."""
-    async with call(
-        url, SEMANTIC, max_output_tokens=1000, ignore_eos=True, instructions="Tell a long story."
-    ) as caller:
+async def over_reply(url: str, sound: np.ndarray) -> tuple[float, bool]:
+    """Return the seconds from the sound's start until the reply falls silent, and whether the sound ended it."""
+    async with call(url, SEMANTIC, instructions="Tell a long story.", ignore_eos=True) as caller:
         await caller.connection.response.create()
         await caller.until(AUDIO, 0, 10)
+        await asyncio.sleep(REPLY_SECONDS)
         start, end = caller.say(sound)
-        stopped_at = await caller.until(STARTED, start, end + 0.8)
-        return stopped_at and stopped_at - start
+        ended_at = await caller.until(STARTED, start, end + 0.8)
+        dry_at = min((until for _, until in caller.played() if until > start), default=np.inf)
+        return min(dry_at, ended_at or np.inf) - start, bool(ended_at)
 
 
-async def overlaps(url: str, sets: SpeechSets) -> None:
-    print_head("Over a reply", "sounds", "that stop it", "within 600 ms", "median, ms", "90%")
+async def overlaps(url: str, sets: SpeechSets, is_quick: bool) -> None:
+    print_head("Over a reply", "sounds", "that end it", "silent within 400 ms", "median, ms", "95%")
     for name, sounds in sets.harmless.items():
-        print_row(name, len(sounds), percent_true([bool(await stop_delay(url, sound)) for sound in sounds]), "", "", "")
+        results = await gather_limited(over_reply(url, sound) for sound in sounds[:: 2 if is_quick else 1])
+        print_row(name, len(results), percent_true([has_ended for _, has_ended in results]), "", "", "")
     for name, sounds in sets.interruptions.items():
-        delays = [await stop_delay(url, sound) or np.inf for sound in sounds]
-        stopped = percent_true([delay < np.inf for delay in delays])
-        times = milliseconds([delay for delay in delays if delay < np.inf], 50, 90)
-        print_row(
-            f"interruptions, {name}", len(sounds), stopped, percent_true([delay <= 0.6 for delay in delays]), *times
-        )
+        results = await gather_limited(over_reply(url, sound) for sound in sounds[:: 2 if is_quick else 1])
+        delays, ends = zip(*results, strict=True)
+        quick = percent_true([delay <= 0.4 for delay in delays])
+        print_row(f"interruptions, {name}", len(results), percent_true(ends), quick, *milliseconds(delays, 50, 95))
 
 
 async def streamed(url: str, recording: LabelledClip) -> tuple[str, float]:
@@ -162,27 +159,30 @@ async def cost(mesh: Launcher, seconds: float = 10) -> None:
             await sending
 
 
-async def measure(mesh: Launcher, sets: SpeechSets, recordings: Sequence[LabelledClip], parts: Sequence[str]) -> None:
-    await answer_delay(mesh.http_url, sets.finished["synthetic questions"][0][:RATE], SEMANTIC)  # This warms up.
-    for part in parts:
+async def measure(mesh: Launcher, sets: SpeechSets, arguments: argparse.Namespace) -> None:
+    await answer_delay(mesh.http_url, sets.finished["synthetic questions"][0][:RATE])  # This warms up.
+    for part in arguments.parts:
         if part == "words":
-            await words(mesh, recordings)
+            await words(mesh, recordings_of(arguments.manifest, arguments.split))
         elif part == "cost":
             await cost(mesh)
         else:
-            await {"finished": finished, "paused": paused, "overlaps": overlaps}[part](mesh.http_url, sets)
+            await TURN_PARTS[part](mesh.http_url, sets, arguments.quick)
         print()
+
+
+TURN_PARTS = {"finished": finished, "paused": paused, "overlaps": overlaps}
+PARTS = (*TURN_PARTS, "words", "cost")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--manifest", type=Path, help="JSON lines with file, text and language; `cost` needs none")
-    parser.add_argument("--noises", type=Path, nargs="*", default=[], help="recordings without speech")
-    parser.add_argument("--kokoro-voices", type=Path, help="a folder of them; by default they come from the hub")
+    add_set_options(parser)
     parser.add_argument("--turn-model")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS)
+    parser.add_argument("--quick", action="store_true", help="the questions, and half of the pauses and overlaps")
     arguments = parser.parse_args()
+    arguments.parts = arguments.parts or (TURN_PARTS if arguments.quick else PARTS)
     if not arguments.manifest and arguments.parts != ["cost"]:
         parser.error("these parts need --manifest")
     print_machine()
@@ -191,9 +191,9 @@ def main() -> None:
     if not arguments.manifest:
         with launcher as mesh:
             return asyncio.run(cost(mesh))
-    sets = make_sets(arguments.manifest, arguments.kokoro_voices, arguments.noises, arguments.seed)
+    sets = load_sets(arguments)
     with launcher as mesh:
-        asyncio.run(measure(mesh, sets, read_manifest(arguments.manifest), arguments.parts))
+        asyncio.run(measure(mesh, sets, arguments))
 
 
 if __name__ == "__main__":
