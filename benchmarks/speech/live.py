@@ -99,7 +99,7 @@ async def over_reply(url: str, sound: np.ndarray) -> tuple[float, bool]:
         start, end = caller.say(sound)
         ended_at = await caller.until(STARTED, start, end + 0.8)
         dry_at = min((until for _, until in caller.played() if until > start), default=np.inf)
-        return min(dry_at, ended_at or np.inf) - start, bool(ended_at)
+        return min(dry_at, ended_at or caller.now) - start, bool(ended_at)
 
 
 async def overlaps(url: str, sets: SpeechSets, is_quick: bool) -> None:
