@@ -106,7 +106,7 @@ def _text_of(items: Sequence[str | float]) -> str:
 class ClauseTalker(Worker[ClauseTalkerState, ClauseInput]):
     """A step works on one clause, for at most about STEP_SECONDS.
 
-    Requests are not batched, since a padded batch saves almost nothing and delays the most urgent request.
+    Requests take turns, since on a CPU a padded batch saves almost nothing. `BatchingClauseTalker` batches on a GPU.
     """
 
     inputs = Edge(text=NO_TENSORS)
