@@ -1,5 +1,6 @@
 """--hooks on the cascade's real weights, in float32."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 
@@ -13,6 +14,7 @@ from helpers import (
     assert_idle,
     assert_same_audio,
     audio_of,
+    eventually,
     launch,
     metric,
     process_of,
@@ -50,6 +52,31 @@ def test_one_hook_reads_the_transcript_and_the_other_changes_what_is_shown_and_s
     assert not any(event.tokens for event in events) and events[-1].finish.usage.completion_tokens == 8
     assert_same_audio(audio_of(events), audio_of(client.speak(text_of(events), seed=1)))
     assert text_of(client.chat("Hi", forced_tokens=forced("One. Drop this. Two."), text_only=True)) == "One. Two."
+
+
+async def test_hooks_get_the_session_and_at_its_end_what_was_heard_and_played(mesh, client, tmp_path):
+    with pytest.raises(InvalidInput, match="no session"):
+        list(client.chat("whose session"))
+    story = "Once upon a time there was a dragon. It lived on a hill and counted the clouds all day long."
+    async with call(mesh, tracing={"metadata": {"customer": 7, "save_as": str(record := tmp_path / "record")}}) as line:
+        session_id = line.seen[0].session.id
+        typed = await line.add("whose session")
+        await line.connection.response.create()
+        assert (await line.until("error")).error.message == f"{session_id} of 7"
+        await line.until("response.done")
+        await line.connection.conversation.item.delete(item_id=typed)
+        [said] = (await line.respond(say=story)).output
+        await line.connection.conversation.item.truncate(item_id=said.id, content_index=0, audio_end_ms=1000)
+        await line.until("conversation.item.truncated")
+        await line.speak(question(after=0))
+        await line.until("input_audio_buffer.speech_started")
+        await line.update(instructions="Once this is answered, the gateway has all the audio.")
+    await eventually(record.exists)
+    saved_id, transcript = json.loads(record.read_text())
+    assert saved_id == session_id and [item["role"] for item in transcript] == ["user", "assistant", "user"]
+    first, played, last = (item["content"] for item in transcript)
+    assert first == "whose session" and "capital of France" in last
+    assert story.startswith(played) and len(played) < len(story) / 2
 
 
 async def test_a_live_conversation_passes_through_them(mesh):
@@ -107,7 +134,7 @@ def test_the_example_hooks():
     assert "nine to five" in upstream.bodies[0]["messages"][0]["content"]
 
 
-@pytest.mark.parametrize(("hooks", "message"), [("absent:x", "No module named 'absent'"), ("json:loads", "neither")])
+@pytest.mark.parametrize(("hooks", "message"), [("absent:x", "No module named 'absent'"), ("json:loads", "none of")])
 def test_hooks_that_cannot_be_used_stop_the_start(hooks, message):
     with pytest.raises(StartupError, match=message):
         start_mesh(only="text", thinker_url="http://127.0.0.1:1", hooks=hooks).__enter__()

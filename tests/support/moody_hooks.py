@@ -2,8 +2,10 @@
 
 import asyncio
 import itertools
+import json
 import sys
 import threading
+from pathlib import Path
 
 from voxmesh.errors import InvalidInput
 
@@ -11,8 +13,10 @@ calls = itertools.count()
 
 
 class Moody:
-    def before_thinker(self, messages):
+    def before_thinker(self, messages, session):
         question = messages[-1]["content"]
+        if question == "whose session":
+            raise InvalidInput(f"{session.id} of {session.metadata['customer']}" if session else "no session")
         if question == "hang":
             threading.Event().wait()
         if question == "fail":
@@ -34,3 +38,8 @@ class Moody:
         if "Drop" in sentence:
             return ""
         return sentence.replace("Rome", "a secret").replace("COUNT", str(next(calls)))
+
+    def after_conversation(self, transcript, session):
+        if path := session.metadata.get("save_as"):
+            Path(f"{path}.part").write_text(json.dumps([session.id, transcript]))
+            Path(f"{path}.part").rename(path)

@@ -131,7 +131,8 @@ class Service:
         mesh.begin_drain(self._settings.drain_seconds, self._settings.last_turn_seconds)
         drain = mesh.drain
         num_active = mesh.limits.num_active
-        while any(num_active.values()):
-            if time.monotonic() > (drain.last_turn_deadline if num_active["conversations"] else drain.deadline):
+        while any(num_active.values()) or mesh.hooks.unfinished:
+            has_calls = num_active["conversations"] or mesh.hooks.unfinished
+            if time.monotonic() > (drain.last_turn_deadline if has_calls else drain.deadline):
                 return
             await asyncio.sleep(DRAIN_POLL_SECONDS)

@@ -140,6 +140,26 @@ Global___LiveCheckpoint: _TypeAlias = LiveCheckpoint  # noqa: Y015
 class LiveSettings(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     INSTRUCTIONS_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     TEXT_ONLY_FIELD_NUMBER: _builtins.int
@@ -148,6 +168,7 @@ class LiveSettings(_message.Message):
     TURN_DETECTION_FIELD_NUMBER: _builtins.int
     KEEP_HISTORY_FIELD_NUMBER: _builtins.int
     NOISE_REDUCTION_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
     instructions: _builtins.str
     """the system prompt"""
     text_only: _builtins.bool
@@ -163,6 +184,10 @@ class LiveSettings(_message.Message):
     def options(self) -> _types_pb2.Options: ...
     @_builtins.property
     def turn_detection(self) -> Global___TurnDetection: ...
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """for hooks"""
+
     def __init__(
         self,
         *,
@@ -174,10 +199,11 @@ class LiveSettings(_message.Message):
         turn_detection: Global___TurnDetection | None = ...,
         keep_history: _builtins.bool = ...,
         noise_reduction: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate", "input_rate", b"input_rate", "options", b"options", "turn_detection", b"turn_detection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate", "input_rate", b"input_rate", "instructions", b"instructions", "keep_history", b"keep_history", "noise_reduction", b"noise_reduction", "options", b"options", "text_only", b"text_only", "transcribe", b"transcribe", "turn_detection", b"turn_detection"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate", "input_rate", b"input_rate", "instructions", b"instructions", "keep_history", b"keep_history", "metadata", b"metadata", "noise_reduction", b"noise_reduction", "options", b"options", "text_only", b"text_only", "transcribe", b"transcribe", "turn_detection", b"turn_detection"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__input_rate: _TypeAlias = _typing.Literal["input_rate"]  # noqa: Y015
     _WhichOneofArgType__input_rate: _TypeAlias = _typing.Literal["_input_rate", b"_input_rate"]  # noqa: Y015

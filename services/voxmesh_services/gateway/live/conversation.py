@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Self
 
 from voxmesh.core.limits import OUTPUT_RATE
@@ -13,26 +14,32 @@ from voxmesh_services.gateway.live.agreement import TimedWord
 from voxmesh_services.gateway.live.history import Entry, new_id
 from voxmesh_services.gateway.live.items import ConversationItems
 from voxmesh_services.gateway.live.microphone import Microphone
+from voxmesh_services.gateway.live.record import ConversationRecord
 from voxmesh_services.gateway.live.responder import Responder
 from voxmesh_services.gateway.live.tasks import BackgroundTasks
 from voxmesh_services.gateway.live.transcriber import LiveTranscriber
 from voxmesh_services.gateway.live.turns import TurnDetector
 from voxmesh_services.gateway.live.validation import check_settings, checked_entry
+from voxmesh_services.gateway.routing.hooks import SESSION, HookSession
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import HANDLER_LOG
 
 AUDIO_BLOCK_BYTES = 32_000  # a long chunk is processed this much at a time
+LAST_WORDS_SECONDS = 10  # a record waits this long for the transcripts that were under way at the end
 
 
 class Conversation:
     """A method that refuses a request raises, and changes nothing. Leaving the context cancels all its work."""
 
     def __init__(
-        self, mesh: Mesh, emit: Callable[[LiveEvent], None], wait_for_client: Callable[[], Awaitable[None]]
+        self, mesh: Mesh, send: Callable[[LiveEvent], None], wait_for_client: Callable[[], Awaitable[None]]
     ) -> None:
         """`wait_for_client` is the backpressure: it returns once the client has read enough of the events."""
         self._validator = mesh.validator
-        self.emit = emit
+        self._hooks = mesh.hooks
+        self._send = send
+        self._has_ended = False
+        emit = self.emit
         self.settings = LiveSettings()
         self._tasks = BackgroundTasks(self.report)
         spawn = self._tasks.spawn
@@ -44,13 +51,49 @@ class Conversation:
         self._turns = TurnDetector(mesh, self._transcriber, self, self.responder, spawn)
         self.responder.may_be_interrupted = self._turns.may_be_interrupting
         self.input_buffer = self._turns.buffer
+        request_log = HANDLER_LOG.get()
+        self._session = HookSession((request_log.session_id or request_log.id) if request_log else new_id("sess"))
+        self._record = ConversationRecord()
+        if self._hooks.keeps_records:
+            self.history.after_insert = self._record.add
+            self._items.after_delete = self._record.keep_text
 
     async def __aenter__(self) -> Self:
+        SESSION.set(self._session)
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._has_ended = True
+        if self._hooks.keeps_records:
+            await self._hooks.run_to_end(self._hand_over_record())
+        else:
+            self._cancel_work()
+
+    def _cancel_work(self) -> None:
         self._turns.reset()
         self._tasks.cancel()
+
+    async def _hand_over_record(self) -> None:
+        """The caller's last words are still transcribed, but get no reply."""
+        try:
+            self.responder.cancel_speculation()
+            if self.is_replying():
+                self.responder.cancel()
+            for entry in self.history.entries:
+                if entry.speech:  # its playback stops here
+                    self._record.keep_text(entry)
+            with suppress(TimeoutError, MeshError):
+                async with asyncio.timeout(LAST_WORDS_SECONDS):
+                    await self._flush_microphone()
+                    await self._turns.finish()
+                    await self._items.wait_for_transcripts()
+        finally:
+            self._cancel_work()
+        await self._hooks.after_conversation(self._record.transcript())
+
+    def emit(self, event: LiveEvent) -> None:
+        if not self._has_ended:
+            self._send(event)
 
     @property
     def num_audio_bytes(self) -> int:
@@ -140,6 +183,7 @@ class Conversation:
     def _configure(self, settings: LiveSettings) -> None:
         check_settings(self._validator, settings)
         self.settings = self._transcriber.settings = self.responder.settings = settings
+        self._session.metadata = dict(settings.metadata)
         self._turns.configure(settings.turn_detection, settings.input_rate or OUTPUT_RATE)
         self._microphone.configure(self.input_buffer.rate, settings.noise_reduction)
 
@@ -170,14 +214,19 @@ class Conversation:
         self._items.send_words(item_id, words, is_first)
 
     def on_pause(self, turn: Entry) -> None:
-        self.responder.speculate(turn, on_ready=self._turns.update)
+        if not self._has_ended:
+            self.responder.speculate(turn, on_ready=self._turns.update)
 
     def on_pause_cancelled(self) -> None:
         self.responder.cancel_speculation()
 
     def on_turn_ended(self, turn: Entry) -> None:
         self._items.commit(turn)
-        self.responder.respond_to_turn(turn)
+        if not self._has_ended:
+            self.responder.respond_to_turn(turn)
 
     def on_turn_reopened(self, turn: Entry) -> None:
+        assert self.responder.reply is not None
+        self._record.discard(turn)
+        self._record.discard(self.responder.reply.entry)
         self.responder.retract(turn)

@@ -53,6 +53,7 @@ class Entry:
 class History:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
+        self.after_insert: Callable[[Entry], None] = lambda _: None
 
     def __getitem__(self, item_id: str) -> Entry:
         for entry in self.entries:
@@ -70,6 +71,7 @@ class History:
             self.entries.append(entry)
         else:
             self.entries.insert(self.entries.index(self[previous_id]) + 1 if previous_id else 0, entry)
+        self.after_insert(entry)
 
     def id_before(self, item_id: str) -> str:
         index = self.entries.index(self[item_id])

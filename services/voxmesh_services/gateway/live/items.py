@@ -25,6 +25,7 @@ class ConversationItems:
         self._spawn = spawn
         self._backlog: dict[Entry, tuple[asyncio.Task[None], int]] = {}  # the task that transcribes each, and its size
         self.before_delete: Callable[[Entry], None] = lambda _: None
+        self.after_delete: Callable[[Entry], None] = lambda _: None
 
     def add(self, entry: Entry, previous_id: str | None) -> None:
         """Add an item that the client sent."""
@@ -53,6 +54,7 @@ class ConversationItems:
             self.before_delete(entry)
             if entry in self.history.entries:
                 self.history.entries.remove(entry)
+                self.after_delete(entry)
                 self._emit(LiveEvent(deleted=entry.id))
                 if entry.encoding:
                     entry.encoding.cancel()
@@ -68,6 +70,10 @@ class ConversationItems:
         backlog = self._backlog.values()
         while len(backlog) > MAX_BACKLOG_ITEMS or sum(size for _, size in backlog) > MAX_BACKLOG_BYTES:
             await asyncio.wait([task for task, _ in backlog], return_when=asyncio.FIRST_COMPLETED)
+
+    async def wait_for_transcripts(self) -> None:
+        while self._backlog:
+            await asyncio.wait([task for task, _ in self._backlog.values()])
 
     def _after_insert(self, entry: Entry) -> None:
         if entry.encoding:

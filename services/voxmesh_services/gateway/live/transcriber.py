@@ -102,11 +102,11 @@ class LiveTranscriber:
             raise
 
     async def add_transcript(self, entry: Entry) -> None:
-        """Transcribe, for the client alone, any audio that an entry still holds after its encoding."""
+        """Transcribe, for the client or a hook, any audio that an entry still holds after its encoding."""
         final_pass = entry.final_pass
         entry.final_pass = None
         clips = [part.media.file for part in entry.message.parts if part.media.kind == "audio"]
-        if not (clips and self.settings.transcribe):
+        if not (clips and (self.settings.transcribe or self._mesh.hooks.keeps_records)):
             return
         if final_pass:
             entry.words = await final_pass()

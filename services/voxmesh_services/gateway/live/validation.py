@@ -1,5 +1,7 @@
 """Checks of what a live client sends."""
 
+from itertools import chain
+
 from voxmesh.core.limits import (
     MAX_HISTORY_BYTES,
     MAX_MEDIA_ITEMS,
@@ -17,6 +19,7 @@ from voxmesh_services.gateway.live.microphone import NOISE_REDUCTION_LEVELS
 from voxmesh_services.gateway.routing.validation import RequestValidator
 
 MAX_ID_CHARACTERS = 128
+MAX_METADATA_CHARACTERS = 2**16
 MAX_ITEM_PARTS = 128
 TURN_DETECTION_MAXIMUMS = {
     "threshold": 1,
@@ -29,6 +32,7 @@ TURN_DETECTION_MAXIMUMS = {
 def check_settings(validator: RequestValidator, settings: LiveSettings) -> None:
     validator.check_options(settings.options, speaks=not settings.text_only)
     check_size("the instructions", len(settings.instructions), MAX_PROMPT_CHARACTERS, "characters")
+    check_size("the metadata", sum(map(len, chain(*settings.metadata.items()))), MAX_METADATA_CHARACTERS, "characters")
     if settings.HasField("input_rate") and not MIN_RATE <= settings.input_rate <= MAX_RATE:
         raise InvalidInput(f"the input's rate must be from {MIN_RATE} to {MAX_RATE}")
     if settings.turn_detection.eagerness not in ("", *EAGERNESS):

@@ -3,13 +3,16 @@
 import asyncio
 import difflib
 import inspect
+import logging
 import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import permutations
 from typing import Any
@@ -21,25 +24,40 @@ from voxmesh.errors import MeshError, StartupError, TimedOut
 from voxmesh.v1.types_pb2 import Media, Message, Part, ToolCall
 from voxmesh_services.gateway.routing.callers import CALLER
 
-HOOK_NAMES = ("before_thinker", "filter_text")
+log = logging.getLogger(__name__)
+HOOK_NAMES = ("before_thinker", "filter_text", "after_conversation")
+OPTIONAL_PARAMETERS = {"caller", "session"}
 MISSPELLING_SIMILARITY = 0.8  # filter_txt is above this, and a helper such as filter_cards is below
 MAX_THREADS = 4096  # a thread cannot be stopped, so each call that hangs keeps one
+
+
+@dataclass
+class HookSession:
+    """What a hook's `session` parameter gets in a live conversation."""
+
+    id: str
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+SESSION: ContextVar[HookSession | None] = ContextVar("hook_session", default=None)
 
 
 class Hooks:
     def __init__(self, settings: Settings) -> None:
         self._timeout_seconds = settings.hook_seconds
         self._hooks = _load_hooks(settings.hooks) if settings.hooks else {}
-        self._takes_caller = {name: _takes_caller(name, hook) for name, hook in self._hooks.items()}
+        self._parameters = {name: _optional_parameters(name, hook) for name, hook in self._hooks.items()}
         self.changes_messages = "before_thinker" in self._hooks
         self.filters_text = "filter_text" in self._hooks
+        self.keeps_records = "after_conversation" in self._hooks
+        self.unfinished: set[asyncio.Task[None]] = set()  # a drain waits for these
         if self._hooks:
             self._threads = ThreadPoolExecutor(MAX_THREADS, "hook")
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_forever, name="async hooks", daemon=True).start()
 
     async def before_thinker(self, messages: Sequence[Message]) -> Sequence[Message]:
-        dicts = [_to_dict(message) for message in messages]
+        dicts = [message_to_dict(message) for message in messages]
         result = await self._call("before_thinker", dicts)
         try:
             changed = [_to_message(fields) for fields in (dicts if result is None else result)]
@@ -58,10 +76,23 @@ class Hooks:
             raise MeshError(f"the hook filter_text must return a str, and returned {type(result).__name__}")
         return sentence.replace(words, result, 1) if result else ""
 
+    async def run_to_end(self, work: Coroutine[Any, Any, None]) -> None:
+        """Await the work. It goes on if the handler is cancelled, as when its client hangs up."""
+        task = asyncio.create_task(work)
+        self.unfinished.add(task)
+        task.add_done_callback(self.unfinished.discard)
+        await asyncio.shield(task)
+
+    async def after_conversation(self, transcript: list[dict[str, Any]]) -> None:
+        """No client is left to tell of a failure, so it is logged."""
+        try:
+            await self._call("after_conversation", transcript)
+        except MeshError as error:
+            log.error("a conversation's record may be lost: the hook after_conversation ended with %s", error.code)
+
     async def _call(self, name: str, argument: Any) -> Any:
-        hook = self._hooks[name]
-        if self._takes_caller[name]:
-            hook = partial(hook, caller=CALLER.get().name)
+        context = {"caller": CALLER.get().name, "session": SESSION.get()}
+        hook = partial(self._hooks[name], **{parameter: context[parameter] for parameter in self._parameters[name]})
 
         def call() -> Any:
             with _as_mesh_error(name):
@@ -114,7 +145,7 @@ def _load_hooks(path: str) -> dict[str, Callable[..., Any]]:
                 "If it is a helper, start its name with an underscore"
             )
     if not hooks:
-        raise StartupError(f"--hooks {path} has neither a before_thinker nor a filter_text method")
+        raise StartupError(f"--hooks {path} has none of the methods {', '.join(HOOK_NAMES)}")
     return hooks
 
 
@@ -123,16 +154,16 @@ def _spellings(name: str) -> list[str]:
     return ["".join(words) for words in permutations(name.split("_"))]
 
 
-def _takes_caller(name: str, hook: Callable[..., Any]) -> bool:
+def _optional_parameters(name: str, hook: Callable[..., Any]) -> set[str]:
     if not callable(hook):
         raise StartupError(f"the hook {name} must be a method, and is a {type(hook).__name__}")
     try:
-        return "caller" in list(inspect.signature(hook).parameters)[1:]
+        return OPTIONAL_PARAMETERS.intersection(list(inspect.signature(hook).parameters)[1:])
     except ValueError:  # some built-in functions have no signature
-        return False
+        return set()
 
 
-def _to_dict(message: Message) -> dict[str, Any]:
+def message_to_dict(message: Message) -> dict[str, Any]:
     parts = [part.media if part.HasField("media") else part.text for part in message.parts]
     texts = [part for part in parts if isinstance(part, str)]
     fields: dict[str, Any] = {"role": message.role, "content": "\n".join(texts) if texts == parts else parts}

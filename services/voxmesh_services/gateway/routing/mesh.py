@@ -46,12 +46,12 @@ class Mesh:
         self.settings = self._given_settings = settings
         self.model = settings.model
         self.keys = ApiKeys(settings)
-        self._hooks = Hooks(settings)
+        self.hooks = Hooks(settings)
         wire = WireOptions(settings.mesh_secret, settings.silence_seconds)
         max_calls = CALLS_PER_REQUEST * settings.max_requests_with_turns
         self.caller = Caller(settings.stream_window, max_calls, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
-        self.validator = RequestValidator(self.replicas, self._hooks.filters_text)
+        self.validator = RequestValidator(self.replicas, self.hooks.filters_text)
         self.drain = Drain()
         self.limits = ConcurrencyLimits(settings, self.drain, self.keys)
         self.vad = VadBatcher()
@@ -103,7 +103,7 @@ class Mesh:
             raise InvalidInput("resume: a reply that passes through hooks or comes from --thinker-url cannot resume")
         request: ReplyRequest
         if self.settings.hooks or (speaks and not replayable):
-            request = RelayedChat(self._backend, chat, media, self._hooks, self.validator, self._becomes_text)
+            request = RelayedChat(self._backend, chat, media, self.hooks, self.validator, self._becomes_text)
         else:
             plan = ChatPlan(self._backend, chat.messages, media, self._becomes_text, SPEECH_STAGES if speaks else ())
             request = ReplyRequest(self._backend, chat.options, plan, chat.messages, speaks)

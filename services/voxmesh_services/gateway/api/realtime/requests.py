@@ -116,9 +116,13 @@ class Session(ThinkerBody, Extensions):
     include: list[Literal["item.input_audio_transcription.logprobs"]] = []
     timeline: bool = False
     reasoning: ReasoningConfig | None = None
-    # These hints are accepted and ignored.
-    tracing: Literal["auto"] | dict[str, Any] | None = None
-    expires_at: int | None = None
+    tracing: Literal["auto"] | dict[str, Any] | None = None  # hooks get its metadata
+    expires_at: int | None = None  # accepted and ignored
+
+    def _metadata(self) -> dict[str, str]:
+        metadata = self.tracing.get("metadata") if isinstance(self.tracing, dict) else None
+        fields = metadata.items() if isinstance(metadata, dict) else ()
+        return {name: value if isinstance(value, str) else json.dumps(value) for name, value in fields}
 
     def updated(self, changes: dict[str, Any]) -> "Session":
         text = json.dumps(_merged(self.model_dump(), changes), ensure_ascii=False)
@@ -146,6 +150,7 @@ class Session(ThinkerBody, Extensions):
         responds = self.type == "realtime"
         return LiveSettings(
             instructions=self.instructions,
+            metadata=self._metadata(),
             options=options,
             text_only="audio" not in self.output_modalities or not responds,
             keep_history=self.truncation == "disabled",
