@@ -131,6 +131,7 @@ def test_the_sampled_frames_stand_for_all_frames_once():
     [
         ("en-us", "Joe chose water today.", "ʤˈO ʧˈOz wˈɔTəɹ tədˈA."),
         ("en-gb-x-rp", "Go there.", "ɡˌQ ðˈɛː."),
+        ("en-us", "I know I'm right, and I like my idea.", "ˌI nˈO ˌIm ɹˈIt, ænd ˌI lˈIk mI Idˈiə."),
         ("es", "Mucho gusto.", "mˈuʧo ɣˈusto."),
         ("en-us", "[[kˈOkəɹO]].", "kˈOkəɹO."),
     ],

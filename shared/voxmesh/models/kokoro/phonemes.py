@@ -14,6 +14,8 @@ SYMBOLS = {
     "en-gb-x-rp": ENGLISH | {"eə": "ɛː", "iə": "ɪə", "æ": "a"},
     "it": DIGRAPHS | {"dz": "ʣ", "ts": "ʦ", "ss": "S"},
 }
+# The model was trained on "I" and "I'm" with a secondary stress, and swallows the word without one.
+UNSTRESSED_PRONOUN = re.compile(r"(?<!\w)I(?![^\Wˈˌ]*[ˈˌ])")
 
 
 def symbols_of(text: str, language: str) -> str:
@@ -21,4 +23,5 @@ def symbols_of(text: str, language: str) -> str:
     table = SYMBOLS.get(language, DIGRAPHS)
     ipa = " ".join("".join(sentence).strip() for sentence in phonemize(text, language))
     ipa = ipa.replace(unicodedata.normalize("NFD", "ç"), "ç").replace("g", "ɡ")
-    return re.sub("|".join(sorted(table, key=len, reverse=True)), lambda match: table[match[0]], ipa)
+    symbols = re.sub("|".join(sorted(table, key=len, reverse=True)), lambda match: table[match[0]], ipa)
+    return UNSTRESSED_PRONOUN.sub("ˌI", symbols) if language.startswith("en") else symbols
