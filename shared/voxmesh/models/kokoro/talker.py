@@ -82,8 +82,8 @@ class KokoroVoice(TalkerVoice):
 
 class KokoroTalker(BatchingClauseTalker):
     outputs = PROSODY_EDGE
-    # A clause plays only once all of it is decoded, so clauses start shorter and grow more slowly than Piper's.
-    clause_lengths = ClauseLengths(first_words=6, min_words_before_comma=3, base_words=3, growth_factor=1, max_words=32)
+    # A clause plays only once all of it is decoded, so clauses start shorter than Piper's.
+    clause_lengths = ClauseLengths(first_words=5, min_words_before_comma=3, base_words=3, growth_factor=2, max_words=32)
 
     def __init__(self, files: KokoroFiles, kernels: Kernels, lexicon: Lexicon | None = None) -> None:
         self.kernels = kernels
