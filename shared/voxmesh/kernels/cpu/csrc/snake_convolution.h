@@ -34,33 +34,24 @@ INLINE vec activate_row(const InstanceNorm *n, int row, float *y) {
     return squares;
 }
 
-INLINE void stage_pair(vec left, vec right, int *words, const int is_int16) {
-    if (is_int16) {
-        store_shorts(round_lanes(left), words);
-        store_shorts(round_lanes(right), words + LANES / 2);
-    } else {
-        ((vec *)words)[0] = left;
-        ((vec *)words)[1] = right;
-    }
-}
-
-// Stages `gain` times the spectrum of PANEL channels, as one row for each product. The complex bins come out doubled.
-INLINE void transform(const float *x, size_t width, float gain, int *staged, size_t stride, const int is_int16, const int size) {
+// Writes `gain` times the spectrum of PANEL channels, as [product][2]. The complex bins come out doubled.
+INLINE void transform(const float *x, size_t width, float gain, vec *spectrum, const int size) {
     vec re[MAX_FFT_SIZE], im[MAX_FFT_SIZE];
     UNROLL_FFT for (int i = 0; i < size; i++) {
         re[i] = ((const vec *)(x + i * width))[0] * gain;
         im[i] = ((const vec *)(x + i * width))[1] * gain;
     }
     fft(re, im, size);
-    stage_pair(re[0], im[0], staged, is_int16);
-    stage_pair(re[1], im[1], staged += stride, is_int16);
+    spectrum[0] = re[0], spectrum[1] = im[0];
+    spectrum[2] = re[1], spectrum[3] = im[1];
     UNROLL_FFT for (int bin = 1; bin < size / 2; bin++) {
         const int at = bin_position(bin, size), mirror = bin_position(size - bin, size);
         const vec left_a = re[at] + re[mirror], left_b = im[at] - im[mirror];
         const vec right_a = im[at] + im[mirror], right_b = re[mirror] - re[at];
-        stage_pair(left_a + left_b, right_a + right_b, staged += stride, is_int16);
-        stage_pair(left_a, right_a, staged += stride, is_int16);
-        stage_pair(left_b, right_b, staged += stride, is_int16);
+        vec *row = spectrum + 2 * (3 * bin - 1);
+        row[0] = left_a + left_b, row[1] = right_a + right_b;
+        row[2] = left_a, row[3] = right_a;
+        row[4] = left_b, row[5] = right_b;
     }
 }
 
@@ -86,6 +77,17 @@ INLINE void invert(const vec *products, size_t stride, vec *rows, const int size
 #define WITH_CONSTANT_SIZE(size, function, ...) \
     (size == 8 ? function(__VA_ARGS__, 8) : size == 16 ? function(__VA_ARGS__, 16) : function(__VA_ARGS__, 32))
 
+static __attribute__((noinline)) void stage_panel(const SnakeConvolution *c, const float *x, float gain, int *staged, size_t stride) {
+    vec spectrum[3 * MAX_FFT_SIZE];
+    WITH_CONSTANT_SIZE(c->size, transform, x, c->norm.width, gain, spectrum);
+    const int is_int16 = c->m->format == INT16, num_products = count_products(c->size);
+    for (int p = 0; p < num_products; p++, staged += stride)
+        UNROLL for (int side = 0; side < 2; side++) {
+            if (is_int16) store_shorts(round_lanes(spectrum[2 * p + side]), staged + side * LANES / 2);
+            else ((vec *)staged)[side] = spectrum[2 * p + side];
+        }
+}
+
 // Stages the spectra of `count` windows as [product][window][words], with `stride` words between products.
 static void stage_windows(const SnakeConvolution *c, int first, int count, int *staged, size_t stride, float *scales) {
     const int is_int16 = c->m->format == INT16, overlap = c->taps - 1;
@@ -105,14 +107,12 @@ static void stage_windows(const SnakeConvolution *c, int first, int count, int *
         for (int i = 0; i < c->size; i++) total += squares[i];
         // By Parseval's theorem no staged row has a larger norm than this.
         scales[w] = is_int16 ? (2 * sqrtf(sum_of_lanes(total) * c->size) + TINY) / ROW_NORM : 1;
-        for (size_t k = 0; k < width; k += PANEL) {
-            int *row = staged + w * words + (is_int16 ? k / 2 : k);
-            WITH_CONSTANT_SIZE(c->size, transform, x + k, width, 1 / scales[w], row, stride, is_int16);
-        }
+        for (size_t k = 0; k < width; k += PANEL)
+            stage_panel(c, x + k, 1 / scales[w], staged + w * words + (is_int16 ? k / 2 : k), stride);
     }
 }
 
-static void store_window(const SnakeConvolution *c, const vec *products, size_t stride, int window, int column) {
+static __attribute__((noinline)) void store_window(const SnakeConvolution *c, const vec *products, size_t stride, int window, int column) {
     vec rows[2 * MAX_FFT_SIZE];
     WITH_CONSTANT_SIZE(c->size, invert, products, stride, rows);
     const vec *bias = (const vec *)(c->bias + column);
