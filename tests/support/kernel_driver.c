@@ -55,6 +55,37 @@ static void signals(int format) {
     show("attend_memory", format, y, QUERIES * HEADS * DIM);
 }
 
+// With one tap that is not zero, every bin's matrix is known without a transform: this convolution is a delayed product.
+static void snake_convolutions(int format) {
+    enum { ROWS = 700, WIDTH = 64 };
+    for (int size = 8; size <= MAX_FFT_SIZE; size *= 2) {
+        const int products = count_products(size), taps = size / 4 + 1;
+        const float *first_tap = randoms(WIDTH * WIDTH, 0.25f);
+        float *weights = malloc(sizeof(float) * products * WIDTH * WIDTH), *vectors = randoms(4 * WIDTH, 0.5f);
+        for (int output = 0; output < WIDTH; output++)
+            for (int p = 0; p < products; p++) {
+                const float factor = (p < 2 ? 1 : p % 3 ? 0.5f : -0.5f) / size;
+                float *row = weights + ((output / PANEL * products + p) * PANEL + output % PANEL) * WIDTH;
+                for (int k = 0; k < WIDTH; k++) row[k] = factor * first_tap[output * WIDTH + k];
+            }
+        Matrix m = {0, 0, products * WIDTH, WIDTH, format, 1, 1};
+        m.weights = malloc(matrix_bytes(&m));
+        pack(&m, weights, 0, m.outputs, THREADS);
+        for (int c = 0; c < WIDTH; c++) vectors[2 * WIDTH + c] += 1;  // alpha divides
+        float *y = randoms(ROWS * WIDTH, 1);
+        if (snake_convolution(&m, size, taps, 3, randoms(ROWS * WIDTH, 4), vectors, 0, 1e-5f, ROWS, y, 0, y, THREADS)) abort();
+        show("snake_convolution", format, y, ROWS * WIDTH);
+    }
+}
+
+static void lstm_steps(int format) {
+    enum { ROWS = 9, WIDTH = 32 };
+    Matrix m = random_matrix(4 * WIDTH, WIDTH, format, 1, 1);
+    float y[ROWS * WIDTH];
+    lstm(&m, randoms(ROWS * 4 * WIDTH, 2), ROWS, y);
+    show("lstm", format, y, ROWS * WIDTH);
+}
+
 static void activations(void) {
     float y[5 * 19];
     gated_tanh(randoms(2 * 5 * 19, 4), 5, 19, y, THREADS);
@@ -165,4 +196,8 @@ int main(void) {
     recurrent_layer();
     cross_layers();
     draws();
+    snake_convolutions(FLOAT16);
+    snake_convolutions(INT16);
+    lstm_steps(FLOAT16);
+    lstm_steps(INT16);
 }
