@@ -50,8 +50,8 @@ def attach(page, name, kind, content):
 
 
 def wait_for_state(page, condition):
-    state = page.evaluate_handle("async () => (await import('/playground/page.js')).state")
-    page.wait_for_function(f"(state) => {condition}", arg=state, timeout=90_000)
+    module = page.evaluate_handle("() => import('/playground/page.js')")
+    page.wait_for_function(f"({{ state, player }}) => {condition}", arg=module, timeout=90_000)
 
 
 def wait_until_played(page, seconds):
@@ -173,6 +173,7 @@ def test_a_reload_marks_the_reply_as_cut_and_keeps_the_draft(page):
 def test_a_message_that_is_too_long_is_refused_alone(page):
     type_and_send(page, "What is the capital of France?")
     expect(page.locator(".assistant")).to_contain_text("Paris")
+    wait_for_state(page, "!state.reply.isOpen && !player.isPlaying")  # or the model would copy a reply that was cut
     type_and_send(page, long_text := " ".join(["word"] * 12_000))
     expect(page.locator(".error")).to_contain_text(re.compile("The message was not taken: .* does not fit"))
     assert page.input_value("#text") == long_text

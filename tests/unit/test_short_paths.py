@@ -39,7 +39,7 @@ def test_base64_may_be_wrapped_in_lines_but_hold_nothing_else():
 def test_deferred_chunks_give_the_frames_of_appended_ones():
     rng = np.random.default_rng(0)
     fast_path, slow_path, num_deferred = InputBuffer(), InputBuffer(), 0
-    for size in rng.choice([960, 960, 960, 961, 4000], 200):
+    for size in rng.choice([960, 960, 960, 962, 4000], 200):  # `Microphone` holds back an odd byte
         pcm = rng.bytes(size)
         frames = slow_path.append(pcm, 80)
         if fast_path.try_defer(pcm, 80):
