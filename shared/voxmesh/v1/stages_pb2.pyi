@@ -413,7 +413,7 @@ class Description(_message.Message):
 
     @_builtins.property
     def languages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """that an encoder can be told to expect, if it lists them"""
+        """that an encoder can be told to expect, or a talker to speak, if it lists them"""
 
     def __init__(
         self,

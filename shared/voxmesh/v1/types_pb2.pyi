@@ -417,6 +417,11 @@ class Options(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    CLONE_FIELD_NUMBER: _builtins.int
+    ENCODED_VOICE_FIELD_NUMBER: _builtins.int
+    SPEECH_LANGUAGE_FIELD_NUMBER: _builtins.int
+    IS_WHOLE_TEXT_FIELD_NUMBER: _builtins.int
     seed: _builtins.int
     max_tokens: _builtins.int
     ignore_eos: _builtins.bool
@@ -460,6 +465,12 @@ class Options(_message.Message):
     """such as none, low or high; for a server at --thinker-url"""
     user: _builtins.str
     """the caller's name for its end user, for a server at --thinker-url"""
+    instructions: _builtins.str
+    """how to speak, for a talker that `takes_instructions`; other talkers ignore them"""
+    speech_language: _builtins.str
+    """an ISO 639-1 code among the talker's `languages`; empty for automatic"""
+    is_whole_text: _builtins.bool
+    """all the text to speak is known, so the talker may wait for it"""
     @_builtins.property
     def thinker(self) -> Global___Sampling: ...
     @_builtins.property
@@ -479,6 +490,14 @@ class Options(_message.Message):
     @_builtins.property
     def resume(self) -> Global___Checkpoint:
         """For `Chat` and `Speak`: go on from here, and give each event a `checkpoint`. It is empty for a new reply."""
+
+    @_builtins.property
+    def clone(self) -> Global___VoiceSample:
+        """speak in this recording's voice, and not in `voice`"""
+
+    @_builtins.property
+    def encoded_voice(self) -> Global___EncodedVoice:
+        """The gateway sets the next three for the stages, and ignores a client's."""
 
     def __init__(
         self,
@@ -513,10 +532,15 @@ class Options(_message.Message):
         resume: Global___Checkpoint | None = ...,
         reasoning_effort: _builtins.str = ...,
         user: _builtins.str = ...,
+        instructions: _builtins.str = ...,
+        clone: Global___VoiceSample | None = ...,
+        encoded_voice: Global___EncodedVoice | None = ...,
+        speech_language: _builtins.str = ...,
+        is_whole_text: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "hearing", b"hearing", "json_format", b"json_format", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "talker", b"talker", "thinker", b"thinker", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "clone", b"clone", "encoded_voice", b"encoded_voice", "hearing", b"hearing", "json_format", b"json_format", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "speed", b"speed", "talker", b"talker", "thinker", b"thinker", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "detect_language", b"detect_language", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "json_format", b"json_format", "language", b"language", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "previous_text", b"previous_text", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speed", b"speed", "stop", b"stop", "talker", b"talker", "text_format", b"text_format", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "user", b"user", "voice", b"voice", "word_times", b"word_times"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_max_frames", b"_max_frames", "_max_tokens", b"_max_tokens", "_sample_rate", b"_sample_rate", "_seed", b"_seed", "_speed", b"_speed", "_timeout_seconds", b"_timeout_seconds", "batch", b"batch", "chat_template_kwargs", b"chat_template_kwargs", "clone", b"clone", "detect_language", b"detect_language", "encoded_voice", b"encoded_voice", "forced_tokens", b"forced_tokens", "hearing", b"hearing", "ignore_eos", b"ignore_eos", "instructions", b"instructions", "is_whole_text", b"is_whole_text", "json_format", b"json_format", "language", b"language", "logprobs", b"logprobs", "max_frames", b"max_frames", "max_tokens", b"max_tokens", "previous_text", b"previous_text", "reasoning_effort", b"reasoning_effort", "required_tool", b"required_tool", "resume", b"resume", "sample_rate", b"sample_rate", "seed", b"seed", "single_tool_call", b"single_tool_call", "speech_language", b"speech_language", "speed", b"speed", "stop", b"stop", "talker", b"talker", "text_format", b"text_format", "thinker", b"thinker", "timeline", b"timeline", "timeout_seconds", b"timeout_seconds", "tool_required", b"tool_required", "tools", b"tools", "user", b"user", "voice", b"voice", "word_times", b"word_times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -548,6 +572,69 @@ class Options(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
 Global___Options: _TypeAlias = Options  # noqa: Y015
+
+@_typing.final
+class VoiceSample(_message.Message):
+    """A recording of a voice to clone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AUDIO_FIELD_NUMBER: _builtins.int
+    TRANSCRIPT_FIELD_NUMBER: _builtins.int
+    TRANSCRIBE_FIELD_NUMBER: _builtins.int
+    audio: _builtins.bytes
+    """a file"""
+    transcript: _builtins.str
+    """what the recording says; with it, the clone follows the recording more closely"""
+    transcribe: _builtins.bool
+    """the mesh's recogniser supplies the transcript"""
+    def __init__(
+        self,
+        *,
+        audio: _builtins.bytes = ...,
+        transcript: _builtins.str = ...,
+        transcribe: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "transcribe", b"transcribe", "transcript", b"transcript"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VoiceSample: _TypeAlias = VoiceSample  # noqa: Y015
+
+@_typing.final
+class EncodedVoice(_message.Message):
+    """What a talker made of a voice sample. It travels with each request, so any replica can speak in that voice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEAKER_EMBEDDING_FIELD_NUMBER: _builtins.int
+    CODES_FIELD_NUMBER: _builtins.int
+    TRANSCRIPT_FIELD_NUMBER: _builtins.int
+    transcript: _builtins.str
+    @_builtins.property
+    def speaker_embedding(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """empty if the model has no speaker encoder"""
+
+    @_builtins.property
+    def codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """the sample's frames, end to end; empty without a transcript"""
+
+    def __init__(
+        self,
+        *,
+        speaker_embedding: _abc.Iterable[_builtins.float] | None = ...,
+        codes: _abc.Iterable[_builtins.int] | None = ...,
+        transcript: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["codes", b"codes", "speaker_embedding", b"speaker_embedding", "transcript", b"transcript"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodedVoice: _TypeAlias = EncodedVoice  # noqa: Y015
 
 @_typing.final
 class Checkpoint(_message.Message):
@@ -1213,6 +1300,9 @@ class Capabilities(_message.Message):
     TAKES_JSON_FORMAT_FIELD_NUMBER: _builtins.int
     GIVES_LOGPROBS_FIELD_NUMBER: _builtins.int
     KEEPS_MEDIA_FIELD_NUMBER: _builtins.int
+    TAKES_INSTRUCTIONS_FIELD_NUMBER: _builtins.int
+    CLONES_VOICES_FIELD_NUMBER: _builtins.int
+    DESIGNS_VOICES_FIELD_NUMBER: _builtins.int
     replayable: _builtins.bool
     """given the same input and seed it repeats its output, so a request can resume on it"""
     takes_speed: _builtins.bool
@@ -1233,6 +1323,12 @@ class Capabilities(_message.Message):
     gives_logprobs: _builtins.bool
     keeps_media: _builtins.bool
     """by its digest"""
+    takes_instructions: _builtins.bool
+    """of how to speak"""
+    clones_voices: _builtins.bool
+    """from any recording"""
+    designs_voices: _builtins.bool
+    """from instructions; it keeps such a voice by continuing a sample of it"""
     def __init__(
         self,
         *,
@@ -1249,10 +1345,13 @@ class Capabilities(_message.Message):
         takes_json_format: _builtins.bool = ...,
         gives_logprobs: _builtins.bool = ...,
         keeps_media: _builtins.bool = ...,
+        takes_instructions: _builtins.bool = ...,
+        clones_voices: _builtins.bool = ...,
+        designs_voices: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "context_tokens", b"context_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "blends_voices", b"blends_voices", "context_tokens", b"context_tokens", "gives_logprobs", b"gives_logprobs", "gives_tokens", b"gives_tokens", "keeps_media", b"keeps_media", "replayable", b"replayable", "takes_images", b"takes_images", "takes_json_format", b"takes_json_format", "takes_prompt", b"takes_prompt", "takes_speed", b"takes_speed", "takes_temperature", b"takes_temperature", "takes_tools", b"takes_tools", "translates", b"translates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens", "blends_voices", b"blends_voices", "clones_voices", b"clones_voices", "context_tokens", b"context_tokens", "designs_voices", b"designs_voices", "gives_logprobs", b"gives_logprobs", "gives_tokens", b"gives_tokens", "keeps_media", b"keeps_media", "replayable", b"replayable", "takes_images", b"takes_images", "takes_instructions", b"takes_instructions", "takes_json_format", b"takes_json_format", "takes_prompt", b"takes_prompt", "takes_speed", b"takes_speed", "takes_temperature", b"takes_temperature", "takes_tools", b"takes_tools", "translates", b"translates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__context_tokens: _TypeAlias = _typing.Literal["context_tokens"]  # noqa: Y015
     _WhichOneofArgType__context_tokens: _TypeAlias = _typing.Literal["_context_tokens", b"_context_tokens"]  # noqa: Y015
