@@ -33,7 +33,7 @@ def _json_object(text: str) -> Json:
 
 @click.command(context_settings={"show_default": True})
 @click.option("--server", default="http://127.0.0.1:8000", envvar="VOXMESH_SERVER", help="The URL of a running server.")
-@click.option("--api-key", default="", envvar="VOXMESH_API_KEY")
+@click.option("--api-key", default="", envvar="VOXMESH_API_KEY", help="The key of --server.")
 @click.option("--tls-ca", type=FILE, envvar="VOXMESH_TLS_CA", help="The PEM authority that signed its certificate.")
 @click.option(
     "--clients",
@@ -60,8 +60,8 @@ def _json_object(text: str) -> Json:
 @click.option("--spoken", is_flag=True, help="Have the server speak the text prompts first, and send those.")
 @click.option("--speech", is_flag=True, help="Send the texts to /audio/speech, and not to /chat/completions.")
 @click.option("--model", help="By default the first that the server lists.")
-@click.option("--voice", default="alloy")
-@click.option("--max-tokens", type=click.IntRange(1), default=48)
+@click.option("--voice", default="alloy", help="The voice to ask for.")
+@click.option("--max-tokens", type=click.IntRange(1), default=48, help="The most tokens in a reply.")
 @click.option(
     "--sample-rate", type=click.IntRange(MIN_RATE, MAX_RATE), default=OUTPUT_RATE, help="Of the server's PCM."
 )

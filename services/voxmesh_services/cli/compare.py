@@ -11,13 +11,15 @@ from voxmesh_services.cli.options import FILE
 
 @click.command()
 @click.argument("model")
-@click.option("--text", default="Say hello, and introduce yourself.", show_default=True)
-@click.option("--audio", type=FILE)
-@click.option("--image", type=FILE)
-@click.option("--max-tokens", default=32, type=click.IntRange(2), show_default=True)
-@click.option("--max-frames", default=50, type=click.IntRange(1), show_default=True)
-@click.option("--device", default="cpu", show_default=True)
-@click.option("--dtype", default="float32", type=click.Choice(["float32", "bfloat16"]), show_default=True)
+@click.option("--text", default="Say hello, and introduce yourself.", show_default=True, help="The prompt.")
+@click.option("--audio", type=FILE, help="A recording to add to the prompt.")
+@click.option("--image", type=FILE, help="A picture to add to the prompt.")
+@click.option("--max-tokens", default=32, type=click.IntRange(2), show_default=True, help="The most text tokens.")
+@click.option("--max-frames", default=50, type=click.IntRange(1), show_default=True, help="The most codec frames.")
+@click.option("--device", default="cpu", show_default=True, help="The torch device of both runs.")
+@click.option(
+    "--dtype", default="float32", type=click.Choice(["float32", "bfloat16"]), show_default=True, help="Their precision."
+)
 def compare(model: str, device: str, dtype: str, **request: Any) -> None:
     """Check a Qwen3-Omni checkpoint against transformers, greedily. Exits with 1 if they differ."""
     from voxmesh_services.bench.compare import compare_with_transformers

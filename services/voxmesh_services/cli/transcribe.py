@@ -35,7 +35,14 @@ OTHER_SETTINGS = [name for name in Settings.model_fields if name not in RECOGNIZ
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, metavar="FILE...", type=click.Path(readable=False, path_type=Path))
-@click.option("--format", "output_format", type=click.Choice(list(SUFFIXES)), default="text", show_default=True)
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(list(SUFFIXES)),
+    default="text",
+    show_default=True,
+    help="What to write.",
+)
 @click.option(
     "-o",
     "--output",
