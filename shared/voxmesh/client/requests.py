@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from voxmesh.client.resumption import LiveResumption, ReplyResumption, Resumption
-from voxmesh.core.limits import MAX_RECORDING_BYTES, check_size
+from voxmesh.core.limits import MAX_RECORDING_BYTES, check_size, check_voice_sample_bytes
 from voxmesh.v1.gateway_pb2 import (
     ChatRequest,
     SpeakRequest,
@@ -23,7 +23,7 @@ from voxmesh.v1.gateway_pb2 import (
     UploadRequest,
 )
 from voxmesh.v1.live_pb2 import LiveRequest, LiveSettings
-from voxmesh.v1.types_pb2 import Hearing, Media, Message, Options, Part, Sampling
+from voxmesh.v1.types_pb2 import Hearing, Media, Message, Options, Part, Sampling, VoiceSample
 
 UPLOAD_CHUNK_BYTES = 2**20
 
@@ -55,8 +55,26 @@ def _pop_fields(message_type: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: arguments.pop(name) for name in message_type.DESCRIPTOR.fields_by_name if name in arguments}
 
 
+def _read_file(file: File) -> bytes:
+    return file if isinstance(file, bytes) else Path(file).read_bytes()
+
+
+def _voice_sample(clone: File | Mapping[str, Any] | VoiceSample) -> VoiceSample:
+    if isinstance(clone, VoiceSample):
+        return clone
+    fields: dict[str, Any] = dict(clone) if isinstance(clone, Mapping) else {"audio": clone}
+    audio = fields.pop("audio")
+    check_voice_sample_bytes(len(audio) if isinstance(audio, bytes) else Path(audio).stat().st_size)
+    return VoiceSample(audio=_read_file(audio), **fields)
+
+
 def make_options(**options: Any) -> Options:
-    """The fields of `Options`, with those of the thinker's `Sampling` given directly."""
+    """The fields of `Options`, with those of the thinker's `Sampling` given directly.
+
+    `clone` is a file, as bytes or a path, or a dictionary with that as `audio`, and `transcript` or `transcribe`.
+    """
+    if options.get("clone") is not None:
+        options["clone"] = _voice_sample(options["clone"])
     sampling = _pop_fields(Sampling, options)
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
@@ -90,8 +108,7 @@ def make_request(
         if file is not None:
             if not request.messages or request.messages[-1].role != "user":
                 request.messages.add(role="user")
-            data = file if isinstance(file, bytes) else Path(file).read_bytes()
-            request.messages[-1].parts.insert(0, Part(media=Media(kind=kind, file=data)))
+            request.messages[-1].parts.insert(0, Part(media=Media(kind=kind, file=_read_file(file))))
     return request
 
 

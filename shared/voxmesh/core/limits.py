@@ -14,6 +14,9 @@ FREE_INFLATED_BYTES = 8 * 2**20
 MAX_PROMPT_CHARACTERS = 1_000_000
 MAX_SPEECH_CHARACTERS = 100_000
 MAX_PAUSE_SECONDS = 10
+MAX_INSTRUCTION_CHARACTERS = 4096  # of how to speak
+MAX_VOICE_SAMPLE_BYTES = 16 * 2**20
+MAX_VOICE_TRANSCRIPT_CHARACTERS = 2000
 MAX_MESSAGES = 2048
 MAX_MEDIA_ITEMS = 32
 MAX_AUDIO_SECONDS = 600  # of a clip in a prompt
@@ -81,6 +84,12 @@ def check_audio_format(rate: int, num_channels: int = 1) -> None:
         raise InvalidInput(f"the audio's sample rate must be from {MIN_INPUT_RATE:,} to {MAX_INPUT_RATE:,} Hz")
     if not 1 <= num_channels <= MAX_CHANNELS:
         raise InvalidInput(f"the audio must have 1 to {MAX_CHANNELS} channels")
+
+
+def check_voice_sample_bytes(num_bytes: int) -> None:
+    """A large file is nearly always a long recording, so it gets the same status as one."""
+    if num_bytes > MAX_VOICE_SAMPLE_BYTES:
+        raise InvalidInput(f"the voice sample is too long: it is over the limit of {MAX_VOICE_SAMPLE_BYTES:,} bytes")
 
 
 def check_json_values(what: str, text: bytes) -> None:

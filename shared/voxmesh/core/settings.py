@@ -100,6 +100,10 @@ class Settings(BaseSettings):
     """A Piper or Kokoro voice for the cascade: its name or its file. Repeatable; the first is the default."""
     lexicon: str = ""
     """A YAML file of pronunciations for those voices, as `word: spelling` or `word: /phonemes/`."""
+    voices_dir: str = ""
+    """A folder in which the gateway stores cloned and designed voices. Several gateways may share it."""
+    max_voices: PositiveInt = 256
+    """Voices that each API key may keep in --voices-dir."""
     device: str = "auto"
     """A torch device; auto is cuda where there is one, else cpu."""
     devices: Annotated[dict[Stage, str], NoDecode, BeforeValidator(_pairs)] = {}

@@ -366,7 +366,9 @@ class MeshStatus(_message.Message):
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
     @_builtins.property
-    def voices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def voices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """the talker's, and then the names of the caller's stored voices that it can speak in"""
+
     @_builtins.property
     def voice_languages(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     def __init__(

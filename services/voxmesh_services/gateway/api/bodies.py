@@ -19,7 +19,8 @@ from pydantic import (
 from voxmesh.core.limits import MAX_RATE, MAX_TOP_LOGPROBS, MIN_RATE, check_json_values
 from voxmesh.errors import InvalidInput
 from voxmesh.v1 import types_pb2
-from voxmesh.v1.types_pb2 import JsonFormat, Sampling, Tool
+from voxmesh.v1.types_pb2 import JsonFormat, Sampling, Tool, VoiceSample
+from voxmesh_services.gateway.api.fetch import decode_base64
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -29,6 +30,10 @@ LARGE_COMMAS = 2048
 
 def _voice(voice: Any) -> Any:
     return voice.get("id") if isinstance(voice, dict) else voice
+
+
+def _base64_audio(text: Any) -> Any:
+    return decode_base64("clone.audio", text.rpartition(";base64,")[2]) if isinstance(text, str) else text
 
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
@@ -159,6 +164,17 @@ def json_format(kind: str, requested: JsonSchema) -> JsonFormat | None:
 
 class TalkerBody(SamplingBody):
     max_frames: Int32 | None = None
+
+
+class CloneBody(Body):
+    """A recording in whose voice to speak."""
+
+    audio: Annotated[bytes, BeforeValidator(_base64_audio, json_schema_input_type=str)]
+    transcript: str = ""
+    transcribe: bool = False
+
+    def to_sample(self) -> VoiceSample:
+        return VoiceSample(audio=self.audio, transcript=self.transcript, transcribe=self.transcribe)
 
 
 class Extensions(Body):

@@ -53,4 +53,4 @@ class ClientSecrets:
             raise Unauthenticated("the client secret has expired")
         if (caller := self._keys.find(key_digest)) is None:
             raise Unauthenticated("the API key that made the client secret has been revoked")
-        return replace(caller, secret_id=secret_id), session
+        return replace(caller, secret_id=secret_id, secret_voice=session.get("voice", "")), session

@@ -119,7 +119,7 @@ class GrpcApi:
                 raise drain_error
 
     async def Status(self, request: StatusRequest, context: Context) -> MeshStatus:
-        return await self._mesh.replicas.status()
+        return await self._mesh.status()
 
     async def _write_all(self, events: Events | Parts, context: Context) -> None:
         with closing(ReusableTimeout(self._stall_seconds, "the client read nothing")) as limit:

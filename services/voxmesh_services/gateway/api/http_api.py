@@ -27,6 +27,7 @@ from voxmesh_services.gateway.api.bodies import Json
 from voxmesh_services.gateway.api.chat.events import Completion, TranscriptStore
 from voxmesh_services.gateway.api.chat.requests import ChatBody
 from voxmesh_services.gateway.api.fetch import MediaFetcher
+from voxmesh_services.gateway.api.forms import MAX_FIELD_BYTES
 from voxmesh_services.gateway.api.openapi import openapi_document
 from voxmesh_services.gateway.api.realtime.connection import create_client_secret, serve_realtime
 from voxmesh_services.gateway.api.realtime.requests import ClientSecretBody
@@ -38,10 +39,16 @@ from voxmesh_services.gateway.api.speech import SpeechBody, speech_audio, speech
 from voxmesh_services.gateway.api.speech_socket import serve_speech
 from voxmesh_services.gateway.api.spool import SpooledUpload
 from voxmesh_services.gateway.api.to_json import error_body
-from voxmesh_services.gateway.api.transcriptions.form import MAX_FIELD_BYTES, read_form
+from voxmesh_services.gateway.api.transcriptions.form import read_form
+from voxmesh_services.gateway.api.voices import (
+    VoiceBody,
+    built_in_voice_json,
+    create_voice,
+    read_voice_form,
+    stored_voice_json,
+)
 from voxmesh_services.gateway.routing.callers import CALLER
 from voxmesh_services.gateway.routing.choices import chat_choices
-from voxmesh_services.gateway.routing.events import each
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import HANDLER_LOG, RequestLog, recording_errors
 from voxmesh_services.gateway.routing.speech_voice import unreadable_scripts
@@ -103,6 +110,9 @@ class HttpApi:
             web.post("/v1/realtime/calls", self._call),
             web.post("/v1/realtime/calls/{id}/hangup", self._hang_up),
             web.get("/v1/audio/voices", self._voices),
+            web.post("/v1/audio/voices", self._create_voice),
+            web.get("/v1/audio/voices/{id}", self._voice),
+            web.delete("/v1/audio/voices/{id}", self._delete_voice),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{name:.+}", self._models),
             web.get("/v1/status", self._status),
@@ -197,9 +207,8 @@ class HttpApi:
         body = await SpeechBody.parse_async(await self._read_body(request))
         encoder = make_encoder(body.response_format, body.sample_rate)
         options = body.to_options()
-        self._mesh.choose_voice(options, body.input)
+        events = self._mesh.speak(options, body.input)
         request[SKIPPED] = unreadable_scripts(self._mesh.replicas.describe("talker"), options.voice, body.input)
-        events = self._mesh.speak(options, each([body.input]))
         if body.stream_format == "sse":
             return await self._stream(request, EVENT_STREAM, _server_sent(speech_events(encoder, events)))
         return await self._stream(request, encoder.content_type, speech_audio(encoder, events))
@@ -238,7 +247,7 @@ class HttpApi:
     async def _client_secret(self, request: web.Request) -> web.Response:
         """A short-lived key that opens live conversations and nothing else."""
         body = await ClientSecretBody.parse_async(await self._read_body(request) or b"{}")
-        return web.json_response(create_client_secret(body, self._mesh, self._access.secrets))
+        return web.json_response(await create_client_secret(body, self._mesh, self._access.secrets))
 
     async def _models(self, request: web.Request) -> web.Response:
         """The mesh's model, under any name."""
@@ -246,17 +255,35 @@ class HttpApi:
         return web.json_response(model if request.match_info else {"object": "list", "data": [model]})
 
     async def _voices(self, _: web.Request) -> web.Response:
-        """The voices and their languages."""
+        """The model's voices with their languages, and then the caller's stored voices."""
         talker = self._mesh.replicas.describe("talker")
-        data = [
-            {"id": name, "name": name, "object": "audio.voice", "language": talker.voice_languages.get(name)}
-            for name in talker.voices
-        ]
+        data = [built_in_voice_json(name, talker) for name in talker.voices]
+        data += map(stored_voice_json, await self._mesh.voices.stored())
         return web.json_response({"object": "list", "data": data, "voices": data})
+
+    async def _create_voice(self, request: web.Request) -> web.Response:
+        """Store a voice, cloned from a recording or designed from a prompt."""
+        if request.content_type == "multipart/form-data":
+            body, file = await read_voice_form(request, partial(self._receive, request))
+        else:
+            body, file = await VoiceBody.parse_async(await self._read_body(request)), None
+        return web.json_response(await create_voice(self._mesh, body, file))
+
+    async def _voice(self, request: web.Request) -> web.Response:
+        """A voice, by its id or name."""
+        talker = self._mesh.replicas.describe("talker")
+        if (name := request.match_info["id"]) in talker.voices:
+            return web.json_response(built_in_voice_json(name, talker))
+        return web.json_response(stored_voice_json(await self._mesh.voices.get(name)))
+
+    async def _delete_voice(self, request: web.Request) -> web.Response:
+        """Delete a stored voice and its recording."""
+        voice_id = await self._mesh.voices.delete(request.match_info["id"])
+        return web.json_response({"id": voice_id, "object": "audio.voice.deleted", "deleted": True})
 
     async def _status(self, _: web.Request) -> web.Response:
         """Each replica of each stage."""
-        status = await self._mesh.replicas.status()
+        status = await self._mesh.status()
         body = MessageToDict(status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
         for entry, replica in zip(body["stages"], status.stages, strict=True):
             entry["gauges"] = dict(replica.gauges)  # protobuf's JSON quotes 64-bit numbers

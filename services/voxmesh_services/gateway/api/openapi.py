@@ -15,6 +15,7 @@ from voxmesh_services.gateway.api.responses.requests import ResponseBody
 from voxmesh_services.gateway.api.speech import SpeechBody
 from voxmesh_services.gateway.api.speech_socket import SpeechStart, SpeechText
 from voxmesh_services.gateway.api.transcriptions.form import TranscriptionBody
+from voxmesh_services.gateway.api.voices import VoiceBody
 
 BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
@@ -22,10 +23,14 @@ BODIES: dict[str, type[Body]] = {
     "/v1/audio/speech": SpeechBody,
     "/v1/audio/transcriptions": TranscriptionBody,
     "/v1/audio/translations": TranscriptionBody,
+    "/v1/audio/voices": VoiceBody,
     "/v1/realtime/client_secrets": ClientSecretBody,
     "/v1/realtime/calls": CallBody,
 }
 FILE = {"type": "string", "format": "binary"}
+JSON = "application/json"
+FORM = "multipart/form-data"
+MEDIA_TYPES: dict[type[Body], list[str]] = {TranscriptionBody: [FORM], CallBody: [FORM], VoiceBody: [FORM, JSON]}
 
 
 def openapi_document(routes: Iterable[web.RouteDef]) -> Json:
@@ -37,6 +42,7 @@ def openapi_document(routes: Iterable[web.RouteDef]) -> Json:
     form = schemas[TranscriptionBody.__name__]
     form["properties"]["file"] = FILE
     form["required"] = ["file"]
+    schemas[VoiceBody.__name__]["properties"]["audio_sample"] = FILE
     paths: dict[str, Json] = {}
     for route in routes:
         path = route.path.replace(":.+}", "}")
@@ -51,8 +57,7 @@ def openapi_document(routes: Iterable[web.RouteDef]) -> Json:
             operation["parameters"] = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}}]
         if route.method == "POST" and not path.endswith("/hangup"):
             body = BODIES[path]
-            media_type = "multipart/form-data" if body in (TranscriptionBody, CallBody) else "application/json"
-            content = {media_type: {"schema": references[body, "validation"]}}
+            content = {kind: {"schema": references[body, "validation"]} for kind in MEDIA_TYPES.get(body, [JSON])}
             if body is CallBody:
                 content[SDP] = {"schema": {"type": "string"}}
             operation["requestBody"] = {"required": True, "content": content}

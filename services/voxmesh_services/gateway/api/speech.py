@@ -9,7 +9,7 @@ from pydantic import Field
 from voxmesh.errors import InvalidInput
 from voxmesh.media.formats import Format, PcmEncoder, rate_of
 from voxmesh.v1.types_pb2 import Event, Options, Word
-from voxmesh_services.gateway.api.bodies import Extensions, Json, SampleRate, Voice
+from voxmesh_services.gateway.api.bodies import CloneBody, Extensions, Json, SampleRate, Voice
 from voxmesh_services.gateway.api.to_json import skipped_json, to_base64
 from voxmesh_services.gateway.routing.events import Events
 
@@ -17,7 +17,8 @@ from voxmesh_services.gateway.routing.events import Events
 class SpeechSettings(Extensions):
     model: str = ""
     voice: Voice = ""
-    instructions: str = ""  # a hint: neither family's talker takes a style
+    clone: CloneBody | None = None
+    instructions: str = ""  # a talker that takes no style ignores them
     response_format: Format = "mp3"
     speed: float | None = None
     sample_rate: SampleRate | None = None
@@ -27,6 +28,8 @@ class SpeechSettings(Extensions):
     def to_options(self) -> Options:
         return Options(
             voice=self.voice,
+            clone=self.clone.to_sample() if self.clone else None,
+            instructions=self.instructions,
             speed=self.speed,
             sample_rate=rate_of(self.response_format, self.sample_rate),
             language=self.language,

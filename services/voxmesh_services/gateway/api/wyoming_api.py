@@ -102,7 +102,7 @@ class WyomingConnection:
             event = await self._receive()
             match event.type:
                 case "describe":
-                    await self.send(describe(self._mesh))
+                    await self.send(await describe(self._mesh))
                 case "ping":
                     await self.send(Pong(text=(await event.parse(Ping)).text))
                 case "transcribe":
@@ -177,7 +177,7 @@ class WyomingConnection:
         await self.send(AudioStop())
 
 
-def describe(mesh: Mesh) -> Info:
+async def describe(mesh: Mesh) -> Info:
     """Home Assistant offers a model only for the languages that it lists, so one that lists none is given all."""
 
     def artifact_fields(name: str) -> dict[str, Any]:
@@ -197,10 +197,9 @@ def describe(mesh: Mesh) -> Info:
     if "talker" in mesh.settings.stages:
         talker = mesh.replicas.describe("talker")
         voices = []
-        for name in talker.voices:
+        for name in [*talker.voices, *await mesh.voices.usable_names()]:
             language = talker.voice_languages.get(name)
-            voices.append(
-                TtsVoice(languages=[language_tag(language)] if language else [*LANGUAGE_NAMES], **artifact_fields(name))
-            )
+            languages = [language_tag(language)] if language else list(talker.languages or LANGUAGE_NAMES)
+            voices.append(TtsVoice(languages=languages, **artifact_fields(name)))
         info.tts.append(TtsProgram(voices=voices, supports_synthesize_streaming=True, **artifact_fields("voxmesh")))
     return info

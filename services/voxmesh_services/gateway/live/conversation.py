@@ -19,7 +19,7 @@ from voxmesh_services.gateway.live.responder import Responder
 from voxmesh_services.gateway.live.tasks import BackgroundTasks
 from voxmesh_services.gateway.live.transcriber import LiveTranscriber
 from voxmesh_services.gateway.live.turns import TurnDetector
-from voxmesh_services.gateway.live.validation import check_settings, checked_entry
+from voxmesh_services.gateway.live.validation import check_settings, check_stored_voice, checked_entry
 from voxmesh_services.gateway.routing.hooks import SESSION, HookSession
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import HANDLER_LOG
@@ -36,6 +36,7 @@ class Conversation:
     ) -> None:
         """`wait_for_client` is the backpressure: it returns once the client has read enough of the events."""
         self._validator = mesh.validator
+        self._voices = mesh.voices
         self._hooks = mesh.hooks
         self._send = send
         self._has_ended = False
@@ -127,6 +128,8 @@ class Conversation:
     async def handle(self, request: LiveRequest) -> None:
         if (kind := request.WhichOneof("request")) == "audio":
             return await self.append_audio(request.audio)
+        if kind == "settings" and request.settings.options.voice != self.settings.options.voice:
+            await check_stored_voice(self._voices, request.settings)
         if kind in ("commit", "clear", "settings"):
             await self._flush_microphone()
         self.responder.cancel_speculation()  # a speculative reply may depend on what is about to change

@@ -136,7 +136,7 @@ class LiveReply:
         buffer = TextBuffer()
         buffer.append(text)
         buffer.end()
-        await self._stream(self._mesh.prepare_speech(self._options, buffer), text)
+        await self._stream(self._mesh.prepare_speech(self._options, buffer, is_whole_text=True), text)
 
     async def _stream(self, request: ReplyRequest, known_text: str = "") -> None:
         self.speech.progress = request.call.progress

@@ -16,6 +16,7 @@ from voxmesh.v1.live_pb2 import Item, LiveSettings
 from voxmesh_services.gateway.live.endpointing import EAGERNESS
 from voxmesh_services.gateway.live.history import Entry, new_id
 from voxmesh_services.gateway.live.microphone import NOISE_REDUCTION_LEVELS
+from voxmesh_services.gateway.routing.custom_voices import CustomVoices
 from voxmesh_services.gateway.routing.validation import RequestValidator
 
 MAX_ID_CHARACTERS = 128
@@ -42,6 +43,11 @@ def check_settings(validator: RequestValidator, settings: LiveSettings) -> None:
     for name, maximum in TURN_DETECTION_MAXIMUMS.items():
         if not 0 <= getattr(settings.turn_detection, name) <= maximum:
             raise InvalidInput(f"turn_detection.{name} must be from 0 to {maximum}")
+
+
+async def check_stored_voice(voices: CustomVoices, settings: LiveSettings) -> None:
+    if not settings.text_only:
+        await voices.check_exists(settings.options)
 
 
 def checked_entry(validator: RequestValidator, item: Item) -> Entry:

@@ -13,6 +13,8 @@ class Caller:
     key_digest: str = field(default="", repr=False)
     secret_id: str = ""
     """Set if it came with a client secret that this key made."""
+    secret_voice: str = ""
+    """The voice in that secret's session."""
 
 
 # Each port sets it once it has checked the key, and the tasks that a request starts inherit it.

@@ -14,12 +14,13 @@ from voxmesh.errors import InvalidInput, Unavailable
 from voxmesh.reading.scripts import unreadable_message
 from voxmesh.transport.call import Caller
 from voxmesh.transport.socket import WireOptions
-from voxmesh.v1.gateway_pb2 import ChatRequest
+from voxmesh.v1.gateway_pb2 import ChatRequest, MeshStatus
 from voxmesh.v1.types_pb2 import Event, Options
 from voxmesh_services.gateway.routing.api_keys import ApiKeys
 from voxmesh_services.gateway.routing.chat_plan import ChatPlan
 from voxmesh_services.gateway.routing.concurrency import IN_CONVERSATION, ConcurrencyLimits
 from voxmesh_services.gateway.routing.context import Backend
+from voxmesh_services.gateway.routing.custom_voices import CustomVoices
 from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
 from voxmesh_services.gateway.routing.drain import Drain
 from voxmesh_services.gateway.routing.events import Events, each
@@ -28,11 +29,12 @@ from voxmesh_services.gateway.routing.relay import RelayedChat
 from voxmesh_services.gateway.routing.replicas import Replicas
 from voxmesh_services.gateway.routing.request import ReplyRequest
 from voxmesh_services.gateway.routing.resumable_call import SPEECH_STAGES
-from voxmesh_services.gateway.routing.speech_voice import voice_for_text, voice_of_language
+from voxmesh_services.gateway.routing.speech_voice import speech_language, voice_for_text, voice_of_language
 from voxmesh_services.gateway.routing.spoken_transcript import SpokenTranscript
 from voxmesh_services.gateway.routing.text_buffer import TextBuffer
 from voxmesh_services.gateway.routing.transcriber import EncoderTranscriber, MeshTranscriber, ThinkerTranscriber
 from voxmesh_services.gateway.routing.validation import RequestValidator
+from voxmesh_services.gateway.routing.voice_encoder import VoiceEncoder
 
 EMPTY_SPEECH_SECONDS = 0.2  # a text with nothing to pronounce gets this much silence
 CALLS_PER_REQUEST = 3  # a request has at most two calls at once, and one more may be closing
@@ -51,12 +53,14 @@ class Mesh:
         max_calls = CALLS_PER_REQUEST * settings.max_requests_with_turns
         self.caller = Caller(settings.stream_window, max_calls, settings.stall_seconds, wire)
         self.replicas = Replicas(settings, self.caller)
-        self.validator = RequestValidator(self.replicas, self.hooks.filters_text)
+        self.validator = RequestValidator(self.replicas, self.hooks.filters_text, bool(settings.voices_dir))
         self.drain = Drain()
         self.limits = ConcurrencyLimits(settings, self.drain, self.keys)
         self.vad = VadBatcher()
         self.turn_model = TurnModel(settings.turn_model, table_fd, slot)
         self._backend = Backend(self.replicas, self.caller, self.limits)
+        voice_encoder = VoiceEncoder(self._backend, lambda: self.transcriber)
+        self.voices = CustomVoices(settings, self.replicas, self.validator, voice_encoder)
         for counter in (RESUMES, UNDERRUNS):  # Prometheus needs a zero sample to see the first increase
             counter.labels("gateway")
 
@@ -78,6 +82,12 @@ class Mesh:
     def begin_drain(self, seconds: float = 0, last_turn_seconds: float = 0) -> None:
         self.drain.begin(seconds, last_turn_seconds)
         self.replicas.changed.set()  # this wakes the health reporter
+
+    async def status(self) -> MeshStatus:
+        """Its voices include those that the caller has stored."""
+        status = await self.replicas.status()
+        status.voices.extend(await self.voices.usable_names())
+        return status
 
     @property
     def transcriber(self) -> MeshTranscriber:
@@ -110,11 +120,20 @@ class Mesh:
             if replayable and chat.options.HasField("resume") and not IN_CONVERSATION.get():
                 request.resume(chat.options.resume)
         request.media = media
+        if speaks:
+            self._prepare_voice(request)
         return request
 
-    def prepare_speech(self, options: Options, text: TextBuffer) -> ReplyRequest:
+    def prepare_speech(self, options: Options, text: TextBuffer, is_whole_text: bool) -> ReplyRequest:
         self.validator.check_options(options, speaks=True)
-        return ReplyRequest(self._backend, options, lambda _: (SPEECH_STAGES, text.read()), speaks=True, text=text)
+        request = ReplyRequest(self._backend, options, lambda _: (SPEECH_STAGES, text.read()), speaks=True, text=text)
+        request.call.add_options(Options(is_whole_text=is_whole_text))
+        self._prepare_voice(request)
+        return request
+
+    def _prepare_voice(self, request: ReplyRequest) -> None:
+        if self.validator.has_custom_voice(request.options):
+            request.load_voice = self.voices.stage_options
 
     def events_as_spoken(self, request: ReplyRequest, known_text: str = "") -> Events:
         """Return a spoken reply's events, with only the text that is spoken. `known_text` is from `prepare_speech`."""
@@ -123,25 +142,36 @@ class Mesh:
             language = talker.voice_languages[leading_voice(request.options.voice, talker.voices)]
         return SpokenTranscript(request.call.progress.trail, language).filter(request.events(), known_text)
 
-    def choose_voice(self, options: Options, whole_text: str = "") -> None:
+    def _choose_voice(self, options: Options, whole_text: str) -> None:
         """Give a request for speech the voice for its `language`, and for its text if all of that is known."""
+        talker = self.replicas.describe("talker")
+        voice = self.validator.resolve_voice(options.voice)
+        if options.language == "auto":
+            options.detect_language = True
+        elif options.language and not talker.languages:  # every voice of a talker that lists them speaks them all
+            voice = voice_of_language(talker, options.voice, voice, options.language)
+        options.voice = voice_for_text(talker, voice, whole_text)
+
+    def speak(self, options: Options, texts: str | AsyncIterable[str]) -> Events:
+        """This sets the voice of `options` at once.
+
+        A whole text is refused at once if no voice reads most of it, and a stream only if none of it was spoken.
+        """
+        whole_text = texts if isinstance(texts, str) else ""
         check_size("the text", len(whole_text), MAX_SPEECH_CHARACTERS, "characters")
         talker = self.replicas.describe("talker")
         if options.word_times and not talker.voice_rates:
             raise InvalidInput("word_times: this model's talker does not tell when each word is spoken")
-        voice = self.validator.resolve_voice(options.voice)
-        if options.language == "auto":
-            options.detect_language = True
-        elif options.language:
-            voice = voice_of_language(talker, options.voice, voice, options.language)
-        options.voice = voice_for_text(talker, voice, whole_text)
+        language = speech_language(talker, options.language) if talker.languages else ""
+        if not self.validator.has_custom_voice(options):
+            self._choose_voice(options, whole_text)
         options.language = ""  # to the stages it would be the language of a prompt's audio
+        return self._speak(options, texts, language)
 
-    async def speak(self, options: Options, texts: str | AsyncIterable[str]) -> Events:
-        """A whole text is refused at once if no voice reads most of it, and a stream only if none of it was spoken."""
-        self.choose_voice(options, texts if isinstance(texts, str) else "")
+    async def _speak(self, options: Options, texts: str | AsyncIterable[str], language: str) -> Events:
         text = TextBuffer()
-        request = self.prepare_speech(options, text)
+        request = self.prepare_speech(options, text, is_whole_text=isinstance(texts, str))
+        request.call.add_options(Options(speech_language=language))
         if options.HasField("resume") and self.replicas.describe("talker").capabilities.replayable:
             request.resume(options.resume)
         receiver = asyncio.create_task(text.receive(each([texts]) if isinstance(texts, str) else texts))

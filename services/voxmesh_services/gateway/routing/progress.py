@@ -22,6 +22,7 @@ class CallProgress:
         self._pcm = pcm
         self._streams_audio = not options.batch
         self.vocoder_rate = 0
+        self.encoded_voice: Chunk | None = None  # the talker's answer to a voice sample
         self._started_at = time.monotonic()
         self._clock = PlaybackClock()
         self.total_delivered = 0  # this sums unlike units, and only shows whether an attempt made progress
@@ -119,6 +120,8 @@ class CallProgress:
             self._record_playback(len(samples) / self.vocoder_rate)
             if audio := self._pcm.push(samples, self.vocoder_rate):
                 return Event(audio=audio)
+        elif chunk.kind == "encoded_voice":
+            self.encoded_voice = chunk
         return None
 
     def _record_playback(self, seconds: float) -> None:

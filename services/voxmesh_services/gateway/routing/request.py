@@ -1,11 +1,13 @@
 """One request for a reply: its admission, its events, and the accounting for each event."""
 
+import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import OUTPUT_RATE
+from voxmesh.errors import TimedOut
 from voxmesh.v1.types_pb2 import Checkpoint, Message, Options
 from voxmesh_services.gateway.routing.capacity import Playback
 from voxmesh_services.gateway.routing.checkpoints import ReplyCheckpoints
@@ -36,6 +38,7 @@ class ReplyRequest:
         self._awaits_text = lambda: text is not None and not text.ended
         self.call = ResumableCall(self.context, options, plan, messages)  # it makes the reply's speech, if any
         self.media: Sequence[Chunk] = ()  # of the prompt
+        self.load_voice: Callable[[Options], Awaitable[Options]] | None = None  # set if the voice is a custom one
         self._checkpoints: ReplyCheckpoints | None = None
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -47,6 +50,7 @@ class ReplyRequest:
         context = self.context
         limits = context.backend.limits
         estimator = limits.admission.estimator
+        await self._add_custom_voice()
         with context.admit():
             listener = await self._wait_for_capacity()
             limits.awaiting_first_output.add(self)
@@ -84,6 +88,17 @@ class ReplyRequest:
                 limits.awaiting_first_output.discard(self)
                 if listener:
                     estimator.remove(time.monotonic(), listener, keeps_playing=context.finished)
+
+    async def _add_custom_voice(self) -> None:
+        """This comes before admission, since encoding the voice takes a slot of its own."""
+        if self.load_voice is None:
+            return
+        expires_at = self.context.expires_at
+        try:
+            async with asyncio.timeout(expires_at and expires_at - time.monotonic()):
+                self.call.add_options(await self.load_voice(self.options))
+        except TimeoutError:
+            raise TimedOut("the request's deadline passed while its voice was encoded") from None
 
     async def _wait_for_capacity(self) -> Playback | None:
         """Only a reply that streams audio has a listener, and has to wait."""

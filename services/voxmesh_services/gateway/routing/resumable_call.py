@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from typing import Final
 
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Stage
@@ -28,6 +29,8 @@ SPEECH_STAGES: tuple[Stage, ...] = ("talker", "vocoder")
 MAX_REPLICA_DEATHS = 4
 MAX_FAILED_ATTEMPTS = 8  # this also counts attempts that lost only a link
 RETRY_LOCK_SECONDS = 5.0
+# Stages never get a client's values for these. The gateway sets the last three through `add_options`.
+WITHHELD_OPTIONS: Final = ("resume", "clone", "encoded_voice", "speech_language", "is_whole_text")
 
 
 class ResumableCall:
@@ -38,7 +41,8 @@ class ResumableCall:
         self._plan = plan
         self._options = Options()
         self._options.CopyFrom(options)
-        self._options.ClearField("resume")
+        for name in WITHHELD_OPTIONS:
+            self._options.ClearField(name)
         self._pcm = PcmStream(options.sample_rate or OUTPUT_RATE)
         self.progress = CallProgress(options, self._pcm)
         # A conversation is identified by its messages up to and including the first from the user.
@@ -46,6 +50,10 @@ class ResumableCall:
         opening = b"".join(message.SerializeToString(deterministic=True) for message in messages[:num_opening])
         self._affinity_key = hashlib.sha256(opening).digest()
         self._is_follow_up = len(messages) > num_opening
+
+    def add_options(self, options: Options) -> None:
+        """Every attempt sends the stages these too."""
+        self._options.MergeFrom(options)
 
     def restore(self, checkpoint: Checkpoint) -> ReplyCheckpoints:
         return ReplyCheckpoints(checkpoint, self._options, self.progress)

@@ -16,6 +16,16 @@ def voice_of_language(talker: Description, requested: str, voice: str, language:
     return voice if chosen == leading else chosen
 
 
+def speech_language(talker: Description, language: str) -> str:
+    """Return the code among the talker's `languages`, or nothing for automatic."""
+    if language in ("", "auto"):
+        return ""
+    if (code := base_language(language)) not in talker.languages:
+        spoken = ", ".join(sorted(talker.languages))
+        raise InvalidInput(f"language: {talker.model} does not speak {language!r:.40}, only {spoken}; or use auto")
+    return code
+
+
 def unreadable_scripts(talker: Description, voice: str, text: str) -> dict[str, float]:
     """Return the scripts that a reply in this voice would skip, each with its fraction of the text, largest first."""
     if text.isascii() or not talker.voice_rates:

@@ -13,6 +13,7 @@ from voxmesh.v1.types_pb2 import Media, Message, Options, Part, Tensor, ToolCall
 from voxmesh_services.gateway.api.bodies import (
     AllowedTools,
     Body,
+    CloneBody,
     ContentPart,
     Extensions,
     Function,
@@ -160,6 +161,8 @@ class AllowedChatTools(Body):
 
 class AudioOutput(Body):
     voice: Voice = ""
+    clone: CloneBody | None = None
+    instructions: str = ""  # how to speak
     format: Format | None = None
     speed: float | None = None
     sample_rate: SampleRate | None = None
@@ -232,6 +235,8 @@ class ChatBody(ThinkerBody, Extensions, IgnoredHints):
             logprobs=self.top_logprobs if self.logprobs else None,
             json_format=json_format(self.response_format.type, self.response_format.json_schema),
             voice=self.audio.voice,
+            clone=self.audio.clone.to_sample() if self.audio.clone else None,
+            instructions=self.audio.instructions,
             speed=self.audio.speed,
             sample_rate=rate_of(self.audio_format, self.audio.sample_rate),
             reasoning_effort=self.reasoning_effort,

@@ -33,7 +33,7 @@ from voxmesh_services.gateway.api.websocket import close_socket, make_socket
 from voxmesh_services.gateway.live.conversation import Conversation
 from voxmesh_services.gateway.live.history import new_id
 from voxmesh_services.gateway.live.outbox import Outbox
-from voxmesh_services.gateway.live.validation import check_settings
+from voxmesh_services.gateway.live.validation import check_settings, check_stored_voice
 from voxmesh_services.gateway.routing.mesh import Mesh
 from voxmesh_services.gateway.routing.request_log import HANDLER_LOG
 from voxmesh_services.host.timeout import ReusableTimeout
@@ -67,6 +67,8 @@ def _session_json(mesh: Mesh, session: Session) -> Json:
     body = session.model_dump(exclude={"talker"})
     if "talker" in mesh.settings.stages and session.audio.output.voice in ("", *OPENAI_VOICES):
         body["audio"]["output"]["voice"] = mesh.validator.resolve_voice(session.audio.output.voice)
+    if not session.audio.output.instructions:
+        del body["audio"]["output"]["instructions"]
     if transcription := session.audio.input.transcription:  # Pipecat fails on a key that it does not know
         body["audio"]["input"]["transcription"] = transcription.model_dump(exclude_defaults=True)
     for audio in body["audio"].values():
@@ -81,16 +83,23 @@ def _transcript_fields(item: Item) -> Json:
     return fields
 
 
-def create_client_secret(body: ClientSecretBody, mesh: Mesh, secrets: ClientSecrets) -> Json:
+async def _check_session(mesh: Mesh, session: Session) -> None:
+    settings = session.to_settings()
+    check_settings(mesh.validator, settings)
+    await check_stored_voice(mesh.voices, settings)
+
+
+async def create_client_secret(body: ClientSecretBody, mesh: Mesh, secrets: ClientSecrets) -> Json:
     session = _initial_session(mesh, body.session)
-    check_settings(mesh.validator, session.to_settings())
+    await _check_session(mesh, session)
     expires_at = int(time.time()) + body.expires_after.seconds
     locks = SessionLocks.for_secret(body.session, body.unlocked)
-    value = secrets.issue({"session": body.session, "locked": sorted(locks.locked)}, expires_at)
+    contents = {"session": body.session, "locked": sorted(locks.locked), "voice": session.audio.output.voice}
+    value = secrets.issue(contents, expires_at)
     return {"value": value, "expires_at": expires_at, "session": _session_json(mesh, session)}
 
 
-def open_session(request: web.Request, mesh: Mesh, secret: Json, requested: Json) -> tuple[Session, SessionLocks]:
+async def open_session(request: web.Request, mesh: Mesh, secret: Json, requested: Json) -> tuple[Session, SessionLocks]:
     """Return a new session with the client's `requested` settings, or refuse it.
 
     `secret` is what `create_client_secret` put into the client's secret. It is empty for an API key.
@@ -110,12 +119,12 @@ def open_session(request: web.Request, mesh: Mesh, secret: Json, requested: Json
     mesh.replicas.describe(
         "encoder" if only_transcribes else "thinker"
     )  # refuses while the mesh loads, or if it only speaks
-    check_settings(mesh.validator, session.to_settings())
+    await _check_session(mesh, session)
     return session, locks
 
 
 async def serve_realtime(request: web.Request, mesh: Mesh, secret: Json) -> web.WebSocketResponse:
-    session, locks = open_session(request, mesh, secret, {})
+    session, locks = await open_session(request, mesh, secret, {})
     # A client that reads nothing may never fill the buffers, but it answers no ping. That takes 1.5 heartbeats to see.
     socket = make_socket("realtime", heartbeat_seconds=min(HEARTBEAT_SECONDS, mesh.settings.stall_seconds / 1.5))
     with mesh.limits.admit("conversations"), suppress(ConnectionError):

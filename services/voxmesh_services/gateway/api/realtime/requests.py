@@ -85,6 +85,7 @@ class AudioOutput(Body):
     format: AudioFormat = AudioFormat(rate=OUTPUT_RATE)
     voice: Voice = ""
     speed: float = 1.0
+    instructions: str = ""  # how to speak
 
 
 class Audio(Body):
@@ -136,6 +137,7 @@ class Session(ThinkerBody, Extensions):
             max_tokens=None if self.max_output_tokens == "inf" else self.max_output_tokens,
             voice=audio_out.voice,
             speed=audio_out.speed,
+            instructions=audio_out.instructions,
             sample_rate=audio_out.format.samples_per_second,
             language=audio_in.transcription.spoken_language if audio_in.transcription else "",
             hearing=audio_in.transcription.to_hearing() if audio_in.transcription else None,

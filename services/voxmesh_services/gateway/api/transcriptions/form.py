@@ -2,31 +2,26 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from functools import partial
 from typing import Any, Literal, Self
 
-from aiohttp import BodyPartReader, web
+from aiohttp import web
 from pydantic import Field, model_validator
 
 from voxmesh.client import join_transcription
-from voxmesh.core.limits import check_size
 from voxmesh.errors import InvalidInput
 from voxmesh.transcripts.subtitles import to_srt, to_vtt
 from voxmesh.v1.gateway_pb2 import Transcription
 from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.gateway.api.bodies import Body, Json, Seed, TranscriptionConfig
+from voxmesh_services.gateway.api.forms import Receive, read_multipart
 from voxmesh_services.gateway.api.spool import SpooledUpload
 from voxmesh_services.gateway.api.to_json import transcript_logprob_json
 from voxmesh_services.gateway.api.transcriptions.diarized_json import SPEAKER_NOTE, diarized_json, diarized_segment
 from voxmesh_services.gateway.api.transcriptions.verbose_json import losses_json, verbose_json
 from voxmesh_services.gateway.routing.recording import Parts
 
-Receive = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]  # runs one read of the body
-MAX_FIELDS = 2048
-MAX_FIELD_BYTES = 2**20  # this bounds all the fields together, except the file
-READ_BYTES = 2**20
 LIST_FIELDS = ("include", "keywords", "languages", "timestamp_granularities")
 NO_FILE = "send a multipart form with the audio as its file field"
 LOSS_HEADERS = {"unreadable": "X-Unreadable-Seconds", "cut_short": "X-Cut-Short-Seconds"}
@@ -143,44 +138,16 @@ async def read_form(request: web.Request, receive: Receive, upload: SpooledUploa
     """The file goes to `upload` as it arrives."""
     if request.content_type != "multipart/form-data":
         raise InvalidInput(NO_FILE)
-    reader = await receive(request.multipart)
-    fields: dict[str, Any] = {}
-    has_file = False
-    num_fields = 0
-    num_field_bytes = 0
-    while (part := await receive(reader.next)) is not None:
-        num_fields += 1
-        check_size("the form", num_fields, MAX_FIELDS, "fields")
-        if not isinstance(part, BodyPartReader) or not part.name:
-            raise InvalidInput("the form is malformed: each part must be a field with a name")
-        if part.name == "file" and part.filename is not None:
-            if has_file:
-                raise InvalidInput("the form holds more than one file")
-            has_file = True
-            while not part.at_eof():
-                await upload.write(await receive(partial(_read_chunk, part)))
-            continue
-        value = b""
-        while not part.at_eof():
-            value += await receive(partial(_read_chunk, part))
-            check_size("the form beside its file", num_field_bytes + len(value), MAX_FIELD_BYTES, "bytes")
-        num_field_bytes += len(value)
-        _add_field(fields, part.name, value)
-    if not has_file:
+    form = await read_multipart(request, receive, "file", upload.write)
+    if not form.has_file:
         raise InvalidInput(NO_FILE)
+    fields: dict[str, Any] = {}
+    for name, text in form.fields:
+        _add_field(fields, name.removesuffix("[]"), text)
     return TranscriptionBody.parse(json.dumps(fields))
 
 
-async def _read_chunk(part: BodyPartReader) -> bytes:
-    return part.decode(await part.read_chunk(READ_BYTES))
-
-
-def _add_field(fields: dict[str, Any], name: str, value: bytes) -> None:
-    name = name.removesuffix("[]")
-    try:
-        text = value.decode()
-    except UnicodeDecodeError:
-        raise InvalidInput(f"the form's field {name!r:.60} is not UTF-8") from None
+def _add_field(fields: dict[str, Any], name: str, text: str) -> None:
     if name in LIST_FIELDS:
         fields.setdefault(name, []).append(text)
     elif member := re.fullmatch(r"chunking_strategy\[(\w+)\]", name):  # this is how the SDK sends an object

@@ -56,7 +56,7 @@ class Calls:
             raise InvalidInput(f"WebRTC needs the aiortc package on the gateway; {install_hint('webrtc')}") from None
         local_address = request.get_extra_info("sockname")[0]
         body = await _read_call(request, read)
-        session, locks = open_session(request, self._mesh, secret, body.session)
+        session, locks = await open_session(request, self._mesh, secret, body.session)
         request_log = RequestLog("a WebRTC call", "", request.headers.get("traceparent", ""), session.id)
         answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         hung_up = asyncio.Event()
