@@ -13,6 +13,7 @@ CONFIGS = {
     "llama": {"model_type": "llama"},
     "omni": {"model_type": "qwen3_omni_moe"},
     "mute": {"model_type": "qwen3_omni_moe", "enable_audio_output": False},
+    "tts": {"model_type": "style_text_to_speech_2"},
     "novel": {"model_type": "novel"},
 }
 LM = "a language model"
@@ -51,6 +52,20 @@ def models(**options):
 )
 def test_each_stage_gets_its_model(options, expected):
     assert models(**options) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["talker", "vocoder"]),
+        ({"ears": "whisper"}, ["encoder", "talker", "vocoder"]),
+        ({"ears": "whisper", "thinker": "llama"}, list(STAGES)),
+        ({"ears": "whisper", "thinker_url": URL}, list(STAGES)),
+        ({"thinker": "llama", "only": "text,speech"}, ["thinker", "talker", "vocoder"]),
+    ],
+)
+def test_a_model_that_only_speaks_is_served_alone_unless_more_is_asked_for(options, expected):
+    assert list(plan_mesh(Settings(model="tts", **options))) == expected
 
 
 @pytest.mark.parametrize(

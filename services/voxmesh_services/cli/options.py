@@ -15,7 +15,7 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 STAGE_ONLY = ("stages", "stream_port", "metrics_port")
 SERVING = "host http_port grpc_port api_key mesh_secret tls_cert tls_key allowed_origins media_hosts max_conversations"
 SERVING += " idle_seconds drain_seconds max_requests expected_listeners only wyoming_port turn_model"
-SERVING += " api_keys allow_anonymous stun_server"
+SERVING += " api_keys allow_anonymous stun_server max_voices"
 REPEATABLE = ("voice", "only", "stages", "replicas", "batch_rows", "devices", "media_hosts", "allowed_origins")
 SERVER_HELP = "A running gateway: its gRPC address as HOST:PORT, or its URL."
 

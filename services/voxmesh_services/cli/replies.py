@@ -22,6 +22,7 @@ from voxmesh.core.settings import Stage, load_settings
 from voxmesh.errors import InvalidInput, MeshError, Unauthenticated, Unavailable
 from voxmesh.media.formats import Format, encode_file
 from voxmesh.registry import plan_mesh
+from voxmesh.v1.gateway_pb2 import MeshStatus
 from voxmesh.v1.types_pb2 import Event, SkippedText
 from voxmesh_services.host.addresses import join_address
 from voxmesh_services.launch.launcher import Launcher
@@ -74,9 +75,19 @@ def open_client(server: str | None, stages: Sequence[Stage], output: Path, flags
     if not output.parent.is_dir():
         raise click.UsageError(f"cannot write {output}: there is no folder {output.parent}")
     _format_of(output)
-    voice = voice_name(flags["voice"][0].partition(",")[0]) if flags["voice"] else ""
+    source = flags["voice"][0] if flags["voice"] else ""
     with open_mesh(server, stages, flags) as client:
-        yield client, voice
+        yield client, _requested_voice(source, client.status()) if source else ""
+
+
+def _requested_voice(source: str, status: MeshStatus) -> str:
+    """A --voice that names the talker's whole model asks for that model's first voice."""
+    if source in status.voices:  # the name of a stored voice may look like a path or a list
+        return source
+    source = source.partition(",")[0]
+    name = voice_name(source)
+    models = {voice_name(replica.model) for replica in status.stages if replica.stage == "talker"}
+    return "" if name in models and name not in status.voices else name
 
 
 @contextmanager

@@ -17,7 +17,8 @@ from voxmesh_services.launch.launcher import Launcher
 def serve(**flags: Any) -> None:
     """Run a mesh, one process per stage.
 
-    MODEL is `cascade` (the default), a hub name or a folder.
+    MODEL is `cascade` (the default), a hub name or a folder. A model that only speaks, such as Qwen3-TTS, is served
+    alone. --ears adds a recogniser to it, and --thinker or --thinker-url the whole cascade.
     """
     settings = load_settings(**flags)
     started_at = time.monotonic()

@@ -77,7 +77,7 @@ class Settings(BaseSettings):
     replicas: Annotated[dict[Stage, PositiveInt], NoDecode, BeforeValidator(_pairs)] = {}
     """Processes per stage, as talker=2,vocoder=2."""
     only: Annotated[list[Task], NoDecode, BeforeValidator(_items)] = []
-    """Start just the stages for some of speech, transcription and text; by default all."""
+    """Start just the stages for some of speech, transcription and text. By default all, or speech for a TTS MODEL."""
     thinker: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The cascade's chat model: a hub name or a folder. With --thinker-url, its name on that server."""
     chat_template: str = ""
@@ -97,9 +97,9 @@ class Settings(BaseSettings):
     turn_model: str = "pipecat-ai/smart-turn-v3"
     """The Smart Turn v3 model that detects the end of a live turn: a hub name, an ONNX file, or off."""
     voice: Annotated[Names, Field(min_length=1)] = ["en_US-ljspeech-medium"]
-    """A Piper or Kokoro voice for the cascade: its name or its file. Repeatable; the first is the default."""
+    """The cascade's voice: a Piper or Kokoro name or file, or a TTS model. Repeatable; the first is the default."""
     lexicon: str = ""
-    """A YAML file of pronunciations for those voices, as `word: spelling` or `word: /phonemes/`."""
+    """A YAML file of pronunciations for Piper and Kokoro, as `word: spelling` or `word: /phonemes/`."""
     voices_dir: str = ""
     """A folder in which the gateway stores cloned and designed voices. Several gateways may share it."""
     max_voices: PositiveInt = 256

@@ -96,8 +96,20 @@ def _choose_towers(settings: Settings) -> StageModel | None:
     return StageModel("encoder", thinker.model, thinker.sources) if thinker and thinker.model.has_towers else None
 
 
+def with_default_tasks(settings: Settings) -> Settings:
+    """Fill in --only for a MODEL that only speaks. --ears adds transcription to it, and a thinker the whole cascade."""
+    given = settings.model_fields_set
+    if settings.only or settings.model == "cascade" or settings.thinker_url or "thinker" in given:
+        return settings
+    if not _model_of(Checkpoint(settings.model)).stages.keys() <= set(TASK_STAGES["speech"]):
+        return settings
+    return settings.model_copy(update={"only": ["speech", "transcription"] if "ears" in given else ["speech"]})
+
+
 def plan_mesh(settings: Settings, stages: Sequence[Stage] | None = None) -> dict[Stage, StageModel]:
     """Choose the models of the given stages, or else of those that --only asks for. No weights are downloaded."""
+    if stages is None:
+        settings = with_default_tasks(settings)
     wanted = {stage for job in settings.only for stage in TASK_STAGES[job]} if stages is None else set(stages)
     choices = {stage: choose_model(stage, settings) for stage in STAGES if stage in (wanted or STAGES)}
     encoder = choices.get("encoder")

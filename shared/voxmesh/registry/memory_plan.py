@@ -10,7 +10,7 @@ from voxmesh.core.device_defaults import with_card_defaults
 from voxmesh.core.processes import process_groups
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.engine.memory import StageSize, check_fit, machine_memory
-from voxmesh.registry import StageModel, plan_mesh
+from voxmesh.registry import StageModel, plan_mesh, with_default_tasks
 from voxmesh.registry.devices import devices_of
 from voxmesh.runtime.executor import DeviceExecutor
 from voxmesh.scheduling.memory import CacheBudget, MemoryPlan, StageMemory
@@ -52,6 +52,7 @@ def plan_cache(
 
 def plan_cards(settings: Settings, card_bytes: int = 0) -> dict[str, MemoryPlan]:
     """Plan each GPU that `serve` would use, with the defaults for cards of that size. --device auto counts as cuda."""
+    settings = with_default_tasks(settings)  # This comes first, since the card's defaults count as given.
     if settings.device == "auto":
         settings = settings.model_copy(update={"device": "cuda"})
     if settings.device_of("encoder") == "cpu":  # Setting --ears explicitly keeps the card from changing its default.

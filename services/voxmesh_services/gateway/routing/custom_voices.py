@@ -29,7 +29,8 @@ class CustomVoices:
     def __init__(
         self, settings: Settings, replicas: Replicas, validator: RequestValidator, encoder: VoiceEncoder
     ) -> None:
-        self._store = VoiceStore(Path(settings.voices_dir), settings.max_voices) if settings.voices_dir else None
+        root = Path(settings.voices_dir).expanduser()
+        self._store = VoiceStore(root, settings.max_voices) if settings.voices_dir else None
         self._requires_key = settings.has_api_key
         self._replicas = replicas
         self._validator = validator
