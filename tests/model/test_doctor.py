@@ -1,9 +1,12 @@
 """What `voxmesh doctor` says of a GPU. A script stands in for NVIDIA's control program."""
 
+import shutil
+
 import pytest
 import torch
 from click.testing import CliRunner
 
+from helpers import VOICES_V1
 from voxmesh.errors import StartupError
 from voxmesh_services.cli import doctor
 
@@ -45,3 +48,13 @@ def test_the_doctor_shows_mps_beside_a_card_and_a_kernel_that_stops_startup(inst
     result = CliRunner().invoke(doctor.doctor, ["--device=cpu"])
     assert "MPS       running" in result.output
     assert result.exit_code == 1 and "the norm kernel failed its check" in result.output
+
+
+def test_the_doctor_counts_stored_voices_and_fails_on_a_damaged_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(doctor, "ERROR_LIMITS", {})
+    folder = shutil.copytree(VOICES_V1, tmp_path / "voices")
+    result = CliRunner().invoke(doctor.doctor, [f"--voices-dir={folder}"])
+    assert result.exit_code == 0 and f"voices    2 in {folder}\n" in result.output
+    (sample := next(folder.rglob("sample"))).unlink()
+    result = CliRunner().invoke(doctor.doctor, [f"--voices-dir={folder}"])
+    assert result.exit_code == 1 and f"FAILED: {sample.parent}: the voice's recording is damaged" in result.output

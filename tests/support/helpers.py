@@ -33,6 +33,7 @@ from voxmesh_services.launch.launcher import Launcher
 
 ROOT = Path(__file__).parents[2]
 QUESTION = ROOT / "examples/question.wav"
+VOICES_V1 = ROOT / "tests/support/voices_v1"  # a --voices-dir of format version 1
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium"]
 KOKORO_VOICES = ROOT / ".tools-kokoro/voices"  # from install_tools.sh

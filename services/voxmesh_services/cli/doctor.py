@@ -15,8 +15,9 @@ from voxmesh.core.settings import Settings, load_settings
 from voxmesh.errors import StartupError
 from voxmesh.runtime.cores import available_cores
 from voxmesh_services.cli.options import settings_options
+from voxmesh_services.gateway.routing.voice_store import check_store
 
-OPTIONS = ("device", "dtype", "cpu_isa", "threads", "cuda_graphs")
+OPTIONS = ("device", "dtype", "cpu_isa", "threads", "cuda_graphs", "voices_dir")
 ERROR_LIMITS = {None: 0.03, "int8": 0.04, "fp8": 0.1, "int4": 0.3}  # a few times what rounding alone gives
 CHECKED_GRAPH_TOKENS = 4
 GIB = 2**30
@@ -78,6 +79,21 @@ def _show_cached_models() -> None:
             _show("", f"{repository.repo_id}, {repository.size_on_disk_str}")
 
 
+def _check_voices(root: Path) -> bool:
+    if not root.exists():
+        _show("voices", f"none: {root} does not exist yet")
+        return True
+    try:
+        os.listdir(root)
+        num_voices, problems = check_store(root)
+    except OSError as error:
+        num_voices, problems = 0, [f"{error.filename} cannot be read: {error.strerror}"]
+    _show("voices", f"{num_voices} in {root}{'' if os.access(root, os.W_OK) else ', which is read-only'}")
+    for problem in problems:
+        _show("check", f"FAILED: {problem}")
+    return not problems
+
+
 def _check_kernels(settings: Settings) -> bool:
     """A GPU's kernels and graphs also check themselves as they load, and raise if they fail."""
     from voxmesh.engine.self_check import relative_error
@@ -108,8 +124,9 @@ def _check_kernels(settings: Settings) -> bool:
 @click.command()
 @settings_options(*(Settings.model_fields.keys() - OPTIONS))
 def doctor(**flags: Any) -> None:
-    """Show what this machine will use, and check its kernels. Exits with 1 if a check fails."""
+    """Show what this machine will use, and check its kernels and any --voices-dir. Exits with 1 if a check fails."""
     settings = load_settings(**flags)
     _show_machine(settings)
     _show_cached_models()
-    sys.exit(0 if _check_kernels(settings) else 1)
+    voices_passed = not settings.voices_dir or _check_voices(Path(settings.voices_dir).expanduser())
+    sys.exit(0 if _check_kernels(settings) and voices_passed else 1)

@@ -28,6 +28,7 @@ FORMAT_VERSION = 1
 METADATA_FILE = "voice.json"
 SAMPLE_FILE = "sample"
 UNNAMED_OWNER_FOLDER = "default"
+NAMED_OWNER_PREFIX = "key-"
 VOICE_ID = re.compile(r"voice_([0-9a-f]{24})[0-9a-f]{24}")  # its folder, and then a random part
 TEMPORARY_PREFIX = ".tmp-"
 ABANDONED_SECONDS = 3600  # an older temporary folder was left by a gateway that crashed
@@ -82,7 +83,7 @@ class VoiceStore:
             raise StartupError(f"--voices-dir {root} cannot be made into a folder: {error.strerror}") from None
 
     def _owner_folder(self, owner: str) -> Path:
-        return self._root / (f"key-{_folder_name(owner)}" if owner else UNNAMED_OWNER_FOLDER)
+        return self._root / (f"{NAMED_OWNER_PREFIX}{_folder_name(owner)}" if owner else UNNAMED_OWNER_FOLDER)
 
     def _folder(self, owner: str, id_or_name: str) -> Path:
         return self._owner_folder(owner) / _voice_folder_name(id_or_name)
@@ -94,15 +95,22 @@ class VoiceStore:
         return voice
 
     def voices(self, owner: str) -> list[StoredVoice]:
-        return read_voices(self._owner_folder(owner))
+        """Return them oldest first. One that cannot be read is logged and left out."""
+        voices = []
+        for folder in _voice_folders(self._owner_folder(owner)):
+            try:
+                if voice := _read_metadata(folder):
+                    voices.append(voice)
+            except (UnreadableVoice, OSError) as error:
+                _warn_once(f"{folder} is left out: {error}")
+        return sorted(voices, key=lambda voice: (voice.created_at, voice.name))
 
     def read_sample(self, owner: str, voice: StoredVoice) -> bytes:
-        with suppress(FileNotFoundError):
-            sample = (self._folder(owner, voice.id) / SAMPLE_FILE).read_bytes()
-            if hashlib.sha256(sample).hexdigest() == voice.sample_sha256:
-                return sample
-        self.get(owner, voice.id)  # this raises if the voice has just been deleted or replaced
-        raise UnreadableVoice("the voice's recording is damaged in --voices-dir; delete the voice, and create it again")
+        try:
+            return _read_sample(self._folder(owner, voice.id), voice)
+        except UnreadableVoice:
+            self.get(owner, voice.id)  # this raises instead if the voice has just been deleted or replaced
+            raise
 
     def check_can_add(self, owner: str, name: str) -> None:
         if self._folder(owner, name).exists():
@@ -151,16 +159,19 @@ class VoiceStore:
         return voice_id
 
 
-def read_voices(owner_folder: Path) -> list[StoredVoice]:
-    """Return one owner's voices, oldest first. One that cannot be read is logged and left out."""
-    voices = []
-    for folder in _voice_folders(owner_folder):
-        try:
-            if voice := _read_metadata(folder):
-                voices.append(voice)
-        except (UnreadableVoice, OSError) as error:
-            _warn_once(f"{folder} is left out: {error}")
-    return sorted(voices, key=lambda voice: (voice.created_at, voice.name))
+def check_store(root: Path) -> tuple[int, list[str]]:
+    """Read every owner's voices with their recordings. Return the number that are whole, and a line for each other."""
+    num_whole = 0
+    problems = []
+    for owner_folder in [*root.glob(UNNAMED_OWNER_FOLDER), *sorted(root.glob(f"{NAMED_OWNER_PREFIX}*"))]:
+        for folder in _voice_folders(owner_folder):
+            try:
+                if voice := _read_metadata(folder):
+                    _read_sample(folder, voice)
+                    num_whole += 1
+            except (UnreadableVoice, OSError) as error:
+                problems.append(f"{folder}: {error}")
+    return num_whole, problems
 
 
 def _voice_folders(owner_folder: Path) -> list[Path]:
@@ -172,10 +183,12 @@ def _voice_folders(owner_folder: Path) -> list[Path]:
 
 def _read_metadata(folder: Path) -> StoredVoice | None:
     """Return None if there is no such voice."""
+    if not folder.exists():
+        return None
     try:
         text = (folder / METADATA_FILE).read_bytes()
     except FileNotFoundError:
-        if not folder.exists():
+        if not folder.exists():  # it has just been deleted
             return None
         text = b""
     with suppress(ValidationError):
@@ -185,6 +198,14 @@ def _read_metadata(folder: Path) -> StoredVoice | None:
         if _voice_folder_name(voice.id) == _voice_folder_name(voice.name) == folder.name:
             return voice
     raise UnreadableVoice(f"the voice's {METADATA_FILE} is damaged; delete the voice by its name, and create it again")
+
+
+def _read_sample(folder: Path, voice: StoredVoice) -> bytes:
+    with suppress(FileNotFoundError):
+        sample = (folder / SAMPLE_FILE).read_bytes()
+        if hashlib.sha256(sample).hexdigest() == voice.sample_sha256:
+            return sample
+    raise UnreadableVoice("the voice's recording is damaged; delete the voice, and create it again")
 
 
 @lru_cache(1024)
