@@ -85,19 +85,18 @@ async def create_voice(mesh: Mesh, body: VoiceBody, file: bytes | None) -> Json:
     """The sample is encoded before it is stored, so a voice that exists also works, and starts at once."""
     voices = mesh.voices
     _check_name(body.name, mesh.replicas.describe("talker"))
+    await voices.check_can_add(body.name)
     is_cut_short = False
     if body.prompt:
         if file is not None:
             raise InvalidInput("audio_sample: a voice of the type prompt does not take it")
         mesh.validator.check_can_design()
-        await voices.check_can_add(body.name)
         transcript = body.script()
         file, is_cut_short = await _speak_sample(mesh, body, transcript)
     else:
         if file is None:
             raise InvalidInput("audio_sample: send the recording as a file, in a multipart form")
         mesh.validator.check_can_clone()
-        await voices.check_can_add(body.name)
         transcript = body.transcript
     sample = await voices.sample_of(file)
     if body.transcribe and not transcript:
