@@ -12,9 +12,12 @@ from helpers import api_of, assert_idle, audio_of, metric, stage_status
 from realtime import call, question
 from voxmesh import Client
 from voxmesh.errors import InvalidInput
+from voxmesh.media.audio import PcmStream
 from voxmesh.media.formats import decode_g711, make_encoder
 from voxmesh.v1.live_pb2 import LiveRequest
+from voxmesh.v1.types_pb2 import Options
 from voxmesh_services.gateway.live.playback import ReplySpeech
+from voxmesh_services.gateway.routing.progress import CallProgress
 
 HEARD = "What is the capital of France?"
 TRANSCRIBED = "conversation.item.input_audio_transcription.completed"
@@ -188,6 +191,14 @@ def test_grpc_answers_a_turn_that_the_input_ends_and_goes_on_after_an_error(clie
 )
 def test_without_utterances_text_is_spread_evenly_over_its_audio(text, seconds, heard):
     assert ReplySpeech(text=text, seconds=4, is_complete=True).played_text(seconds) == heard
+
+
+@pytest.mark.parametrize(("seconds", "heard"), [(1, "One"), (2, "One two."), (2.5, "One two. Six ten")])
+def test_audio_past_the_last_reported_utterance_counts_at_the_pace_of_speech(seconds, heard):
+    progress = CallProgress(Options(), PcmStream(24000))
+    progress.vocoder_rate = 24000
+    progress.trail.utterances.add(characters=7, samples=48000)
+    assert ReplySpeech(progress, "One two. Six ten red.", seconds=3).played_text(seconds) == heard
 
 
 async def test_a_session_takes_what_stock_clients_send_and_gives_a_transcripts_logprobs(mesh):

@@ -73,7 +73,11 @@ class ReplySpeech:
     def _characters(self, seconds: float) -> float:
         if self.progress and self.progress.trail.utterances:
             parts = [part for utterance in self.progress.trail.utterances for part in _parts_of(utterance)]
-            return _characters_in(parts, seconds * self.progress.vocoder_rate)
+            rate = self.progress.vocoder_rate
+            # A talker may report an utterance only once it has ended, and so after much of its audio.
+            unreported_samples = min(seconds, self.seconds) * rate - sum(part.samples for part in parts)
+            unreported_characters = max(0, unreported_samples) / (rate or 1) * CHARACTERS_PER_SECOND
+            return _characters_in(parts, seconds * rate) + unreported_characters
         return seconds * (len("".join(self.text.split())) / self.seconds if self.is_complete else CHARACTERS_PER_SECOND)
 
 
