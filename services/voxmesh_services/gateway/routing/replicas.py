@@ -218,6 +218,8 @@ class Replicas:
 
 def _model_mismatch(sender: Description, receiver: Description) -> str:
     for kind, schema in sorted(sender.outputs.items()):
+        if kind == "encoded_voice":  # it goes back to the gateway, and never to the next stage
+            continue
         if kind not in receiver.inputs:
             return f"the one gives {kind}, and the other takes {', '.join(sorted(receiver.inputs))}"
         if receiver.inputs[kind] != schema:
