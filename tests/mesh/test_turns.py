@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import sounds
-from helpers import ROOT, VOICES, audio_of, encode_audio, launch, process_of, wait_until_ready
+from helpers import ROOT, VOICES, audio_of, encode_audio, fetch, launch, metric, process_of, wait_until_ready
 from realtime import call, question
 from voxmesh import AsyncClient
 from voxmesh.media.formats import make_encoder
@@ -229,6 +229,9 @@ async def test_without_the_turn_model_silence_ends_a_turn(tmp_path):
         async with call(mesh, type="transcription", audio=semantic(), timeline=True) as line:
             await line.speak(question())
             assert (await line.until("voxmesh.turn_ended")).reason == "silence"
+        turn_model = fetch(mesh, "GET", "/v1/status")[1]["turn_model"]
+        assert turn_model["state"] == "failed" and "missing.onnx" in turn_model["error"]
+        assert metric(mesh, "voxmesh_turn_model_failed") == 1
 
 
 async def test_a_refused_file_gets_no_answer_to_the_question_before_it(mesh):

@@ -1,12 +1,17 @@
 """The policies of a live conversation, and its voice-activity batches."""
 
 import asyncio
+import shutil
+from contextlib import closing
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from prometheus_client import REGISTRY
 
+from helpers import TURN_MODEL
 from sounds import RATE, hiss, question
 from voxmesh.core.chunk import Chunk
 from voxmesh.errors import NotFound, Reason
@@ -19,6 +24,7 @@ from voxmesh_services.gateway.live.agreement import LocalAgreement, TimedWord, t
 from voxmesh_services.gateway.live.endpointing import required_silence
 from voxmesh_services.gateway.live.input_buffer import NoiseFloor
 from voxmesh_services.gateway.live.turn_cues import audio_score, classify_overlap, words_score
+from voxmesh_services.gateway.routing import detectors
 from voxmesh_services.gateway.routing.detectors import TurnModel, VadBatcher
 
 
@@ -144,14 +150,29 @@ def test_only_the_sound_of_a_quiet_room_skips_the_model():
 
 
 @pytest.mark.parametrize("name", ["missing.onnx", "junk.onnx"])
-async def test_a_turn_model_that_cannot_be_had_is_reported_once(tmp_path, caplog, name):
+async def test_a_turn_model_that_cannot_be_had_is_reported_and_tried_again(tmp_path, caplog, monkeypatch, name):
+    def state():
+        return model.status().state, REGISTRY.get_sample_value("voxmesh_turn_model_failed", {"stage": "gateway"})
+
+    monkeypatch.setattr(detectors, "FIRST_RETRY_SECONDS", 0.01)
     (tmp_path / "junk.onnx").write_text("junk")
     model = TurnModel(str(tmp_path / name))
-    for _ in range(2):
+    assert state() == ("unused", 0)
+    with closing(model), patch.object(model, "_load", wraps=model._load) as load:
         model.begin_loading()
-        await model._loading
+        assert state() == ("loading", 0)
+        while load.call_count < 3:
+            await asyncio.sleep(0.01)
         assert not await model.is_ready()
-    assert caplog.text.count("turns end by silence") == 1 and name in caplog.text
+        assert state() == ("failed", 1) and name in model.status().error
+        assert caplog.text.count("turns end by silence") == 1 and name in caplog.text
+
+        shutil.copy(TURN_MODEL, tmp_path / "whole").replace(tmp_path / name)
+        while not await model.is_ready():
+            await asyncio.sleep(0.01)
+    assert state() == ("ready", 0) and not model.status().error
+    assert 0 < await model.finished_prob(question(), RATE) < 1
+    assert TurnModel("off").status().state == "off"
 
 
 def test_the_media_store_completes_a_prompt_and_names_a_loss():

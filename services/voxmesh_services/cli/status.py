@@ -26,5 +26,7 @@ def status(server: str, api_key: str | None, tls_ca: Path | None) -> None:
         click.echo(row(replica.stage, replica.address, replica.pid, state, *load, replica.model))
         if num_failures := replica.gauges.get("upstream_failures_in_a_row"):
             click.echo(f"  its server is failing; requests in a row: {num_failures}")
+    if mesh.turn_model.error:
+        click.echo(f"turns end by silence, since the turn model cannot be loaded: {mesh.turn_model.error}")
     click.echo(f"voices: {', '.join(mesh.voices)}")
     sys.exit(0 if all(replica.serving for replica in mesh.stages) else 1)

@@ -22,5 +22,6 @@ FIRST_AUDIO = Histogram("voxmesh_first_audio_seconds", "From a request to its fi
 UNDERRUNS = Counter("voxmesh_underruns", "Times that a stream's listener would have run out of audio", ["stage"])
 RESUMES = Counter("voxmesh_resumes", "Times that a request was reopened after losing a replica", ["stage"])
 CONVERSATIONS = Gauge("voxmesh_conversations", "Open live conversations", ["stage"])
+TURN_MODEL_FAILED = Gauge("voxmesh_turn_model_failed", "1 while the turn model cannot be loaded", ["stage"])
 SPEED = Gauge("voxmesh_speed_listeners", "Seconds of audio that the mesh can deliver in a second", ["stage"])
 SLACK_USED = Gauge("voxmesh_slack_used_ratio", "Listeners, against the most that can be served without gaps", ["stage"])

@@ -363,6 +363,7 @@ class MeshStatus(_message.Message):
     STAGES_FIELD_NUMBER: _builtins.int
     VOICES_FIELD_NUMBER: _builtins.int
     VOICE_LANGUAGES_FIELD_NUMBER: _builtins.int
+    TURN_MODEL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
     @_builtins.property
@@ -371,17 +372,46 @@ class MeshStatus(_message.Message):
 
     @_builtins.property
     def voice_languages(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def turn_model(self) -> Global___TurnModelStatus: ...
     def __init__(
         self,
         *,
         stages: _abc.Iterable[Global___ReplicaStatus] | None = ...,
         voices: _abc.Iterable[_builtins.str] | None = ...,
         voice_languages: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        turn_model: Global___TurnModelStatus | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["turn_model", b"turn_model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["stages", b"stages", "voice_languages", b"voice_languages", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stages", b"stages", "turn_model", b"turn_model", "voice_languages", b"voice_languages", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MeshStatus: _TypeAlias = MeshStatus  # noqa: Y015
+
+@_typing.final
+class TurnModelStatus(_message.Message):
+    """The end-of-turn model of the gateway that answers. Unless it is ready, semantic_vad ends turns by silence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    state: _builtins.str
+    """off, unused (no session has asked for it), loading, ready or failed"""
+    error: _builtins.str
+    """why the last attempt failed; the gateway keeps trying"""
+    def __init__(
+        self,
+        *,
+        state: _builtins.str = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TurnModelStatus: _TypeAlias = TurnModelStatus  # noqa: Y015

@@ -42,6 +42,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.stage }} may be preempting requests. Raise kv_cache_tokens, or add a replica."
+      - alert: VoxmeshTurnModelIsMissing
+        expr: voxmesh_turn_model_failed{MESH} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pod }} cannot load its turn model, so calls' turns end by silence. /v1/status has the reason."
       - alert: VoxmeshLosesReplicas
         expr: sum(rate(voxmesh_resumes_total{MESH}[5m])) > 0
         for: 15m

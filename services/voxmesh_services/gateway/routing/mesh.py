@@ -70,6 +70,7 @@ class Mesh:
             await run_together(self.replicas.run(), self.caller.run())
         finally:
             self._backend.is_closed = True
+            self.turn_model.close()
             self.caller.close(Unavailable("the gateway is shutting down"))
 
     def adopt_stage_limits(self) -> None:
@@ -87,6 +88,7 @@ class Mesh:
         """Its voices include those that the caller has stored."""
         status = await self.replicas.status()
         status.voices.extend(await self.voices.usable_names())
+        status.turn_model.CopyFrom(self.turn_model.status())
         return status
 
     @property
