@@ -3,9 +3,11 @@
 import base64
 import json
 import os
+import re
 import signal
 import ssl
 import subprocess
+import sys
 import wave
 from contextlib import ExitStack
 from itertools import pairwise, product
@@ -520,6 +522,49 @@ def test_an_earlier_releases_whole_values_file_renders_and_gets_an_api_key(commi
     objects = render("--values", check_out(commit, tmp_path) / CHART.relative_to(ROOT) / "values.yaml")
     assert objects.keys() == render().keys()
     assert source(objects["Deployment", "voxmesh-gateway"]["spec"]["template"], "VOXMESH_API_KEY")
+
+
+@pytest.mark.parametrize(
+    ("preset", "others", "model", "voice", "voices_dir"),
+    [
+        ("qwen3-tts", set(), "Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice", "en_US-ljspeech-medium", ""),
+        ("qwen3-tts-voice", {"encoder", "thinker"}, "cascade", "Qwen/Qwen3-TTS-12Hz-0.6B-Base", "/voices"),
+    ],
+)
+def test_qwen3_tts_speaks_from_one_pod_with_one_gpu(cluster, preset, others, model, voice, voices_dir):
+    release, values = Release(cluster, preset), f"--values={CHART}/values-{preset}.yaml"
+    release.helm("lint", "--strict", CHART, values)
+    release.deploy("install", values)
+    assert set(release.pods) == {"gateway", "talker", *others}
+    for name, pod in release.pods.items():
+        has_gpu = "nvidia.com/gpu" in container(pod)["resources"].get("limits", {})
+        assert has_gpu == container(pod)["image"].endswith("-cuda") == (name == "talker")
+    assert container(release.pods["talker"])["command"][-1] == "talker,vocoder"
+    talker, gateway = release.settings("talker"), release.settings("gateway")
+    assert (talker.model, talker.voice, talker.device) == (model, [voice], "cuda")
+    assert (set(gateway.stages), gateway.voices_dir) == ({"talker", "vocoder", *others}, voices_dir)
+
+
+def test_the_gateways_alone_mount_the_stored_voices_and_an_uninstall_keeps_them(cluster):
+    def claims_of_voices():
+        mounts = {name: volumes(pod).get("/voices") for name, pod in release.pods.items()}
+        return {name: volume["persistentVolumeClaim"]["claimName"] for name, volume in mounts.items() if volume}
+
+    release = Release(cluster, "voices")
+    release.deploy("install", "--set=voices.create=true,modelCache.create=true")
+    assert claims_of_voices() == {"gateway": "voxmesh-voices"}
+    release.deploy("upgrade", "--set=voices.existingClaim=mine,modelCache.create=true")
+    assert claims_of_voices() == {"gateway": "mine"} and release.settings("gateway").voices_dir == "/voices"
+    release.helm("uninstall", "voxmesh")
+    claims = release.all("persistentvolumeclaims")
+    assert [name for name, claim in claims.items() if "deletionTimestamp" not in claim["metadata"]] == ["voices"]
+
+
+def test_the_image_installs_every_extra_that_a_server_can_use():
+    [extras] = re.findall(r"python requirements.py (.*) >", (ROOT / "deploy/Dockerfile").read_text())
+    command = [sys.executable, "deploy/requirements.py", *extras.split()]
+    names = set(re.findall(r"^[\w.-]+", subprocess.check_output(command, cwd=ROOT, text=True), re.MULTILINE))
+    assert {"torch", "aiortc", "wyoming", "opentelemetry-sdk"} <= names and "pytest" not in names
 
 
 def test_wyoming_has_a_service_and_a_rule_of_its_own():

@@ -120,6 +120,14 @@ modelCache:
   storageClassName: ""
   accessModes: [ReadWriteMany]
 
+# /voices in the gateways, where cloned and designed voices are stored. Without a claim, no voice can be stored.
+voices:
+  existingClaim: ""
+  create: false # one claim for all the gateways, which `helm uninstall` keeps
+  size: 5Gi
+  storageClassName: ""
+  accessModes: [ReadWriteMany]
+
 # Both are generated at install and kept across upgrades, unless they name a Secret of yours.
 meshSecret:
   existingSecret: ""

@@ -93,6 +93,14 @@ and their calls get 20 s for a last turn.
 {{- end -}}
 {{- end -}}
 
+{{/* The name of the claim for "models" or "voices", or nothing if there is none. Takes (list $ NAME VALUES). */}}
+{{- define "voxmesh.claim" -}}
+{{- $claim := last . | default dict -}}
+{{- if or $claim.existingClaim $claim.create -}}
+{{- $claim.existingClaim | default (printf "%s-%s" (include "voxmesh.name" (first .)) (index . 1)) -}}
+{{- end -}}
+{{- end -}}
+
 {{/* The gateway's --stages. */}}
 {{- define "voxmesh.stages" -}}
 {{- $addresses := list -}}

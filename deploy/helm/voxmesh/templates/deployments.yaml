@@ -3,6 +3,7 @@
 {{- $gateway := eq $name "gateway" }}
 {{- $tls := and $gateway $.Values.tls.existingSecret }}
 {{- $apiKeys := and $gateway ($.Values.apiKeys).existingSecret }}
+{{- $voices := and $gateway (include "voxmesh.claim" (list $ "voices" $.Values.voices)) }}
 {{- $gpus := int $pod.gpus }}
 {{- $selector := include "voxmesh.selector" (list $ $name) | fromYaml }}
 {{- $resources := $pod.resources | default dict }}
@@ -22,6 +23,9 @@
 {{- end }}
 {{- if $apiKeys }}
   {{- $_ := set $options "api_keys" "/api-keys/keys.yaml" }}
+{{- end }}
+{{- if $voices }}
+  {{- $_ := set $options "voices_dir" "/voices" }}
 {{- end }}
 {{- if $tls }}
   {{- $_ := merge $options (dict "tls_cert" "/tls/tls.crt" "tls_key" "/tls/tls.key") }}
@@ -147,6 +151,9 @@ spec:
             {{- if not $gateway }}
             - {name: models, mountPath: /models}
             {{- end }}
+            {{- if $voices }}
+            - {name: voices, mountPath: /voices}
+            {{- end }}
             {{- if gt $gpus 1 }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}
@@ -166,12 +173,14 @@ spec:
         - {name: tmp, emptyDir: {}}
         {{- if not $gateway }}
         - name: models
-          {{- if or $.Values.modelCache.existingClaim $.Values.modelCache.create }}
-          persistentVolumeClaim:
-            claimName: {{ $.Values.modelCache.existingClaim | default (print (include "voxmesh.name" $) "-models") | quote }}
+          {{- with include "voxmesh.claim" (list $ "models" $.Values.modelCache) }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
           {{- else }}
           emptyDir: {}
           {{- end }}
+        {{- end }}
+        {{- if $voices }}
+        - {name: voices, persistentVolumeClaim: {claimName: {{ quote $voices }}}}
         {{- end }}
         {{- if gt $gpus 1 }}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pod.sharedMemory }}}}
