@@ -33,6 +33,13 @@ if [ ! -f "$prefix-turn/smart-turn-v3.2-cpu.onnx" ]; then
         mv wheel/pipecat/audio/turn/smart_turn/data/*.onnx . && rm -r wheel ./*.whl)
 fi
 
+# Qwen3-TTS's reference pins an old transformers. Its process puts this folder ahead of the tests' packages.
+if [ ! -d "$prefix-qwen-tts/qwen_tts" ]; then
+    install=(python3 -m pip install --quiet --no-compile --upgrade --target "$prefix-qwen-tts")
+    "${install[@]}" librosa==0.11.0
+    "${install[@]}" --no-deps qwen-tts==0.1.1 transformers==4.57.3 'huggingface-hub<1' 'tokenizers>=0.22,<=0.23.0'
+fi
+
 programs=() packages=()
 for pair in helm:kubernetes-helm kube-apiserver:kubernetes-server etcd:etcd openssl:openssl \
     buf:buf 'llama-server:llama.cpp=*=cpu*'; do

@@ -23,10 +23,10 @@ from voxmesh.kernels.layout import Layout, UniformLayout
 from voxmesh.kernels.reference import LayerNorm
 from voxmesh.kernels.streaming import SILENCE, Chunks, Snake
 from voxmesh.layers import waveform
-from voxmesh.models.qwen3_omni.code2wav import CodeStream, plan_replays
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.reference import Reference
 from voxmesh.models.qwen3_omni.source import Source
+from voxmesh.stages.vocoder.codec_vocoder import CodeStream, plan_replays
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
 EXACT = Kernels(DEVICE, torch.float32)
@@ -215,7 +215,9 @@ def trace_layers(kernels, monkeypatch):
     config = Source(Settings(model=str(ROOT / "benchmarks/qwen3-omni-30b"), random_weights=True)).config.code2wav_config
     empty = partial(torch.empty, device=META, dtype=torch.bfloat16)
     signal = waveform.Activations(empty(3, 4, config.hidden_size), Chunks(empty(3, 3, dtype=torch.int64)))
-    for layer in waveform.waveform_layers(lambda _, *shape: empty(shape), kernels, config, 7):
+    for layer in waveform.waveform_layers(
+        lambda _, *shape: empty(shape), kernels, config, 7, config.hidden_size, trims_start=True
+    ):
         size = signal.x.numel()
         with Trace() as trace:
             monkeypatch.setattr(fused, "launch", trace.launch)

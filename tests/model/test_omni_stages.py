@@ -24,12 +24,13 @@ from voxmesh.errors import InvalidInput, StartupError
 from voxmesh.kernels import choose_kernels
 from voxmesh.layers import waveform
 from voxmesh.layers.code_predictor import CodePredictor
-from voxmesh.models.qwen3_omni import code2wav, encoder, memory, thinker, vision
+from voxmesh.models.qwen3_omni import encoder, memory, thinker, vision
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.reference import Reference
 from voxmesh.models.qwen3_omni.source import PREFIXES, Source
 from voxmesh.registry.loading import load_worker
 from voxmesh.stages.talker import codec_talker
+from voxmesh.stages.vocoder import codec_vocoder
 from voxmesh.weights.tensors import RandomWeights
 
 PUBLISHED = ROOT / "benchmarks/qwen3-omni-30b"
@@ -187,7 +188,7 @@ FAULTS = {
         lambda at: lambda known, a, b: at(known, a, b) + (a >= len(known)),
     ),
     "a length": (
-        code2wav.CodeStream,
+        codec_vocoder.CodeStream,
         "take",
         lambda take: lambda self, n: setattr(self, "_window", 1) or take(self, n),
     ),

@@ -77,6 +77,14 @@ class Template(Protocol):
     def encode(self, turns: Sequence[Turn], options: Options = NO_OPTIONS) -> list[int]: ...
 
 
+def without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
+    """Return the same tokenizer, for which a control token's name is plain text."""
+    plain = Tokenizer(tokenizer.model)
+    plain.normalizer = tokenizer.normalizer
+    plain.pre_tokenizer = tokenizer.pre_tokenizer
+    return plain
+
+
 class ChatTemplate:
     """Text that spells a control token, such as <|im_end|>, is tokenized as ordinary text."""
 
@@ -98,9 +106,7 @@ class ChatTemplate:
         self._full: Tokenizer = self._tokenizer.backend_tokenizer
         self._full.no_truncation()
         self._full.no_padding()
-        self._plain = Tokenizer(self._full.model)  # the same tokenizer without its added tokens
-        self._plain.normalizer = self._full.normalizer
-        self._plain.pre_tokenizer = self._full.pre_tokenizer
+        self._plain = without_added_tokens(self._full)
         added = self._full.get_added_tokens_decoder()
         self._added = {entry.content: token for token, entry in added.items()}
         self.reasoning_form = find_reasoning_form(self._tokenizer.get_chat_template(tools=[]))

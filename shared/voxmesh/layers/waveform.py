@@ -1,7 +1,7 @@
 """A codec decoder's streaming convolutions, which turn its transformer's frames into samples."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -20,8 +20,8 @@ DILATIONS = (1, 3, 9)
 class Activations(NamedTuple):
     """`x` is [streams, time, channels]. Right padding is safe, since the convolutions are causal.
 
-    transformers trims its transposed convolutions, so a stream lacks some leading rows. They are normally kept as
-    zeros. In a batch of first chunks alone, `drops_lead` leaves them out, which saves their computation.
+    Qwen3-Omni trims the start of its transposed convolutions, so its streams lack some leading rows. They are normally
+    kept as zeros. In a batch of first chunks alone, `drops_lead` leaves them out, which saves their computation.
     """
 
     x: Tensor
@@ -30,7 +30,10 @@ class Activations(NamedTuple):
     residual: Tensor | None = None  # The next residual unit adds this to its output.
 
 
-WaveformLayer = Callable[[Activations], Activations]
+class WaveformLayer(Protocol):
+    tails: Tensor
+
+    def __call__(self, activations: Activations) -> Activations: ...
 
 
 def new_tails(kernels: Kernels, num_slots: int, tail_rows: int, channels: int) -> Tensor:
@@ -54,14 +57,15 @@ class WaveformConvolution:
         bias: Tensor,
         snake: Snake | None,
         dilation: int = 1,
-        rate: int | None = None,
+        rate: int = 1,
+        trimmed_rows: int = 0,
         adds_residual: bool = False,
         keeps_residual: bool = False,
     ) -> None:
         self._convolve = kernels.streaming_convolution(weight, bias, dilation, snake)
         self.tails = new_tails(kernels, num_slots, (weight.shape[1] - 1) * dilation, weight.shape[2])
-        self._rate = rate or 1
-        self._trimmed_rows = weight.shape[1] - 1 if rate else 0
+        self._rate = rate
+        self._trimmed_rows = trimmed_rows
         self._adds_residual = adds_residual
         self._keeps_residual = keeps_residual
 
@@ -104,7 +108,7 @@ class Upsampler:
         return Activations(torch.addcmul(x, delta, self._gamma), chunks, activations.drops_lead)
 
 
-def _conv_weights(take: Take, inputs: int, outputs: int, taps: int) -> tuple[Tensor, Tensor]:
+def conv_weights(take: Take, inputs: int, outputs: int, taps: int) -> tuple[Tensor, Tensor]:
     return take("conv.weight", outputs, inputs, taps).transpose(1, 2), take("conv.bias", outputs)
 
 
@@ -122,7 +126,7 @@ def _snake(take: Take, width: int, repeats: int = 1) -> Snake:
 
 
 def _block(
-    take: Take, kernels: Kernels, num_slots: int, inputs: int, rate: int, last_snake: Snake
+    take: Take, kernels: Kernels, num_slots: int, inputs: int, rate: int, last_snake: Snake, trims_start: bool
 ) -> list[WaveformLayer]:
     """A transposed convolution and three residual units. Each convolution applies the Snake that follows it."""
     width = inputs // 2
@@ -130,12 +134,14 @@ def _block(
     weights = _transposed_conv_weights(under(take, "1."), inputs, width, rate, taps=2)
     snake = _snake(under(units[0], "act1."), width, rate)
     layers: list[WaveformLayer] = [
-        WaveformConvolution(kernels, num_slots, *weights, snake, rate=rate, keeps_residual=True)
+        WaveformConvolution(
+            kernels, num_slots, *weights, snake, rate=rate, trimmed_rows=trims_start, keeps_residual=True
+        )
     ]
     for unit, next_unit, dilation in zip(units, [*units[1:], None], DILATIONS, strict=True):
-        weights = _conv_weights(under(unit, "conv1."), width, width, TAPS)
+        weights = conv_weights(under(unit, "conv1."), width, width, TAPS)
         layers.append(WaveformConvolution(kernels, num_slots, *weights, _snake(under(unit, "act2."), width), dilation))
-        weights = _conv_weights(under(unit, "conv2."), width, width, 1)
+        weights = conv_weights(under(unit, "conv2."), width, width, 1)
         snake = _snake(under(next_unit, "act1."), width) if next_unit else last_snake
         layers.append(
             WaveformConvolution(kernels, num_slots, *weights, snake, adds_residual=True, keeps_residual=bool(next_unit))
@@ -143,10 +149,26 @@ def _block(
     return layers
 
 
-def waveform_layers(take: Take, kernels: Kernels, config: Any, num_slots: int) -> list[WaveformLayer]:
+def receptive_frames(config: Any) -> int:
+    """Return how many earlier frames the layers' tails depend on."""
+    frames = 0.0
+    rows_per_frame = 1
+    for ratio in config.upsampling_ratios:
+        rows_per_frame *= ratio
+        frames += (TAPS - 1) / rows_per_frame
+    frames += (TAPS - 1) / rows_per_frame
+    for rate in config.upsample_rates:
+        frames += (1 + (TAPS - 1) * sum(DILATIONS) / rate) / rows_per_frame
+        rows_per_frame *= rate
+    return math.ceil(frames + (TAPS - 1) / rows_per_frame)
+
+
+def waveform_layers(
+    take: Take, kernels: Kernels, config: Any, num_slots: int, input_width: int, trims_start: bool
+) -> list[WaveformLayer]:
     """Build the layers, of which the last gives one channel. Each keeps input tails for `num_slots` slots."""
     layers: list[WaveformLayer] = [
-        Upsampler(under(take, f"upsample.{index}."), kernels, num_slots, config.hidden_size, ratio)
+        Upsampler(under(take, f"upsample.{index}."), kernels, num_slots, input_width, ratio)
         for index, ratio in enumerate(config.upsampling_ratios)
     ]
     take = under(take, "decoder.")
@@ -154,9 +176,27 @@ def waveform_layers(take: Take, kernels: Kernels, config: Any, num_slots: int) -
     widths = [config.decoder_dim >> index for index in range(num_blocks + 1)]
     snake_names = [*(f"{number}.block.0." for number in range(1, num_blocks + 1)), f"{num_blocks + 1}."]
     snakes = [_snake(under(take, name), width) for name, width in zip(snake_names, widths, strict=True)]
-    weights = _conv_weights(under(take, "0."), config.hidden_size, widths[0], TAPS)
+    weights = conv_weights(under(take, "0."), input_width, widths[0], TAPS)
     layers.append(WaveformConvolution(kernels, num_slots, *weights, snakes[0]))
     for index, rate in enumerate(config.upsample_rates):
-        layers += _block(under(take, f"{index + 1}.block."), kernels, num_slots, widths[index], rate, snakes[index + 1])
-    weights = _conv_weights(under(take, f"{num_blocks + 2}."), widths[-1], 1, TAPS)
+        block = under(take, f"{index + 1}.block.")
+        layers += _block(block, kernels, num_slots, widths[index], rate, snakes[index + 1], trims_start)
+    weights = conv_weights(under(take, f"{num_blocks + 2}."), widths[-1], 1, TAPS)
     return [*layers, WaveformConvolution(kernels, num_slots, *weights, None)]
+
+
+def waveform_weights(config: Any, input_width: int) -> int:
+    """Count the values of the layers' large matrices."""
+    widths = [config.decoder_dim >> index for index in range(len(config.upsample_rates))]
+    blocks = sum((rate + 6) * width**2 for rate, width in zip(config.upsample_rates, widths, strict=True))
+    upsampling = sum((ratio + 8) * input_width for ratio in config.upsampling_ratios)
+    return blocks + (upsampling + TAPS * config.decoder_dim) * input_width
+
+
+def waveform_tails(config: Any, input_width: int) -> int:
+    """Count the input values that one slot holds for all the layers."""
+    *widths, last_width = (config.decoder_dim >> index for index in range(len(config.upsample_rates) + 1))
+    tail_rows = TAPS - 1
+    before_blocks = (len(config.upsampling_ratios) + 1) * tail_rows * input_width
+    in_blocks = sum(width + tail_rows * sum(DILATIONS) * (width // 2) for width in widths)
+    return before_blocks + in_blocks + tail_rows * last_width

@@ -19,6 +19,7 @@ from voxmesh.models import (
     piper,
     qwen2_audio,
     qwen3_omni,
+    qwen3_tts,
     remote,
     whisper,
 )
@@ -34,6 +35,7 @@ BY_MODEL_TYPE = {
     "style_text_to_speech_2": kokoro.MODEL,  # Kokoro must come before Piper, which claims any other voice.
     "piper": piper.MODEL,
     "qwen3_omni_moe": qwen3_omni.MODEL,
+    "qwen3_tts": qwen3_tts.MODEL,
     "idefics3": idefics3.MODEL,
     "qwen2_audio": qwen2_audio.MODEL,
     "audioflamingo3": audioflamingo3.MODEL,

@@ -36,7 +36,7 @@ def load_worker(
     """
     choice = plan_mesh(settings, [stage])[stage]
     if settings.random_weights and not choice.model.supports_random_weights:
-        raise StartupError(f"--random-weights needs a Qwen3-Omni model, and does not work for {choice}")
+        raise StartupError(f"--random-weights needs a Qwen3-Omni or Qwen3-TTS model, and does not work for {choice}")
     if stage == "thinker" and settings.tensor_parallel > 1 and not choice.spec.supports_tensor_parallel:
         raise StartupError(f"--tensor-parallel does not work for {choice}")
     executor = executor or DeviceExecutor()

@@ -39,7 +39,8 @@ def plan_cache(
     free_bytes, total_bytes = torch.cuda.mem_get_info(device) if on_gpu else machine_memory()
 
     def estimate(stage: Stage) -> StageMemory:
-        return _estimate(choice, stage, context.settings, context.kernels.weight_bytes, on_gpu)
+        model = choice if stage in choice.model.stages else plan_mesh(context.settings, [stage])[stage]
+        return _estimate(model, stage, context.settings, context.kernels.weight_bytes, on_gpu)
 
     if executor.memory_plan is None:
         executor.memory_plan = MemoryPlan(list(map(estimate, colocated)), total_bytes, context.settings, on_gpu)

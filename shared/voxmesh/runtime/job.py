@@ -171,6 +171,9 @@ class LiveJob:
             self._timer.cancel()
         self._timer = asyncio.get_running_loop().call_later(seconds, self._actor.apply, self, callback)
 
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        self._when_done(asyncio.create_task(asyncio.sleep(0)), lambda _: callback())
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._when_done(asyncio.create_task(work), lambda _: None)
 

@@ -60,6 +60,9 @@ class Job(Protocol[State]):
     def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
         """Call back on the event loop, unless the job has ended by then. This replaces the job's earlier timer."""
 
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        """Call back once other jobs have had their turn on the event loop, unless the job has ended by then."""
+
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Run a coroutine on the event loop. It is cancelled when the job ends, and its error ends the job."""
 
@@ -79,7 +82,7 @@ class Worker(ABC, Generic[State, Work]):
     voice_languages: Mapping[str, str] = {}
     voice_rates: Mapping[str, int] = {}
     refused_voices: Mapping[str, str] = {}  # the model's voices that this worker cannot serve, each with the reason
-    languages: Sequence[str] = ()  # the languages that a recogniser knows
+    languages: Sequence[str] = ()  # the languages that a recogniser knows, or that all of a talker's voices speak
     limits: Mapping[str, int] = {}
     capabilities = Capabilities(replayable=True)
     # If true, `choose` also gets the jobs that are not urgent, since they can piggyback on a step at little cost.

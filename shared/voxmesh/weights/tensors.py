@@ -32,15 +32,18 @@ class Weights:
     A quantized matrix is given in float32, and is widened on `device`.
     """
 
-    def __init__(self, checkpoint: Checkpoint, *prefixes: str, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, *prefixes: str, device: torch.device | str = "cpu", file: str = ""
+    ) -> None:
+        """`file` holds the weights of a part of the model, apart from the checkpoint's main ones."""
         self._checkpoint = checkpoint
         self._device = device
         self._quantization = Quantization(checkpoint.name, checkpoint.quantization) if checkpoint.quantization else None
         self._open_shards: dict[str, safe_open] = {}
-        if checkpoint.has(INDEX):
+        if checkpoint.has(INDEX) and not file:
             self._shards: dict[str, str] = checkpoint.json(INDEX)["weight_map"]
         else:
-            self._shards = dict.fromkeys(self._shard(SINGLE).keys(), SINGLE)
+            self._shards = dict.fromkeys(self._shard(file or SINGLE).keys(), file or SINGLE)
         self._untaken = {name for name in self._shards if name.startswith(prefixes or ("",))}
         for shard in sorted({self._shards[name] for name in self._untaken}):
             self._shard(shard)  # opening it now finds a missing shard before minutes of loading
@@ -139,16 +142,19 @@ class RandomWeights:
     def __exit__(self, *_: object) -> None:
         return
 
+    def skip(self, *patterns: str) -> None:
+        return
+
     def take(self, name: str, *shape: int) -> Tensor:
         count = math.prod(shape)
         start = zlib.crc32(name.encode()) % self.POOL
         noise = self._pool[start : start + min(count, self.POOL - 1)]  # drawing billions would take minutes
-        if "embed_tokens" in name or "codec_embedding" in name:
+        if "embed_tokens" in name or "codec_embedding" in name or "text_embedding" in name:
             noise = noise * self.EMBEDDING_SCALE
         elif len(shape) > 1:
             noise = noise * (shape[0] / count) ** 0.5
         else:
-            is_scale = name.endswith("weight")
+            is_scale = name.endswith(("weight", "cluster_usage"))
             noise = noise * 0.1 + is_scale
         return noise.repeat(-(-count // len(noise)))[:count].view(shape)
 

@@ -28,7 +28,10 @@ class SpokenTranscript:
     """
 
     def __init__(self, trail: Trail, language: str | None) -> None:
-        """`trail` grows with the reply, and `language` is its voice's. With None, no utterances will come."""
+        """`trail` grows with the reply, and `language` is its voice's.
+
+        With "" the voice reads every script, and with None no utterances will come.
+        """
         self._trail = trail
         self._language = language
         self._text = ""
@@ -77,7 +80,8 @@ class SpokenTranscript:
             return False
         if MAY_START_MARKUP.search(self._text, len(self._text) - len(text)):
             return True
-        return any(not is_written_in(self._language, script_of(letter)) for letter in set(text) if letter.isalpha())
+        letters = filter(str.isalpha, set(text) if self._language else ())
+        return any(not is_written_in(self._language, script_of(letter)) for letter in letters)
 
     def _unsent_text(self, utterance: Utterance, end: int) -> str:
         unsent = self._text[self._sent_end : end]

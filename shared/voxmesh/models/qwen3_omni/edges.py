@@ -4,8 +4,6 @@ from typing import Any
 
 from voxmesh.core.schema import NO_TENSORS, Dim, Field, Schema
 
-MAX_CHUNK_FRAMES = 2**20
-
 
 def embeddings(config: Any) -> dict[str, Schema]:
     """The encoder sends these to the thinker. Clients may send the same."""
@@ -46,10 +44,3 @@ def reply(config: Any) -> dict[str, Schema]:
         hidden=Field("float32", Dim("media_rows", dynamic=True, min=0), Dim("width", text.hidden_size)),
     )
     return {"context": context, "tokens": NO_TENSORS}
-
-
-def codes(config: Any) -> dict[str, Schema]:
-    """The talker sends these to the vocoder."""
-    wav = config.code2wav_config
-    dims = Dim("frames", dynamic=True, max=MAX_CHUNK_FRAMES), Dim("codebooks", wav.num_quantizers)
-    return {"codes": Schema(codes=Field("int64", *dims, values=range(wav.codebook_size)))}

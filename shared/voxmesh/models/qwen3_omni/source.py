@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,6 +16,7 @@ from voxmesh.chat.turns import Turn
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings, Stage
 from voxmesh.errors import InvalidInput, StartupError
+from voxmesh.stages.vocoder.codec_vocoder import frame_samples
 from voxmesh.v1.types_pb2 import Options
 from voxmesh.weights.checkpoint import Checkpoint, ProcessorPart
 from voxmesh.weights.tensors import RandomWeights, Weights
@@ -40,7 +40,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
 
 def frame_seconds(config: Any) -> float:
     """Return the length of the audio that code2wav makes from one frame of codes."""
-    return math.prod([*config.code2wav_config.upsample_rates, *config.code2wav_config.upsampling_ratios]) / OUTPUT_RATE
+    return frame_samples(config.code2wav_config) / OUTPUT_RATE
 
 
 class Source:

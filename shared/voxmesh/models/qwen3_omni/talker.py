@@ -6,41 +6,35 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.core.chunk import Chunk
-from voxmesh.core.sampling import SamplingParams
+from voxmesh.core.sampling import SamplingParams, seed_of
 from voxmesh.core.schema import NO_TENSORS, Edge
 from voxmesh.core.settings import Settings
+from voxmesh.core.voices import choose_voice
 from voxmesh.errors import InvalidInput, Reason
 from voxmesh.kernels import Kernels
-from voxmesh.kernels.reference import Linear
 from voxmesh.kernels.transfer import DeviceRows
-from voxmesh.layers.feed_forward import fused_linear
 from voxmesh.models.qwen3_omni import edges
 from voxmesh.models.qwen3_omni.prompt import build_prompt, talker_context
 from voxmesh.models.qwen3_omni.source import Source, frame_seconds
 from voxmesh.runtime.worker import Job
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.memory import CacheBudget
-from voxmesh.stages.talker.codec_model import NO_TOKEN, CodecModel, CodecTalkerConfig
-from voxmesh.stages.talker.codec_talker import HEADER_TOKENS, CodecRequest, CodecTalker
-from voxmesh.v1.types_pb2 import Message, Part
+from voxmesh.stages.talker.codec_model import NO_TOKEN, CodecModel, CodecTalkerConfig, load_projection
+from voxmesh.stages.talker.codec_talker import DEFAULT_SAMPLING, CodecRequest, CodecTalker, frame_budget
+from voxmesh.stages.vocoder.codec_vocoder import codes_schema
+from voxmesh.v1.types_pb2 import Finish, Message, Options, Part
 from voxmesh.weights.tensors import Take, under
 
 DEFAULT_SPEAKER = "ethan"
+HEADER_TOKENS = 3  # The text starts with <|im_start|>, assistant and a newline.
+MAX_BUFFERED_TEXT_TOKENS = 256
 PREDICTOR_SAMPLING = SamplingParams(temperature=1, top_k=50, top_p=0.8)  # transformers fixes these.
 MAX_INLINE_CONTEXT_BYTES = 2**14  # Hashing a smaller context takes less time than handing it to a helper thread.
 # A text that no thinker wrote is spoken as the reply to this conversation.
 READ_ALOUD = [Message(role="user", parts=[Part(text="Read this aloud.")])]
-
-
-def _projection(take: Take, kernels: Kernels, config: Any) -> Linear:
-    text = config.text_config
-    up = fused_linear(take, kernels, config.thinker_hidden_size, True, linear_fc1=text.intermediate_size)
-    down = fused_linear(take, kernels, text.intermediate_size, True, linear_fc2=text.hidden_size)
-    return lambda x: down(F.silu(up(x)))
 
 
 def _load_model(config: Any, take: Take, kernels: Kernels, settings: Settings, cache_budget: CacheBudget) -> CodecModel:
@@ -53,8 +47,9 @@ def _load_model(config: Any, take: Take, kernels: Kernels, settings: Settings, c
     text_embeddings = take("thinker.model.embed_tokens.weight", thinker.vocab_size, thinker.hidden_size)
     text_embeddings = text_embeddings.to(kernels.device, copy=True)
     take = under(take, "talker.")
-    project_text = _projection(under(take, "text_projection."), kernels, talker)
-    project_hidden = _projection(under(take, "hidden_projection."), kernels, talker)
+    widths = talker.thinker_hidden_size, talker.text_config.intermediate_size, talker.text_config.hidden_size
+    project_text = load_projection(under(take, "text_projection."), kernels, *widths)
+    project_hidden = load_projection(under(take, "hidden_projection."), kernels, *widths)
 
     def embed_text(tokens: Tensor) -> Tensor:
         return project_text(text_embeddings[tokens].to(kernels.dtype))
@@ -63,12 +58,9 @@ def _load_model(config: Any, take: Take, kernels: Kernels, settings: Settings, c
         decoder=talker.text_config,
         predictor=talker.code_predictor_config,
         predictor_sampling=PREDICTOR_SAMPLING,
-        speakers=talker.speaker_id,
         codebook_size=config.code2wav_config.codebook_size,
         eos_code=talker.codec_eos_token_id,
         frame_seconds=frame_seconds(config),
-        text_vocab_size=thinker.vocab_size,
-        text_eos_token=config.tts_eos_token_id,
         text_pad_token=config.tts_pad_token_id,
     )
     return CodecModel(codec_config, take, kernels, settings, embed_text, project_hidden, cache_budget)
@@ -104,7 +96,7 @@ def _prefix_cache_keys(context: Mapping[str, np.ndarray]) -> list[int]:
     return keys
 
 
-class OmniTalker(CodecTalker):
+class OmniTalker(CodecTalker[CodecRequest]):
     def __init__(
         self, source: Source, take: Take, kernels: Kernels, settings: Settings, cache_budget: CacheBudget
     ) -> None:
@@ -112,13 +104,24 @@ class OmniTalker(CodecTalker):
         template = source.template
         super().__init__(_load_model(config, take, kernels, settings, cache_budget), template.encode_text, settings)
         speakers = config.talker_config.speaker_id
-        self._assistant_rows = {speaker: _assistant_rows(config, speaker) for speaker in speakers.values()}
+        self._assistant_rows = {name: _assistant_rows(config, speaker) for name, speaker in speakers.items()}
+        self._text_vocab_size = config.thinker_config.text_config.vocab_size
+        self._text_eos_token = config.tts_eos_token_id
         no_media = np.zeros((0, config.thinker_config.text_config.hidden_size), np.float32)
         self._read_aloud_context = talker_context(build_prompt(template, config, READ_ALOUD, []), no_media)
         self.model_name = source.checkpoint.name
         self.voices = sorted(speakers, key=lambda name: name != DEFAULT_SPEAKER)
         self.inputs = Edge(text=NO_TENSORS, **edges.reply(config))
-        self.outputs = Edge(**edges.codes(config))
+        self.outputs = Edge(codes=codes_schema(config.code2wav_config))
+
+    def open(self, options: Options) -> CodecRequest:
+        choose_voice(options.voice, self.voices)
+        params = DEFAULT_SAMPLING.with_overrides(options.talker, seed_of(options))
+        return CodecRequest(params, self._take_slot(options), self._model.num_codebooks)
+
+    def has_room(self, job: Job[CodecRequest]) -> bool:
+        request = job.state
+        return len(request.text_tokens) - len(request.text_rows) - request.num_frames < MAX_BUFFERED_TEXT_TOKENS
 
     def accept(self, job: Job[CodecRequest], chunk: Chunk) -> None:
         is_first = not len(job.state.prompt)
@@ -129,7 +132,23 @@ class OmniTalker(CodecTalker):
         elif is_first:
             self._accept_context(job, self._read_aloud_context.tensors)
             job.state.text_tokens += self._read_aloud_context.tokens
-        super().accept(job, chunk)
+        if chunk.kind == "text":
+            return self._add_text(job.state, chunk.text)
+        tokens = list(chunk.tokens)
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self._text_vocab_size:
+            raise InvalidInput(f"tokens must be from 0 to {self._text_vocab_size - 1}")
+        job.state.text_tokens += tokens
+
+    def end_input(self, job: Job[CodecRequest]) -> None:
+        request = job.state
+        request.text_tokens += self._tokenize(request.untokenized_text)
+        num_tokens = len(request.text_tokens) - HEADER_TOKENS
+        if num_tokens <= 0:
+            return job.finish(Finish(reason="stop"))
+        request.text_tokens.append(self._text_eos_token)
+        request.has_all_text = True
+        if not job.options.max_frames:
+            self._limit_frames(job, frame_budget(num_tokens))
 
     def _accept_context(self, job: Job[CodecRequest], context: Mapping[str, np.ndarray]) -> None:
         request = job.state
@@ -141,7 +160,7 @@ class OmniTalker(CodecTalker):
             raise InvalidInput(
                 f"field 'hidden', dimension 'media_rows': expected {len(request.media_rows)}, got {len(request.hidden)}"
             )
-        assistant_rows = self._assistant_rows[request.speaker]
+        assistant_rows = self._assistant_rows[choose_voice(job.options.voice, self.voices)]
         request.prompt = np.full((len(tokens) + len(assistant_rows), assistant_rows.shape[1]), NO_TOKEN)
         request.prompt[: len(tokens), 0] = tokens
         request.prompt[len(tokens) :] = assistant_rows
@@ -153,7 +172,7 @@ class OmniTalker(CodecTalker):
                 reason=Reason.CONTEXT_FULL,
             )
         request.sequence.cache_salt = job.cache_salt
-        self._replay_frames(job)
+        self._replay_frames(job, job.replay.codes)
 
         def make_schedulable(keys: list[int]) -> None:
             # The rows after the user turns get a random key, so that no other request reuses them.

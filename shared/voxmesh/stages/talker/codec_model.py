@@ -5,17 +5,19 @@ device, which holds its last frame and the codes that it has drawn, so the next 
 has read this one.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from voxmesh.core import draws
 from voxmesh.core.sampling import SamplingParams, sampling_settings
 from voxmesh.core.settings import Settings
+from voxmesh.engine.memory import StageSize, step_activations
 from voxmesh.kernels import Kernels
 from voxmesh.kernels.graphs import GraphRunner, Inputs
 from voxmesh.kernels.layout import Layout, bare_span
@@ -24,6 +26,8 @@ from voxmesh.kernels.sampler import penalized
 from voxmesh.kernels.transfer import DeviceRows, concatenate_on, upload
 from voxmesh.layers.code_predictor import CodePredictor
 from voxmesh.layers.decoder import Decoder
+from voxmesh.layers.feed_forward import fused_linear
+from voxmesh.layers.sizes import attention_weights, feed_forward_weights, key_values_per_token
 from voxmesh.scheduling.memory import CacheBudget
 from voxmesh.scheduling.scheduler import Span, blocks_for
 from voxmesh.weights.tensors import Take, under
@@ -38,13 +42,12 @@ class CodecTalkerConfig:
     decoder: Any  # This and the next are transformers configs.
     predictor: Any
     predictor_sampling: SamplingParams  # The predictor uses these unless the request is greedy.
-    speakers: Mapping[str, int]  # Each voice's name maps to its code.
     codebook_size: int
     eos_code: int
     frame_seconds: float
-    text_vocab_size: int
-    text_eos_token: int
     text_pad_token: int  # Frames read this once the text has ended.
+    min_frames: int = 0  # The end code is not drawn before this many frames.
+    reads_all_text: bool = False  # Nor is it drawn while there is text left to read, which would go unspoken.
 
 
 @dataclass
@@ -80,6 +83,26 @@ class TalkerInput:
     new_state: SlotState | None = None
 
 
+def talker_size(decoder: Any, predictor: Any, settings: Settings, text_weights: int) -> StageSize:
+    """`text_weights` counts the values of the table that embeds text."""
+    num_codes = predictor.num_code_groups * predictor.vocab_size
+    widths = {predictor.hidden_size, decoder.hidden_size}  # The predictor has a table of each width, and its heads.
+    predictor_cache = settings.rows("talker") * predictor.num_code_groups * key_values_per_token(predictor)
+    return StageSize(
+        unquantized=text_weights + num_codes * (sum(widths) + predictor.hidden_size),
+        matrices=sum(attention_weights(config) + feed_forward_weights(config) for config in (decoder, predictor)),
+        buffers=predictor_cache + step_activations(decoder, "talker", settings),
+        per_token=key_values_per_token(decoder),
+    )
+
+
+def load_projection(take: Take, kernels: Kernels, inputs: int, inner: int, outputs: int) -> Linear:
+    """Load the two-layer perceptron that maps text embeddings, or hidden states, to the decoder's width."""
+    up = fused_linear(take, kernels, inputs, True, linear_fc1=inner)
+    down = fused_linear(take, kernels, inner, True, linear_fc2=outputs)
+    return lambda x: down(F.silu(up(x)))
+
+
 class CodecModel:
     """`embed_text` and `project_hidden` map text tokens and hidden states to the decoder's width."""
 
@@ -103,16 +126,16 @@ class CodecModel:
         width = config.decoder.hidden_size
         self._embeddings = kernels.place(take("model.codec_embedding.weight", vocab_size, width))
         self._head = kernels.head(take("codec_head.weight", vocab_size, width))
-        self.predictor = CodePredictor(under(take, "code_predictor."), kernels, config.predictor, max_rows)
+        self.predictor = CodePredictor(under(take, "code_predictor."), kernels, config.predictor, max_rows, width)
         self.decoder = Decoder(
             under(take, "model."), kernels, config.decoder, settings.kv_cache_tokens, cache_budget=cache_budget
         )
         num_audio_codes = config.codebook_size
         if vocab_size > CONTROL_CODES:
             num_audio_codes = min(num_audio_codes, vocab_size - CONTROL_CODES)
-        self._logit_mask = torch.full((vocab_size,), -torch.inf, device=device)
-        self._logit_mask[:num_audio_codes] = 0
-        self._logit_mask[config.eos_code] = 0
+        self._logit_masks = torch.full((2, vocab_size), -torch.inf, device=device)  # Row 1 allows the end code too.
+        self._logit_masks[:, :num_audio_codes] = 0
+        self._logit_masks[1, config.eos_code] = 0
         self.num_codebooks = self.predictor.num_codebooks
         self._residual_codebooks = torch.arange(self.num_codebooks - 1, device=device)
         self._sampler = kernels.sampling(vocab_size)
@@ -168,7 +191,7 @@ class CodecModel:
         self._penalties[slots, 0] = [row.repetition_penalty for row in params]
         residual = [self._greedy_predictor if row.greedy else self.config.predictor_sampling for row in params]
         self._settings[:, slots] = sampling_settings(params), sampling_settings(residual)
-        seen = np.zeros((len(states), len(self._logit_mask)), bool)
+        seen = np.zeros((len(states), self.config.decoder.vocab_size), bool)
         for mask, state in zip(seen, states.values(), strict=True):
             mask[list(state.seen)] = True
         indices = upload(slots, self._device)
@@ -185,13 +208,16 @@ class CodecModel:
         settings: Tensor,
         residual_settings: Tensor,
     ) -> Tensor:
-        """Draw all the codes of each row's next frame. A row of `ids` is a slot, a frame index and a text token."""
-        slots, frames, text_tokens = ids.unbind(1)
+        """Draw all the codes of each row's next frame.
+
+        A row of `ids` is a slot, a frame index, a text token, and 1 if the frame may be the end.
+        """
+        slots, frames, text_tokens, may_end = ids.unbind(1)
         parity = frames % 2
         codes = self._codes[slots, parity]
         self._seen[slots, codes[:, 0]] = frames > 0  # The input code of frame 0 comes from the prompt.
         hidden = self.decoder.norm(self._forward(layout, self._embed_text(text_tokens), codes, positions))
-        logits = self._head(hidden).float() + self._logit_mask
+        logits = self._head(hidden).float() + self._logit_masks[may_end]
         logits = torch.where(self._seen[slots], penalized(logits, penalties), logits)
         first = self._sampler(settings)(logits, keys[:, 0])
         rest = self.predictor(hidden, self._embeddings[first], residual_settings, keys[:, 1:])
@@ -202,7 +228,10 @@ class CodecModel:
     def _frame_inputs(self, rows: Sequence[TalkerInput], lookahead: int) -> Inputs:
         """Return the inputs for the frame that comes `lookahead` frames after each row's first."""
         num_codebooks = self.num_codebooks
-        ids = np.array([(row.slot, row.frame + lookahead, row.text_tokens[lookahead]) for row in rows])
+        ids = np.array([(row.slot, row.frame + lookahead, row.text_tokens[lookahead], 1) for row in rows])
+        if self.config.reads_all_text:
+            ids[:, 3] = ids[:, 2] == self.config.text_pad_token
+        ids[:, 3] &= ids[:, 1] >= self.config.min_frames
         slots = ids[:, 0]
         frames = ids[:, 1:2]
         layout = Layout([bare_span(row.span.end - 1 + lookahead, 1, row.span.blocks) for row in rows], self._device)

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from voxmesh.core.chunk import Chunk
 from voxmesh.core.limits import MAX_SPEECH_CHARACTERS, check_size
-from voxmesh.core.sampling import SamplingParams, seed_of
+from voxmesh.core.sampling import SamplingParams
 from voxmesh.core.settings import Settings
-from voxmesh.core.voices import choose_voice
 from voxmesh.engine.steps import is_on_cpu, step_budget
 from voxmesh.engine.worker import AutoregressiveRequest, AutoregressiveWorker
 from voxmesh.errors import InvalidInput, Overloaded
@@ -24,8 +24,6 @@ from voxmesh.stages.talker.codec_model import NO_TOKEN, PADDING_SLOT, CodecModel
 from voxmesh.v1.types_pb2 import Capabilities, Finish, Options, Trail
 
 DEFAULT_SAMPLING = SamplingParams(temperature=0.9, top_k=50, repetition_penalty=1.05)  # These are transformers'.
-HEADER_TOKENS = 3  # The text starts with <|im_start|>, assistant and a newline.
-MAX_BUFFERED_TEXT_TOKENS = 256
 # On a GPU, a launch for listeners who can wait makes this many frames. More would delay a new request behind it.
 FRAMES_PER_LAUNCH = 4
 # On a GPU, frames are held back to leave as one chunk, until they last twice as long as the listener's margin. The
@@ -45,11 +43,11 @@ class CodecRequest(AutoregressiveRequest):
     """Its sequence has a token for each row of `prompt`, and then one for each frame."""
 
     params: SamplingParams
-    speaker: int
     slot: int
     num_codebooks: int
-    text_tokens: list[int] = field(default_factory=list)  # These are the header, the reply, and at last its end token.
+    text_tokens: list[int] = field(default_factory=list)  # The last is the text's end token, once it has ended.
     untokenized_text: str = ""
+    has_all_text: bool = False
     # The subclass sets the next five. `Prefill` describes the prompt's rows.
     prompt: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     text_rows: np.ndarray = field(default_factory=lambda: np.zeros(0))  # These rows take the first `text_tokens`.
@@ -80,8 +78,15 @@ def positions_between(known: np.ndarray, start: int, end: int) -> np.ndarray:
     return np.concatenate([known[start:end], last_known + distances[:, None]])
 
 
-class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
-    """A subclass builds each request's prompt, and fills its sequence with keys for the prefix cache."""
+def frame_budget(num_text_tokens: int) -> int:
+    return BASE_FRAME_LIMIT + FRAME_LIMIT_PER_TOKEN * num_text_tokens
+
+
+Request = TypeVar("Request", bound=CodecRequest)
+
+
+class CodecTalker(AutoregressiveWorker[Request, TalkerInput]):
+    """A subclass takes each request's text, builds its prompt, and fills its sequence with prefix cache keys."""
 
     makes_speech = True
 
@@ -110,49 +115,27 @@ class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
     def gauges(self) -> Mapping[str, int]:
         return {**super().gauges(), "slots_held": self._max_requests - len(self._free_slots)}
 
-    def open(self, options: Options) -> CodecRequest:
+    def _take_slot(self, options: Options) -> int:
+        """Check what every codec talker checks in `open`, and return the request's slot."""
         if options.speed not in (0, 1):
             raise InvalidInput("speed must be 1: this model's talker has no control of its pace")
-        speaker = self._config.speakers[choose_voice(options.voice, self.voices)]
-        params = DEFAULT_SAMPLING.with_overrides(options.talker, seed_of(options))
         if not self._free_slots:
             raise Overloaded(f"the talker holds its limit of {self._max_requests} requests")
-        return CodecRequest(params, speaker, self._free_slots.pop(), self._model.num_codebooks)
+        return self._free_slots.pop()
 
-    def has_room(self, job: Job[CodecRequest]) -> bool:
-        request = job.state
-        return len(request.text_tokens) - len(request.text_rows) - request.num_frames < MAX_BUFFERED_TEXT_TOKENS
+    def _add_text(self, request: Request, text: str) -> None:
+        """Tokenize as much as no later text can change."""
+        request.untokenized_text += text
+        check_size("the text", len(request.untokenized_text), MAX_SPEECH_CHARACTERS, "characters")
+        if complete := TOKEN_BOUNDARY.match(request.untokenized_text):
+            request.untokenized_text = request.untokenized_text[complete.end() :]
+            request.text_tokens += self._tokenize(complete[0])
 
-    def accept(self, job: Job[CodecRequest], chunk: Chunk) -> None:
-        request = job.state
-        if chunk.kind == "text":
-            request.untokenized_text += chunk.text
-            check_size("the text", len(request.untokenized_text), MAX_SPEECH_CHARACTERS, "characters")
-            if complete := TOKEN_BOUNDARY.match(request.untokenized_text):
-                request.untokenized_text = request.untokenized_text[complete.end() :]
-                request.text_tokens += self._tokenize(complete[0])
-        else:
-            tokens = list(chunk.tokens)
-            vocab_size = self._config.text_vocab_size
-            if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
-                raise InvalidInput(f"tokens must be from 0 to {vocab_size - 1}")
-            request.text_tokens += tokens
-
-    def end_input(self, job: Job[CodecRequest]) -> None:
-        request = job.state
-        request.text_tokens += self._tokenize(request.untokenized_text)
-        num_tokens = len(request.text_tokens) - HEADER_TOKENS
-        if num_tokens <= 0:
-            return job.finish(Finish(reason="stop"))
-        request.text_tokens.append(self._config.text_eos_token)
-        if not job.options.max_frames:
-            self._limit_frames(job, BASE_FRAME_LIMIT + FRAME_LIMIT_PER_TOKEN * num_tokens)
-
-    def _replay_frames(self, job: Job[CodecRequest]) -> None:
+    def _replay_frames(self, job: Job[Request], codes: Sequence[int]) -> None:
         """Take over the frames of an earlier attempt, and send them again. They are prefilled with the prompt."""
         request = job.state
         context_tokens = self._model.decoder.context_tokens
-        request.codes = list(job.replay.codes)
+        request.codes = list(codes)
         # A client may have brought these codes, so they are checked.
         has_whole_frames = len(request.codes) % request.num_codebooks == 0
         fits = len(request.prompt) + request.num_frames <= context_tokens + 1
@@ -162,26 +145,27 @@ class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
             job.extend_deadline(request.num_frames * self._frame_seconds)
             self._send_frames(job)
 
-    def _limit_frames(self, job: Job[CodecRequest], max_frames: int) -> None:
+    def _limit_frames(self, job: Job[Request], max_frames: int) -> None:
         request = job.state
         request.sequence.max_tokens = min(len(request.prompt) + max_frames, self._model.decoder.context_tokens + 1)
         self._finish_if_at_limit(job)
 
-    def _finish_if_at_limit(self, job: Job[CodecRequest]) -> None:
+    def _finish_if_at_limit(self, job: Job[Request]) -> None:
         request = job.state
         if len(request.prompt) + request.num_frames >= request.sequence.max_tokens:
             self._finish(job, "length")
 
-    def has_work(self, job: Job[CodecRequest]) -> bool:
+    def has_work(self, job: Job[Request]) -> bool:
         """A request whose next frame has no text yet waits, and holds up no other."""
         request = job.state
-        return bool(request.sequence.tokens) and (job.input_ended or request.num_unscheduled_text_tokens > 0)
+        return bool(request.sequence.tokens) and (request.has_all_text or request.num_unscheduled_text_tokens > 0)
 
-    def choose(self, jobs: Sequence[Job[CodecRequest]]) -> list[tuple[Job[CodecRequest], TalkerInput]]:
+    def choose(self, jobs: Sequence[Job[Request]]) -> list[tuple[Job[Request], TalkerInput]]:
         can_wait = jobs[0].can_wait and time.monotonic() >= self._single_frames_until
         max_frames = FRAMES_PER_LAUNCH if can_wait and not self._on_cpu else 1
         frame_counts = [
-            max_frames if job.input_ended else min(max_frames, job.state.num_unscheduled_text_tokens) for job in jobs
+            max_frames if job.state.has_all_text else min(max_frames, job.state.num_unscheduled_text_tokens)
+            for job in jobs
         ]
         if max(frame_counts) < max_frames:  # No request has text for a whole launch, and all can wait for more.
             return []
@@ -189,12 +173,11 @@ class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
             job.state.sequence.num_lookahead_tokens = num_frames - 1
         return super().choose(jobs)
 
-    def _text_tokens_at(self, request: CodecRequest, position: int, count: int) -> list[int]:
-        first = request.text_index(position)
+    def _padded_text_tokens(self, request: Request, first: int, count: int) -> list[int]:
         tokens = request.text_tokens[first : first + count]
         return tokens + [self._config.text_pad_token] * (count - len(tokens))
 
-    def _make_input(self, job: Job[CodecRequest], span: Span) -> TalkerInput:
+    def _make_input(self, job: Job[Request], span: Span) -> TalkerInput:
         request = job.state
         prefill_end = span.end - 1 if span.draws_token else span.end
         prefill = self._prefill(request, span.start, prefill_end) if span.start < prefill_end else None
@@ -207,18 +190,18 @@ class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
             [position] = positions_between(request.positions, prompt_length - 1, prompt_length)
             last_codes = request.codes[-request.num_codebooks :] or request.prompt[-1, 1:].tolist()
             new_state = SlotState(request.params, position, last_codes, request.codes[:: request.num_codebooks])
-        text_tokens = self._text_tokens_at(request, prefill_end, 1 + span.num_draft_slots)
+        text_tokens = self._padded_text_tokens(request, request.text_index(prefill_end), 1 + span.num_draft_slots)
         return TalkerInput(span, request.slot, span.end - prompt_length, text_tokens, prefill, new_state)
 
-    def _prefill(self, request: CodecRequest, start: int, end: int) -> Prefill:
+    def _prefill(self, request: Request, start: int, end: int) -> Prefill:
         prompt = request.prompt
-        prompt[request.text_rows, 0] = request.text_tokens[: len(request.text_rows)]
+        prompt[request.text_rows, 0] = self._padded_text_tokens(request, 0, len(request.text_rows))
         inputs = prompt[start:end]
         if end > len(prompt):  # The span includes frames that are replayed, or recomputed after a preemption.
             first = max(start, len(prompt))
             width = request.num_codebooks
             frames = np.reshape(request.codes[(first - len(prompt)) * width : (end - len(prompt)) * width], (-1, width))
-            text_tokens = self._text_tokens_at(request, first, end - first)
+            text_tokens = self._padded_text_tokens(request, request.text_index(first), end - first)
             inputs = np.concatenate([inputs, np.column_stack([text_tokens, frames])])
         first_media, last_media = np.searchsorted(request.media_rows, [start, end])
         return Prefill(inputs, request.hidden[first_media:last_media], positions_between(request.positions, start, end))
@@ -226,7 +209,7 @@ class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
     def launch(self, rows: Sequence[TalkerInput]) -> Callable[[], list[np.ndarray]]:
         return self._model.launch(rows)
 
-    def record(self, job: Job[CodecRequest], row: TalkerInput, result: np.ndarray) -> None:
+    def record(self, job: Job[Request], row: TalkerInput, result: np.ndarray) -> None:
         request = job.state
         codes = result.ravel().tolist()
         first_codes = codes[:: request.num_codebooks]
@@ -239,7 +222,7 @@ class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
         self._send_or_hold_frames(job, num_new_frames=len(first_codes))
         self._finish_if_at_limit(job)
 
-    def _send_or_hold_frames(self, job: Job[CodecRequest], num_new_frames: int) -> None:
+    def _send_or_hold_frames(self, job: Job[Request], num_new_frames: int) -> None:
         num_held_frames = job.state.num_frames - job.state.num_sent_frames
         held_seconds = num_held_frames * self._frame_seconds
         slack_seconds = job.slack_seconds
@@ -251,17 +234,17 @@ class CodecTalker(AutoregressiveWorker[CodecRequest, TalkerInput]):
         elif num_held_frames == num_new_frames:  # The first held frames start a timer, in case no more come.
             job.call_later(MAX_HOLD_FRACTION * margin_seconds, partial(self._send_frames, job))
 
-    def _send_frames(self, job: Job[CodecRequest]) -> None:
+    def _send_frames(self, job: Job[Request]) -> None:
         request = job.state
         if codes := request.codes[request.num_sent_frames * request.num_codebooks :]:
             request.num_sent_frames = request.num_frames
             job.record_for_replay(Trail(codes=codes))
             job.emit(Chunk("codes", tensors={"codes": np.array(codes).reshape(-1, request.num_codebooks)}))
 
-    def _finish(self, job: Job[CodecRequest], reason: str) -> None:
+    def _finish(self, job: Job[Request], reason: str) -> None:
         self._send_frames(job)
         job.finish(Finish(reason=reason))
 
-    def release(self, job: Job[CodecRequest]) -> None:
+    def release(self, job: Job[Request]) -> None:
         super().release(job)
         self._free_slots.append(job.state.slot)
