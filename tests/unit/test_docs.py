@@ -8,6 +8,9 @@ from urllib.parse import unquote, urlsplit
 import click
 import pytest
 from markdown_it import MarkdownIt
+from prometheus_client.metrics import MetricWrapperBase
+
+from voxmesh.core import metrics as voxmesh_metrics
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -93,3 +96,12 @@ def test_a_chart_value_is_described_by_its_own_comments(generate):
         '| `tls.key` | `"b"` | Its entry. |',
         "| `tls.labels` | `{}` |  |",
     ]
+
+
+def test_the_operations_page_lists_every_metric():
+    metrics = [metric for metric in vars(voxmesh_metrics).values() if isinstance(metric, MetricWrapperBase)]
+    families = [family for metric in metrics for family in metric.describe()]
+    names = {family.name.removeprefix("voxmesh_") + "_total" * (family.type == "counter") for family in families}
+    table = (ROOT / "docs/operations.md").read_text().partition("| Name, after `voxmesh_` |")[2].partition("\n\n")[0]
+    listed = {name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])}
+    assert listed == names
