@@ -30,6 +30,7 @@ STOPPED = "input_audio_buffer.speech_stopped"
 TRANSCRIPT = "conversation.item.input_audio_transcription"
 CALLERS_AT_ONCE = 3
 REPLY_SECONDS = 1.2  # A reply has played this long when a sound starts over it.
+EARLY_END_SECONDS = 0.3  # A turn may end this long before the sound does, since its last syllable fades.
 MICROPHONES = 64
 
 
@@ -56,13 +57,17 @@ async def answer_delay(url: str, speech: np.ndarray) -> tuple[float, bool]:
     async with call(url, SEMANTIC) as caller:
         _, end = caller.say(speech)
         stopped_at = await caller.until(STOPPED, end, end + 4)
-        first_audio = await caller.until(AUDIO, stopped_at or end, end + 5)
+        # A reply to only the start of the speech may still be playing, and its audio is no answer.
+        stopped_at = stopped_at or await caller.until(STOPPED, end - EARLY_END_SECONDS, end)
+        first_audio = stopped_at and await caller.until(AUDIO, max(stopped_at, end), end + 5)
         return (first_audio or end + 5) - end, any(event.type == AUDIO and at < end for at, event in caller.events)
 
 
 async def finished(url: str, sets: SpeechSets, is_quick: bool) -> None:
     """One caller at a time, so that no reply waits for another."""
-    print_head("End of speech to first audio, ms", "turns", "median", "90%", "within 900 ms", "broken into")
+    print_head(
+        "End of speech to first audio, ms", "Turns", "p50", "p90", "Within 900 ms", "Answered at an earlier pause too"
+    )
     for name, turns in sets.finished.items():
         if is_quick and name != "synthetic questions":
             continue
@@ -84,7 +89,7 @@ async def answered_in_pause(url: str, case: PausedSentence) -> tuple[bool, bool]
 
 
 async def paused(url: str, sets: SpeechSets, is_quick: bool) -> None:
-    print_head("Pauses inside a sentence", "pauses", "that get an audible answer", "that split the turn")
+    print_head("Pauses inside a sentence", "Pauses", "That get an audible answer", "That split the turn")
     for name, cases in sets.paused.items():
         results = await gather_limited(answered_in_pause(url, case) for case in cases[:: 2 if is_quick else 1])
         print_row(name, len(results), *map(percent_true, zip(*results, strict=True)))
@@ -103,7 +108,7 @@ async def over_reply(url: str, sound: np.ndarray) -> tuple[float, bool]:
 
 
 async def overlaps(url: str, sets: SpeechSets, is_quick: bool) -> None:
-    print_head("Over a reply", "sounds", "that end it", "silent within 400 ms", "median, ms", "95%")
+    print_head("Over a reply", "Sounds", "That end it", "Silent within 400 ms", "Silent, p50, ms", "p95")
     for name, sounds in sets.harmless.items():
         results = await gather_limited(over_reply(url, sound) for sound in sounds[:: 2 if is_quick else 1])
         print_row(name, len(results), percent_true([has_ended for _, has_ended in results]), "", "", "")
@@ -147,7 +152,7 @@ async def cost(mesh: Launcher, seconds: float = 10) -> None:
                 await asyncio.sleep(due + count * chunk_seconds - time.perf_counter())
                 await socket.send_str(chunks[count % len(chunks)])
 
-    print_head(f"{MICROPHONES} silent microphones at 24 kHz", "cores")
+    print_head(f"{MICROPHONES} silent microphones at 24 kHz", "Cores of the gateway")
     for chunk_seconds in (0.02, 0.04, 0.1):
         opens_at = time.perf_counter() + 1.5
         async with aiohttp.ClientSession() as session:
@@ -155,7 +160,7 @@ async def cost(mesh: Launcher, seconds: float = 10) -> None:
             await asyncio.sleep(2.5)
             before = sum(gateway.cpu_times()[:2])
             await asyncio.sleep(seconds)
-            print_row(f"pieces of {1000 * chunk_seconds:g} ms", (sum(gateway.cpu_times()[:2]) - before) / seconds)
+            print_row(f"chunks of {1000 * chunk_seconds:g} ms", (sum(gateway.cpu_times()[:2]) - before) / seconds)
             await sending
 
 
