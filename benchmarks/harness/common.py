@@ -99,6 +99,13 @@ def print_head(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
+def ratio_cells(ratio: float, target: float | None) -> tuple[float, str]:
+    """Return the cells of the columns "Ratio" and "Target", for a ratio that should be at least its target."""
+    if target is None:
+        return ratio, ""
+    return ratio, f"{target:g}" if ratio >= target else f"{target:g}, **missed**"
+
+
 class RunningServer(NamedTuple):
     pid: int
     http_url: str

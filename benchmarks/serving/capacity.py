@@ -13,7 +13,6 @@ from harness.common import REPLY_TOKENS, print_head, print_machine, print_row, s
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh_services.bench.client import LoadClient
 from voxmesh_services.bench.load import LoadGenerator, meets_target
-from voxmesh_services.bench.report import HEAD, table_row
 from voxmesh_services.bench.timing import ReplyTiming
 
 MAX_FIRST_AUDIO_SECONDS = 1.0
@@ -21,11 +20,13 @@ MAX_FIRST_AUDIO_SECONDS = 1.0
 
 async def run_listeners(client: LoadClient, counts: list[int], min_replies: int, reply_seconds: float) -> None:
     """Each listener asks again when its reply has played."""
-    print(HEAD)
+    print_head("Listeners", "Requests", "Failed", "Gaps", "First audio, p50, s", "First audio, p95, s", "Served")
     for count in counts:
         seconds = reply_seconds * (math.ceil(min_replies / count) + 0.5)
         run = await LoadGenerator(client.ask, seconds).listeners(count, reply_seconds)
-        print(table_row(run), "served" if meets_target(run, MAX_FIRST_AUDIO_SECONDS) else "failed", flush=True)
+        delays = (run["first_audio"].get(name, math.nan) for name in ("p50", "p95"))
+        served = "yes" if meets_target(run, MAX_FIRST_AUDIO_SECONDS) else "no"
+        print_row(count, run["requests"], run["failures"], run["underruns"], *delays, served)
 
 
 async def overload(client: LoadClient, capacity: int, times: float, seconds: float, reply_seconds: float) -> None:
@@ -42,7 +43,7 @@ async def overload(client: LoadClient, capacity: int, times: float, seconds: flo
     admitted = [reply for reply in replies if reply.http_status != 429]
     gap_free = [reply for reply in admitted if not reply.error and not reply.underruns]
     print_row(
-        f"{times:g} x {capacity}",
+        f"{times:g} × {capacity}",
         len(replies),
         len(admitted),
         f"{len(gap_free) / len(admitted):.1%}",
@@ -63,7 +64,10 @@ async def measure(url: str, arguments: argparse.Namespace) -> None:
             await run_listeners(client, arguments.listeners, arguments.replies, reply_seconds)
         if arguments.overload:
             print()
-            print_head("Load", "callers", "admitted", "with no gap", "of capacity served", "first audio, s", "429, s")
+            print_head(
+                *("Load", "Callers", "Admitted", "With no gap", "Audio served, of capacity"),
+                *("First audio, p50 and p95, s", "Time to a 429, p50, s"),
+            )
             for times in arguments.times:
                 await overload(client, arguments.overload, times, arguments.seconds, reply_seconds)
 

@@ -7,7 +7,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from harness.common import StreamTiming, add_cpu_isa, alternate_on_inputs, ask, print_head, print_machine, print_row
+from harness.common import (
+    StreamTiming,
+    add_cpu_isa,
+    alternate_on_inputs,
+    ask,
+    print_head,
+    print_machine,
+    print_row,
+    ratio_cells,
+)
 from harness.llama_peer import describe_llama
 from harness.stack import HandBuiltStack
 from voxmesh import Client
@@ -24,10 +33,12 @@ PASSAGE = (
 )
 
 
-def compare(label: str, inputs: list[Any], ours: Callable[[Any], float], theirs: Callable[[Any], float]) -> None:
+def compare(
+    label: str, target: float, inputs: list[Any], ours: Callable[[Any], float], theirs: Callable[[Any], float]
+) -> None:
     """Both functions return a time. The first input is for warming up."""
     our_seconds, their_seconds = alternate_on_inputs(inputs, ours, theirs)
-    print_row(label, f"{our_seconds:.3f}", f"{their_seconds:.3f}", their_seconds / our_seconds)
+    print_row(label, f"{our_seconds:.3f}", f"{their_seconds:.3f}", *ratio_cells(their_seconds / our_seconds, target))
 
 
 def main() -> None:
@@ -44,8 +55,7 @@ def main() -> None:
     print(describe_llama(), end="\n\n")
     questions = itertools.cycle(random.Random(0).sample(QUESTIONS, len(QUESTIONS)))
     seeds = itertools.count()
-    solo_timings: list[StreamTiming] = []
-    batched_timings: list[StreamTiming] = []
+    replies: list[StreamTiming] = []
     with Launcher(settings) as mesh, Client(mesh.grpc_address) as client:
 
         def speak(text: str) -> bytes:
@@ -56,12 +66,12 @@ def main() -> None:
             return [make_encoder("wav").encode(speak(next(questions)), last=True) for _ in range(count)]
 
         def first_audio(clip: bytes) -> float:
-            solo_timings.extend(ask(mesh.grpc_address, [{"audio": clip}]))
-            return solo_timings[-1].first_audio
+            replies.extend(ask(mesh.grpc_address, [{"audio": clip}]))
+            return replies[-1].first_audio
 
         def last_end(clips: list[bytes]) -> float:
             timings = ask(mesh.grpc_address, [{"audio": clip} for clip in clips])
-            batched_timings.extend(timings)
+            replies.extend(timings)
             return max(timing.end for timing in timings)
 
         def real_time_factor(seconds_of_audio: Callable[[str], float]) -> Callable[[str], float]:
@@ -72,19 +82,17 @@ def main() -> None:
 
             return run
 
-        print_head("Seconds", "voxmesh", "the stack", "gain")
-        compare("spoken question to first audio", new_clips(3 * rounds + 1), first_audio, stack.first_audio_seconds)
+        print_head("Seconds", "voxmesh", "The stack", "Ratio", "Target")
+        compare(
+            "spoken question to first audio", 2.5, new_clips(3 * rounds + 1), first_audio, stack.first_audio_seconds
+        )
         batches = [new_clips(8) for _ in range(rounds + 1)]
-        compare("eight spoken questions, until the last ends", batches, last_end, stack.answer_all_seconds)
+        compare("eight spoken questions, until the last ends", 1.8, batches, last_end, stack.answer_all_seconds)
         topics = (question.split()[-1].strip("?.") for question in questions)
         passages = [PASSAGE.format(next(topics), next(topics)) for _ in range(3 * rounds + 1)]
         ours = real_time_factor(lambda text: len(speak(text)) / 2 / OUTPUT_RATE)
-        compare("speech alone, for a second of audio", passages, ours, real_time_factor(stack.speak))
-    for name, timings in (("alone", solo_timings), ("among eight", batched_timings)):
-        print(
-            f"\nreplies with a gap, {name}: {sum(timing.underruns > 0 for timing in timings)} of {len(timings)}", end=""
-        )
-    print()
+        compare("speech alone, for a second of audio", 1.3, passages, ours, real_time_factor(stack.speak))
+    print_row("replies with a gap", f"{sum(reply.underruns > 0 for reply in replies)} of {len(replies)}", "", "", "")
 
 
 if __name__ == "__main__":

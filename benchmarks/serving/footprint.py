@@ -64,7 +64,7 @@ def main() -> None:
     for only in meshes.values():  # A first run puts the files on disk and in the page cache.
         measure(only, 0.1)
     rounds = [[measure(only, arguments.idle_seconds) for only in meshes.values()] for _ in range(arguments.rounds)]
-    print_head("Mesh", "ready, s", "PSS when ready, MiB", "after three requests", "at rest, % of a core")
+    print_head("Mesh", "Ready, s", "Memory when ready, MiB", "After three requests", "CPU at rest, % of a core")
     for name, runs in zip(meshes, zip(*rounds, strict=True), strict=True):
         print_row(name, *(statistics.median(figures) for figures in zip(*runs, strict=True)))
 

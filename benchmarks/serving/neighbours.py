@@ -69,7 +69,7 @@ async def short_seconds(client: AsyncClient, rounds: int) -> list[float]:
 
 
 async def measure(address: str, rounds: int) -> None:
-    print_head("Beside", *(f"{name}, times as long" for name in SHORT), "a listener's gaps")
+    print_head("Beside", *(name.capitalize() for name in SHORT), "A listener's gaps")
     async with AsyncClient(address) as client, AsyncClient(address) as other:
         await short_seconds(client, 1)
         for name, ask in HEAVY.items():

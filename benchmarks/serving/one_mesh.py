@@ -29,7 +29,7 @@ def main() -> None:
         delays, gaps = zip(*asyncio.run(ask_each(server.grpc_address, clips)), strict=True)
         launcher = psutil.Process(server.pid)
         pss = sum(process.memory_full_info().pss for process in [launcher, *launcher.children(recursive=True)])
-    print_head("First audio, median", "worst", "replies with a gap", "PSS after them, MiB")
+    print_head("First audio, p50, s", "Worst", "Replies with a gap", "Memory (PSS), MiB")
     print_row(statistics.median(delays), max(delays), f"{sum(map(bool, gaps))} of {len(gaps)}", pss >> 20)
 
 

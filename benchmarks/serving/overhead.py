@@ -97,7 +97,7 @@ def hops() -> None:
         caller.links.close()
         return float(np.median(delays.tensors["x"])) / 1000
 
-    print_head("One way between processes, µs", "voxmesh", "bare pyzmq", "ratio")
+    print_head("One way between processes, µs", "voxmesh", "Bare pyzmq", "Ratio")
     for name, size in {"a frame of codes, 128 B": 128, "8 KiB": 2**13, "a clause of latents, 128 KiB": 2**17}.items():
         values = np.zeros(size // 8, np.int64)
         mine, peer = alternate(5, lambda v=values: asyncio.run(ours(v)), lambda v=values: theirs(v))
@@ -118,7 +118,9 @@ def scheduler_microseconds(streams: int) -> float:
 
 
 def scaling() -> None:
-    print_head("Streams at once", "scheduler, µs a request and step", "peak memory over idle, MiB", "a stream, MiB")
+    print_head(
+        "Streams at once", "Scheduler, µs for each request and step", "Peak memory over idle, MiB for each stream"
+    )
     with (
         Launcher(Settings(http_port=0, grpc_port=0, log_level="warning", admission="off")) as mesh,
         ThreadPoolExecutor(1) as pool,
@@ -137,7 +139,7 @@ def scaling() -> None:
             while not wait([running], 0.1).done:
                 peak = max(peak, resident_mib() - idle)
             running.result()
-            print_row(streams, scheduler_microseconds(streams), round(peak), peak / streams)
+            print_row(streams, scheduler_microseconds(streams), peak / streams)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,18 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+from unittest.mock import patch
 
+import jiwer
 import numpy as np
 import soxr
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from harness.caller import NOISE_LEVEL
 from harness.common import print_head, print_row
-from harness.recordings import RATE
-from harness.turn_sets import SpeechSets, add_set_options, load_sets
+from harness.recordings import RATE, LabelledClip, to_wav
+from harness.turn_sets import SpeechSets, add_set_options, load_sets, recordings_of
+from voxmesh import start_mesh
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.media.formats import G711_RATE, Format, decode_g711, make_encoder, rate_of
 from voxmesh.media.vad import FRAME_MS
@@ -23,6 +27,7 @@ from voxmesh.v1.live_pb2 import TurnDetection
 from voxmesh_services.gateway.live.input_buffer import InputBuffer, to_samples
 from voxmesh_services.gateway.live.microphone import Microphone
 
+ECHO_LEVELS_DB = (-np.inf, -35, -25, -15)
 CHUNK_SECONDS = 0.02
 JITTER_SECONDS = 0.04  # Each reply starts to play up to this much later than the line's delay says.
 REPLIES_PER_CALL = 3
@@ -57,6 +62,8 @@ def echo_of(played: np.ndarray, line: Line, rate: int) -> np.ndarray:
     return played * 10 ** (line.echo_db / 20)
 
 
+# A microphone drops our audio once it is old by the wall clock, which must not happen here when the machine is slow.
+@patch("voxmesh_services.gateway.live.microphone.STALE_REFERENCE_SECONDS", np.inf)
 def run_call(
     line: Line, replies: Sequence[np.ndarray], caller: tuple[float, np.ndarray] | None, seed: int, cancels: bool = True
 ) -> tuple[list[float], np.ndarray]:
@@ -80,16 +87,18 @@ def run_call(
     pcm = through_codec(line.format, to_pcm(heard))
     chunk_bytes = 2 * int(CHUNK_SECONDS * rate)
     onsets = []
+    cleaned = []
     for offset in range(0, len(pcm), chunk_bytes):
         index, remainder = divmod(offset, 2 * SLOT_SECONDS * rate)
         if cancels and not remainder:
             microphone.on_played(sent[index], rate)
-        for prob in buffer.vad.speech_probs(buffer.append(microphone.process(pcm[offset : offset + chunk_bytes]))):
+        cleaned.append(microphone.process(pcm[offset : offset + chunk_bytes]))
+        for prob in buffer.vad.speech_probs(buffer.append(cleaned[-1])):
             if buffer.step(prob) == "started":
                 onsets.append((offset + chunk_bytes) / 2 / rate)
             if buffer.silence_ms > 10 * FRAME_MS:
                 buffer.clear(0)
-    return onsets, to_samples(buffer.pcm(0, buffer.end_ms))
+    return onsets, to_samples(b"".join(cleaned))
 
 
 def lines(echo_db: float, count: int) -> Iterator[Line]:
@@ -107,9 +116,11 @@ def replies_of(sets: SpeechSets, seed: int, count: int) -> list[np.ndarray]:
 
 
 def echo(sets: SpeechSets, num_calls: int) -> None:
-    print_head("Echo, dB", "replies", "self-interrupted", "uncancelled", "callers", "obeyed", "median, ms", "95%")
+    print_head(
+        "Echo, dB", "Replies", "Self-interrupted", "With no canceller", "Callers", "Noticed", "After, p50, ms", "p95"
+    )
     voices = [voice for pair in zip(*sets.interruptions.values(), strict=False) for voice in pair]
-    for echo_db in (-np.inf, -35, -25, -15):
+    for echo_db in ECHO_LEVELS_DB:
         interrupted = {True: 0, False: 0}
         delays = []
         for seed, line in enumerate(lines(echo_db, num_calls)):
@@ -128,8 +139,25 @@ def echo(sets: SpeechSets, num_calls: int) -> None:
         print_row(name, REPLIES_PER_CALL * num_calls, *interrupted.values(), len(delays), len(obeyed), *times)
 
 
+def word_errors(sets: SpeechSets, recordings: Sequence[LabelledClip]) -> None:
+    """The caller starts with the second reply. The replies go on, though a real caller would stop them."""
+    print_head("Echo, dB", "Words spoken over it", "Word errors")
+    normalize = EnglishTextNormalizer({})
+    expected = [normalize(recording.text) for recording in recordings]
+    with start_mesh(only="transcription", log_level="warning") as mesh:
+        for echo_db in ECHO_LEVELS_DB:
+            transcripts = []
+            for seed, (line, (voice, _)) in enumerate(zip(lines(echo_db, len(recordings)), recordings, strict=True)):
+                replies = replies_of(sets, seed, 2 + len(voice) // (SLOT_SECONDS * RATE))
+                _, heard = run_call(line, replies, (SLOT_SECONDS, voice), seed)
+                heard = soxr.resample(heard, rate_of(line.format, None), RATE)[SLOT_SECONDS * RATE :][: len(voice)]
+                transcripts.append(normalize(mesh.transcribe(to_wav(heard), language="en", timestamps="").text))
+            counts = jiwer.process_words(expected, transcripts)
+            print_row("none" if np.isinf(echo_db) else echo_db, sum(map(len, counts.references)), f"{counts.wer:.0%}")
+
+
 def false_keys(sets: SpeechSets) -> None:
-    print_head("Speech at", "seconds", "false keys")
+    print_head("Speech at", "Seconds", "False keypad tones")
     speech = np.concatenate(
         [sound for group in (sets.finished, sets.interruptions) for s in group.values() for sound in s]
     )
@@ -166,11 +194,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_set_options(parser)
     parser.add_argument("--calls", type=int, default=40, help="at each level of echo")
+    parser.add_argument("--cost", action="store_true", help="also time the input path, which needs a quiet machine")
     arguments = parser.parse_args()
     sets = load_sets(arguments)
     echo(sets, arguments.calls)
+    print()
+    word_errors(sets, recordings_of(arguments.manifest, arguments.split))
+    print()
     false_keys(sets)
-    cost(sets)
+    if arguments.cost:
+        print()
+        cost(sets)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import psutil
 import torch
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-from harness.common import add_cpu_isa, print_head, print_machine, print_row, time_stream
+from harness.common import add_cpu_isa, print_head, print_machine, print_row, ratio_cells, time_stream
 from voxmesh import AsyncClient, Client, start_mesh
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.kernels import choose_kernels
@@ -77,10 +77,11 @@ def compare_speed(mesh: Client, graph: OnnxKokoro) -> None:
             firsts[side].append(times[0])
             ends[side].append(times[-1])
             lengths[side].append(sum(map(len, chunks)) / 2 / OUTPUT_RATE)
-    print_head("Seconds", "voxmesh", "onnxruntime", "gain")
-    for name, (ours, theirs) in (("to speak a sentence", ends), ("to its first audio", firsts)):
-        print_row(name, float(np.mean(ours)), float(np.mean(theirs)), float(np.mean(theirs) / np.mean(ours)))
-    print_row("of audio", *(float(np.mean(seconds)) for seconds in lengths), "")
+    print_head("Seconds", "voxmesh", "onnxruntime", "Ratio", "Target")
+    for name, seconds, target in (("to speak a sentence", ends, 2.5), ("to its first audio", firsts, None)):
+        ours, theirs = np.mean(seconds, axis=1)
+        print_row(name, ours, theirs, *ratio_cells(theirs / ours, target))
+    print_row("of audio in a sentence", *np.mean(lengths, axis=1), "", "")
 
 
 def compare_word_errors(mesh: Client, graph: OnnxKokoro, sentences: list[str]) -> None:
@@ -153,11 +154,13 @@ def main() -> None:
     with start_mesh(only="speech", **options) as mesh:
         compare_speed(mesh, graph)
         print()
+        print_head("Listeners at once", "Gaps", "Worst first audio, s")
         for count in arguments.listeners:
-            gaps, first_audio = asyncio.run(listen(mesh.grpc_address, count))
-            print(f"{count} listeners: {gaps} gaps, first audio within {first_audio:.2f} s")
+            print_row(count, *asyncio.run(listen(mesh.grpc_address, count)))
+        print()
+        print_head("Stage", "Resident memory, MiB")
         for replica in mesh.status().stages:
-            print(f"the {replica.stage} holds {psutil.Process(replica.pid).memory_info().rss >> 20} MiB")
+            print_row(replica.stage, psutil.Process(replica.pid).memory_info().rss >> 20)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ import psutil
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from harness import faster_whisper_peer
-from harness.common import add_cpu_isa, print_head, print_machine, print_row
+from harness.common import add_cpu_isa, print_head, print_machine, print_row, ratio_cells
 from harness.faster_whisper_peer import Transcribe
 from harness.recordings import RATE, LabelledClip, read_manifest, to_wav
 from voxmesh import start_mesh
@@ -31,6 +31,8 @@ from voxmesh.runtime.isa import isa_environment
 
 CLIP_SECONDS = (2, 20)
 PAUSE_SECONDS = 0.5
+CLIPS_TARGET = 4  # times the peer's speed
+LONG_TARGET = 3
 
 
 def joined(recordings: list[LabelledClip], seconds: int) -> LabelledClip:
@@ -73,7 +75,9 @@ def timed(transcribe: Transcribe, file: bytes) -> tuple[float, str]:
     return time.perf_counter() - started_at, text
 
 
-def compare(label: str, recordings: list[LabelledClip], rounds: int, ours: Transcribe, peer: Transcribe) -> None:
+def compare(
+    label: str, target: float, recordings: list[LabelledClip], rounds: int, ours: Transcribe, peer: Transcribe
+) -> None:
     """The mesh and the peer take turns on each file."""
     normalize = EnglishTextNormalizer({})
     seconds = np.zeros(2)
@@ -88,7 +92,7 @@ def compare(label: str, recordings: list[LabelledClip], rounds: int, ours: Trans
     expected = [normalize(recording.text) for recording in recordings] * rounds
     speeds = rounds * sum(len(recording.samples) for recording in recordings) / RATE / seconds
     errors = [f"{jiwer.wer(expected, transcripts):.1%}" for transcripts in texts]
-    print_row(label, f"{speeds[0]:.1f}", f"{speeds[1]:.1f}", float(speeds[0] / speeds[1]), *errors)
+    print_row(label, f"{speeds[0]:.1f}", f"{speeds[1]:.1f}", *ratio_cells(speeds[0] / speeds[1], target), *errors)
 
 
 def compare_commands(arguments: argparse.Namespace, long: LabelledClip, peer_folder: str) -> None:
@@ -98,7 +102,7 @@ def compare_commands(arguments: argparse.Namespace, long: LabelledClip, peer_fol
             ours.append(f"--{name.replace('_', '-')}={value}")
     peer = [sys.executable, faster_whisper_peer.__file__, peer_folder, str(available_cores()), arguments.language or ""]
     label = f"one recording of {len(long.samples) // RATE} s, start-up included"
-    compare(label, [long], arguments.rounds, partial(run_command, ours), partial(run_command, peer))
+    compare(label, LONG_TARGET, [long], arguments.rounds, partial(run_command, ours), partial(run_command, peer))
 
 
 def compare_served(
@@ -124,9 +128,10 @@ def compare_served(
         for transcribe in filter(None, (ours, peer, long_peer)):
             transcribe(sample)
         if arguments.only != "long":
-            compare(f"{len(clips)} clips", clips, arguments.rounds, ours, peer)
+            compare(f"{len(clips)} clips", CLIPS_TARGET, clips, arguments.rounds, ours, peer)
         if arguments.only != "clips" and long_peer:
-            compare(f"one recording of {len(long.samples) // RATE} s", [long], arguments.rounds, ours, long_peer)
+            label = f"one recording of {len(long.samples) // RATE} s"
+            compare(label, LONG_TARGET, [long], arguments.rounds, ours, long_peer)
         [encoder] = mesh.status().stages
         print(f"\nthe encoder holds {psutil.Process(encoder.pid).memory_info().rss >> 20} MiB")
 
@@ -158,7 +163,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as peer_folder:
         if not is_parakeet(arguments.ears):
             faster_whisper_peer.convert(arguments.ears, peer_folder)
-        print_head(arguments.ears, "times real time", "the peer", "ratio", "word errors", "the peer")
+        print_head(arguments.ears, "Times real time", "The peer's", "Ratio", "Target", "Word errors", "The peer's")
         if arguments.through == "command":
             compare_commands(arguments, long, peer_folder)
         else:

@@ -114,14 +114,17 @@ async def curve(sets: SpeechSets, recogniser: Recogniser, model: SmartTurn) -> N
     }
     print_head(
         "Rule",
-        *(f"pauses that end the turn: {len(cases)} {name}" for name, cases in paused.items()),
-        *(f"median and 90% of ms to the turn's end: {len(turns)} {name}" for name, turns in finished.items()),
+        *(f"Cut off, of {len(cases)} pauses: {name}" for name, cases in paused.items()),
+        *(f"Delay, p50 and p90, ms, of {len(turns)} turns: {name}" for name, turns in finished.items()),
     )
     for name, preset in EAGERNESS.items():
-        print_point(f"eagerness {name}", preset, finished, paused)
+        print_point(f"`{name}`", preset, finished, paused)
     for score in (-1.5, -1, -0.5, 0.5, 1):
         print_point(
-            f"medium, finished from {score}", EAGERNESS["medium"]._replace(min_finished_score=score), finished, paused
+            f"`medium` with a threshold of {score}",
+            EAGERNESS["medium"]._replace(min_finished_score=score),
+            finished,
+            paused,
         )
 
 
@@ -147,7 +150,9 @@ async def judge(sound: np.ndarray, recogniser: Any) -> tuple[float, float]:
 
 
 async def overlaps(sets: SpeechSets, recogniser: Recogniser) -> None:
-    print_head("Over a reply", "sounds", "that end it", "silent within 400 ms", "median, ms", "95%", "ended, median")
+    print_head(
+        "Over a reply", "Sounds", "That end it", "Silent within 400 ms", "Silent, p50, ms", "p95", "Ended, p50, ms"
+    )
     for name, sounds in sets.harmless.items():
         ends = [(await judge(sound, recogniser))[1] < np.inf for sound in sounds]
         print_row(name, len(sounds), sum(ends), "", "", "", "")
@@ -169,6 +174,7 @@ def main() -> None:
     model = SmartTurn(arguments.turn_model or hub_file(Settings().turn_model, TURN_MODEL_FILE))
     with start_mesh(only="transcription", log_level="warning") as client:
         asyncio.run(curve(sets, Recogniser(client), model))
+        print()
         asyncio.run(overlaps(sets, Recogniser(client)))
 
 

@@ -16,6 +16,7 @@ from harness.common import (
     print_head,
     print_machine,
     print_row,
+    ratio_cells,
 )
 from harness.llama_peer import Llama, chat_tokens, describe_llama
 from harness.smol_gguf import TOKENIZER
@@ -25,6 +26,9 @@ from voxmesh_services.bench.prompts import QUESTIONS
 from voxmesh_services.launch.launcher import Launcher
 
 PEER_KINDS = {"16-bit": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
+# The ratios to reach, by the weights and the number of streams.
+DECODE_TARGETS = {("16-bit", 1): 1.25, ("16-bit", 8): 1.4, ("int8", 1): 1.65, ("int4", 1): 1.1, ("int4", 8): 1.4}
+LONG_PROMPT_TARGET = 1.1
 PREFILL_TOKENS = 512
 LONG_CONTEXT_TOKENS = 4000
 RNG = random.Random(0)
@@ -55,11 +59,13 @@ def their_prefill(peer: Llama, questions: list[str]) -> float:
     return PREFILL_TOKENS / peer.step_times(questions, 1)[0]
 
 
-def compare(label: str, inputs: list[list[str]], ours: Measure, theirs: dict[str, Measure]) -> None:
+def compare(
+    label: str, target: float | None, inputs: list[list[str]], ours: Measure, theirs: dict[str, Measure]
+) -> None:
     """Each round gives every engine the same input. The first input is for warming up."""
     our_rate, *their_rates = alternate_on_inputs(inputs, ours, *theirs.values())
     best, name = max(zip(their_rates, theirs, strict=True))
-    print_row(label, our_rate, f"{best:.1f} ({name})", our_rate / best)
+    print_row(label, f"{our_rate:.1f}", f"{best:.1f} ({name})", *ratio_cells(our_rate / best, target))
 
 
 def for_each_peer(measure: Callable[[Llama, list[str]], float], peers: list[Llama]) -> dict[str, Measure]:
@@ -82,7 +88,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print_machine(arguments.cpu_isa)
     print(describe_llama(), end="\n\n")
-    print_head("Tokens/s", "voxmesh", "llama.cpp at its best", "ratio")
+    print_head("Tokens/s", "voxmesh", "llama.cpp at its best", "Ratio", "Target")
     questions = itertools.cycle(f"{question} {FILLER}" for question in QUESTIONS)
     rounds = range(arguments.rounds + 1)
     for weights in arguments.weights:
@@ -95,7 +101,8 @@ def main() -> None:
             check_same_model(mesh.grpc_address, peers[0])
             for rows in (1, 8):
                 batches = [list(itertools.islice(questions, rows)) for _ in rounds]
-                compare(f"decode, {weights}, batch {rows}", batches, decode, for_each_peer(their_decode, peers))
+                label = f"decode, {weights}, batch {rows}"
+                compare(label, DECODE_TARGETS.get((weights, rows)), batches, decode, for_each_peer(their_decode, peers))
             if quantize or arguments.short:
                 continue
             long_prompt = new_prompt(LONG_CONTEXT_TOKENS)
@@ -103,10 +110,12 @@ def main() -> None:
             peers = [Llama(kind, 1, context_tokens, flash) for kind, flash in variants]
             batches = [[new_prompt(PREFILL_TOKENS)] for _ in rounds]
             prefill = partial(our_prefill, mesh.grpc_address)
-            compare(f"prefill of {PREFILL_TOKENS}", batches, prefill, for_each_peer(their_prefill, peers))
+            label = f"prefill of {PREFILL_TOKENS} tokens"
+            compare(label, LONG_PROMPT_TARGET, batches, prefill, for_each_peer(their_prefill, peers))
             # Both engines cache the long prompt, so only its last words are new in each round.
             batches = [[f"{long_prompt} {next(questions)}"] for _ in rounds]
-            compare(f"decode after {LONG_CONTEXT_TOKENS}", batches, decode, for_each_peer(their_decode, peers))
+            label = f"decode after {LONG_CONTEXT_TOKENS:,} tokens"
+            compare(label, LONG_PROMPT_TARGET, batches, decode, for_each_peer(their_decode, peers))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
-from harness.common import alternate, ask, decode_rate, print_head, print_machine, print_row
+from harness.common import alternate, ask, decode_rate, print_head, print_machine, print_row, ratio_cells
 from omni.stages import random_module
 from voxmesh.core.settings import Settings
 from voxmesh_services.launch.launcher import Launcher
@@ -78,12 +78,12 @@ def main() -> None:
         options = {"speculate": "off", "quantize": arguments.quantize, "admission": "off", "log_level": "warning"}
         settings = Settings(thinker=folder, device="cpu", http_port=0, grpc_port=0, **options)
         with Launcher(settings, ["thinker"]) as mesh:
-            print_head("Tokens/s", "voxmesh", "transformers, bfloat16", "transformers, float32", "gain")
+            print_head("Tokens/s", "voxmesh", "transformers, in its faster dtype", "Ratio", "Target")
             for rows in (1, 8):
                 measurements = [partial(ours, mesh.grpc_address, rows, arguments.tokens)]
                 measurements += [partial(theirs, peer, rows, arguments.tokens // 4) for peer in peers]
                 mine, *others = alternate(arguments.rounds, *measurements)
-                print_row(f"batch {rows}", mine, *others, mine / max(others))
+                print_row(f"batch {rows}", mine, max(others), *ratio_cells(mine / max(others), 2.5))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers import AutoTokenizer, Idefics3ForConditionalGeneration, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from harness.common import alternate, ask, print_head, print_machine, print_row
+from harness.common import alternate, ask, print_head, print_machine, print_row, ratio_cells
 from voxmesh import start_mesh
 from voxmesh.v1.types_pb2 import Media, Message, Part
 from voxmesh.weights.checkpoint import Checkpoint
@@ -71,13 +71,13 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     print_machine()
     peer = TransformersPeer()
-    print_head("Seconds to the last first token", "mesh", "transformers", "ratio")
+    print_head("Seconds to the last first token", "voxmesh", "transformers", "Ratio", "Target")
     with start_mesh(thinker=MODEL, only="text,transcription", log_level="warning") as mesh:
-        for count, detail in ((1, "low"), (8, "low"), (1, "auto")):
+        for count, detail, target in ((1, "low", 2), (8, "low", 2.5), (1, "auto", 2)):
             ours, theirs = alternate(
                 rounds, partial(time_mesh, mesh.grpc_address, count, detail), partial(peer.time, count, detail)
             )
-            print_row(f"{count} at once, detail {detail}", ours, theirs, theirs / ours)
+            print_row(f"{count} at once, detail {detail}", ours, theirs, *ratio_cells(theirs / ours, target))
 
 
 if __name__ == "__main__":

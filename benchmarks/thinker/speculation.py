@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     print_machine()
-    print_head("Tokens/s", "off", "ngram", "ratio")
+    print_head("Tokens/s", "Off", "`ngram`", "Ratio")
     ngram, off = (
         Launcher(Settings(speculate=mode, http_port=0, grpc_port=0, log_level="warning"), ["thinker"])
         for mode in ("ngram", "off")
