@@ -53,8 +53,6 @@ def broken_links(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_relative_link_resolves(page):
-    if page.name == "kubernetes.md" and broken_links(page) == ["live.md#by-meaning"]:
-        pytest.xfail("That heading is now live.md#semantic-turn-detection.")
     assert broken_links(page) == []
 
 
