@@ -84,34 +84,30 @@ class CodeStream(FrameStream):
         self._codes = np.zeros((0, codebooks), np.int64)
         self._position = 0
         self._ended = False
-        self._ends_utterance = False
         self._tails = SILENCE
-        self._next_reference: Chunk | None = None
+        self._reference: Chunk | None = None  # `_codes` continue this, and none of them has been taken.
+        self._next_reference: Chunk | None = None  # This ends `_codes`, and the codes after it continue it.
 
     def push(self, chunk: Chunk) -> None:
         codes = chunk.tensors["codes"]
         if chunk.kind == "reference":
             self._next_reference = chunk
-            self._ends_utterance = True
-        elif len(self._codes):
-            self._codes = np.concatenate([self._codes, codes])
-        else:
-            self._codes = codes
-            self._ends_utterance = False
+            return
+        if reference := self._next_reference:  # The worker had no room for this chunk until `_codes` were taken.
+            self._position = len(reference.tensors["codes"])
+            self._tails = first_tails(self._slot) if self._position else SILENCE
+            self._reference = reference if self._position else None
+            self._next_reference = None
+        self._codes = np.concatenate([self._codes, codes]) if len(self._codes) else codes
 
     def end(self) -> None:
         self._ended = True
 
     def ready(self) -> tuple[int, bool]:
-        return len(self._codes), self._ended or self._ends_utterance
+        return len(self._codes), self._ended or self._next_reference is not None
 
     def take(self, frames: int) -> CodecInput:
-        reference = None
-        if self._next_reference and not self._ends_utterance:
-            self._position = len(self._next_reference.tensors["codes"])
-            self._tails = first_tails(self._slot) if self._position else SILENCE
-            reference = self._next_reference if self._position else None
-            self._next_reference = None
+        reference, self._reference = self._reference, None
         source = self._tails
         self._tails = first_tails(self._slot) + source % 2  # The stream alternates between two slots for its tails.
         row = CodecInput(self._codes[:frames], reference, source, self._tails, frames, self._position, self._slot)
