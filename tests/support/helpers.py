@@ -170,9 +170,10 @@ def api_of(mesh, flavour=openai.OpenAI):
     return flavour(base_url=f"{mesh.http_url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
 
 
-def metric(mesh, name, **labels):
+def metric(mesh, name, api_key="none", **labels):
     """The sum of the samples that have these labels."""
-    with urllib.request.urlopen(f"{mesh.http_url}/metrics") as response:
+    request = urllib.request.Request(f"{mesh.http_url}/metrics", headers={"Authorization": f"Bearer {api_key}"})
+    with urllib.request.urlopen(request) as response:
         families = text_string_to_metric_families(response.read().decode())
     samples = [sample for family in families for sample in family.samples]
     return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())

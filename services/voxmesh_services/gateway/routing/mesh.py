@@ -142,6 +142,8 @@ class Mesh:
         language = None
         if (talker := self.replicas.describe("talker")).voice_rates:
             language = talker.voice_languages[leading_voice(request.options.voice, talker.voices)]
+        elif talker.languages:  # each of its voices reads every script
+            language = ""
         return SpokenTranscript(request.call.progress.trail, language).filter(request.events(), known_text)
 
     def _choose_voice(self, options: Options, whole_text: str) -> None:
