@@ -1,4 +1,4 @@
-"""The GPU tests, then Qwen3-Omni at the published sizes, on random weights, under load.
+"""The GPU tests, then Qwen3-Omni and Qwen3-TTS at the published sizes, on random weights, under load.
 
 What is likeliest to fail comes first, and each result is printed as soon as it is known, so a run that is cut short
 still tells the most. Only --only cascade downloads anything. The mesh takes other settings from VOXMESH_* variables.
@@ -8,6 +8,7 @@ import argparse
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +21,9 @@ import numpy as np
 import torch
 
 from harness.common import print_head, print_machine, print_row
-from harness.omni_load import START_DELAY_SECONDS, CallerPool, TimedReply, Workload, first_audio_ms
+from harness.omni_load import AnyWorkload, CallerPool, SpeechWorkload, TimedReply, Workload, audio_rate, first_audio_ms
 from omni.stages import PUBLISHED, random_module
+from tts import configs
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.core.settings import Settings
 from voxmesh.models.qwen3_omni.source import Source, frame_seconds
@@ -35,6 +37,7 @@ TESTS = {  # files of tests/model, and which of their tests run on the card
     "overlap": "",
     "triton_few_rows": "",
     "code2wav": "",
+    "qwen3_tts_graphs": "static",
     "encoder_graphs": "not download",
     "recurrent_graphs": "",
     "fp8": "not compile",
@@ -43,11 +46,10 @@ TESTS = {  # files of tests/model, and which of their tests run on the card
     "ranks": "split",
 }
 DOWNLOADING_TESTS = {"gpu": "downloads"}
-PARTS = ("doctor", "tests", "mesh", "fp8", "int4", "no-graphs", "transformers", "cascade")
-DEFAULT_PARTS = PARTS[:4]
+PARTS = ("doctor", "tests", "mesh", "tts", "fp8", "int4", "no-graphs", "transformers", "cascade")
+DEFAULT_PARTS = PARTS[:5]
 CLIENT_PROCESSES = 6
 SPOKEN_SECONDS = 4
-WARM_UP_SECONDS = 3  # The figures of a load that keeps its streams busy leave out its first seconds.
 
 
 def run_doctor(device: str) -> bool:
@@ -74,20 +76,11 @@ def print_first_audio(name: str, replies: list[TimedReply], target: object = "")
 
 
 def measure_busy(
-    callers: CallerPool, workload: Workload, streams: int, seconds: float, targets: tuple[object, object]
+    callers: CallerPool, workload: AnyWorkload, streams: int, seconds: float, targets: tuple[object, object]
 ) -> None:
-    """A reply's audio counts in proportion to the part of its duration that lies in the measured window."""
-    start = time.monotonic() + START_DELAY_SECONDS + WARM_UP_SECONDS
-    replies = callers.run(workload, streams, "busy", WARM_UP_SECONDS + seconds, ramp_seconds=WARM_UP_SECONDS / 2)
-    fractions = [
-        max(0, min(reply.ended_at, start + seconds) - max(reply.asked_at, start)) / (reply.ended_at - reply.asked_at)
-        for reply in replies
-    ]
-    audio_seconds = sum(fraction * reply.audio_seconds for fraction, reply in zip(fractions, replies, strict=True))
-    print_first_audio(
-        f"{streams} streams kept busy", [reply for reply in replies if reply.asked_at > start], targets[0]
-    )
-    print_row(f"seconds of audio a second, {streams} streams", round(audio_seconds / seconds), targets[1])
+    rate, replies = audio_rate(callers, workload, streams, seconds)
+    print_first_audio(f"{streams} streams kept busy", replies, targets[0])
+    print_row(f"seconds of audio a second, {streams} streams", round(rate), targets[1])
 
 
 def measure_mesh(settings: Settings, workload: Workload, listeners: list[int], seconds: float) -> None:
@@ -112,6 +105,19 @@ def measure_mesh(settings: Settings, workload: Workload, listeners: list[int], s
             without_gap = f"{sum(not reply.underruns for reply in replies)} of {len(replies)}"
             print_row(f"replies with no gap, {count} listeners who speak", without_gap, "all, at 200")
             print_first_audio(f"{count} listeners who speak", replies)
+
+
+def measure_tts(settings: Settings, size: str, streams: int, seconds: float) -> None:
+    workload = SpeechWorkload(words=25, frames=100)
+    with tempfile.TemporaryDirectory() as folder:
+        configs.write_configs(Path(folder), configs.PUBLISHED[size], "custom_voice")
+        settings = settings.model_copy(update={"model": folder, "only": ["speech"]})
+        with Launcher(settings) as mesh, CallerPool(mesh.grpc_address, CLIENT_PROCESSES) as callers:
+            print_head(f"Qwen3-TTS {size}", "Measured", "Target")
+            short = replace(workload, frames=8)
+            callers.run(short, 2 * CLIENT_PROCESSES)
+            print_first_audio("one caller", [reply for _ in range(15) for reply in callers.run(short, 1)], 15)
+            measure_busy(callers, workload, streams, seconds, ("", "1,000 at 128"))
 
 
 @torch.no_grad()
@@ -160,6 +166,8 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=200, help="of speech in a reply")
     parser.add_argument("--seconds", type=float, default=10, help="for which busy streams are measured")
     parser.add_argument("--listeners", type=int, nargs="*", default=[200], help="a row for each of these")
+    parser.add_argument("--tts-size", choices=configs.PUBLISHED, default="1.7B")
+    parser.add_argument("--tts-streams", type=int, default=128)
     arguments = parser.parse_args()
     if arguments.device.startswith("cuda"):
         if not torch.cuda.is_available():
@@ -188,6 +196,9 @@ def main() -> None:
         "doctor": partial(run_doctor, arguments.device),
         "tests": partial(run_tests, TESTS),
         "mesh": mesh,
+        "tts": lambda: in_subprocess(
+            partial(measure_tts, settings, arguments.tts_size, arguments.tts_streams, arguments.seconds)
+        ),
         "fp8": partial(mesh, quantize="fp8"),
         "int4": partial(mesh, quantize="int4"),
         "transformers": lambda: in_subprocess(partial(measure_transformers, settings, workload)),

@@ -1,4 +1,4 @@
-"""What the host costs when Qwen3-Omni runs at a GPU's pace. Every figure is simulated, and no GPU is needed.
+"""What the host costs when a model runs at a GPU's pace. Every figure is simulated, and no GPU is needed.
 
 The processes, actors, scheduler and sockets are real. Only the device is replaced, by the plug-in `simulated_card`.
 """
@@ -19,8 +19,17 @@ import numpy as np
 import psutil
 
 from harness.common import RunningServer, print_head, print_machine, print_row, serve
-from harness.omni_load import START_DELAY_SECONDS, CallerPool, Workload, first_audio_ms
+from harness.omni_load import (
+    START_DELAY_SECONDS,
+    AnyWorkload,
+    CallerPool,
+    SpeechWorkload,
+    Workload,
+    audio_rate,
+    first_audio_ms,
+)
 from harness.simulated_card.card import PUBLISHED, Card, least_first_audio_seconds
+from tts.configs import Sizes, transformer, write_configs
 from voxmesh.core.device_defaults import GIB, with_card_defaults
 from voxmesh.core.settings import Settings
 
@@ -28,13 +37,15 @@ WORKLOAD = Workload(tokens_in=100, tokens_out=20, frames=64)
 FRAME_SECONDS = 0.08
 THINKER_TOKENS = WORKLOAD.tokens_in + 8  # The chat template adds these.
 TALKER_TOKENS = WORKLOAD.tokens_in + 13  # The talker prefills the user's turn and the opening of the assistant's.
+SPEECH = SpeechWorkload(words=25, frames=100)
+SPEECH_TOKENS = 40  # This is about the length of its prompt.
 CARD_BYTES = 79 * GIB
 BURST = 32
 NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
 
 
-def write_model(folder: Path) -> None:
-    """Write the published config with tiny layers, and the metadata by which the plug-in is found."""
+def write_omni(folder: Path) -> None:
+    """Write the published config with tiny layers."""
     config = json.loads(json.dumps(PUBLISHED))
     thinker, talker = config["thinker_config"], config["talker_config"]
     for decoder in (thinker["text_config"], talker["text_config"], talker["code_predictor_config"]):
@@ -45,22 +56,32 @@ def write_model(folder: Path) -> None:
     config["code2wav_config"] |= NARROW | {"num_hidden_layers": 1, "decoder_dim": 16}
     talker |= {"thinker_hidden_size": 16, "accept_hidden_layer": 1}
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_tts(folder: Path) -> None:
+    narrow = transformer(16, 16, 1, 1, 1, 16)
+    sizes = Sizes("1b7", narrow, narrow, text_width=16, decoder=narrow, waveform_width=16)
+    write_configs(folder, sizes, "custom_voice")
+
+
+def write_plugin_metadata(folder: Path) -> None:
     (metadata := folder / "simulated_card-0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: simulated-card\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(
-        f"[voxmesh.models]\n{config['model_type']} = harness.simulated_card:MODEL\n"
+        "[voxmesh.models]\nqwen3_omni_moe = harness.simulated_card:OMNI\nqwen3_tts = harness.simulated_card:TTS\n"
     )
 
 
 @contextmanager
-def simulated_mesh(options: list[str]) -> Iterator[tuple[RunningServer, Card]]:
+def simulated_mesh(write_model: Callable[[Path], None], options: list[str]) -> Iterator[tuple[RunningServer, Card]]:
     """Serve with the defaults of a large card. To the runtime, any device but plain `cpu` is asynchronous."""
     defaults = with_card_defaults(Settings(), CARD_BYTES).model_dump(exclude_unset=True)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in defaults.items()]
-    flags += ["--device=cpu:1", "--threads=1", "--random-weights", "--only=text,speech", "--kv-cache-tokens=65536"]
+    flags += ["--device=cpu:1", "--threads=1", "--random-weights", "--kv-cache-tokens=65536"]
     flags += ["--speculate=off", "--share-process=talker,vocoder"]
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
+        write_plugin_metadata(Path(folder))
         paths = [folder, str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
         with serve(folder, *flags, *options) as server:
@@ -73,11 +94,13 @@ def cpu_seconds(server: RunningServer) -> dict[str, float]:
     return {title[2]: sum(child.cpu_times()[:2]) for child, title in titles.items() if title[1:2] == ["stage"]}
 
 
-def cpu_us_per_frame(server: RunningServer, callers: CallerPool, streams: int, rounds: int) -> dict[str, float]:
+def cpu_us_per_frame(
+    server: RunningServer, callers: CallerPool, workload: AnyWorkload, streams: int, rounds: int
+) -> dict[str, float]:
     before = cpu_seconds(server)
-    replies = [reply for _ in range(rounds) for reply in callers.run(WORKLOAD, streams)]
+    replies = [reply for _ in range(rounds) for reply in callers.run(workload, streams)]
     frames = sum(round(reply.audio_seconds / FRAME_SECONDS) for reply in replies)
-    assert frames == rounds * streams * WORKLOAD.frames, "a reply was cut short"
+    assert frames == rounds * streams * workload.frames, "a reply was cut short"
     return {name: round(1e6 * (seconds - before[name]) / frames, 1) for name, seconds in cpu_seconds(server).items()}
 
 
@@ -94,12 +117,16 @@ def idle_fraction(card: Card, load: Callable[[], object], seconds: float) -> flo
     return round(fraction, 3)
 
 
-def first_audio(callers: CallerPool, count: int, rounds: int) -> dict[str, float]:
-    times = [first_audio_ms(callers.run(WORKLOAD, count)) for _ in range(rounds)]
+def first_audio(callers: CallerPool, workload: AnyWorkload, count: int, rounds: int) -> dict[str, float]:
+    if isinstance(workload, SpeechWorkload):
+        least_seconds = least_first_audio_seconds("qwen3_tts", count, 0, SPEECH_TOKENS)
+    else:
+        least_seconds = least_first_audio_seconds("qwen3_omni_moe", count, THINKER_TOKENS, TALKER_TOKENS)
+    times = [first_audio_ms(callers.run(workload, count)) for _ in range(rounds)]
     return {
         "median_ms": round(statistics.median(map(np.median, times)), 1),
         "last_ms": round(statistics.median(map(max, times)), 1),
-        "least_ms": round(1000 * least_first_audio_seconds(count, THINKER_TOKENS, TALKER_TOKENS), 1),
+        "least_ms": round(1000 * least_seconds, 1),
     }
 
 
@@ -113,16 +140,16 @@ def kept_busy(callers: CallerPool) -> dict[str, float]:
     }
 
 
-def measure(server: RunningServer, card: Card, streams: int, rounds: int) -> dict[str, Any]:
+def measure_omni(server: RunningServer, card: Card, streams: int, rounds: int) -> dict[str, Any]:
     with CallerPool(server.grpc_address, 1) as callers:
         for count in (1, streams, streams):
             callers.run(WORKLOAD, count)
         return {
             "simulated": True,
             "streams": streams,
-            "cpu_us_per_frame": cpu_us_per_frame(server, callers, streams, rounds),
-            "first_audio_one": first_audio(callers, 1, 2 * rounds),
-            "first_audio_burst": first_audio(callers, BURST, rounds),
+            "cpu_us_per_frame": cpu_us_per_frame(server, callers, WORKLOAD, streams, rounds),
+            "first_audio_one": first_audio(callers, WORKLOAD, 1, 2 * rounds),
+            "first_audio_burst": first_audio(callers, WORKLOAD, BURST, rounds),
             "idle_share_busy": idle_fraction(
                 card, lambda: callers.run(WORKLOAD, streams, "busy", 6, ramp_seconds=1), 4
             ),
@@ -131,7 +158,7 @@ def measure(server: RunningServer, card: Card, streams: int, rounds: int) -> dic
         }
 
 
-def report(figures: dict[str, Any]) -> None:
+def report_omni(figures: dict[str, Any]) -> None:
     cpu, one, burst = (figures[name] for name in ("cpu_us_per_frame", "first_audio_one", "first_audio_burst"))
     print_head("Simulated", "Measured", "Target")
     print_row(f"CPU µs a frame at {figures['streams']} streams", round(sum(cpu.values())), "200 on a Zen 3")
@@ -147,16 +174,46 @@ def report(figures: dict[str, Any]) -> None:
         print_row(label, burst[f"{name}_ms"] / burst["least_ms"], 1.5)
 
 
+def measure_tts(server: RunningServer, card: Card, streams: int, rounds: int) -> dict[str, Any]:
+    with CallerPool(server.grpc_address, 1) as callers:
+        for count in (1, streams, streams):
+            callers.run(SPEECH, count)
+        return {
+            "simulated": True,
+            "streams": streams,
+            "cpu_us_per_frame": cpu_us_per_frame(server, callers, SPEECH, streams, rounds),
+            "first_audio_one": first_audio(callers, SPEECH, 1, 2 * rounds),
+            "audio_rate": audio_rate(callers, SPEECH, streams, rounds)[0],
+            "idle_share_busy": idle_fraction(card, lambda: callers.run(SPEECH, streams, "busy", 6, ramp_seconds=1), 4),
+        }
+
+
+def report_tts(figures: dict[str, Any]) -> None:
+    cpu, one = figures["cpu_us_per_frame"], figures["first_audio_one"]
+    print_head("Simulated", "Measured", "Target")
+    print_row(f"first audio, ms, of which the steps take {one['least_ms']}", one["median_ms"], 15)
+    print_row(f"seconds of audio a second, {figures['streams']} streams", round(figures["audio_rate"]), "1,000 at 128")
+    print_row("the card waits, all streams kept busy", f"{figures['idle_share_busy']:.1%}", "")
+    for name, microseconds in cpu.items():
+        print_row(f"CPU µs a frame, {name}", round(microseconds), "")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `voxmesh serve`.")
-    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--tts", action="store_true", help="serve Qwen3-TTS 1.7B in place of Qwen3-Omni")
+    parser.add_argument("--streams", type=int, help="64 by default, or 128 with --tts")
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--json", action="store_true", help="end with the figures as one line of JSON")
     arguments, options = parser.parse_known_args()
     print_machine()
-    with simulated_mesh(options) as (server, card):
-        figures = measure(server, card, arguments.streams, arguments.rounds)
-    report(figures)
+    if arguments.tts:
+        with simulated_mesh(write_tts, ["--only=speech", *options]) as (server, card):
+            figures = measure_tts(server, card, arguments.streams or 128, arguments.rounds)
+        report_tts(figures)
+    else:
+        with simulated_mesh(write_omni, ["--only=text,speech", *options]) as (server, card):
+            figures = measure_omni(server, card, arguments.streams or 64, arguments.rounds)
+        report_omni(figures)
     if arguments.json:
         print(json.dumps(figures))
 

@@ -1,12 +1,14 @@
-"""Callers for a Qwen3-Omni mesh with random weights, spread over several processes. `host.py` and `gpu.py` use them."""
+"""Callers for a mesh with random weights, spread over several processes. `host.py` and `gpu.py` use them."""
 
 import asyncio
 import random
 import string
 import time
+from collections.abc import AsyncIterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,11 +17,14 @@ from voxmesh import AsyncClient
 from voxmesh.core.limits import OUTPUT_RATE
 from voxmesh.media.formats import make_encoder
 from voxmesh.scheduling.playback import PlaybackClock
+from voxmesh.v1.types_pb2 import Event
 
 AUDIBLE_AMPLITUDE = 328  # 40 dB under full scale
 START_DELAY_SECONDS = 0.3  # Every process connects and makes its first prompt in this time.
+WARM_UP_SECONDS = 3  # The figures of a load that keeps its streams busy leave out its first seconds.
 # A caller asks once; again as soon as its reply has arrived; or again when that has played in real time.
 Pattern = Literal["burst", "busy", "listen"]
+WORDS = (Path(__file__).parents[1] / "speech/sentences.txt").read_text().replace(".", "").split()
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,26 @@ class Workload:
             noise = np.random.default_rng().integers(-3000, 3000, int(16_000 * self.spoken_seconds), np.int16)
             return options | {"audio": make_encoder("wav", 16_000).encode(noise.tobytes(), last=True)}
         return options | {"messages": "".join(random.choices(string.ascii_letters, k=self.tokens_in))}
+
+    def ask(self, client: AsyncClient, arguments: dict[str, Any]) -> AsyncIterator[Event]:
+        return client.chat(**arguments)
+
+
+@dataclass(frozen=True)
+class SpeechWorkload:
+    """A whole text for a model that only speaks. No two texts share a prefix that could be reused."""
+
+    words: int
+    frames: int
+
+    def arguments(self) -> dict[str, Any]:
+        return {"text": " ".join(random.choices(WORDS, k=self.words)) + ".", "max_frames": self.frames}
+
+    def ask(self, client: AsyncClient, arguments: dict[str, Any]) -> AsyncIterator[Event]:
+        return client.speak(**arguments)
+
+
+AnyWorkload = Workload | SpeechWorkload
 
 
 @dataclass
@@ -68,9 +93,9 @@ def first_audio_ms(replies: list[TimedReply]) -> np.ndarray:
     return np.array([1000 * (reply.audible_at - reply.asked_at) for reply in replies if reply.audible_at])
 
 
-async def _ask(client: AsyncClient, arguments: dict[str, Any], asked_at: float) -> TimedReply:
+async def _time_reply(events: AsyncIterator[Event], asked_at: float) -> TimedReply:
     reply = TimedReply(asked_at)
-    async for event in client.chat(**arguments):
+    async for event in events:
         now = reply.ended_at = time.monotonic()
         if audio := event.audio:
             reply.add_audio(now, audio)
@@ -82,13 +107,13 @@ async def _ask(client: AsyncClient, arguments: dict[str, Any], asked_at: float) 
 
 
 async def _call(
-    address: str, workload: Workload, pattern: Pattern, starts: list[float], until: float
+    address: str, workload: AnyWorkload, pattern: Pattern, starts: list[float], until: float
 ) -> list[TimedReply]:
     replies = []
 
     async def caller(client: AsyncClient, arguments: dict[str, Any]) -> None:
         while True:
-            replies.append(reply := await _ask(client, arguments, time.monotonic()))
+            replies.append(reply := await _time_reply(workload.ask(client, arguments), time.monotonic()))
             next_at = reply.playback.ends_at if pattern == "listen" else reply.ended_at
             if pattern == "burst" or next_at > until:
                 return
@@ -121,7 +146,7 @@ class CallerPool:
         self._pool.shutdown(cancel_futures=True)
 
     def run(
-        self, workload: Workload, count: int, pattern: Pattern = "burst", seconds: float = 0, ramp_seconds: float = 0
+        self, workload: AnyWorkload, count: int, pattern: Pattern = "burst", seconds: float = 0, ramp_seconds: float = 0
     ) -> list[TimedReply]:
         """The callers join evenly over `ramp_seconds`, and start no request after `seconds`."""
         start = time.monotonic() + START_DELAY_SECONDS
@@ -136,3 +161,20 @@ class CallerPool:
             return replies
         asked_at = min(reply.asked_at for reply in replies)  # The callers' own delays then count against the mesh.
         return [replace(reply, asked_at=asked_at) for reply in replies]
+
+
+def audio_rate(
+    callers: CallerPool, workload: AnyWorkload, streams: int, seconds: float
+) -> tuple[float, list[TimedReply]]:
+    """Keep the streams busy. Return the seconds of audio a second, and the replies that began after the warm-up.
+
+    A reply's audio counts in proportion to the part of its duration that lies in the measured window.
+    """
+    start = time.monotonic() + START_DELAY_SECONDS + WARM_UP_SECONDS
+    replies = callers.run(workload, streams, "busy", WARM_UP_SECONDS + seconds, ramp_seconds=WARM_UP_SECONDS / 2)
+    fractions = [
+        max(0, min(reply.ended_at, start + seconds) - max(reply.asked_at, start)) / (reply.ended_at - reply.asked_at)
+        for reply in replies
+    ]
+    audio_seconds = sum(fraction * reply.audio_seconds for fraction, reply in zip(fractions, replies, strict=True))
+    return audio_seconds / seconds, [reply for reply in replies if reply.asked_at > start]

@@ -7,7 +7,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tts import configs
+
 PUBLISHED = json.loads((Path(__file__).parents[2] / "qwen3-omni-30b/config.json").read_text())
+TTS_TALKER = configs.talker_config(configs.PUBLISHED["1.7B"], "custom_voice")
+TALKERS = {  # The talker's config and its predictor's, by model type. The two codecs cost about the same.
+    "qwen3_omni_moe": (PUBLISHED["talker_config"]["text_config"], PUBLISHED["talker_config"]["code_predictor_config"]),
+    "qwen3_tts": (TTS_TALKER, TTS_TALKER["code_predictor_config"]),
+}
 BYTES_PER_SECOND = 0.8 * 3.0e12  # of what the card copies
 FLOPS = 0.5 * 790e12  # of what it reaches on a large bfloat16 product
 KERNEL_SECONDS = 2e-6  # between two kernels of a graph
@@ -42,11 +49,10 @@ def _draw_seconds(config: dict[str, Any], rows: int) -> float:
     return _seconds(WEIGHT_BYTES * head, 2 * rows * head, 3)
 
 
-def step_seconds(name: str, rows: int) -> float:
+def step_seconds(model_type: str, name: str, rows: int) -> float:
     """Of one replay of the graph runner with that name."""
     thinker = PUBLISHED["thinker_config"]["text_config"]
-    talker = PUBLISHED["talker_config"]["text_config"]
-    predictor = PUBLISHED["talker_config"]["code_predictor_config"]
+    talker, predictor = TALKERS[model_type]
     match name.split():
         case ["the", "thinker's", "step"]:
             return _layers_seconds(thinker, rows)
@@ -64,16 +70,16 @@ def step_seconds(name: str, rows: int) -> float:
     raise ValueError(f"no time is stated for {name}")
 
 
-def least_first_audio_seconds(callers: int, thinker_tokens: int, talker_tokens: int) -> float:
+def least_first_audio_seconds(model_type: str, callers: int, thinker_tokens: int, talker_tokens: int) -> float:
     """Until the last caller's first audio, if each stage served them all in one step and the host took no time."""
     steps = {
         "the thinker's step": callers * thinker_tokens,
-        "the thinker's draw": callers,
+        "the thinker's draw": callers if thinker_tokens else 0,
         "the talker's prefill": callers * talker_tokens,
         "the talker's frame": callers,
         "code2wav's chunks of 1 frames": callers,
     }
-    return sum(step_seconds(name, rows) for name, rows in steps.items())
+    return sum(step_seconds(model_type, name, rows) for name, rows in steps.items() if rows)
 
 
 class Card:
