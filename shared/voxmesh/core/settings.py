@@ -117,13 +117,13 @@ class Settings(BaseSettings):
     triton_kernels: Literal["on", "off"] = "on"
     """off runs a GPU on PyTorch's own kernels and without graphs, which is many times slower."""
     quantize: Literal["int8", "int4", "fp8"] | None = None
-    """Store the weights of the thinker and of Qwen3-Omni's talker in 8 or 4 bits. fp8 needs a GPU that has it."""
+    """Store the weights of the thinker and of a Qwen talker in 8 or 4 bits. fp8 needs a GPU that has it."""
     cpu_isa: Literal["avx2", "avx512"] | None = None
     """Use no newer x86 instructions than these, in our kernels, torch and oneDNN alike. avx512 is without bf16."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """Precision of the weights."""
     random_weights: bool = False
-    """Start Qwen3-Omni from its config alone, for timing. The output is noise."""
+    """Start Qwen3-Omni or Qwen3-TTS from its config alone, for timing. The output is noise."""
     threads: PositiveInt | None = None
     """Cores to compute on; by default all that the process may use, within its container's quota."""
     max_batch_tokens: PositiveInt = 256
@@ -137,9 +137,9 @@ class Settings(BaseSettings):
     batch_rows: Annotated[dict[Stage, PositiveInt], NoDecode, BeforeValidator(_pairs)] = {}
     """--max-batch-rows for single stages, as talker=8,vocoder=1."""
     first_chunk_frames: PositiveInt | None = None
-    """Frames in a request's first vocoder step; by default the family's choice."""
+    """Frames in a request's first vocoder step; by default the model's choice."""
     max_chunk_frames: PositiveInt | None = None
-    """Frames of one request in one vocoder step; by default the family's choice."""
+    """Frames of one request in one vocoder step; by default the model's choice."""
     kv_cache_tokens: Annotated[int, Field(ge=32)] | None = None
     """Size of the KV cache, which also caps the context; by default sized from the device."""
     max_requests: PositiveInt = 128
