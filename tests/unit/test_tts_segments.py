@@ -63,6 +63,7 @@ def test_segments_do_not_depend_on_how_the_text_arrives(text, size):
         ("See [the map](https://example.org/map).", "See the map."),
         ("It costs $4.50 at 9:30.", "It costs $4.50 at 9:30."),
         ("你好，世界。", "你好，世界。"),
+        ("... ?!", ""),
     ],
 )
 def test_markup_is_not_read_aloud(text, read):

@@ -1,1 +1,1 @@
-"""Workers that serve every family: each takes the model that a family gives it."""
+"""The workers that models share. Each model's loader builds one around its own layers."""

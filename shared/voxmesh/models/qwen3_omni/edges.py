@@ -1,4 +1,4 @@
-"""The tensors that cross this family's edges. Every size comes from the checkpoint's config."""
+"""The tensors that pass between Qwen3-Omni's stages. Every size comes from the checkpoint's config."""
 
 from typing import Any
 

@@ -21,6 +21,7 @@ MAX_SEGMENT_BYTES = 800  # or else with the first clause that passes this one.
 MAX_CUT_CHARACTERS = 500  # Cutting runs on the event loop, so it takes only this much text at a time.
 # The talker reads across clauses, so their cuts are not heard. Short ones let speech follow a thinker closely.
 CLAUSE_LENGTHS = ClauseLengths(first_words=3, base_words=2, growth_factor=1, max_words=12)
+SILENT_MARKS = " .,;:!?…-–—\"'“”‘’()。，！？"  # Given only these, the model would have to invent speech.
 MAY_BE_MARKUP = re.compile(r"[*_`~\[\]<>|#\\]|\$[^\d\s]|[^\d\s]\$|https?://|&#?\w+;|\w\s*\n\Z")
 
 
@@ -69,7 +70,8 @@ class SegmentCutter:
             self._end_segment()
         segment = self.segments[-1]
         segment.clauses.append(clause)
-        if reading := self._read(clause):
+        reading = self._read(clause)
+        if reading and (segment.text or reading.strip(SILENT_MARKS)):
             needs_space = clause[0].isspace() and segment.text[-1:] not in ("", " ")
             segment.text += " " * needs_space + reading + " " * clause[-1].isspace()
         self._previous_clause = clause
