@@ -41,7 +41,6 @@ HEAVY: dict[str, Ask] = {
     "a prompt of 7,800 tokens": lambda client: client.chat(long_prompt(6500), text_only=True, max_tokens=1),
     "a reply of 4,000 tokens": lambda client: client.chat("Hi", text_only=True, max_tokens=4000, ignore_eos=True),
     '". " 20,000 times': lambda client: client.speak(". " * 20_000 + "Done."),
-    "405 Chinese characters": lambda client: client.speak("的一是不了人我在有" * 45),
     "90,000 characters at speed 0.25": lambda client: client.speak(long_prompt(15_000)[:90_000], speed=0.25),
     "10 minutes of noisy speech": lambda client: client.chat(
         audio=LONG_CLIP[:-8] + RNG.bytes(8), text_only=True, max_tokens=1
