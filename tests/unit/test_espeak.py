@@ -26,6 +26,22 @@ class EspeakPhonemizer:
             pass
         return [list(text)]
 """
+SLOW_PHONEMIZER = """
+import time
+
+def compute(seconds):
+    end = time.process_time() + seconds
+    while time.process_time() < end:
+        pass
+
+class EspeakPhonemizer:
+    def __init__(self):
+        compute(0.3)
+
+    def phonemize(self, language, text, vowel_clusters):
+        compute(0.6)
+        return [list(text)]
+"""
 
 
 def count_phonemes(text, language="en-us"):
@@ -93,6 +109,13 @@ def test_a_crash_or_a_hang_fails_only_its_text(children, faulty_piper, monkeypat
         phonemize(fault, "en-us")
     assert phonemize("ok", "en-us") == [["o", "k"]]
     assert [child.returncode is None for child in children] == [False, True]
+
+
+def test_a_slow_machine_is_not_taken_for_a_hang(children, faulty_piper, monkeypatch):
+    (faulty_piper / "piper/phonemize_espeak.py").write_text(SLOW_PHONEMIZER)
+    monkeypatch.delitem(sys.modules, "piper", raising=False)
+    monkeypatch.syspath_prepend(faulty_piper)
+    assert phonemize("ok", "en-us") == [["o", "k"]]
 
 
 def test_a_child_that_ends_between_texts_fails_none(children):
