@@ -9,7 +9,7 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipro
 # Most installed modules are never imported, so each is compiled at its first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick unit pytest tools lint stubs peers bench gpu clients install
+.PHONY: demo test quick unit pytest tools lint stubs peers bench gpu clients cluster install
 
 demo: $(READY)
 	$(BIN)/voxmesh chat --audio examples/question.wav -o reply.wav
@@ -51,6 +51,10 @@ $(CLIENTS)/.installed: tests/clients/requirements.txt | $(READY_FOR_TESTS)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(CLIENTS)
 	$(BIN)/uv pip install --quiet --python $(CLIENTS) -r $<
 	touch $@
+
+# The chart on a real kubelet. It runs as root, and its mounts stay in a namespace of its own.
+cluster: $(READY_FOR_TESTS) tools
+	PYTHONPATH=tests/support:$$PYTHONPATH unshare --mount $(BIN)/python tests/cluster/run.py
 
 # The benchmarks' peers. llama.cpp is compiled for this CPU, or with CPU_ISA=avx2 for AVX2 alone.
 LLAMA_avx2 := -DGGML_NATIVE=OFF -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON

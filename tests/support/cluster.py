@@ -88,7 +88,7 @@ class Cluster(ExitStack):
         super().__init__()
         self.folder, self.port, self.token = folder, free_port(), secrets.token_hex()
 
-    def start(self):
+    def start(self, *apiserver_flags):
         folder = self.folder
         cert, key = certificate(folder, "127.0.0.1")
         self.context = ssl.create_default_context(cafile=cert)
@@ -119,10 +119,9 @@ class Cluster(ExitStack):
             },
         }
         log = self.enter_context((folder / "log").open("w"))
-        servers = [
-            self.enter_context(running([program(name), *(f"--{k}={v}" for k, v in options.items())], stderr=log))
-            for name, options in flags.items()
-        ]
+        commands = {name: [program(name), *(f"--{k}={v}" for k, v in flags[name].items())] for name in flags}
+        commands["kube-apiserver"] += apiserver_flags
+        servers = [self.enter_context(running(command, stderr=log)) for command in commands.values()]
 
         def ready():
             assert all(server.poll() is None for server in servers), (folder / "log").read_text()[-3000:]
