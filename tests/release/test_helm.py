@@ -83,6 +83,7 @@ defaults:
 gateway:
   image: {tag: small}
   preStopSeconds: 20
+  probeTimeoutSeconds: 30
   disruptionBudget: {enabled: false}
 stages:
   encoder:
@@ -256,10 +257,13 @@ def test_values_reach_their_pods(upgraded):
     assert volumes(pods["thinker"])["/models"]["persistentVolumeClaim"]["claimName"] == "weights"
     for name, pod in pods.items():
         assert pod["spec"]["nodeSelector"] == {"pool": "speech"}
+        assert pod["spec"]["shareProcessNamespace"], "process 1 ignores SIGTERM until it has set a handler"
         assert ("tolerations" in pod["spec"]) == (name == "talker")
         assert (container(pod)["image"] == "voxmesh:small") == (name == "gateway")
         pause = int(container(pod)["lifecycle"]["preStop"]["exec"]["command"][1])
         assert pause == (20 if name == "gateway" else 5)
+        timeouts = {container(pod)[f"{kind}Probe"]["timeoutSeconds"] for kind in ("startup", "readiness", "liveness")}
+        assert timeouts == {30 if name == "gateway" else 5}
         assert upgraded.all("deployments")[name]["spec"]["minReadySeconds"] == 10
         [models] = [variable["value"] for variable in container(pod)["env"] if variable["name"] == "HF_HOME"]
         writable = [mount["mountPath"] for mount in container(pod)["volumeMounts"] if not mount.get("readOnly")]

@@ -38,6 +38,7 @@ defaults:
   resources:
     requests: {cpu: 1, memory: 1536Mi}
   startupSeconds: 900 # to download, load and warm up
+  probeTimeoutSeconds: 5 # raise it if busy nodes get healthy pods restarted
   minReadySeconds: 10 # before a rollout counts on a new pod: time for proxies and gateways to find it
   preStopSeconds: 5 # that a pod goes on admitting once it is told to stop
   # By default a new pod starts before an old one stops; with GPUs, after it, since it needs the cards.

@@ -146,16 +146,17 @@ and their calls get 20 s for a last turn.
 {{- $ := first . -}}
 {{- $members := (index . 1).members -}}
 {{- $ports := (first $members).ports -}}
+{{- $seconds := dig "probeTimeoutSeconds" 5 (index . 1) | int -}}
 {{- if and $ports.http $.Values.tls.existingSecret -}}{{/* the kubelet's gRPC probe has no TLS */ -}}
 httpGet: {scheme: HTTPS, port: {{ $ports.http }}, path: {{ empty (last .) | ternary "/readyz" "/healthz" }}}
 {{- else if rest $members -}}
 exec:
-  command: [python, -c, {{ $.Files.Get "files/probe.py" | toJson }}, {{ last . | quote }}
+  command: [python, -c, {{ $.Files.Get "files/probe.py" | toJson }}, {{ last . | quote }}, {{ sub $seconds 2 | max 1 | quote }}
     {{- range $members }}, {{ quote .ports.grpc }}{{ end }}]
 {{- else -}}
 grpc: {port: {{ $ports.grpc }}, service: {{ last . | quote }}}
 {{- end }}
-timeoutSeconds: 5
+timeoutSeconds: {{ $seconds }}
 {{- end -}}
 
 {{/* What the mesh's pods and the test's have in common. Both take (list $ POD). */}}

@@ -79,6 +79,8 @@ spec:
       {{- end }}
     spec:
       {{- include "voxmesh.podSpec" (list $ $pod) | nindent 6 }}
+      {{- /* As process 1, voxmesh would miss a SIGTERM that comes while it starts, and run for the whole grace period. */}}
+      shareProcessNamespace: true
       {{- /* A process exits within 5 s of its drain, and 5 more are spare. A gateway's calls get 20 for a last turn. */}}
       terminationGracePeriodSeconds: {{ add $preStopSeconds $drainSeconds 10 (ternary 20 0 $gateway) }}
       topologySpreadConstraints:
