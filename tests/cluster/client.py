@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import hashlib
 import json
 import sys
 import time
@@ -14,10 +13,8 @@ GATEWAY = "http://voxmesh-gateway:8000/v1"
 SPEECH = {"model": "tts-1", "voice": "alloy", "seed": 1, "response_format": "pcm"}
 
 
-def summary(pcm):
-    """Speech with a seed is the same on every replica, so a lost or repeated sample changes the digest."""
-    peak = max(memoryview(pcm).cast("h"), default=0)
-    return {"num_samples": len(pcm) // 2, "peak": peak, "sha256": hashlib.sha256(pcm).hexdigest()}
+def encoded(pcm):
+    return base64.b64encode(pcm).decode()
 
 
 class Socket:
@@ -45,7 +42,7 @@ class Socket:
 
     def take_audio(self, kind, field):
         events, self.seen = self.seen, []
-        return summary(b"".join(base64.b64decode(event[field]) for event in events if event["type"] == kind))
+        return encoded(b"".join(base64.b64decode(event[field]) for event in events if event["type"] == kind))
 
     async def close(self):
         await self._socket.close()
@@ -77,7 +74,7 @@ class Client:
 
     async def say(self, text):
         async with await self._post("/audio/speech", SPEECH | {"input": text}) as response:
-            return summary(await response.read())
+            return encoded(await response.read())
 
     async def begin_reply(self, part):
         """Asks for a streamed, spoken reply to one content part, and returns when its first event has come."""
@@ -100,7 +97,7 @@ class Client:
         chunks = [json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: ")]
         deltas = [choice["delta"].get("audio", {}) for chunk in chunks for choice in chunk["choices"]]
         pcm = b"".join(base64.b64decode(delta.get("data", "")) for delta in deltas)
-        return summary(pcm) | {"text": "".join(delta.get("transcript", "") for delta in deltas)}
+        return {"audio": encoded(pcm), "text": "".join(delta.get("transcript", "") for delta in deltas)}
 
     async def end_reply(self):
         return await self._reply
@@ -120,19 +117,20 @@ class Client:
 
     async def open_call(self):
         self._call = Socket(await self._session.ws_connect(f"{GATEWAY}/realtime", headers=self._headers))
-        audio = {"input": {"turn_detection": {"type": "semantic_vad"}}}
-        session = {"type": "realtime", "audio": audio, "instructions": "Be brief.", "max_output_tokens": 4}
-        await self._call.send("session.update", session=session)
-        await self._call.until("session.updated")
+        await self._call.until("session.created")
 
-    async def take_turn(self, text):
-        item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
-        await self._call.send("conversation.item.create", item=item)
-        await self._call.send("response.create")
+    async def say_in_call(self, text):
+        await self._call.send("response.create", response={"say": text})
         response = (await self._call.until("response.done"))["response"]
-        assert response["status"] in ("completed", "incomplete"), response
-        audio = self._call.take_audio("response.output_audio.delta", "delta")
-        return audio | {"input_tokens": response["usage"]["input_tokens"]}
+        assert response["status"] == "completed", response
+        return {
+            "audio": self._call.take_audio("response.output_audio.delta", "delta"),
+            "id": response["output"][0]["id"],
+        }
+
+    async def recall(self, item_id):
+        await self._call.send("conversation.item.retrieve", item_id=item_id)
+        return (await self._call.until("conversation.item.retrieved"))["item"]["content"][0]["transcript"]
 
     async def close_call(self):
         await self._call.close()
@@ -146,7 +144,7 @@ class Client:
         while not self._stop.is_set():
             started_at = time.monotonic()
             try:
-                self._outcomes.append("ok" if (await self.say("No."))["num_samples"] else "no audio")
+                self._outcomes.append("ok" if await self.say("No.") else "no audio")
             except (AssertionError, aiohttp.ClientError) as error:
                 self._outcomes.append(repr(error))
             await asyncio.sleep(min(20, max(0.2, 2 * (time.monotonic() - started_at))))

@@ -41,9 +41,9 @@ def main():
         for tag in (image.tag, old_image.tag):
             images.push(f"voxmesh:{tag}", registry)
         with Release(registry, values_files) as release:
-            checks.check_this_tree(release, image, flags)
+            checks.check_install(release, image, flags)
         with Release(registry, values_files) as release:
-            checks.check_last_release(release, old_image, image)
+            checks.check_changes(release, old_image, image)
     log("All checks passed")
 
 
