@@ -1,19 +1,22 @@
 # The defaults run the cascade on CPUs, with one pod for the gateway and one for each stage.
 
 image:
-  repository: voxmesh # built from deploy/Dockerfile; none is published
-  tag: "" # the chart's appVersion
+  # Where you pushed the image that deploy/Dockerfile builds. No image is published.
+  repository: voxmesh
+  # Empty means the chart's appVersion.
+  tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+# Replaces the prefix of every object's name.
 fullnameOverride: ""
 
-# cascade, a hub name, or a folder under /models.
+# The model: `cascade`, a hub name, or a folder under /models.
 model: cascade
-# Deploy just the stages for some of speech, transcription and text, as [speech]. By default all.
+# Deploys only the stages for some of `speech`, `transcription` and `text`. Empty means all.
 only: []
-# How long live requests may go on in a pod that is being stopped. The grace period follows from it.
+# How long requests may go on in a pod that is stopping. The chart derives the grace period from it.
 drainSeconds: 30
-# The same for a gateway's calls, if it is longer. A gateway whose calls have ended stops at once.
+# How long calls may go on in a gateway that is stopping, if that is longer. It stops as soon as they have ended.
 callDrainSeconds: 1800
 # Whether old stages stay until the old gateways have gone, as an upgrade to another link version needs. `helm upgrade`
 # finds that out by itself. Set it for such an upgrade if your tool renders the chart without a cluster.
@@ -23,44 +26,60 @@ files: {}
 
 # What every pod gets. `gateway` and each of `stages` can override any of these keys.
 defaults:
+  # The number of pods, unless autoscaling is on.
   replicas: 1
-  # Options of `voxmesh stage`, spelled as in its config file: {max_requests: 64, voice: [a, b]}.
-  # Batch sizes, limits and ears that are not set here follow the GPU of each pod.
+  # Options of `voxmesh stage`, spelled as in its config file: `{max_requests: 64, voice: [a, b]}`. Batch sizes, limits
+  # and the recogniser follow each pod's GPU unless you set them here.
   options:
     host: 0.0.0.0
     log_format: json
-  env: [] # other variables, such as HF_TOKEN or OTEL_EXPORTER_OTLP_ENDPOINT
-  image: {} # overrides keys of the image above
+  # Other environment variables, such as `HF_TOKEN` or `OTEL_EXPORTER_OTLP_ENDPOINT`.
+  env: []
+  # Overrides keys of the top-level `image`.
+  image: {}
+  # The number of GPUs in each pod.
   gpus: 0
+  # The resource name under which the nodes offer GPUs.
   gpuResource: nvidia.com/gpu
-  sharedMemory: 2Gi # /dev/shm, in a pod with several GPUs
+  # The size of /dev/shm in a pod with several GPUs.
+  sharedMemory: 2Gi
   # A stage runs one thread for each CPU of its limit, or else of its request.
   resources:
     requests: {cpu: 1, memory: 1536Mi}
-  startupSeconds: 900 # to download, load and warm up
-  probeTimeoutSeconds: 5 # raise it if busy nodes get healthy pods restarted
-  minReadySeconds: 10 # before a rollout counts on a new pod: time for proxies and gateways to find it
-  preStopSeconds: 5 # that a pod goes on admitting once it is told to stop
-  # By default a new pod starts before an old one stops; with GPUs, after it, since it needs the cards.
+  # How long a pod may take to download, load and warm up its model.
+  startupSeconds: 900
+  # How long a probe waits for an answer. Raise it if healthy pods on busy nodes get restarted.
+  probeTimeoutSeconds: 5
+  # How long a new pod must be ready before a rollout goes on, so that proxies and gateways find it.
+  minReadySeconds: 10
+  # How long a pod still admits requests after it is told to stop.
+  preStopSeconds: 5
+  # Empty starts a new pod before an old one stops. With GPUs the old one stops first, to free them.
   strategy: {}
   autoscaling:
+    # Creates a HorizontalPodAutoscaler. A target of 0 is off.
     enabled: false
     minReplicas: 1
     maxReplicas: 4
-    # The share of the mesh's measured slack that listeners may use; 0 is off. It needs an external metrics adapter.
+    # The target share of the mesh's measured capacity that is in use. It needs an external metrics adapter.
     slackUsedPercent: 0
-    # Targets for the average pod; 0 turns one off. The last two need a custom metrics adapter.
+    # The target CPU use of the average pod, as a share of its request.
     cpuPercent: 70
+    # The target number of requests in the average pod. It needs a custom metrics adapter.
     activeRequests: 0
+    # The target number of requests waiting in the average pod. It needs the same adapter.
     queuedRequests: 0
     behavior: {}
   disruptionBudget:
+    # Creates a PodDisruptionBudget.
     enabled: true
-    maxUnavailable: 1 # not used if minAvailable is set
+    # It is not used if you set `minAvailable`.
+    maxUnavailable: 1
   nodeSelector: {}
   tolerations: []
   affinity: {}
-  topologySpreadConstraints: [] # by default replicas prefer different nodes
+  # Empty makes replicas prefer different nodes.
+  topologySpreadConstraints: []
   priorityClassName: ""
   runtimeClassName: ""
   serviceAccountName: ""
@@ -80,13 +99,14 @@ defaults:
     allowPrivilegeEscalation: false
     capabilities: {drop: [ALL]}
 
+# Overrides `defaults` for the gateway's pods.
 gateway:
   gpus: 0
   resources:
     requests: {cpu: 500m, memory: 512Mi}
 
-# Besides the keys of `defaults`, a stage takes `enabled: false`, or `runsWith: STAGE` to run in that
-# stage's pods and share their GPUs.
+# Overrides `defaults` for each stage. A stage also takes `enabled: false`, or `runsWith: STAGE` to run in that stage's
+# pods and share their GPUs.
 stages:
   encoder: {}
   thinker: {}
@@ -98,48 +118,66 @@ service:
   type: ClusterIP
   httpPort: 8000
   grpcPort: 50051
-  sessionAffinity: None # ClientIP keeps a client on the gateway that holds its earlier audio replies
+  # `ClientIP` keeps a client on the gateway that holds its earlier audio replies.
+  sessionAffinity: None
   annotations: {}
   # Whether a gateway leaves the Service while some stage has no replica. If it stays, requests that need
   # that stage wait for it and the others are served.
   needsEveryStage: false
 
-# Home Assistant's protocol, on a Service of its own. It has no key: whoever reaches the port can use hearing and
-# speech, whatever apiKey says. That is every pod, or more with another serviceType, unless `from` lists the
-# NetworkPolicy peers that may.
+# Home Assistant's protocol, on a Service of its own. It has no key, so whoever reaches the port can use transcription
+# and speech, whatever `apiKey` says.
 wyoming:
   enabled: false
   port: 10300
   serviceType: ClusterIP
+  # The NetworkPolicy peers that may connect. Empty admits every pod, and more with another `serviceType`.
   from: []
 
 # /models, where downloads are kept. By default each pod has its own, which ends with the pod.
 modelCache:
+  # The name of a claim of yours.
   existingClaim: ""
-  create: false # one claim for all the stages
+  # Creates one claim for all the stages.
+  create: false
+  # The size of the claim that `create` makes.
   size: 10Gi
+  # Its storage class. Empty means the cluster's default.
   storageClassName: ""
+  # Its access modes.
   accessModes: [ReadWriteMany]
 
 # /voices in the gateways, where cloned and designed voices are stored. Without a claim, no voice can be stored.
 voices:
+  # The name of a claim of yours.
   existingClaim: ""
-  create: false # one claim for all the gateways, which `helm uninstall` keeps
+  # Creates one claim for all the gateways. `helm uninstall` keeps it.
+  create: false
+  # The size of the claim that `create` makes.
   size: 5Gi
+  # Its storage class. Empty means the cluster's default.
   storageClassName: ""
+  # Its access modes.
   accessModes: [ReadWriteMany]
 
-# Both are generated at install and kept across upgrades, unless they name a Secret of yours.
+# The secret that protects the stages. It is generated at install and kept across upgrades, unless you name a Secret.
 meshSecret:
+  # The name of a Secret of yours.
   existingSecret: ""
+  # The entry of that Secret.
   key: mesh-secret
+# The key that clients send. It is generated and kept in the same way.
 apiKey:
+  # The name of a Secret of yours.
   existingSecret: ""
+  # The entry of that Secret.
   key: api-key
 
 # A Secret of yours with the file of --api-keys: more keys, each with a name and limits. A change needs no restart.
 apiKeys:
+  # The name of a Secret of yours.
   existingSecret: ""
+  # The entry of that Secret.
   key: api-keys.yaml
 
 # Generate no API key, and serve whoever reaches the gateway. If you name a Secret of keys, clients still need one.
@@ -147,37 +185,48 @@ allowAnonymous: false
 
 # The key of the server that stages.thinker.options.thinker_url names. Only the thinker's pods get it.
 thinkerKey:
+  # The name of a Secret of yours.
   existingSecret: ""
+  # The entry of that Secret.
   key: thinker-key
 
 # TLS on the gateway's HTTP and gRPC ports.
 tls:
-  existingSecret: "" # of type kubernetes.io/tls
-  trustKey: tls.crt # its entry that `helm test` trusts: ca.crt if a private CA signed it
+  # The name of a Secret of type kubernetes.io/tls.
+  existingSecret: ""
+  # The entry of that Secret that `helm test` trusts. Use ca.crt if a private CA signed the certificate.
+  trustKey: tls.crt
 
 networkPolicy:
+  # Creates NetworkPolicies that keep clients away from the stages.
   enabled: true
-  # NetworkPolicy peers. An empty list admits everyone.
+  # The NetworkPolicy peers that may call the gateway. Empty admits everyone.
   clientsFrom: []
+  # The peers that may read the metrics. Empty admits everyone.
   metricsFrom:
     - namespaceSelector: {}
 
+# An Ingress for the gateway's HTTP and WebSocket routes.
 ingress:
   enabled: false
   className: ""
   host: ""
+  # The Secret that holds the certificate for `host`.
   tlsSecret: ""
   annotations: {}
 
+# A ServiceMonitor for the Prometheus operator.
 serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
 
-# Both use the labels that the ServiceMonitor adds.
-dashboard: # a ConfigMap for Grafana's sidecar
+# A ConfigMap for Grafana's sidecar. The dashboard needs the labels that the ServiceMonitor adds.
+dashboard:
   enabled: false
-  labels: {} # by default {grafana_dashboard: "1"}
-alerts: # a PrometheusRule
+  # Empty means `{grafana_dashboard: "1"}`.
+  labels: {}
+# A PrometheusRule. The alerts need the labels that the ServiceMonitor adds.
+alerts:
   enabled: false
   labels: {}
