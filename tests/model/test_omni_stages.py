@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -179,6 +180,14 @@ def forget_tails(call):
     return broken
 
 
+def expire_blocks_early(inputs):
+    def broken(self, frames, rows):
+        with mock.patch.object(self._config, "sliding_window", 1):
+            return inputs(self, frames, rows)
+
+    return broken
+
+
 FAULTS = {
     "nothing": None,
     "a row index": (thinker, "cache_slots", lambda slots: lambda *arguments: np.roll(slots(*arguments), 1)),
@@ -187,11 +196,7 @@ FAULTS = {
         "positions_between",
         lambda at: lambda known, a, b: at(known, a, b) + (a >= len(known)),
     ),
-    "a length": (
-        codec_vocoder.CodeStream,
-        "take",
-        lambda take: lambda self, n: setattr(self, "_window", 1) or take(self, n),
-    ),
+    "a length": (codec_vocoder.CodecVocoder, "_inputs", expire_blocks_early),
     "a state": (waveform.WaveformConvolution, "__call__", forget_tails),
 }
 
