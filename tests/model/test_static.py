@@ -23,13 +23,13 @@ from voxmesh.kernels.cuda import backend, fused
 from voxmesh.kernels.graphs import GraphRunner, buckets
 from voxmesh.kernels.transfer import upload
 from voxmesh.models.causal_lm.loading import load_chat_model
-from voxmesh.models.qwen3_omni import code2wav
 from voxmesh.models.qwen3_omni.loading import build_worker
 from voxmesh.models.qwen3_omni.reference import Reference
 from voxmesh.models.qwen3_omni.source import Source
 from voxmesh.scheduling.blocks import BLOCK_TOKENS
 from voxmesh.scheduling.scheduler import Span, TokenSequence
 from voxmesh.stages.thinker.worker import ThinkerWorker
+from voxmesh.stages.vocoder import codec_vocoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in Triton's interpreter
 GREEDY = {"temperature": 0, "talker": {"temperature": 0}}
@@ -98,7 +98,7 @@ def test_buckets_end_at_the_limit_and_waste_at_most_half():
 
 @pytest.mark.parametrize("geometry", ["a", "b"])
 async def test_streamed_equals_whole(tmp_path, geometry, padded, monkeypatch):
-    monkeypatch.setattr(code2wav, "REPLAY_FRAMES", 48)  # so that one step takes several replays
+    monkeypatch.setattr(codec_vocoder, "REPLAY_FRAMES", 48)  # so that one step takes several replays
     model = Reference(str(write_omni(tmp_path, geometry))).model
     cases = [(90, 1), (90, 7), (130, 130), *((frames, 1 + frames % 5) for frames in range(1, 28, 2))]
     inputs = [random_codes(model.config, frames, seed) for seed, (frames, _) in enumerate(cases)]

@@ -208,6 +208,8 @@ def test_released_chart_values_render_the_same_objects(trees, commit, presets):
     first_delays = "--set=defaults.minReadySeconds=0,defaults.preStopSeconds=0,gateway.preStopSeconds=5"
     flags = [first_delays] if commit == FIRST_RELEASE else []
     expected = render(trees[commit])
+    for deployment in (o for o in expected if o["kind"] == "Deployment"):
+        deployment["spec"]["template"]["spec"]["shareProcessNamespace"] = True  # so that a starting pod gets SIGTERM
     [gateway] = [o for o in expected if (o["kind"], o["metadata"]["name"]) == ("Deployment", "voxmesh-gateway")]
     pod = gateway["spec"]["template"]["spec"]
     pod["terminationGracePeriodSeconds"] += 20  # for a call's last turn
