@@ -99,11 +99,15 @@ def print_head(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
+def target_cell(target: object, is_met: bool) -> str:
+    return f"{target}" if is_met else f"{target}, **missed**"
+
+
 def ratio_cells(ratio: float, target: float | None) -> tuple[float, str]:
     """Return the cells of the columns "Ratio" and "Target", for a ratio that should be at least its target."""
     if target is None:
         return ratio, ""
-    return ratio, f"{target:g}" if ratio >= target else f"{target:g}, **missed**"
+    return ratio, target_cell(f"{target:g}", ratio >= target)
 
 
 class RunningServer(NamedTuple):

@@ -18,7 +18,9 @@ from harness.common import (
     print_head,
     print_machine,
     print_row,
+    ratio_cells,
     serve,
+    target_cell,
     time_stream,
 )
 from harness.omni_load import SpeechWorkload
@@ -28,6 +30,7 @@ from voxmesh import AsyncClient
 from voxmesh.runtime.cores import available_cores
 
 TARGETS = {1: 3, 8: 6}  # Times the peer, by streams.
+TARGET_FIRST_AUDIO_SECONDS = 0.5  # For int4, which should also run in real time.
 FRAME_SECONDS = 0.08
 
 
@@ -61,13 +64,16 @@ def compare(peer: QwenTtsPeer, folder: Path, workload: SpeechWorkload, rounds: i
         for streams, target in TARGETS.items():
             peers = [partial(peer_rate, peer, folder, dtype, workload, streams) for dtype in ("float32", "bfloat16")]
             ours, *theirs = alternate(rounds, partial(mesh_rate, server.grpc_address, workload, streams), *peers)
-            print_row(f"{streams} at once", ours, *theirs, ours / max(theirs), target)
+            print_row(f"{streams} at once", ours, *theirs, *ratio_cells(ours / max(theirs), target))
 
 
 def print_latency(label: str, address: str, workload: SpeechWorkload, rounds: int, **options: Any) -> None:
     timings = [speak(address, workload, 1, **options)[0] for _ in range(rounds + 1)][1:]
     rate = statistics.median(timing.audio_seconds / timing.end for timing in timings)
-    print_row(label, rate, statistics.median(timing.first_audio for timing in timings))
+    first_audio = statistics.median(timing.first_audio for timing in timings)
+    is_met = rate >= 1 and first_audio <= TARGET_FIRST_AUDIO_SECONDS
+    target = target_cell(f"1 and {TARGET_FIRST_AUDIO_SECONDS}", is_met) if "int4" in label else ""
+    print_row(label, rate, first_audio, target)
 
 
 def main() -> None:
@@ -89,7 +95,7 @@ def main() -> None:
             if "peer" in parts:
                 compare(peer, named, workload, arguments.rounds)
         print()
-        print_head("One stream", "Seconds of audio a second", "First audio, s")
+        print_head("One stream", "Seconds of audio a second", "First audio, s", "Target")
         for quantize in ("int8", "int4") if "quantized" in parts else ():
             with serve(str(named), "--admission=off", f"--quantize={quantize}") as server:
                 print_latency(f"{quantize}, a named voice", server.grpc_address, workload, arguments.rounds)
