@@ -9,13 +9,13 @@ PROTOC = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Ipro
 # Most installed modules are never imported, so each is compiled at its first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick unit pytest tools lint stubs peers bench gpu clients cluster install
+.PHONY: demo test quick unit pytest compiles tools lint stubs peers bench gpu clients cluster install
 
 demo: $(READY)
 	$(BIN)/voxmesh chat --audio examples/question.wav -o reply.wav
 
 test:
-	$(MAKE) -j2 tools lint pytest
+	$(MAKE) -j3 tools lint pytest compiles
 
 quick:
 	$(MAKE) -j2 lint unit
@@ -24,7 +24,11 @@ unit: $(READY_FOR_TESTS)
 	$(PYTEST) -n 2 --dist loadgroup tests/unit
 
 pytest: $(READY_FOR_TESTS) tools
-	$(PYTEST) -n 2 --dist loadgroup --durations=8
+	$(PYTEST) -n 2 --dist loadgroup --durations=8 -m "not compiles"
+
+# At the lowest priority, these fill the time in which the other tests wait.
+compiles: $(READY_FOR_TESTS) tools
+	nice -n 19 $(PYTEST) -m compiles --timeout=0 tests/model
 
 tools:
 	tests/install_tools.sh

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,10 @@ def pytest_collection_modifyitems(items):
     }
     for item in items:
         item.add_marker(pytest.mark.xdist_group(sharing.get(item.path, item.path.stem)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from helpers import SMOL, VOICES, assert_idle, assert_same_audio, audio_of, stage_status
+from templates import smol_tokenizer
 from tiny_thinkers import reference_tokens
 from voxmesh import AsyncClient
 
@@ -31,7 +32,7 @@ async def test_text_equals_transformers_and_speech_its_solo_run_among_eight_othe
         alone = [await ask(index) for index in range(9)]
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(SMOL),
+        smol_tokenizer(),
     )
     for text, crowded, solo in zip(TEXTS, together, alone, strict=True):
         expected = reference_tokens(model, tokenizer, text, 14)

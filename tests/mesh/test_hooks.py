@@ -5,12 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
 
 import pytest
-from transformers import AutoTokenizer
 
 from helpers import (
     QUESTION,
     ROOT,
-    SMOL,
     assert_idle,
     assert_same_audio,
     audio_of,
@@ -22,6 +20,7 @@ from helpers import (
     wait_until_ready,
 )
 from realtime import call, question
+from templates import smol_tokenizer
 from upstream import saying, serve_upstream
 from voxmesh import MeshError, StartupError, start_mesh
 from voxmesh.errors import InvalidInput, TimedOut
@@ -42,7 +41,7 @@ def mesh(hooked_mesh):
 
 
 def forced(text, end="<|im_end|>"):
-    return AutoTokenizer.from_pretrained(SMOL).encode(text + end)
+    return smol_tokenizer().encode(text + end)
 
 
 def test_one_hook_reads_the_transcript_and_the_other_changes_what_is_shown_and_spoken(client):

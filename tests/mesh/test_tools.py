@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from transformers import AutoTokenizer
 
-from helpers import SMOL, api_of, assert_idle, assert_same_audio, audio_of, launch, text_of
+from helpers import api_of, assert_idle, assert_same_audio, audio_of, launch, text_of
 from realtime import call
+from templates import smol_tokenizer
 from voxmesh import Client
 from voxmesh.media.formats import make_encoder
 
@@ -24,7 +24,7 @@ def mesh(exact_mesh):
 
 def test_a_call_is_not_spoken_and_does_not_wait_for_the_words_before_it(client):
     words = "Let me look that up for you, which will only take a moment. " * 4
-    forced = AutoTokenizer.from_pretrained(SMOL).encode(words + CALL + "<|im_end|>")
+    forced = smol_tokenizer().encode(words + CALL + "<|im_end|>")
     events = list(client.chat("Weather in Oslo?", tools=TOOLS, forced_tokens=forced, seed=1))
     [at] = (index for index, event in enumerate(events) if event.HasField("tool_call"))
     assert json.loads(events[at].tool_call.arguments) == {"city": "Oslo"} and events[-1].finish.reason == "tool_calls"
@@ -86,7 +86,7 @@ def test_the_template_gets_the_id_of_the_call_that_a_tool_answers(mesh):
 
 def test_reasoning_is_returned_and_never_spoken(client):
     words = "The answer is four."
-    forced = AutoTokenizer.from_pretrained(SMOL).encode(f"<think>\nTwo and two.\n</think>\n\n{words}<|im_end|>")
+    forced = smol_tokenizer().encode(f"<think>\nTwo and two.\n</think>\n\n{words}<|im_end|>")
     events = list(client.chat("Sum?", forced_tokens=forced, seed=1))
     assert ("".join(event.reasoning for event in events), text_of(events)) == ("Two and two.", words)
     assert_same_audio(audio_of(events), audio_of(client.speak(words, seed=1)))

@@ -54,6 +54,7 @@ def three_threads(monkeypatch):
         monkeypatch.setattr(Arena, "allocate", lambda _, size: torch.empty(size, dtype=torch.uint8))
 
 
+@pytest.mark.compiles
 def test_the_same_under_address_sanitizer(tmp_path):
     best = usable_builds()[0]
     flags = ["-O1", "-g", "-fsanitize=address", "-fopenmp", "-shared", "-fPIC", "-fno-strict-aliasing", "-march=native"]
@@ -68,6 +69,7 @@ def test_the_same_under_address_sanitizer(tmp_path):
         "SANITIZED_BUILD": str(tmp_path / best.name),
     }
     command = [sys.executable, "-m", "pytest", "-qxs", __file__, "-k", best.stem, "--basetemp", tmp_path / "tmp"]
+    command.append("--timeout=0")  # this may run at the lowest priority
     result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 

@@ -30,6 +30,7 @@ def expected(tmp_path_factory):
     return results_of(tmp_path_factory.mktemp("avx2"), f"{AVX2} -fopenmp")
 
 
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     "build",
     [

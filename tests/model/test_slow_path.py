@@ -5,9 +5,10 @@ import gc
 
 import pytest
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from helpers import SMOL, chain, eventually, prompt
+from helpers import chain, eventually, prompt
+from templates import smol_tokenizer
 from tiny_thinkers import randomize, reference_tokens
 from voxmesh.client import make_options
 from voxmesh.core.settings import Settings
@@ -33,7 +34,7 @@ def write_model(folder, architecture):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 49152, "eos_token_id": 2, "bos_token_id": 1}
     config = AutoConfig.for_model(architecture, **sizes, **ARCHITECTURES[architecture], tie_word_embeddings=False)
     model = randomize(AutoModelForCausalLM.from_config(config))
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = smol_tokenizer()
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return model, tokenizer

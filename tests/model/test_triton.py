@@ -198,6 +198,7 @@ def test_a_kernel_that_raises_stops_startup_with_its_error(monkeypatch):
         CudaKernels(DEVICE, torch.float32).sampling(50)
 
 
+@pytest.mark.compiles
 def test_kernels_compile_for_ampere_and_hopper_and_none_is_left_for_serving():
     command = [sys.executable, ROOT / "tests/support/compile_ahead.py"]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)

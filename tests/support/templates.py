@@ -2,11 +2,11 @@
 
 import json
 
-from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from helpers import SMOL
+from voxmesh.weights.hub import hub_file, hub_folder
 
 
 def chatml(call, ending=""):
@@ -32,9 +32,15 @@ THINKING = chatml(JSON_CALL, "{% if not quick %}<think>\n{% endif %}{# it ends w
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 
 
+def smol_tokenizer(**options):
+    """Reads a folder, since each load by the model's name asks the hub several questions."""
+    folder = hub_folder(SMOL, "config.json", "tokenizer.json", "tokenizer_config.json")
+    return AutoTokenizer.from_pretrained(folder, **options)
+
+
 def tokenizer_with(template, marker_tokens=False):
     """SmolLM2's, with a token for each marker as in Qwen's if asked."""
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = smol_tokenizer()
     if marker_tokens:
         tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
     tokenizer.chat_template = template
@@ -42,7 +48,7 @@ def tokenizer_with(template, marker_tokens=False):
 
 
 def smol_template():
-    with open(hf_hub_download(SMOL, "tokenizer_config.json")) as file:
+    with open(hub_file(SMOL, "tokenizer_config.json")) as file:
         return json.load(file)["chat_template"]
 
 

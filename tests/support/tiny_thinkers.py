@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.modeling_layers import MtpModel
 
 from helpers import SMOL
+from templates import smol_tokenizer
 
 MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -70,7 +71,7 @@ def write_thinker(folder, architecture, tokenizer=None, **changes):
     config = AutoConfig.for_model(architecture, **sizes | heads | ARCHITECTURES[architecture] | changes)
     model = randomize(AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size="100KB" if tokenizer else "2MB")
-    (tokenizer or AutoTokenizer.from_pretrained(SMOL)).save_pretrained(folder)
+    (tokenizer or smol_tokenizer()).save_pretrained(folder)
     return model, AutoTokenizer.from_pretrained(folder)
 
 
@@ -108,7 +109,7 @@ def write_smol_with_tools(folder):
     """The real weights, with tools in Qwen's form. A prompt without tools is rendered as before."""
     for name in ("model.safetensors", "config.json", "generation_config.json"):
         (folder / name).symlink_to(hf_hub_download(SMOL, name))
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = smol_tokenizer()
     tokenizer.chat_template = (
         "{% if tools %}<|im_start|>system\nCall these as <tool_call>JSON</tool_call>: {{ tools | tojson }}<|im_end|>\n"
         "{% for m in messages %}<|im_start|>{{ 'user' if m.role == 'tool' else m.role }}\n{{ m.content }}"

@@ -15,7 +15,8 @@ from transformers.models.minicpmv4_6.image_processing_pil_minicpmv4_6 import Min
 from transformers.models.siglip.image_processing_pil_siglip import SiglipImageProcessorPil
 
 import tiny_qwen3_5
-from helpers import SMOL, encode_audio
+from helpers import encode_audio
+from templates import smol_tokenizer
 from tiny_thinkers import randomize
 from voxmesh.media.audio import decode_audio
 from voxmesh.weights.checkpoint import Checkpoint
@@ -27,7 +28,7 @@ WINDOW_SECONDS = 2
 
 
 def _audio_parts(*special_tokens):
-    tokenizer = hf.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = smol_tokenizer()
     tokenizer.add_tokens(list(special_tokens), special_tokens=True)
     extractor = hf.WhisperFeatureExtractor(feature_size=16, chunk_length=WINDOW_SECONDS)
     return extractor, tokenizer, tokenizer.convert_tokens_to_ids(special_tokens[0])
@@ -86,7 +87,7 @@ def _minicpm_v():
     names = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
     for name in ("image", "slice", "image_id"):
         names |= {f"{name}_start_token": f"<{name}>", f"{name}_end_token": f"</{name}>"}
-    tokenizer = hf.AutoTokenizer.from_pretrained(SMOL, extra_special_tokens=names)
+    tokenizer = smol_tokenizer(extra_special_tokens=names)
     tokenizer.chat_template = _parts_template(image="<|image_pad|>\n")
     tower = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 40}
     text = tiny_qwen3_5.TEXT | tiny_qwen3_5.FAMILIES["Qwen3_5"] | {"vocab_size": 49280, "eos_token_id": 2}
