@@ -79,8 +79,8 @@ def print_latency(label: str, address: str, workload: SpeechWorkload, rounds: in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=["peer", "quantized", "cloned"])
-    parser.add_argument("--frames", type=int, default=50, help="of each reply, whose text has a word for every four")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--frames", type=int, default=25, help="of each reply, whose text has a word for every four")
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     parts = arguments.only or ["peer", "quantized", "cloned"]
     workload = SpeechWorkload(arguments.frames // 4, arguments.frames)
