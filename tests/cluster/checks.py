@@ -174,9 +174,12 @@ def audible_samples(audio):
 
 
 def assert_same_speech(audio, expected_audio):
-    """The vocoder's chunks depend on timing, so rounding may differ. A lost or repeated sample is far beyond that."""
+    """The vocoder's chunks depend on timing. With the default 16 bits, another chunk size alone moves a sample by 2e-3.
+
+    A lost or repeated sample is far beyond that.
+    """
     samples, expected_samples = audible_samples(audio), audible_samples(expected_audio)
-    assert_same_audio(samples, expected_samples)
+    assert_same_audio(samples, expected_samples, 5e-3)
     log(f"ok: {len(samples)} samples are within {abs(samples - expected_samples).max():.0e} of undisturbed speech")
 
 
