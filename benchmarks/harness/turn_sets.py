@@ -195,5 +195,6 @@ def load_sets(arguments: argparse.Namespace) -> SpeechSets:
         return pickle.loads(path.read_bytes())
     sets = make_sets(arguments.manifest, arguments.split, arguments.kokoro_voices, arguments.noises)
     if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(pickle.dumps(sets))
     return sets
