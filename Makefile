@@ -26,9 +26,9 @@ unit: $(READY_FOR_TESTS)
 pytest: $(READY_FOR_TESTS) tools
 	$(PYTEST) -n 2 --dist loadgroup --durations=8 -m "not compiles"
 
-# At the lowest priority, these fill the time in which the other tests wait.
+# The tests that mostly run a compiler. They use the CPU time that the others leave idle, so they need a long timeout.
 compiles: $(READY_FOR_TESTS) tools
-	nice -n 19 $(PYTEST) -m compiles --timeout=0 tests/model
+	PYTEST_TIMEOUT=1500 nice -n 19 $(PYTEST) -m compiles
 
 tools:
 	tests/install_tools.sh

@@ -69,7 +69,6 @@ def test_the_same_under_address_sanitizer(tmp_path):
         "SANITIZED_BUILD": str(tmp_path / best.name),
     }
     command = [sys.executable, "-m", "pytest", "-qxs", __file__, "-k", best.stem, "--basetemp", tmp_path / "tmp"]
-    command.append("--timeout=0")  # this may run at the lowest priority
     result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 
