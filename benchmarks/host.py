@@ -158,22 +158,23 @@ def measure_omni(server: RunningServer, card: Card, streams: int, rounds: int) -
         }
 
 
+def print_with_limit(label: str, measured: float, limit: float) -> None:
+    print_row(label, measured, target_cell(limit, measured <= limit))
+
+
 def report_omni(figures: dict[str, Any]) -> None:
     cpu, one, burst = (figures[name] for name in ("cpu_us_per_frame", "first_audio_one", "first_audio_burst"))
     print_head("Simulated", "Measured", "Target")
-    total = round(sum(cpu.values()))
-    print_row(f"CPU µs for a frame, at {figures['streams']} streams", total, target_cell(200, total <= 200))
+    print_with_limit(f"CPU µs for a frame, at {figures['streams']} streams", round(sum(cpu.values())), 200)
     for name, microseconds in cpu.items():
         print_row(f"of which `{name}`", round(microseconds), target_cell(80, microseconds <= 80))
     for load, name in (("one text stream", "idle_share_lone_thinker"), ("all streams kept busy", "idle_share_busy")):
         print_row(f"the GPU is idle, with {load}", f"{figures[name]:.1%}", target_cell("5%", figures[name] <= 0.05))
-    extra_ms = one["median_ms"] - one["least_ms"]
     label = f"first audio for one caller, ms beyond the steps' {one['least_ms']}"
-    print_row(label, extra_ms, target_cell(5, extra_ms <= 5))
+    print_with_limit(label, one["median_ms"] - one["least_ms"], 5)
     for name in ("median", "last"):
-        ratio = burst[f"{name}_ms"] / burst["least_ms"]
         label = f"first audio for {BURST} at once, the {name}, times the least possible {burst['least_ms']} ms"
-        print_row(label, ratio, target_cell(1.5, ratio <= 1.5))
+        print_with_limit(label, burst[f"{name}_ms"] / burst["least_ms"], 1.5)
     print_row(f"first audio with {BURST} streams kept busy, ms", round(figures["kept_busy"]["first_audio_ms"]), "")
     print_row("of those replies, with a gap", f"{figures['kept_busy']['with_gaps']:.0%}", "")
 
@@ -196,7 +197,7 @@ def report_tts(figures: dict[str, Any]) -> None:
     cpu, one = figures["cpu_us_per_frame"], figures["first_audio_one"]
     print_head("Simulated", "Measured", "Target")
     label = f"first audio for one caller, ms, of which the steps take {one['least_ms']}"
-    print_row(label, one["median_ms"], target_cell(15, one["median_ms"] <= 15))
+    print_with_limit(label, one["median_ms"], 15)
     rate = round(figures["audio_rate"])
     print_row(f"seconds of audio a second, at {figures['streams']} streams", rate, target_cell("1,000", rate >= 1000))
     print_row("the GPU is idle, with all streams kept busy", f"{figures['idle_share_busy']:.1%}", "")

@@ -67,13 +67,14 @@ def compare(peer: QwenTtsPeer, folder: Path, workload: SpeechWorkload, rounds: i
             print_row(f"{streams} at once", ours, *theirs, *ratio_cells(ours / max(theirs), target))
 
 
-def print_latency(label: str, address: str, workload: SpeechWorkload, rounds: int, **options: Any) -> None:
+def print_latency(quantize: str, address: str, workload: SpeechWorkload, rounds: int, **options: Any) -> None:
     timings = [speak(address, workload, 1, **options)[0] for _ in range(rounds + 1)][1:]
     rate = statistics.median(timing.audio_seconds / timing.end for timing in timings)
     first_audio = statistics.median(timing.first_audio for timing in timings)
     is_met = rate >= 1 and first_audio <= TARGET_FIRST_AUDIO_SECONDS
-    target = target_cell(f"1 and {TARGET_FIRST_AUDIO_SECONDS}", is_met) if "int4" in label else ""
-    print_row(label, rate, first_audio, target)
+    target = target_cell(f"1 and {TARGET_FIRST_AUDIO_SECONDS}", is_met) if quantize == "int4" else ""
+    voice = "cloned" if "clone" in options else "named"
+    print_row(f"{quantize}, a {voice} voice", rate, first_audio, target)
 
 
 def main() -> None:
@@ -98,11 +99,11 @@ def main() -> None:
         print_head("One stream", "Seconds of audio a second", "First audio, s", "Target")
         for quantize in ("int8", "int4") if "quantized" in parts else ():
             with serve(str(named), "--admission=off", f"--quantize={quantize}") as server:
-                print_latency(f"{quantize}, a named voice", server.grpc_address, workload, arguments.rounds)
+                print_latency(quantize, server.grpc_address, workload, arguments.rounds)
         if "cloned" in parts:
             with serve(str(base), "--admission=off", "--quantize=int4") as server:
                 clone = {"audio": QUESTION_WAV.read_bytes(), "transcript": "What is the capital of France?"}
-                print_latency("int4, a cloned voice", server.grpc_address, workload, arguments.rounds, clone=clone)
+                print_latency("int4", server.grpc_address, workload, arguments.rounds, clone=clone)
 
 
 if __name__ == "__main__":

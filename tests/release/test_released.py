@@ -213,7 +213,9 @@ def test_released_chart_values_render_the_same_objects(trees, commit, presets):
         pod["shareProcessNamespace"] = True  # so that a starting pod gets SIGTERM
         for probe in (pod["containers"][0][f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")):
             if command := probe.get("exec", {}).get("command"):  # the script now takes its timeout, which was 3 s
-                command[2:4] = (ROOT / CHART / "files/probe.py").read_text(), command[3], "3"
+                python, flag, _, service, *ports = command
+                script = (ROOT / CHART / "files/probe.py").read_text()
+                probe["exec"]["command"] = [python, flag, script, service, "3", *ports]
     [gateway] = [o for o in expected if (o["kind"], o["metadata"]["name"]) == ("Deployment", "voxmesh-gateway")]
     pod = gateway["spec"]["template"]["spec"]
     pod["terminationGracePeriodSeconds"] += 20  # for a call's last turn
